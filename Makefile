@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PACKAGES := cli examples gpu ledger market peer protocol sdk simulations
+
+.PHONY: install demo test lint bench contracts wheel-check pins
+
+install: .venv/installed
+
+demo: .venv/installed
+	$(BIN)/meshctl demo
+
+test: .venv/installed-dev
+	$(BIN)/pytest
+
+lint: .venv/installed-dev build/view
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	cd build/view && ../../$(BIN)/lint-imports --no-cache --config ../../pyproject.toml
+
+bench: .venv/installed-dev
+	$(BIN)/python benchmarks/run.py
+
+contracts: .venv/installed-dev
+	$(BIN)/python -m meshpeer.ledger.contracts.build
+
+wheel-check: .venv/installed-dev
+	PYTHON=$(PYTHON) bash .ci/check-wheel
+
+# Needs uv. libp2p asks for a fastecdsa that has no Linux wheel; the newer one needs no compiler.
+PIN := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --override build/overrides.txt
+pins:
+	mkdir -p build && echo 'fastecdsa>=3' > build/overrides.txt
+	$(PIN) pyproject.toml --extra devnet --group dev -o requirements/dev.txt
+	$(PIN) pyproject.toml --extra devnet --constraint requirements/dev.txt -o requirements/run.txt
+
+.venv/installed: pyproject.toml requirements/run.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "meshpeer needs Python 3.11 or newer: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-deps -r requirements/run.txt
+	$(BIN)/pip install --quiet --no-deps -e .
+	touch $@
+
+.venv/installed-dev: .venv/installed requirements/dev.txt
+	$(BIN)/pip install --quiet --no-deps -r requirements/dev.txt
+	touch $@
+
+# mypy and import-linter cannot follow pyproject's package-dir map, so they read this folder of links.
+build/view:
+	mkdir -p $@/meshpeer
+	touch $@/meshpeer/__init__.py
+	for package in $(PACKAGES); do ln -s ../../../$$package $@/meshpeer/$$package; done

@@ -1,0 +1,1 @@
+"""Jobs to try; the demo runs one."""

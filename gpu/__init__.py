@@ -1,0 +1,1 @@
+"""GPU backends and the catalogue of models."""

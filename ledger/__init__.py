@@ -1,0 +1,1 @@
+"""Money: vouchers, receipts, channel accounts, their store and the chain."""

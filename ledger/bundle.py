@@ -1,0 +1,144 @@
+"""A job's receipts as one JSON document that anyone can check offline.
+
+`evidence` holds the signed bytes. The rest is read out of them for people, and checking derives it
+again, so no field can be changed alone.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from meshpeer.ledger.accounts import check_voucher, follows
+from meshpeer.ledger.eip712 import checksummed
+from meshpeer.ledger.receipts import Deal, Tally, check_countersignature
+from meshpeer.protocol import limits
+from meshpeer.protocol.codec import Model, Name, PeerId, digest, pack, unpack
+from meshpeer.protocol.errors import MeshError, PeerFault
+from meshpeer.protocol.identity import Identity, signed_by
+from meshpeer.protocol.messages import Payment
+from meshpeer.protocol.signed import Mesh, Signed, signing_bytes
+from meshpeer.protocol.text import printable
+
+FORMAT = "meshpeer-receipts/1"
+MAX_BYTES = 1024 * limits.MIB
+_MAX_RECEIPTS = limits.DURATION_MS // limits.RECEIPT_EVERY_MS
+
+Json = dict[str, Any]
+
+
+class AttemptEvidence(Model):
+    award: Signed
+    receipts: tuple[tuple[Signed, Payment], ...]
+
+
+class Evidence(Model):
+    mesh: Mesh
+    job: Name
+    buyer: PeerId
+    attempts: tuple[AttemptEvidence, ...]
+
+
+def make_bundle(mesh: Mesh, buyer: Identity, job: str, attempts: Sequence[AttemptEvidence]) -> Json:
+    raw = pack(Evidence(mesh=mesh, job=job, buyer=buyer.id, attempts=tuple(attempts)))
+    return _derive(raw, buyer.sign(signing_bytes(mesh, "bundle", digest(raw))))
+
+
+def check_bundle(data: bytes) -> Json:
+    """Return the bundle if it is sound."""
+    try:
+        given = json.loads(data, object_pairs_hook=_no_repeats)
+        raw, signature = bytes.fromhex(given["evidence"]), bytes.fromhex(given["signature"])
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise MeshError("it is not a bundle as `meshctl receipts JOB --json` prints it") from None
+    derived = _derive(raw, signature)
+    if (where := _difference(given, derived, "")) is not None:
+        raise MeshError(f"{printable(where)} differs from what was signed")
+    return derived
+
+
+def _no_repeats(pairs: list[tuple[str, Any]]) -> Json:
+    """A reader might see the first of two equal keys while we check the second."""
+    if len(fields := dict(pairs)) != len(pairs):
+        raise ValueError("a key is repeated")
+    return fields
+
+
+def _derive(raw: bytes, signature: bytes) -> Json:
+    evidence = unpack(Evidence, raw, _MAX_RECEIPTS)
+    # The buyer's signature over the whole is what shows that nothing was taken out.
+    if not signed_by(evidence.buyer, signing_bytes(evidence.mesh, "bundle", digest(raw)), signature):
+        raise PeerFault("the buyer's signature does not cover this evidence")
+    vouched: dict[bytes, int] = {}
+    attempts = [_attempt(evidence, attempt, vouched) for attempt in evidence.attempts]
+    if len({attempt["lease"] for attempt in attempts}) != len(attempts):
+        raise PeerFault("a lease is counted twice")
+    return {
+        "format": FORMAT,
+        "network": evidence.mesh.id,
+        "job": evidence.job,
+        "buyer": evidence.buyer,
+        "cost": sum(attempt["cost"] for attempt in attempts),
+        "attempts": attempts,
+        "evidence": raw.hex(),
+        "signature": signature.hex(),
+    }
+
+
+def _attempt(evidence: Evidence, attempt: AttemptEvidence, vouched: dict[bytes, int]) -> Json:
+    deal = Deal.verified(evidence.mesh, attempt.award)
+    if (deal.buyer, deal.award.job) != (evidence.buyer, evidence.job):
+        raise PeerFault("an award is for another job")
+    config, token, terms = deal.award.channel, evidence.mesh.token, deal.bid.terms
+    if config and not (token and terms and follows(config, token, terms)):
+        raise PeerFault("the channel does not pay the provider on its terms")
+    tally, receipts = Tally.start(deal), []
+    for signed, payment in attempt.receipts:
+        before, tally = tally, tally.accept(signed)
+        check_countersignature(deal, signed, payment.countersignature)
+        voucher = payment.voucher
+        if deal.channel and config and token:
+            if voucher is None or voucher.amount < vouched.get(deal.channel, 0) + tally.amount - before.amount:
+                raise PeerFault("a receipt is not covered by a voucher")
+            check_voucher(token.chain_id, deal.channel, config, voucher)
+            vouched[deal.channel] = voucher.amount
+        receipts.append(
+            {
+                "sequence": before.count,
+                "billed_ms": tally.billed_ms,
+                "amount": tally.amount,
+                "voucher": voucher and {"amount": voucher.amount, "signature": "0x" + voucher.signature.hex()},
+            }
+        )
+    ending = tally.ending and tally.ending.model_dump()
+    return {
+        "lease": deal.lease,
+        "provider": deal.provider,
+        "gpu_model": deal.bid.offer.gpu.model,
+        "gpu_count": deal.bid.offer.count,
+        "simulated": deal.bid.offer.gpu.simulated,
+        "price": deal.bid.offer.price,
+        "channel": deal.channel and "0x" + deal.channel.hex(),
+        "payer": config and checksummed(config.payer),
+        "receiver": config and checksummed(config.receiver),
+        "billed_ms": tally.billed_ms,
+        "cost": tally.amount,
+        "ending": ending and {k: v.hex() if isinstance(v, bytes) else v for k, v in ending.items()},
+        "receipts": receipts,
+    }
+
+
+def _difference(given: object, derived: object, where: str) -> str | None:
+    """The first place where two JSON values differ. To Python alone, 1, 1.0 and true are equal."""
+    if isinstance(given, list) and isinstance(derived, list):
+        given, derived = dict(enumerate(given)), dict(enumerate(derived))
+    elif type(given) is not type(derived):
+        return where
+    if not (isinstance(given, dict) and isinstance(derived, dict)):
+        return None if given == derived else where
+    for key in derived | given:
+        inner = f"{where}.{key}".lstrip(".")
+        if key not in given or key not in derived:
+            return inner
+        if (found := _difference(given[key], derived[key], inner)) is not None:
+            return found
+    return None

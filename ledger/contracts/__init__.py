@@ -1,0 +1,12 @@
+"""The devnet's contracts. They have no constructors, so their code can be set at any address."""
+
+import json
+from importlib.resources import files
+from typing import Any
+
+NAMES = ("channels", "collector", "token")
+
+
+def compiled(name: str) -> Any:
+    """A contract's `abi` and runtime `code`."""
+    return json.loads(files(__name__).joinpath(f"{name}.json").read_bytes())

@@ -1,0 +1,92 @@
+# pragma version 0.4.3
+# Play money: an ERC-20 with EIP-3009's receiveWithAuthorization. Anyone can mint it.
+
+import typed_data
+
+event Transfer:
+    sender: indexed(address)
+    receiver: indexed(address)
+    value: uint256
+
+event Approval:
+    owner: indexed(address)
+    spender: indexed(address)
+    value: uint256
+
+name: public(constant(String[16])) = "Devnet USDC"
+symbol: public(constant(String[8])) = "USDC"
+version: public(constant(String[1])) = "2"
+decimals: public(constant(uint8)) = 6
+
+RECEIVE_TYPE: constant(bytes32) = keccak256(
+    "ReceiveWithAuthorization(address from,address to,uint256 value,uint256 validAfter,uint256 validBefore,bytes32 nonce)"
+)
+
+totalSupply: public(uint256)
+balanceOf: public(HashMap[address, uint256])
+allowance: public(HashMap[address, HashMap[address, uint256]])
+authorizationState: public(HashMap[address, HashMap[bytes32, bool]])
+
+
+@view
+def _domain() -> bytes32:
+    return typed_data.separator(keccak256(name), keccak256(version))
+
+
+def _move(owner: address, to: address, amount: uint256):
+    assert self.balanceOf[owner] >= amount, "balance too low"
+    self.balanceOf[owner] -= amount
+    self.balanceOf[to] += amount
+    log Transfer(sender=owner, receiver=to, value=amount)
+
+
+@external
+@view
+def DOMAIN_SEPARATOR() -> bytes32:
+    return self._domain()
+
+
+@external
+def mint(to: address, amount: uint256):
+    self.totalSupply += amount
+    self.balanceOf[to] += amount
+    log Transfer(sender=empty(address), receiver=to, value=amount)
+
+
+@external
+def transfer(to: address, amount: uint256) -> bool:
+    self._move(msg.sender, to, amount)
+    return True
+
+
+@external
+def approve(spender: address, amount: uint256) -> bool:
+    self.allowance[msg.sender][spender] = amount
+    log Approval(owner=msg.sender, spender=spender, value=amount)
+    return True
+
+
+@external
+def transferFrom(owner: address, to: address, amount: uint256) -> bool:
+    self.allowance[owner][msg.sender] -= amount
+    self._move(owner, to, amount)
+    return True
+
+
+@external
+def receiveWithAuthorization(
+    owner: address,
+    to: address,
+    amount: uint256,
+    validAfter: uint256,
+    validBefore: uint256,
+    nonce: bytes32,
+    signature: Bytes[65],
+):
+    assert msg.sender == to, "only the payee may submit"
+    assert validAfter < block.timestamp and block.timestamp < validBefore, "authorization out of date"
+    assert not self.authorizationState[owner][nonce], "authorization used"
+    fields: bytes32 = keccak256(abi_encode(RECEIVE_TYPE, owner, to, amount, validAfter, validBefore, nonce))
+    typed_data.require_signer(owner, typed_data.digest(self._domain(), fields), signature)
+    self.authorizationState[owner][nonce] = True
+    self._move(owner, to, amount)

@@ -1,0 +1,123 @@
+"""The chain of receipts of one lease. Provider, buyer and `verify` all follow these rules."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from meshpeer.ledger.vouchers import channel_id
+from meshpeer.protocol.codec import unpack
+from meshpeer.protocol.deals import Award, Bid, Ending, GpuReading, Receipt, lease_id
+from meshpeer.protocol.errors import PeerFault
+from meshpeer.protocol.identity import Identity, signed_by
+from meshpeer.protocol.money import affordable_ms, rent
+from meshpeer.protocol.signed import Mesh, Signed, signing_bytes, unseal
+
+
+@dataclass(frozen=True)
+class Deal:
+    """An award and the bid in it, opened."""
+
+    mesh: Mesh
+    signed: Signed
+    award: Award
+    bid: Bid
+    lease: str
+    channel: bytes | None
+
+    @classmethod
+    def of(cls, mesh: Mesh, signed: Signed) -> Self:
+        """For an award that we made or stored ourselves."""
+        award = unpack(Award, signed.body)
+        channel = channel_id(mesh.token.chain_id, award.channel) if mesh.token and award.channel else None
+        return cls(mesh, signed, award, unpack(Bid, award.bid.body), lease_id(award.bid), channel)
+
+    @classmethod
+    def verified(cls, mesh: Mesh, signed: Signed) -> Self:
+        award = unseal(mesh, Award, signed, signed.signer)
+        bid = unseal(mesh, Bid, award.bid, award.bid.signer)
+        if bid.buyer != signed.signer:
+            raise PeerFault("the bid was made to another buyer")
+        deal = cls.of(mesh, signed)
+        if (deal.channel is None) != (bid.offer.price == 0):
+            raise PeerFault("a lease has a channel if, and only if, it has a price")
+        return deal
+
+    @property
+    def buyer(self) -> str:
+        return self.signed.signer
+
+    @property
+    def provider(self) -> str:
+        return self.award.bid.signer
+
+    @property
+    def rate(self) -> int:
+        return self.bid.offer.rate
+
+    @property
+    def limit_ms(self) -> int:
+        return min(self.award.timeout_ms, affordable_ms(self.rate, self.award.max_cost))
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Where a lease's chain of receipts stands."""
+
+    deal: Deal
+    head: bytes
+    count: int = 0
+    billed_ms: int = 0
+    amount: int = 0
+    ending: Ending | None = None
+
+    @classmethod
+    def start(cls, deal: Deal) -> Self:
+        return cls(deal, deal.signed.digest)
+
+    def draft(self, billed_ms: int, telemetry: tuple[GpuReading, ...], ending: Ending | None) -> Receipt:
+        return Receipt(
+            lease=self.deal.lease,
+            sequence=self.count,
+            previous=self.head,
+            billed_ms=billed_ms,
+            amount=rent(self.deal.rate, billed_ms),
+            channel=self.deal.channel,
+            telemetry=telemetry,
+            ending=ending,
+        )
+
+    def after(self, signed: Signed, receipt: Receipt) -> Self:
+        return replace(
+            self,
+            head=signed.digest,
+            count=receipt.sequence + 1,
+            billed_ms=receipt.billed_ms,
+            amount=receipt.amount,
+            ending=receipt.ending,
+        )
+
+    def accept(self, signed: Signed) -> Self:
+        """Check the provider's next receipt against all but the buyer's clock."""
+        deal = self.deal
+        receipt = unseal(deal.mesh, Receipt, signed, deal.provider)
+        if (receipt.lease, receipt.channel) != (deal.lease, deal.channel):
+            raise PeerFault("the receipt is for another lease")
+        if self.ending or (receipt.sequence, receipt.previous) != (self.count, self.head):
+            raise PeerFault("the receipt is replayed or out of order")
+        if not self.billed_ms <= receipt.billed_ms <= deal.limit_ms:
+            raise PeerFault("the receipt bills time beyond the award, or runs backwards")
+        if receipt.amount != rent(deal.rate, receipt.billed_ms):
+            raise PeerFault("the receipt's amount is not the agreed price for its time")
+        return self.after(signed, receipt)
+
+    def reserve(self, ms: int) -> int:
+        """The most that another `ms` of this lease can cost."""
+        return min(rent(self.deal.rate, ms) + 1, self.deal.award.max_cost - self.amount)
+
+
+def countersign(mesh: Mesh, buyer: Identity, receipt: Signed) -> bytes:
+    return buyer.sign(signing_bytes(mesh, "countersignature", receipt.digest))
+
+
+def check_countersignature(deal: Deal, receipt: Signed, signature: bytes) -> None:
+    if not signed_by(deal.buyer, signing_bytes(deal.mesh, "countersignature", receipt.digest), signature):
+        raise PeerFault("the countersignature is forged")

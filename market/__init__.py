@@ -1,0 +1,1 @@
+"""Pure rules of trade: matching, the auction and the meter."""

@@ -1,0 +1,1 @@
+"""The buyer's side: auction, fund, rent, pay, fail over."""

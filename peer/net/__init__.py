@@ -1,0 +1,1 @@
+"""The network on libp2p. No other package imports it."""

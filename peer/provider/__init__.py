@@ -1,0 +1,1 @@
+"""The seller's side: advertise, bid, host, meter, claim."""

@@ -1,0 +1,1 @@
+"""Moving folders by content hash."""

@@ -1,0 +1,1 @@
+"""What peers say to each other. No I/O."""

@@ -1,0 +1,100 @@
+"""The statements that make and pay for a lease."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from meshpeer.protocol.codec import Address, Amount, Bytes32, Count, Duration, Model, Name, PeerId, Text
+from meshpeer.protocol.records import Offer, Terms
+from meshpeer.protocol.signed import Signed
+
+Nonce = Annotated[bytes, Field(min_length=16, max_length=16)]
+EvmSignature = Annotated[bytes, Field(min_length=65, max_length=65)]
+LeaseId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+
+Cause = Literal["exited", "cancelled", "timeout", "budget", "unpaid", "log_limit", "host_stopped"]
+
+
+class ChannelConfig(Model):
+    """x402's ChannelConfig, field for field."""
+
+    payer: Address
+    payer_authorizer: Address
+    receiver: Address
+    receiver_authorizer: Address
+    token: Address
+    withdraw_delay: Annotated[int, Field(ge=0, lt=2**40)]
+    salt: Bytes32
+
+
+class Voucher(Model):
+    """The receiver may claim up to `amount` in all from the channel."""
+
+    channel: Bytes32
+    amount: Amount
+    signature: EvmSignature
+
+
+class Deposit(Model):
+    """An EIP-3009 authorization that moves `amount` into one channel, once."""
+
+    amount: Amount
+    valid_before_s: Count
+    salt: Bytes32
+    signature: EvmSignature
+
+
+class Bid(Model):
+    """Signed by the provider. It reserves nothing, and can be awarded once."""
+
+    buyer: PeerId
+    nonce: Nonce
+    offer: Offer
+    terms: Terms | None
+    issued_ms: Count
+    expires_ms: Count
+
+
+class Award(Model):
+    """Signed by the buyer."""
+
+    bid: Signed
+    job: Name
+    attempt: Count
+    max_cost: Amount
+    timeout_ms: Duration
+    channel: ChannelConfig | None
+
+
+class Ending(Model):
+    cause: Cause
+    exit_code: Annotated[int, Field(ge=0, le=255)]
+    stdout: Bytes32
+    stderr: Bytes32
+    outputs: Bytes32 | None  # the manifest's digest; none where the job wrote nothing
+    problem: Text | None = None  # why the outputs could not be collected
+
+
+class GpuReading(Model):
+    """None is unknown."""
+
+    busy_percent: Annotated[int, Field(ge=0, le=100)] | None = None
+    memory_bytes: Count | None = None
+
+
+class Receipt(Model):
+    """Signed by the provider. Time and amount are the lease's totals so far."""
+
+    lease: LeaseId
+    sequence: Count
+    previous: Bytes32  # digest of the receipt before, or of the award
+    billed_ms: Duration
+    amount: Amount
+    channel: Bytes32 | None
+    telemetry: tuple[GpuReading, ...] = ()
+    ending: Ending | None = None
+
+
+def lease_id(bid: Signed) -> str:
+    """Named after its bid, so a replayed award finds the lease already there."""
+    return bid.digest[:16].hex()

@@ -1,0 +1,37 @@
+"""Failures, sorted by whose they are. Each message is fit to show to a user."""
+
+
+class MeshError(Exception):
+    """Something went wrong, and the message says what."""
+
+
+class InputError(MeshError, ValueError):
+    """Our own user asked for something that cannot be."""
+
+
+class NotFound(MeshError):
+    """There is no such job or channel."""
+
+
+class PeerError(MeshError):
+    """A deal with a peer failed."""
+
+
+class PeerFault(PeerError):
+    """The peer broke the protocol: forged, replayed, expired, oversized or malformed data."""
+
+
+class Refused(PeerError):
+    """The peer said no."""
+
+
+class LinkLost(PeerError):
+    """The peer cannot be reached, or fell silent."""
+
+
+class ChainError(MeshError):
+    """The chain cannot be reached, or rejected a transaction."""
+
+
+class FileError(MeshError):
+    """A file on this machine cannot be read or written."""

@@ -1,0 +1,36 @@
+"""A node is an Ed25519 key. Its id is the libp2p peer id, which contains the public key."""
+
+from functools import lru_cache
+
+import base58
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+# An identity multihash around libp2p's protobuf for a 32-byte Ed25519 key.
+_ID_PREFIX = bytes.fromhex("002408011220")
+
+
+class Identity:
+    def __init__(self, seed: bytes) -> None:
+        self.seed = seed
+        self._key = Ed25519PrivateKey.from_private_bytes(seed)
+        self.id = base58.b58encode(_ID_PREFIX + self._key.public_key().public_bytes_raw()).decode()
+
+    def sign(self, data: bytes) -> bytes:
+        return self._key.sign(data)
+
+
+@lru_cache(maxsize=4096)
+def _public_key(peer: str) -> Ed25519PublicKey:
+    raw = base58.b58decode(peer)
+    if not raw.startswith(_ID_PREFIX):
+        raise ValueError("not an Ed25519 peer id")
+    return Ed25519PublicKey.from_public_bytes(raw[len(_ID_PREFIX) :])
+
+
+def signed_by(peer: str, data: bytes, signature: bytes) -> bool:
+    try:
+        _public_key(peer).verify(signature, data)
+    except (InvalidSignature, ValueError):
+        return False
+    return True

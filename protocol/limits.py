@@ -1,0 +1,42 @@
+"""Every bound that a peer can run into. docs/protocol.md lists them."""
+
+KIB = 1024
+MIB = 1024 * KIB
+GIB = 1024 * MIB
+
+FRAME_BYTES = 2 * MIB
+CHUNK_BYTES = MIB
+SIGNED_BYTES = 16 * KIB
+LIST_ITEMS = 8192
+TEXT_CHARS = 500
+COMMAND_BYTES = MIB
+
+MANIFEST_BYTES = 64 * MIB
+MANIFEST_ENTRIES = 250_000
+PATH_BYTES = 1024
+PATH_DEPTH = 64
+FOLDER_BYTES = 1024 * GIB
+LOG_BYTES = 16 * GIB
+
+AMOUNT = 10**18  # sums of a few still fit SQLite's integers
+DURATION_MS = 366 * 24 * 3_600_000
+GPUS = 1024
+
+RECORD_LIFE_MS = 24 * 3_600_000
+RECORDS = 20_000
+RECORDS_IN_PAGE = 100
+STREAMS_OF_PEER = 256
+
+BID_LIFE_MS = 10_000
+RECEIPT_EVERY_MS = 5_000
+CREDIT_MS = 60_000
+STOP_GRACE_S = 5
+REPLY_S = 30
+SILENCE_S = 12  # two missed heartbeats, and a margin
+IDLE_LINK_S = 600
+WAIT_FOR_ROOM_MS = 20_000
+
+
+def staging_s(size_bytes: int, entries: int) -> float:
+    """How long a folder may take to cross: a link of 1 Mbit/s and a slow disk still make it."""
+    return 2 * REPLY_S + size_bytes / 125_000 + entries / 100

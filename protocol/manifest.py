@@ -1,0 +1,62 @@
+"""A folder, described by content hashes. A valid manifest cannot name anything outside its folder."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from meshpeer.protocol import limits
+from meshpeer.protocol.codec import Count, Model, Text, unpack
+
+
+def check_path(path: bytes) -> bytes:
+    parts = path.split(b"/")
+    if len(path) > limits.PATH_BYTES or len(parts) > limits.PATH_DEPTH:
+        raise ValueError(f"a path is over {limits.PATH_BYTES} bytes or {limits.PATH_DEPTH} folders deep")
+    if b"\0" in path or b"" in parts or b"." in parts or b".." in parts:
+        raise ValueError("a path is not a plain relative one")
+    return path
+
+
+class Entry(Model):
+    path: Annotated[bytes, AfterValidator(check_path)]  # bytes, since file names need not be text
+    kind: Literal["file", "folder", "link"]
+    size: Count = 0
+    digest: bytes = b""
+    executable: bool = False
+    target: bytes = b""  # of a link: the path of a file or folder in the same manifest
+
+
+class Manifest(Model):
+    entries: tuple[Entry, ...] = ()
+    left_out: Annotated[tuple[Text, ...], Field(max_length=32)] = ()  # to tell the user
+
+    @model_validator(mode="after")
+    def _is_a_tree(self) -> Self:
+        kinds = {b"": "folder"}
+        sizes: dict[bytes, int] = {}
+        for entry in self.entries:
+            if entry.path in kinds or kinds.get(entry.path.rpartition(b"/")[0]) != "folder":
+                raise ValueError("an entry is repeated, or comes before its folder")
+            if entry.kind == "file" and (
+                len(entry.digest) != 32 or sizes.setdefault(entry.digest, entry.size) != entry.size
+            ):
+                raise ValueError("a file's hash is malformed, or has two sizes")
+            kinds[entry.path] = entry.kind
+        if any(e.kind == "link" and kinds.get(e.target, "link") == "link" for e in self.entries):
+            raise ValueError("a link leads outside the folder")
+        if self.size > limits.FOLDER_BYTES:
+            raise ValueError("the folder is over 1 TiB")
+        return self
+
+    @property
+    def size(self) -> int:
+        return sum(entry.size for entry in self.entries)
+
+    @property
+    def contents(self) -> list[Entry]:
+        """One file for each distinct content."""
+        return list({entry.digest: entry for entry in self.entries if entry.kind == "file"}.values())
+
+
+def unpack_manifest(data: bytes) -> Manifest:
+    return unpack(Manifest, data, limits.MANIFEST_ENTRIES)

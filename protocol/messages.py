@@ -1,0 +1,143 @@
+"""The messages of the trade protocol. docs/protocol.md gives their order."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from meshpeer.protocol import limits
+from meshpeer.protocol.codec import Amount, Bytes32, Count, Model, Text, dump, load, validate
+from meshpeer.protocol.deals import Deposit, LeaseId, Nonce, Voucher
+from meshpeer.protocol.errors import PeerFault
+from meshpeer.protocol.records import Need
+from meshpeer.protocol.signed import Signature, Signed
+
+PROTOCOL = "/meshpeer/trade/1"
+
+_KINDS: dict[str, type["Message"]] = {}
+
+
+class Message(Model):
+    """On the wire a message is its class's name and its fields, so the names are fixed."""
+
+    def __init_subclass__(cls) -> None:
+        _KINDS[cls.__name__] = cls
+
+
+def encode(message: Message) -> bytes:
+    return dump((type(message).__name__, message.model_dump()))
+
+
+def decode(data: bytes) -> Message:
+    match load(data):
+        case (str(kind), fields) if kind in _KINDS:
+            return validate(_KINDS[kind], fields)
+    raise PeerFault("a message of an unknown kind")
+
+
+class Done(Message):
+    """Yes, to a request that needs no other answer."""
+
+
+class Refusal(Message):
+    """No, to any request."""
+
+    reason: Text
+
+
+class ListRecords(Message):
+    mesh: Text
+    after: Text = ""  # the last peer id of the page before
+    own: Signed | None = None
+
+
+class Records(Message):
+    records: Annotated[tuple[Signed, ...], Field(max_length=limits.RECORDS_IN_PAGE)]
+
+
+class Ask(Message):
+    nonce: Nonce
+    need: Need
+    wait_ms: Annotated[int, Field(ge=0, le=limits.WAIT_FOR_ROOM_MS)] = 0  # for GPUs to come free
+
+
+class Quote(Message):
+    bid: Signed
+
+
+class Busy(Message):
+    """The GPUs fit, but are leased."""
+
+
+class Hire(Message):
+    award: Signed
+
+
+class Fund(Message):
+    lease: LeaseId
+    deposit: Deposit
+    balance_after: Amount  # lets a repeated request see that it is already met
+
+
+class Close(Message):
+    channel: Bytes32
+    voucher: Voucher | None
+
+
+class Folder(Message):
+    """A manifest follows, in chunks."""
+
+    manifest_bytes: Annotated[int, Field(gt=0, le=limits.MANIFEST_BYTES)]
+
+
+class Want(Message):
+    wanted: bytes  # one byte, 0 or 1, for each distinct content in the manifest
+
+
+class Chunk(Message):
+    data: Annotated[bytes, Field(min_length=1, max_length=limits.CHUNK_BYTES)]
+
+
+class Start(Message):
+    command: Annotated[tuple[str, ...], Field(min_length=1)]
+    env: dict[str, str] = Field(repr=False)
+
+
+class Resume(Message):
+    lease: LeaseId
+    outputs_seen: Count
+    receipts_seen: Count
+
+
+class Started(Message):
+    """Billing begins."""
+
+
+class Output(Message):
+    stream: Literal[1, 2]
+    data: Annotated[bytes, Field(min_length=1, max_length=limits.CHUNK_BYTES)]
+
+
+class Bill(Message):
+    receipt: Signed
+
+
+class Heartbeat(Message):
+    frozen: bool
+
+
+class Payment(Message):
+    sequence: Count
+    countersignature: Signature
+    voucher: Voucher | None
+
+
+class Stop(Message):
+    """End the job, gracefully at first."""
+
+
+class Fetch(Message):
+    """Send the outputs."""
+
+
+class Release(Message):
+    """The buyer has all that it wants of the lease."""

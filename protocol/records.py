@@ -1,0 +1,89 @@
+"""What a provider advertises, and what a buyer looks for."""
+
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import Field
+
+from meshpeer.protocol import limits
+from meshpeer.protocol.codec import Address, Amount, Count, Model, Name, Text
+from meshpeer.protocol.errors import PeerFault
+from meshpeer.protocol.signed import Mesh, Signed, unseal
+
+GpuCount = Annotated[int, Field(ge=1, le=limits.GPUS)]
+Multiaddr = Annotated[str, Field(pattern=r"^/[!-~]{1,250}$")]
+
+
+class Contact(NamedTuple):
+    peer: str
+    addrs: tuple[str, ...]
+
+
+class GpuKind(Model):
+    model: Text  # as the driver names it
+    family: Name
+    form: Name | None = None
+    vram_bytes: Count
+    simulated: bool
+
+
+class Offer(Model):
+    """A number of like GPUs. In a record the price is the host's lowest; in a bid it is the price."""
+
+    gpu: GpuKind
+    count: GpuCount
+    price: Amount  # for a GPU-hour
+
+    @property
+    def rate(self) -> int:
+        """The price of all of them for an hour."""
+        return self.price * self.count
+
+
+class Terms(Model):
+    """How a provider wants to be paid."""
+
+    receiver: Address
+    authorizer: Address
+    withdraw_delay_s: Annotated[int, Field(ge=900, le=30 * 86_400)]
+    least_deposit: Amount
+    credit_ms: Annotated[int, Field(gt=0, le=limits.CREDIT_MS)]
+
+
+class Machine(Model):
+    cpus: Count
+    ram_bytes: Count
+    disk_bytes: Count
+    driver: Text | None = None
+
+
+class Record(Model):
+    """A hint that a host exists. It leaves out free capacity, which changes faster than gossip."""
+
+    sequence: Count
+    expires_ms: Count
+    addrs: Annotated[tuple[Multiaddr, ...], Field(max_length=16)]
+    offers: Annotated[tuple[Offer, ...], Field(max_length=16)]  # none: the host has left
+    machine: Machine
+    runtimes: Annotated[tuple[Name, ...], Field(max_length=8)]
+    terms: Terms | None
+
+
+class Need(Model):
+    """All that a losing host learns about a job."""
+
+    family: Name | None = None
+    form: Name | None = None
+    vram_bytes: Count = 0
+    count: GpuCount = 1
+    runtime: Literal["process", "container"] = "process"
+
+
+def open_record(mesh: Mesh, signed: Signed, now_ms: int) -> Record:
+    record = unseal(mesh, Record, signed, signed.signer)
+    if record.expires_ms <= now_ms:
+        raise PeerFault("the record has expired")
+    if record.expires_ms > now_ms + limits.RECORD_LIFE_MS:
+        raise PeerFault("the record would live too long")
+    if not mesh.is_devnet and any(offer.gpu.simulated for offer in record.offers):
+        raise PeerFault("simulated GPUs belong on a devnet")
+    return record

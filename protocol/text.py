@@ -1,0 +1,71 @@
+"""Durations, sizes and strangers' words, as people type and read them."""
+
+import re
+from collections.abc import Iterable
+
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import InputError
+
+_UNIT_MS = {
+    name: ms
+    for names, ms in [
+        ("ms", 1),
+        ("s sec secs second seconds", 1000),
+        ("m min mins minute minutes", 60_000),
+        ("h hr hrs hour hours", 3_600_000),
+        ("d day days", 86_400_000),
+    ]
+    for name in names.split()
+}
+_PART = r"(\d{1,12}(?:\.\d+)?)\s*([a-z]+)\s*"
+
+
+def parse_duration_ms(text: str) -> int:
+    spelled = text.strip().lower()
+    parts = re.findall(_PART, spelled) if re.fullmatch(f"(?:{_PART})+", spelled) else []
+    if not parts or any(unit not in _UNIT_MS for _, unit in parts):
+        # A bare number is minutes to Slurm and seconds to timeout(1), so we do not guess.
+        advice = f"Give a unit: {text}s, {text}m or {text}h" if text.isdigit() else "Write 90s, 30m or 1h30m"
+        raise InputError(f"{text!r} is not a duration. {advice}.")
+    ms = round(sum(float(number) * _UNIT_MS[unit] for number, unit in parts))
+    if not 0 < ms <= limits.DURATION_MS:
+        raise InputError(f"{text!r} is out of range: a duration is from 1ms to 366d.")
+    return ms
+
+
+def format_duration(ms: int) -> str:
+    if ms < 1000:
+        return f"{ms}ms"
+    if ms < 60_000:
+        return f"{ms // 100 / 10:g}s"
+    minutes, seconds = divmod(ms // 1000, 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02d}m" if hours else f"{minutes}m{seconds:02d}s"
+
+
+def format_bytes(size: int) -> str:
+    for unit, scale in (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size} B"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """Keep a stranger's words from moving the cursor or forging a line."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else "\ufffd" for c in text)
+
+
+def short_id(peer: str) -> str:
+    """Peer ids all start alike, so the tail tells them apart."""
+    return peer[-8:]
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    from difflib import get_close_matches
+
+    close = get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
