@@ -46,7 +46,9 @@ pins:
 	touch $@
 
 # mypy and import-linter cannot follow pyproject's package-dir map, so they read this folder of links.
-build/view:
+# It links trio too, or the outdated stubs that libp2p installs would hide trio's own types.
+build/view: | .venv/installed
 	mkdir -p $@/meshpeer
 	touch $@/meshpeer/__init__.py
 	for package in $(PACKAGES); do ln -s ../../../$$package $@/meshpeer/$$package; done
+	ln -s "$$($(BIN)/python -c 'import trio; print(*trio.__path__)')" $@/trio

@@ -20,7 +20,9 @@ class NvidiaGpus:
             # By UUID, because CUDA and NVML may number the same cards differently.
             self._cards = {pynvml.nvmlDeviceGetUUID(card): card for card in cards}
             self.devices: Sequence[Gpu] = [
-                Gpu(uuid, identify(pynvml.nvmlDeviceGetName(card), pynvml.nvmlDeviceGetMemoryInfo(card).total))
+                Gpu(
+                    uuid, identify(pynvml.nvmlDeviceGetName(card), pynvml.nvmlDeviceGetMemoryInfo(card).total)
+                )
                 for uuid, card in self._cards.items()
             ]
         except pynvml.NVMLError as error:

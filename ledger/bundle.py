@@ -97,7 +97,10 @@ def _attempt(evidence: Evidence, attempt: AttemptEvidence, vouched: dict[bytes, 
         check_countersignature(deal, signed, payment.countersignature)
         voucher = payment.voucher
         if deal.channel and config and token:
-            if voucher is None or voucher.amount < vouched.get(deal.channel, 0) + tally.amount - before.amount:
+            if (
+                voucher is None
+                or voucher.amount < vouched.get(deal.channel, 0) + tally.amount - before.amount
+            ):
                 raise PeerFault("a receipt is not covered by a voucher")
             check_voucher(token.chain_id, deal.channel, config, voucher)
             vouched[deal.channel] = voucher.amount
@@ -106,7 +109,8 @@ def _attempt(evidence: Evidence, attempt: AttemptEvidence, vouched: dict[bytes, 
                 "sequence": before.count,
                 "billed_ms": tally.billed_ms,
                 "amount": tally.amount,
-                "voucher": voucher and {"amount": voucher.amount, "signature": "0x" + voucher.signature.hex()},
+                "voucher": voucher
+                and {"amount": voucher.amount, "signature": "0x" + voucher.signature.hex()},
             }
         )
     ending = tally.ending and tally.ending.model_dump()

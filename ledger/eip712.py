@@ -62,7 +62,11 @@ class EvmKey:
 
 def recover(digest: bytes, signature: bytes) -> str | None:
     """The signer, if the contracts would accept the signature. coincurve alone also takes a high s."""
-    if len(signature) != 65 or signature[64] not in (27, 28) or int.from_bytes(signature[32:64]) > _HALF_ORDER:
+    if (
+        len(signature) != 65
+        or signature[64] not in (27, 28)
+        or int.from_bytes(signature[32:64]) > _HALF_ORDER
+    ):
         return None
     try:
         key = PublicKey.from_signature_and_message(signature[:64] + bytes([signature[64] - 27]), digest, None)

@@ -19,6 +19,7 @@ MIGRATIONS = [
         """CREATE TABLE leases (
             id TEXT PRIMARY KEY, job TEXT NOT NULL, peer TEXT NOT NULL, award BLOB NOT NULL,
             awarded_ms INTEGER NOT NULL, started_ms INTEGER, ended_ms INTEGER, reason TEXT,
+            declined INTEGER NOT NULL DEFAULT 0,
             paid_ms INTEGER NOT NULL DEFAULT 0, paid INTEGER NOT NULL DEFAULT 0)""",
         "CREATE INDEX leases_of_job ON leases (job)",
         "CREATE INDEX open_leases ON leases (id) WHERE ended_ms IS NULL",
@@ -46,6 +47,9 @@ class Ledger:
         self._mesh = mesh
         self.accounts = {row["id"]: _account(row) for row in db.all("SELECT * FROM channels ORDER BY rowid")}
 
+    async def flush(self) -> None:
+        await self._db.flush()
+
     def save_account(self, account: Account) -> Account:
         if self.accounts.get(account.id) != account:
             self._db.write(
@@ -68,9 +72,10 @@ class Ledger:
     def has_lease(self, lease: str) -> bool:
         return self._db.one("SELECT 1 FROM leases WHERE id = ?", lease) is not None
 
-    def drop_lease(self, lease: str) -> None:
-        """For an award that the host turned down."""
-        self._db.write("DELETE FROM leases WHERE id = ? AND started_ms IS NULL", lease)
+    def decline_lease(self, lease: str, now_ms: int, reason: str) -> None:
+        """An award that the host did not take is kept, but is no attempt."""
+        self._db.write("UPDATE leases SET declined = 1 WHERE id = ?", lease)
+        self.end_lease(lease, now_ms, reason)
 
     def start_lease(self, lease: str, now_ms: int) -> None:
         self._db.write("UPDATE leases SET started_ms = ? WHERE id = ?", now_ms, lease)
@@ -83,7 +88,7 @@ class Ledger:
         return [row["id"] for row in self._db.all("SELECT id FROM leases WHERE ended_ms IS NULL")]
 
     def leases_of(self, job: str) -> list[LeaseRow]:
-        rows = self._db.all("SELECT * FROM leases WHERE job = ? ORDER BY rowid", job)
+        rows = self._db.all("SELECT * FROM leases WHERE job = ? AND NOT declined ORDER BY rowid", job)
         return [
             LeaseRow(
                 Deal.of(self._mesh, unpack(Signed, row["award"])), *(row[key] for key in LeaseRow._fields[1:])
@@ -104,7 +109,9 @@ class Ledger:
         lease = tally.deal.lease
         sql = "UPDATE receipts SET payment = ? WHERE lease = ? AND sequence = ?"
         self._db.write(sql, pack(payment), lease, payment.sequence)
-        self._db.write("UPDATE leases SET paid_ms = ?, paid = ? WHERE id = ?", tally.billed_ms, tally.amount, lease)
+        self._db.write(
+            "UPDATE leases SET paid_ms = ?, paid = ? WHERE id = ?", tally.billed_ms, tally.amount, lease
+        )
 
     def paid_receipts(self, lease: str) -> list[tuple[Signed, Payment]]:
         sql = "SELECT * FROM receipts WHERE lease = ? AND payment IS NOT NULL ORDER BY sequence"

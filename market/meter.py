@@ -26,7 +26,7 @@ class Meter:
     def billed_ms(self, now_ms: int) -> int:
         if self.state != "running":
             return self.banked_ms
-        return min(self.banked_ms + now_ms - self.since_ms, self._ceiling_ms)
+        return min(self.banked_ms + max(now_ms - self.since_ms, 0), self._ceiling_ms)
 
     def paid(self, billed_ms: int) -> Self:
         return replace(self, paid_ms=max(self.paid_ms, billed_ms))

@@ -51,7 +51,9 @@ def validate(model: type[M], value: object) -> M:
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         where = ".".join(map(str, first["loc"]))
-        raise PeerFault(printable(f"malformed {model.__name__.lower()}: {where:.80} {first['msg']}")) from None
+        raise PeerFault(
+            printable(f"malformed {model.__name__.lower()}: {where:.80} {first['msg']}")
+        ) from None
 
 
 def pack(model: Model) -> bytes:

@@ -28,6 +28,14 @@ def _public_key(peer: str) -> Ed25519PublicKey:
     return Ed25519PublicKey.from_public_bytes(raw[len(_ID_PREFIX) :])
 
 
+def is_peer_id(text: str) -> bool:
+    try:
+        _public_key(text)
+    except ValueError:
+        return False
+    return True
+
+
 def signed_by(peer: str, data: bytes, signature: bytes) -> bool:
     try:
         _public_key(peer).verify(signature, data)

@@ -54,8 +54,8 @@ class Manifest(Model):
 
     @property
     def contents(self) -> list[Entry]:
-        """One file for each distinct content."""
-        return list({entry.digest: entry for entry in self.entries if entry.kind == "file"}.values())
+        """One file for each distinct content that is not empty."""
+        return list({e.digest: e for e in self.entries if e.kind == "file" and e.size}.values())
 
 
 def unpack_manifest(data: bytes) -> Manifest:

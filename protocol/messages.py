@@ -1,6 +1,6 @@
 """The messages of the trade protocol. docs/protocol.md gives their order."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
@@ -8,6 +8,7 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.codec import Amount, Bytes32, Count, Model, Text, dump, load, validate
 from meshpeer.protocol.deals import Deposit, LeaseId, Nonce, Voucher
 from meshpeer.protocol.errors import PeerFault
+from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.protocol.records import Need
 from meshpeer.protocol.signed import Signature, Signed
 
@@ -113,7 +114,7 @@ class Started(Message):
 
 
 class Output(Message):
-    stream: Literal[1, 2]
+    stream: Annotated[int, Field(ge=STDOUT, le=STDERR)]
     data: Annotated[bytes, Field(min_length=1, max_length=limits.CHUNK_BYTES)]
 
 

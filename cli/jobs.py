@@ -1,0 +1,149 @@
+"""The commands that look at jobs and offers."""
+
+import shlex
+import time
+
+import click
+
+from meshpeer.cli.follow import show_log
+from meshpeer.cli.render import facts, gpu_name, json_option, offers_table, report, table, usdc
+from meshpeer.cli.run import exit_code, summary
+from meshpeer.protocol.text import counted, format_bytes, format_duration, short_id
+from meshpeer.sdk import Mesh, Output
+from meshpeer.sdk.jobs import Json
+
+job_argument = click.argument("job")
+
+
+@click.command()
+@click.option("--gpu", metavar="SPEC", default="any", help="Only hosts that could run this.")
+@json_option
+def offers(gpu: str, as_json: bool) -> None:
+    """List the GPUs on the network, cheapest first."""
+    with Mesh() as mesh:
+
+        def render(found: list[Json]) -> str:
+            problem = not found and (mesh.agent() or {}).get("problem")
+            return offers_table(found) if found else f"No offers{f': {problem}' if problem else ''}."
+
+        report(as_json, mesh.offers(gpu), render)
+
+
+def _when(ms: int | None) -> str | None:
+    return None if ms is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(ms / 1000))
+
+
+def _jobs_table(jobs: list[Json]) -> str:
+    rows = [
+        (
+            job["id"],
+            job["state"],
+            "" if job["exit_code"] is None else job["exit_code"],
+            gpu_name(job["attempts"][-1]) if job["attempts"] else job["gpu"],
+            usdc(job["cost"]),
+            _when(job["created_ms"]),
+            f"{shlex.join(job['command']):.50}",
+        )
+        for job in jobs
+    ]
+    return (
+        table(("JOB", "STATE", "EXIT", "GPU", "COST", "SUBMITTED", "COMMAND"), rows) if rows else "No jobs."
+    )
+
+
+@click.command()
+@click.option("--all", "-a", "everything", is_flag=True, help="Not only the last 100 and the unfinished.")
+@json_option
+def ps(everything: bool, as_json: bool) -> None:
+    """List jobs, newest first."""
+    with Mesh() as mesh:
+        report(as_json, mesh.jobs(10**9 if everything else 100), _jobs_table)
+
+
+def _status_text(job: Json) -> str:
+    head = facts(
+        ("job", job["id"]),
+        ("command", shlex.join(job["command"])),
+        ("state", job["state"]),
+        ("reason", job["reason"]),
+        ("exit code", job["exit_code"]),
+        ("cost", usdc(job["cost"])),
+        ("budget", None if job["budget"] is None else usdc(job["budget"])),
+        ("submitted", _when(job["created_ms"])),
+        ("ended", _when(job["ended_ms"])),
+    )
+    rows = [
+        (
+            short_id(attempt["provider"]),
+            f"{attempt['gpu_count']} x {gpu_name(attempt)}",
+            usdc(attempt["price"]),
+            format_duration(attempt["billed_ms"]),
+            usdc(attempt["cost"]),
+            attempt["reason"] or "",
+        )
+        for attempt in job["attempts"]
+    ]
+    return f"{head}\n\n{table(('HOST', 'GPUS', 'PRICE', 'BILLED', 'COST', 'END'), rows)}" if rows else head
+
+
+@click.command()
+@job_argument
+@json_option
+def status(job: str, as_json: bool) -> None:
+    """Show a job and its attempts."""
+    with Mesh() as mesh:
+        report(as_json, mesh.job(job).status(), _status_text)
+
+
+@click.command()
+@job_argument
+@click.option("--follow", "-f", is_flag=True, help="Go on until the job ends.")
+@json_option
+def logs(job: str, follow: bool, as_json: bool) -> None:
+    """Print a job's stdout and stderr, from the start."""
+    with Mesh() as mesh:
+        log = mesh.job(job).stream(follow=follow)
+        if not as_json:
+            show_log((item for item in log if item[0] != "left_out"), news=False)
+            return
+        streams = {"stdout": bytearray(), "stderr": bytearray()}
+        for item in log:
+            if isinstance(item, Output):
+                streams[item.stream] += item.data
+        report(True, {name: data.decode(errors="replace") for name, data in streams.items()}, str)
+
+
+@click.command()
+@job_argument
+@json_option
+def wait(job: str, as_json: bool) -> int:
+    """Wait for a job to end, and exit as `run` would."""
+    with Mesh() as mesh:
+        result = mesh.job(job).wait()
+    report(as_json, result.status, lambda _: summary(result))
+    return exit_code(result)
+
+
+@click.command()
+@job_argument
+@json_option
+def cancel(job: str, as_json: bool) -> None:
+    """Stop a job: SIGTERM, then SIGKILL after 5 s. Its outputs so far are kept."""
+    with Mesh() as mesh:
+        result = mesh.job(job).cancel()
+    report(as_json, result.status, lambda _: summary(result))
+
+
+@click.command()
+@job_argument
+@click.option("--out", metavar="DIR", required=True, help="Where to put them.")
+@json_option
+def fetch(job: str, out: str, as_json: bool) -> None:
+    """Copy what a job wrote under $MESH_OUTPUT."""
+    with Mesh() as mesh:
+        fetched = mesh.job(job).fetch(out)
+    report(
+        as_json,
+        fetched,
+        lambda f: f"{counted(f['files'], 'file')}, {format_bytes(f['bytes'])}, in {f['out']}",
+    )

@@ -1,0 +1,27 @@
+"""The buyer's command. Its modules import the heavy packages only inside the commands that need them."""
+
+import click
+
+from meshpeer.cli import demo, jobs, money, networks, run
+from meshpeer.cli.render import HELP, run_program
+
+
+@click.group(
+    context_settings=HELP,
+    commands=[
+        *(demo.demo, networks.devnet, networks.join, networks.agent, run.run),
+        *(jobs.offers, jobs.ps, jobs.status, jobs.logs, jobs.wait, jobs.fetch, jobs.cancel),
+        *(money.wallet, money.channels, money.receipts, money.verify),
+    ],
+)
+@click.version_option(package_name="meshpeer")
+def meshctl() -> None:
+    """Run jobs on other people's GPUs, and pay by the second. Start with `meshctl demo`."""
+
+
+def main() -> None:
+    run_program(meshctl, "meshctl")
+
+
+if __name__ == "__main__":
+    main()

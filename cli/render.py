@@ -1,0 +1,88 @@
+"""Text for the terminal, and the one function that turns errors into it."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import click
+
+from meshpeer.protocol.errors import InputError, MeshError
+from meshpeer.protocol.money import format_usdc
+from meshpeer.protocol.text import printable, short_id
+
+USAGE, MESH_FAILED, INTERRUPTED, PIPE_CLOSED = 2, 125, 130, 141
+HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
+
+
+def report(as_json: bool, value: Any, render: Callable[[Any], str]) -> None:
+    print(json.dumps(value, indent=2) if as_json else render(value), flush=True)
+
+
+def note(message: str) -> None:
+    print(f"meshctl: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [[printable(str(cell)) for cell in row] for row in (header, *rows) if row]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def facts(*rows: tuple[str, object]) -> str:
+    return table((), [row for row in rows if row[1] is not None])
+
+
+def usdc(units: int) -> str:
+    return f"{format_usdc(units)} USDC"
+
+
+def gpu_name(offer: dict[str, Any]) -> str:
+    return f"{offer['gpu_model']}{' (simulated)' if offer['simulated'] else ''}"
+
+
+def offers_table(offers: list[dict[str, Any]]) -> str:
+    rows = [
+        (
+            short_id(o["provider"]),
+            gpu_name(o),
+            o["gpu_count"],
+            f"{o['vram_bytes'] / 2**30:.0f} GiB",
+            usdc(o["price"]),
+        )
+        for o in offers
+    ]
+    return table(("HOST", "GPU", "COUNT", "VRAM", "PRICE/GPU-HOUR"), rows)
+
+
+def run_program(group: click.Group, name: str) -> None:
+    """An error is a line or two on stderr, never a traceback."""
+
+    def fail(message: object, code: int) -> int:
+        print(f"{name}: {printable(str(message))}", file=sys.stderr)
+        return code
+
+    try:
+        code = group.main(prog_name=name, standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        print(error.format_message())
+        code = USAGE
+    except click.UsageError as error:
+        code = fail(error.format_message(), USAGE)
+        print(f"See `{error.ctx.command_path if error.ctx else name} --help`.", file=sys.stderr)
+    except click.Abort:
+        code = INTERRUPTED
+    except InputError as error:
+        code = fail(error, USAGE)
+    except MeshError as error:
+        code = fail(error, MESH_FAILED if sys.argv[1:2] in (["run"], ["wait"]) and name == "meshctl" else 1)
+    except OSError as error:
+        code = fail(f"{error.filename or 'Error'}: {error.strerror or error}.", 1)
+    try:
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os._exit(PIPE_CLOSED)
+    sys.exit(code or 0)

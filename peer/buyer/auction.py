@@ -1,0 +1,153 @@
+"""One round of an auction: ask the likeliest hosts, and name winners until one takes the award."""
+
+import heapq
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import trio
+
+from meshpeer.gpu.catalogue import rated_tflops
+from meshpeer.market.auction import check_bid, expected_cost, winner
+from meshpeer.market.matching import Demand, Miss, explain, match
+from meshpeer.peer.bell import Bell
+from meshpeer.peer.buyer.experience import Experiences
+from meshpeer.peer.directory import Directory
+from meshpeer.peer.link import Links
+from meshpeer.peer.world import World, monotonic_ms
+from meshpeer.protocol.deals import Bid
+from meshpeer.protocol.errors import LinkLost, PeerError, Refused
+from meshpeer.protocol.messages import Ask, Busy, Quote
+from meshpeer.protocol.records import Offer
+from meshpeer.protocol.signed import Signed, unseal
+
+ASKED_AT_ONCE = 8
+ASKED_IN_ALL = 64
+DEADLINE_S = 1.0  # for a better bid
+ANSWER_S = 8.0  # for any bid at all
+
+
+@dataclass(frozen=True)
+class Floor:
+    """What all of an agent's auctions share."""
+
+    world: World
+    links: Links
+    directory: Directory
+    experiences: Experiences
+    nursery: trio.Nursery  # a late answer is still read, so that its stream can be used again
+
+
+class Entrant(NamedTuple):
+    signed: Signed
+    bid: Bid
+
+
+class Auction:
+    def __init__(
+        self, floor: Floor, demand: Demand, folder: str | None = None, shunned: Collection[str] = ()
+    ):
+        self.bids: dict[str, Entrant] = {}
+        self.busy: list[str] = []
+        self._floor = floor
+        self._demand = demand
+        self._folder = folder
+        self._turned_down: list[str] = []
+        self._too_dear: list[int] = []
+        self._silent: dict[str, float] = {}
+        self._answered = Bell()
+        self._deadline = trio.current_time() + DEADLINE_S
+        self._unasked = self._shortlist(shunned)
+
+    def _shortlist(self, shunned: Collection[str]) -> list[tuple[float, str]]:
+        """Each host with the least that its bid can cost, the best last."""
+        directory, floors = self._floor.directory, []
+        for listing in directory.selling():
+            peer, offers = listing.signed.signer, match(self._demand, listing.record)
+            if isinstance(offers, Miss):
+                self._turned_down.append(offers.reason)
+                if not isinstance(dear := match(Demand(self._demand.need), listing.record), Miss):
+                    self._too_dear += [offer.price for offer in dear]
+            elif peer in directory.unreachable or peer in shunned:
+                floors.append((math.inf, peer))  # a last resort
+            else:
+                floors.append((min(self.cost(peer, offer) for offer in offers), peer))
+        return heapq.nsmallest(ASKED_IN_ALL, floors)[::-1]
+
+    def cost(self, peer: str, offer: Offer) -> float:
+        return expected_cost(
+            offer.price, rated_tflops(offer.gpu), self._floor.experiences.of(peer, self._folder)
+        )
+
+    async def next_winner(self) -> Entrant | None:
+        while True:
+            late = trio.current_time() >= self._deadline
+            could_win = {} if late else self._silent | {peer: cost for cost, peer in self._unasked[-1:]}
+            costs = {peer: self.cost(peer, entrant.bid.offer) for peer, entrant in self.bids.items()}
+            if best := winner(costs, could_win):
+                if late:
+                    self._floor.directory.unreachable.update(self._silent)  # until they do answer
+                return self.bids.pop(best)
+            self._ask_more()
+            if not self._silent or (late and self.busy):
+                return None
+            with trio.move_on_at(math.inf if late else self._deadline):
+                await self._answered.wait()
+
+    async def all_bids(self) -> list[Entrant]:
+        """Hear everyone out, for a quote. The best comes first."""
+        while self._ask_more() or self._silent:
+            with trio.move_on_at(self._deadline if self.bids else math.inf) as waiting:
+                await self._answered.wait()
+            if waiting.cancelled_caught:
+                break
+        return sorted(self.bids.values(), key=lambda e: self.cost(e.signed.signer, e.bid.offer))
+
+    def turn_down(self, error: PeerError) -> None:
+        if isinstance(error, LinkLost):
+            self._turned_down.append("not answering")
+        else:
+            self._turned_down.append(f"{'refusing' if isinstance(error, Refused) else 'a bad bid'} ({error})")
+
+    def explanation(self) -> str:
+        return explain(self._turned_down, min(self._too_dear, default=None))
+
+    def _ask_more(self) -> bool:
+        asked = False
+        alone = not (self._silent or self.bids)
+        while self._unasked and len(self._silent) < ASKED_AT_ONCE:
+            cost, peer = self._unasked[-1]
+            if cost == math.inf and not alone:
+                break
+            self._silent[peer] = self._unasked.pop()[0]
+            self._floor.nursery.start_soon(self._ask, peer)
+            asked, alone = True, alone and cost == math.inf
+        return asked
+
+    async def _ask(self, peer: str) -> None:
+        world, directory = self._floor.world, self._floor.directory
+        ask, asked_ms = Ask(nonce=world.clock.random(16), need=self._demand.need), monotonic_ms()
+        try:
+            with trio.move_on_after(ANSWER_S) as waiting:
+                reply: Quote | Busy = await self._floor.links.request(
+                    directory.contact(peer), ask, Quote, Busy
+                )
+            if waiting.cancelled_caught:
+                raise LinkLost("no answer")
+            directory.unreachable.discard(peer)
+            if isinstance(reply, Busy):
+                self.busy.append(peer)
+            else:
+                bid = unseal(world.mesh, Bid, reply.bid, peer)
+                check_bid(bid, self._demand, world.identity.id, ask.nonce, monotonic_ms() - asked_ms)
+                if bid.offer.gpu.simulated and not world.mesh.is_devnet:
+                    raise PeerError("simulated GPUs")
+                self.bids[peer] = Entrant(reply.bid, bid)
+        except PeerError as error:
+            self.turn_down(error)
+            if isinstance(error, LinkLost):
+                directory.unreachable.add(peer)
+        finally:
+            del self._silent[peer]
+            self._answered.ring()

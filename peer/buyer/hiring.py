@@ -1,0 +1,141 @@
+"""From a job to a lease: queue, auction, award."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+import trio
+
+from meshpeer.ledger.receipts import Deal
+from meshpeer.ledger.store import Ledger
+from meshpeer.market.matching import Demand
+from meshpeer.peer.bell import race
+from meshpeer.peer.buyer.auction import ANSWER_S, Auction, Entrant, Floor
+from meshpeer.peer.buyer.funds import Funds
+from meshpeer.peer.buyer.jobs import JobStore, LiveJob
+from meshpeer.peer.discovery import Discovery
+from meshpeer.peer.link import Link
+from meshpeer.protocol import limits
+from meshpeer.protocol.deals import Award
+from meshpeer.protocol.errors import MeshError, PeerError
+from meshpeer.protocol.messages import Ask, Busy, Done, Hire, Quote
+from meshpeer.protocol.signed import seal
+from meshpeer.protocol.text import counted
+
+WATCHED_HOSTS = 16
+ROUNDS_AT_ONCE = 10  # then one a second, in case a host keeps saying that it is free and then that it is not
+
+
+@dataclass
+class Queue:
+    """Jobs that want the same thing take turns, so only the first bothers the hosts."""
+
+    turn: trio.StrictFIFOLock = field(default_factory=trio.StrictFIFOLock)
+    jobs: list[LiveJob] = field(default_factory=list)
+    reason: str | None = None
+
+
+class Hiring:
+    def __init__(
+        self, floor: Floor, discovery: Discovery, ledger: Ledger, store: JobStore, funds: Funds | None
+    ):
+        self._floor = floor
+        self._discovery = discovery
+        self._ledger = ledger
+        self._store = store
+        self._funds = funds
+        self._queues: dict[Demand, Queue] = {}
+
+    async def hire(
+        self, live: LiveJob, attempt: int, max_cost: int, shunned: Collection[str]
+    ) -> tuple[Deal, Link]:
+        demand = live.job.spec.demand
+        queue = self._queues.setdefault(demand, Queue())
+        queue.jobs.append(live)
+        try:
+            self._say_queued([live], queue.reason)
+            async with queue.turn:
+                await self._discovery.warm()
+                refreshed, rounds = False, 0
+                while True:
+                    auction = Auction(self._floor, demand, live.job.spec.dir, shunned)
+                    while entrant := await auction.next_winner():
+                        if hired := await self._award(auction, entrant, live, attempt, max_cost):
+                            queue.reason = None
+                            return hired
+                    if auction.busy:
+                        queue.reason = (
+                            f"waiting for a free GPU: {counted(len(auction.busy), 'matching host')} busy"
+                        )
+                        self._say_queued(queue.jobs, queue.reason)
+                        refreshed, rounds = False, rounds + 1
+                        await trio.sleep(rounds > ROUNDS_AT_ONCE)
+                        await self._wait_for_room(demand, auction.busy)
+                    elif refreshed:
+                        raise MeshError(self._no_match(auction))
+                    else:
+                        await self._discovery.refresh()
+                        refreshed = True
+        finally:
+            queue.jobs[:] = [other for other in queue.jobs if other is not live]
+            if not queue.jobs:
+                del self._queues[demand]
+
+    def _no_match(self, auction: Auction) -> str:
+        if self._discovery.problem and not self._floor.directory.selling():
+            return f"No peer of this network can be reached: {self._discovery.problem}. Is it up?"
+        return auction.explanation()
+
+    def _say_queued(self, jobs: list[LiveJob], reason: str | None) -> None:
+        for live in jobs:
+            if reason and live.job.reason != reason:
+                live.job.reason = reason
+                self._store.save(live.job)
+                live.tell("queued", f"queued, {reason}")
+
+    async def _award(
+        self, auction: Auction, entrant: Entrant, live: LiveJob, attempt: int, max_cost: int
+    ) -> tuple[Deal, Link] | None:
+        world, peer, bid = self._floor.world, entrant.signed.signer, entrant.bid
+        if bid.offer.price and not (self._funds and bid.terms):
+            auction.turn_down(PeerError("a price, on a network without a chain"))
+            return None
+        award = Award(
+            bid=entrant.signed,
+            job=live.job.id,
+            attempt=attempt,
+            max_cost=max_cost,
+            timeout_ms=live.job.spec.timeout_ms or limits.DURATION_MS,
+            channel=self._funds.channel(peer, bid.terms)
+            if bid.offer.price and self._funds and bid.terms
+            else None,
+        )
+        deal = Deal.of(world.mesh, seal(world.mesh, world.identity, award))
+        self._ledger.add_lease(deal, peer, world.clock.now_ms())
+        await self._ledger.flush()
+        reply: Done | Busy
+        try:
+            contact, hire = self._floor.directory.contact(peer), Hire(award=deal.signed)
+            link, reply = await self._floor.links.begin(contact, hire, Done, Busy, within_s=ANSWER_S)
+        except PeerError as error:
+            auction.turn_down(error)
+            self._ledger.decline_lease(deal.lease, world.clock.now_ms(), str(error))
+            return None
+        if isinstance(reply, Done):
+            return deal, link
+        self._floor.links.give_back(link)
+        auction.busy.append(peer)
+        self._ledger.decline_lease(deal.lease, world.clock.now_ms(), "another buyer was first")
+        return None
+
+    async def _wait_for_room(self, demand: Demand, busy: list[str]) -> None:
+        """A busy host holds the question open, and answers when GPUs come free."""
+        floor = self._floor
+
+        async def watch(peer: str) -> None:
+            ask = Ask(nonce=floor.world.clock.random(16), need=demand.need, wait_ms=limits.WAIT_FOR_ROOM_MS)
+            with suppress(PeerError):
+                await floor.links.request(floor.directory.contact(peer), ask, Quote, Busy)
+
+        await race(floor.directory.changed.wait, *(partial(watch, peer) for peer in busy[:WATCHED_HOSTS]))

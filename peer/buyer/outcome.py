@@ -1,0 +1,41 @@
+"""What the end of a lease means for its job."""
+
+from typing import NamedTuple
+
+from meshpeer.peer.buyer.jobs import LiveJob, State
+from meshpeer.protocol.deals import Ending
+from meshpeer.protocol.errors import PeerError
+from meshpeer.protocol.money import format_usdc
+from meshpeer.protocol.text import format_duration
+
+
+class Outcome(NamedTuple):
+    state: State
+    exit_code: int | None  # only where the job ended by itself
+    reason: str | None
+
+
+def judge(live: LiveJob, ending: Ending) -> Outcome:
+    """Raises PeerError where the host ended it, which earns the job another attempt."""
+    spec, code = live.job.spec, ending.exit_code
+    match ending.cause:
+        case "exited" if ending.problem:
+            return Outcome("failed", code, f"The job's outputs could not be collected. {ending.problem}")
+        case "exited" if code == 0:
+            return Outcome("succeeded", 0, None)
+        case "exited":
+            return Outcome("failed", code, f"Exited with code {code}.")
+        case _ if live.job.cancelling:
+            return Outcome("cancelled", None, "Cancelled.")
+        case _ if live.stop_reason:
+            return Outcome("failed", None, live.stop_reason)
+        case "timeout" if spec.timeout_ms:
+            return Outcome("failed", None, f"Timed out after {format_duration(spec.timeout_ms)}.")
+        case "budget" if spec.budget is not None:
+            return Outcome("failed", None, f"Stopped at its budget of {format_usdc(spec.budget)} USDC.")
+        case "log_limit":
+            return Outcome("failed", None, "Stopped: its log passed 16 GiB, or filled the host's disk.")
+        case "unpaid":
+            raise PeerError("it stopped the job after waiting too long for payment")
+        case _:
+            raise PeerError("it stopped the job")

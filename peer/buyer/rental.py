@@ -1,0 +1,265 @@
+"""One attempt, from the buyer's side: fund, stage, start, pay each receipt, collect."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import trio
+
+from meshpeer.ledger.receipts import Deal, countersign
+from meshpeer.ledger.store import Ledger
+from meshpeer.peer.bell import race
+from meshpeer.peer.buyer.auction import Floor
+from meshpeer.peer.buyer.funds import Funds
+from meshpeer.peer.buyer.jobs import Interrupted, JobStore, LiveJob, State
+from meshpeer.peer.job_log import OutputHashes
+from meshpeer.peer.link import Link
+from meshpeer.peer.transfer.exchange import receive_folder, send_folder
+from meshpeer.protocol import limits
+from meshpeer.protocol.deals import Ending
+from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault
+from meshpeer.protocol.log_frames import EVENT
+from meshpeer.protocol.messages import (
+    Bill,
+    Done,
+    Fetch,
+    Folder,
+    Heartbeat,
+    Output,
+    Payment,
+    Release,
+    Resume,
+    Start,
+    Started,
+    Stop,
+)
+from meshpeer.protocol.signed import Signed
+
+REDIAL_LEAST_S, REDIAL_MOST_S = 3, 300
+RESUMES_WITHOUT_PROGRESS = 5
+HEARTBEATS_WITHOUT_PROGRESS = 720  # about an hour: hashing the largest outputs takes minutes
+# An honest receipt can be ahead of our clock by the jitter of the network and the drift of two crystals.
+JITTER_S, DRIFT = 2.0, 0.001
+
+
+@dataclass(frozen=True)
+class Desk:
+    """What all of an agent's rentals share."""
+
+    floor: Floor
+    ledger: Ledger
+    store: JobStore
+    funds: Funds | None
+
+    @property
+    def snapshots(self) -> Path:
+        return self.floor.world.folder / "snapshots"
+
+    @property
+    def results(self) -> Path:
+        return self.floor.world.folder / "results"
+
+
+class Rental:
+    """Its methods return the job's ending, or raise a PeerError where the host failed."""
+
+    def __init__(self, desk: Desk, live: LiveJob, deal: Deal) -> None:
+        self._desk = desk
+        self._world = desk.floor.world
+        self._live = live
+        self._deal = deal
+        self._funds = desk.funds if deal.channel else None
+        self._tally, self._payment = desk.ledger.last_paid(deal)
+        self._hashes = OutputHashes()
+        self._started_at: float | None = None
+        self._last_link: Link | None = None
+
+    async def begin(self, link: Link) -> Ending:
+        try:
+            with self._live.interruptible():
+                await self._prepare(link)
+            spec = self._live.job.spec
+            with suppress(LinkLost):
+                await link.send(Start(command=tuple(spec.command), env=spec.env | spec.secrets))
+                await link.receive(Started)
+                return await self._attend(link)
+        except BaseException:
+            link.close()
+            raise
+        link.close()
+        return await self._ride_out()
+
+    async def take_up(self, started_ms: int) -> Ending:
+        """Carry on after the agent's restart, from what is on disk."""
+        self._started_at = trio.current_time() - max(self._world.clock.now_ms() - started_ms, 0) / 1000
+        log, ours, whole = self._live.log, False, 0
+        for count, (kind, data, end) in enumerate(log.frames()):
+            if kind == EVENT:
+                ours = ours or json.loads(data).get("lease") == self._deal.lease
+            elif ours:
+                self._hashes.add(kind, data)
+            whole = end
+            if count % 64 == 0:
+                await trio.lowlevel.checkpoint()
+        log.file.truncate(whole)
+        self._live.tell("resuming", "the agent restarted, and is taking the job up", lease=self._deal.lease)
+        if self._funds:
+            self._funds.draw(self._tally)
+        return await self._ride_out()
+
+    async def _prepare(self, link: Link) -> None:
+        live, funds, terms = self._live, self._funds, self._deal.bid.terms
+        if funds and terms:
+            funds.draw(self._tally)
+            if funds.shortfall(self._deal, terms.credit_ms) > 0:
+                live.tell("funding", "funding the payment channel")
+                await funds.top_up(self._deal, terms.credit_ms)
+        if live.inputs and live.job.spec.dir:
+            root, progress = Path(live.job.spec.dir), live.progress("uploaded")
+            await send_folder(link, self._world.files, live.inputs, root, self._desk.snapshots, progress)
+
+    async def _ride_out(self) -> Ending:
+        fruitless = 0
+        while True:
+            before = self._tally.count, self._hashes.pieces
+            link = await self._redial()
+            try:
+                if self._payment:  # it may have been lost with the link
+                    await link.send(self._payment)
+                return await self._attend(link)
+            except LinkLost:
+                link.close()
+                fruitless = fruitless + 1 if before == (self._tally.count, self._hashes.pieces) else 0
+                if fruitless >= RESUMES_WITHOUT_PROGRESS:
+                    raise
+
+    async def _redial(self) -> Link:
+        """Worth a tenth of the work that would be lost."""
+        floor = self._desk.floor
+        resume = Resume(
+            lease=self._deal.lease, outputs_seen=self._hashes.pieces, receipts_seen=self._tally.count
+        )
+        patience_s = min(max(self._tally.billed_ms / 10_000, REDIAL_LEAST_S), REDIAL_MOST_S)
+        with trio.move_on_after(patience_s):
+            while True:
+                with suppress(LinkLost):
+                    contact = floor.directory.contact(self._deal.provider)
+                    return (await floor.links.begin(contact, resume, Started, within_s=limits.SILENCE_S))[0]
+                with self._live.interruptible():
+                    await trio.sleep(min(patience_s / 10, 2))
+        floor.directory.unreachable.add(self._deal.provider)
+        raise LinkLost("the host stopped answering")
+
+    async def _attend(self, link: Link) -> Ending:
+        if self._started_at is None:
+            self._started_at = trio.current_time()
+            self._desk.ledger.start_lease(self._deal.lease, self._world.clock.now_ms())
+        self._set_state("running")
+        try:
+            if not self._tally.ending:
+                await race(lambda: self._follow(link), lambda: self._pass_on_stop(link))
+            ending = self._tally.ending
+            assert ending
+            if ending.outputs:
+                await self._collect(link, ending.outputs)
+        except LinkLost:
+            raise
+        except MeshError:
+            with trio.move_on_after(1), suppress(LinkLost):
+                await link.send(Release())  # or the host would hold the job for a buyer who is not coming
+            link.close()
+            raise
+        self._last_link = link
+        return ending
+
+    async def release(self) -> None:
+        """Let the host delete its copy. Call this only when the result is stored for good."""
+        if link := self._last_link:
+            with trio.move_on_after(1), suppress(LinkLost):
+                await link.send(Release())
+            self._desk.floor.links.give_back(link)
+
+    def _set_state(self, state: State) -> None:
+        job = self._live.job
+        if job.state != state:
+            job.state, job.reason = (
+                state,
+                "frozen by the host until it is paid" if state == "paused" else None,
+            )
+            self._desk.store.save(job)
+
+    async def _pass_on_stop(self, link: Link) -> None:
+        live = self._live
+        await live.stop_wanted.until(lambda: live.job.cancelling or live.stop_reason)
+        await link.send(Stop())
+        heard = -1
+        while heard != self._hashes.pieces:  # a long log may still be on its way
+            heard = self._hashes.pieces
+            await trio.sleep(limits.STOP_GRACE_S + limits.REPLY_S)
+        raise Interrupted("cancelled") if live.job.cancelling else MeshError(live.stop_reason)
+
+    async def _follow(self, link: Link) -> None:
+        idle = 0
+        while not self._tally.ending:
+            message: Output | Bill | Heartbeat
+            message = await link.receive(Output, Bill, Heartbeat, within_s=limits.SILENCE_S)
+            idle = idle + 1 if isinstance(message, Heartbeat) else 0
+            if isinstance(message, Output):
+                if self._hashes.size + len(message.data) > limits.LOG_BYTES:
+                    raise PeerFault("a log over the limit")
+                self._live.log.append(message.stream, message.data)
+                self._hashes.add(message.stream, message.data)
+            elif isinstance(message, Bill):
+                await link.send(await self._pay(message.receipt))
+                self._set_state("running")
+            elif idle > HEARTBEATS_WITHOUT_PROGRESS:
+                raise PeerFault("an hour of heartbeats, with no work")
+            elif message.frozen:
+                self._set_state("paused")
+
+    async def _pay(self, receipt: Signed) -> Payment:
+        tally, ledger, funds = self._tally.accept(receipt), self._desk.ledger, self._funds
+        if tally.ending and (tally.ending.stdout, tally.ending.stderr) != self._hashes.digests:
+            raise PeerFault("the logs are not those in the receipt")
+        if tally.ending:  # once the last receipt is stored, the log is not sent again
+            await self._live.log.file.sync()
+        await self._see_pass(tally.billed_ms / 1000)
+        payment = Payment(
+            sequence=tally.count - 1,
+            countersignature=countersign(self._world.mesh, self._world.identity, receipt),
+            voucher=funds.voucher(self._deal, tally.amount - self._tally.amount) if funds else None,
+        )
+        ledger.add_receipt(tally, receipt)
+        ledger.add_payment(tally, payment)
+        self._tally, self._payment = tally, payment
+        await ledger.flush()
+        if funds:
+            funds.draw(tally)
+            if not tally.ending and (problem := funds.look_ahead(self._deal)):
+                self._live.stop_reason = f"Stopped for lack of funds. {problem}"
+                self._live.stop_wanted.ring()
+        return payment
+
+    async def _see_pass(self, billed_s: float) -> None:
+        """Never pay for more time than our own clock has seen since the host reported the start."""
+        assert self._started_at is not None
+        seen_s = trio.current_time() - self._started_at
+        if billed_s > seen_s * (1 + DRIFT) + JITTER_S:
+            raise PeerFault(f"a receipt for {billed_s:.1f} s, after {seen_s:.1f} s")
+        if billed_s > seen_s:
+            await trio.sleep(billed_s - seen_s)
+
+    async def _collect(self, link: Link, expected: bytes) -> None:
+        await link.send(Fetch())
+        manifest = await receive_folder(
+            link,
+            self._world.files,
+            await link.receive(Folder),
+            self._desk.results,
+            durable=True,
+            expected=expected,
+            progress=self._live.progress("downloaded"),
+        )
+        self._desk.store.save_manifest(self._live.job.id, "outputs", manifest)
+        await link.send(Done())

@@ -1,0 +1,72 @@
+"""What a user asks for."""
+
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, model_validator
+
+from meshpeer.gpu.spec import parse_spec
+from meshpeer.market.matching import Demand
+from meshpeer.protocol import limits
+
+ARGUMENT_BYTES = 128 * limits.KIB - 1  # Linux's limit
+ARGUMENTS = limits.LIST_ITEMS
+
+
+def _absolute(path: str) -> str:
+    if not Path(path).is_absolute() or "\0" in path:
+        raise ValueError("must be an absolute path")
+    return path
+
+
+def _argument(text: str) -> str:
+    if "\0" in text or len(text.encode()) > ARGUMENT_BYTES:
+        raise ValueError("must be under 128 KiB, with no NUL character")
+    return text
+
+
+def _variable(name: str) -> str:
+    if not (name.isascii() and name.isidentifier()):
+        raise ValueError(f"{name!r:.40} is not a variable's name")
+    if name == "CUDA_VISIBLE_DEVICES" or name in ("MESH_OUTPUT", "MESH_JOB"):
+        raise ValueError(f"{name} is set by the host")
+    return name
+
+
+Folder = Annotated[str, AfterValidator(_absolute)]
+Units = Annotated[StrictInt, Field(ge=0, le=limits.AMOUNT)]
+Argument = Annotated[str, AfterValidator(_argument)]
+Variables = Annotated[dict[Annotated[str, AfterValidator(_variable)], Argument], Field(max_length=1024)]
+
+
+class JobSpec(BaseModel):
+    """Money is in the token's smallest unit."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    command: Annotated[list[Argument], Field(min_length=1, max_length=ARGUMENTS)]
+    gpu: Annotated[str, Field(max_length=100)] = "any"
+    image: Argument | None = None
+    dir: Folder | None = None
+    out: Folder | None = None
+    env: Variables = {}
+    secrets: Variables = Field(default={}, repr=False, exclude=True)  # excluded, so never stored or shown
+    max_price: Units | None = None
+    budget: Units | None = None
+    timeout_ms: Annotated[StrictInt, Field(gt=0, le=limits.DURATION_MS)] | None = None
+    retries: Annotated[StrictInt, Field(ge=0, le=100)] = 3
+
+    @model_validator(mode="after")
+    def _can_be_sent(self) -> Self:
+        texts = [*self.command, *self.env, *self.env.values(), *self.secrets, *self.secrets.values()]
+        if sum(len(text.encode()) for text in texts) > limits.COMMAND_BYTES:
+            raise ValueError("The command and its environment are over 1 MiB. Send the data in a file.")
+        parse_spec(self.gpu)
+        return self
+
+    @property
+    def demand(self) -> Demand:
+        need = parse_spec(self.gpu)
+        if self.image:
+            need = need.model_copy(update={"runtime": "container"})
+        return Demand(need, 0 if self.budget == 0 else self.max_price)

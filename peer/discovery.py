@@ -1,0 +1,141 @@
+"""Keeping the directory full: gossip for changes, bulk pulls for a start, the DHT for the rest."""
+
+import heapq
+from collections.abc import Sequence
+from contextlib import suppress
+
+import trio
+
+from meshpeer.gpu.catalogue import FAMILIES, OTHER
+from meshpeer.peer.bell import Bell
+from meshpeer.peer.directory import Directory
+from meshpeer.peer.link import Link, Links
+from meshpeer.peer.world import World
+from meshpeer.protocol import limits
+from meshpeer.protocol.codec import digest
+from meshpeer.protocol.errors import LinkLost, PeerError, PeerFault, Refused
+from meshpeer.protocol.messages import ListRecords, Records
+from meshpeer.protocol.records import Contact
+from meshpeer.protocol.signed import Mesh, Signed
+
+PULL_FROM = 3
+PULL_TRIES = 24
+FIRST_PULL_S = 3
+REFRESH_S = 60
+RETRY_S = 0.25
+
+
+def topic(mesh: Mesh, family: str) -> str:
+    return f"meshpeer/1/{mesh.id}/{family}"
+
+
+class Discovery:
+    def __init__(self, world: World, links: Links, first_contacts: Sequence[Contact]) -> None:
+        self.directory = Directory(world)
+        self.own: Signed | None = None  # a provider hands its record to those that it pulls from
+        self.problem: str | None = None  # why the last pull reached nobody
+        self.joined = trio.Event()  # some peer has answered
+        self._world = world
+        self._links = links
+        self._first_contacts = first_contacts
+        self._wanted = trio.Event()
+        self._pulled = Bell()
+        self._pulls = 0
+
+    async def run(self) -> None:
+        topics = [topic(self._world.mesh, family) for family in (*FAMILIES, OTHER)]
+        await self._world.network.subscribe(topics, self.directory)
+        retry_s = RETRY_S
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._search)
+            while True:
+                self.directory.forget_old()
+                answered = await self._pull_from_several()
+                self._wanted = trio.Event()
+                self._announce_pull()
+                await self._world.db.flush()
+                retry_s = RETRY_S if answered else min(retry_s * 1.5, REFRESH_S)
+                with trio.move_on_after(self._period_s if answered else retry_s):
+                    await self._wanted.wait()
+
+    async def warm(self) -> None:
+        """Wait for the first look at the network."""
+        with trio.move_on_after(FIRST_PULL_S):
+            await self._pulled.until(lambda: self._pulls)
+
+    async def refresh(self) -> None:
+        self._wanted.set()
+        with trio.move_on_after(FIRST_PULL_S):
+            await self._pulled.wait()
+
+    async def answer(self, link: Link, request: ListRecords) -> None:
+        if request.mesh != self._world.mesh.id:
+            raise Refused(f"that peer is on network {self._world.mesh.id}, not {request.mesh}")
+        if request.own:
+            self.directory.add(request.own)
+            self.joined.set()
+        later = (entry.signed for entry in self.directory.unexpired() if entry.signed.signer > request.after)
+        page = heapq.nsmallest(limits.RECORDS_IN_PAGE, later, key=lambda signed: signed.signer)
+        await link.send(Records(records=tuple(page)))
+
+    @property
+    def _period_s(self) -> float:
+        return REFRESH_S * max(1, len(self.directory.listings) / limits.RECORDS_IN_PAGE)
+
+    def _announce_pull(self) -> None:
+        self._pulls += 1
+        self._pulled.ring()
+
+    async def _search(self) -> None:
+        await self.joined.wait()
+        while True:
+            await self._world.network.search(self.directory.is_current)
+            await trio.sleep(5 * self._period_s)
+
+    async def _pull_from_several(self) -> bool:
+        """One peer could hide its rivals, so ask a few, picked at random among those likely to be up."""
+        contacts = {peer: listing.contact for peer, listing in self.directory.listings.items()}
+        for peer, addrs in self._first_contacts:
+            contacts[peer] = Contact(peer, addrs + contacts.get(peer, Contact(peer, ())).addrs)
+        contacts.pop(self._world.identity.id, None)
+        salt, firsts = self._world.clock.random(8), {contact.peer for contact in self._first_contacts}
+
+        def rank(peer: str) -> tuple[bool, bool, bytes]:
+            likely = self.directory.is_current(peer) or peer in firsts
+            return peer in self.directory.unreachable, not likely, digest(salt + peer.encode())
+
+        candidates = iter(heapq.nsmallest(PULL_TRIES, contacts, key=rank))
+        answered = False
+
+        async def pull_from_one() -> None:
+            nonlocal answered
+            for peer in candidates:
+                try:
+                    await self._pull(contacts[peer])
+                except PeerError as error:
+                    self.problem = None if answered else str(error)
+                    if isinstance(error, LinkLost):
+                        self.directory.unreachable.add(peer)
+                else:
+                    answered, self.problem = True, None
+                    self.joined.set()
+                    self._announce_pull()
+                    return
+
+        async with trio.open_nursery() as nursery:
+            for _ in range(PULL_FROM):
+                nursery.start_soon(pull_from_one)
+        return answered
+
+    async def _pull(self, contact: Contact) -> None:
+        after = ""
+        for _ in range(limits.RECORDS // limits.RECORDS_IN_PAGE):
+            request = ListRecords(mesh=self._world.mesh.id, after=after, own=None if after else self.own)
+            page = await self._links.request(contact, request, Records, within_s=limits.SILENCE_S)
+            self.directory.unreachable.discard(contact.peer)
+            for signed in page.records:
+                with suppress(PeerFault):
+                    self.directory.add(signed)
+            if len(page.records) < limits.RECORDS_IN_PAGE:
+                return
+            after = page.records[-1].signer

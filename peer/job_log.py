@@ -1,0 +1,49 @@
+"""A job's log. It is spooled to disk on both sides, so a slow reader never holds up the job."""
+
+from collections.abc import Iterator
+
+from blake3 import blake3
+
+from meshpeer.peer.bell import Bell
+from meshpeer.peer.world import LogFile
+from meshpeer.protocol.log_frames import STDERR, STDOUT, frame, read_frames
+
+
+class OutputHashes:
+    """What the last receipt says of a lease's stdout and stderr."""
+
+    def __init__(self) -> None:
+        self.pieces = 0
+        self.size = 0
+        self._hashes = {STDOUT: blake3(), STDERR: blake3()}
+
+    def add(self, stream: int, data: bytes) -> None:
+        self._hashes[stream].update(data)
+        self.pieces += 1
+        self.size += len(data)
+
+    @property
+    def digests(self) -> tuple[bytes, bytes]:
+        return self._hashes[STDOUT].digest(), self._hashes[STDERR].digest()
+
+
+class JobLog:
+    def __init__(self, file: LogFile) -> None:
+        self.file = file
+        self.grown = Bell()
+
+    def append(self, kind: int, data: bytes) -> None:
+        self.file.append(frame(kind, data))
+        self.grown.ring()
+
+    def frames(self, offset: int = 0) -> Iterator[tuple[int, bytes, int]]:
+        """Each whole frame from `offset` on, with the offset that follows it."""
+
+        def read(size: int) -> bytes:
+            nonlocal offset
+            data = self.file.read(offset, size)
+            offset += len(data)
+            return data
+
+        for kind, data in read_frames(read):
+            yield kind, data, offset

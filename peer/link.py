@@ -1,0 +1,116 @@
+"""Messages over streams, and a pool of idle streams, since a new one costs three round trips."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
+
+import trio
+
+from meshpeer.peer.world import Network, Stream
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault, Refused
+from meshpeer.protocol.messages import Message, Refusal, decode, encode
+from meshpeer.protocol.records import Contact
+
+R = TypeVar("R", bound=Message)
+
+IDLE_LINKS_OF_PEER = 16
+
+
+class Silence(LinkLost):
+    pass
+
+
+class Link:
+    """Carries one conversation at a time."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.peer = stream.peer
+        self.sound = True
+        self._stream = stream
+
+    async def send(self, *messages: Message) -> None:
+        try:
+            await self._stream.send([encode(message) for message in messages])
+        except BaseException:
+            self.close()  # a part of a frame may have gone out
+            raise
+
+    async def receive(self, *kinds: type[R], within_s: float = limits.REPLY_S) -> R:
+        with trio.move_on_after(within_s) as waiting:
+            message = decode(await self._stream.receive())
+        if waiting.cancelled_caught:
+            raise Silence(f"no answer in {within_s:.0f} s")
+        if isinstance(message, kinds):
+            return message
+        if isinstance(message, Refusal):
+            raise Refused(message.reason)
+        raise PeerFault(f"an unexpected {type(message).__name__} message")
+
+    def close(self) -> None:
+        self.sound = False
+        self._stream.close()
+
+
+class Links:
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._idle: dict[str, list[Link]] = {}
+
+    async def begin(
+        self, contact: Contact, request: Message, *kinds: type[R], within_s: float = limits.REPLY_S
+    ) -> tuple[Link, R]:
+        """Start a conversation. The caller then gives the link back, or closes it."""
+        while True:
+            idle = self._idle.get(contact.peer)
+            reused = bool(idle)
+            link = idle.pop() if idle else Link(await self._network.open(contact))
+            try:
+                await link.send(request)
+                return link, await link.receive(*kinds, within_s=within_s)
+            except BaseException as error:
+                link.close()
+                # An idle stream may have died unseen. Every request is safe to repeat.
+                if not (reused and type(error) is LinkLost):
+                    raise
+
+    async def request(
+        self, contact: Contact, request: Message, *kinds: type[R], within_s: float = limits.REPLY_S
+    ) -> R:
+        link, reply = await self.begin(contact, request, *kinds, within_s=within_s)
+        self.give_back(link)
+        return reply
+
+    def give_back(self, link: Link) -> None:
+        idle = self._idle.setdefault(link.peer, [])
+        if link.sound and len(idle) < IDLE_LINKS_OF_PEER:
+            idle.append(link)
+        else:
+            link.close()
+
+
+Handler = Callable[[Link, Any], Awaitable[None]]
+
+
+async def answer_requests(stream: Stream, handlers: Mapping[type[Message], Handler]) -> None:
+    """Serve conversations until the stream ends. A failed one ends it, with the reason."""
+    link = Link(stream)
+    try:
+        while link.sound:
+            request = await link.receive(*handlers, within_s=limits.IDLE_LINK_S)
+            await handlers[type(request)](link, request)
+    except LinkLost:
+        pass
+    except MeshError as error:
+        await _refuse(link, error)
+    finally:
+        link.close()
+
+
+async def _refuse(link: Link, error: MeshError) -> None:
+    try:
+        with trio.move_on_after(limits.SILENCE_S):
+            await link.send(Refusal(reason=str(error)))
+            while True:  # closing with data unread could lose the reason, so the peer hangs up first
+                await link.receive(Message)
+    except MeshError:
+        pass

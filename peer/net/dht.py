@@ -1,0 +1,119 @@
+"""Records in the Kademlia DHT: each under its provider's id, with index keys that list the providers."""
+
+import hashlib
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import trio
+from libp2p.kad_dht import common, kad_dht, peer_routing, provider_store, value_store
+from libp2p.peer.id import ID
+from libp2p.records.validator import Validator
+
+from meshpeer.peer.world import RecordSink
+from meshpeer.protocol.errors import PeerFault
+
+PROTOCOL = "/meshpeer/kad/1.0.0"
+QUERY_S = 2  # the library waits 10 s for each silent peer
+# A key holds 20 providers and turns newcomers away for 48 h, so the index is split by id and by time.
+SHARDS = 4
+EPOCH_S = 3600
+PEERS_ASKED = 4
+
+
+def install() -> None:
+    """The library ignores `protocol_prefix`, and would otherwise join any IPFS DHT that it meets."""
+    for module in (common, kad_dht, peer_routing, provider_store, value_store):
+        vars(module).update(PROTOCOL_ID=PROTOCOL, QUERY_TIMEOUT=QUERY_S)
+
+
+def _record_key(peer: str) -> str:
+    return f"/meshpeer/{peer}"
+
+
+class RecordValidator(Validator):
+    def __init__(self, sink: RecordSink) -> None:
+        self._sink = sink
+
+    def validate(self, key: str, value: bytes) -> None:
+        if key != _record_key(self._sink.inspect(value)[0]):
+            raise PeerFault("a record under another provider's key")
+
+    def select(self, key: str, values: list[bytes]) -> int:
+        def sequence(index: int) -> int:
+            try:
+                return self._sink.inspect(values[index])[1]
+            except PeerFault:
+                return -1  # it expired while it was stored
+
+        return max(range(len(values)), key=sequence)
+
+
+class RecordDht:
+    def __init__(self, host: Any, mesh_id: str, *, server: bool) -> None:
+        install()
+        mode = kad_dht.DHTMode.SERVER if server else kad_dht.DHTMode.CLIENT
+        self.kad: Any = kad_dht.KadDHT(host, mode, strict_validation=True)
+        self._host = host
+        self._mesh_id = mesh_id
+
+    def judge_by(self, sink: RecordSink) -> None:
+        self.kad.register_validator("meshpeer", RecordValidator(sink))
+
+    def _index_key(self, epoch: int, shard: int) -> bytes:
+        return b"\x12\x20" + hashlib.sha256(f"{self._mesh_id}/{epoch}/{shard}".encode()).digest()
+
+    async def _meet_neighbours(self) -> None:
+        """Connecting does not fill the routing table."""
+        for peer in self._host.get_connected_peers():
+            await self.kad.add_peer(peer)
+
+    async def publish(self, record: bytes) -> None:
+        own = self._host.get_id()
+        await self._meet_neighbours()
+        with suppress(PeerFault, ValueError):  # overtaken by a newer record
+            await self.kad.put_value(_record_key(str(own)), record)
+        index = self.kad.provider_store
+        await index.provide(self._index_key(int(time.time()) // EPOCH_S, own.to_bytes()[-1] % SHARDS))
+        index.providing_keys.clear()  # or the library would renew old epochs for ever
+
+    async def search(self, known: Callable[[str], bool], sink: RecordSink) -> None:
+        """Asks peers itself, because the library's reads answer from its cache, and all at the end."""
+        await self._meet_neighbours()
+        seen = {self._host.get_id()}
+        lookups = trio.CapacityLimiter(common.ALPHA)
+
+        async def read_index(key: bytes) -> None:
+            async def ask(peer: ID) -> None:
+                providers, _ = await self.kad.provider_store._get_providers_from_peer_with_closers(peer, key)
+                for provider in providers[: common.BUCKET_SIZE]:
+                    if provider.peer_id not in seen and not known(str(provider.peer_id)):
+                        seen.add(provider.peer_id)
+                        nursery.start_soon(read_record, provider.peer_id)
+
+            await self._ask_closest(key, ask)
+
+        async def read_record(provider: ID) -> None:
+            key = _record_key(str(provider)).encode()
+
+            async def ask(peer: ID) -> None:
+                if value := await self.kad.value_store._get_from_peer(peer, key):
+                    sink.hear(value)
+
+            async with lookups:
+                await self._ask_closest(key, ask)
+
+        epoch = int(time.time()) // EPOCH_S
+        async with trio.open_nursery() as nursery:
+            for recent in (epoch, epoch - 1):
+                for shard in range(SHARDS):  # in turn: a DHT server resets streams beyond twelve
+                    await read_index(self._index_key(recent, shard))
+
+    async def _ask_closest(self, key: bytes, ask: Callable[[ID], Awaitable[None]]) -> None:
+        closest: Iterable[ID] = await self.kad.peer_routing.find_closest_peers_network(key)
+        serving = [peer for peer in closest if self.kad.routing_table.peer_in_table(peer)]
+        with trio.move_on_after(QUERY_S):
+            async with trio.open_nursery() as nursery:
+                for peer in serving[:PEERS_ASKED]:
+                    nursery.start_soon(ask, peer)

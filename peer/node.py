@@ -1,0 +1,150 @@
+"""The one place where the real adapters are wired to the provider and the buyer."""
+
+import logging
+import os
+import resource
+import shutil
+import signal
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from pathlib import Path
+
+import psutil
+import trio
+
+from meshpeer.gpu.backend import Gpus, SimulatedGpus
+from meshpeer.gpu.catalogue import CARDS, simulate
+from meshpeer.gpu.spec import parse_spec
+from meshpeer.ledger.database import Database
+from meshpeer.ledger.evm import EvmChain
+from meshpeer.ledger.store import Ledger
+from meshpeer.market.matching import gpu_miss
+from meshpeer.peer.bell import race
+from meshpeer.peer.keys import Keys, load_keys
+from meshpeer.peer.provider.till import Till
+from meshpeer.peer.settings import NetworkSettings, ProviderSettings
+from meshpeer.peer.transfer.disk import DiskFiles
+from meshpeer.peer.world import World
+from meshpeer.protocol.errors import InputError
+from meshpeer.protocol.records import Machine
+
+log = logging.getLogger(__name__)
+
+
+class SystemClock:
+    def now_ms(self) -> int:
+        return time.time_ns() // 1_000_000
+
+    def random(self, size: int) -> bytes:
+        return os.urandom(size)
+
+
+def state_folder(home: Path, network: NetworkSettings, role: str) -> Path:
+    return home / "networks" / network.folder_name / role
+
+
+def keys_of(home: Path, network: NetworkSettings, role: str) -> Keys:
+    return load_keys(state_folder(home, network, role), network.mesh)
+
+
+def open_database(home: Path, network: NetworkSettings, role: str) -> Database:
+    keys_of(home, network, role)  # which makes the folder, private
+    return Database(str(state_folder(home, network, role) / "state.db"))
+
+
+def open_chain(network: NetworkSettings, keys: Keys) -> EvmChain | None:
+    token = network.mesh.token
+    return EvmChain(network.chain.rpc_url, token, keys.authorizer) if network.chain and token else None
+
+
+def open_till(settings: ProviderSettings, keys: Keys, ledger: Ledger, chain: EvmChain | None) -> Till | None:
+    token = settings.network.mesh.token
+    return Till(ledger, chain, token, keys.authorizer.address, settings.policy) if chain and token else None
+
+
+def find_gpus(simulated: str | None) -> Gpus:
+    if simulated is None:
+        from meshpeer.gpu.nvidia import NvidiaGpus
+
+        return NvidiaGpus()
+    need = parse_spec(simulated)
+    for kind in map(simulate, CARDS):
+        if gpu_miss(need, kind) is None:
+            return SimulatedGpus([kind] * need.count)
+    raise InputError(f"No known card is a {simulated!r}, so it cannot be simulated. Try h100:8.")
+
+
+@asynccontextmanager
+async def _open_world(
+    home: Path, network: NetworkSettings, role: str, listen: Sequence[str] = (), announce: Sequence[str] = ()
+) -> AsyncIterator[tuple[World, Keys]]:
+    from meshpeer.peer.net.network import open_network  # most of a second, which the short commands skip
+
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError, OSError):  # each live job and each peer holds a descriptor
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65_536) if hard > 0 else 65_536, hard))
+    keys, mesh, folder = keys_of(home, network, role), network.mesh, state_folder(home, network, role)
+    with closing(open_database(home, network, role)) as db:
+        async with open_network(keys.identity, mesh.id, listen, announce) as net:
+            yield World(mesh, keys.identity, SystemClock(), net, DiskFiles(home), db, folder), keys
+
+
+async def _signalled() -> None:
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        await anext(signals)
+
+
+async def run_agent(home: Path, network: NetworkSettings, socket: Path, ready: Callable[[], None]) -> None:
+    from meshpeer.peer.buyer.agent import open_agent
+    from meshpeer.peer.buyer.funds import Wallet
+    from meshpeer.peer.web.agent_api import agent_api
+    from meshpeer.peer.web.server import serve
+
+    async with _open_world(home, network, "buyer") as (world, keys):
+        chain, token = open_chain(network, keys), world.mesh.token
+        wallet = Wallet(token, chain, keys.wallet, keys.authorizer) if chain and token else None
+        async with open_agent(world, wallet, network.contacts) as agent:
+            stop = trio.Event()
+            await agent.floor.nursery.start(serve, agent_api(agent, stop.set), socket)
+            ready()
+            await race(stop.wait, _signalled)
+        await world.db.flush()
+
+
+async def run_provider(home: Path, settings: ProviderSettings, socket: Path) -> None:
+    from meshpeer.peer.provider.lease import Premises
+    from meshpeer.peer.provider.provider import Provider
+    from meshpeer.peer.provider.stock import Stock
+    from meshpeer.peer.runtimes.process import ProcessRuntime
+    from meshpeer.peer.web.provider_api import metrics_app, provider_api
+    from meshpeer.peer.web.server import serve
+
+    gpus, network = find_gpus(settings.simulate), settings.network
+    if chain := open_chain(network, keys_of(home, network, "provider")):
+        await chain.check()
+    async with AsyncExitStack() as stack:
+        opening = _open_world(home, network, "provider", settings.listen, settings.announce)
+        world, keys = await stack.enter_async_context(opening)
+        runtime = ProcessRuntime(settings.job_path)
+        stack.push_async_callback(runtime.aclose)
+        ledger, stock = Ledger(world.db, world.mesh), Stock(gpus.devices, settings.price)
+        till = open_till(settings, keys, ledger, chain)
+        machine = Machine(
+            cpus=os.cpu_count() or 1,
+            ram_bytes=psutil.virtual_memory().total,
+            disk_bytes=shutil.disk_usage(world.folder).total,
+            driver=gpus.driver,
+        )
+        premises = Premises(world, settings.policy, ledger, stock, gpus, runtime, till)
+        provider = Provider(premises, machine, network.contacts)
+        nursery = await stack.enter_async_context(trio.open_nursery())
+        await nursery.start(provider.run)
+        if settings.metrics_port:
+            await nursery.start(serve, metrics_app(provider), settings.metrics_port)
+        await nursery.start(serve, provider_api(provider), socket)
+        log.info("selling on %s at %s/p2p/%s", world.mesh.name, world.network.addrs[0], world.identity.id)
+        await _signalled()
+        log.info("stopping")
+        await race(provider.leave, _signalled)
+        nursery.cancel_scope.cancel()

@@ -1,0 +1,87 @@
+"""The provider's side of a started lease's conversation: logs and receipts out, payments in."""
+
+from itertools import islice
+from pathlib import Path
+
+import trio
+
+from meshpeer.peer.bell import race
+from meshpeer.peer.link import Link
+from meshpeer.peer.provider.lease import Lease
+from meshpeer.peer.transfer.exchange import send_folder
+from meshpeer.peer.world import Files
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import PeerFault
+from meshpeer.protocol.messages import (
+    Bill,
+    Fetch,
+    Heartbeat,
+    Message,
+    Output,
+    Payment,
+    Release,
+    Started,
+    Stop,
+)
+
+BATCH_BYTES = 512 * limits.KIB
+BATCH_PIECES = 2000
+
+
+class Attendance:
+    def __init__(self, link: Link, lease: Lease, files: Files, outputs: Path) -> None:
+        self._link = link
+        self._lease = lease
+        self._files = files
+        self._outputs = outputs
+
+    async def run(self, outputs_seen: int = 0, receipts_seen: int = 0) -> None:
+        await self._link.send(Started())
+        await race(self._listen, lambda: self._speak(outputs_seen, receipts_seen))
+
+    async def _listen(self) -> None:
+        lease = self._lease
+        while True:
+            match await self._link.receive(Payment, Stop, Fetch, Release, within_s=limits.IDLE_LINK_S):
+                case Payment() as payment:
+                    await lease.take(payment)
+                case Stop():
+                    lease.stop("cancelled")
+                case Fetch():
+                    if not lease.paid.ending:
+                        raise PeerFault("a request for outputs before the last receipt was paid")
+                    await send_folder(self._link, self._files, lease.outputs, self._outputs, None)
+                case Release():
+                    lease.stop("cancelled")
+                    lease.released.set()
+                    return
+
+    async def _speak(self, outputs_seen: int, receipts_sent: int) -> None:
+        lease, offset = self._lease, 0
+        seen = islice(lease.log.frames(), outputs_seen)
+        while batch := list(islice(seen, 16)):
+            offset = batch[-1][2]
+            await trio.lowlevel.checkpoint()
+        while not (lease.issued.ending and receipts_sent >= lease.issued.count):
+            messages, offset = self._read_log(offset)
+            for sequence, (receipt, tally) in lease.unpaid.items():
+                # The last receipt vouches for the whole log, so it goes after it.
+                if sequence >= receipts_sent and not (tally.ending and offset < lease.log.file.size):
+                    messages.append(Bill(receipt=receipt))
+                    receipts_sent = sequence + 1
+            if not messages:
+                with trio.move_on_after(limits.RECEIPT_EVERY_MS / 1000 + 0.5):
+                    await lease.changed.wait()
+                    continue
+                messages.append(Heartbeat(frozen=lease.meter.state == "frozen"))
+            await self._link.send(*messages)
+        await trio.sleep_forever()
+
+    def _read_log(self, offset: int) -> tuple[list[Message], int]:
+        messages: list[Message] = []
+        end = offset
+        for stream, data, end in islice(self._lease.log.frames(offset), BATCH_PIECES):
+            messages.append(Output(stream=stream, data=data))
+            if end - offset >= BATCH_BYTES:
+                break
+        return messages, end

@@ -1,0 +1,17 @@
+"""What an operator decides."""
+
+from dataclasses import dataclass
+
+from meshpeer.protocol.money import USDC
+
+
+@dataclass(frozen=True)
+class Policy:
+    price: int  # for a GPU-hour
+    payout: str | None = None
+    allow: frozenset[str] = frozenset()
+    credit_ms: int = 15_000
+    hold_ms: int = 300_000  # at least the longest that a buyer redials
+    withdraw_delay_s: int = 86_400
+    least_deposit: int = USDC
+    claim_above: int = 5 * USDC

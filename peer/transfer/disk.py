@@ -1,0 +1,154 @@
+"""The real disk behind the Files interface."""
+
+import os
+import shutil
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from itertools import compress
+from pathlib import Path
+from typing import TypeVar
+
+import trio
+
+from meshpeer.peer.transfer import store as blobs
+from meshpeer.peer.transfer.scan import Hashes, Scan
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import FileError
+from meshpeer.protocol.manifest import Entry, Manifest
+
+T = TypeVar("T")
+
+SNAPSHOT_FILE_BYTES = 16 * limits.MIB  # code and configuration, which people edit while a job is queued
+REMEMBERED_HASHES = 2 * limits.MANIFEST_ENTRIES
+
+
+@contextmanager
+def _file_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        named = isinstance(error.filename, str | bytes | Path)
+        where = repr(os.fsdecode(error.filename)) if named else "a file"
+        raise FileError(f"Cannot use {where}: {error.strerror}.") from None
+
+
+async def _in_thread(work: Callable[[], T], *, abandon: bool = False) -> T:
+    with _file_errors():
+        return await trio.to_thread.run_sync(work, abandon_on_cancel=abandon)
+
+
+class DiskLog:
+    def __init__(self, path: Path) -> None:
+        with _file_errors():
+            self._fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+            self.size = os.fstat(self._fd).st_size
+
+    def append(self, data: bytes) -> None:
+        with _file_errors():
+            written = 0
+            while written < len(data):
+                written += os.pwrite(self._fd, data[written:], self.size + written)
+        self.size += written
+
+    def read(self, offset: int, size: int) -> bytes:
+        size = min(size, self.size - offset)
+        with _file_errors():
+            return os.pread(self._fd, size, offset) if size > 0 else b""
+
+    def truncate(self, size: int) -> None:
+        with _file_errors():
+            os.ftruncate(self._fd, size)
+        self.size = size
+
+    async def sync(self) -> None:
+        await _in_thread(lambda: os.fsync(self._fd))
+
+    def close(self) -> None:
+        os.close(self._fd)
+        self._fd = -1
+
+
+class DiskSource:
+    def __init__(self, chunks: Generator[bytes, None, None]) -> None:
+        self._chunks = chunks
+
+    async def read(self) -> bytes:
+        return await _in_thread(lambda: next(self._chunks, b""))
+
+    def close(self) -> None:
+        self._chunks.close()
+
+
+class DiskSink:
+    def __init__(self, intake: blobs.Intake) -> None:
+        self._intake = intake
+
+    async def write(self, data: bytes) -> None:
+        await _in_thread(lambda: self._intake.write(data))
+
+    def close(self) -> None:
+        self._intake.close()
+
+
+class DiskFiles:
+    def __init__(self, private: Path | None = None) -> None:
+        self._private = private  # never uploaded, even from inside the folder that was named
+        self._hashes: Hashes = {}
+
+    def make_folder(self, path: Path) -> None:
+        with _file_errors():
+            path.mkdir(parents=True, exist_ok=True)
+
+    def open_log(self, path: Path) -> DiskLog:
+        return DiskLog(path)
+
+    async def remove(self, path: Path) -> None:
+        await _in_thread(lambda: _remove(path))
+
+    async def scan(self, root: Path) -> Manifest:
+        with _file_errors(), os.scandir(root) as listing:
+            if next(listing, None) is None:
+                return Manifest()
+        return await _in_thread(Scan(root, {}, ignoring=False).manifest, abandon=True)
+
+    async def snapshot(self, root: Path, store: Path) -> Manifest:
+        def snapshot() -> Manifest:
+            manifest = Scan(root, self._hashes, ignoring=True, private=self._private).manifest()
+            small = [entry for entry in manifest.contents if entry.size <= SNAPSHOT_FILE_BYTES]
+            new = list(compress(small, blobs.missing(store, small)))
+            with closing(blobs.Intake(store, new, durable=False)) as intake:
+                for chunk in blobs.read_contents(root, None, new):
+                    intake.write(chunk)
+            return manifest
+
+        if len(self._hashes) > REMEMBERED_HASHES:
+            self._hashes = {}
+        return await _in_thread(snapshot, abandon=True)
+
+    async def missing(self, store: Path, contents: Sequence[Entry]) -> list[bool]:
+        return await _in_thread(lambda: blobs.missing(store, contents))
+
+    def source(self, root: Path, store: Path | None, contents: Sequence[Entry]) -> DiskSource:
+        return DiskSource(blobs.read_contents(root, store, contents))
+
+    def sink(self, store: Path, contents: Sequence[Entry], *, durable: bool) -> DiskSink:
+        with _file_errors():
+            return DiskSink(blobs.Intake(store, contents, durable))
+
+    async def checkout(self, store: Path, manifest: Manifest, root: Path) -> None:
+        await _in_thread(lambda: blobs.checkout(store, manifest, root))
+
+    async def prune(self, store: Path, unused_s: float) -> None:
+        await _in_thread(lambda: blobs.prune(store, unused_s), abandon=True)
+
+
+def _remove(path: Path) -> None:
+    with suppress(RecursionError):
+        shutil.rmtree(path, ignore_errors=True)
+        if not path.exists():
+            return
+        for parent, folders, _ in os.walk(path):  # a job can leave folders that it made read-only
+            for folder in (Path(parent, name) for name in folders):
+                if not folder.is_symlink():
+                    folder.chmod(0o700)
+        shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,128 @@
+"""Turning a folder into a manifest."""
+
+import os
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from blake3 import blake3
+from pathspec import GitIgnoreSpec
+
+from meshpeer.peer.transfer.confine import Confined
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import FileError
+from meshpeer.protocol.manifest import Entry, Manifest, check_path
+
+IGNORE_FILES = (b".gitignore", b".meshignore")  # the later one wins
+# A host can read all that it is sent. `!name` in .meshignore sends one of these all the same.
+CREDENTIALS = GitIgnoreSpec.from_lines(
+    [
+        *(".env", ".env.*", "!.env.example", ".envrc", ".netrc", ".pypirc", ".git-credentials"),
+        *(".ssh/", ".aws/", ".kube/", ".gnupg/", "id_rsa", "id_ecdsa", "id_ed25519", "*.pem", "*.key"),
+    ]
+)
+LEFT_OUT_SHOWN = 20
+SETTLED_NS = 2_000_000_000  # a file younger than the coarsest timestamps could change unseen
+
+Hashes = dict[tuple[int, ...], bytes]
+Rules = list[tuple[bytes, GitIgnoreSpec, bool]]  # the folder, its rules, and whether they are .meshignore's
+
+
+class Scan:
+    def __init__(self, root: Path, hashes: Hashes, *, ignoring: bool, private: Path | None = None) -> None:
+        self._root = root
+        self._hashes = hashes
+        self._ignoring = ignoring
+        self._private = private and private.stat()
+        self._left_out: list[str] = []
+
+    def manifest(self) -> Manifest:
+        entries: dict[bytes, Entry] = {}
+        size = 0
+        with closing(Confined(self._root)) as root:
+            for entry in self._walk(root, b"", []):
+                entries[entry.path] = entry
+                size += entry.size
+                if len(entries) > limits.MANIFEST_ENTRIES or size > limits.FOLDER_BYTES:
+                    raise FileError(f"The folder has over {limits.MANIFEST_ENTRIES:,} files, or over 1 TiB.")
+        kept = []
+        for entry in entries.values():
+            target = entries.get(entry.target)
+            if entry.kind != "link" or entry.target == b"" or (target and target.kind != "link"):
+                kept.append(entry)
+            else:
+                self._leave_out(entry.path, "a link to something that is not sent")
+        if (more := len(self._left_out) - LEFT_OUT_SHOWN) > 0:
+            self._left_out[LEFT_OUT_SHOWN:] = [f"{more} more"]
+        return Manifest(entries=tuple(kept), left_out=tuple(self._left_out))
+
+    def _leave_out(self, path: bytes, why: str) -> None:
+        self._left_out.append(f"{path.decode(errors='replace')} ({why})")
+
+    def _walk(self, root: Confined, folder: bytes, rules: Rules) -> Iterator[Entry]:
+        prefix = folder + b"/" if folder else b""
+        fd = root.folder(folder)
+        children = {name: os.lstat(name, dir_fd=fd) for name in sorted(map(os.fsencode, os.listdir(fd)))}
+        for name in IGNORE_FILES if self._ignoring else ():
+            if name in children and stat.S_ISREG(children[name].st_mode):
+                rules = [*rules, (prefix, _read_rules(root, prefix + name), name == b".meshignore")]
+        for name, info in children.items():
+            path = prefix + name
+            if self._ignoring and (name == b".git" or self._ignored(path, info, rules)):
+                continue
+            try:
+                check_path(path)
+            except ValueError as error:
+                raise FileError(f"Cannot send {os.fsdecode(path)!r:.100}: {error}.") from None
+            if stat.S_ISDIR(info.st_mode):
+                yield Entry(path=path, kind="folder")
+                yield from self._walk(root, path, rules)
+            elif stat.S_ISREG(info.st_mode):
+                yield self._file(root, path, info)
+            elif stat.S_ISLNK(info.st_mode):
+                base = os.path.realpath(os.fsencode(self._root))
+                target = os.path.relpath(os.path.realpath(os.path.join(base, path)), base)
+                yield Entry(path=path, kind="link", target=b"" if target == b"." else target)
+            else:
+                self._leave_out(path, "not a regular file")
+
+    def _ignored(self, path: bytes, info: os.stat_result, rules: Rules) -> bool:
+        if self._private and os.path.samestat(info, self._private):
+            self._leave_out(path, "meshpeer's own keys and state")
+            return True
+        tail = "/" if stat.S_ISDIR(info.st_mode) else ""
+        for prefix, spec, named in reversed(rules):
+            verdict = spec.check_file(os.fsdecode(path[len(prefix) :]) + tail).include
+            if verdict or (verdict is False and named):
+                return verdict
+            if verdict is False:
+                break
+        if secret := CREDENTIALS.match_file(os.fsdecode(os.path.basename(path)) + tail):
+            self._leave_out(path, "looks like a credential; list it with a ! in .meshignore to send it")
+        return secret
+
+    def _file(self, root: Confined, path: bytes, info: os.stat_result) -> Entry:
+        key = (info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns)
+        size = info.st_size
+        if (digest := self._hashes.get(key)) is None:
+            settled = time.time_ns() - info.st_ctime_ns > SETTLED_NS
+            hasher, size = blake3(), 0
+            with root.read(path) as file:
+                while data := file.read(min(info.st_size - size, limits.CHUNK_BYTES)):
+                    hasher.update(data)
+                    size += len(data)
+            digest = hasher.digest()
+            if settled:
+                self._hashes[key] = digest
+        return Entry(path=path, kind="file", size=size, digest=digest, executable=bool(info.st_mode & 0o100))
+
+
+def _read_rules(root: Confined, path: bytes) -> GitIgnoreSpec:
+    with root.read(path) as file:
+        lines = file.readall().decode("utf-8-sig", "surrogateescape").splitlines()
+    try:
+        return GitIgnoreSpec.from_lines(lines)
+    except ValueError as error:
+        raise FileError(f"Cannot use {os.fsdecode(path)}: {error}.") from None

@@ -1,0 +1,171 @@
+"""Contents by hash, on disk. Blocking; every byte is hashed on its way in and on its way out."""
+
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, suppress
+from io import FileIO
+from pathlib import Path
+from typing import BinaryIO
+
+from blake3 import blake3
+
+from meshpeer.peer.transfer.confine import Confined
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import FileError, PeerFault
+from meshpeer.protocol.manifest import Entry, Manifest
+from meshpeer.protocol.text import format_bytes
+
+SPARE_DISK_BYTES = 256 * limits.MIB  # the ledger must always have room
+
+
+class Changed(FileError):
+    pass
+
+
+def _blob(store: Path, entry: Entry) -> str:
+    return f"{store}/{entry.digest.hex()}"
+
+
+def _checked(file: FileIO, entry: Entry) -> Iterator[bytes]:
+    """The entry's bytes. The last piece is held back if the file is not what was hashed."""
+    hasher, left = blake3(), entry.size
+    with file:
+        while left:
+            data = file.read(min(left, limits.CHUNK_BYTES))
+            hasher.update(data)
+            left -= len(data)
+            if not data or (not left and hasher.digest() != entry.digest):
+                raise Changed(f"{os.fsdecode(entry.path)!r} changed after it was hashed. Run the job again.")
+            yield data
+
+
+def missing(store: Path, contents: Sequence[Entry]) -> list[bool]:
+    def lacks(entry: Entry) -> bool:
+        try:
+            os.utime(_blob(store, entry))  # which also spares it from pruning
+        except FileNotFoundError:
+            return True
+        return False
+
+    return [lacks(entry) for entry in contents]
+
+
+def read_contents(root: Path, store: Path | None, contents: Sequence[Entry]) -> Generator[bytes, None, None]:
+    """The files' bytes, joined and cut into full chunks. A copy in the store is preferred."""
+    chunk: list[bytes] = []
+    size = 0
+    for entry in contents:
+        if store and os.path.exists(_blob(store, entry)):
+            pieces = _stored(store, entry)
+        else:
+            with closing(Confined(root)) as folder:
+                pieces = _checked(folder.read(entry.path), entry)
+        for piece in pieces:
+            if size + len(piece) > limits.CHUNK_BYTES:
+                yield b"".join(chunk)
+                chunk, size = [], 0
+            chunk.append(piece)
+            size += len(piece)
+    if chunk:
+        yield b"".join(chunk)
+
+
+def _stored(store: Path, entry: Entry) -> Iterator[bytes]:
+    try:
+        yield from _checked(FileIO(_blob(store, entry)), entry) if entry.size else ()
+    except Changed:
+        os.unlink(_blob(store, entry))  # so that the next transfer replaces it
+        raise FileError(f"The stored copy of {os.fsdecode(entry.path)!r} was damaged.") from None
+
+
+class Intake:
+    """Cuts joined contents back into files. One gets its name only when it is whole and sound."""
+
+    def __init__(self, store: Path, contents: Sequence[Entry], durable: bool) -> None:
+        store.mkdir(parents=True, exist_ok=True)
+        size = sum(entry.size for entry in contents)
+        if size and size + SPARE_DISK_BYTES > shutil.disk_usage(store).free:
+            raise FileError(f"The disk has no room for {format_bytes(size)} of files.")
+        self._store = store
+        self._durable = durable
+        self._waiting = list(reversed(contents))
+        self._partial = f"{store}/partial-{secrets.token_hex(8)}"
+        self._file: BinaryIO | None = None
+        self._hasher = blake3()
+        self._left = 0
+
+    def write(self, data: bytes) -> None:
+        view = memoryview(data)
+        while view:
+            if self._file is None:
+                self._file = open(self._partial, "wb")  # noqa: SIM115 - it outlives this call
+                self._left = self._waiting[-1].size
+                self._hasher.reset()
+            piece, view = view[: self._left], view[self._left :]
+            self._file.write(piece)
+            self._hasher.update(piece)
+            self._left -= len(piece)
+            if not self._left:
+                self._finish(self._file, self._waiting.pop())
+
+    def _finish(self, file: BinaryIO, entry: Entry) -> None:
+        if self._hasher.digest() != entry.digest:
+            raise PeerFault("a file does not match its hash")
+        if self._durable:
+            file.flush()
+            os.fsync(file.fileno())
+        file.close()
+        os.replace(self._partial, _blob(self._store, entry))
+        self._file = None
+        if self._durable and not self._waiting:
+            with closing(Confined(self._store)) as folder:
+                os.fsync(folder.folder(b""))
+
+    def close(self) -> None:
+        if self._file:
+            with suppress(OSError):
+                os.unlink(self._partial)
+                self._file.close()
+
+
+def checkout(store: Path, manifest: Manifest, root: Path) -> None:
+    """Copies, not hard links: a job may change its files, and the store must not change with them."""
+    root.mkdir(parents=True, exist_ok=True)
+    partial = f".meshpeer-{secrets.token_hex(8)}".encode()
+    with closing(Confined(root)) as folder:
+        for entry in manifest.entries:
+            if entry.kind == "folder":
+                folder.make_folder(entry.path)
+                continue
+            parent, name = folder.parent(entry.path)
+            try:
+                _create(store, entry, parent, partial)
+                # A rename replaces a link that is in the way, where opening would follow it.
+                os.replace(partial, name, src_dir_fd=parent, dst_dir_fd=parent)
+            except BaseException as error:
+                with suppress(OSError):
+                    os.unlink(partial, dir_fd=parent)
+                if isinstance(error, OSError):
+                    error.filename = os.fsdecode(entry.path)
+                raise
+
+
+def _create(store: Path, entry: Entry, parent: int, name: bytes) -> None:
+    if entry.kind == "link":
+        target = os.path.relpath(b"/" + entry.target, b"/" + os.path.dirname(entry.path))
+        os.symlink(target, name, dir_fd=parent)
+        return
+    mode = 0o777 if entry.executable else 0o666
+    with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=parent), "wb") as file:
+        file.writelines(_stored(store, entry))
+
+
+def prune(store: Path, unused_s: float) -> None:
+    horizon = time.time() - unused_s
+    for blob in store.rglob("*"):
+        with suppress(FileNotFoundError):
+            if blob.is_file() and blob.stat().st_mtime < horizon:
+                blob.unlink()

@@ -1,0 +1,83 @@
+"""A provider's control API, for its operator, and its Prometheus metrics."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from fastapi import FastAPI
+from prometheus_client import CollectorRegistry, make_asgi_app
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from meshpeer.peer.provider.earnings import Earnings, report
+from meshpeer.peer.provider.provider import Provider
+from meshpeer.peer.web.server import new_api
+
+
+def provider_api(provider: Provider) -> FastAPI:
+    api, premises = new_api("meshpeer provider", []), provider.premises
+
+    @api.get("/v1/status")
+    async def status() -> dict[str, Any]:
+        world, stock = premises.world, premises.stock
+        return {
+            "running": True,
+            "id": world.identity.id,
+            "pid": os.getpid(),
+            "network": world.mesh.name,
+            "addrs": [f"{addr}/p2p/{world.identity.id}" for addr in world.network.addrs],
+            "price": premises.policy.price,
+            "allowed_buyers": len(premises.policy.allow),
+            "providers_known": len(provider.discovery.directory.selling()),
+            "problem": provider.discovery.problem,
+            "answers": dict(provider.answers),
+            "gpus": [
+                {
+                    "handle": gpu.handle,
+                    "gpu_model": gpu.kind.model,
+                    "vram_bytes": gpu.kind.vram_bytes,
+                    "simulated": gpu.kind.simulated,
+                    "lease": stock.holders.get(gpu.handle),
+                }
+                for gpu in stock.devices
+            ],
+            "leases": [
+                {"id": name, "buyer": x.deal.buyer, "state": x.meter.state, "billed_ms": x.issued.billed_ms}
+                for name, x in provider.leases.items()
+            ],
+        }
+
+    @api.get("/v1/earnings")
+    async def earnings() -> Earnings:
+        return await report(premises.ledger, premises.till, claim=False)
+
+    @api.post("/v1/claim")
+    async def claim() -> Earnings:
+        return await report(premises.ledger, premises.till, claim=True)
+
+    return api
+
+
+class ProviderMetrics(Collector):
+    def __init__(self, provider: Provider) -> None:
+        self._provider = provider
+
+    def collect(self) -> Iterator[Metric]:
+        stock, accounts = self._provider.premises.stock, self._provider.premises.ledger.accounts.values()
+        yield GaugeMetricFamily("meshpeer_gpus", "GPUs on sale", len(stock.devices))
+        yield GaugeMetricFamily("meshpeer_gpus_leased", "GPUs under a lease", len(stock.holders))
+        unclaimed, claimed = sum(a.unclaimed for a in accounts), sum(a.claimed for a in accounts)
+        yield GaugeMetricFamily("meshpeer_unclaimed_units", "Token units held as vouchers", unclaimed)
+        yield CounterMetricFamily("meshpeer_claimed_units", "Token units claimed on the chain", claimed)
+        answers = CounterMetricFamily("meshpeer_answers", "Answers to buyers", labels=["answer"])
+        for answer, count in self._provider.answers.items():
+            answers.add_metric([answer], count)
+        yield answers
+
+
+def metrics_app(provider: Provider) -> FastAPI:
+    registry = CollectorRegistry()
+    registry.register(ProviderMetrics(provider))
+    app = FastAPI(openapi_url=None)
+    app.mount("/", make_asgi_app(registry))
+    return app

@@ -1,0 +1,138 @@
+"""What the agent's API answers with. Money is in the token's smallest unit; prices are for a GPU-hour."""
+
+from typing import Self
+
+from pydantic import BaseModel
+
+from meshpeer.ledger.accounts import Account
+from meshpeer.ledger.eip712 import checksummed
+from meshpeer.ledger.store import LeaseRow
+from meshpeer.peer.buyer.jobs import Job, State
+from meshpeer.protocol.records import Offer
+
+
+class OfferView(BaseModel):
+    provider: str
+    gpu_model: str
+    gpu_count: int
+    vram_bytes: int
+    price: int
+    simulated: bool
+
+    @classmethod
+    def of(cls, provider: str, offer: Offer, **more: object) -> Self:
+        gpu = offer.gpu
+        return cls(
+            provider=provider,
+            gpu_model=gpu.model,
+            gpu_count=offer.count,
+            vram_bytes=gpu.vram_bytes,
+            price=offer.price,
+            simulated=gpu.simulated,
+            **more,
+        )
+
+
+class AttemptView(OfferView):
+    lease: str
+    billed_ms: int
+    cost: int
+    reason: str | None
+
+
+class JobView(BaseModel):
+    id: str
+    state: State
+    exit_code: int | None
+    reason: str | None
+    cost: int
+    url: str | None = None
+    command: list[str]
+    gpu: str
+    budget: int | None
+    created_ms: int
+    ended_ms: int | None
+    attempts: list[AttemptView]
+
+    @classmethod
+    def of(cls, job: Job, leases: list[LeaseRow]) -> Self:
+        attempts = [
+            AttemptView.of(
+                row.deal.provider,
+                row.deal.bid.offer,
+                lease=row.deal.lease,
+                billed_ms=row.paid_ms,
+                cost=row.paid,
+                reason=row.reason,
+            )
+            for row in leases
+        ]
+        return cls(
+            id=job.id,
+            state=job.state,
+            exit_code=job.exit_code,
+            reason=job.reason,
+            cost=sum(row.paid for row in leases),
+            command=job.spec.command,
+            gpu=job.spec.gpu,
+            budget=job.spec.budget,
+            created_ms=job.created_ms,
+            ended_ms=job.ended_ms,
+            attempts=attempts,
+        )
+
+
+class FetchView(BaseModel):
+    out: str
+    files: int
+    bytes: int
+
+
+class WalletView(BaseModel):
+    address: str
+    balance: int
+    in_channels: int
+    spent: int
+
+
+class ChannelView(BaseModel):
+    id: str
+    peer: str
+    payer: str
+    receiver: str
+    state: str
+    balance: int
+    signed: int
+    claimed: int
+    free: int
+
+    @classmethod
+    def of(cls, account: Account) -> Self:
+        return cls(
+            id="0x" + account.id.hex(),
+            peer=account.peer,
+            payer=checksummed(account.config.payer),
+            receiver=checksummed(account.config.receiver),
+            state=account.state,
+            balance=account.balance,
+            signed=account.signed,
+            claimed=account.claimed,
+            free=account.free,
+        )
+
+
+class ClosingView(BaseModel):
+    id: str
+    peer: str
+    refunded: int
+    error: str | None = None
+
+
+class AgentView(BaseModel):
+    running: bool = True
+    id: str
+    pid: int
+    network: str
+    providers: int
+    live_jobs: int
+    problem: str | None

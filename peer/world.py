@@ -1,0 +1,159 @@
+"""The interfaces through which provider and buyer touch the world.
+
+`node.py` wires in the real adapters and the simulator wires in fakes. The chain's interface is in
+`ledger.chain`, and the GPUs' in `gpu.backend`.
+"""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple, Protocol
+
+import trio
+
+from meshpeer.ledger.database import Database
+from meshpeer.protocol.identity import Identity
+from meshpeer.protocol.manifest import Entry, Manifest
+from meshpeer.protocol.records import Contact
+from meshpeer.protocol.signed import Mesh
+
+
+class Clock(Protocol):
+    """The calendar and chance. Elapsed time is trio's clock."""
+
+    def now_ms(self) -> int: ...
+
+    def random(self, size: int) -> bytes: ...
+
+
+def monotonic_ms() -> int:
+    return int(trio.current_time() * 1000)
+
+
+class Stream(Protocol):
+    """Ordered frames to one authenticated peer. A failure is a LinkLost or a PeerFault."""
+
+    peer: str
+
+    async def send(self, frames: Sequence[bytes]) -> None: ...
+
+    async def receive(self) -> bytes: ...
+
+    def close(self) -> None: ...
+
+
+class RecordSink(Protocol):
+    def inspect(self, data: bytes) -> tuple[str, int]:
+        """A record's signer and sequence number. Raises PeerFault for a bad one."""
+
+    def hear(self, data: bytes) -> None: ...
+
+
+class Network(Protocol):
+    addrs: tuple[str, ...]
+
+    async def open(self, contact: Contact) -> Stream: ...
+
+    def serve(self, handler: Callable[[Stream], Awaitable[None]]) -> None: ...
+
+    async def subscribe(self, topics: Sequence[str], sink: RecordSink) -> None:
+        """Hear gossip. The sink also judges what this node forwards and keeps for the DHT."""
+
+    async def advertise(self, record: bytes, topics: Sequence[str]) -> None: ...
+
+    async def search(self, known: Callable[[str], bool]) -> None:
+        """Walk the DHT, and hand the records of providers not yet known to the sink as they arrive."""
+
+
+class Task(NamedTuple):
+    command: Sequence[str]
+    env: Mapping[str, str]
+    gpus: Sequence[str]
+    work: Path
+    output: Path
+
+
+class Running(Protocol):
+    def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
+        """Applies to all of the job's processes."""
+
+    async def wait(self, emit: Callable[[int, bytes], None]) -> int:
+        """Pass on stdout and stderr, and return the exit code once no process of the job is left.
+
+        Cancelling it kills the job.
+        """
+
+
+class Runtime(Protocol):
+    name: str
+    isolates: bool  # if not, it is only for buyers on the allow list
+
+    async def start(self, task: Task) -> Running: ...
+
+
+class LogFile(Protocol):
+    """Appends go to the page cache, which costs less than a hop to a thread."""
+
+    size: int
+
+    def append(self, data: bytes) -> None: ...
+
+    def read(self, offset: int, size: int) -> bytes: ...
+
+    def truncate(self, size: int) -> None: ...
+
+    async def sync(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Source(Protocol):
+    async def read(self) -> bytes:
+        """The next piece of the files' joined contents; empty at the end."""
+
+    def close(self) -> None: ...
+
+
+class Sink(Protocol):
+    async def write(self, data: bytes) -> None:
+        """Raises PeerFault where a finished file does not match its hash."""
+
+    def close(self) -> None: ...
+
+
+class Files(Protocol):
+    """Folders, and stores of contents by hash. A local failure is a FileError."""
+
+    def make_folder(self, path: Path) -> None: ...
+
+    def open_log(self, path: Path) -> LogFile: ...
+
+    async def remove(self, path: Path) -> None: ...
+
+    async def scan(self, root: Path) -> Manifest: ...
+
+    async def snapshot(self, root: Path, store: Path) -> Manifest:
+        """Scan with the ignore rules, and keep small files in `store`, safe from later edits."""
+
+    async def missing(self, store: Path, contents: Sequence[Entry]) -> list[bool]: ...
+
+    def source(self, root: Path, store: Path | None, contents: Sequence[Entry]) -> Source: ...
+
+    def sink(self, store: Path, contents: Sequence[Entry], *, durable: bool) -> Sink: ...
+
+    async def checkout(self, store: Path, manifest: Manifest, root: Path) -> None: ...
+
+    async def prune(self, store: Path, unused_s: float) -> None: ...
+
+
+@dataclass(frozen=True)
+class World:
+    """What every node has."""
+
+    mesh: Mesh
+    identity: Identity
+    clock: Clock
+    network: Network
+    files: Files
+    db: Database
+    folder: Path

@@ -1,0 +1,68 @@
+"""A job's options as people give them, turned into the API's units."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from meshpeer.protocol.errors import InputError
+from meshpeer.protocol.money import parse_usdc
+from meshpeer.protocol.text import did_you_mean, parse_duration_ms
+from meshpeer.sdk.jobs import absolute
+
+if TYPE_CHECKING:
+    from decimal import Decimal
+
+
+class Options(TypedDict, total=False):
+    gpu: str | None
+    image: str | None
+    dir: str | os.PathLike[str] | None
+    out: str | os.PathLike[str] | None
+    env: Mapping[str, str] | None
+    secrets: Sequence[str] | None  # names in this process's environment
+    max_price: "str | Decimal | None"  # USDC for a GPU-hour
+    budget: "str | Decimal | None"  # USDC
+    timeout: str | float | None  # "8h", or seconds
+    retries: int | None
+
+
+def submission(command: Sequence[str], options: Options) -> dict[str, Any]:
+    if isinstance(command, str):
+        raise InputError(f"A command is a list of arguments. For a shell, use ['sh', '-c', {command!r:.60}].")
+    body: dict[str, Any] = {"id": os.urandom(6).hex(), "command": [os.fspath(part) for part in command]}
+    given: Mapping[str, Any] = options
+    for name, value in given.items():
+        if name not in Options.__optional_keys__:
+            raise InputError(f"There is no option {name!r}.{did_you_mean(name, Options.__optional_keys__)}")
+        if value is not None:
+            body["timeout_ms" if name == "timeout" else name] = _convert(name, value)
+    return body
+
+
+def _convert(name: str, value: Any) -> object:
+    match name:
+        case "dir" if not os.path.isdir(os.path.expanduser(value)):
+            raise InputError(f"{os.fspath(value)!r} is not a folder, so it cannot be the job's directory.")
+        case "dir" | "out":
+            return absolute(value)
+        case "env":
+            return dict(value)
+        case "secrets":
+            return {secret: _secret(secret) for secret in ([value] if isinstance(value, str) else value)}
+        case "max_price" | "budget" if isinstance(value, int | float):
+            # Costs come back in millionths, and one passed in here would be a million times too much.
+            raise InputError(f"Give {name} in USDC as text or a Decimal, as in {name}='{value}'.")
+        case "max_price" | "budget":
+            return parse_usdc(value if isinstance(value, str) else format(value, "f"))
+        case "timeout":
+            return parse_duration_ms(value if isinstance(value, str) else f"{value:f}s")
+    return value
+
+
+def _secret(name: str) -> str:
+    if "=" in name:
+        name = name.partition("=")[0]
+        raise InputError(f"A secret is named, not typed. Export {name}, and pass only its name.")
+    if name not in os.environ:
+        raise InputError(f"The secret {name!r} is not in your environment. Export it first.")
+    return os.environ[name]

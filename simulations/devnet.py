@@ -1,0 +1,265 @@
+"""A whole network on this machine: a chain and ordinary providers, each a process, on loopback."""
+
+import importlib.util
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from meshpeer.peer.keys import write_private
+from meshpeer.peer.node import find_gpus, keys_of
+from meshpeer.peer.settings import NetworkSettings, ProviderSettings, check, load, save
+from meshpeer.protocol.errors import MeshError
+from meshpeer.protocol.money import USDC, format_usdc
+from meshpeer.protocol.signed import DEVNET
+from meshpeer.protocol.text import counted
+from meshpeer.sdk import Mesh
+from meshpeer.sdk.home import Home
+from meshpeer.simulations.dev_chain import DevChain
+
+PLAY_MONEY = 1000 * USDC
+FIRST_PRICE, PRICE_STEP = 2 * USDC, USDC // 4
+START_S = 60
+STOP_S = 20
+
+Json = dict[str, Any]
+
+
+def enrol(home: Home, network: NetworkSettings) -> str:
+    """Make a buyer's keys, and give it play money if it has none. Returns its id."""
+    keys = keys_of(home.path, network, "buyer")
+    if network.chain and not (chain := DevChain(network.chain.rpc_url)).balance(keys.wallet.address):
+        chain.mint(keys.wallet.address, PLAY_MONEY)
+    return keys.identity.id
+
+
+def switch_network(home: Home, network: NetworkSettings) -> None:
+    with Mesh(home.path) as mesh:
+        if (agent := mesh.agent(start=False)) and agent["live_jobs"]:
+            raise MeshError(
+                f"{counted(agent['live_jobs'], 'job')} unfinished on {agent['network']} would go unpaid. "
+                "Wait or cancel first, or use another MESHPEER_HOME."
+            )
+        mesh.stop_agent()
+    save(network, home.network_file)
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        return [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
+        ]
+
+
+def _listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+class Devnet:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._folder = home.path / "devnet"
+        self._file = self._folder / "devnet.json"
+        self._state: Json = json.loads(self._file.read_bytes()) if self._file.exists() else {}
+        self._children: dict[Path, subprocess.Popen[bytes]] = {}
+
+    def up(
+        self, peers: int, gpus: Sequence[str], chain_url: str | None, other_buyers: Sequence[Home]
+    ) -> None:
+        for spec in gpus:
+            find_gpus(spec)
+        if not chain_url and importlib.util.find_spec("eth") is None:
+            raise MeshError("The embedded chain is not installed. Install meshpeer with its `devnet` extra.")
+        lock = self._home.lock("devnet")
+        if lock is None:
+            raise MeshError("Another `devnet up` is at work in this home.")
+        try:
+            if self._processes():
+                raise MeshError(
+                    "A devnet is already up. See `meshctl devnet status`, or run `meshctl devnet down`."
+                )
+            self.down()  # what a reboot left behind
+            try:
+                self._start(peers, gpus, chain_url, [self._home, *other_buyers])
+            except BaseException:
+                self.down()
+                raise
+        finally:
+            os.close(lock)
+
+    def _start(self, peers: int, gpus: Sequence[str], chain_url: str | None, buyers: list[Home]) -> None:
+        ports = free_ports(2 * peers + 1)
+        chain = DevChain(chain_url or f"http://127.0.0.1:{ports[-1]}")
+        self._note(rpc_url=chain.url, embedded=not chain_url, processes={}, peers=[], buyers={})
+        if not chain_url:
+            self._spawn(self._folder, "chain", "meshpeer.simulations.embedded_chain", str(ports[-1]))
+            assert chain.node.web3  # its slow import overlaps the chain's start
+            self._await(lambda: _listening(ports[-1]))
+        network = NetworkSettings(name=DEVNET, chain=chain.settings())
+        chain.install()
+        homes = [Home(self._folder / f"peer-{number + 1}") for number in range(peers)]
+        keys = [keys_of(home.path, network, "provider") for home in homes]
+        first = f"/ip4/127.0.0.1/tcp/{ports[0]}/p2p/{keys[0].identity.id}"
+        network = network.model_copy(update={"peers": (first,)})  # everyone finds the rest through it
+        allow = [keys_of(buyer.path, network, "buyer").identity.id for buyer in buyers]
+        for number, (home, key) in enumerate(zip(homes, keys, strict=True)):
+            fields = {
+                "price": format_usdc(FIRST_PRICE + number * PRICE_STEP),
+                "payout_address": key.wallet.address,
+                "allow": allow,
+                "listen": [f"/ip4/127.0.0.1/tcp/{ports[number]}"],
+                "metrics_port": ports[peers + number],
+                "simulate": gpus[number % len(gpus)].strip(),
+                "network": network,
+            }
+            save(check(ProviderSettings, fields), home.provider_file)
+            chain.give_gas(key.authorizer.address)
+            self._note(peers=[*self._state["peers"], str(home.path)])
+            self._spawn(home.path, "provider", "meshpeer.cli.meshpeer", "run")
+        for buyer in buyers:
+            before = buyer.network_file.read_text() if buyer.network_file.exists() else None
+            switch_network(buyer, network)
+            self._note(buyers=self._state["buyers"] | {str(buyer.path): before})
+            enrol(buyer, network)
+        self._await(lambda: all(map(_listening, ports[peers:-1])), START_S + 3 * peers)
+        for buyer in buyers:
+            with Mesh(buyer.path) as mesh:
+                self._await(lambda: len(mesh.offers()) >= peers)
+
+    def _note(self, **changes: object) -> None:
+        self._state |= changes
+        write_private(self._file, json.dumps(self._state, indent=2).encode())
+
+    def _spawn(self, home: Path, name: str, module: str, *arguments: str) -> None:
+        log = home / f"{name}.log"
+        with log.open("wb") as file:
+            child = self._children[log] = subprocess.Popen(
+                [sys.executable, "-m", module, *arguments],
+                env=os.environ | {"MESHPEER_HOME": str(home)},
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+            )
+        # With its start time, so that a reused pid is never taken for ours.
+        self._note(
+            processes=self._state["processes"] | {str(home): [child.pid, _born(psutil.Process(child.pid))]}
+        )
+
+    def _await(self, ready: Callable[[], bool], within_s: float = START_S) -> None:
+        deadline = time.monotonic() + within_s
+        while not ready():
+            for log, child in self._children.items():
+                if child.poll() is not None:
+                    last = log.read_text(errors="replace").strip().rpartition("\n")[2]
+                    raise MeshError(f"The devnet's {log.stem} did not start: {last}")
+            if time.monotonic() > deadline:
+                raise MeshError(
+                    f"The devnet was not ready in {within_s:.0f} s. Its logs are in {self._folder}."
+                )
+            time.sleep(0.05)
+
+    def _processes(self) -> dict[str, psutil.Process]:
+        found = {}
+        for home, (pid, born) in self._state.get("processes", {}).items():
+            with suppress(psutil.Error):
+                if abs(_born(process := psutil.Process(pid)) - born) < 1 and _alive(process):
+                    found[home] = process
+        for home in self._state.get("peers", ()):  # a provider that was started again by hand
+            if pid := Home(home).holder("provider"):
+                with suppress(psutil.Error):
+                    found[home] = psutil.Process(pid)
+        return found
+
+    def status(self) -> Json:
+        if not (processes := self._processes()):
+            raise MeshError("No devnet is up. Start one with `meshctl devnet up`.")
+        peers, token = [], None
+        for home in self._state["peers"]:
+            settings = load(ProviderSettings, Home(home).provider_file)
+            peer = keys_of(Path(home), settings.network, "provider").identity.id
+            token = settings.network.chain and settings.network.chain.token
+            peers.append(
+                {
+                    "id": peer,
+                    "pid": processes[home].pid if home in processes else None,
+                    "home": home,
+                    "addrs": [f"{addr}/p2p/{peer}" for addr in settings.listen],
+                    "payout_address": settings.payout_address,
+                    "metrics_url": f"http://127.0.0.1:{settings.metrics_port}/metrics",
+                    "price": settings.price,
+                    "gpus": settings.simulate,
+                    "simulated": True,
+                }
+            )
+        return {"rpc_url": self._state["rpc_url"], "token": token, "peers": peers}
+
+    def balances(self, owners: Mapping[str, str]) -> dict[str, int]:
+        chain = DevChain(self._state["rpc_url"])
+        return {name: chain.balance(address) for name, address in owners.items()}
+
+    def down(self) -> bool:
+        """Buyers keep their jobs' logs and results, and go back to the network that they came from."""
+        if not self._state:
+            return False
+        for home, before in self._state["buyers"].items():
+            self._dismiss(Home(home), before)
+        processes = self._processes()
+        chain = processes.pop(str(self._folder), None)
+        _stop(list(processes.values()))
+        _stop([chain] if chain else [])  # last, because providers claim as they leave
+        for child in self._children.values():
+            child.poll()
+        for home in self._state["peers"] if self._state["embedded"] else ():
+            shutil.rmtree(
+                Path(home, "networks"), ignore_errors=True
+            )  # keys and ledgers of a chain that is gone
+        self._file.unlink(missing_ok=True)
+        self._state, self._children = {}, {}
+        return True
+
+    def _dismiss(self, home: Home, before: str | None) -> None:
+        with suppress(MeshError, OSError), Mesh(home.path) as mesh:
+            chain = load(NetworkSettings, home.network_file).chain
+            if chain is None or chain.rpc_url != self._state["rpc_url"]:
+                return  # it has joined another network since
+            with suppress(MeshError):
+                for job in mesh.jobs(0) if mesh.agent(start=False) else ():
+                    mesh.job(job["id"]).cancel()
+            mesh.stop_agent()
+            if before is not None:
+                write_private(home.network_file, before.encode())
+
+
+def _born(process: psutil.Process) -> float:
+    """Since boot, which stays the same when the clock is set."""
+    return process.create_time() - psutil.boot_time()
+
+
+def _alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def _stop(processes: list[psutil.Process]) -> None:
+    for end in (psutil.Process.terminate, psutil.Process.kill):
+        for process in filter(_alive, processes):
+            with suppress(psutil.Error):
+                end(process)
+                process.resume()
+        deadline = time.monotonic() + STOP_S
+        while any(map(_alive, processes)) and time.monotonic() < deadline:
+            time.sleep(0.02)

@@ -1,0 +1,126 @@
+"""A disk of plain files in a dict. It has no links, modes or ignore files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import trio
+
+from meshpeer.protocol import limits
+from meshpeer.protocol.codec import digest
+from meshpeer.protocol.errors import FileError, PeerFault
+from meshpeer.protocol.manifest import Entry, Manifest
+
+
+class SimLog:
+    def __init__(self, data: bytearray) -> None:
+        self.size = len(data)
+        self._data = data
+
+    def append(self, data: bytes) -> None:
+        self._data += data
+        self.size += len(data)
+
+    def read(self, offset: int, size: int) -> bytes:
+        return bytes(self._data[offset : min(offset + size, self.size)])
+
+    def truncate(self, size: int) -> None:
+        del self._data[size:]
+        self.size = size
+
+    async def sync(self) -> None:
+        await trio.lowlevel.checkpoint()
+
+    def close(self) -> None:
+        pass
+
+
+class SimSource:
+    def __init__(self, files: "SimFiles", root: Path, store: Path | None, contents: Sequence[Entry]) -> None:
+        self._chunks = (
+            data[at : at + limits.CHUNK_BYTES]
+            for data in (files.content(root, store, entry) for entry in contents)
+            for at in range(0, len(data), limits.CHUNK_BYTES)
+        )
+
+    async def read(self) -> bytes:
+        return next(self._chunks, b"")
+
+    def close(self) -> None:
+        pass
+
+
+class SimSink:
+    def __init__(self, files: "SimFiles", store: Path, contents: Sequence[Entry]) -> None:
+        self._files = files
+        self._store = store
+        self._waiting = list(reversed(contents))
+        self._buffer = b""
+
+    async def write(self, data: bytes) -> None:
+        self._buffer += data
+        while self._waiting and len(self._buffer) >= self._waiting[-1].size:
+            entry = self._waiting.pop()
+            content, self._buffer = self._buffer[: entry.size], self._buffer[entry.size :]
+            if digest(content) != entry.digest:
+                raise PeerFault("a file does not match its hash")
+            self._files.data[self._store / entry.digest.hex()] = content
+
+    def close(self) -> None:
+        pass
+
+
+class SimFiles:
+    def __init__(self) -> None:
+        self.data: dict[Path, bytes] = {}
+        self._logs: dict[Path, bytearray] = {}
+
+    def under(self, root: Path) -> dict[str, bytes]:
+        return {str(p.relative_to(root)): data for p, data in self.data.items() if p.is_relative_to(root)}
+
+    def content(self, root: Path, store: Path | None, entry: Entry) -> bytes:
+        stored = self.data.get(store / entry.digest.hex()) if store else None
+        data = stored or self.data.get(root / entry.path.decode(), b"")
+        if digest(data) != entry.digest:
+            raise FileError(f"{entry.path.decode()!r} changed after it was hashed.")
+        return data
+
+    def make_folder(self, path: Path) -> None:
+        pass
+
+    def open_log(self, path: Path) -> SimLog:
+        return SimLog(self._logs.setdefault(path, bytearray()))
+
+    async def remove(self, path: Path) -> None:
+        self.data = {name: data for name, data in self.data.items() if not name.is_relative_to(path)}
+        self._logs = {name: data for name, data in self._logs.items() if not name.is_relative_to(path)}
+
+    async def scan(self, root: Path) -> Manifest:
+        entries: dict[Path, Entry] = {}
+        for name, data in self.under(root).items():
+            for folder in Path(name).parents[:-1]:
+                entries[folder] = Entry(path=bytes(folder), kind="folder")
+            entries[Path(name)] = Entry(path=name.encode(), kind="file", size=len(data), digest=digest(data))
+        return Manifest(entries=tuple(entries[path] for path in sorted(entries)))
+
+    async def snapshot(self, root: Path, store: Path) -> Manifest:
+        manifest = await self.scan(root)
+        for entry in manifest.contents:
+            self.data[store / entry.digest.hex()] = self.content(root, None, entry)
+        return manifest
+
+    async def missing(self, store: Path, contents: Sequence[Entry]) -> list[bool]:
+        return [store / entry.digest.hex() not in self.data for entry in contents]
+
+    def source(self, root: Path, store: Path | None, contents: Sequence[Entry]) -> SimSource:
+        return SimSource(self, root, store, contents)
+
+    def sink(self, store: Path, contents: Sequence[Entry], *, durable: bool) -> SimSink:
+        return SimSink(self, store, contents)
+
+    async def checkout(self, store: Path, manifest: Manifest, root: Path) -> None:
+        for entry in manifest.entries:
+            if entry.kind == "file":
+                self.data[root / entry.path.decode()] = self.content(store, store, entry)
+
+    async def prune(self, store: Path, unused_s: float) -> None:
+        """Nothing here grows old."""

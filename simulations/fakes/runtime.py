@@ -1,0 +1,82 @@
+"""Jobs in a corner of the shell's language, acted out on trio's clock.
+
+`sh -c` takes commands joined by `;`: `echo WORDS [>&2]`, `sleep SECONDS`, `cp FROM TO` and `exit CODE`.
+"""
+
+from collections.abc import Callable
+from string import Template
+from typing import Literal
+
+import trio
+
+from meshpeer.peer.bell import Bell
+from meshpeer.peer.world import Task
+from meshpeer.protocol.log_frames import STDERR, STDOUT
+from meshpeer.simulations.fakes.files import SimFiles
+
+_KILLED = {"stop": 143, "kill": 137}
+
+
+class SimJob:
+    def __init__(self, task: Task, files: SimFiles) -> None:
+        self.task = task
+        self.worked_s = 0.0
+        self.ended = False
+        self._files = files
+        self._frozen = False
+        self._killed: int | None = None
+        self._signalled = Bell()
+
+    def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
+        self._frozen = what == "freeze"
+        self._killed = self._killed or _KILLED.get(what)
+        self._signalled.ring()
+
+    async def _sleep(self, seconds: float) -> None:
+        while seconds > 1e-9 and not self._killed:
+            await self._signalled.until(lambda: not self._frozen)
+            began = trio.current_time()
+            with trio.move_on_after(0 if self._killed else seconds):
+                await self._signalled.wait()
+            seconds -= trio.current_time() - began
+            self.worked_s += trio.current_time() - began
+
+    async def wait(self, emit: Callable[[int, bytes], None]) -> int:
+        task = self.task
+        env = {**task.env, "CUDA_VISIBLE_DEVICES": ",".join(task.gpus), "MESH_OUTPUT": str(task.output)}
+        script = task.command[2] if list(task.command[:2]) == ["sh", "-c"] else " ".join(task.command)
+        try:
+            for line in Template(script).safe_substitute(env).split(";"):
+                match line.split():
+                    case ["echo", *words, ">&2"]:
+                        emit(STDERR, f"{' '.join(words)}\n".encode())
+                    case ["echo", *words]:
+                        emit(STDOUT, f"{' '.join(words)}\n".encode())
+                    case ["sleep", seconds]:
+                        await self._sleep(float(seconds))
+                    case ["cp", source, target]:
+                        self._files.data[task.work / target] = self._files.data[task.work / source]
+                    case ["exit", code]:
+                        return int(code)
+                    case _:
+                        emit(STDERR, f"{line}: no such command\n".encode())
+                        return 127
+                if self._killed:
+                    return self._killed
+            return 0
+        finally:
+            self.ended = True
+
+
+class SimRuntime:
+    name = "process"
+    isolates = False
+
+    def __init__(self, files: SimFiles) -> None:
+        self.jobs: list[SimJob] = []
+        self._files = files
+
+    async def start(self, task: Task) -> SimJob:
+        await trio.lowlevel.checkpoint()
+        self.jobs.append(job := SimJob(task, self._files))
+        return job
