@@ -39,6 +39,7 @@ pins:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-deps -r requirements/run.txt
 	$(BIN)/pip install --quiet --no-deps -e .
+	$(BIN)/python -m compileall -q $(PACKAGES)
 	touch $@
 
 .venv/installed-dev: .venv/installed requirements/dev.txt

@@ -1,5 +1,6 @@
 """make bench: each figure beside its yardstick, in one run, on a fresh devnet with default settings."""
 
+import itertools
 import os
 import platform
 import socket
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import venv
 from functools import partial
 from pathlib import Path
 
@@ -35,6 +37,10 @@ def in_turn(rounds, *contenders):
     return list(zip(*([contender() for contender in contenders] for _ in range(rounds)), strict=True))
 
 
+def batch(contender):
+    return [contender() for _ in range(30)]
+
+
 def spread(values, unit, scale):
     low, median, high = (value * scale for value in statistics.quantiles(values, n=4, method="inclusive"))
     form = ",.1f" if median < 100 else ",.0f"
@@ -53,16 +59,21 @@ def command(*words):
     return partial(timed, partial(subprocess.run, words, check=True, capture_output=True))
 
 
-def latencies(mesh, chain):
+def latencies(mesh, chain, scratch):
+    # An empty environment, because the hooks of an editable install would slow the yardstick too.
+    venv.create(f"{scratch}/empty", symlinks=True)
+
     def by_sdk():
         assert mesh.run(["echo", "hi"]).stdout == "hi\n"
 
     by_sdk()  # opens the channel
     block = chain.node.web3.eth.block_number
     cli, python = in_turn(
-        40, command(MESHCTL, "run", "--", "echo", "hi"), command(sys.executable, "-c", "pass")
+        40, command(MESHCTL, "run", "--", "echo", "hi"), command(f"{scratch}/empty/bin/python", "-c", "pass")
     )
-    sdk, bare = in_turn(200, partial(timed, by_sdk), command("echo", "hi"))
+    # In batches: a lone `echo` right after a job would be slowed by the host's clearing up.
+    batches = in_turn(10, partial(batch, partial(timed, by_sdk)), partial(batch, command("echo", "hi")))
+    sdk, bare = ([*itertools.chain(*side)] for side in batches)
     assert chain.node.web3.eth.block_number == block, "a warm job made a transaction"
     yield row("meshctl run -- echo hi", cli, python, "python -c pass", "ms", 1000, 12)
     yield row("the same by SDK", sdk, bare, "subprocess.run", "ms", 1000, 30)
@@ -116,7 +127,10 @@ def main():
         devnet.up(3, ["h100:8"], None, [])
         try:
             with Mesh() as mesh:
-                rows = [*latencies(mesh, DevChain(devnet.status()["rpc_url"])), *transfers(mesh, scratch)]
+                rows = [
+                    *latencies(mesh, DevChain(devnet.status()["rpc_url"]), scratch),
+                    *transfers(mesh, scratch),
+                ]
         finally:
             devnet.down()
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}. Median (quartiles).")

@@ -41,8 +41,8 @@ def main() -> None:
         try:
             with starter:
                 starter.write(line + "\n")
-        except BrokenPipeError:
-            pass
+        except BrokenPipeError:  # the command was interrupted, and may think that it left nothing running
+            os._exit(1)
 
     try:
         if not _become_the_agent(home):

@@ -55,7 +55,7 @@ _SLOWEST = min(_TFLOPS.values())
 def words(name: str) -> list[str]:
     """Whole words, so that an A10 is no A100. `RTX 4090` is one word, and `SXM4` is `sxm`."""
     joined = re.sub(r"rtx[\s_-]*(?=\d)", "rtx", name.lower())
-    return re.findall(r"[a-z0-9.]+", re.sub(r"\bsxm\d\b", "sxm", joined))
+    return re.findall(r"[a-z0-9.]+", re.sub(r"(?<![a-z])sxm\d\b", "sxm", joined))
 
 
 def identify(name: str, vram_bytes: int, *, simulated: bool = False) -> GpuKind:

@@ -39,11 +39,11 @@ class Database:
             raise MeshError(f"The stored {part} data is from a newer meshpeer. Upgrade to open it.")
         if version == len(migrations):
             return
-        with self._db:
-            self.write("INSERT OR REPLACE INTO versions VALUES (?, ?)", part, len(migrations))
-            for migration in migrations[version:]:
-                for statement in migration:
-                    self.write(statement)
+        self.write("INSERT OR REPLACE INTO versions VALUES (?, ?)", part, len(migrations))
+        for migration in migrations[version:]:
+            for statement in migration:
+                self.write(statement)
+        self._commit()
 
     def write(self, sql: str, *values: object) -> None:
         try:
@@ -54,6 +54,9 @@ class Database:
 
     async def flush(self) -> None:
         await trio.lowlevel.cancel_shielded_checkpoint()  # lets other tasks join this commit
+        self._commit()
+
+    def _commit(self) -> None:
         try:
             self._db.commit()
         except sqlite3.Error as error:

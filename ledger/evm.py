@@ -1,5 +1,6 @@
 """The chain, through a node's JSON-RPC."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from meshpeer.protocol.text import printable
 
 T = TypeVar("T")
 
+RECURSION_LIMIT = 1000
 RPC_TIMEOUT_S = 15
 MINED_WITHIN_S = 60
 
@@ -37,6 +39,8 @@ class Node:
     def web3(self) -> Any:
         from web3 import HTTPProvider, Web3
 
+        # Importing py_ecc raises the limit so high that deeply nested JSON would crash the interpreter.
+        sys.setrecursionlimit(RECURSION_LIMIT)
         options: dict[str, Any] = {"timeout": RPC_TIMEOUT_S}
         if urlsplit(self._url).hostname in ("127.0.0.1", "localhost", "::1"):
             options["proxies"] = {"http": "", "all": ""}
@@ -56,7 +60,7 @@ class Node:
             return work()
         except OSError:
             raise ChainError(f"The chain at {self._host} does not answer. Is its node running?") from None
-        except (Web3Exception, ValueError) as error:
+        except (Web3Exception, ValueError, RecursionError) as error:
             said = printable(str(getattr(error, "message", None) or error)[:200])
             raise ChainError(f"The chain at {self._host} refused: {said}") from None
 

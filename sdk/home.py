@@ -36,12 +36,12 @@ class Home:
             raise MeshError(f"{short} is not private to you. Remove it, or use a shorter MESHPEER_HOME.")
         return short / f"{sha256(os.fsencode(path)).hexdigest()[:24]}.sock"
 
-    def lock(self, role: str, *, wait: bool = False) -> int | None:
+    def lock(self, role: str) -> int | None:
         """A descriptor that holds the role's lock until it is closed, or None if another process has it."""
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         fd = os.open(self.path / f"{role}.lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
-            fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             os.close(fd)
             return None
@@ -50,7 +50,16 @@ class Home:
 
     def holder(self, role: str) -> int | None:
         """The pid of the process that has the role's lock."""
-        if (fd := self.lock(role)) is None:
-            return int((self.path / f"{role}.lock").read_text() or 0) or None
-        os.close(fd)
+        try:
+            with open(self.path / f"{role}.lock") as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    return int(file.read() or 0) or None
+        except FileNotFoundError:
+            pass
         return None
+
+    def wait_for_exit(self, role: str) -> None:
+        with open(self.path / f"{role}.lock") as file:
+            fcntl.flock(file, fcntl.LOCK_SH)

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from http.client import HTTPResponse
 from typing import Any, NamedTuple
-from urllib.parse import quote
 
-from meshpeer.protocol.errors import MeshError
+from meshpeer.protocol.errors import MeshError, NotFound
 from meshpeer.protocol.log_frames import EVENT, STDOUT, read_frames
 from meshpeer.sdk.client import Client, reading
 
@@ -40,9 +39,11 @@ def read_log(response: HTTPResponse) -> Iterator[Output | Event]:
 
 class Job:
     def __init__(self, client: Client, job_id: str) -> None:
-        self.id = job_id
+        self.id = job_id.strip().lower()
+        if not (self.id.isascii() and self.id.isalnum()):
+            raise NotFound(f"{job_id!r:.40} is not a job's id. `meshctl ps` lists them.")
         self._client = client
-        self._path = f"/v1/jobs/{quote(job_id or ' ', safe='', errors='replace')}"
+        self._path = f"/v1/jobs/{self.id}"
 
     def __repr__(self) -> str:
         return f"Job({self.id!r})"

@@ -1,6 +1,7 @@
 """The entry point of the SDK."""
 
 import os
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -112,13 +113,15 @@ class Mesh:
 
     def stop_agent(self) -> Json | None:
         """Returns its last status, once it has exited."""
+        status: Json | None = None
         try:
-            status: Json = self._if_running.call("POST", "/v1/agent/stop")
+            status = self._if_running.call("POST", "/v1/agent/stop")
         except NotRunning:
-            return None
-        lock = self.home.lock("agent", wait=True)
-        assert lock is not None
-        os.close(lock)
+            if not (starting := self.home.holder("agent")):
+                return None
+            with suppress(ProcessLookupError):
+                os.kill(starting, signal.SIGTERM)
+        self.home.wait_for_exit("agent")
         return status
 
     def _list(self, path: str, **query: object) -> list[Json]:

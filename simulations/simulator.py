@@ -49,6 +49,8 @@ class SimNode(Generic[Role]):
     """A machine. Its keys and its disk outlive a crash."""
 
     role: Role
+    _down: trio.Event
+    _nursery: trio.Nursery
 
     def __init__(
         self, sim: "Simulation", boot: Callable[["SimNode[Role]", World, trio.Nursery], Role]

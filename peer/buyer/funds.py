@@ -16,7 +16,7 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.deals import ChannelConfig, Voucher
 from meshpeer.protocol.errors import MeshError, PeerError, PeerFault
 from meshpeer.protocol.messages import Close, Done, Fund
-from meshpeer.protocol.money import format_usdc
+from meshpeer.protocol.money import HOUR_MS, format_usdc
 from meshpeer.protocol.records import Terms
 from meshpeer.protocol.signed import Token
 
@@ -110,6 +110,7 @@ class Funds:
                 if (await self._refresh(channel)).deposit:
                     raise PeerFault("the host did not submit the deposit")
             self._problems.pop(channel, None)
+        await self._ledger.flush()
 
     async def _authorize(self, deal: Deal) -> Account:
         wallet, terms = self.wallet, deal.bid.terms
@@ -131,11 +132,10 @@ class Funds:
         await self._ledger.flush()
         return account
 
-    def voucher(self, deal: Deal, due: int) -> Voucher:
-        """Sign for `due` more. The caller stores it with its receipt, in one commit, before sending it."""
-        account = self._ledger.accounts[_channel(deal)]
-        if due > account.free:
-            raise MeshError(self._problems.get(account.id, "The payment channel ran dry before its top-up."))
+    async def voucher(self, deal: Deal, due: int) -> Voucher:
+        """Sign for `due` more. The caller stores it with its receipt, with no await between."""
+        while due > (account := self._ledger.accounts[_channel(deal)]).free:
+            await self.top_up(deal, due * HOUR_MS // deal.rate + 1)  # the one in the background is late
         owed = account.owed + due
         voucher = sign_voucher(self.wallet.token.chain_id, self.wallet.authorizer, account.id, owed)
         self._ledger.save_account(replace(account, owed=owed, voucher=voucher))

@@ -228,7 +228,7 @@ class Rental:
         payment = Payment(
             sequence=tally.count - 1,
             countersignature=countersign(self._world.mesh, self._world.identity, receipt),
-            voucher=funds.voucher(self._deal, tally.amount - self._tally.amount) if funds else None,
+            voucher=await funds.voucher(self._deal, tally.amount - self._tally.amount) if funds else None,
         )
         ledger.add_receipt(tally, receipt)
         ledger.add_payment(tally, payment)

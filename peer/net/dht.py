@@ -2,12 +2,13 @@
 
 import hashlib
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
 import trio
 from libp2p.kad_dht import common, kad_dht, peer_routing, provider_store, value_store
+from libp2p.kad_dht.utils import sort_peer_ids_by_distance
 from libp2p.peer.id import ID
 from libp2p.records.validator import Validator
 
@@ -20,6 +21,7 @@ QUERY_S = 2  # the library waits 10 s for each silent peer
 SHARDS = 4
 EPOCH_S = 3600
 PEERS_ASKED = 4
+QUERIES_SERVED = 256  # past the library's 12, one honest search gets a server dropped as dead
 
 
 def install() -> None:
@@ -55,8 +57,18 @@ class RecordDht:
         install()
         mode = kad_dht.DHTMode.SERVER if server else kad_dht.DHTMode.CLIENT
         self.kad: Any = kad_dht.KadDHT(host, mode, strict_validation=True)
+        self.kad._inbound_limiter.total_tokens = QUERIES_SERVED
         self._host = host
         self._mesh_id = mesh_id
+        routing: Any = self.kad.peer_routing
+        self._walk = routing.find_closest_peers_network
+        routing.find_closest_peers_network = self._closest
+
+    async def _closest(self, key: bytes, count: int = common.BUCKET_SIZE) -> list[ID]:
+        """The library's walk also returns clients, and dead peers, which can crowd out all the live ones."""
+        await self._walk(key, count)
+        serving = filter(self.kad.routing_table.peer_in_table, self._host.get_connected_peers())
+        return sort_peer_ids_by_distance(key, list(serving))[:count]
 
     def judge_by(self, sink: RecordSink) -> None:
         self.kad.register_validator("meshpeer", RecordValidator(sink))
@@ -107,13 +119,12 @@ class RecordDht:
         epoch = int(time.time()) // EPOCH_S
         async with trio.open_nursery() as nursery:
             for recent in (epoch, epoch - 1):
-                for shard in range(SHARDS):  # in turn: a DHT server resets streams beyond twelve
-                    await read_index(self._index_key(recent, shard))
+                for shard in range(SHARDS):
+                    nursery.start_soon(read_index, self._index_key(recent, shard))
 
     async def _ask_closest(self, key: bytes, ask: Callable[[ID], Awaitable[None]]) -> None:
-        closest: Iterable[ID] = await self.kad.peer_routing.find_closest_peers_network(key)
-        serving = [peer for peer in closest if self.kad.routing_table.peer_in_table(peer)]
+        closest = await self._closest(key)
         with trio.move_on_after(QUERY_S):
             async with trio.open_nursery() as nursery:
-                for peer in serving[:PEERS_ASKED]:
+                for peer in closest[:PEERS_ASKED]:
                     nursery.start_soon(ask, peer)

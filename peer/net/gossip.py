@@ -3,17 +3,21 @@
 import logging
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from libp2p.peer.id import ID
-from libp2p.pubsub import gossipsub
+from libp2p.pubsub import gossipsub, pubsub
 from libp2p.pubsub.pubsub import Pubsub
+from libp2p.pubsub.rpc_queue import RpcQueue
 
 from meshpeer.peer.world import RecordSink
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import PeerFault
 
 log = logging.getLogger(__name__)
+
+QUEUED_MESSAGES = 512  # for one peer; the library drops all past 32
 
 
 def new_router() -> gossipsub.GossipSub:
@@ -31,6 +35,7 @@ def new_router() -> gossipsub.GossipSub:
 
 class RecordGossip(Pubsub):
     def __init__(self, host: Any, router: gossipsub.GossipSub) -> None:
+        vars(pubsub)["RpcQueue"] = partial(RpcQueue, QUEUED_MESSAGES)
         super().__init__(host, router, max_inbound_rpc_size=16 * limits.SIGNED_BYTES)
         self.counter = time.time_ns()  # in seconds, a quick restart would repeat message ids
         self._sink: RecordSink | None = None

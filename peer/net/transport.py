@@ -118,7 +118,7 @@ class PatientStream(yamux.YamuxStream):
     def wake_reader(self) -> None:
         """Make a waiting `take` return, which the library's own reset does not."""
         self.recv_closed = True
-        if arrived := self.conn.stream_events.get(self.stream_id):
+        if (arrived := self.conn.stream_events.get(self.stream_id)) is not None:
             arrived.set()
 
 

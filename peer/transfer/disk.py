@@ -3,8 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from itertools import compress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,7 +17,6 @@ from meshpeer.protocol.manifest import Entry, Manifest
 
 T = TypeVar("T")
 
-SNAPSHOT_FILE_BYTES = 16 * limits.MIB  # code and configuration, which people edit while a job is queued
 REMEMBERED_HASHES = 2 * limits.MANIFEST_ENTRIES
 
 
@@ -109,24 +107,17 @@ class DiskFiles:
         with _file_errors(), os.scandir(root) as listing:
             if next(listing, None) is None:
                 return Manifest()
-        return await _in_thread(Scan(root, {}, ignoring=False).manifest, abandon=True)
+        return await _in_thread(Scan(root, {}).manifest, abandon=True)
 
     async def snapshot(self, root: Path, store: Path) -> Manifest:
-        def snapshot() -> Manifest:
-            manifest = Scan(root, self._hashes, ignoring=True, private=self._private).manifest()
-            small = [entry for entry in manifest.contents if entry.size <= SNAPSHOT_FILE_BYTES]
-            new = list(compress(small, blobs.missing(store, small)))
-            with closing(blobs.Intake(store, new, durable=False)) as intake:
-                for chunk in blobs.read_contents(root, None, new):
-                    intake.write(chunk)
-            return manifest
-
         if len(self._hashes) > REMEMBERED_HASHES:
             self._hashes = {}
-        return await _in_thread(snapshot, abandon=True)
+        return await _in_thread(
+            lambda: Scan(root, self._hashes, store, self._private).manifest(), abandon=True
+        )
 
     async def missing(self, store: Path, contents: Sequence[Entry]) -> list[bool]:
-        return await _in_thread(lambda: blobs.missing(store, contents))
+        return await _in_thread(lambda: [not blobs.holds(store, entry.digest) for entry in contents])
 
     def source(self, root: Path, store: Path | None, contents: Sequence[Entry]) -> DiskSource:
         return DiskSource(blobs.read_contents(root, store, contents))

@@ -10,6 +10,7 @@ from pathlib import Path
 from blake3 import blake3
 from pathspec import GitIgnoreSpec
 
+from meshpeer.peer.transfer import store
 from meshpeer.peer.transfer.confine import Confined
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError
@@ -23,6 +24,7 @@ CREDENTIALS = GitIgnoreSpec.from_lines(
         *(".ssh/", ".aws/", ".kube/", ".gnupg/", "id_rsa", "id_ecdsa", "id_ed25519", "*.pem", "*.key"),
     ]
 )
+KEPT_FILE_BYTES = 16 * limits.MIB  # code and configuration, which people edit while a job is queued
 LEFT_OUT_SHOWN = 20
 SETTLED_NS = 2_000_000_000  # a file younger than the coarsest timestamps could change unseen
 
@@ -31,10 +33,13 @@ Rules = list[tuple[bytes, GitIgnoreSpec, bool]]  # the folder, its rules, and wh
 
 
 class Scan:
-    def __init__(self, root: Path, hashes: Hashes, *, ignoring: bool, private: Path | None = None) -> None:
+    """With `keep` it is a snapshot of a user's folder: the ignore rules apply, and small files are kept."""
+
+    def __init__(self, root: Path, hashes: Hashes, keep: Path | None = None, private: Path | None = None):
         self._root = root
         self._hashes = hashes
-        self._ignoring = ignoring
+        self._keep = keep
+        self._ignoring = keep is not None
         self._private = private and private.stat()
         self._left_out: list[str] = []
 
@@ -105,15 +110,20 @@ class Scan:
 
     def _file(self, root: Confined, path: bytes, info: os.stat_result) -> Entry:
         key = (info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns)
-        size = info.st_size
-        if (digest := self._hashes.get(key)) is None:
+        keep = self._keep if info.st_size <= KEPT_FILE_BYTES else None
+        size, digest = info.st_size, self._hashes.get(key)
+        if digest is None or (keep and not store.holds(keep, digest)):
             settled = time.time_ns() - info.st_ctime_ns > SETTLED_NS
-            hasher, size = blake3(), 0
+            hasher, size, pieces = blake3(), 0, []
             with root.read(path) as file:
                 while data := file.read(min(info.st_size - size, limits.CHUNK_BYTES)):
                     hasher.update(data)
                     size += len(data)
+                    if keep:
+                        pieces.append(data)
             digest = hasher.digest()
+            if keep and not store.holds(keep, digest):
+                store.put(keep, digest, pieces)
             if settled:
                 self._hashes[key] = digest
         return Entry(path=path, kind="file", size=size, digest=digest, executable=bool(info.st_mode & 0o100))

@@ -25,8 +25,8 @@ class Changed(FileError):
     pass
 
 
-def _blob(store: Path, entry: Entry) -> str:
-    return f"{store}/{entry.digest.hex()}"
+def _blob(store: Path, digest: bytes) -> str:
+    return f"{store}/{digest.hex()}"
 
 
 def _checked(file: FileIO, entry: Entry) -> Iterator[bytes]:
@@ -42,15 +42,31 @@ def _checked(file: FileIO, entry: Entry) -> Iterator[bytes]:
             yield data
 
 
-def missing(store: Path, contents: Sequence[Entry]) -> list[bool]:
-    def lacks(entry: Entry) -> bool:
-        try:
-            os.utime(_blob(store, entry))  # which also spares it from pruning
-        except FileNotFoundError:
-            return True
+def holds(store: Path, digest: bytes) -> bool:
+    try:
+        os.utime(_blob(store, digest))  # which also spares it from pruning
+    except FileNotFoundError:
         return False
+    return True
 
-    return [lacks(entry) for entry in contents]
+
+def put(store: Path, digest: bytes, pieces: Sequence[bytes]) -> None:
+    """For bytes that the caller has just hashed."""
+    _make_room(store, sum(map(len, pieces)))
+    with open(partial := _partial(store), "wb") as file:
+        file.writelines(pieces)
+    os.replace(partial, _blob(store, digest))
+
+
+def _partial(store: Path) -> str:
+    return f"{store}/partial-{secrets.token_hex(8)}"
+
+
+def _make_room(store: Path, size: int) -> None:
+    if not os.path.isdir(store):
+        store.mkdir(parents=True, exist_ok=True)
+    if size and size + SPARE_DISK_BYTES > shutil.disk_usage(store).free:
+        raise FileError(f"The disk has no room for {format_bytes(size)} of files.")
 
 
 def read_contents(root: Path, store: Path | None, contents: Sequence[Entry]) -> Generator[bytes, None, None]:
@@ -58,7 +74,7 @@ def read_contents(root: Path, store: Path | None, contents: Sequence[Entry]) -> 
     chunk: list[bytes] = []
     size = 0
     for entry in contents:
-        if store and os.path.exists(_blob(store, entry)):
+        if store and os.path.exists(_blob(store, entry.digest)):
             pieces = _stored(store, entry)
         else:
             with closing(Confined(root)) as folder:
@@ -75,9 +91,9 @@ def read_contents(root: Path, store: Path | None, contents: Sequence[Entry]) -> 
 
 def _stored(store: Path, entry: Entry) -> Iterator[bytes]:
     try:
-        yield from _checked(FileIO(_blob(store, entry)), entry) if entry.size else ()
+        yield from _checked(FileIO(_blob(store, entry.digest)), entry) if entry.size else ()
     except Changed:
-        os.unlink(_blob(store, entry))  # so that the next transfer replaces it
+        os.unlink(_blob(store, entry.digest))  # so that the next transfer replaces it
         raise FileError(f"The stored copy of {os.fsdecode(entry.path)!r} was damaged.") from None
 
 
@@ -85,14 +101,11 @@ class Intake:
     """Cuts joined contents back into files. One gets its name only when it is whole and sound."""
 
     def __init__(self, store: Path, contents: Sequence[Entry], durable: bool) -> None:
-        store.mkdir(parents=True, exist_ok=True)
-        size = sum(entry.size for entry in contents)
-        if size and size + SPARE_DISK_BYTES > shutil.disk_usage(store).free:
-            raise FileError(f"The disk has no room for {format_bytes(size)} of files.")
+        _make_room(store, sum(entry.size for entry in contents))
         self._store = store
         self._durable = durable
         self._waiting = list(reversed(contents))
-        self._partial = f"{store}/partial-{secrets.token_hex(8)}"
+        self._partial = _partial(store)
         self._file: BinaryIO | None = None
         self._hasher = blake3()
         self._left = 0
@@ -118,7 +131,7 @@ class Intake:
             file.flush()
             os.fsync(file.fileno())
         file.close()
-        os.replace(self._partial, _blob(self._store, entry))
+        os.replace(self._partial, _blob(self._store, entry.digest))
         self._file = None
         if self._durable and not self._waiting:
             with closing(Confined(self._store)) as folder:

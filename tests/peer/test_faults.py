@@ -1,0 +1,155 @@
+"""Crashes and cut links, on the virtual clock."""
+
+from io import BytesIO
+from pathlib import Path
+
+import pytest
+import trio
+from scenes import PRICE, held, log_of, market, run, scene, signed, submit, tamper, view, wait
+
+from meshpeer.protocol.log_frames import STDOUT, read_frames
+from meshpeer.protocol.messages import Payment
+
+COUNTING = ";".join(f"echo {n}; sleep 4" for n in range(10))
+COUNTED = "".join(f"{n}\n" for n in range(10)).encode()
+
+
+async def stdout(buyer, job):
+    frames = read_frames(BytesIO(await log_of(buyer, job)).read)
+    return b"".join(data for kind, data in frames if kind == STDOUT)
+
+
+@scene
+async def test_a_dead_host_costs_one_attempt_and_the_budget_spans_both(sim):
+    buyer, first, second = await market(sim, PRICE, PRICE + 1)
+    job = submit(buyer, "sleep 100", budget=30_000)
+    await trio.sleep(14)
+    await first.crash()
+    ended = await wait(buyer, job)
+    assert [(a.provider, a.cost) for a in ended.attempts] == [(first.id, 10_000), (second.id, 20_000)]
+    assert signed(buyer) == 30_000
+
+
+@scene
+async def test_retries_run_out_with_a_reason(sim):
+    buyer, host = await market(sim)
+    job = submit(buyer, "sleep 100", retries=0)
+    await trio.sleep(14)
+    await host.crash()
+    assert "Gave up after 1 attempt" in (await wait(buyer, job)).reason
+
+
+@pytest.mark.parametrize("message", range(1, 44))
+@scene
+async def test_a_cut_at_any_message_loses_no_output_and_no_money(sim, message):
+    buyer, host = await market(sim)
+    buyer.files.data[Path("/in/a")] = b"data"
+    count = 0
+
+    def wire(source, target, frame):
+        nonlocal count
+        if (count := count + 1) != message:
+            return [frame]
+        for stream in list(buyer.network.streams):
+            stream.close()
+        return []
+
+    sim.ether.wire = wire
+    job = await run(buyer, f"{COUNTING}; cp a $MESH_OUTPUT/b", dir="/in", out="/out")
+    await trio.sleep(1)
+    assert count >= message
+    assert (job.state, await stdout(buyer, job.id)) == ("succeeded", COUNTED)
+    assert buyer.files.under(Path("/out")) == {"b": b"data"}
+    assert 39_990 <= job.cost == signed(buyer) == held(host) <= 40_000
+
+
+@scene
+async def test_an_unpaid_job_is_frozen_unbilled_and_thaws_when_paid(sim):
+    buyer, host = await market(sim)
+    wire = sim.ether.wire
+    withheld = []
+    tamper(sim, buyer, Payment, lambda payment: withheld.append(payment) or [])
+    job = submit(buyer, "sleep 40")
+    await trio.sleep(100)
+    assert view(buyer, job).state == "paused"
+    assert host.runtime.jobs[0].worked_s == pytest.approx(15, abs=0.002)
+    sim.ether.wire = wire
+    await host.role.leases[view(buyer, job).attempts[0].lease].take(withheld[-1])
+    ended = await wait(buyer, job)
+    assert (ended.state, len(ended.attempts)) == ("succeeded", 1)
+    assert 39_990 <= ended.cost <= 40_000
+
+
+@pytest.mark.parametrize("crash_s", [0.01, 1, 2.15, 7.2, 20, 42.17, 42.2])
+@scene
+async def test_a_restarted_agent_takes_its_job_up(sim, crash_s):
+    buyer, host = await market(sim)
+    job = submit(buyer, COUNTING)
+    await buyer.db.flush()
+    await trio.sleep(crash_s)
+    await buyer.crash()
+    await trio.sleep(60)
+    await buyer.start()
+    ended = await wait(buyer, job)
+    await trio.sleep(1)
+    assert (ended.state, await stdout(buyer, job)) == ("succeeded", COUNTED)
+    assert 39_990 <= ended.cost == signed(buyer) == held(host) <= 40_000
+
+
+@scene
+async def test_a_host_stops_a_job_whose_buyer_never_returns(sim):
+    buyer, host = await market(sim)
+    submit(buyer, "sleep 9999")
+    await trio.sleep(10)
+    await buyer.crash()
+    await trio.sleep(330)
+    assert host.role.premises.stock.holders == {}
+    assert host.runtime.jobs[0].worked_s * 1000 - held(host) <= 15_002
+    await trio.sleep(86_400)
+    assert host.role.deals == {}
+
+
+@scene
+async def test_a_restarted_provider_can_cash_its_vouchers_alone(sim):
+    buyer, host = await market(sim)
+    job = await run(buyer, "sleep 12")
+    await trio.sleep(1)
+    await buyer.crash()
+    await host.crash()
+    await host.start()
+    assert await host.role.premises.till.claim() == job.cost == sim.contracts.balances[host.wallet.address]
+
+
+@scene
+async def test_a_host_that_shuts_down_hands_the_job_on_and_leaves_the_market(sim):
+    buyer, first, second = await market(sim, PRICE, PRICE + 1)
+    job = submit(buyer, "sleep 30")
+    await trio.sleep(10)
+    await first.role.leave()
+    ended = await wait(buyer, job)
+    assert (ended.state, [a.provider for a in ended.attempts]) == ("succeeded", [first.id, second.id])
+    assert sim.contracts.balances[first.wallet.address] == ended.attempts[0].cost > 0
+    assert [x.signed.signer for x in buyer.role.discovery.directory.selling()] == [second.id]
+
+
+@scene
+async def test_records_are_renewed_while_a_host_lives_and_expire_after(sim):
+    buyer, first, second = await market(sim, PRICE, PRICE)
+    await first.crash()
+    await trio.sleep(3600)
+    await buyer.crash()
+    await buyer.start()  # its only configured contact is dead
+    assert (await run(buyer, "echo hi")).state == "succeeded"
+    assert [x.signed.signer for x in buyer.role.discovery.directory.selling()] == [second.id]
+
+
+@scene
+async def test_a_job_that_needs_its_secret_again_after_a_restart_says_so(sim):
+    buyer, _ = await market(sim, gpus="h100")
+    submit(buyer, "sleep 30")
+    await trio.sleep(1)
+    job = submit(buyer, "echo hi", secrets={"KEY": "x"})
+    await trio.sleep(10)
+    await buyer.crash()
+    await buyer.start()
+    assert "secrets are never stored" in (await wait(buyer, job)).reason

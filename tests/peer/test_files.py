@@ -1,0 +1,187 @@
+"""One contract for the fake disk and the real one; then what only a real disk can get wrong."""
+
+import os
+from contextlib import closing
+from itertools import compress
+
+import pytest
+
+from meshpeer.peer.transfer.disk import DiskFiles
+from meshpeer.protocol.codec import pack
+from meshpeer.protocol.errors import FileError, PeerFault
+from meshpeer.protocol.manifest import unpack_manifest
+from meshpeer.simulations.fakes.files import SimFiles
+
+TREE = {"a": b"one", "empty": b"", "d/same": b"one", "d/e/big": os.urandom(2_500_000), "z": b"last"}
+
+
+@pytest.fixture(params=[SimFiles, DiskFiles])
+def files(request):
+    return request.param()
+
+
+def put(files, root, tree):
+    for name, data in tree.items():
+        if isinstance(files, SimFiles):
+            files.data[root / name] = data
+        else:
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_bytes(data)
+
+
+def get(files, root):
+    if isinstance(files, SimFiles):
+        return files.under(root)
+    return {str(p.relative_to(root)): p.read_bytes() for p in root.rglob("*") if p.is_file()}
+
+
+async def carry(files, tmp, manifest=None, spoil=bytes):
+    """From `in` to `out`, as a transfer would. Returns the bytes that travelled."""
+    manifest = unpack_manifest(pack(manifest or await files.snapshot(tmp / "in", tmp / "snapshots")))
+    wanted, size = list(compress(manifest.contents, await files.missing(tmp / "store", manifest.contents))), 0
+    with (
+        closing(files.source(tmp / "in", tmp / "snapshots", wanted)) as source,
+        closing(files.sink(tmp / "store", wanted, durable=True)) as sink,
+    ):
+        while data := await source.read():
+            size += len(data)
+            await sink.write(spoil(data))
+    await files.checkout(tmp / "store", manifest, tmp / "out")
+    return size
+
+
+async def test_what_arrives_is_what_was_sent_and_only_changes_travel(files, tmp_path):
+    put(files, tmp_path / "in", TREE)
+    assert await carry(files, tmp_path) == 2_500_007
+    assert await files.scan(tmp_path / "out") == await files.scan(tmp_path / "in")
+    put(files, tmp_path / "in", {"a": b"two"})
+    assert await carry(files, tmp_path) == 3
+    assert get(files, tmp_path / "out") == TREE | {"a": b"two"}
+    await files.remove(tmp_path / "out")
+    assert get(files, tmp_path / "out") == {}
+
+
+async def test_spoiled_contents_never_enter_the_store(files, tmp_path):
+    put(files, tmp_path / "in", {"a": b"one"})
+    with pytest.raises(PeerFault):
+        await carry(files, tmp_path, spoil=bytes.upper)
+    assert get(files, tmp_path / "store") == {}
+
+
+async def test_a_snapshot_outlives_edits_and_a_scan_notices_them(files, tmp_path):
+    put(files, tmp_path / "in", {"a": b"one"})
+    scanned = await files.scan(tmp_path / "in")
+    put(files, tmp_path / "in", {"a": b"two"})
+    with pytest.raises(FileError, match="'a' changed"):
+        await carry(files, tmp_path, scanned)
+    snapshot = await files.snapshot(tmp_path / "in", tmp_path / "snapshots")
+    put(files, tmp_path / "in", {"a": b"six"})
+    await carry(files, tmp_path, snapshot)
+    assert get(files, tmp_path / "out") == {"a": b"two"}
+
+
+async def test_a_log_is_appended_to_cut_and_reopened(files, tmp_path):
+    with closing(files.open_log(tmp_path / "log")) as log:
+        log.append(b"hello torn")
+        log.truncate(6)
+        log.append(b"world")
+        await log.sync()
+    with closing(files.open_log(tmp_path / "log")) as log:
+        assert (log.size, log.read(3, 100), log.read(11, 1)) == (11, b"lo world", b"")
+
+
+async def test_odd_names_modes_and_inner_links_arrive(tmp_path):
+    odd = {os.fsdecode(b"caf\xe9"): b"1", "new\nline": b"2", "-rf": b"3", "d/run": b"4"}
+    put(files := DiskFiles(), root := tmp_path / "in", odd)
+    (root / "d/run").chmod(0o4755)
+    (root / "hollow").mkdir()
+    (root / "d/up").symlink_to("../-rf")
+    (root / "absolute").symlink_to(root / "d/up")
+    await carry(files, tmp_path)
+    out = tmp_path / "out"
+    assert get(files, out) == odd | {"d/up": b"3", "absolute": b"3"}
+    assert (os.readlink(out / "d/up"), os.readlink(out / "absolute")) == ("../-rf", "-rf")
+    assert ((out / "d/run").stat().st_mode & 0o4100, (out / "hollow").is_dir()) == (0o100, True)
+
+
+async def test_nothing_outside_the_folder_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("meshpeer.peer.transfer.scan.KEPT_FILE_BYTES", 0)
+    put(files := DiskFiles(), tmp_path, {"outside/x": b"mine", "in/d/x": b"mine"})
+    root = tmp_path / "in"
+    (root / "file").symlink_to("../outside/x")
+    (root / "folder").symlink_to(tmp_path / "outside")
+    os.mkfifo(root / "pipe")
+    manifest = await files.snapshot(root, tmp_path / "snapshots")
+    assert [entry.path for entry in manifest.entries] == [b"d", b"d/x"]
+    assert sorted(what.split()[0] for what in manifest.left_out) == ["file", "folder", "pipe"]
+    (root / "d").rename(root / "moved")
+    (root / "d").symlink_to(tmp_path / "outside")
+    with pytest.raises(FileError, match="a link or a file is in the way"):
+        await carry(files, tmp_path, manifest)
+    with pytest.raises(FileError):
+        await files.scan(root / "folder")
+
+
+async def test_nothing_outside_the_folder_is_written(tmp_path):
+    put(
+        files := DiskFiles(),
+        tmp_path,
+        {"outside/x": b"mine", "in/a": b"new", "in/d/x": b"new", "out/kept": b"1"},
+    )
+    (tmp_path / "out/a").symlink_to("../outside/x")
+    (tmp_path / "out/d").symlink_to("../outside")
+    with pytest.raises(FileError, match="'d': a link"):
+        await carry(files, tmp_path)
+    assert get(files, tmp_path / "outside") == {"x": b"mine"}
+    assert get(files, tmp_path / "out") == {"a": b"new", "kept": b"1"}
+
+
+async def test_ignore_files_and_credentials(tmp_path):
+    sent = [
+        ".gitignore",
+        ".meshignore",
+        "a.py",
+        "keep.log",
+        "data/set",
+        "sub/.gitignore",
+        "sub/x.log",
+        "tls.pem",
+    ]
+    withheld = ["a.log", "build/x", ".git/HEAD", "notes.md", "sub/y", ".env", "sub/id_rsa", "home/keys.json"]
+    rules = {
+        ".gitignore": b"\xef\xbb\xbf*.log\r\n!keep.log\r\n\r\n/build/\r\ndata\r\n!.env\r\n",
+        ".meshignore": b"# comment\n*.md\n!data\n!tls.pem\n",
+        "sub/.gitignore": b"/y\n!x.log\n",
+    }
+    put(DiskFiles(), root := tmp_path / "in", dict.fromkeys(sent + withheld, b"x") | rules)
+    manifest = await DiskFiles(root / "home").snapshot(root, tmp_path / "snapshots")
+    assert sorted(e.path.decode() for e in manifest.entries if e.kind == "file") == sorted(sent)
+    assert [what.split()[0] for what in manifest.left_out] == [".env", "home", "sub/id_rsa"]
+    assert len([e for e in (await DiskFiles().scan(root)).entries if e.kind == "file"]) == len(
+        sent + withheld
+    )
+
+
+async def test_an_edit_that_keeps_size_and_mtime_is_seen(tmp_path, monkeypatch):
+    monkeypatch.setattr("meshpeer.peer.transfer.scan.SETTLED_NS", -1)
+    put(files := DiskFiles(), tmp_path / "in", {"a": b"one"})
+    await carry(files, tmp_path)
+    before = (tmp_path / "in/a").stat()
+    while (tmp_path / "in/a").stat().st_ctime_ns == before.st_ctime_ns:
+        put(files, tmp_path / "in", {"a": b"two"})
+        os.utime(tmp_path / "in/a", ns=(before.st_atime_ns, before.st_mtime_ns))
+    await carry(files, tmp_path)
+    assert get(files, tmp_path / "out") == {"a": b"two"}
+
+
+async def test_a_damaged_or_pruned_store_heals(tmp_path):
+    put(files := DiskFiles(), tmp_path / "in", {"a": b"one"})
+    await carry(files, tmp_path)
+    next((tmp_path / "store").iterdir()).write_bytes(b"rot")
+    with pytest.raises(FileError, match="damaged"):
+        await carry(files, tmp_path)
+    assert await carry(files, tmp_path) == 3
+    await files.prune(tmp_path / "store", 3600)
+    assert await carry(files, tmp_path) == 0
+    await files.prune(tmp_path / "store", -1)
+    assert await carry(files, tmp_path) == 3

@@ -1,0 +1,301 @@
+"""One contract for the fake network and libp2p; then one test for each of libp2p's traps."""
+
+import os
+import socket
+from contextlib import asynccontextmanager
+from functools import partial
+
+import pytest
+import trio
+from libp2p import new_host
+from libp2p.crypto.ed25519 import create_new_key_pair
+from libp2p.exceptions import BaseLibp2pError
+from libp2p.peer.id import ID
+from libp2p.peer.peerinfo import info_from_p2p_addr
+from libp2p.pubsub.pb import rpc_pb2
+from libp2p.security.insecure.transport import PLAINTEXT_PROTOCOL_ID, InsecureTransport
+from libp2p.utils.varint import encode_varint_prefixed
+from multiaddr import Multiaddr
+
+from meshpeer.peer.net import dht, host
+from meshpeer.peer.net.network import open_network
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault
+from meshpeer.protocol.identity import Identity
+from meshpeer.protocol.records import Contact
+from meshpeer.simulations.fakes.network import Ether, SimNetwork
+
+LOOPBACK = "/ip4/127.0.0.1/tcp/0"
+
+
+class Board:
+    """Records here are `peer:sequence`."""
+
+    def __init__(self):
+        self.heard = set()
+
+    def inspect(self, data):
+        peer, colon, sequence = data.decode(errors="replace").partition(":")
+        if not colon:
+            raise PeerFault("not a record")
+        return peer, int(sequence)
+
+    def hear(self, data):
+        self.heard.add(data)
+
+
+async def echo(stream):
+    while True:
+        try:
+            frame = await stream.receive()
+            await stream.send([frame])
+        except LinkLost:
+            return
+        except PeerFault as fault:
+            await stream.send([str(fault).encode()])
+            await trio.sleep_forever()
+
+
+async def until(condition, within_s=15):
+    with trio.fail_after(within_s):
+        while not condition():  # noqa: ASYNC110
+            await trio.sleep(0.02)
+
+
+async def start(nursery, opener, *, listen=LOOPBACK, handler=echo, topics=("h100",), identity=None):
+    async def live(task_status):
+        who, stop, stopped = identity or Identity(os.urandom(32)), trio.Event(), trio.Event()
+        async with opener(who, "lab", [listen] if listen else []) as node:
+            node.identity, node.contact, node.board = who, Contact(who.id, node.addrs), Board()
+            node.stop = lambda: stop.set() or stopped.wait()
+            node.record = lambda sequence: f"{who.id}:{sequence}".encode()
+            node.serve(handler)
+            await node.subscribe(topics, node.board)
+            task_status.started(node)
+            await stop.wait()
+        stopped.set()
+
+    return await nursery.start(live)
+
+
+@pytest.fixture
+async def real(nursery):
+    return partial(start, nursery, open_network)
+
+
+@pytest.fixture(params=["fake", "libp2p"])
+async def node(request, nursery):
+    ether = Ether(0.001)
+
+    @asynccontextmanager
+    async def open_fake(identity, mesh, listen):
+        yield (network := SimNetwork(ether, identity.id, nursery))
+        network.disconnect()
+
+    return partial(start, nursery, open_fake if request.param == "fake" else open_network)
+
+
+async def ping(a, b):
+    stream = await a.open(b.contact)
+    await stream.send([b"ping"])
+    assert await stream.receive() == b"ping"
+    return stream
+
+
+async def test_frames_arrive_whole_in_order_and_from_a_known_peer(node):
+    peers = []
+    a, b = await node(listen=None), await node(handler=lambda s: peers.append(s.peer) or echo(s))
+    stream, frames = await a.open(b.contact), [b"", b"x", os.urandom(limits.FRAME_BYTES), b"y"]
+    await stream.send(frames)
+    assert [await stream.receive() for _ in frames] == frames
+    assert (stream.peer, peers) == (b.identity.id, [a.identity.id])
+
+
+async def test_an_oversized_frame_is_the_peers_fault(node, nursery):
+    stream = await ping(await node(), await node())
+    nursery.start_soon(stream.send, [bytes(limits.FRAME_BYTES + 1)])
+    assert b"over the limit" in await stream.receive()
+
+
+async def test_a_peer_that_leaves_is_a_lost_link_and_may_return_at_once(node):
+    a, b = await node(), await node()
+    stream = await ping(a, b)
+    await b.stop()
+    with pytest.raises(LinkLost):
+        await stream.receive()
+    with pytest.raises(LinkLost):
+        await a.open(b.contact)
+    await ping(a, await node(identity=b.identity))
+
+
+async def test_closing_wakes_both_readers(node, nursery):
+    ended = []
+
+    async def read(stream):
+        await echo(stream)
+        ended.append(stream)
+
+    nursery.start_soon(read, stream := await ping(await node(), await node(handler=read)))
+    await trio.sleep(0.05)
+    stream.close()
+    await until(lambda: len(ended) == 2)
+
+
+async def test_gossip_reaches_a_subscriber_through_another(node):
+    a, hub, b, deaf = await node(), await node(), await node(listen=None), await node(topics=("t4",))
+    for spoke in (a, b, deaf):
+        await ping(spoke, hub)
+    await a.advertise(a.record(1), ["h100"])
+    await until(lambda: a.record(1) in b.board.heard)
+    assert deaf.board.heard == set()
+
+
+async def test_the_dht_gives_a_latecomer_the_newest_record_of_everyone(node):
+    first, *others = providers = [await node() for _ in range(4)]
+    for provider in others:
+        await ping(provider, first)
+    for sequence in (1, 2):
+        for provider in providers:
+            await provider.advertise(provider.record(sequence), [])
+    late = await node(listen=None)
+    await ping(late, others[-1])
+    await first.stop()
+    await late.search(lambda peer: peer == others[-1].identity.id)
+    assert late.board.heard == {provider.record(2) for provider in providers[:-1]}
+
+
+async def test_inbound_slots_are_released(real, monkeypatch):
+    monkeypatch.setattr(host, "CONNECTIONS", 3)
+    server, client = await real(), await real(listen=None)
+    for _ in range(8):
+        await ping(client, server)
+        await client.host.disconnect(ID.from_base58(server.identity.id))
+    await until(lambda: server.host.get_network()._inbound_limiter.borrowed_tokens == 0)
+
+
+async def test_errors_in_handlers_leave_the_node_running(real):
+    async def crash(stream):
+        raise RuntimeError("a bug")
+
+    server, client = await real(handler=crash), await real()
+    with pytest.raises(LinkLost):
+        await ping(client, server)
+    bad_key = rpc_pb2.Message(from_id=b"x", seqno=b"1", topicIDs=["h100"], signature=b"x", key=b"\xff\xff")
+    for protocol, data in [
+        ("/meshsub/1.1.0", b"\xff" * 9),
+        ("/meshsub/1.1.0", rpc_pb2.RPC(publish=[bad_key]).SerializeToString()),
+        (dht.PROTOCOL, b"\xff" * 9),
+    ]:
+        stream = await client.host.new_stream(server.host.get_id(), [protocol])
+        await stream.write(encode_varint_prefixed(data))
+    server.serve(echo)
+    await ping(fresh := await real(), server)
+    await fresh.advertise(fresh.record(1), ["h100"])
+    await until(lambda: server.board.heard)
+
+
+async def test_plaintext_is_refused(real):
+    server, keys = await real(), create_new_key_pair()
+    plain = new_host(key_pair=keys, sec_opt={PLAINTEXT_PROTOCOL_ID: InsecureTransport(keys)})
+    async with plain.run([]):
+        with pytest.raises(BaseLibp2pError):
+            await plain.connect(info_from_p2p_addr(Multiaddr(f"{server.addrs[0]}/p2p/{server.identity.id}")))
+
+
+async def test_a_slow_reader_only_slows_the_writer(real):
+    async def doze(stream):
+        await trio.sleep(5.5)
+        sizes = [len(await stream.receive()) for _ in range(8)]
+        await stream.send([str(sum(sizes)).encode()])
+        await echo(stream)
+
+    stream = await (await real()).open((await real(handler=doze)).contact)
+    await stream.send([bytes(10**6)] * 8)
+    assert await stream.receive() == b"8000000"
+
+
+async def test_a_cancelled_write_leaves_the_connection_sound(real):
+    a, b = await real(), await real()
+    bystander = await ping(a, b)
+    for attempt in range(20):
+        stream = await ping(a, b)
+        with trio.move_on_after(attempt / 10_000):
+            await stream.send([bytes(10**6)] * 4)
+        stream.close()
+    await bystander.send([b"still here"])
+    assert await bystander.receive() == b"still here"
+
+
+async def test_every_address_is_tried_and_an_impostor_is_not_believed(real):
+    a, b, impostor = await real(), await real(), await real()
+    with pytest.raises(LinkLost):
+        await a.open(Contact(b.identity.id, impostor.addrs))
+    b.contact = Contact(b.identity.id, ("/nonsense", "/ip4/127.0.0.1/tcp/1", *impostor.addrs, *b.addrs))
+    await ping(a, b)
+
+
+async def test_a_busy_port_is_an_error():
+    with (
+        socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken,
+        pytest.raises(MeshError, match="in use"),
+    ):
+        async with open_network(Identity(bytes(32)), "lab", [f"/ip4/127.0.0.1/tcp/{taken.getsockname()[1]}"]):
+            pass
+
+
+async def test_the_dht_is_our_own_and_takes_only_sound_newer_records(real):
+    server, peer, agent = await real(), await real(), await real(listen=None)
+    await ping(peer, server)
+    await ping(agent, server)
+    await agent.search(lambda peer: False)
+    assert not any("/ipfs/kad" in str(protocol) for protocol in server.host.get_mux().get_protocols())
+    assert not server._dht.kad.routing_table.peer_in_table(agent.host.get_id())
+    store, key = peer._dht.kad.value_store, f"/meshpeer/{peer.identity.id}".encode()
+    for name, value, taken in [
+        (key, peer.record(5), True),
+        (key, peer.record(4), False),
+        (key, b"garbage", False),
+        (key, server.record(9), False),
+        (b"/other/key", peer.record(9), False),
+    ]:
+        assert await store._store_at_peer(server.host.get_id(), name, value) == taken
+    assert server._dht.kad.value_store.get(key).value == peer.record(5)
+
+
+async def test_the_index_holds_more_than_twenty_providers_and_forgets_old_epochs(real, monkeypatch):
+    server, late = await real(), await real(listen=None)
+    expected, index = set(), server._dht.kad.provider_store
+    for number in range(24):
+        provider = await real(identity=Identity(bytes([number]) * 32), topics=())
+        await ping(provider, server)
+        await provider.advertise(provider.record(1), [])
+        await until(lambda: index.size() > number)  # noqa: B023
+        await provider.stop()
+        expected.add(provider.record(1))
+    await ping(late, server)
+    await late.search(lambda peer: False)
+    assert late.board.heard == expected
+    late.board.heard.clear()
+    monkeypatch.setattr(dht, "EPOCH_S", 7)
+    await late.search(lambda peer: False)
+    assert late.board.heard == set()
+
+
+async def test_a_burst_of_gossip_is_not_dropped(real):
+    a, hub, b = await real(), await real(), await real()
+    await ping(a, hub)
+    await ping(b, hub)
+    await a.advertise(a.record(0), ["h100"])
+    await until(
+        lambda: b.board.heard and a._gossip.router.mesh["h100"] and len(hub._gossip.router.mesh["h100"]) == 2
+    )
+    for sequence in range(1, 60):
+        await a._gossip.publish("h100", a.record(sequence))
+    await until(lambda: len(b.board.heard) == 60)
+
+
+async def test_a_node_dials_nobody_unasked(real):
+    a, b = await real(), await real()
+    a.host.get_peerstore().add_addrs(b.host.get_id(), b.host.get_addrs(), 60)
+    await a.host.get_network().auto_connector.maybe_connect()
+    assert a.host.get_connected_peers() == []

@@ -1,0 +1,59 @@
+import pytest
+
+from meshpeer.peer.keys import load_keys
+from meshpeer.peer.settings import ProviderSettings, load, save
+from meshpeer.protocol.errors import InputError, MeshError
+from meshpeer.protocol.signed import Mesh
+
+CONFIG = """\ufeffprice = 2.10\r
+payout_address = "0x4020074e9dF2ce1deE5A9C1b5c3f541D02a10003"
+[network]
+name = "lab"
+[network.chain]
+rpc_url = "http://127.0.0.1:8545"
+chain_id = 31337
+genesis = "0x00"
+token = "0x05dc05dc05dc05dc05dc05dc05dc05dc05dc05dc"
+token_name = "Devnet USDC"
+token_version = "2"
+"""
+
+
+def test_a_config_as_an_editor_saves_it_survives_saving(tmp_path):
+    (path := tmp_path / "meshpeer.toml").write_text(CONFIG)
+    settings = load(ProviderSettings, path)
+    save(settings, path)
+    assert (settings.price, load(ProviderSettings, path)) == (2_100_000, settings)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "advice"),
+    [
+        ("price", "prise", "unknown key 'prise'. Did you mean price"),
+        ("2.10", '"2,10"', "Did you mean 2.10"),
+        ("2.10", "2,10", "not valid TOML"),
+        ("074e9dF", "074e9df", "checksum"),
+        ("31337", "8453", "real money is not supported"),
+        ("[network]", 'simulate = "h100"\n[network]', "only on the network named devnet"),
+        ("[network]", 'allow = ["12D3KooW"]\n[network]', "52 characters"),
+        ("[network]", 'listen = ["0.0.0.0:4801"]\n[network]', "/ip4/0.0.0.0/tcp/4801"),
+    ],
+)
+def test_a_wrong_key_or_value_is_named(tmp_path, old, new, advice):
+    (path := tmp_path / "meshpeer.toml").write_text(CONFIG.replace(old, new))
+    with pytest.raises(InputError, match=advice):
+        load(ProviderSettings, path)
+
+
+def test_keys_last_and_serve_one_network_and_one_user(tmp_path):
+    devnet, path = Mesh(name="devnet"), tmp_path / "keys.json"
+    assert load_keys(tmp_path, devnet).identity.id == load_keys(tmp_path, devnet).identity.id
+    with pytest.raises(MeshError, match="refused on main"):
+        load_keys(tmp_path, Mesh(name="main"))
+    path.write_text("{")
+    with pytest.raises(MeshError, match="damaged"):
+        load_keys(tmp_path, devnet)
+    path.chmod(0o644)
+    with pytest.raises(MeshError, match="chmod 600"):
+        load_keys(tmp_path, devnet)
+    assert path.read_text() == "{"

@@ -1,0 +1,81 @@
+"""Short ways to set a scene in the simulator."""
+
+import inspect
+from functools import wraps
+
+import trio
+
+from meshpeer.peer.buyer.spec import JobSpec
+from meshpeer.peer.provider.policy import Policy
+from meshpeer.peer.web.views import JobView
+from meshpeer.protocol.messages import decode, encode
+from meshpeer.simulations.simulator import simulate
+
+PRICE = 3_600_000  # one unit a millisecond
+
+
+def scene(test):
+    """Run an async test in the simulator, and then check that no money was made or lost."""
+
+    @wraps(test)
+    def run(**arguments):
+        async def play(sim):
+            with trio.fail_after(5 * 86_400):
+                await test(sim, **arguments)
+            assert sim.contracts.supply == sim.supply
+
+        simulate(1, play)
+
+    del run.__wrapped__
+    signature = inspect.signature(test)
+    run.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])
+    return run
+
+
+async def market(sim, *prices, gpus="h100:2", buyers=1, money=10**9):
+    cast = [sim.add_buyer(money) for _ in range(buyers)]
+    cast += [sim.add_provider(gpus, Policy(price=price)) for price in prices or [PRICE]]
+    sim.supply = sim.contracts.supply
+    await sim.start()
+    return cast
+
+
+def submit(buyer, script, **options):
+    return buyer.role.submit(JobSpec(command=["sh", "-c", script], **options)).job.id
+
+
+def view(buyer, job):
+    return JobView.of(buyer.role.find(job), buyer.role.ledger.leases_of(job))
+
+
+async def wait(buyer, job):
+    await buyer.role.wait(job)
+    return view(buyer, job)
+
+
+async def run(buyer, script, **options):
+    return await wait(buyer, submit(buyer, script, **options))
+
+
+async def log_of(buyer, job):
+    return b"".join([data async for data in buyer.role.read_log(job, follow=False)])
+
+
+def tamper(sim, sender, kind, change):
+    """`change` maps each such message of the sender's to the messages, or raw frames, that arrive instead."""
+    before = sim.ether.wire
+
+    def wire(source, target, frame):
+        if source == sender.id and isinstance(message := decode(frame), kind):
+            return [m if isinstance(m, bytes) else encode(m) for m in change(message)]
+        return before(source, target, frame)
+
+    sim.ether.wire = wire
+
+
+def held(provider):
+    return sum(account.signed for account in provider.role.premises.ledger.accounts.values())
+
+
+def signed(buyer):
+    return sum(account.signed for account in buyer.role.ledger.accounts.values())
