@@ -42,7 +42,7 @@ def observe(account: Account, seen: OnChain) -> Account:
         account,
         balance=seen.balance,
         claimed=seen.claimed,
-        owed=max(account.owed, seen.claimed),
+        owed=seen.claimed if seen.claimed > account.signed else account.owed,  # our own record was lost
         deposit=None if landed else account.deposit,
         state="closing" if seen.withdrawing and account.state == "open" else account.state,
     )

@@ -7,6 +7,7 @@ GIB = 1024 * MIB
 FRAME_BYTES = 2 * MIB
 CHUNK_BYTES = MIB
 SIGNED_BYTES = 16 * KIB
+BID_BYTES = 4 * KIB  # it must fit inside an award
 LIST_ITEMS = 8192
 TEXT_CHARS = 500
 COMMAND_BYTES = MIB
@@ -36,8 +37,9 @@ FUNDING_S = 120
 SILENCE_S = 12  # two missed heartbeats, and a margin
 IDLE_LINK_S = 600
 WAIT_FOR_ROOM_MS = 20_000
+SLOWEST_BYTES_A_SECOND = 125_000
 
 
 def staging_s(size_bytes: int, entries: int) -> float:
     """How long a folder may take to cross: a link of 1 Mbit/s and a slow disk still make it."""
-    return 2 * REPLY_S + size_bytes / 125_000 + entries / 100
+    return 2 * REPLY_S + size_bytes / SLOWEST_BYTES_A_SECOND + entries / 100

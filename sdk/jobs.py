@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from http.client import HTTPResponse
 from typing import Any, NamedTuple
@@ -60,7 +60,8 @@ class Job:
 
     def logs(self) -> str:
         """Stdout and stderr so far, as text."""
-        return _joined(self.stream(follow=False), "stdout", "stderr").decode(errors="replace")
+        pieces = (item.data for item in self.stream(follow=False) if isinstance(item, Output))
+        return b"".join(pieces).decode(errors="replace")
 
     def wait(self, timeout: float | None = None) -> "Result":
         """Raises TimeoutError after `timeout` seconds, and leaves the job running."""
@@ -87,7 +88,7 @@ class Job:
 class Result:
     """How a job ended. `cost` is in millionths of a USDC."""
 
-    def __init__(self, job: Job, status: Json, output: list[Output] | None = None) -> None:
+    def __init__(self, job: Job, status: Json, output: list[Output | Event] | None = None) -> None:
         self.job = job
         self.status = status
         self.id: str = status["id"]
@@ -106,7 +107,14 @@ class Result:
         return self.state == "succeeded" or bool(self.exit_code)
 
     def _read(self, stream: str) -> bytes:
-        return _joined(self.job.stream(follow=False) if self._output is None else self._output, stream)
+        log = self.job.stream(follow=False) if self._output is None else self._output
+        data = bytearray()
+        for item in log:
+            if isinstance(item, Output):
+                data += item.data if item.stream == stream else b""
+            elif item.name == "awarded":  # a failed attempt's output is no part of the result
+                data.clear()
+        return bytes(data)
 
     @cached_property
     def stdout_bytes(self) -> bytes:
@@ -136,7 +144,3 @@ class JobFailed(MeshError):
 def absolute(path: str | os.PathLike[str]) -> str:
     """The folder that the user named may itself be a link; none inside it is followed."""
     return os.path.realpath(os.path.expanduser(path))
-
-
-def _joined(log: Iterable[Output | Event], *streams: str) -> bytes:
-    return b"".join(item.data for item in log if isinstance(item, Output) and item.stream in streams)

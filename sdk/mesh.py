@@ -37,13 +37,15 @@ class Mesh:
 
     def run(self, command: Sequence[str], **options: Unpack[Options]) -> Result:
         """Run a job to its end. Raises JobFailed where the mesh, not the job, is what failed."""
-        output: list[Output] = []
+        output: list[Output | Event] = []
         size, status = 0, None
         with self.attach(command, **options) as (job, log):
             for item in log:
                 if isinstance(item, Event):
                     status = item.fields.get("job")
-                elif (size := size + len(item.data)) <= CAPTURED_BYTES:
+                else:
+                    size += len(item.data)
+                if size <= CAPTURED_BYTES:
                     output.append(item)
         if status is None:
             raise AgentLost

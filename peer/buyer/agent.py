@@ -66,8 +66,9 @@ class Agent:
             raise InputError(f"There is already a job {job_id}.")
         if spec.out:
             self.world.files.make_folder(Path(spec.out))  # fail now, not after the job was paid for
-        live = self._launch(Job(job_id, spec, bool(spec.secrets), self.world.clock.now_ms()))
-        self.store.add(live.job)
+        job = Job(job_id, spec, bool(spec.secrets), self.world.clock.now_ms())
+        live = self._launch(job)
+        self.store.add(job)
         return live
 
     def find(self, prefix: str) -> Job:
@@ -176,14 +177,17 @@ class Agent:
         while True:
             attempts = self.ledger.leases_of(job.id)
             last = attempts[-1] if attempts and attempts[-1].ended_ms is None else None
+            if last and last.started_ms is None:
+                self.ledger.decline_lease(last.deal.lease, self.world.clock.now_ms(), "the agent restarted")
+                continue
             link, deal = (None, last.deal) if last else await self._hire(live, attempts, shunned)
             rental = Rental(self._desk, live, deal)
             try:
                 if link:
                     ending = await rental.begin(link)
                 else:
-                    assert last
-                    ending = await rental.take_up(last.started_ms or last.awarded_ms)
+                    assert last and last.started_ms
+                    ending = await rental.take_up(last.started_ms)
                 outcome = judge(live, ending)
             except PeerError as error:
                 await rental.release()

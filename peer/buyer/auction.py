@@ -16,6 +16,7 @@ from meshpeer.peer.buyer.experience import Experiences
 from meshpeer.peer.directory import Directory
 from meshpeer.peer.link import Links
 from meshpeer.peer.world import World, monotonic_ms
+from meshpeer.protocol import limits
 from meshpeer.protocol.deals import Bid
 from meshpeer.protocol.errors import LinkLost, PeerError, Refused
 from meshpeer.protocol.messages import Ask, Busy, Quote
@@ -139,6 +140,8 @@ class Auction:
             if isinstance(reply, Busy):
                 self.busy.append(peer)
             else:
+                if len(reply.bid.body) > limits.BID_BYTES:
+                    raise PeerError("a bid over the limit")
                 bid = unseal(world.mesh, Bid, reply.bid, peer)
                 check_bid(bid, self._demand, world.identity.id, ask.nonce, monotonic_ms() - asked_ms)
                 if bid.offer.gpu.simulated and not world.mesh.is_devnet:

@@ -115,12 +115,17 @@ class Funds:
     async def _authorize(self, deal: Deal) -> Account:
         wallet, terms = self.wallet, deal.bid.terms
         assert terms
+        for other in [a for a in self._ledger.accounts.values() if a.deposit]:
+            if not self._locks[other.id].locked():  # it may have landed, or lapsed
+                await self.refresh(other.id)
         valid_before_s = await wallet.chain.time_s() + AUTHORIZATION_S
         balance = await wallet.chain.balance(wallet.key.address)
+        balance -= sum(other.deposit.amount for other in self._ledger.accounts.values() if other.deposit)
+        balance = max(balance, 0)
         least = max(terms.least_deposit, 1)
         if balance < least:
             raise MeshError(
-                f"The wallet holds {format_usdc(balance)} USDC, and this host's least deposit is "
+                f"The wallet holds {format_usdc(balance)} USDC unpledged, and this host's least deposit is "
                 f"{format_usdc(least)}. Send USDC to {checksummed(wallet.key.address)}, or take idle "
                 "deposits back with `meshctl channels close --all`."
             )

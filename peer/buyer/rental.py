@@ -1,6 +1,7 @@
 """One attempt, from the buyer's side: fund, stage, start, pay each receipt, collect."""
 
 import json
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,7 +39,8 @@ from meshpeer.protocol.signed import Signed
 
 REDIAL_LEAST_S, REDIAL_MOST_S = 3, 300
 RESUMES_WITHOUT_PROGRESS = 5
-HEARTBEATS_WITHOUT_PROGRESS = 720  # about an hour: hashing the largest outputs takes minutes
+UNBILLED_S = 3600  # the longest with no time billed: hashing the largest outputs takes minutes
+COLLECT_PATIENCE_S = 60  # for a host that holds outputs which are already paid for
 # An honest receipt can be ahead of our clock by the jitter of the network and the drift of two crystals.
 JITTER_S, DRIFT = 2.0, 0.001
 
@@ -72,17 +74,37 @@ class Rental:
         self._funds = desk.funds if deal.channel else None
         self._tally, self._payment = desk.ledger.last_paid(deal)
         self._hashes = OutputHashes()
-        self._started_at: float | None = None
+        self._began = self._now()
+        self._stopped_after_s = math.inf
+        self._to_download = math.inf
+        self._bill_due = trio.current_time() + UNBILLED_S
         self._last_link: Link | None = None
+
+    def _now(self) -> tuple[float, int]:
+        return trio.current_time(), self._world.clock.now_ms()
+
+    def _mark_start(self) -> None:
+        self._began = self._now()
+        self._desk.ledger.start_lease(self._deal.lease, self._began[1])
+
+    @property
+    def _seen_s(self) -> float:
+        """Since the start. The calendar goes on while a laptop sleeps, and the steady clock does not."""
+        (steady, calendar_ms), (steady_now, calendar_now_ms) = self._began, self._now()
+        return max(steady_now - steady, (calendar_now_ms - calendar_ms - 1) / 1000)
 
     async def begin(self, link: Link) -> Ending:
         try:
             with self._live.interruptible():
                 await self._prepare(link)
             spec = self._live.job.spec
+            self._bill_due = trio.current_time() + UNBILLED_S
+            self._mark_start()  # stands in for the host's report, should a crash or a cut lose that
+            await self._desk.ledger.flush()
             with suppress(LinkLost):
                 await link.send(Start(command=tuple(spec.command), env=spec.env | spec.secrets))
                 await link.receive(Started)
+                self._mark_start()
                 return await self._attend(link)
         except BaseException:
             link.close()
@@ -92,7 +114,7 @@ class Rental:
 
     async def take_up(self, started_ms: int) -> Ending:
         """Carry on after the agent's restart, from what is on disk."""
-        self._started_at = trio.current_time() - max(self._world.clock.now_ms() - started_ms, 0) / 1000
+        self._began = trio.current_time(), started_ms
         log, ours, whole = self._live.log, False, 0
         for count, (kind, data, end) in enumerate(log.frames()):
             if kind == EVENT:
@@ -119,10 +141,14 @@ class Rental:
             root, progress = Path(live.job.spec.dir), live.progress("uploaded")
             await send_folder(link, self._world.files, live.inputs, root, self._desk.snapshots, progress)
 
+    @property
+    def _progress(self) -> tuple[float, ...]:
+        return self._tally.count, self._hashes.pieces, self._to_download
+
     async def _ride_out(self) -> Ending:
         fruitless = 0
         while True:
-            before = self._tally.count, self._hashes.pieces
+            before = self._progress
             link = await self._redial()
             try:
                 if self._payment:  # it may have been lost with the link
@@ -130,7 +156,7 @@ class Rental:
                 return await self._attend(link)
             except LinkLost:
                 link.close()
-                fruitless = fruitless + 1 if before == (self._tally.count, self._hashes.pieces) else 0
+                fruitless = fruitless + 1 if before == self._progress else 0
                 if fruitless >= RESUMES_WITHOUT_PROGRESS:
                     raise
 
@@ -140,7 +166,8 @@ class Rental:
         resume = Resume(
             lease=self._deal.lease, outputs_seen=self._hashes.pieces, receipts_seen=self._tally.count
         )
-        patience_s = min(max(self._tally.billed_ms / 10_000, REDIAL_LEAST_S), REDIAL_MOST_S)
+        least_s = COLLECT_PATIENCE_S if self._tally.ending else REDIAL_LEAST_S
+        patience_s = min(max(self._tally.billed_ms / 10_000, least_s), REDIAL_MOST_S)
         with trio.move_on_after(patience_s):
             while True:
                 with suppress(LinkLost):
@@ -152,9 +179,6 @@ class Rental:
         raise LinkLost("the host stopped answering")
 
     async def _attend(self, link: Link) -> Ending:
-        if self._started_at is None:
-            self._started_at = trio.current_time()
-            self._desk.ledger.start_lease(self._deal.lease, self._world.clock.now_ms())
         self._set_state("running")
         try:
             if not self._tally.ending:
@@ -192,29 +216,31 @@ class Rental:
     async def _pass_on_stop(self, link: Link) -> None:
         live = self._live
         await live.stop_wanted.until(lambda: live.job.cancelling or live.stop_reason)
+        self._stopped_after_s, asked_at, heard = self._seen_s, trio.current_time(), self._hashes.size
         await link.send(Stop())
-        heard = -1
-        while heard != self._hashes.pieces:  # a long log may still be on its way
-            heard = self._hashes.pieces
-            await trio.sleep(limits.STOP_GRACE_S + limits.REPLY_S)
+        # A long log may still be on its way, and earns the time that it needs.
+        while (until := asked_at + limits.staging_s(self._hashes.size - heard, 0)) > trio.current_time():
+            await trio.sleep_until(until)
         raise Interrupted("cancelled") if live.job.cancelling else MeshError(live.stop_reason)
 
     async def _follow(self, link: Link) -> None:
-        idle = 0
         while not self._tally.ending:
             message: Output | Bill | Heartbeat
             message = await link.receive(Output, Bill, Heartbeat, within_s=limits.SILENCE_S)
-            idle = idle + 1 if isinstance(message, Heartbeat) else 0
+            if trio.current_time() > self._bill_due:
+                raise PeerFault("an hour went by with no work billed")
             if isinstance(message, Output):
                 if self._hashes.size + len(message.data) > limits.LOG_BYTES:
                     raise PeerFault("a log over the limit")
                 self._live.log.append(message.stream, message.data)
                 self._hashes.add(message.stream, message.data)
+                self._bill_due += len(message.data) / limits.SLOWEST_BYTES_A_SECOND
             elif isinstance(message, Bill):
+                billed_ms = self._tally.billed_ms
                 await link.send(await self._pay(message.receipt))
                 self._set_state("running")
-            elif idle > HEARTBEATS_WITHOUT_PROGRESS:
-                raise PeerFault("an hour of heartbeats, with no work")
+                earned_s = 10 * (self._tally.billed_ms - billed_ms) / 1000
+                self._bill_due = min(self._bill_due + earned_s, trio.current_time() + UNBILLED_S)
             elif message.frozen:
                 self._set_state("paused")
 
@@ -243,14 +269,21 @@ class Rental:
 
     async def _see_pass(self, billed_s: float) -> None:
         """Never pay for more time than our own clock has seen since the host reported the start."""
-        assert self._started_at is not None
-        seen_s = trio.current_time() - self._started_at
+        seen_s = self._seen_s
+        if billed_s > self._stopped_after_s * (1 + DRIFT) + limits.STOP_GRACE_S:
+            raise PeerFault("a receipt for time after the job was told to stop")
         if billed_s > seen_s * (1 + DRIFT) + JITTER_S:
             raise PeerFault(f"a receipt for {billed_s:.1f} s, after {seen_s:.1f} s")
         if billed_s > seen_s:
             await trio.sleep(billed_s - seen_s)
 
     async def _collect(self, link: Link, expected: bytes) -> None:
+        show = self._live.progress("downloaded")
+
+        def progress(done: int, total: int) -> None:
+            self._to_download = total
+            show(done, total)
+
         await link.send(Fetch())
         manifest = await receive_folder(
             link,
@@ -259,7 +292,7 @@ class Rental:
             self._desk.results,
             durable=True,
             expected=expected,
-            progress=self._live.progress("downloaded"),
+            progress=progress,
         )
         self._desk.store.save_manifest(self._live.job.id, "outputs", manifest)
         await link.send(Done())

@@ -14,7 +14,7 @@ ARGUMENTS = limits.LIST_ITEMS
 
 
 def _absolute(path: str) -> str:
-    if not Path(path).is_absolute() or "\0" in path:
+    if not Path(path).is_absolute() or b"\0" in path.encode():
         raise ValueError("must be an absolute path")
     return path
 

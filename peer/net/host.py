@@ -2,6 +2,7 @@
 
 import ipaddress
 import logging
+import re
 import socket
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -70,6 +71,10 @@ async def open_host(identity: Identity, listen: Sequence[str], announce: Sequenc
         yield host
 
 
+def is_tcp(addr: str) -> bool:
+    return re.fullmatch(r"/(ip[46]|dns[46]?)/[\w.:-]+/tcp/\d{1,5}", addr, re.ASCII) is not None
+
+
 def _free(addr: Multiaddr) -> Multiaddr:
     """The library shares a busy port in silence, so try it first."""
     ip, port = _ip(addr), int(addr.value_for_protocol("tcp"))
@@ -113,7 +118,7 @@ class Dialler:
     def _connections(self, peer: ID) -> list[Any]:
         return [conn for conn in self._swarm.get_connections(peer) if not conn.muxed_conn.is_closed]
 
-    async def dial(self, peer: ID, preferred: Sequence[Multiaddr] = ()) -> list[Any]:
+    async def dial(self, peer: ID, preferred: Sequence[str] = ()) -> list[Any]:
         while not self._connections(peer) and peer in self._dialling:
             await self._dialling[peer].wait()
         if not self._connections(peer):
@@ -126,25 +131,25 @@ class Dialler:
             return connections
         raise SwarmException(f"no address of {peer} answers")
 
-    async def _race(self, peer: ID, preferred: Sequence[Multiaddr]) -> None:
+    async def _race(self, peer: ID, preferred: Sequence[str]) -> None:
         addrs = list(preferred)
-        with suppress(PeerStoreError):
-            addrs += self._swarm.peerstore.addrs(peer)
+        with suppress(PeerStoreError, ValueError):
+            addrs += map(str, self._swarm.peerstore.addrs(peer))
+        plain = (addr.partition("/p2p/")[0] for addr in addrs)
+        dialable = list(dict.fromkeys(filter(is_tcp, plain)))[:ADDRESSES_TRIED]
 
-        async def attempt(addr: Multiaddr, failed: trio.Event) -> None:
+        async def attempt(addr: str, failed: trio.Event) -> None:
             try:
-                await self._swarm.dial_addr(addr, peer)
-            except Exception:
+                await self._swarm.dial_addr(Multiaddr(addr), peer)
+            except Exception:  # a stranger wrote the address
                 failed.set()
             else:
                 nursery.cancel_scope.cancel()
 
         with trio.move_on_after(DIAL_S):
             async with trio.open_nursery() as nursery:
-                for text in list(dict.fromkeys(str(a).partition("/p2p/")[0] for a in addrs))[
-                    :ADDRESSES_TRIED
-                ]:
+                for text in dialable:
                     failed = trio.Event()
-                    nursery.start_soon(attempt, Multiaddr(text), failed)
+                    nursery.start_soon(attempt, text, failed)
                     with trio.move_on_after(NEXT_ADDRESS_S):
                         await failed.wait()

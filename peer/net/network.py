@@ -7,14 +7,13 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import trio
-from libp2p.exceptions import BaseLibp2pError
 from libp2p.peer.id import ID
 from libp2p.tools.anyio_service import background_trio_service
 from multiaddr import Multiaddr
 
 from meshpeer.peer.net.dht import RecordDht
 from meshpeer.peer.net.gossip import RecordGossip, new_router
-from meshpeer.peer.net.host import open_host
+from meshpeer.peer.net.host import is_tcp, open_host
 from meshpeer.peer.net.stream import FramedStream
 from meshpeer.peer.world import RecordSink, Stream
 from meshpeer.protocol import limits
@@ -39,14 +38,14 @@ class Libp2pNetwork:
 
     async def open(self, contact: Contact) -> Stream:
         peer, addrs = ID.from_base58(contact.peer), []
-        for addr in contact.addrs:
+        for addr in filter(is_tcp, contact.addrs):
             with suppress(Exception):  # a stranger wrote it, and the parser raises many kinds
                 addrs.append(Multiaddr(addr))
         try:
-            await self.host.get_network().dial_peer(peer, addrs)
+            await self.host.get_network().dial_peer(peer, contact.addrs)
             self.host.get_peerstore().add_addrs(peer, addrs, ADDRESS_LIFE_S)
             return FramedStream(await self.host.new_stream(peer, [PROTOCOL]), self._nursery)
-        except (BaseLibp2pError, trio.TooSlowError):
+        except Exception:  # the library lets many kinds through from a peer that misbehaves
             raise LinkLost(f"no answer at {', '.join(contact.addrs[:2]) or 'any known address'}") from None
 
     def serve(self, handler: Callable[[Stream], Awaitable[None]]) -> None:

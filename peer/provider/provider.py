@@ -9,6 +9,7 @@ from pathlib import Path
 import trio
 
 from meshpeer.gpu.backend import Gpu
+from meshpeer.ledger.database import StoreFailure
 from meshpeer.ledger.receipts import Deal, Tally
 from meshpeer.peer.bell import Bell
 from meshpeer.peer.discovery import Discovery
@@ -21,7 +22,7 @@ from meshpeer.peer.transfer.exchange import receive_folder
 from meshpeer.peer.world import Stream, Task
 from meshpeer.protocol import limits
 from meshpeer.protocol.deals import Bid
-from meshpeer.protocol.errors import FileError, MeshError, PeerFault, Refused
+from meshpeer.protocol.errors import FileError, LinkLost, MeshError, PeerFault, Refused
 from meshpeer.protocol.messages import (
     Ask,
     Busy,
@@ -208,6 +209,13 @@ class Provider:
         deal = lease.deal
         try:
             reason = await lease.run()
+        except StoreFailure:
+            raise
+        except Exception:  # a bug in one lease must not end the others
+            log.exception("lease %s", deal.lease)
+            reason = "internal error"
+            if link := self._links.get(deal.lease):
+                link.close()
         finally:
             del self.leases[deal.lease]
             lease.log.file.close()
@@ -231,6 +239,12 @@ class Provider:
         outputs: Path = self.premises.folder(lease.deal) / "output"
         try:
             await Attendance(link, lease, self._world.files, outputs).run(outputs_seen, receipts_seen)
+        except LinkLost:
+            raise
+        except MeshError:  # the buyer is refused, and will not resume
+            lease.stop("unpaid")
+            lease.released.set()
+            raise
         finally:
             if self._links.get(name) is link:
                 del self._links[name]

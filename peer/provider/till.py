@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 
 import trio
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 WATCH_S = 60  # well inside the shortest withdrawal delay of 900 s
 CLAIM_ROWS = 100
+CONFIRM_TRIES, CONFIRM_EVERY_S = 100, 3
 
 
 class Till:
@@ -90,9 +92,15 @@ class Till:
             raise Refused("the channel holds too little")
 
     async def confirm(self, deal: Deal, voucher: Voucher) -> None:
-        """A top-up may have landed since we last looked."""
-        if voucher.amount > (account := self._account(deal)).balance:
-            await self._refresh(account)
+        """A top-up may have landed since we last looked. In an outage the job waits, frozen."""
+        if voucher.amount <= (account := self._account(deal)).balance:
+            return
+        for _ in range(CONFIRM_TRIES):
+            with suppress(ChainError):
+                await self._refresh(account)
+                return
+            await trio.sleep(CONFIRM_EVERY_S)
+        await self._refresh(account)
 
     def take(self, channel: bytes, voucher: Voucher, due: int) -> None:
         account = self._ledger.accounts[channel]

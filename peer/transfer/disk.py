@@ -117,7 +117,9 @@ class DiskFiles:
         )
 
     async def missing(self, store: Path, contents: Sequence[Entry]) -> list[bool]:
-        return await _in_thread(lambda: [not blobs.holds(store, entry.digest) for entry in contents])
+        return await _in_thread(
+            lambda: [not blobs.holds(store, entry.digest, entry.size) for entry in contents]
+        )
 
     def source(self, root: Path, store: Path | None, contents: Sequence[Entry]) -> DiskSource:
         return DiskSource(blobs.read_contents(root, store, contents))

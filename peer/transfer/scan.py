@@ -86,6 +86,8 @@ class Scan:
                 yield from self._walk(root, path, rules)
             elif stat.S_ISREG(info.st_mode):
                 yield self._file(root, path, info)
+            elif stat.S_ISLNK(info.st_mode) and not os.access(name, os.F_OK, dir_fd=root.folder(folder)):
+                self._leave_out(path, "a broken link")  # or a chain too long for realpath
             elif stat.S_ISLNK(info.st_mode):
                 base = os.path.realpath(os.fsencode(self._root))
                 target = os.path.relpath(os.path.realpath(os.path.join(base, path)), base)
@@ -112,7 +114,7 @@ class Scan:
         key = (info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns)
         keep = self._keep if info.st_size <= KEPT_FILE_BYTES else None
         size, digest = info.st_size, self._hashes.get(key)
-        if digest is None or (keep and not store.holds(keep, digest)):
+        if digest is None or (keep and not store.holds(keep, digest, size)):
             settled = time.time_ns() - info.st_ctime_ns > SETTLED_NS
             hasher, size, pieces = blake3(), 0, []
             with root.read(path) as file:
@@ -122,7 +124,7 @@ class Scan:
                     if keep:
                         pieces.append(data)
             digest = hasher.digest()
-            if keep and not store.holds(keep, digest):
+            if keep and not store.holds(keep, digest, size):
                 store.put(keep, digest, pieces)
             if settled:
                 self._hashes[key] = digest

@@ -42,12 +42,13 @@ def _checked(file: FileIO, entry: Entry) -> Iterator[bytes]:
             yield data
 
 
-def holds(store: Path, digest: bytes) -> bool:
+def holds(store: Path, digest: bytes, size: int) -> bool:
+    """A peer who names a stored hash with another size must send it, and so is found out."""
     try:
-        os.utime(_blob(store, digest))  # which also spares it from pruning
+        os.utime(blob := _blob(store, digest))  # which also spares it from pruning
+        return os.stat(blob).st_size == size
     except FileNotFoundError:
         return False
-    return True
 
 
 def put(store: Path, digest: bytes, pieces: Sequence[bytes]) -> None:
@@ -146,7 +147,7 @@ class Intake:
 
 def checkout(store: Path, manifest: Manifest, root: Path) -> None:
     """Copies, not hard links: a job may change its files, and the store must not change with them."""
-    root.mkdir(parents=True, exist_ok=True)
+    _make_room(root, manifest.size)
     partial = f".meshpeer-{secrets.token_hex(8)}".encode()
     with closing(Confined(root)) as folder:
         for entry in manifest.entries:

@@ -10,6 +10,7 @@ import psutil
 import pytest
 from support import Buyer, Host, alive, eventually
 
+from meshpeer.sdk import Mesh
 from meshpeer.simulations.dev_chain import DevChain
 from meshpeer.simulations.devnet import free_ports
 
@@ -92,6 +93,8 @@ def test_trade_outlives_the_first_contact_and_the_agent(buyer):
             second["id"],
         )
         assert buyer.ctl("logs", job).stdout.split()[2:] == [b"done"]
+        with Mesh(buyer.home) as mesh:
+            assert mesh.job(job).wait().stdout.split()[1:] == ["done"]
         assert buyer.json("run", "true")["attempts"][0]["provider"] == second["id"]
         assert "did not refund" in buyer.ctl("channels", "close", "--all", code=1).stderr
 

@@ -60,6 +60,7 @@ def test_errors(mesh):
         ([], {}, "command"),
         (["a\0"], {}, "NUL"),
         (["x" * 100_000] * 11, {}, "over 1 MiB"),
+        (["true"], {"out": "/tmp/caf\udce9"}, "out"),
         (["true"], {"budget": 40}, "budget='40'"),
         (["true"], {"budgt": "40"}, "Did you mean budget"),
         (["true"], {"env": {"A": 1}}, "env.A"),

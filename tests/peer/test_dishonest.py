@@ -27,6 +27,7 @@ from meshpeer.protocol.messages import (
     Resume,
     Start,
     Started,
+    Stop,
 )
 from meshpeer.protocol.records import Contact, Record
 from meshpeer.protocol.signed import Mesh, seal
@@ -59,6 +60,7 @@ BAD_BIDS = {
     "above your maximum": offering(price=3 * PRICE),
     "another number of GPUs": offering(count=2),
     "over the limit": lambda host, bid: [bytes(limits.FRAME_BYTES + 1)],
+    "a bid over": lambda host, bid: [Quote(bid=bid.model_copy(update={"body": bytes(16_000)}))],
     "malformed data": lambda host, bid: [b"\x91" * 5000],
     "malformed bid": lambda host, bid: [Quote(bid=resign(host, Bid, bid, nonce=b"short"))],
     "unexpected": lambda host, bid: [Done()],
@@ -292,3 +294,22 @@ async def test_only_a_newer_sound_record_replaces_a_known_one(sim):
     directory.hear(pack(newer()))
     directory.hear(pack(known))
     assert directory.selling() == []
+
+
+@scene
+async def test_a_host_that_ignores_a_cancel_is_paid_no_further(sim):
+    buyer, _ = await market(sim)
+    tamper(sim, buyer, Stop, lambda stop: [])
+    job = submit(buyer, "echo x; sleep 9;" * 500 + "exit 0")
+    await trio.sleep(10)
+    await buyer.role.cancel(job)
+    assert trio.current_time() < 25
+    assert signed(buyer) <= 10_000
+
+
+@scene
+async def test_a_host_that_chatters_and_never_bills_loses_the_job(sim):
+    buyer, liar = await market(sim)
+    liar.role.premises.policy.__dict__["hold_ms"] = 10**9
+    tamper(sim, liar, Bill, lambda bill: [Output(stream=1, data=b".")])
+    assert "an hour went by" in (await run(buyer, "sleep 9999", retries=0)).reason

@@ -1,5 +1,6 @@
 """Crashes and cut links, on the virtual clock."""
 
+from dataclasses import replace
 from io import BytesIO
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import trio
 from scenes import PRICE, held, log_of, market, run, scene, signed, submit, tamper, view, wait
 
 from meshpeer.protocol.log_frames import STDOUT, read_frames
-from meshpeer.protocol.messages import Payment
+from meshpeer.protocol.messages import Chunk, Fund, Payment, Started
 
 COUNTING = ";".join(f"echo {n}; sleep 4" for n in range(10))
 COUNTED = "".join(f"{n}\n" for n in range(10)).encode()
@@ -153,3 +154,86 @@ async def test_a_job_that_needs_its_secret_again_after_a_restart_says_so(sim):
     await buyer.crash()
     await buyer.start()
     assert "secrets are never stored" in (await wait(buyer, job)).reason
+
+
+@scene
+async def test_a_lost_report_of_the_start_costs_no_attempt(sim):
+    buyer, host = await market(sim)
+    lost = []
+
+    def swallow(source, target, frame):
+        deaf = trio.current_time() < lost[0] + 29 if lost else b"Started" in frame
+        if source == host.id and deaf:
+            lost.append(trio.current_time())
+            return []
+        return [frame]
+
+    sim.ether.wire = swallow
+    job = await run(buyer, "sleep 40")
+    assert (job.state, len(job.attempts), bool(lost)) == ("succeeded", 1, True)
+
+
+@scene
+async def test_a_download_that_is_cut_again_and_again_is_not_paid_for_twice(sim):
+    buyer, host = await market(sim)
+    files = {f"f{n}": bytes([n]) * 10 for n in range(9)}
+    buyer.files.data |= {Path("/in", name): data for name, data in files.items()}
+
+    async def cut():
+        await trio.sleep(0.015)
+        for stream in list(buyer.network.streams):
+            stream.close()
+
+    def one_file_a_link(chunk):
+        if len(chunk.data) == 10:
+            passed.append(chunk)
+        if len(passed) < 2:
+            return [chunk]
+        sim.nursery.start_soon(cut)
+        return []
+
+    passed = []
+    tamper(sim, host, Started, lambda started: passed.clear() or [started])
+    tamper(sim, host, Chunk, one_file_a_link)
+    job = await run(
+        buyer, ";".join(f"cp {name} $MESH_OUTPUT/{name}" for name in files), dir="/in", out="/out"
+    )
+    assert (job.state, len(job.attempts), buyer.files.under(Path("/out"))) == ("succeeded", 1, files)
+
+
+@scene
+async def test_a_late_payment_counts_after_a_claim_of_a_later_voucher(sim):
+    buyer, host = await market(sim)
+    first = submit(buyer, "sleep 30")
+    await trio.sleep(4)
+    second = submit(buyer, "sleep 30")
+    wire, late = sim.ether.wire, []
+    tamper(sim, buyer, Payment, lambda payment: [payment] if late else late.append(payment) or [])
+    await trio.sleep(5.5)
+    sim.ether.wire = wire
+    await host.role.premises.till.claim()
+    assert [len((await wait(buyer, job)).attempts) for job in (first, second)] == [1, 1]
+
+
+@scene
+async def test_two_deposits_at_once_never_pledge_more_than_the_wallet_holds(sim):
+    buyer, *_ = await market(sim, 9 * PRICE, 9 * PRICE, gpus="h100", money=12_000_000)
+    pledged = []
+    tamper(sim, buyer, Fund, lambda fund: pledged.append(fund.deposit.amount) or [fund])
+    jobs = [submit(buyer, "sleep 20") for _ in range(2)]
+    assert [(await wait(buyer, job)).state for job in jobs] == ["succeeded"] * 2
+    assert sum(pledged) <= 12_000_000
+
+
+@scene
+async def test_a_hosts_chain_outage_only_pauses_the_job(sim):
+    buyer, host = await market(sim)
+    job = submit(buyer, "sleep 100")
+    await trio.sleep(10)
+    accounts = host.role.premises.ledger.accounts
+    accounts |= {channel: replace(account, balance=6000) for channel, account in accounts.items()}
+    sim.contracts.reachable = False  # before the host has seen the latest top-up
+    await trio.sleep(60)
+    sim.contracts.reachable = True
+    ended = await wait(buyer, job)
+    assert (ended.state, len(ended.attempts)) == ("succeeded", 1)

@@ -185,3 +185,27 @@ async def test_a_damaged_or_pruned_store_heals(tmp_path):
     assert await carry(files, tmp_path) == 0
     await files.prune(tmp_path / "store", -1)
     assert await carry(files, tmp_path) == 3
+
+
+async def test_a_stored_hash_with_another_size_does_not_count_as_held(tmp_path):
+    put(files := DiskFiles(), tmp_path / "in", {"a": b"one"})
+    await carry(files, tmp_path)
+    (entry,) = (await files.scan(tmp_path / "in")).entries
+    assert await files.missing(tmp_path / "store", [entry, entry.model_copy(update={"size": 2})]) == [
+        False,
+        True,
+    ]
+
+
+async def test_a_long_chain_of_links_is_left_out(tmp_path):
+    for number in range(1200):
+        (tmp_path / str(number)).symlink_to(str(number + 1))
+    assert (await DiskFiles().scan(tmp_path)).entries == ()
+
+
+async def test_a_checkout_leaves_the_disk_room_for_the_ledger(tmp_path, monkeypatch):
+    put(files := DiskFiles(), tmp_path / "in", {"a": b"one"})
+    await carry(files, tmp_path)
+    monkeypatch.setattr("meshpeer.peer.transfer.store.SPARE_DISK_BYTES", 2**60)
+    with pytest.raises(FileError, match="no room"):
+        await files.checkout(tmp_path / "store", await files.scan(tmp_path / "in"), tmp_path / "again")

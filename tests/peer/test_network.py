@@ -58,7 +58,7 @@ async def echo(stream):
 
 async def until(condition, within_s=15):
     with trio.fail_after(within_s):
-        while not condition():  # noqa: ASYNC110
+        while not condition():
             await trio.sleep(0.02)
 
 
@@ -230,7 +230,17 @@ async def test_every_address_is_tried_and_an_impostor_is_not_believed(real):
     a, b, impostor = await real(), await real(), await real()
     with pytest.raises(LinkLost):
         await a.open(Contact(b.identity.id, impostor.addrs))
-    b.contact = Contact(b.identity.id, ("/nonsense", "/ip4/127.0.0.1/tcp/1", *impostor.addrs, *b.addrs))
+    b.contact = Contact(
+        b.identity.id,
+        (
+            "/nonsense",
+            "/unix/p2p/x",
+            "/ip4/999.0.0.1/tcp/1",
+            "/ip4/127.0.0.1/tcp/1",
+            *impostor.addrs,
+            *b.addrs,
+        ),
+    )
     await ping(a, b)
 
 

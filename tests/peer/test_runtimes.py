@@ -47,7 +47,7 @@ class Watched:
 
     async def lines(self, count):
         with trio.fail_after(10):
-            while self.streams[1].count(b"\n") < count:  # noqa: ASYNC110
+            while self.streams[1].count(b"\n") < count:
                 await trio.sleep(0.01)
         return self.streams[1].decode().split()
 
@@ -110,7 +110,7 @@ async def test_the_whole_tree_ends_with_the_job(process, nursery, tmp_path, how)
     if how != "exit":
         job.job.signal("freeze")
         with trio.fail_after(10):
-            while any(psutil.Process(pid).status() != psutil.STATUS_STOPPED for pid in pids):  # noqa: ASYNC110
+            while any(psutil.Process(pid).status() != psutil.STATUS_STOPPED for pid in pids):
                 await trio.sleep(0.01)
         job.job.signal("kill") if how == "kill" else job.scope.cancel()
     await job.result()

@@ -1,0 +1,1 @@
+"""Proof of GPU: the throughput and VRAM challenges."""

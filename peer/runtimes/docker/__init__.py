@@ -1,0 +1,1 @@
+"""Jobs in Docker containers: the runtime for strangers."""
