@@ -12,17 +12,15 @@ def start_logging() -> None:
 
 
 def run_node(main: Callable[[], Awaitable[None]]) -> None:
-    """Errors come out of libp2p wrapped in layers of groups. Raise the one that a user can act on."""
+    """Of a group of errors, raise the one that a user can act on."""
     import trio
 
     from meshpeer.ledger.database import StoreFailure
+    from meshpeer.peer.node import first_cause
 
     try:
         trio.run(main)
     except BaseExceptionGroup as group:
-        cause: BaseException | None = group.subgroup((MeshError, StoreFailure))
-        while isinstance(cause, BaseExceptionGroup):
-            cause = cause.exceptions[0]
-        if cause is None:
+        if (ours := group.subgroup((MeshError, StoreFailure))) is None:
             raise
-        raise MeshError(str(cause)) from None
+        raise MeshError(str(first_cause(ours))) from None

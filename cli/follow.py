@@ -20,9 +20,7 @@ class TransferBar:
     def show(self, verb: str, done: int, total: int) -> None:
         if done == total:
             self.close()
-            note(
-                f"{verb} {format_bytes(total)}" if total else f"{verb} nothing: the files were already there"
-            )
+            note(f"{verb} {format_bytes(total)}" if total else f"{verb} 0 B: no new contents")
         elif self._bar:
             self._bar.update(self._bar.task_ids[0], completed=done)
         elif done and sys.stderr.isatty():
@@ -72,7 +70,7 @@ def show_log(
                 status = item.fields["job"]
             elif item.name == "progress" and news:
                 bar.show(**item.fields)
-            elif item.message and (news or item.name in ("left_out", "retrying")):
+            elif item.message and (news or item.name in ("left_out", "retrying", "offline")):
                 bar.close()
                 note(item.message)
     finally:

@@ -1,6 +1,7 @@
 """The provider's command."""
 
-from contextlib import closing
+import logging
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -9,7 +10,7 @@ from meshpeer.cli.daemon import run_node, start_logging
 from meshpeer.cli.networks import describe_network, network_options
 from meshpeer.cli.render import HELP, facts, gpu_name, json_option, report, run_program, table, usdc
 from meshpeer.protocol.errors import InputError, MeshError
-from meshpeer.protocol.text import counted, format_duration
+from meshpeer.protocol.text import counted, format_duration, format_ops, printable
 from meshpeer.sdk.client import Client, NotRunning
 from meshpeer.sdk.home import Home
 from meshpeer.sdk.jobs import Json
@@ -37,7 +38,10 @@ def _settings(home: Home) -> "ProviderSettings":
 @network_options
 @click.option("--price", metavar="USDC", help="For a GPU-hour. Needed with --rpc; otherwise 0.")
 @click.option("--payout", "payout_address", metavar="ADDRESS", help="Receives the earnings.")
-@click.option("--allow", metavar="BUYER_ID", multiple=True, help="Whose jobs may run here, unconfined.")
+@click.option("--allow", metavar="BUYER_ID", multiple=True, help="Serve only these buyers.")
+@click.option(
+    "--runtime", type=click.Choice(["docker", "process"]), help="Default: docker, or process if free."
+)
 @click.option("--listen", metavar="MULTIADDR", multiple=True, help="Default: /ip4/0.0.0.0/tcp/4801.")
 @click.option("--simulate", metavar="SPEC", help="Pretend to have these GPUs (devnet only).")
 @click.option("--force", is_flag=True, help="Replace the config. Keys and the ledger are kept.")
@@ -60,7 +64,9 @@ def init(
         raise InputError(f"{home.provider_file} exists. Edit it, or replace it with --force.")
     if rpc and not given["price"]:
         raise InputError("A network with a chain needs a price. Give one, as in --price 2.50.")
-    fields = {"price": "0"} | {key: value for key, value in given.items() if value}
+    fields = {"price": "0", "runtime": "docker" if rpc else "process"} | {
+        key: value for key, value in given.items() if value
+    }
     settings = check(ProviderSettings, fields | {"network": describe_network(network, peers, rpc)})
     gpus = find_gpus(settings.simulate).devices
     keys = keys_of(home.path, settings.network, "provider")
@@ -75,51 +81,160 @@ def init(
         "simulated": bool(settings.simulate),
     }
     found = counted(len(gpus), "simulated GPU" if settings.simulate else "GPU")
-    unlisted = "" if settings.allow else "Add your buyers' ids to `allow` there, or no job can run.\n"
-    text = f"Wrote {home.provider_file}, for {found}.\n{unlisted}Start selling with `meshpeer run`."
+    open_to_all = settings.charges and settings.runtime == "docker"
+    unlisted = (
+        "" if settings.allow or open_to_all else "Add your buyers' ids to `allow` there, or no job can run.\n"
+    )
+    text = (
+        f"Wrote {home.provider_file}, for {found}.\n{unlisted}Next: `meshpeer doctor`, then `meshpeer run`."
+    )
     report(as_json, made, lambda _: text)
 
 
 @meshpeer.command()
 def run() -> None:
     """Sell GPUs until SIGTERM or Ctrl-C."""
-    from meshpeer.peer.node import run_provider
+    from meshpeer.peer.hosting import run_provider
 
     home = Home()
     settings = _settings(home)
     if home.lock("provider") is None:
         raise MeshError(f"A provider is already running in {home.path}. See `meshpeer status`.")
     start_logging()
-    run_node(lambda: run_provider(home.path, settings, home.socket("provider")))
+    run_node(lambda: run_provider(home.path, settings, home.socket("provider"), home.drain_flag.exists()))
+
+
+def _gpu_row(gpu: Json) -> tuple[object, ...]:
+    reading = gpu["telemetry"]
+
+    def shown(key: str, unit: str, scale: int = 1) -> str:
+        return "?" if reading[key] is None else f"{reading[key] / scale:.0f}{unit}"
+
+    state = gpu["fault"] or (
+        f"lease {gpu['lease'][:8]}" if gpu["lease"] else "in other use" if gpu["occupied"] else "free"
+    )
+    readings = shown("busy_percent", "%"), shown("memory_bytes", " GiB", 2**30), shown("temperature_c", " C")
+    return (
+        gpu["handle"][:12],
+        gpu_name(gpu),
+        usdc(gpu["price"]),
+        *readings,
+        shown("power_mw", " W", 1000),
+        state,
+    )
 
 
 def _status_text(status: Json) -> str:
     head = facts(
         ("network", status["network"]),
         *(("address", addr) for addr in status["addrs"]),
-        ("price", f"{usdc(status['price'])} a GPU-hour"),
-        ("allowed buyers", status["allowed_buyers"]),
+        ("runtime", status["runtime"]),
+        ("driver", status["driver"]),
         ("providers known", status["providers_known"]),
         (
             "answers",
             ", ".join(f"{n} {kind.replace('_', ' ')}" for kind, n in status["answers"].items()) or None,
         ),
-        ("problem", status["problem"]),
     )
-    rows = [(gpu["handle"], gpu_name(gpu), gpu["lease"] or "free") for gpu in status["gpus"]]
-    return f"{head}\n\n{table(('GPU', 'MODEL', 'LEASE'), rows)}"
+    gpus = table(
+        ("GPU", "MODEL", "PRICE", "BUSY", "USED", "TEMP", "POWER", "STATE"), map(_gpu_row, status["gpus"])
+    )
+    advice = "".join(f"\n- {printable(line)}" for line in status["advice"])
+    return f"{head}\n\n{gpus}" + (f"\n\nWhat keeps jobs away:{advice}" if advice else "")
 
 
 @meshpeer.command()
 @json_option
 def status(as_json: bool) -> int:
-    """Show addresses, GPUs and leases. Exits 1 if the provider is not running."""
+    """Show GPUs and leases, and what keeps jobs away. Exits 1 if the provider is not running."""
     try:
         report(as_json, Client(Home().socket("provider")).call("GET", "/v1/status"), _status_text)
     except NotRunning:
         report(as_json, {"running": False}, lambda _: "The provider is not running. Start it: meshpeer run")
         return 1
     return 0
+
+
+@meshpeer.command()
+@click.option("--wait", is_flag=True, help="Return only when the last lease has ended.")
+@click.option("--undo", is_flag=True, help="Take jobs again.")
+@json_option
+def drain(wait: bool, undo: bool, as_json: bool) -> None:
+    """Take no new jobs, and let the running ones finish. It lasts through a restart."""
+    home, leases = Home(), 0
+    _settings(home)
+    if undo:
+        home.drain_flag.unlink(missing_ok=True)
+    else:
+        home.drain_flag.touch()
+    with suppress(NotRunning):
+        path = f"/v1/drain?draining={not undo}&wait={wait and not undo}"
+        leases = len(Client(home.socket("provider")).call("POST", path)["leases"])
+    text = "Taking jobs again." if undo else f"Draining, with {counted(leases, 'lease')} left."
+    report(as_json, {"draining": not undo, "leases": leases}, lambda _: text)
+
+
+@meshpeer.command()
+@json_option
+def benchmark(as_json: bool) -> None:
+    """Take a buyer's challenge, and keep the result for the record. The provider must be stopped."""
+    from meshpeer.gpu.proof.plan import implausible
+    from meshpeer.peer.hosting import Benchmarks, by_kind
+    from meshpeer.peer.node import find_gpus
+
+    home, results = Home(), []
+    gpus = find_gpus(_settings(home).simulate if home.provider_file.exists() else None)
+    if home.lock("provider") is None:
+        raise MeshError("It needs the GPUs to itself. Run `meshpeer drain --wait`, and stop the provider.")
+
+    async def measure() -> None:
+        for kind, alike in by_kind(gpus.devices).items():
+            claim, verdict = await Benchmarks(home.path, gpus).measure(alike)
+            described = {"gpu_model": kind.model, "gpu_count": len(alike), "simulated": kind.simulated}
+            sweep = {"sweep_ms": round(verdict.sweep_s * 1000), "doubt": implausible(kind, claim)}
+            results.append(described | claim.model_dump() | sweep)
+
+    def row(result: Json) -> tuple[object, ...]:
+        speed = "scaled down" if result["simulated"] else format_ops(result["ops_per_s"])
+        verdict = f"refused for {result['doubt']}" if result["doubt"] else "passes"
+        return (
+            gpu_name(result),
+            result["gpu_count"],
+            result["backend"],
+            speed,
+            f"{result['sweep_ms']} ms",
+            verdict,
+        )
+
+    run_node(measure)
+    report(
+        as_json,
+        results,
+        lambda _: table(("GPU", "COUNT", "BACKEND", "INT8 SPEED", "VRAM SWEEP", ""), map(row, results)),
+    )
+
+
+@meshpeer.command()
+@json_option
+def doctor(as_json: bool) -> int:
+    """Try the GPUs, runtime, chain, reachability and clock. Exits 1 if one fails."""
+    from meshpeer.peer.doctor import Doctor, Finding
+
+    home, findings = Home(), list[Finding]()
+    settings, client = _settings(home), Client(home.socket("provider"))
+    running = None if home.lock("provider") is not None else lambda: client.call("GET", "/v1/probe")
+
+    def tell(finding: Finding) -> None:
+        findings.append(finding)
+        if not as_json:
+            mark = {True: "ok", False: "FAILED", None: "untried"}[finding.ok]
+            print(f"{mark:8} {finding.check:13} {printable(finding.detail)}", flush=True)
+
+    logging.disable()  # each warning is also a finding
+    run_node(lambda: Doctor(home.path, settings, running).examine(tell))
+    if as_json:
+        report(True, [finding._asdict() for finding in findings], str)
+    return any(finding.ok is False for finding in findings)
 
 
 def _earnings(*, claim: bool) -> Json:

@@ -59,10 +59,8 @@ def close(channel: str | None, everything: bool, as_json: bool) -> None:
     lines = [f"{c['id'][:14]} closed, {usdc(c['refunded'])} refunded" for c in closings if not c["error"]]
     report(as_json, closings, lambda _: "\n".join(lines) or "No channel was closed.")
     if failed := [closing for closing in closings if closing["error"]]:
-        first = failed[0]
-        raise MeshError(
-            f"{counted(len(failed), 'channel')} not closed. {first['id'][:14]}: {first['error']}."
-        )
+        causes = (f"{closing['id'][:14]}: {closing['error'].rstrip('.')}" for closing in failed[:5])
+        raise MeshError(f"{counted(len(failed), 'channel')} not closed. {'; '.join(causes)}")
 
 
 def _receipts_table(bundle: Json) -> str:

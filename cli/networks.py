@@ -1,5 +1,6 @@
 """The commands that choose a network and run the agent."""
 
+import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -7,7 +8,7 @@ import click
 
 from meshpeer.cli.render import facts, json_option, note, report, table, usdc
 from meshpeer.protocol.text import counted, short_id
-from meshpeer.sdk import Mesh
+from meshpeer.sdk import InputError, Mesh
 from meshpeer.sdk.home import Home
 from meshpeer.sdk.jobs import Json
 
@@ -42,17 +43,23 @@ def join(network: str, peers: tuple[str, ...], rpc: str | None, as_json: bool) -
     \b
       meshctl join my-lab --peer /ip4/192.0.2.7/tcp/4801/p2p/12D3KooW...
     """
+    from meshpeer.peer.discovery import OTHER_NETWORK
+    from meshpeer.peer.settings import NetworkSettings, load
     from meshpeer.simulations.devnet import enrol, switch_network
 
     settings = describe_network(network, peers, rpc)
     home = Home()
+    before = load(NetworkSettings, home.network_file) if home.network_file.exists() else None
     switch_network(home, settings)
     buyer = enrol(home, settings)
     with Mesh() as mesh:
         mesh.offers()
         status = mesh.agent()
+    if status and OTHER_NETWORK in (status["problem"] or ""):
+        switch_network(home, before or settings)
+        raise InputError(f"Not joined: {status['problem']}. Check the name, and --rpc.")
     report(as_json, status, _agent_text)
-    note(f"a host runs your jobs once its operator adds {buyer} to `allow`")
+    note(f"your id, for hosts that keep an allow list, is {buyer}")
 
 
 def _agent_text(status: Json) -> str:
@@ -93,7 +100,7 @@ def stop_agent(as_json: bool) -> None:
     """Stop the agent. Hosts freeze its jobs, and hold them for five minutes."""
     with Mesh() as mesh:
         last = mesh.stop_agent()
-    report(as_json, _STOPPED, _agent_text)
+    report(as_json, _STOPPED, lambda _: "The agent has stopped." if last else "The agent was not running.")
     if last and last["live_jobs"]:
         note(f"{counted(last['live_jobs'], 'job')} unfinished: start the agent within 5 minutes to go on")
 
@@ -109,7 +116,10 @@ def _devnet_text(status: Json) -> str:
         )
         for p in status["peers"]
     ]
-    chain = facts(("chain", status["rpc_url"]), ("token", f"{status['token']} (play money)"))
+    lost = (
+        "" if status["chain_running"] else " (stopped, and its state is lost: run `devnet down`, then `up`)"
+    )
+    chain = facts(("chain", status["rpc_url"] + lost), ("token", f"{status['token']} (play money)"))
     return f"{chain}\n\n{table(('HOST', 'PID', 'GPUS', 'PRICE', 'ADDRESS'), rows)}"
 
 
@@ -121,16 +131,21 @@ def devnet() -> None:
 @devnet.command()
 @click.option("--peers", type=click.IntRange(1, 100), default=3, metavar="N", help="Providers. Default: 3.")
 @click.option("--gpus", default="h100:8", metavar="SPEC[,SPEC]", help="Given out in turn. Default: h100:8.")
-@click.option("--runtime", type=click.Choice(["process"]), default="process", expose_value=False)
+@click.option(
+    "--runtime", type=click.Choice(["process", "docker"]), default="process", help="Default: process."
+)
 @click.option("--chain", metavar="RPC_URL", help="Use a running development node, such as anvil.")
 @click.option("--buyer", "buyers", metavar="HOME", multiple=True, help="Also fund and allow this home.")
 @json_option
-def up(peers: int, gpus: str, chain: str | None, buyers: tuple[str, ...], as_json: bool) -> None:
+def up(
+    peers: int, gpus: str, runtime: str, chain: str | None, buyers: tuple[str, ...], as_json: bool
+) -> None:
     """Start a chain and providers, and point this home at them."""
     from meshpeer.simulations.devnet import Devnet
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a half-built devnet is taken down
     network = Devnet(Home())
-    network.up(peers, gpus.split(","), chain, [Home(buyer) for buyer in buyers])
+    network.up(peers, gpus.split(","), chain, [Home(buyer) for buyer in buyers], runtime)
     report(as_json, network.status(), _devnet_text)
 
 

@@ -74,6 +74,7 @@ class Interruption:
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--gpu", metavar="SPEC", help="h100, h100-sxm:8, 80GB, a100-80gb:2. Default: one of any kind.")
 @click.option("--image", metavar="REF", help="Container image.")
+@click.option("--registry-login", metavar="NAME", help="A variable that holds USER:PASSWORD for the image.")
 @click.option("--dir", metavar="DIR", help="Upload as the working directory, less what is ignored.")
 @click.option("--out", metavar="DIR", help="Receives what the job writes under $MESH_OUTPUT.")
 @click.option("--env", metavar="K=V", multiple=True, callback=_variables, help="Set a variable.")
@@ -112,6 +113,11 @@ def run(command: tuple[str, ...], detach: bool, quiet: bool, as_json: bool, **op
             except BrokenPipeError:  # as a local command would, end when the reader has gone
                 job.cancel()
                 return PIPE_CLOSED
+            except OSError as error:
+                job.cancel()
+                raise MeshError(
+                    f"Cannot write the job's output ({error.strerror}), so job {job.id} was cancelled."
+                ) from None
         if ended is None:
             raise AgentLost
     result = Result(job, ended)

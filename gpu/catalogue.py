@@ -14,42 +14,57 @@ class Card(NamedTuple):
     form: str | None
     name: str  # as the driver reports it
     vram_mib: int
-    tflops: int  # the maker's rating for dense 16-bit matrix work; it only ranks bids
+    int8_tops: int  # the maker's rating for dense int8 matrix work
+
+    @property
+    def int8_ops_per_s(self) -> int:
+        return self.int8_tops * 10**12
+
+    @property
+    def is_nvidia(self) -> bool:
+        return not self.name.startswith("AMD")
+
+    @property
+    def least_vram_bytes(self) -> int:
+        return min(card.vram_mib for card in CARDS if card.family == self.family) * MIB
+
+    @property
+    def most_vram_bytes(self) -> int:
+        return max(card.vram_mib for card in CARDS if card.family == self.family) * MIB
 
 
 # Within a family the usual card comes first: a devnet simulates the first that fits.
 CARDS = (
-    Card("h100", "sxm", "NVIDIA H100 80GB HBM3", 81_559, 989),
-    Card("h100", "pcie", "NVIDIA H100 PCIe", 81_559, 756),
-    Card("h100", "nvl", "NVIDIA H100 NVL", 95_830, 835),
-    Card("h200", "sxm", "NVIDIA H200", 143_771, 989),
-    Card("h200", "nvl", "NVIDIA H200 NVL", 143_771, 835),
-    Card("gh200", None, "NVIDIA GH200 480GB", 97_871, 989),
-    Card("b200", "sxm", "NVIDIA B200", 183_359, 2250),
-    Card("a100", "sxm", "NVIDIA A100-SXM4-40GB", 40_960, 312),
-    Card("a100", "sxm", "NVIDIA A100-SXM4-80GB", 81_920, 312),
-    Card("a100", "pcie", "NVIDIA A100-PCIE-40GB", 40_960, 312),
-    Card("a100", "pcie", "NVIDIA A100 80GB PCIe", 81_920, 312),
-    Card("a10", None, "NVIDIA A10", 23_028, 125),
-    Card("a10g", None, "NVIDIA A10G", 23_028, 70),
-    Card("a40", None, "NVIDIA A40", 46_068, 150),
-    Card("a6000", None, "NVIDIA RTX A6000", 49_140, 155),
-    Card("l4", None, "NVIDIA L4", 23_034, 121),
-    Card("l40", None, "NVIDIA L40", 46_068, 181),
-    Card("l40s", None, "NVIDIA L40S", 46_068, 362),
-    Card("t4", None, "Tesla T4", 15_360, 65),
-    Card("v100", "sxm", "Tesla V100-SXM2-16GB", 16_384, 125),
-    Card("v100", "pcie", "Tesla V100-PCIE-16GB", 16_384, 112),
-    Card("rtx3090", None, "NVIDIA GeForce RTX 3090", 24_576, 71),
-    Card("rtx4090", None, "NVIDIA GeForce RTX 4090", 24_564, 165),
-    Card("rtx5090", None, "NVIDIA GeForce RTX 5090", 32_607, 209),
-    Card("mi300x", None, "AMD Instinct MI300X", 196_592, 1307),
+    Card("h100", "sxm", "NVIDIA H100 80GB HBM3", 81_559, 1979),
+    Card("h100", "pcie", "NVIDIA H100 PCIe", 81_559, 1513),
+    Card("h100", "nvl", "NVIDIA H100 NVL", 95_830, 1671),
+    Card("h200", "sxm", "NVIDIA H200", 143_771, 1979),
+    Card("h200", "nvl", "NVIDIA H200 NVL", 143_771, 1671),
+    Card("gh200", None, "NVIDIA GH200 480GB", 97_871, 1979),
+    Card("gh200", None, "NVIDIA GH200 144G HBM3e", 146_831, 1979),
+    Card("b200", "sxm", "NVIDIA B200", 183_359, 4500),
+    Card("a100", "sxm", "NVIDIA A100-SXM4-40GB", 40_960, 624),
+    Card("a100", "sxm", "NVIDIA A100-SXM4-80GB", 81_920, 624),
+    Card("a100", "pcie", "NVIDIA A100-PCIE-40GB", 40_960, 624),
+    Card("a100", "pcie", "NVIDIA A100 80GB PCIe", 81_920, 624),
+    Card("a10", None, "NVIDIA A10", 23_028, 250),
+    Card("a10g", None, "NVIDIA A10G", 23_028, 140),
+    Card("a40", None, "NVIDIA A40", 46_068, 299),
+    Card("a6000", None, "NVIDIA RTX A6000", 49_140, 310),
+    Card("l4", None, "NVIDIA L4", 23_034, 242),
+    Card("l40", None, "NVIDIA L40", 46_068, 362),
+    Card("l40s", None, "NVIDIA L40S", 46_068, 733),
+    Card("t4", None, "Tesla T4", 15_360, 130),
+    Card("v100", "sxm", "Tesla V100-SXM2-16GB", 16_384, 62),
+    Card("v100", "sxm", "Tesla V100-SXM2-32GB", 32_768, 62),
+    Card("v100", "pcie", "Tesla V100-PCIE-16GB", 16_384, 56),
+    Card("rtx3090", None, "NVIDIA GeForce RTX 3090", 24_576, 284),
+    Card("rtx4090", None, "NVIDIA GeForce RTX 4090", 24_564, 660),
+    Card("rtx5090", None, "NVIDIA GeForce RTX 5090", 32_607, 838),
+    Card("mi300x", None, "AMD Instinct MI300X", 196_592, 2615),
 )
 FAMILIES = tuple(dict.fromkeys(card.family for card in CARDS))
 FORMS = ("sxm", "pcie", "nvl")
-
-_TFLOPS = {(card.family, card.form): card.tflops for card in CARDS}
-_SLOWEST = min(_TFLOPS.values())
 
 
 def words(name: str) -> list[str]:
@@ -73,5 +88,7 @@ def simulate(card: Card) -> GpuKind:
     return identify(card.name, card.vram_mib * MIB, simulated=True)
 
 
-def rated_tflops(gpu: GpuKind) -> int:
-    return _TFLOPS.get((gpu.family, gpu.form), _SLOWEST)
+def card_of(gpu: GpuKind) -> Card | None:
+    """A form that the family never had counts as its fastest, so that making one up gains nothing."""
+    family = [card for card in CARDS if card.family == gpu.family]
+    return max(family, key=lambda card: (card.form == gpu.form, card.int8_tops), default=None)

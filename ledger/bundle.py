@@ -22,6 +22,8 @@ from meshpeer.protocol.text import printable
 FORMAT = "meshpeer-receipts/1"
 MAX_BYTES = 1024 * limits.MIB
 _MAX_RECEIPTS = limits.DURATION_MS // limits.RECEIPT_EVERY_MS
+# Fixed by the format: a field added to the derived part would fail every bundle made before it.
+_ENDING_FIELDS = {"cause", "exit_code", "stdout", "stderr", "outputs", "problem"}
 
 Json = dict[str, Any]
 
@@ -113,7 +115,7 @@ def _attempt(evidence: Evidence, attempt: AttemptEvidence, vouched: dict[bytes, 
                 and {"amount": voucher.amount, "signature": "0x" + voucher.signature.hex()},
             }
         )
-    ending = tally.ending and tally.ending.model_dump()
+    ending = tally.ending and tally.ending.model_dump(include=_ENDING_FIELDS)
     return {
         "lease": deal.lease,
         "provider": deal.provider,

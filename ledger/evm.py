@@ -113,6 +113,9 @@ class EvmChain:
 
         await self._run(check)
 
+    async def gas_wei(self) -> int:
+        return await self._run(lambda: int(self._node.web3.eth.get_balance(checksummed(self._key.address))))
+
     async def time_s(self) -> int:
         block = await self._run(lambda: self._node.web3.eth.get_block("latest"))
         return max(int(block["timestamp"]), int(time.time()))  # an idle development chain mines no blocks

@@ -84,8 +84,13 @@ class Ledger:
         sql = "UPDATE leases SET ended_ms = ?, reason = ? WHERE id = ? AND ended_ms IS NULL"
         self._db.write(sql, now_ms, reason, lease)
 
-    def open_leases(self) -> list[str]:
-        return [row["id"] for row in self._db.all("SELECT id FROM leases WHERE ended_ms IS NULL")]
+    def open_leases(self) -> list[Deal]:
+        rows = self._db.all("SELECT award FROM leases WHERE ended_ms IS NULL")
+        return [Deal.of(self._mesh, unpack(Signed, row["award"])) for row in rows]
+
+    def receipts_from(self, lease: str, sequence: int) -> list[Signed]:
+        sql = "SELECT receipt FROM receipts WHERE lease = ? AND sequence >= ? ORDER BY sequence"
+        return [unpack(Signed, row["receipt"]) for row in self._db.all(sql, lease, sequence)]
 
     def leases_of(self, job: str) -> list[LeaseRow]:
         rows = self._db.all("SELECT * FROM leases WHERE job = ? AND NOT declined ORDER BY rowid", job)

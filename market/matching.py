@@ -41,6 +41,8 @@ def offer_miss(demand: Demand, offer: Offer, terms: Terms | None) -> Miss | None
     if offer.count < demand.need.count:
         return Miss(4, f"too few GPUs ({offer.count})")
     if demand.max_price is not None and offer.price > demand.max_price:
+        if demand.max_price == 0:
+            return Miss(5, "not being free")
         return Miss(5, f"a price above your maximum of {format_usdc(demand.max_price)}")
     if offer.price == 0:
         return None
@@ -59,8 +61,8 @@ def match(demand: Demand, record: Record) -> list[Offer] | Miss:
     fitting = [offer for offer, miss in verdicts if miss is None]
     if not fitting:
         return max((miss for _, miss in verdicts if miss), default=Miss(0, "having no GPUs"))
-    if demand.need.runtime not in record.runtimes:
-        return Miss(7, f"having no {demand.need.runtime} runtime")
+    if demand.need.container and "container" not in record.runtimes:
+        return Miss(7, "having no container runtime")
     return fitting
 
 

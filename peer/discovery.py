@@ -7,14 +7,15 @@ from contextlib import suppress
 import trio
 
 from meshpeer.gpu.catalogue import FAMILIES, OTHER
+from meshpeer.market.rations import Rate, Rations
 from meshpeer.peer.bell import Bell
 from meshpeer.peer.directory import Directory
 from meshpeer.peer.link import Link, Links
-from meshpeer.peer.world import World
+from meshpeer.peer.world import World, monotonic_ms
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import LinkLost, PeerError, PeerFault, Refused
-from meshpeer.protocol.messages import ListRecords, Records
+from meshpeer.protocol.messages import ListRecords, Probe, Probed, Records
 from meshpeer.protocol.records import Contact
 from meshpeer.protocol.signed import Mesh, Signed
 
@@ -23,6 +24,7 @@ PULL_TRIES = 24
 FIRST_PULL_S = 3
 REFRESH_S = 60
 RETRY_S = 0.25
+OTHER_NETWORK = "that peer is on network"
 
 
 def topic(mesh: Mesh, family: str) -> str:
@@ -41,6 +43,7 @@ class Discovery:
         self._wanted = trio.Event()
         self._pulled = Bell()
         self._pulls = 0
+        self._probes = Rations(Rate(10, 10_000), Rate(100, 1000))
 
     async def run(self) -> None:
         topics = [topic(self._world.mesh, family) for family in (*FAMILIES, OTHER)]
@@ -70,13 +73,34 @@ class Discovery:
 
     async def answer(self, link: Link, request: ListRecords) -> None:
         if request.mesh != self._world.mesh.id:
-            raise Refused(f"that peer is on network {self._world.mesh.id}, not {request.mesh}")
+            raise Refused(f"{OTHER_NETWORK} {self._world.mesh.id}, not {request.mesh}")
         if request.own:
             self.directory.add(request.own)
             self.joined.set()
         later = (entry.signed for entry in self.directory.unexpired() if entry.signed.signer > request.after)
         page = heapq.nsmallest(limits.RECORDS_IN_PAGE, later, key=lambda signed: signed.signer)
         await link.send(Records(records=tuple(page)))
+
+    async def answer_probe(self, link: Link, probe: Probe) -> None:
+        if not self._probes.take(link.peer, monotonic_ms(), known=False):
+            raise Refused("it has answered too many probes lately")
+        reached = await self._world.network.dial_back(link.peer, probe.addrs)
+        await link.send(Probed(now_ms=self._world.clock.now_ms(), reached=reached))
+
+    async def probe(self) -> list[tuple[int, bool]]:
+        """From a few peers: how far our clock is ahead of theirs, and whether they can reach us."""
+        answers, clock = [], self._world.clock
+
+        async def ask(contact: Contact) -> None:
+            with suppress(PeerError):
+                request = Probe(addrs=self._world.network.addrs)
+                probed = await self._links.request(contact, request, Probed, within_s=limits.SILENCE_S)
+                answers.append((clock.now_ms() - probed.now_ms, probed.reached))
+
+        async with trio.open_nursery() as nursery:
+            for contact in self._likeliest(2 * PULL_FROM):
+                nursery.start_soon(ask, contact)
+        return answers
 
     @property
     def _period_s(self) -> float:
@@ -92,11 +116,13 @@ class Discovery:
             await self._world.network.search(self.directory.is_current)
             await trio.sleep(5 * self._period_s)
 
-    async def _pull_from_several(self) -> bool:
-        """One peer could hide its rivals, so ask a few, picked at random among those likely to be up."""
+    def _likeliest(self, count: int) -> list[Contact]:
+        """Picked at random among those likely to be up."""
         contacts = {peer: listing.contact for peer, listing in self.directory.listings.items()}
         for peer, addrs in self._first_contacts:
-            contacts[peer] = Contact(peer, addrs + contacts.get(peer, Contact(peer, ())).addrs)
+            contacts[peer] = Contact(
+                peer, tuple(dict.fromkeys(addrs + contacts.get(peer, Contact(peer, ())).addrs))
+            )
         contacts.pop(self._world.identity.id, None)
         salt, firsts = self._world.clock.random(8), {contact.peer for contact in self._first_contacts}
 
@@ -104,18 +130,22 @@ class Discovery:
             likely = self.directory.is_current(peer) or peer in firsts
             return peer in self.directory.unreachable, not likely, digest(salt + peer.encode())
 
-        candidates = iter(heapq.nsmallest(PULL_TRIES, contacts, key=rank))
+        return [contacts[peer] for peer in heapq.nsmallest(count, contacts, key=rank)]
+
+    async def _pull_from_several(self) -> bool:
+        """One peer could hide its rivals."""
+        candidates = iter(self._likeliest(PULL_TRIES))
         answered = False
 
         async def pull_from_one() -> None:
             nonlocal answered
-            for peer in candidates:
+            for contact in candidates:
                 try:
-                    await self._pull(contacts[peer])
+                    await self._pull(contact)
                 except PeerError as error:
                     self.problem = None if answered else str(error)
                     if isinstance(error, LinkLost):
-                        self.directory.unreachable.add(peer)
+                        self.directory.unreachable.add(contact.peer)
                 else:
                     answered, self.problem = True, None
                     self.joined.set()

@@ -1,16 +1,14 @@
-"""The one place where the real adapters are wired to the provider and the buyer."""
+"""Where the real adapters are wired in: for any node, and for the agent. `hosting.py` adds a provider's."""
 
 import logging
 import os
 import resource
-import shutil
 import signal
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
-import psutil
 import trio
 
 from meshpeer.gpu.backend import Gpus, SimulatedGpus
@@ -27,7 +25,6 @@ from meshpeer.peer.settings import NetworkSettings, ProviderSettings
 from meshpeer.peer.transfer.disk import DiskFiles
 from meshpeer.peer.world import World
 from meshpeer.protocol.errors import InputError
-from meshpeer.protocol.records import Machine
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +62,9 @@ def open_till(settings: ProviderSettings, keys: Keys, ledger: Ledger, chain: Evm
 
 def find_gpus(simulated: str | None) -> Gpus:
     if simulated is None:
-        from meshpeer.gpu.nvidia import NvidiaGpus
+        from meshpeer.gpu.detect import detect
 
-        return NvidiaGpus()
+        return detect()
     need = parse_spec(simulated)
     for kind in map(simulate, CARDS):
         if gpu_miss(need, kind) is None:
@@ -76,7 +73,7 @@ def find_gpus(simulated: str | None) -> Gpus:
 
 
 @asynccontextmanager
-async def _open_world(
+async def open_world(
     home: Path, network: NetworkSettings, role: str, listen: Sequence[str] = (), announce: Sequence[str] = ()
 ) -> AsyncIterator[tuple[World, Keys]]:
     from meshpeer.peer.net.network import open_network  # most of a second, which the short commands skip
@@ -87,10 +84,27 @@ async def _open_world(
     keys, mesh, folder = keys_of(home, network, role), network.mesh, state_folder(home, network, role)
     with closing(open_database(home, network, role)) as db:
         async with open_network(keys.identity, mesh.id, listen, announce) as net:
-            yield World(mesh, keys.identity, SystemClock(), net, DiskFiles(home), db, folder), keys
+            yield (
+                World(
+                    mesh,
+                    keys.identity,
+                    SystemClock(),
+                    net,
+                    DiskFiles(home),
+                    db,
+                    folder,
+                    trio.to_thread.run_sync,
+                ),
+                keys,
+            )
 
 
-async def _signalled() -> None:
+def first_cause(error: BaseException) -> BaseException:
+    """Errors come out of libp2p wrapped in layers of groups."""
+    return first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+async def signalled() -> None:
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         await anext(signals)
 
@@ -101,50 +115,12 @@ async def run_agent(home: Path, network: NetworkSettings, socket: Path, ready: C
     from meshpeer.peer.web.agent_api import agent_api
     from meshpeer.peer.web.server import serve
 
-    async with _open_world(home, network, "buyer") as (world, keys):
+    async with open_world(home, network, "buyer") as (world, keys):
         chain, token = open_chain(network, keys), world.mesh.token
         wallet = Wallet(token, chain, keys.wallet, keys.authorizer) if chain and token else None
         async with open_agent(world, wallet, network.contacts) as agent:
             stop = trio.Event()
             await agent.floor.nursery.start(serve, agent_api(agent, stop.set), socket)
             ready()
-            await race(stop.wait, _signalled)
+            await race(stop.wait, signalled)
         await world.db.flush()
-
-
-async def run_provider(home: Path, settings: ProviderSettings, socket: Path) -> None:
-    from meshpeer.peer.provider.lease import Premises
-    from meshpeer.peer.provider.provider import Provider
-    from meshpeer.peer.provider.stock import Stock
-    from meshpeer.peer.runtimes.process import ProcessRuntime
-    from meshpeer.peer.web.provider_api import metrics_app, provider_api
-    from meshpeer.peer.web.server import serve
-
-    gpus, network = find_gpus(settings.simulate), settings.network
-    if chain := open_chain(network, keys_of(home, network, "provider")):
-        await chain.check()
-    async with AsyncExitStack() as stack:
-        opening = _open_world(home, network, "provider", settings.listen, settings.announce)
-        world, keys = await stack.enter_async_context(opening)
-        runtime = ProcessRuntime(settings.job_path)
-        stack.push_async_callback(runtime.aclose)
-        ledger, stock = Ledger(world.db, world.mesh), Stock(gpus.devices, settings.price)
-        till = open_till(settings, keys, ledger, chain)
-        machine = Machine(
-            cpus=os.cpu_count() or 1,
-            ram_bytes=psutil.virtual_memory().total,
-            disk_bytes=shutil.disk_usage(world.folder).total,
-            driver=gpus.driver,
-        )
-        premises = Premises(world, settings.policy, ledger, stock, gpus, runtime, till)
-        provider = Provider(premises, machine, network.contacts)
-        nursery = await stack.enter_async_context(trio.open_nursery())
-        await nursery.start(provider.run)
-        if settings.metrics_port:
-            await nursery.start(serve, metrics_app(provider), settings.metrics_port)
-        await nursery.start(serve, provider_api(provider), socket)
-        log.info("selling on %s at %s/p2p/%s", world.mesh.name, world.network.addrs[0], world.identity.id)
-        await _signalled()
-        log.info("stopping")
-        await race(provider.leave, _signalled)
-        nursery.cancel_scope.cancel()

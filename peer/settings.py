@@ -3,8 +3,9 @@
 import re
 import tomllib
 from decimal import Decimal
+from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import tomli_w
 from pydantic import (
@@ -18,16 +19,19 @@ from pydantic import (
 )
 from pydantic import ValidationError as Invalid
 
+from meshpeer.gpu.spec import parse_spec
 from meshpeer.ledger.eip712 import checksummed
+from meshpeer.market.pricing import PriceList
 from meshpeer.peer.keys import write_private
 from meshpeer.peer.provider.policy import Policy
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import InputError
 from meshpeer.protocol.identity import is_peer_id
+from meshpeer.protocol.images import check_image
 from meshpeer.protocol.money import format_usdc, parse_usdc
 from meshpeer.protocol.records import Contact
 from meshpeer.protocol.signed import Mesh, Token
-from meshpeer.protocol.text import did_you_mean, printable
+from meshpeer.protocol.text import did_you_mean, parse_bytes, printable
 
 DEVELOPMENT_CHAINS = (31337, 1337)
 
@@ -64,6 +68,10 @@ def _usdc(value: object) -> int:
 
 
 Usdc = Annotated[int, PlainValidator(_usdc), PlainSerializer(format_usdc)]
+Size = Annotated[
+    int, PlainValidator(lambda value: parse_bytes(str(value))), PlainSerializer(lambda n: f"{n / 1000:f}kB")
+]
+BuyerId = Annotated[str, AfterValidator(_peer)]
 EvmAddress = Annotated[str, AfterValidator(_address)]
 PeerAddr = Annotated[
     str,
@@ -118,10 +126,40 @@ class NetworkSettings(Settings):
         return [Contact(peer, (addr,)) for addr, _, peer in (text.partition("/p2p/") for text in self.peers)]
 
 
+def _gpu_spec(text: str) -> str:
+    parse_spec(text)
+    return text
+
+
+class DockerSettings(Settings):
+    url: str | None = None  # by default $DOCKER_HOST, or the usual socket
+    default_image: Annotated[str, AfterValidator(check_image)] = "python:3.12-slim"
+    allow_images: tuple[str, ...] = ("*",)
+    deny_images: tuple[str, ...] = ()
+    local_images: tuple[str, ...] = ()  # that anyone may run from this engine, with no pull
+    private_registries: tuple[str, ...] = ()
+    max_image: Size = 50 * 10**9
+    image_cache: Size = 200 * 10**9
+    ram: Size | None = None  # for all leases together
+    disk: Size | None = None
+    internet: bool = True
+    deny_networks: tuple[Annotated[str, AfterValidator(lambda text: str(IPv4Network(text, False)))], ...] = ()
+    dns: tuple[Annotated[str, AfterValidator(lambda text: str(IPv4Address(text)))], ...] = (
+        "1.1.1.1",
+        "8.8.8.8",
+    )
+
+
 class ProviderSettings(Settings):
     price: Usdc
+    prices: dict[Annotated[str, AfterValidator(_gpu_spec)], Usdc] = {}
+    min_price: Usdc = 0
+    surge_percent: Annotated[int, Field(ge=0, le=1000)] = 0
     payout_address: EvmAddress | None = None
-    allow: tuple[Annotated[str, AfterValidator(_peer)], ...] = ()
+    runtime: Literal["docker", "process"] = "docker"
+    allow: tuple[BuyerId, ...] = ()
+    deny: tuple[BuyerId, ...] = ()
+    file_cache: Size = 100 * 10**9
     listen: tuple[Annotated[str, _shaped(rf"({_IP}){_TCP}", "/ip4/0.0.0.0/tcp/4801")], ...] = Field(
         default=("/ip4/0.0.0.0/tcp/4801",), min_length=1, max_length=8
     )
@@ -131,11 +169,12 @@ class ProviderSettings(Settings):
     job_path: str | None = None  # the PATH that jobs get
     metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
     simulate: str | None = None
+    docker: DockerSettings = DockerSettings()
     network: NetworkSettings
 
     @model_validator(mode="after")
     def _is_coherent(self) -> Self:
-        if self.price and not self.network.chain:
+        if self.charges and not self.network.chain:
             raise ValueError("a price above 0 needs a chain (--rpc); for a free pool set the price to 0")
         if self.network.chain and not self.payout_address:
             raise ValueError("a network with a chain needs a payout_address (--payout)")
@@ -144,18 +183,40 @@ class ProviderSettings(Settings):
         return self
 
     @property
+    def charges(self) -> bool:
+        return any((self.price, self.min_price, *self.prices.values()))
+
+    @property
     def policy(self) -> Policy:
-        return Policy(price=self.price, payout=self.payout_address, allow=frozenset(self.allow))
+        by_model = tuple((parse_spec(spec), price) for spec, price in self.prices.items())
+        return Policy(
+            PriceList(self.price, by_model, self.min_price, self.surge_percent),
+            payout=self.payout_address,
+            allow=frozenset(self.allow),
+            deny=frozenset(self.deny),
+            file_cache_bytes=self.file_cache,
+        )
 
 
 S = TypeVar("S", bound=Settings)
-_KEYS = [key for model in (ProviderSettings, NetworkSettings, ChainSettings) for key in model.model_fields]
+_KEYS = [
+    key
+    for model in (ProviderSettings, DockerSettings, NetworkSettings, ChainSettings)
+    for key in model.model_fields
+]
 
 
 def describe(errors: list[Any], keys: list[str]) -> str:
     """Pydantic's first complaint, as a sentence. A misspelt key also shows up as a missing one."""
     error = min(errors, key=lambda error: error["type"] != "extra_forbidden")
     where = ".".join(str(part) for part in error["loc"] if part not in ("body", "[key]"))
+    if (
+        error["type"] == "extra_forbidden"
+        and len(error["loc"]) > 1
+        and error["loc"][-1] in ProviderSettings.model_fields
+        and error["loc"][0] != "body"
+    ):
+        return f"{error['loc'][-1]!r} belongs at the top of the file, above the first [section]."
     if error["type"] == "extra_forbidden":
         return printable(f"unknown key {where!r}.{did_you_mean(str(error['loc'][-1]), keys)}")
     message = error["msg"].removeprefix("Value error, ")
@@ -177,4 +238,4 @@ def load(model: type[S], path: Path) -> S:
 
 
 def save(settings: Settings, path: Path) -> None:
-    write_private(path, tomli_w.dumps(settings.model_dump(exclude_none=True)).encode())
+    write_private(path, tomli_w.dumps(settings.model_dump(exclude_none=True, exclude_unset=True)).encode())

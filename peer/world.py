@@ -7,11 +7,13 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import trio
 
+from meshpeer.gpu.backend import Gpu
 from meshpeer.ledger.database import Database
+from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.identity import Identity
 from meshpeer.protocol.manifest import Entry, Manifest
 from meshpeer.protocol.records import Contact
@@ -56,6 +58,9 @@ class Network(Protocol):
 
     def serve(self, handler: Callable[[Stream], Awaitable[None]]) -> None: ...
 
+    async def dial_back(self, peer: str, addrs: Sequence[str]) -> bool:
+        """Whether a connected peer also takes new connections at one of these."""
+
     async def subscribe(self, topics: Sequence[str], sink: RecordSink) -> None:
         """Hear gossip. The sink also judges what this node forwards and keeps for the DHT."""
 
@@ -66,29 +71,53 @@ class Network(Protocol):
 
 
 class Task(NamedTuple):
+    lease: str
     command: Sequence[str]
     env: Mapping[str, str]
-    gpus: Sequence[str]
-    work: Path
-    output: Path
+    gpus: Sequence[Gpu]
+    folder: Path  # holds `work` and `output`
+    image: str | None = None  # as `pull` returned it
+
+
+class Exit(NamedTuple):
+    code: int
+    cause: Literal["exited", "out_of_memory", "disk_full"] = "exited"
+    detail: str | None = None
 
 
 class Running(Protocol):
     def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
         """Applies to all of the job's processes."""
 
-    async def wait(self, emit: Callable[[int, bytes], None]) -> int:
-        """Pass on stdout and stderr, and return the exit code once no process of the job is left.
+    async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
+        """Pass on stdout and stderr from their start, and return once no process of the job is left.
 
-        Cancelling it kills the job.
+        Cancelling it kills the job, unless the runtime's jobs outlive the provider.
         """
 
 
+class UnusableImage(MeshError):
+    """The fault is in the image or its login, so another host would do no better."""
+
+
 class Runtime(Protocol):
-    name: str
-    isolates: bool  # if not, it is only for buyers on the allow list
+    name: Literal["process", "container"]  # only a container may run a stranger's job
+    internet: bool
+    outlives: bool  # whether its jobs survive the provider, to be adopted by the next
+
+    def disk_bytes(self, gpus: int) -> int:
+        """What a lease of that many GPUs may store."""
+
+    async def pull(self, image: str | None, login: str | None, progress: Callable[[int, int], None]) -> str:
+        """Returns a name that means exactly what this login was shown."""
 
     async def start(self, task: Task) -> Running: ...
+
+    async def adopt(self, folders: Mapping[str, Path]) -> dict[str, tuple[list[str], Running]]:
+        """The GPUs and job of each of these leases that still has one. Its own other jobs are removed."""
+
+    async def tidy(self) -> None:
+        """Bring its cache within the quota."""
 
 
 class LogFile(Protocol):
@@ -143,7 +172,8 @@ class Files(Protocol):
 
     async def checkout(self, store: Path, manifest: Manifest, root: Path) -> None: ...
 
-    async def prune(self, store: Path, unused_s: float) -> None: ...
+    async def prune(self, store: Path, unused_s: float, quota_bytes: int = 2**62) -> None:
+        """Drop what was unused for that long, and then the least recently used down to the quota."""
 
 
 @dataclass(frozen=True)
@@ -157,3 +187,4 @@ class World:
     files: Files
     db: Database
     folder: Path
+    compute: Callable[[Callable[[], Any]], Awaitable[Any]]  # runs heavy computation off the event loop

@@ -12,7 +12,18 @@ Nonce = Annotated[bytes, Field(min_length=16, max_length=16)]
 EvmSignature = Annotated[bytes, Field(min_length=65, max_length=65)]
 LeaseId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 
-Cause = Literal["exited", "cancelled", "timeout", "budget", "unpaid", "log_limit", "host_stopped"]
+Cause = Literal[
+    "exited",
+    "cancelled",
+    "timeout",
+    "budget",
+    "log_limit",
+    "out_of_memory",
+    "disk_full",
+    "unpaid",
+    "host_stopped",
+    "gpu_failed",
+]
 
 
 class ChannelConfig(Model):
@@ -53,6 +64,8 @@ class Bid(Model):
     terms: Terms | None
     issued_ms: Count
     expires_ms: Count
+    runtime: Name = "process"
+    internet: bool = True
 
 
 class Award(Model):
@@ -73,6 +86,7 @@ class Ending(Model):
     stderr: Bytes32
     outputs: Bytes32 | None  # the manifest's digest; none where the job wrote nothing
     problem: Text | None = None  # why the outputs could not be collected
+    detail: Text | None = None  # of the cause
 
 
 class GpuReading(Model):
@@ -80,6 +94,14 @@ class GpuReading(Model):
 
     busy_percent: Annotated[int, Field(ge=0, le=100)] | None = None
     memory_bytes: Count | None = None
+    temperature_c: Count | None = None
+    power_mw: Count | None = None
+    fan_percent: Count | None = None
+    core_mhz: Count | None = None
+    memory_mhz: Count | None = None
+    throttled: bool | None = None
+    ecc_errors: Count | None = None  # uncorrected
+    xid: Count | None = None
 
 
 class Receipt(Model):

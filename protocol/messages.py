@@ -9,7 +9,7 @@ from meshpeer.protocol.codec import Amount, Bytes32, Count, Model, Text, dump, l
 from meshpeer.protocol.deals import Deposit, LeaseId, Nonce, Voucher
 from meshpeer.protocol.errors import PeerFault
 from meshpeer.protocol.log_frames import STDERR, STDOUT
-from meshpeer.protocol.records import Need
+from meshpeer.protocol.records import Multiaddr, Need
 from meshpeer.protocol.signed import Signature, Signed
 
 PROTOCOL = "/meshpeer/trade/1"
@@ -84,6 +84,49 @@ class Close(Message):
     voucher: Voucher | None
 
 
+class Challenge(Message):
+    """Get ready to prove the leased GPUs. Four seeds follow."""
+
+
+class Seed(Message):
+    seed: Bytes32
+
+
+class Commitment(Message):
+    roots: tuple[tuple[Bytes32, ...], ...]  # for each step, one for each GPU
+
+
+class Openings(Message):
+    leaves: tuple[tuple[bytes, tuple[Bytes32, ...]], ...]
+
+
+class Pull(Message):
+    image: Annotated[str, Field(max_length=500)] | None  # none: the host's default
+    login: Annotated[str, Field(max_length=limits.SIGNED_BYTES)] | None = Field(default=None, repr=False)
+
+
+class Pulling(Message):
+    done: Count
+    total: Count
+
+
+class BadImage(Message):
+    """No host could run it, so there is no use in trying another."""
+
+    reason: Text
+
+
+class Probe(Message):
+    """What time is it, and can you reach me at these?"""
+
+    addrs: Annotated[tuple[Multiaddr, ...], Field(max_length=16)]
+
+
+class Probed(Message):
+    now_ms: Count
+    reached: bool
+
+
 class Folder(Message):
     """A manifest follows, in chunks."""
 
@@ -124,6 +167,7 @@ class Bill(Message):
 
 class Heartbeat(Message):
     frozen: bool
+    restarting: bool = False  # the host is about to go, and expects to be back
 
 
 class Payment(Message):

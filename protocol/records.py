@@ -1,6 +1,6 @@
 """What a provider advertises, and what a buyer looks for."""
 
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
@@ -26,12 +26,19 @@ class GpuKind(Model):
     simulated: bool
 
 
+class Benchmark(Model):
+    backend: Name
+    ops_per_s: Annotated[int, Field(gt=0, le=10**17)]  # of int8 products, on each GPU
+
+
 class Offer(Model):
     """A number of like GPUs. In a record the price is the host's lowest; in a bid it is the price."""
 
     gpu: GpuKind
     count: GpuCount
     price: Amount  # for a GPU-hour
+    benchmark: Benchmark | None = None
+    linked: Count = 1  # the most of them that all reach each other by NVLink or XGMI
 
     @property
     def rate(self) -> int:
@@ -54,6 +61,7 @@ class Machine(Model):
     ram_bytes: Count
     disk_bytes: Count
     driver: Text | None = None
+    cuda: Text | None = None
 
 
 class Record(Model):
@@ -66,6 +74,7 @@ class Record(Model):
     machine: Machine
     runtimes: Annotated[tuple[Name, ...], Field(max_length=8)]
     terms: Terms | None
+    internet: bool = True  # whether jobs can reach it
 
 
 class Need(Model):
@@ -75,7 +84,7 @@ class Need(Model):
     form: Name | None = None
     vram_bytes: Count = 0
     count: GpuCount = 1
-    runtime: Literal["process", "container"] = "process"
+    container: bool = False
 
 
 def open_record(mesh: Mesh, signed: Signed, now_ms: int) -> Record:

@@ -50,6 +50,17 @@ def format_bytes(size: int) -> str:
     return f"{size} B"
 
 
+def parse_bytes(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?)\s*([kmgt])(i?)b?", text.strip().lower(), re.ASCII)
+    if not match or not float(match[1]):
+        raise InputError(f'{text!r} is not a size. Give a unit, as in "500MB" or "2TB".')
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
+
+
+def format_ops(ops_per_s: float) -> str:
+    return f"{ops_per_s / 1e12:,.0f} TOPS" if ops_per_s >= 1e13 else f"{ops_per_s / 1e12:.3g} TOPS"
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 

@@ -22,7 +22,7 @@ class AgentLost(MeshError):
     """The agent stopped in the middle of a call. Its next start takes its jobs up again."""
 
     def __init__(self) -> None:
-        super().__init__("The node stopped while it was answering. Its jobs are kept: see `meshctl ps`.")
+        super().__init__("The node stopped. Run `meshctl ps` within 5 minutes, and its jobs go on.")
 
 
 class Client:
@@ -67,7 +67,10 @@ class Client:
         connection, reusable = self._take(), False
         try:
             with reading():
-                data = None if body is None else json.dumps(body).encode()
+                # What is not JSON goes as a list, which the node then refuses by name.
+                data = (
+                    None if body is None else json.dumps(body, default=lambda value: [repr(value)]).encode()
+                )
                 connection.request(method, path, data, {"Content-Type": "application/json"})
                 response = connection.getresponse()
                 if response.status >= 400:

@@ -22,6 +22,7 @@ class Home:
         self.path = Path(path or os.environ.get("MESHPEER_HOME") or _default()).expanduser().resolve()
         self.network_file = self.path / "network.toml"
         self.provider_file = self.path / "meshpeer.toml"
+        self.drain_flag = self.path / "draining"
 
     def socket(self, role: str) -> Path:
         path = self.path / f"{role}.sock"

@@ -7,7 +7,7 @@ from functools import cached_property
 from http.client import HTTPResponse
 from typing import Any, NamedTuple
 
-from meshpeer.protocol.errors import MeshError, NotFound
+from meshpeer.protocol.errors import InputError, MeshError, NotFound
 from meshpeer.protocol.log_frames import EVENT, STDOUT, read_frames
 from meshpeer.sdk.client import Client, reading
 
@@ -143,4 +143,7 @@ class JobFailed(MeshError):
 
 def absolute(path: str | os.PathLike[str]) -> str:
     """The folder that the user named may itself be a link; none inside it is followed."""
-    return os.path.realpath(os.path.expanduser(path))
+    try:
+        return os.path.realpath(os.path.expanduser(path))
+    except FileNotFoundError:
+        raise InputError("The current folder has been deleted. Change to another.") from None

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 class Options(TypedDict, total=False):
     gpu: str | None
     image: str | None
+    registry_login: str | None  # the name of a variable that holds USER:PASSWORD
     dir: str | os.PathLike[str] | None
     out: str | os.PathLike[str] | None
     env: Mapping[str, str] | None
@@ -29,7 +30,7 @@ class Options(TypedDict, total=False):
 def submission(command: Sequence[str], options: Options) -> dict[str, Any]:
     if isinstance(command, str):
         raise InputError(f"A command is a list of arguments. For a shell, use ['sh', '-c', {command!r:.60}].")
-    body: dict[str, Any] = {"id": os.urandom(6).hex(), "command": [os.fspath(part) for part in command]}
+    body: dict[str, Any] = {"id": os.urandom(6).hex(), "command": [_argument(part) for part in command]}
     given: Mapping[str, Any] = options
     for name, value in given.items():
         if name not in Options.__optional_keys__:
@@ -39,14 +40,22 @@ def submission(command: Sequence[str], options: Options) -> dict[str, Any]:
     return body
 
 
+def _argument(part: object) -> object:
+    return os.fspath(part) if isinstance(part, os.PathLike) else part
+
+
 def _convert(name: str, value: Any) -> object:
     match name:
         case "dir" if not os.path.isdir(os.path.expanduser(value)):
             raise InputError(f"{os.fspath(value)!r} is not a folder, so it cannot be the job's directory.")
+        case "out" if os.path.isfile(os.path.expanduser(value)):
+            raise InputError(f"{os.fspath(value)!r} is a file, so it cannot receive the outputs.")
         case "dir" | "out":
             return absolute(value)
-        case "env":
+        case "env" if isinstance(value, Mapping):
             return dict(value)
+        case "registry_login":
+            return _secret(value)
         case "secrets":
             return {secret: _secret(secret) for secret in ([value] if isinstance(value, str) else value)}
         case "max_price" | "budget" if isinstance(value, int | float):
@@ -60,9 +69,8 @@ def _convert(name: str, value: Any) -> object:
 
 
 def _secret(name: str) -> str:
-    if "=" in name:
-        name = name.partition("=")[0]
-        raise InputError(f"A secret is named, not typed. Export {name}, and pass only its name.")
+    if not name.isidentifier():
+        raise InputError("A secret is named, not typed. Export it in a variable, and pass only that name.")
     if name not in os.environ:
         raise InputError(f"The secret {name!r} is not in your environment. Export it first.")
     return os.environ[name]

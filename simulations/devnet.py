@@ -74,7 +74,12 @@ class Devnet:
         self._children: dict[Path, subprocess.Popen[bytes]] = {}
 
     def up(
-        self, peers: int, gpus: Sequence[str], chain_url: str | None, other_buyers: Sequence[Home]
+        self,
+        peers: int,
+        gpus: Sequence[str],
+        chain_url: str | None,
+        other_buyers: Sequence[Home],
+        runtime: str = "process",
     ) -> None:
         for spec in gpus:
             find_gpus(spec)
@@ -90,14 +95,16 @@ class Devnet:
                 )
             self.down()  # what a reboot left behind
             try:
-                self._start(peers, gpus, chain_url, [self._home, *other_buyers])
+                self._start(peers, gpus, chain_url, [self._home, *other_buyers], runtime)
             except BaseException:
                 self.down()
                 raise
         finally:
             os.close(lock)
 
-    def _start(self, peers: int, gpus: Sequence[str], chain_url: str | None, buyers: list[Home]) -> None:
+    def _start(
+        self, peers: int, gpus: Sequence[str], chain_url: str | None, buyers: list[Home], runtime: str
+    ) -> None:
         ports = free_ports(2 * peers + 1)
         chain = DevChain(chain_url or f"http://127.0.0.1:{ports[-1]}")
         self._note(rpc_url=chain.url, embedded=not chain_url, processes={}, peers=[], buyers={})
@@ -116,7 +123,9 @@ class Devnet:
             fields = {
                 "price": format_usdc(FIRST_PRICE + number * PRICE_STEP),
                 "payout_address": key.wallet.address,
-                "allow": allow,
+                "runtime": runtime,
+                "allow": allow if runtime == "process" else [],
+                "docker": {"local_images": ["*"]},  # whoever runs a devnet owns its engine
                 "listen": [f"/ip4/127.0.0.1/tcp/{ports[number]}"],
                 "metrics_port": ports[peers + number],
                 "simulate": gpus[number % len(gpus)].strip(),
@@ -203,7 +212,8 @@ class Devnet:
                     "simulated": True,
                 }
             )
-        return {"rpc_url": self._state["rpc_url"], "token": token, "peers": peers}
+        chain_up = not self._state["embedded"] or str(self._folder) in processes
+        return {"rpc_url": self._state["rpc_url"], "chain_running": chain_up, "token": token, "peers": peers}
 
     def balances(self, owners: Mapping[str, str]) -> dict[str, int]:
         chain = DevChain(self._state["rpc_url"])
@@ -212,6 +222,10 @@ class Devnet:
     def down(self) -> bool:
         """Buyers keep their jobs' logs and results, and go back to the network that they came from."""
         if not self._state:
+            with suppress(MeshError), Mesh(self._home.path) as mesh:
+                agent = mesh.agent(start=False)
+                if agent and agent["network"] == DEVNET and agent["problem"] and not agent["live_jobs"]:
+                    mesh.stop_agent()  # it was started to read the history
             return False
         for home, before in self._state["buyers"].items():
             self._dismiss(Home(home), before)

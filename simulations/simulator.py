@@ -3,18 +3,19 @@
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import trio
 
+from meshpeer.gpu.proof.plan import simulated_claim
 from meshpeer.ledger.database import Database
 from meshpeer.ledger.eip712 import EvmKey
 from meshpeer.ledger.store import Ledger
 from meshpeer.peer.buyer.agent import Agent
 from meshpeer.peer.buyer.funds import Wallet
 from meshpeer.peer.node import find_gpus
-from meshpeer.peer.provider.lease import Premises
 from meshpeer.peer.provider.policy import Policy
+from meshpeer.peer.provider.premises import Premises
 from meshpeer.peer.provider.provider import Provider
 from meshpeer.peer.provider.stock import Stock
 from meshpeer.peer.provider.till import Till
@@ -29,12 +30,17 @@ from meshpeer.simulations.fakes.chain import SimChain, SimContracts
 from meshpeer.simulations.fakes.clock import SimClock, run_virtually
 from meshpeer.simulations.fakes.files import SimFiles
 from meshpeer.simulations.fakes.network import Ether, SimNetwork
+from meshpeer.simulations.fakes.provers import SimCards
 from meshpeer.simulations.fakes.runtime import SimRuntime
 
 Role = TypeVar("Role", Agent, Provider)
 
 TOKEN = Token(chain_id=31337, address="0x" + "05dc" * 10, name="Devnet USDC", version="2")
 MESH = Mesh(name=DEVNET, token=TOKEN)
+
+
+async def _compute(work: Callable[[], Any]) -> Any:
+    return work()
 
 
 class SimDatabase(Database):
@@ -60,7 +66,7 @@ class SimNode(Generic[Role]):
         self.id = self.identity.id
         self.wallet, self.authorizer = EvmKey(self.clock.random(32)), EvmKey(self.clock.random(32))
         self.files, self.db = SimFiles(), SimDatabase()
-        self.runtime = SimRuntime(self.files)
+        self.runtime, self.cards = SimRuntime(self.files), SimCards()
         self._sim = sim
         self._boot: Callable[[SimNode[Role], World, trio.Nursery], Role] = boot
         sim.ids.append(self.id)
@@ -73,7 +79,9 @@ class SimNode(Generic[Role]):
         self._down = trio.Event()
         async with trio.open_nursery() as self._nursery:
             self.network = SimNetwork(self._sim.ether, self.id, self._nursery)
-            world = World(MESH, self.identity, self.clock, self.network, self.files, self.db, Path("/node"))
+            world = World(
+                MESH, self.identity, self.clock, self.network, self.files, self.db, Path("/node"), _compute
+            )
             self.role = self._boot(self, world, self._nursery)
             task_status.started()
             await trio.sleep_forever()
@@ -128,12 +136,14 @@ class Simulation:
 
     def add_provider(self, gpus: str, policy: Policy) -> SimNode[Provider]:
         def boot(node: SimNode[Provider], world: World, nursery: trio.Nursery) -> Provider:
-            own = replace(policy, payout=node.wallet.address, allow=frozenset(b.id for b in self.buyers))
+            listed = {buyer.id for buyer in self.buyers if node.runtime.name == "process"}
+            own = replace(policy, payout=node.wallet.address, allow=policy.allow | listed)
             cards, ledger, hot = find_gpus(gpus), Ledger(world.db, MESH), node.authorizer.address
             till = Till(ledger, SimChain(self.contracts, hot), TOKEN, hot, own)
-            premises = Premises(
-                world, own, ledger, Stock(cards.devices, own.price), cards, node.runtime, till
+            stock = Stock(
+                cards.devices, own.pricing, {g.kind: simulated_claim(g.kind) for g in cards.devices}
             )
+            premises = Premises(world, own, ledger, stock, cards, node.cards.open, node.runtime, till)
             provider = Provider(
                 premises, Machine(cpus=64, ram_bytes=2**39, disk_bytes=2**42), self._first_contacts()
             )

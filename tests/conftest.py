@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from hypothesis import settings
+from site_with_docker import Site
 from support import Buyer, eventually, listening
 
 from meshpeer.simulations.dev_chain import DevChain
@@ -65,3 +66,12 @@ def buyer(tmp_path):
     yield fresh
     if fresh.home.exists():
         fresh.ctl("agent", "stop")
+
+
+@pytest.fixture(scope="session")
+def site():
+    """A real Docker engine and registries, in network namespaces of their own."""
+    if lacking := Site.lacking():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"Docker tests need {lacking}")
+    with Site() as built:
+        yield built

@@ -5,6 +5,7 @@ from functools import wraps
 
 import trio
 
+from meshpeer.market.pricing import PriceList
 from meshpeer.peer.buyer.spec import JobSpec
 from meshpeer.peer.provider.policy import Policy
 from meshpeer.peer.web.views import JobView
@@ -34,7 +35,9 @@ def scene(test):
 
 async def market(sim, *prices, gpus="h100:2", buyers=1, money=10**9):
     cast = [sim.add_buyer(money) for _ in range(buyers)]
-    cast += [sim.add_provider(gpus, Policy(price=price)) for price in prices or [PRICE]]
+    cast += [sim.add_provider(gpus, Policy(PriceList(price))) for price in prices or [PRICE]]
+    for provider in sim.providers:
+        provider.cards.speed = 1000  # so that a challenge barely moves the scene's timetable
     sim.supply = sim.contracts.supply
     await sim.start()
     return cast

@@ -34,13 +34,13 @@ def alive(pid):
 
 
 class Buyer:
-    def __init__(self, home):
-        self.home = Path(home)
+    def __init__(self, home, inside=()):
+        self.home, self.inside = Path(home), inside
 
     def spawn(self, *words, program="meshctl", env=None, **options):
         env = os.environ | {"MESHPEER_HOME": str(self.home)} | (env or {})
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-        return subprocess.Popen([BIN / program, *map(str, words)], env=env, **options)
+        return subprocess.Popen([*self.inside, BIN / program, *map(str, words)], env=env, **options)
 
     def ctl(self, *words, code=0, **options):
         with self.spawn(*words, **options) as process:
@@ -62,7 +62,7 @@ class Buyer:
     @contextmanager
     def devnet(self, *options):
         self.net = self.json("devnet", "up", *options)
-        self.hosts = [Host(peer["home"]) for peer in self.net["peers"]]
+        self.hosts = [Host(peer["home"], self.inside) for peer in self.net["peers"]]
         try:
             yield self.net
         finally:

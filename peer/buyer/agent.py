@@ -17,6 +17,7 @@ from meshpeer.peer.buyer.funds import Funds, Wallet
 from meshpeer.peer.buyer.hiring import Hiring
 from meshpeer.peer.buyer.jobs import Interrupted, Job, JobStore, LiveJob
 from meshpeer.peer.buyer.outcome import Outcome, judge
+from meshpeer.peer.buyer.proofs import Proofs, Unproven
 from meshpeer.peer.buyer.rental import Desk, Rental
 from meshpeer.peer.buyer.spec import JobSpec
 from meshpeer.peer.discovery import Discovery
@@ -33,6 +34,7 @@ from meshpeer.protocol.text import counted, short_id
 log = logging.getLogger(__name__)
 
 LIVE_JOBS = 10_000
+UNPROVEN_HOSTS = 16
 KEEP_SNAPSHOTS_S = 7 * 86_400
 
 
@@ -45,7 +47,8 @@ class Agent:
         self.discovery = Discovery(world, links, contacts)
         self.ledger = Ledger(world.db, world.mesh)
         self.store = JobStore(world.db)
-        self.floor = Floor(world, links, self.discovery.directory, Experiences(world.db), nursery)
+        proofs = Proofs(world, self.discovery.directory)
+        self.floor = Floor(world, links, self.discovery.directory, Experiences(world.db), proofs, nursery)
         self.funds = Funds(self.floor, self.ledger, wallet) if wallet else None
         self.live: dict[str, LiveJob] = {}
         self._desk = Desk(self.floor, self.ledger, self.store, self.funds)
@@ -66,7 +69,7 @@ class Agent:
             raise InputError(f"There is already a job {job_id}.")
         if spec.out:
             self.world.files.make_folder(Path(spec.out))  # fail now, not after the job was paid for
-        job = Job(job_id, spec, bool(spec.secrets), self.world.clock.now_ms())
+        job = Job(job_id, spec, spec.has_secrets, self.world.clock.now_ms())
         live = self._launch(job)
         self.store.add(job)
         return live
@@ -135,7 +138,6 @@ class Agent:
             try:
                 await self._prepare(live)
                 rental, outcome = await self._run_attempts(live)
-                outcome = await self._hand_over(live, outcome)
             except Interrupted:
                 outcome = Outcome("cancelled", None, "Cancelled.")
             except MeshError as error:
@@ -145,7 +147,7 @@ class Agent:
             except Exception as error:  # a bug in one job must not stop the payments of the others
                 log.exception("job %s", job.id)
                 outcome = Outcome("failed", None, f"Internal error ({type(error).__name__}). See agent.log.")
-            job.state, job.exit_code, job.reason = outcome
+            job.state, job.exit_code, job.reason = await self._hand_over(live, outcome)
             job.ended_ms = self.world.clock.now_ms()
             for row in self.ledger.leases_of(job.id):
                 self._end_lease(row.deal, job.reason or "finished")
@@ -174,6 +176,7 @@ class Agent:
     async def _run_attempts(self, live: LiveJob) -> tuple[Rental, Outcome]:
         job, spec = live.job, live.job.spec
         shunned: set[str] = set()
+        unproven = 0
         while True:
             attempts = self.ledger.leases_of(job.id)
             last = attempts[-1] if attempts and attempts[-1].ended_ms is None else None
@@ -189,6 +192,12 @@ class Agent:
                     assert last and last.started_ms
                     ending = await rental.take_up(last.started_ms)
                 outcome = judge(live, ending)
+            except Unproven as error:  # nothing ran, so it is no attempt: the next bid wins
+                self.ledger.decline_lease(deal.lease, self.world.clock.now_ms(), str(error))
+                failure, unproven = f"host {short_id(deal.provider)} was refused: {error}", unproven + 1
+                if unproven == UNPROVEN_HOSTS:
+                    raise MeshError(f"{unproven} hosts in a row failed their check; {failure}.") from None
+                live.tell("retrying", failure)
             except PeerError as error:
                 await rental.release()
                 self.floor.experiences.note(deal.provider, finished=False, folder=None)
@@ -207,12 +216,11 @@ class Agent:
     def _requeue(self, live: LiveJob, failure: str) -> None:
         live.job.state, live.job.reason = "queued", failure
         self.store.save(live.job)
-        self.store.save_manifest(live.job.id, "outputs", Manifest())
         live.tell("retrying", f"{failure}; starting again")
 
     async def _hire(self, live: LiveJob, attempts: list[LeaseRow], shunned: set[str]) -> tuple[Link, Deal]:
         job, budget = live.job, live.job.spec.budget
-        if job.has_secrets and not job.spec.secrets:
+        if job.has_secrets and not job.spec.has_secrets:
             raise MeshError("The agent restarted, and secrets are never stored. Submit the job again.")
         left = (limits.AMOUNT if budget is None else budget) - sum(attempt.paid for attempt in attempts)
         if budget and not left:
@@ -225,6 +233,8 @@ class Agent:
         live.tell(
             "awarded", f"job {job.id} won {gpus} on {short_id(deal.provider)} at {price}", lease=deal.lease
         )
+        if not deal.bid.internet:
+            live.tell("offline", "this host gives jobs no network")
         return link, deal
 
     def _end_lease(self, deal: Deal, reason: str) -> None:
@@ -235,16 +245,16 @@ class Agent:
     async def _hand_over(self, live: LiveJob, outcome: Outcome) -> Outcome:
         job = live.job
         outputs = self.store.manifest(job.id, "outputs") or Manifest()
-        for what in outputs.left_out:
-            live.tell("left_out", f"not downloaded: {what}")
-        if job.spec.out:
-            try:
+        try:
+            for what in outputs.left_out:
+                live.tell("left_out", f"not downloaded: {what}")
+            if outputs.entries and job.spec.out:
                 await self._deliver(job, Path(job.spec.out))
-            except FileError as error:
-                advice = f"The outputs are safe: `meshctl fetch {job.id} --out DIR`."
-                return Outcome("failed", outcome.exit_code, f"{error} {advice}")
-        elif outputs.entries:
-            live.tell("outputs", f"the job wrote outputs: meshctl fetch {job.id} --out DIR")
+            elif outputs.entries:
+                live.tell("outputs", f"the job wrote outputs: meshctl fetch {job.id} --out DIR")
+        except FileError as error:
+            advice = f"The outputs are safe: `meshctl fetch {job.id} --out DIR`."
+            return Outcome("failed", outcome.exit_code, f"{error} {advice}")
         return outcome
 
     async def _deliver(self, job: Job, out: Path) -> Manifest:

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import trio
 
-from meshpeer.gpu.catalogue import rated_tflops
+from meshpeer.gpu.proof.plan import implausible, speed_of
 from meshpeer.market.auction import check_bid, expected_cost, winner
 from meshpeer.market.matching import Demand, Miss, explain, match
 from meshpeer.peer.bell import Bell
 from meshpeer.peer.buyer.experience import Experiences
+from meshpeer.peer.buyer.proofs import Proofs
 from meshpeer.peer.directory import Directory
 from meshpeer.peer.link import Links
 from meshpeer.peer.world import World, monotonic_ms
@@ -37,6 +38,7 @@ class Floor:
     links: Links
     directory: Directory
     experiences: Experiences
+    proofs: Proofs
     nursery: trio.Nursery  # a late answer is still read, so that its stream can be used again
 
 
@@ -70,15 +72,23 @@ class Auction:
                 self._turned_down.append(offers.reason)
                 if not isinstance(dear := match(Demand(self._demand.need), listing.record), Miss):
                     self._too_dear += [offer.price for offer in dear]
+            elif all(doubts := [self._doubt(peer, offer) for offer in offers]):
+                self._turned_down.append(str(doubts[0]))
             elif peer in directory.unreachable or peer in shunned:
                 floors.append((math.inf, peer))  # a last resort
             else:
                 floors.append((min(self.cost(peer, offer) for offer in offers), peer))
         return heapq.nsmallest(ASKED_IN_ALL, floors)[::-1]
 
+    def _doubt(self, peer: str, offer: Offer) -> str | None:
+        """A free lease is taken on trust: there is nothing to be cheated of but time."""
+        if offer.price and self._floor.proofs.failed_lately(peer):
+            return "failing a check of its GPUs"
+        return implausible(offer.gpu, offer.benchmark) if offer.price else None
+
     def cost(self, peer: str, offer: Offer) -> float:
         return expected_cost(
-            offer.price, rated_tflops(offer.gpu), self._floor.experiences.of(peer, self._folder)
+            offer.price, speed_of(offer.gpu, offer.benchmark), self._floor.experiences.of(peer, self._folder)
         )
 
     async def next_winner(self) -> Entrant | None:
@@ -146,6 +156,8 @@ class Auction:
                 check_bid(bid, self._demand, world.identity.id, ask.nonce, monotonic_ms() - asked_ms)
                 if bid.offer.gpu.simulated and not world.mesh.is_devnet:
                     raise PeerError("simulated GPUs")
+                if doubt := self._doubt(peer, bid.offer):
+                    raise PeerError(doubt)
                 self.bids[peer] = Entrant(reply.bid, bid)
         except PeerError as error:
             self.turn_down(error)

@@ -1,5 +1,6 @@
 """From a job to a lease: queue, auction, award."""
 
+import math
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ from meshpeer.protocol.signed import seal
 from meshpeer.protocol.text import counted
 
 WATCHED_HOSTS = 16
+LOOK_AGAIN_S = 10
 ROUNDS_AT_ONCE = 10  # then one a second, in case a host keeps saying that it is free and then that it is not
 
 
@@ -34,6 +36,7 @@ class Queue:
     turn: trio.StrictFIFOLock = field(default_factory=trio.StrictFIFOLock)
     jobs: list[LiveJob] = field(default_factory=list)
     reason: str | None = None
+    give_up_at: float = math.inf
 
 
 class Hiring:
@@ -57,34 +60,51 @@ class Hiring:
             self._say_queued([live], queue.reason)
             async with queue.turn:
                 await self._discovery.warm()
-                refreshed, rounds = False, 0
-                while True:
-                    auction = Auction(self._floor, demand, live.job.spec.dir, shunned)
-                    while entrant := await auction.next_winner():
-                        if hired := await self._award(auction, entrant, live, attempt, max_cost):
-                            queue.reason = None
-                            return hired
-                    if auction.busy:
-                        queue.reason = (
-                            f"waiting for a free GPU: {counted(len(auction.busy), 'matching host')} busy"
-                        )
-                        self._say_queued(queue.jobs, queue.reason)
-                        refreshed, rounds = False, rounds + 1
-                        await trio.sleep(rounds > ROUNDS_AT_ONCE)
-                        await self._wait_for_room(demand, auction.busy)
-                    elif refreshed:
-                        raise MeshError(self._no_match(auction))
-                    else:
-                        await self._discovery.refresh()
-                        refreshed = True
+                return await self._auction_until_hired(queue, live, attempt, max_cost, shunned)
         finally:
             queue.jobs[:] = [other for other in queue.jobs if other is not live]
             if not queue.jobs:
                 del self._queues[demand]
 
+    async def _auction_until_hired(
+        self, queue: Queue, live: LiveJob, attempt: int, max_cost: int, shunned: Collection[str]
+    ) -> tuple[Deal, Link]:
+        demand, refreshed, rounds = live.job.spec.demand, False, 0
+        while True:
+            auction = Auction(self._floor, demand, live.job.spec.dir, shunned)
+            while entrant := await auction.next_winner():
+                if hired := await self._award(auction, entrant, live, attempt, max_cost):
+                    queue.reason, queue.give_up_at = None, math.inf
+                    return hired
+            if auction.busy:
+                queue.reason = f"waiting for a free GPU: {counted(len(auction.busy), 'matching host')} busy"
+                self._say_queued(queue.jobs, queue.reason)
+                refreshed, rounds, queue.give_up_at = False, rounds + 1, math.inf
+                await trio.sleep(rounds > ROUNDS_AT_ONCE)
+                await self._wait_for_room(demand, auction.busy)
+            elif not refreshed:
+                await self._discovery.refresh()
+                refreshed = True
+            elif not live.job.reason:
+                raise MeshError(self._no_match(auction))
+            elif trio.current_time() >= queue.give_up_at:
+                raise MeshError(f"The hosts that matched have gone. {self._no_match(auction)}")
+            else:  # it has run or queued, so there was a host for it, which may only be restarting
+                queue.give_up_at = min(queue.give_up_at, trio.current_time() + limits.RESTART_S)
+                queue.reason = f"waiting up to {limits.RESTART_S} s for a matching host to come back"
+                self._say_queued(queue.jobs, queue.reason)
+                with trio.move_on_after(LOOK_AGAIN_S):
+                    await self._floor.directory.changed.wait()
+
     def _no_match(self, auction: Auction) -> str:
-        if self._discovery.problem and not self._floor.directory.selling():
-            return f"No peer of this network can be reached: {self._discovery.problem}. Is it up?"
+        directory = self._floor.directory
+        if self._discovery.problem and all(
+            x.signed.signer in directory.unreachable for x in directory.selling()
+        ):
+            advice = (
+                "Start one with `meshctl devnet up`." if self._floor.world.mesh.is_devnet else "Is it up?"
+            )
+            return f"No peer of this network can be reached: {self._discovery.problem}. {advice}"
         return auction.explanation()
 
     def _say_queued(self, jobs: list[LiveJob], reason: str | None) -> None:

@@ -23,6 +23,8 @@ def judge(live: LiveJob, ending: Ending) -> Outcome:
             return Outcome("failed", code, f"The job's outputs could not be collected. {ending.problem}")
         case "exited" if code == 0:
             return Outcome("succeeded", 0, None)
+        case "exited" if code == 127:
+            return Outcome("failed", code, "No such command (exit code 127).")
         case "exited":
             return Outcome("failed", code, f"Exited with code {code}.")
         case _ if live.job.cancelling:
@@ -34,7 +36,13 @@ def judge(live: LiveJob, ending: Ending) -> Outcome:
         case "budget" if spec.budget is not None:
             return Outcome("failed", None, f"Stopped at its budget of {format_usdc(spec.budget)} USDC.")
         case "log_limit":
-            return Outcome("failed", None, "Stopped: its log passed 16 GiB, or filled the host's disk.")
+            return Outcome("failed", None, f"Stopped: the host could not keep its log ({ending.detail}).")
+        case "out_of_memory":
+            return Outcome("failed", code, f"Out of memory: {ending.detail}.")
+        case "disk_full":
+            return Outcome("failed", None, f"Disk full: {ending.detail}.")
+        case "gpu_failed":
+            raise PeerError(f"a GPU failed: {ending.detail}")
         case "unpaid":
             raise PeerError("it stopped the job after waiting too long for payment")
         case _:

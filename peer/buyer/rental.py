@@ -21,7 +21,9 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.deals import Ending
 from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault
 from meshpeer.protocol.log_frames import EVENT
+from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import (
+    BadImage,
     Bill,
     Done,
     Fetch,
@@ -29,6 +31,8 @@ from meshpeer.protocol.messages import (
     Heartbeat,
     Output,
     Payment,
+    Pull,
+    Pulling,
     Release,
     Resume,
     Start,
@@ -77,6 +81,7 @@ class Rental:
         self._began = self._now()
         self._stopped_after_s = math.inf
         self._to_download = math.inf
+        self._host_restarting = False
         self._bill_due = trio.current_time() + UNBILLED_S
         self._last_link: Link | None = None
 
@@ -132,14 +137,34 @@ class Rental:
 
     async def _prepare(self, link: Link) -> None:
         live, funds, terms = self._live, self._funds, self._deal.bid.terms
+        if funds:
+            await self._desk.floor.proofs.demand(link, self._deal, live)
         if funds and terms:
             funds.draw(self._tally)
             if funds.shortfall(self._deal, terms.credit_ms) > 0:
                 live.tell("funding", "funding the payment channel")
                 await funds.top_up(self._deal, terms.credit_ms)
+        if self._deal.bid.runtime == "container":
+            await self._pull(link)
         if live.inputs and live.job.spec.dir:
             root, progress = Path(live.job.spec.dir), live.progress("uploaded")
             await send_folder(link, self._world.files, live.inputs, root, self._desk.snapshots, progress)
+
+    async def _pull(self, link: Link) -> None:
+        spec, show = self._live.job.spec, self._live.progress("pulled")
+        await link.send(Pull(image=spec.image, login=spec.registry_login))
+        with trio.move_on_after(limits.PULL_S + limits.REPLY_S):
+            while True:
+                match await link.receive(Pulling, BadImage, Done):
+                    case Pulling(done=done, total=total) if total:
+                        show(done, total)
+                    case BadImage(reason=reason) if spec.image:
+                        raise MeshError(f"Cannot use image {spec.image}: {reason}.")
+                    case BadImage(reason=reason):
+                        raise PeerFault(f"its default image is unusable: {reason}")
+                    case Done():
+                        return
+        raise LinkLost("the pull was too slow")
 
     @property
     def _progress(self) -> tuple[float, ...]:
@@ -151,6 +176,7 @@ class Rental:
             before = self._progress
             link = await self._redial()
             try:
+                self._host_restarting = False
                 if self._payment:  # it may have been lost with the link
                     await link.send(self._payment)
                 return await self._attend(link)
@@ -167,6 +193,7 @@ class Rental:
             lease=self._deal.lease, outputs_seen=self._hashes.pieces, receipts_seen=self._tally.count
         )
         least_s = COLLECT_PATIENCE_S if self._tally.ending else REDIAL_LEAST_S
+        least_s = limits.RESTART_S if self._host_restarting else least_s
         patience_s = min(max(self._tally.billed_ms / 10_000, least_s), REDIAL_MOST_S)
         with trio.move_on_after(patience_s):
             while True:
@@ -174,7 +201,7 @@ class Rental:
                     contact = floor.directory.contact(self._deal.provider)
                     return (await floor.links.begin(contact, resume, Started, within_s=limits.SILENCE_S))[0]
                 with self._live.interruptible():
-                    await trio.sleep(min(patience_s / 10, 2))
+                    await trio.sleep(min(patience_s / 10, 1))
         floor.directory.unreachable.add(self._deal.provider)
         raise LinkLost("the host stopped answering")
 
@@ -187,6 +214,10 @@ class Rental:
             assert ending
             if ending.outputs:
                 await self._collect(link, ending.outputs)
+            elif (
+                self._deal.award.attempt and ending.cause == "exited"
+            ):  # an earlier attempt's are not this one's
+                self._desk.store.save_manifest(self._live.job.id, "outputs", Manifest())
         except LinkLost:
             raise
         except MeshError:
@@ -209,7 +240,7 @@ class Rental:
         if job.state != state:
             job.state, job.reason = (
                 state,
-                "frozen by the host until it is paid" if state == "paused" else None,
+                "frozen by the host, and not billed" if state == "paused" else None,
             )
             self._desk.store.save(job)
 
@@ -242,6 +273,7 @@ class Rental:
                 earned_s = 10 * (self._tally.billed_ms - billed_ms) / 1000
                 self._bill_due = min(self._bill_due + earned_s, trio.current_time() + UNBILLED_S)
             elif message.frozen:
+                self._host_restarting = message.restarting
                 self._set_state("paused")
 
     async def _pay(self, receipt: Signed) -> Payment:

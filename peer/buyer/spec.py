@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, mo
 from meshpeer.gpu.spec import parse_spec
 from meshpeer.market.matching import Demand
 from meshpeer.protocol import limits
+from meshpeer.protocol.images import check_image
 
 ARGUMENT_BYTES = 128 * limits.KIB - 1  # Linux's limit
 ARGUMENTS = limits.LIST_ITEMS
@@ -28,7 +29,7 @@ def _argument(text: str) -> str:
 def _variable(name: str) -> str:
     if not (name.isascii() and name.isidentifier()):
         raise ValueError(f"{name!r:.40} is not a variable's name")
-    if name == "CUDA_VISIBLE_DEVICES" or name in ("MESH_OUTPUT", "MESH_JOB"):
+    if name.endswith("_VISIBLE_DEVICES") or name in ("MESH_OUTPUT", "MESH_JOB"):
         raise ValueError(f"{name} is set by the host")
     return name
 
@@ -46,7 +47,10 @@ class JobSpec(BaseModel):
 
     command: Annotated[list[Argument], Field(min_length=1, max_length=ARGUMENTS)]
     gpu: Annotated[str, Field(max_length=100)] = "any"
-    image: Argument | None = None
+    image: Annotated[str, AfterValidator(check_image)] | None = None
+    registry_login: Annotated[str, Field(pattern=r"^[^:]+:.", max_length=16_000)] | None = Field(
+        default=None, repr=False, exclude=True
+    )
     dir: Folder | None = None
     out: Folder | None = None
     env: Variables = {}
@@ -65,8 +69,12 @@ class JobSpec(BaseModel):
         return self
 
     @property
+    def has_secrets(self) -> bool:
+        return bool(self.secrets or self.registry_login)
+
+    @property
     def demand(self) -> Demand:
         need = parse_spec(self.gpu)
         if self.image:
-            need = need.model_copy(update={"runtime": "container"})
+            need = need.model_copy(update={"container": True})
         return Demand(need, 0 if self.budget == 0 else self.max_price)

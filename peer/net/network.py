@@ -25,6 +25,7 @@ from meshpeer.protocol.records import Contact
 log = logging.getLogger(__name__)
 
 ADDRESS_LIFE_S = 3600
+DIALLED_BACK = 2
 
 
 class Libp2pNetwork:
@@ -72,6 +73,17 @@ class Libp2pNetwork:
             await done.wait()
 
         self.host.set_stream_handler(PROTOCOL, accept)
+
+    async def dial_back(self, peer: str, addrs: Sequence[str]) -> bool:
+        # Only at the IP address that it came from, or anyone could scan our network through us.
+        connections = self.host.get_network().get_connections(ID.from_base58(peer))
+        seen = {remote[0] for conn in connections if (remote := conn.muxed_conn.get_remote_address())}
+        ports = {int(addr.split("/")[4]) for addr in filter(is_tcp, addrs) if addr.split("/")[2] in seen}
+        for port in sorted(ports)[:DIALLED_BACK]:
+            with trio.move_on_after(2), suppress(OSError):
+                await (await trio.open_tcp_stream(min(seen), port)).aclose()
+                return True
+        return False
 
     async def subscribe(self, topics: Sequence[str], sink: RecordSink) -> None:
         self._sink = sink

@@ -1,12 +1,15 @@
 """Keeping this host's record on the network."""
 
+from functools import partial
+
 import trio
 
+from meshpeer.peer.bell import race
 from meshpeer.peer.discovery import Discovery, topic
-from meshpeer.peer.world import World
+from meshpeer.peer.provider.premises import Premises
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import pack
-from meshpeer.protocol.records import Machine, Offer, Record, Terms
+from meshpeer.protocol.records import Machine, Offer, Record
 from meshpeer.protocol.signed import Signed, seal
 
 LIFE_MS = 15 * 60_000
@@ -14,23 +17,14 @@ LONGEST_LIFE_MS = 90 * 60_000  # renewed within the hour that the DHT's index la
 
 
 class Advertiser:
-    def __init__(
-        self,
-        world: World,
-        discovery: Discovery,
-        offers: tuple[Offer, ...],
-        machine: Machine,
-        runtime: str,
-        terms: Terms | None,
-    ) -> None:
-        self._world = world
+    def __init__(self, premises: Premises, discovery: Discovery, machine: Machine) -> None:
+        self._premises = premises
+        self._world = premises.world
         self._discovery = discovery
-        self._offers = offers
         self._machine = machine
-        self._runtime = runtime
-        self._terms = terms
-        self._topics = sorted({topic(world.mesh, offer.gpu.family) for offer in offers})
-        self._renew(offers)
+        families = {gpu.kind.family for gpu in premises.stock.devices}
+        self._topics = sorted(topic(self._world.mesh, family) for family in families)
+        self._renew(premises.stock.offers)
 
     @property
     def _life_ms(self) -> int:
@@ -48,8 +42,9 @@ class Advertiser:
             addrs=world.network.addrs,
             offers=offers,
             machine=self._machine,
-            runtimes=(self._runtime,),
-            terms=self._terms,
+            runtimes=(self._premises.runtime.name,),
+            terms=self._premises.terms,
+            internet=self._premises.runtime.internet,
         )
         signed = self._discovery.own = seal(world.mesh, world.identity, record)
         self._discovery.directory.add(signed)
@@ -61,13 +56,18 @@ class Advertiser:
         await self._world.network.advertise(pack(signed), self._topics)
 
     async def run(self) -> None:
-        while not self._discovery.joined.is_set():
-            with trio.move_on_after(self._life_ms / 3000):
-                await self._discovery.joined.wait()
-            self._renew(self._offers)
+        stock, joined = self._premises.stock, self._discovery.joined
         while True:
-            await self._publish(self._offers)
-            await trio.sleep(self._life_ms / 3000)
+            offers, heard = stock.offers, joined.is_set()
+            if heard:
+                await self._publish(offers)
+            else:
+                self._renew(offers)
+            with trio.move_on_after(self._life_ms / 3000):
+                await race(partial(self._until_not, offers), trio.sleep_forever if heard else joined.wait)
+
+    async def _until_not(self, offers: tuple[Offer, ...]) -> None:
+        await self._premises.stock.changed.until(lambda: self._premises.stock.offers != offers)
 
     async def withdraw(self) -> None:
         await self._publish(())

@@ -57,23 +57,26 @@ class Attendance:
                     return
 
     async def _speak(self, outputs_seen: int, receipts_sent: int) -> None:
-        lease, offset = self._lease, 0
-        seen = islice(lease.log.frames(), outputs_seen)
-        while batch := list(islice(seen, 16)):
-            offset = batch[-1][2]
-            await trio.lowlevel.checkpoint()
+        lease, offset, warned = self._lease, 0, False
         while not (lease.issued.ending and receipts_sent >= lease.issued.count):
-            messages, offset = self._read_log(offset)
+            pieces, offset = self._read_log(offset)
+            messages, outputs_seen = pieces[outputs_seen:], max(outputs_seen - len(pieces), 0)
             for sequence, (receipt, tally) in lease.unpaid.items():
                 # The last receipt vouches for the whole log, so it goes after it.
                 if sequence >= receipts_sent and not (tally.ending and offset < lease.log.file.size):
                     messages.append(Bill(receipt=receipt))
                     receipts_sent = sequence + 1
+            if lease.restarting and not warned:
+                messages.append(Heartbeat(frozen=True, restarting=True))
+                warned = True
+            if pieces and not messages:  # the buyer has these
+                await trio.lowlevel.checkpoint()
+                continue
             if not messages:
                 with trio.move_on_after(limits.RECEIPT_EVERY_MS / 1000 + 0.5):
                     await lease.changed.wait()
                     continue
-                messages.append(Heartbeat(frozen=lease.meter.state == "frozen"))
+                messages.append(Heartbeat(frozen=lease.meter.state == "frozen", restarting=lease.restarting))
             await self._link.send(*messages)
         await trio.sleep_forever()
 

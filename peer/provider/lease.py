@@ -2,88 +2,109 @@
 
 import logging
 import math
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable
+from typing import Literal
 
 import trio
 
-from meshpeer.gpu.backend import Gpu, Gpus
+from meshpeer.gpu.backend import Gpu
 from meshpeer.ledger.receipts import Deal, Tally, check_countersignature
-from meshpeer.ledger.store import Ledger
 from meshpeer.market.meter import Meter
 from meshpeer.peer.bell import Bell, race
 from meshpeer.peer.job_log import JobLog, OutputHashes
-from meshpeer.peer.provider.policy import Policy
-from meshpeer.peer.provider.stock import Stock
-from meshpeer.peer.provider.till import Till
-from meshpeer.peer.world import Running, Runtime, World, monotonic_ms
+from meshpeer.peer.provider.premises import Premises
+from meshpeer.peer.world import Running, monotonic_ms
 from meshpeer.protocol import limits
-from meshpeer.protocol.codec import digest, pack
-from meshpeer.protocol.deals import Cause, Ending
+from meshpeer.protocol.codec import digest, pack, unpack
+from meshpeer.protocol.deals import Cause, Ending, Receipt
 from meshpeer.protocol.errors import FileError, MeshError, PeerFault
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import Payment
 from meshpeer.protocol.signed import Signed, seal
+from meshpeer.protocol.text import format_bytes
 
 log = logging.getLogger(__name__)
 
 KEEP_OUTPUTS_S = 24 * 3600
 
 
-@dataclass(frozen=True)
-class Premises:
-    """What all of a provider's leases share."""
-
-    world: World
-    policy: Policy
-    ledger: Ledger
-    stock: Stock
-    gpus: Gpus
-    runtime: Runtime
-    till: Till | None
-
-    def folder(self, deal: Deal) -> Path:
-        return self.world.folder / "leases" / deal.lease
-
-
 class Lease:
-    def __init__(self, premises: Premises, deal: Deal, gpus: list[Gpu], job: Running, log: JobLog) -> None:
+    def __init__(
+        self, premises: Premises, deal: Deal, gpus: list[Gpu], job: Running | None, log: JobLog
+    ) -> None:
+        """It goes on from whatever the ledger holds. Without a job, that includes the last receipt."""
         self.deal = deal
         self.log = log
         self.changed = log.grown
-        self.issued = self.paid = Tally.start(deal)
+        self.issued = self.paid = premises.ledger.last_paid(deal)[0]
         self.unpaid: dict[int, tuple[Signed, Tally]] = {}  # credit bounds how many
+        for signed in premises.ledger.receipts_from(deal.lease, self.paid.count):
+            self.issued = self.issued.after(signed, unpack(Receipt, signed.body))
+            self.unpaid[self.issued.count - 1] = signed, self.issued
         self.outputs = Manifest()
         self.released = trio.Event()
-        policy = premises.policy
-        # From the next whole millisecond, so that rounding never bills time that has not passed.
-        self.meter = Meter(deal.limit_ms, policy.credit_ms, policy.hold_ms, since_ms=monotonic_ms() + 1)
+        self.restarting = False
+        self.meter = Meter(
+            deal.limit_ms,
+            premises.policy.credit_ms,
+            premises.policy.hold_ms,
+            since_ms=monotonic_ms() + 1,  # so that rounding never bills time that has not passed
+            state="running" if job else "stopped",
+            banked_ms=self.issued.billed_ms,
+            paid_ms=self.paid.billed_ms,
+        )
         self._premises = premises
         self._gpus = gpus
         self._job = job
         self._hashes = OutputHashes()
+        self._log_bytes = min(limits.LOG_BYTES, premises.runtime.disk_bytes(deal.bid.offer.count) // 10)
         self._metered = Bell()
         self._cause: Cause | None = None
+        self._detail: str | None = None
         self._exit_code = 255
         self._log_is_whole = True
 
-    async def run(self) -> str:
+    async def run(self, left_unpaid: Callable[[], None]) -> str:
         """Returns why the lease ended, once the buyer has let it go."""
-        try:
+        if self._job:
             await race(self._wait_for_exit, self._keep_time)
-        finally:
-            self._premises.stock.release(self.deal.lease)
-        await self._issue(await self._ending())
+            await self._premises.take_back(self.deal, self._gpus, self.fail)
+            await self._issue(await self._ending())
+        with trio.move_on_after(limits.REPLY_S):
+            await self.released.wait()
+        if self.paid.amount < self.issued.amount:
+            left_unpaid()
         with trio.move_on_after(KEEP_OUTPUTS_S):
             await self.released.wait()
-        return self._cause or "exited"
+        assert self.issued.ending
+        return self.issued.ending.cause
 
     def stop(self, cause: Cause) -> None:
         """Billing ends now, and the job gets its grace for free."""
         if self.meter.state != "stopped":
             self._cause = cause
-            self._job.signal("stop")
+            self._signal("stop")
             self._set(self.meter.to("stopped", monotonic_ms()))
+
+    def fail(self, fault: str) -> None:
+        """A job that crashes just before its GPU's fault is noticed was also failed by the host."""
+        if self._cause is None and self._exit_code != 0:
+            self.stop("gpu_failed")
+            self._cause, self._detail = "gpu_failed", fault
+
+    def suspend(self) -> None:
+        """Freeze the job for the provider's restart, and tell the buyer to wait."""
+        self.restarting = True
+        if self.meter.state == "running":
+            self._act("freeze", monotonic_ms())
+        self.changed.ring()
+
+    async def find_outputs(self) -> None:
+        self.outputs = await self._premises.world.files.scan(self._premises.folder(self.deal) / "output")
+
+    def _signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
+        if self._job:
+            self._job.signal(what)
 
     async def take(self, payment: Payment) -> None:
         deal, till = self.deal, self._premises.till
@@ -111,7 +132,10 @@ class Lease:
 
     async def _wait_for_exit(self) -> None:
         try:
-            self._exit_code = await self._job.wait(self._record)
+            assert self._job
+            self._exit_code, cause, detail = await self._job.wait(self._record)
+            if cause != "exited" and self._cause is None:
+                self._cause, self._detail = cause, detail
         except MeshError as error:
             log.error("lease %s: %s", self.deal.lease, error)
             self._cause = "host_stopped"
@@ -121,13 +145,13 @@ class Lease:
         if not self._log_is_whole:
             return
         try:
-            if self._hashes.size + len(data) > limits.LOG_BYTES:
-                raise FileError("the log is too long")
+            if self._hashes.size + len(data) > self._log_bytes:
+                raise FileError(f"over {format_bytes(self._log_bytes)}")
             self.log.append(stream, data)
-        except FileError:
+        except FileError as error:
             self._log_is_whole = False
             self.stop("log_limit")
-            self._cause = "log_limit"  # even if the job has just ended by itself
+            self._cause, self._detail = "log_limit", str(error)  # even if the job has just ended by itself
         else:
             self._hashes.add(stream, data)
 
@@ -136,6 +160,7 @@ class Lease:
             now_ms, (action_ms, action) = monotonic_ms(), due
             unbilled_ms = self.meter.billed_ms(now_ms) - self.issued.billed_ms
             running = self.meter.state == "running"
+            action_ms = now_ms + self.meter.hold_ms if self.restarting else action_ms
             if now_ms >= action_ms:
                 self._act(action, now_ms)
             elif unbilled_ms >= (limits.RECEIPT_EVERY_MS if running else 1):
@@ -148,15 +173,15 @@ class Lease:
                 with trio.move_on_after(wait_ms / 1000):
                     await self._metered.wait()
         await trio.sleep(limits.STOP_GRACE_S)
-        self._job.signal("kill")
+        self._signal("kill")
         await trio.sleep_forever()
 
     def _act(self, action: str, now_ms: int) -> None:
         if action == "freeze":
-            self._job.signal("freeze")
+            self._signal("freeze")
             self._set(self.meter.to("frozen", now_ms))
         elif action == "thaw":
-            self._job.signal("thaw")
+            self._signal("thaw")
             self._set(self.meter.to("running", now_ms))
         elif action == "limit":
             self.stop("timeout" if self.deal.limit_ms == self.deal.award.timeout_ms else "budget")
@@ -166,7 +191,7 @@ class Lease:
     async def _ending(self) -> Ending:
         problem = None
         try:
-            self.outputs = await self._premises.world.files.scan(self._premises.folder(self.deal) / "output")
+            await self.find_outputs()
         except FileError as error:
             problem = str(error)
         stdout, stderr = self._hashes.digests
@@ -177,11 +202,12 @@ class Lease:
             stderr=stderr,
             outputs=digest(pack(self.outputs)) if self.outputs != Manifest() else None,
             problem=problem,
+            detail=self._detail,
         )
 
     async def _issue(self, ending: Ending | None) -> None:
         world, ledger = self._premises.world, self._premises.ledger
-        telemetry = await self._premises.gpus.read(self._gpus)
+        telemetry = self._premises.stock.readings(self._gpus)
         receipt = self.issued.draft(self.meter.billed_ms(monotonic_ms()), telemetry, ending)
         signed = seal(world.mesh, world.identity, receipt)
         tally = self.issued.after(signed, receipt)

@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass
 
+from meshpeer.market.pricing import Pricing
 from meshpeer.protocol.money import USDC
 
 
 @dataclass(frozen=True)
 class Policy:
-    price: int  # for a GPU-hour
+    pricing: Pricing
     payout: str | None = None
     allow: frozenset[str] = frozenset()
+    deny: frozenset[str] = frozenset()
+    file_cache_bytes: int = 100 * 10**9
     credit_ms: int = 15_000
     hold_ms: int = 300_000  # at least the longest that a buyer redials
     withdraw_delay_s: int = 86_400

@@ -1,10 +1,9 @@
-"""A provider: bids, takes awards, stages files and starts leases."""
+"""A provider: takes awards, sees each lease through, and watches over its GPUs."""
 
 import logging
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
 
 import trio
 
@@ -17,90 +16,139 @@ from meshpeer.peer.job_log import JobLog
 from meshpeer.peer.link import Link, Links, answer_requests
 from meshpeer.peer.provider.advertiser import Advertiser
 from meshpeer.peer.provider.attendance import Attendance
-from meshpeer.peer.provider.lease import Lease, Premises
-from meshpeer.peer.transfer.exchange import receive_folder
-from meshpeer.peer.world import Stream, Task
+from meshpeer.peer.provider.bidding import Bidding
+from meshpeer.peer.provider.lease import Lease
+from meshpeer.peer.provider.premises import Premises
+from meshpeer.peer.provider.staging import Staging
+from meshpeer.peer.world import Running, Stream, Task
 from meshpeer.protocol import limits
-from meshpeer.protocol.deals import Bid
-from meshpeer.protocol.errors import FileError, LinkLost, MeshError, PeerFault, Refused
-from meshpeer.protocol.messages import (
-    Ask,
-    Busy,
-    Close,
-    Done,
-    Folder,
-    Fund,
-    Hire,
-    ListRecords,
-    Quote,
-    Resume,
-    Start,
-)
+from meshpeer.protocol.errors import FileError, LinkLost, MeshError, Refused
+from meshpeer.protocol.messages import Ask, Busy, Close, Done, Fund, Hire, ListRecords, Probe, Resume
 from meshpeer.protocol.records import Contact, Machine
-from meshpeer.protocol.signed import seal
 from meshpeer.protocol.text import short_id
 
 log = logging.getLogger(__name__)
 
 KEEP_INPUTS_S = 7 * 86_400
+TIDY_EVERY_S = 60
+SURVEY_EVERY_S = 2
 
 
 class Provider:
     def __init__(self, premises: Premises, machine: Machine, first_contacts: Sequence[Contact]) -> None:
-        world, till = premises.world, premises.till
         self.premises = premises
-        self.discovery = Discovery(world, Links(world.network), first_contacts)
+        self.discovery = Discovery(premises.world, Links(premises.world.network), first_contacts)
+        self.bidding = Bidding(premises)
         self.deals: dict[str, Deal] = {}  # from the award until the lease is let go
         self.leases: dict[str, Lease] = {}  # from the start
-        self.answers: Counter[str] = Counter()
-        self._world = world
-        self._terms = till.terms if till else None
-        self._advertiser = Advertiser(
-            world, self.discovery, premises.stock.offers, machine, premises.runtime.name, self._terms
-        )
+        self.lease_ended = Bell()
+        self._world = premises.world
+        self._staging = Staging(premises)
+        self._advertiser = Advertiser(premises, self.discovery, machine)
         self._links: dict[str, Link] = {}
-        self._lease_ended = Bell()
-        self._leaving = False
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        world, ledger = self._world, self.premises.ledger
-        for lease in ledger.open_leases():  # their processes died with the provider that ran them
-            ledger.end_lease(lease, world.clock.now_ms(), "the provider restarted")
-        await world.files.remove(world.folder / "leases")
         async with trio.open_nursery() as self._nursery:
-            world.network.serve(self._serve)
-            self._nursery.start_soon(self.discovery.run)
-            self._nursery.start_soon(self._advertiser.run)
+            await self._recover()
+            await self.premises.survey(self.premises.stock.devices)
+            self._world.network.serve(self._serve)
+            for chore in (self.discovery.run, self._advertiser.run, self._watch_gpus, self._tidy):
+                self._nursery.start_soon(chore)
             if self.premises.till:
                 self._nursery.start_soon(self.premises.till.watch)
             task_status.started()
-            while True:
-                await world.files.prune(world.folder / "inputs", KEEP_INPUTS_S)
-                await trio.sleep(86_400)
+
+    @property
+    def idle(self) -> bool:
+        """No job runs, and no buyer is collecting."""
+        return not self._links and not self.premises.stock.holders
+
+    def drain(self, draining: bool) -> None:
+        self.premises.stock.draining = draining
+        self.premises.stock.changed.ring()
 
     async def leave(self) -> None:
-        """Stop every job, let the buyers collect, and cash what we hold."""
-        self._leaving = True
+        """Freeze the jobs that the next start can adopt; stop the others, and let their buyers collect."""
+        premises = self.premises
+        self.bidding.leaving = True
         for lease in self.leases.values():
-            lease.stop("host_stopped")
-        with trio.move_on_after(1):
-            await self._advertiser.withdraw()
-        with trio.move_on_after(2 * limits.STOP_GRACE_S):
-            await self._lease_ended.until(lambda: not self._links and not self.premises.stock.holders)
-        if self.premises.till:
+            if premises.runtime.outlives:
+                lease.suspend()
+            else:
+                lease.stop("host_stopped")
+        if premises.runtime.outlives and self.leases:
+            await trio.sleep(1)  # for the freeze, and the last receipts' payments
+        else:
+            with trio.move_on_after(1):
+                await self._advertiser.withdraw()
+            with trio.move_on_after(2 * limits.STOP_GRACE_S):
+                await self.lease_ended.until(lambda: self.idle)
+        if premises.till:
             with trio.move_on_after(limits.REPLY_S):
                 try:
-                    await self.premises.till.claim()
+                    await premises.till.claim()
                 except MeshError as error:
                     log.warning("vouchers are left unclaimed; run `meshpeer claim`: %s", error)
         await self._world.db.flush()
+
+    async def _recover(self) -> None:
+        """Take up the leases whose jobs still run, or whose results are still to be collected."""
+        premises, ledger = self.premises, self.premises.ledger
+        deals = ledger.open_leases()
+        adopted = await premises.runtime.adopt({deal.lease: premises.folder(deal) for deal in deals})
+        for deal in deals:
+            self.deals[deal.lease] = deal
+            handles, job = adopted.get(deal.lease, ([], None))
+            gpus = [gpu for gpu in premises.stock.devices if gpu.handle in handles]
+            try:
+                lease = self._lease(deal, gpus, job)
+                if job:
+                    lease.log.file.truncate(0)  # the runtime gives all of the output again
+                    premises.stock.holders.update(dict.fromkeys(handles, deal.lease))
+                    job.signal("thaw")
+                elif not lease.issued.ending:
+                    lease.log.file.close()
+                    raise MeshError("the provider restarted")
+                elif lease.issued.ending.outputs:
+                    await lease.find_outputs()
+            except MeshError as error:
+                await self._end(deal, str(error))
+            else:
+                self._launch(lease)
+
+    async def _watch_gpus(self) -> None:
+        stock = self.premises.stock
+        while True:
+            await trio.sleep(SURVEY_EVERY_S)
+            before = dict(stock.states)
+            for gpu, state in zip(stock.devices, await self.premises.survey(stock.devices), strict=True):
+                if state.fault and not before[gpu.handle].fault:
+                    log.error("GPU %s has failed: %s", gpu.handle, state.fault)
+                if state.fault and (lease := self.leases.get(stock.holders.get(gpu.handle, ""))):
+                    lease.fail(state.fault)
+
+    async def _tidy(self) -> None:
+        premises, world = self.premises, self._world
+        while True:
+            try:
+                await premises.runtime.tidy()
+                await self.lease_ended.until(lambda: not self._staging.receiving)
+                await world.files.prune(
+                    world.folder / "inputs", KEEP_INPUTS_S, premises.policy.file_cache_bytes
+                )
+            except MeshError as error:
+                log.warning("cannot clear the caches: %s", error)
+            with trio.move_on_after(86_400):
+                await self.lease_ended.wait()
+            await trio.sleep(TIDY_EVERY_S)
 
     async def _serve(self, stream: Stream) -> None:
         await answer_requests(
             stream,
             {
                 ListRecords: self.discovery.answer,
-                Ask: self._bid,
+                Probe: self.discovery.answer_probe,
+                Ask: self.bidding.bid,
                 Hire: self._hire,
                 Resume: self._resume,
                 Fund: self._fund,
@@ -108,99 +156,60 @@ class Provider:
             },
         )
 
-    def _admit(self, buyer: str) -> None:
-        if self._leaving:
-            raise Refused("it is shutting down")
-        if not self.premises.runtime.isolates and buyer not in self.premises.policy.allow:
-            self.answers["not_allowed"] += 1
-            raise Refused("you are not on its allow list")
-
-    async def _bid(self, link: Link, ask: Ask) -> None:
-        stock, world = self.premises.stock, self._world
-        self._admit(link.peer)
-        fitting = stock.fitting(ask.need)
-        if not fitting or ask.need.runtime != self.premises.runtime.name:
-            raise Refused("it has nothing that fits")
-        with trio.move_on_after(ask.wait_ms / 1000):
-            await stock.freed.until(lambda: any(map(stock.free_for, fitting)))
-        offer = next(filter(stock.free_for, fitting), None)
-        self.answers["bid" if offer else "busy"] += 1
-        if offer is None:
-            return await link.send(Busy())
-        now_ms = world.clock.now_ms()
-        bid = Bid(
-            buyer=link.peer,
-            nonce=ask.nonce,
-            offer=offer,
-            terms=self._terms,
-            issued_ms=now_ms,
-            expires_ms=now_ms + limits.BID_LIFE_MS,
-        )
-        return await link.send(Quote(bid=seal(world.mesh, world.identity, bid)))
-
     async def _hire(self, link: Link, hire: Hire) -> None:
         premises = self.premises
-        deal = self._check_award(link.peer, hire)
+        deal = self.bidding.check_award(link.peer, hire)
         gpus = premises.stock.reserve(deal.bid.offer, deal.lease)
         if gpus is None:
             return await link.send(Busy())
-        self.answers["won"] += 1
+        self.bidding.answers["won"] += 1
         self.deals[deal.lease] = deal
         premises.ledger.add_lease(deal, deal.buyer, self._world.clock.now_ms())
         try:
             await link.send(Done())
-            lease = await self._start(deal, gpus, await self._stage(link, deal))
+            task = await self._staging.stage(link, deal, gpus, partial(self._require_funds, deal))
+            lease = await self._start(deal, task)
         except BaseException as error:
+            self.bidding.note_unpaid(deal.buyer)
             with trio.CancelScope(shield=True):
+                await premises.take_back(deal, gpus)
                 await self._end(deal, f"never started: {error}")
             raise
-        self.leases[deal.lease] = lease
-        self._nursery.start_soon(self._see_through, lease)
+        self._launch(lease)
         return await self._attend(link, lease)
 
-    def _check_award(self, buyer: str, hire: Hire) -> Deal:
-        world, till = self._world, self.premises.till
-        self._admit(buyer)
-        deal = Deal.verified(world.mesh, hire.award)
-        if (deal.buyer, deal.provider) != (buyer, world.identity.id):
-            raise PeerFault("the award is between other peers")
-        if deal.bid.expires_ms <= world.clock.now_ms():
-            raise Refused("the bid has expired")
-        if self.premises.ledger.has_lease(deal.lease):
-            raise PeerFault("the bid was already awarded")
-        if till and deal.channel:
-            till.check_channel(deal)
-        return deal
-
-    async def _stage(self, link: Link, deal: Deal) -> Start:
-        files, folder = self._world.files, self.premises.folder(deal)
-        files.make_folder(folder / "work")
-        files.make_folder(folder / "output")
-        request: Folder | Start = await link.receive(Folder, Start, within_s=limits.FUNDING_S)
-        if isinstance(request, Start):
-            return request
-        store = self._world.folder / "inputs" / deal.buyer  # a shared one would tell what others have sent
-        manifest = await receive_folder(link, files, request, store, durable=False)
-        await files.checkout(store, manifest, folder / "work")
-        await link.send(Done())
-        return await link.receive(Start)
-
-    async def _start(self, deal: Deal, gpus: list[Gpu], start: Start) -> Lease:
-        premises, folder = self.premises, self.premises.folder(deal)
+    async def _require_funds(self, deal: Deal) -> None:
+        premises = self.premises
         if premises.till and deal.channel:
             sharing = [Tally.start(deal), *(lease.paid for lease in self._working_on(deal.channel))]
             await premises.till.require(deal, sum(t.reserve(premises.policy.credit_ms) for t in sharing))
-        self._admit(deal.buyer)
-        env = {**start.env, "MESH_JOB": deal.award.job}
-        task = Task(start.command, env, [gpu.handle for gpu in gpus], folder / "work", folder / "output")
-        spool = JobLog(self._world.files.open_log(folder / "log"))
+
+    async def _start(self, deal: Deal, task: Task) -> Lease:
+        premises = self.premises
+        await self._require_funds(deal)
+        if self.bidding.leaving:
+            raise Refused("it is shutting down")
+        for state in await premises.survey(task.gpus):
+            if state.fault or state.occupied:
+                raise Refused(f"a GPU cannot be used: {state.fault or 'another process is on it'}")
+        premises.ledger.start_lease(deal.lease, self._world.clock.now_ms())
+        if premises.runtime.outlives:
+            await premises.ledger.flush()  # or a restart would take the job for an orphan
+        spool = JobLog(self._world.files.open_log(task.folder / "log"))
         try:
             job = await premises.runtime.start(task)
         except BaseException:
             spool.file.close()
             raise
-        premises.ledger.start_lease(deal.lease, self._world.clock.now_ms())
-        return Lease(premises, deal, gpus, job, spool)
+        return Lease(premises, deal, list(task.gpus), job, spool)
+
+    def _lease(self, deal: Deal, gpus: list[Gpu], job: Running | None) -> Lease:
+        spool = JobLog(self._world.files.open_log(self.premises.folder(deal) / "log"))
+        return Lease(self.premises, deal, gpus, job, spool)
+
+    def _launch(self, lease: Lease) -> None:
+        self.leases[lease.deal.lease] = lease
+        self._nursery.start_soon(self._see_through, lease)
 
     def _working_on(self, channel: bytes) -> list[Lease]:
         return [x for x in self.leases.values() if x.deal.channel == channel and x.meter.state != "stopped"]
@@ -208,7 +217,7 @@ class Provider:
     async def _see_through(self, lease: Lease) -> None:
         deal = lease.deal
         try:
-            reason = await lease.run()
+            reason = await lease.run(partial(self.bidding.note_unpaid, deal.buyer))
         except StoreFailure:
             raise
         except Exception:  # a bug in one lease must not end the others
@@ -223,20 +232,19 @@ class Provider:
         await self._end(deal, reason)
 
     async def _end(self, deal: Deal, reason: str) -> None:
-        del self.deals[deal.lease]
         self.premises.stock.release(deal.lease)
-        self.premises.ledger.end_lease(deal.lease, self._world.clock.now_ms(), reason)
-        self._lease_ended.ring()
         with suppress(FileError):
             await self._world.files.remove(self.premises.folder(deal))
+        del self.deals[deal.lease]
+        self.premises.ledger.end_lease(deal.lease, self._world.clock.now_ms(), reason)
+        self.lease_ended.ring()
         await self._world.db.flush()
 
     async def _attend(self, link: Link, lease: Lease, outputs_seen: int = 0, receipts_seen: int = 0) -> None:
-        name = lease.deal.lease
+        name, outputs = lease.deal.lease, self.premises.folder(lease.deal) / "output"
         if earlier := self._links.get(name):
             earlier.close()
         self._links[name] = link
-        outputs: Path = self.premises.folder(lease.deal) / "output"
         try:
             await Attendance(link, lease, self._world.files, outputs).run(outputs_seen, receipts_seen)
         except LinkLost:
@@ -248,7 +256,7 @@ class Provider:
         finally:
             if self._links.get(name) is link:
                 del self._links[name]
-            self._lease_ended.ring()
+            self.lease_ended.ring()
 
     def _deal_of(self, buyer: str, lease: str) -> Deal:
         deal = self.deals.get(lease)

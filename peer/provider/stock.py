@@ -1,39 +1,75 @@
-"""Which GPUs are free. Nothing here awaits, so a reservation is atomic."""
+"""Which GPUs are for sale, and which are free. Nothing here awaits, so a reservation is atomic."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from meshpeer.gpu.backend import Gpu
+from meshpeer.gpu.backend import Gpu, GpuState, best_linked
 from meshpeer.market.matching import gpu_miss
+from meshpeer.market.pricing import Pricing
 from meshpeer.peer.bell import Bell
-from meshpeer.protocol.records import Need, Offer
+from meshpeer.protocol.deals import GpuReading
+from meshpeer.protocol.records import Benchmark, GpuKind, Need, Offer
 
 
 class Stock:
-    def __init__(self, devices: Sequence[Gpu], price: int) -> None:
+    def __init__(
+        self, devices: Sequence[Gpu], pricing: Pricing, benchmarks: Mapping[GpuKind, Benchmark]
+    ) -> None:
         self.devices = devices
         self.holders: dict[str, str] = {}  # the lease on each GPU that has one
-        self.freed = Bell()
-        kinds = Counter(gpu.kind for gpu in devices)
-        self.offers = tuple(Offer(gpu=kind, count=count, price=price) for kind, count in kinds.items())
+        self.states = {gpu.handle: GpuState() for gpu in devices}
+        self.draining = False
+        self.changed = Bell()
+        self._pricing = pricing
+        self._catalogue = {
+            kind: Offer(
+                gpu=kind,
+                count=count,
+                price=pricing.price(kind, 0, len(devices)),
+                benchmark=benchmarks.get(kind),
+                linked=max(1 + len(gpu.links) for gpu in devices if gpu.kind == kind),
+            )
+            for kind, count in Counter(gpu.kind for gpu in devices).items()
+        }
+
+    def _sound(self, kind: GpuKind) -> list[Gpu]:
+        return [gpu for gpu in self.devices if gpu.kind == kind and not self.states[gpu.handle].fault]
+
+    @property
+    def offers(self) -> tuple[Offer, ...]:
+        """For the record: all that is sound, whether or not it is free."""
+        counts = {} if self.draining else {kind: len(self._sound(kind)) for kind in self._catalogue}
+        return tuple(self._catalogue[kind].model_copy(update={"count": n}) for kind, n in counts.items() if n)
 
     def fitting(self, need: Need) -> list[Offer]:
-        """What we could bid if nothing were leased."""
+        """What we could bid, at the price of the moment, if those GPUs were free."""
+        leased, total = len(self.holders), len(self.devices)
         return [
-            offer.model_copy(update={"count": need.count})
-            for offer in self.offers
-            if offer.count >= need.count and gpu_miss(need, offer.gpu) is None
+            offer.model_copy(update={"count": need.count, "price": self._pricing.price(kind, leased, total)})
+            for kind, offer in self._catalogue.items()
+            if gpu_miss(need, kind) is None and len(self._sound(kind)) >= need.count
         ]
 
     def free_for(self, offer: Offer) -> list[Gpu] | None:
-        free = [gpu for gpu in self.devices if gpu.handle not in self.holders and gpu.kind == offer.gpu]
-        return free[: offer.count] if len(free) >= offer.count else None
+        unleased = (gpu for gpu in self._sound(offer.gpu) if gpu.handle not in self.holders)
+        free = [gpu for gpu in unleased if not self.states[gpu.handle].occupied]
+        return free if len(free) >= offer.count else None
 
     def reserve(self, offer: Offer, lease: str) -> list[Gpu] | None:
-        gpus = self.free_for(offer)
-        self.holders.update((gpu.handle, lease) for gpu in gpus or ())
+        if (free := self.free_for(offer)) is None:
+            return None
+        gpus = best_linked(free, offer.count)
+        self.holders.update((gpu.handle, lease) for gpu in gpus)
         return gpus
 
     def release(self, lease: str) -> None:
         self.holders = {gpu: holder for gpu, holder in self.holders.items() if holder != lease}
-        self.freed.ring()
+        self.changed.ring()
+
+    def observe(self, gpus: Sequence[Gpu], states: Sequence[GpuState]) -> None:
+        self.states.update((gpu.handle, state) for gpu, state in zip(gpus, states, strict=True))
+        self.changed.ring()
+
+    def readings(self, gpus: Sequence[Gpu]) -> tuple[GpuReading, ...]:
+        readings = tuple(self.states[gpu.handle].reading for gpu in gpus)
+        return readings if any(reading != GpuReading() for reading in readings) else ()

@@ -5,14 +5,16 @@ import pickle
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 import trio
 
-from meshpeer.peer.world import Task
+from meshpeer.gpu.backend import visibility
+from meshpeer.peer.world import Exit, Running, Task
+from meshpeer.protocol import limits
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.log_frames import STDERR, STDOUT
 
@@ -63,30 +65,42 @@ class Keeper:
 
 
 class ProcessRuntime:
-    name = "process"
-    isolates = False
+    name: Literal["process", "container"] = "process"
+    internet = True
+    outlives = False
 
     def __init__(self, path: str | None = None) -> None:
         self._path = path or default_path()
         self._idle = [Keeper()]  # starting one takes longer than all the rest of a short job
 
+    def disk_bytes(self, gpus: int) -> int:
+        return limits.FOLDER_BYTES
+
+    async def pull(self, image: str | None, login: str | None, progress: Callable[[int, int], None]) -> str:
+        raise MeshError("it runs no containers")
+
+    async def adopt(self, folders: Mapping[str, Path]) -> dict[str, tuple[list[str], Running]]:
+        return {}
+
+    async def tidy(self) -> None:
+        """It keeps no cache."""
+
     async def start(self, task: Task) -> "Process":
-        scratch = str(task.work.parent)
         env = {
             "PATH": self._path,
-            "HOME": scratch,
+            "HOME": str(task.folder),
             "LANG": "C.UTF-8",
             "PYTHONUNBUFFERED": "1",
             **task.env,
-            "CUDA_VISIBLE_DEVICES": ",".join(task.gpus),
-            "MESH_OUTPUT": str(task.output),
+            **visibility(task.gpus),
+            "MESH_OUTPUT": str(task.folder / "output"),
         }
         for dead in [keeper for keeper in self._idle if keeper.process.poll() is not None]:
             self._idle.remove(dead)
             dead.socket.close()
         try:
             job = Process(self, self._idle.pop() if self._idle else Keeper())
-            await job.launch(pickle.dumps((list(task.command), env, str(task.work))))
+            await job.launch(pickle.dumps((list(task.command), env, str(task.folder / "work"))))
         except OSError as error:
             raise MeshError(f"the host cannot start a process: {error.strerror}") from None
         return job
@@ -130,7 +144,7 @@ class Process:
             with suppress(OSError):  # `wait` reports a dead keeper
                 self._keeper.socket.send(_LETTERS[what])
 
-    async def wait(self, emit: Callable[[int, bytes], None]) -> int:
+    async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
         try:
             async with trio.open_nursery() as nursery:
                 for stream, pipe in self._pipes.items():
@@ -146,7 +160,7 @@ class Process:
             raise errors.exceptions[0] from None
         finally:
             await self._finish()
-        return code
+        return Exit(code)
 
     async def _finish(self) -> None:
         reusable, self._ended = self._ended, True

@@ -131,8 +131,8 @@ class DiskFiles:
     async def checkout(self, store: Path, manifest: Manifest, root: Path) -> None:
         await _in_thread(lambda: blobs.checkout(store, manifest, root))
 
-    async def prune(self, store: Path, unused_s: float) -> None:
-        await _in_thread(lambda: blobs.prune(store, unused_s), abandon=True)
+    async def prune(self, store: Path, unused_s: float, quota_bytes: int = 2**62) -> None:
+        await _in_thread(lambda: blobs.prune(store, unused_s, quota_bytes), abandon=True)
 
 
 def _remove(path: Path) -> None:

@@ -11,9 +11,10 @@ from meshpeer.peer.link import Link
 from meshpeer.peer.world import Files
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack
-from meshpeer.protocol.errors import LinkLost, PeerFault
+from meshpeer.protocol.errors import LinkLost, PeerFault, Refused
 from meshpeer.protocol.manifest import Manifest, unpack_manifest
 from meshpeer.protocol.messages import Chunk, Done, Folder, Want
+from meshpeer.protocol.text import format_bytes
 
 Progress = Callable[[int, int], None]  # bytes moved, and bytes to move
 
@@ -63,6 +64,7 @@ async def receive_folder(
     *,
     durable: bool,
     expected: bytes | None = None,
+    room_bytes: int = limits.FOLDER_BYTES,
     progress: Progress = _unwatched,
 ) -> Manifest:
     """Fill `store`. The caller answers Done once it has made use of the files."""
@@ -73,6 +75,8 @@ async def receive_folder(
         if expected not in (None, digest(bytes(packed))):
             raise PeerFault("the outputs are not those in the receipt")
         manifest = unpack_manifest(bytes(packed))
+        if manifest.size > room_bytes:
+            raise Refused(f"the files are over this lease's {format_bytes(room_bytes)} of disk")
         contents = manifest.contents
         missing = await files.missing(store, contents)
         wanted = list(compress(contents, missing))

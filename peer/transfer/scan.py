@@ -21,7 +21,18 @@ IGNORE_FILES = (b".gitignore", b".meshignore")  # the later one wins
 CREDENTIALS = GitIgnoreSpec.from_lines(
     [
         *(".env", ".env.*", "!.env.example", ".envrc", ".netrc", ".pypirc", ".git-credentials"),
-        *(".ssh/", ".aws/", ".kube/", ".gnupg/", "id_rsa", "id_ecdsa", "id_ed25519", "*.pem", "*.key"),
+        *(
+            ".ssh/",
+            ".aws/",
+            ".kube/",
+            ".gnupg/",
+            "id_rsa",
+            "id_ecdsa",
+            "id_ed25519",
+            "*.pem",
+            "*.key",
+            "keys.json",
+        ),
     ]
 )
 KEPT_FILE_BYTES = 16 * limits.MIB  # code and configuration, which people edit while a job is queued

@@ -19,6 +19,7 @@ from meshpeer.protocol.manifest import Entry, Manifest
 from meshpeer.protocol.text import format_bytes
 
 SPARE_DISK_BYTES = 256 * limits.MIB  # the ledger must always have room
+FEW_FILES = 64
 
 
 class Changed(FileError):
@@ -104,7 +105,11 @@ class Intake:
     def __init__(self, store: Path, contents: Sequence[Entry], durable: bool) -> None:
         _make_room(store, sum(entry.size for entry in contents))
         self._store = store
-        self._durable = durable
+        # For many files, one flush of the whole disk is far cheaper than one for each.
+        self._sync_each, self._sync_all = (
+            durable and len(contents) <= FEW_FILES,
+            durable and len(contents) > FEW_FILES,
+        )
         self._waiting = list(reversed(contents))
         self._partial = _partial(store)
         self._file: BinaryIO | None = None
@@ -128,13 +133,15 @@ class Intake:
     def _finish(self, file: BinaryIO, entry: Entry) -> None:
         if self._hasher.digest() != entry.digest:
             raise PeerFault("a file does not match its hash")
-        if self._durable:
+        if self._sync_each:
             file.flush()
             os.fsync(file.fileno())
         file.close()
         os.replace(self._partial, _blob(self._store, entry.digest))
         self._file = None
-        if self._durable and not self._waiting:
+        if self._sync_all and not self._waiting:
+            os.sync()
+        elif self._sync_each and not self._waiting:
             with closing(Confined(self._store)) as folder:
                 os.fsync(folder.folder(b""))
 
@@ -177,9 +184,15 @@ def _create(store: Path, entry: Entry, parent: int, name: bytes) -> None:
         file.writelines(_stored(store, entry))
 
 
-def prune(store: Path, unused_s: float) -> None:
-    horizon = time.time() - unused_s
+def prune(store: Path, unused_s: float, quota_bytes: int) -> None:
+    found = []
     for blob in store.rglob("*"):
         with suppress(FileNotFoundError):
-            if blob.is_file() and blob.stat().st_mtime < horizon:
+            if blob.is_file():
+                found.append((blob.stat(), blob))
+    horizon, kept = time.time() - unused_s, 0
+    for info, blob in sorted(found, key=lambda pair: -pair[0].st_mtime):
+        kept += max(info.st_size, 4096)  # a small file takes a whole block
+        with suppress(FileNotFoundError):
+            if (info.st_mtime < horizon or kept > quota_bytes) and blob.stat().st_mtime == info.st_mtime:
                 blob.unlink()

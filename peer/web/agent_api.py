@@ -27,6 +27,7 @@ from meshpeer.peer.web.views import (
     ClosingView,
     FetchView,
     JobView,
+    ListingView,
     OfferView,
     WalletView,
 )
@@ -124,12 +125,19 @@ def _job_routes(api: FastAPI, agent: Agent) -> None:
 
 def _market_routes(api: FastAPI, agent: Agent) -> None:
     @api.get("/v1/offers")
-    async def offers(gpu: str = "any") -> list[OfferView]:
+    async def offers(gpu: str = "any") -> list[ListingView]:
         """What hosts advertise, cheapest first."""
         demand, directory = Demand(parse_spec(gpu)), agent.discovery.directory
         await agent.discovery.warm()
         views = [
-            OfferView.of(listing.signed.signer, offer)
+            ListingView.of(
+                listing.signed.signer,
+                offer,
+                runtime=",".join(listing.record.runtimes),
+                internet=listing.record.internet,
+                driver=listing.record.machine.driver,
+                cuda=listing.record.machine.cuda,
+            )
             for listing in directory.selling()
             for offer in listing.record.offers
             if listing.signed.signer not in directory.unreachable

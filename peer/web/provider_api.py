@@ -9,8 +9,10 @@ from prometheus_client import CollectorRegistry, make_asgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from meshpeer.peer.bell import race
 from meshpeer.peer.provider.earnings import Earnings, report
 from meshpeer.peer.provider.provider import Provider
+from meshpeer.peer.provider.status import describe
 from meshpeer.peer.web.server import new_api
 
 
@@ -19,33 +21,18 @@ def provider_api(provider: Provider) -> FastAPI:
 
     @api.get("/v1/status")
     async def status() -> dict[str, Any]:
-        world, stock = premises.world, premises.stock
-        return {
-            "running": True,
-            "id": world.identity.id,
-            "pid": os.getpid(),
-            "network": world.mesh.name,
-            "addrs": [f"{addr}/p2p/{world.identity.id}" for addr in world.network.addrs],
-            "price": premises.policy.price,
-            "allowed_buyers": len(premises.policy.allow),
-            "providers_known": len(provider.discovery.directory.selling()),
-            "problem": provider.discovery.problem,
-            "answers": dict(provider.answers),
-            "gpus": [
-                {
-                    "handle": gpu.handle,
-                    "gpu_model": gpu.kind.model,
-                    "vram_bytes": gpu.kind.vram_bytes,
-                    "simulated": gpu.kind.simulated,
-                    "lease": stock.holders.get(gpu.handle),
-                }
-                for gpu in stock.devices
-            ],
-            "leases": [
-                {"id": name, "buyer": x.deal.buyer, "state": x.meter.state, "billed_ms": x.issued.billed_ms}
-                for name, x in provider.leases.items()
-            ],
-        }
+        return {"running": True, "pid": os.getpid(), **describe(provider)}
+
+    @api.post("/v1/drain")
+    async def drain(draining: bool = True, wait: bool = False) -> dict[str, Any]:
+        provider.drain(draining)
+        while wait and not provider.idle:
+            await race(provider.lease_ended.wait, premises.stock.changed.wait)
+        return await status()
+
+    @api.get("/v1/probe")
+    async def probe() -> list[tuple[int, bool]]:
+        return await provider.discovery.probe()
 
     @api.get("/v1/earnings")
     async def earnings() -> Earnings:
@@ -70,7 +57,7 @@ class ProviderMetrics(Collector):
         yield GaugeMetricFamily("meshpeer_unclaimed_units", "Token units held as vouchers", unclaimed)
         yield CounterMetricFamily("meshpeer_claimed_units", "Token units claimed on the chain", claimed)
         answers = CounterMetricFamily("meshpeer_answers", "Answers to buyers", labels=["answer"])
-        for answer, count in self._provider.answers.items():
+        for answer, count in self._provider.bidding.answers.items():
             answers.add_metric([answer], count)
         yield answers
 

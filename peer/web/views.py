@@ -8,7 +8,7 @@ from meshpeer.ledger.accounts import Account
 from meshpeer.ledger.eip712 import checksummed
 from meshpeer.ledger.store import LeaseRow
 from meshpeer.peer.buyer.jobs import Job, State
-from meshpeer.protocol.records import Offer
+from meshpeer.protocol.records import Benchmark, Offer
 
 
 class OfferView(BaseModel):
@@ -18,6 +18,8 @@ class OfferView(BaseModel):
     vram_bytes: int
     price: int
     simulated: bool
+    linked: int
+    benchmark: Benchmark | None
 
     @classmethod
     def of(cls, provider: str, offer: Offer, **more: object) -> Self:
@@ -29,8 +31,17 @@ class OfferView(BaseModel):
             vram_bytes=gpu.vram_bytes,
             price=offer.price,
             simulated=gpu.simulated,
+            linked=offer.linked,
+            benchmark=offer.benchmark,
             **more,
         )
+
+
+class ListingView(OfferView):
+    runtime: str
+    internet: bool
+    driver: str | None
+    cuda: str | None
 
 
 class AttemptView(OfferView):

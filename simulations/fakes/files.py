@@ -122,5 +122,5 @@ class SimFiles:
             if entry.kind == "file":
                 self.data[root / entry.path.decode()] = self.content(store, store, entry)
 
-    async def prune(self, store: Path, unused_s: float) -> None:
-        """Nothing here grows old."""
+    async def prune(self, store: Path, unused_s: float, quota_bytes: int = 2**62) -> None:
+        """Nothing here grows old, or takes up room."""

@@ -111,6 +111,10 @@ class SimNetwork:
     def serve(self, handler: Callable[[Stream], Awaitable[None]]) -> None:
         self._handler = handler
 
+    async def dial_back(self, peer: str, addrs: Sequence[str]) -> bool:
+        node = self.ether.nodes[peer]
+        return node.online and any(addr in node.addrs for addr in addrs)
+
     async def subscribe(self, topics: Sequence[str], sink: RecordSink) -> None:
         self._topics, self._sink = topics, sink
 

@@ -3,14 +3,16 @@
 `sh -c` takes commands joined by `;`: `echo WORDS [>&2]`, `sleep SECONDS`, `cp FROM TO` and `exit CODE`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from string import Template
 from typing import Literal
 
 import trio
 
+from meshpeer.gpu.backend import visibility
 from meshpeer.peer.bell import Bell
-from meshpeer.peer.world import Task
+from meshpeer.peer.world import Exit, Running, Task
 from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.simulations.fakes.files import SimFiles
 
@@ -41,9 +43,12 @@ class SimJob:
             seconds -= trio.current_time() - began
             self.worked_s += trio.current_time() - began
 
-    async def wait(self, emit: Callable[[int, bytes], None]) -> int:
-        task = self.task
-        env = {**task.env, "CUDA_VISIBLE_DEVICES": ",".join(task.gpus), "MESH_OUTPUT": str(task.output)}
+    async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
+        return Exit(await self._act(emit))
+
+    async def _act(self, emit: Callable[[int, bytes], None]) -> int:
+        task, work = self.task, self.task.folder / "work"
+        env = {**task.env, **visibility(task.gpus), "MESH_OUTPUT": str(task.folder / "output")}
         script = task.command[2] if list(task.command[:2]) == ["sh", "-c"] else " ".join(task.command)
         try:
             for line in Template(script).safe_substitute(env).split(";"):
@@ -55,7 +60,7 @@ class SimJob:
                     case ["sleep", seconds]:
                         await self._sleep(float(seconds))
                     case ["cp", source, target]:
-                        self._files.data[task.work / target] = self._files.data[task.work / source]
+                        self._files.data[work / target] = self._files.data[work / source]
                     case ["exit", code]:
                         return int(code)
                     case _:
@@ -69,12 +74,27 @@ class SimJob:
 
 
 class SimRuntime:
-    name = "process"
-    isolates = False
+    """As a container runtime it takes strangers, and any image."""
+
+    internet = True
+    outlives = False
 
     def __init__(self, files: SimFiles) -> None:
+        self.name: Literal["process", "container"] = "process"
         self.jobs: list[SimJob] = []
         self._files = files
+
+    def disk_bytes(self, gpus: int) -> int:
+        return gpus * 10**9
+
+    async def pull(self, image: str | None, login: str | None, progress: Callable[[int, int], None]) -> str:
+        return image or "default"
+
+    async def adopt(self, folders: Mapping[str, Path]) -> dict[str, tuple[list[str], Running]]:
+        return {}
+
+    async def tidy(self) -> None:
+        """It keeps no cache."""
 
     async def start(self, task: Task) -> SimJob:
         await trio.lowlevel.checkpoint()

@@ -128,7 +128,7 @@ def test_a_free_pool_by_hand_with_no_chain(buyer, tmp_path):
             assert (job["state"], job["cost"], host.json("status")["addrs"]) == ("succeeded", 0, [address])
             stranger = Buyer(tmp_path / "stranger")
             assert (
-                "is on network devnet, not lab" in stranger.json("join", "lab", "--peer", address)["problem"]
+                "on network devnet, not lab" in stranger.ctl("join", "lab", "--peer", address, code=2).stderr
             )
             stranger.ctl("join", "devnet", "--peer", address)
             assert "not on its allow list" in stranger.ctl("run", "true", code=125).stderr

@@ -58,6 +58,8 @@ def test_errors(mesh):
     for command, options, advice in [
         ("echo hi", {}, "list of arguments"),
         ([], {}, "command"),
+        (["echo", 1, b"x"], {}, "command.1"),
+        (["true"], {"env": ["A=1"]}, "env"),
         (["a\0"], {}, "NUL"),
         (["x" * 100_000] * 11, {}, "over 1 MiB"),
         (["true"], {"out": "/tmp/caf\udce9"}, "out"),

@@ -8,8 +8,9 @@ import pytest
 import trio
 from scenes import PRICE, held, log_of, market, run, scene, signed, submit, tamper, view, wait
 
+from meshpeer.peer.provider.lease import KEEP_OUTPUTS_S
 from meshpeer.protocol.log_frames import STDOUT, read_frames
-from meshpeer.protocol.messages import Chunk, Fund, Payment, Started
+from meshpeer.protocol.messages import Chunk, Fetch, Fund, Payment, Started
 
 COUNTING = ";".join(f"echo {n}; sleep 4" for n in range(10))
 COUNTED = "".join(f"{n}\n" for n in range(10)).encode()
@@ -40,7 +41,7 @@ async def test_retries_run_out_with_a_reason(sim):
     assert "Gave up after 1 attempt" in (await wait(buyer, job)).reason
 
 
-@pytest.mark.parametrize("message", range(1, 44))
+@pytest.mark.parametrize("message", range(1, 54))
 @scene
 async def test_a_cut_at_any_message_loses_no_output_and_no_money(sim, message):
     buyer, host = await market(sim)
@@ -81,7 +82,7 @@ async def test_an_unpaid_job_is_frozen_unbilled_and_thaws_when_paid(sim):
     assert 39_990 <= ended.cost <= 40_000
 
 
-@pytest.mark.parametrize("crash_s", [0.01, 1, 2.15, 7.2, 20, 42.17, 42.2])
+@pytest.mark.parametrize("crash_s", [0.01, 0.2, 1, 2.47, 2.5, 2.52, 7.55, 20, 42.5, 42.53])
 @scene
 async def test_a_restarted_agent_takes_its_job_up(sim, crash_s):
     buyer, host = await market(sim)
@@ -106,7 +107,7 @@ async def test_a_host_stops_a_job_whose_buyer_never_returns(sim):
     await trio.sleep(330)
     assert host.role.premises.stock.holders == {}
     assert host.runtime.jobs[0].worked_s * 1000 - held(host) <= 15_002
-    await trio.sleep(86_400)
+    await trio.sleep(KEEP_OUTPUTS_S + 100)
     assert host.role.deals == {}
 
 
@@ -237,3 +238,40 @@ async def test_a_hosts_chain_outage_only_pauses_the_job(sim):
     sim.contracts.reachable = True
     ended = await wait(buyer, job)
     assert (ended.state, len(ended.attempts)) == ("succeeded", 1)
+
+
+@scene
+async def test_jobs_wait_for_their_only_host_to_restart(sim):
+    buyer, host = await market(sim, gpus="h100")
+    jobs = [submit(buyer, "sleep 30") for _ in range(2)]
+    await trio.sleep(15)
+    await host.role.leave()
+    await host.crash()
+    await trio.sleep(60)
+    await host.start()
+    assert [(await wait(buyer, job)).state for job in jobs] == ["succeeded"] * 2
+
+
+@scene
+async def test_what_a_stopped_attempt_wrote_is_kept_when_no_other_follows(sim):
+    buyer, host = await market(sim)
+    buyer.files.data[Path("/in/a")] = b"data"
+    job = submit(buyer, "cp a $MESH_OUTPUT/b; sleep 100", dir="/in", out="/out")
+    await trio.sleep(15)
+    await host.role.leave()
+    assert "The hosts that matched have gone" in (await wait(buyer, job)).reason
+    assert buyer.files.under(Path("/out")) == {"b": b"data"}
+
+
+@scene
+async def test_paid_outputs_outlive_a_crash_of_the_provider(sim):
+    buyer, host = await market(sim)
+    buyer.files.data[Path("/in/a")] = b"data"
+    wire = sim.ether.wire
+    tamper(sim, buyer, Fetch, lambda fetch: [])
+    job = submit(buyer, "sleep 1; cp a $MESH_OUTPUT/b", dir="/in", out="/out")
+    await trio.sleep(15)
+    await host.crash()
+    sim.ether.wire = wire
+    await host.start()
+    assert (len((await wait(buyer, job)).attempts), buyer.files.under(Path("/out"))) == (1, {"b": b"data"})

@@ -1,4 +1,4 @@
-"""One contract for the fake runtime and the process runtime; then what only real processes do."""
+"""One contract for all runtimes; then what only plain processes do."""
 
 import os
 import sys
@@ -7,9 +7,9 @@ import psutil
 import pytest
 import trio
 from support import alive
+from watched import Watched
 
 from meshpeer.peer.runtimes.process import ProcessRuntime
-from meshpeer.peer.world import Task
 from meshpeer.simulations.fakes.files import SimFiles
 from meshpeer.simulations.fakes.runtime import SimRuntime
 
@@ -24,37 +24,19 @@ async def process():
     await runtime.aclose()
 
 
-@pytest.fixture(params=["fake", "process"])
-async def runtime(request, process):
-    return process if request.param == "process" else SimRuntime(SimFiles())
+@pytest.fixture(params=["fake", "process", "docker"])
+def site_if_needed(request):
+    return request.param, request.getfixturevalue("site") if request.param == "docker" else None
 
 
-class Watched:
-    async def start(self, nursery, runtime, folder, *command, env=None):
-        self.job = await runtime.start(Task(command, env or {}, ["2", "5"], folder, folder / "out"))
-        self.streams, self.code, self.ended = {1: b"", 2: b""}, None, trio.Event()
-        self.scope = trio.CancelScope()
-        nursery.start_soon(self._wait)
-        return self
-
-    def _emit(self, stream, data):
-        self.streams[stream] += data
-
-    async def _wait(self):
-        with self.scope:
-            self.code = await self.job.wait(self._emit)
-        self.ended.set()
-
-    async def lines(self, count):
-        with trio.fail_after(10):
-            while self.streams[1].count(b"\n") < count:
-                await trio.sleep(0.01)
-        return self.streams[1].decode().split()
-
-    async def result(self):
-        with trio.fail_after(10):
-            await self.ended.wait()
-        return self.code, self.streams[1], self.streams[2]
+@pytest.fixture
+async def runtime(site_if_needed, process, tmp_path):
+    kind, site = site_if_needed
+    if site:
+        async with site.runtime(tmp_path) as docker:
+            yield docker
+    else:
+        yield process if kind == "process" else SimRuntime(SimFiles())
 
 
 async def test_streams_variables_and_exit_code(runtime, nursery, tmp_path):
@@ -65,7 +47,7 @@ async def test_streams_variables_and_exit_code(runtime, nursery, tmp_path):
 
 async def test_no_such_command(runtime, nursery, tmp_path):
     code, _, said = await (await Watched().start(nursery, runtime, tmp_path, "pyhton")).result()
-    assert (code, b"no such command" in said) == (127, True)
+    assert (code, b"no such" in said.lower()) == (127, True)
 
 
 @pytest.mark.parametrize(("signal", "code"), [("stop", 143), ("kill", 137)])
@@ -78,10 +60,10 @@ async def test_even_a_frozen_job_can_be_ended(runtime, nursery, tmp_path, signal
 
 
 async def test_a_frozen_job_does_nothing_until_thawed(runtime, nursery, tmp_path):
-    job = await Watched().start(nursery, runtime, tmp_path, "sh", "-c", "echo a; sleep 1; echo b")
+    job = await Watched().start(nursery, runtime, tmp_path, "sh", "-c", "echo a; sleep 1.5; echo b")
     await job.lines(1)
     job.job.signal("freeze")
-    await trio.sleep(1.3)
+    await trio.sleep(1.8)
     assert job.streams[1] == b"a\n"
     job.job.signal("thaw")
     assert await job.result() == (0, b"a\nb\n", b"")

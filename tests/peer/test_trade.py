@@ -7,6 +7,7 @@ import pytest
 import trio
 from scenes import PRICE, held, log_of, market, run, scene, signed, submit, tamper, view, wait
 
+from meshpeer.market.pricing import PriceList
 from meshpeer.peer.provider.policy import Policy
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.messages import Ask, Quote, Start
@@ -65,7 +66,7 @@ async def test_a_silent_host_delays_one_auction_by_the_deadline(sim):
     buyer, dear, cheap = await market(sim, 2 * PRICE, PRICE)
     tamper(sim, cheap, Quote, lambda quote: [])
     assert (await run(buyer, "echo hi")).attempts[0].provider == dear.id
-    assert trio.current_time() < 2 + 1 + sim.contracts.block_s + 0.5
+    assert trio.current_time() < 2 + 1 + sim.contracts.block_s + 1
     began = trio.current_time()
     await run(buyer, "echo hi")
     assert trio.current_time() - began < 0.2
@@ -73,7 +74,7 @@ async def test_a_silent_host_delays_one_auction_by_the_deadline(sim):
 
 @scene
 async def test_price_is_weighed_against_speed(sim):
-    slow = sim.add_provider("t4", Policy(price=PRICE // 2))
+    slow = sim.add_provider("t4", Policy(PriceList(PRICE // 2)))
     buyer, fast = await market(sim)
     assert (await run(buyer, "echo hi")).attempts[0].provider == fast.id
     assert (await run(buyer, "echo hi", max_price=PRICE // 2)).attempts[0].provider == slow.id
@@ -88,7 +89,7 @@ async def test_an_auction_reaches_past_its_first_shortlist(sim):
 
 @scene
 async def test_no_match_says_how_many_hosts_and_why(sim):
-    sim.add_provider("a100", Policy(price=PRICE))
+    sim.add_provider("a100", Policy(PriceList(PRICE)))
     buyer, *_ = await market(sim, PRICE, 2 * PRICE)
     job = await run(buyer, "echo hi", gpu="h100", max_price=1_000_000)
     assert (job.state, job.exit_code, job.attempts) == ("failed", None, [])

@@ -1,0 +1,105 @@
+"""The challenge's arithmetic, in NumPy. Every other kernel must give these bits.
+
+A matrix is a stream of 32-bit words, each four int8 entries, that depend only on two keys and a
+position. So either side can make any row by itself.
+"""
+
+import struct
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from blake3 import blake3
+from numpy.typing import NDArray
+
+from meshpeer.gpu.proof.plan import TILE, Product
+
+Words = NDArray[np.uint32]
+
+MIX = (0x7FEB352D, 0x846CA68B)  # the multipliers of Chris Wellons's lowbias32, which is in the public domain
+SALT = 0x9E3779B9
+EXACT_TERMS = 1024  # this many products of int8 sum exactly in float32
+CACHED_WORDS = 32_768
+
+
+class Keys(NamedTuple):
+    left: tuple[int, int]
+    right: tuple[int, int]
+    digest: int
+
+
+def round_keys(seed: bytes, gpu: int, round_: int) -> Keys:
+    a, b, c, d, e = struct.unpack("<5I", blake3(struct.pack("<II", gpu, round_), key=seed).digest(20))
+    return Keys((a, b), (c, d), e)
+
+
+class Kernel(Protocol):
+    """Digests are in the order of round, tile row, tile column."""
+
+    def multiply(self, product: Product, rounds: Iterable[Keys]) -> bytes:
+        """The digests of the products' tiles."""
+
+    def fill(self, product: Product, rounds: Iterable[Keys]) -> None:
+        """Keep the low byte of each entry of the products."""
+
+    def sweep(self, key: int) -> bytes:
+        """The digests of all that is kept, read as words."""
+
+
+def _mix(x: Words) -> Words:
+    """In place. It is not linear, so a tile's digest cannot be had without its entries."""
+    x ^= x >> 16
+    x *= MIX[0]
+    x ^= x >> 15
+    x *= MIX[1]
+    x ^= x >> 16
+    return x
+
+
+def _rows(keys: tuple[int, int], first: int, count: int, inner: int) -> NDArray[np.int8]:
+    words = np.arange(first * inner // 4, (first + count) * inner // 4, dtype=np.uint32)
+    for at in range(0, len(words), CACHED_WORDS):
+        part = words[at : at + CACHED_WORDS]
+        part ^= keys[0]
+        _mix(part)
+        part += keys[1]
+        _mix(part)
+    return words.view(np.int8).reshape(count, inner)
+
+
+def block(keys: Keys, inner: int, row: int, rows: int, column: int, columns: int) -> Words:
+    """A part of one product. Floats do the work, since NumPy has no fast integer product."""
+    left, right = _rows(keys.left, row, rows, inner), _rows(keys.right, column, columns, inner)
+    total = np.zeros((rows, columns), np.int32)
+    for at in range(0, inner, EXACT_TERMS):
+        a, b = (matrix[:, at : at + EXACT_TERMS].astype(np.float32) for matrix in (left, right))
+        total += (a @ b.T).astype(np.int32)
+    return total.view(np.uint32)
+
+
+def low_bytes(entries: Words) -> Words:
+    return entries.astype(np.uint8).view(np.uint32)
+
+
+def digests(words: Words, key: int) -> bytes:
+    salts = np.arange(TILE * TILE, dtype=np.uint32).reshape(TILE, 1, TILE) * np.uint32(SALT) ^ np.uint32(key)
+    tiles = words.reshape(len(words) // TILE, TILE, -1, TILE)
+    return bytes(_mix(tiles + salts).sum(axis=(1, 3), dtype=np.uint32).tobytes())
+
+
+class NumpyKernel:
+    def __init__(self) -> None:
+        self._kept: list[Words] = []
+
+    def multiply(self, product: Product, rounds: Iterable[Keys]) -> bytes:
+        return b"".join(digests(_whole(product, keys), keys.digest) for keys in rounds)
+
+    def fill(self, product: Product, rounds: Iterable[Keys]) -> None:
+        self._kept = [low_bytes(_whole(product, keys)) for keys in rounds]
+
+    def sweep(self, key: int) -> bytes:
+        return b"".join(digests(words, key) for words in self._kept)
+
+
+def _whole(product: Product, keys: Keys) -> Words:
+    return block(keys, product.inner, 0, product.side, 0, product.side)

@@ -1,0 +1,63 @@
+"""All of a lease's GPUs answering one challenge at once."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol
+
+import trio
+
+from meshpeer.gpu.backend import Gpu
+from meshpeer.gpu.proof.plan import SWEEPS, Plan
+from meshpeer.gpu.proof.prover import Opened
+from meshpeer.gpu.proof.verifier import Roots, sweep_key, wanted_leaves
+from meshpeer.protocol.errors import MeshError
+
+
+class Worker(Protocol):
+    async def call(self, method: str, *arguments: object) -> Any:
+        """A method of a Prover, wherever that lives. Raises MeshError if it fails."""
+
+
+Workers = Callable[[Sequence[Gpu], str], AbstractAsyncContextManager[Sequence[Worker]]]  # GPUs and backend
+
+
+class Team:
+    def __init__(self, workers: Sequence[Worker], plan: Plan) -> None:
+        self.plan = plan
+        self._workers = workers
+
+    async def _all(self, method: str, arguments: Callable[[int], Sequence[object]]) -> list[Any]:
+        answers: list[Any] = [None] * len(self._workers)
+
+        async def call(index: int) -> None:
+            answers[index] = await self._workers[index].call(method, *arguments(index))
+
+        try:
+            async with trio.open_nursery() as nursery:
+                for index in range(len(answers)):
+                    nursery.start_soon(call, index)
+        except* MeshError as errors:
+            failure = errors.exceptions[0]
+        else:
+            return answers
+        raise failure
+
+    async def warm(self) -> None:
+        await self._all("warm", lambda _: [self.plan])
+
+    async def multiply(self, seed: bytes) -> Roots:
+        return await self._all("multiply", lambda _: [self.plan.work, seed])
+
+    async def fill(self, seed: bytes) -> None:
+        await self._all("fill", lambda _: [self.plan.memory, seed])
+
+    async def sweep(self, seed: bytes) -> Sequence[Roots]:
+        roots: list[Roots] = []
+        for _ in range(SWEEPS):
+            roots.append(await self._all("sweep", lambda _: [sweep_key(seed, roots)]))
+        return roots
+
+    async def open(self, seed: bytes) -> Sequence[Opened]:
+        wanted = wanted_leaves(self.plan, len(self._workers), seed)  # in order of GPU
+        opened = await self._all("open", lambda index: [[(w.tree, w.leaf) for w in wanted if w.gpu == index]])
+        return [opening for openings in opened for opening in openings]

@@ -1,0 +1,144 @@
+"""Challenging a host's GPUs: on first use, before any money is locked there, and at random afterwards."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import trio
+
+from meshpeer.gpu.proof.plan import plan_for
+from meshpeer.ledger.receipts import Deal
+from meshpeer.peer.buyer.jobs import LiveJob
+from meshpeer.peer.directory import Directory
+from meshpeer.peer.link import Link
+from meshpeer.peer.world import World
+from meshpeer.protocol import limits
+from meshpeer.protocol.codec import digest, pack
+from meshpeer.protocol.errors import PeerError
+from meshpeer.protocol.messages import Challenge, Commitment, Done, Openings, Seed
+from meshpeer.protocol.text import counted, format_ops
+
+if TYPE_CHECKING:
+    from meshpeer.gpu.proof.exam import Verdict
+
+MIGRATIONS = [
+    [
+        """CREATE TABLE proofs (
+            peer TEXT, gpu BLOB, gpus INTEGER NOT NULL, ops_per_s INTEGER NOT NULL, at_ms INTEGER NOT NULL,
+            PRIMARY KEY (peer, gpu))""",
+        "CREATE TABLE failed_proofs (peer TEXT PRIMARY KEY, at_ms INTEGER NOT NULL)",
+    ]
+]
+
+TRUSTED_MS = 10 * 60_000  # within the host's ration of challenges
+PROOF_LIFE_MS = 24 * 3_600_000
+SURPRISE_ONE_IN = 16
+SHUNNED_MS = 3_600_000
+
+
+class Unproven(PeerError):
+    pass
+
+
+class Proof(NamedTuple):
+    gpus: int
+    ops_per_s: int  # the claim that was upheld
+    at_ms: int
+
+
+class Remote:
+    """The host, as the candidate of an exam."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    async def _commitment(self, seed: bytes) -> tuple[tuple[bytes, ...], ...]:
+        await self._link.send(Seed(seed=seed))
+        return (await self._link.receive(Commitment)).roots
+
+    async def multiply(self, seed: bytes) -> Sequence[bytes]:
+        return [root for roots in await self._commitment(seed) for root in roots]
+
+    async def fill(self, seed: bytes) -> None:
+        await self._link.send(Seed(seed=seed))
+        await self._link.receive(Done, within_s=limits.CHALLENGE_STEP_S)
+
+    async def sweep(self, seed: bytes) -> Sequence[Sequence[bytes]]:
+        return await self._commitment(seed)
+
+    async def open(self, seed: bytes) -> Sequence[tuple[bytes, tuple[bytes, ...]]]:
+        await self._link.send(Seed(seed=seed))
+        return (await self._link.receive(Openings)).leaves
+
+
+class Proofs:
+    def __init__(self, world: World, directory: Directory) -> None:
+        world.db.migrate("proofs", MIGRATIONS)
+        self._world = world
+        self._directory = directory
+        self._turns: defaultdict[str, trio.Lock] = defaultdict(trio.Lock)
+        self._failed_ms = {row["peer"]: row["at_ms"] for row in world.db.all("SELECT * FROM failed_proofs")}
+
+    def failed_lately(self, peer: str) -> bool:
+        return peer in self._failed_ms and self._world.clock.now_ms() - self._failed_ms[peer] < SHUNNED_MS
+
+    def _claim(self, deal: Deal) -> int:
+        """The higher of the bid's and the record's: a host is held to whichever won it the job."""
+        offer, listing = deal.bid.offer, self._directory.listings.get(deal.provider)
+        advertised = [other for other in listing.record.offers if other.gpu == offer.gpu] if listing else []
+        return max(each.benchmark.ops_per_s for each in (offer, *advertised) if each.benchmark)
+
+    def _is_due(self, deal: Deal) -> bool:
+        world, offer = self._world, deal.bid.offer
+        sql = "SELECT gpus, ops_per_s, at_ms FROM proofs WHERE peer = ? AND gpu = ?"
+        if (row := world.db.one(sql, deal.provider, digest(pack(offer.gpu)))) is None:
+            return True
+        proof = Proof(*row)
+        age_ms = abs(world.clock.now_ms() - proof.at_ms)
+        if offer.count > proof.gpus or self._claim(deal) > proof.ops_per_s or age_ms > PROOF_LIFE_MS:
+            return True
+        return age_ms > TRUSTED_MS and world.clock.random(1)[0] % SURPRISE_ONE_IN == 0
+
+    async def demand(self, link: Link, deal: Deal, live: LiveJob) -> None:
+        """Raises Unproven. Jobs that win one host together wait for one challenge."""
+        world, peer, offer = self._world, deal.provider, deal.bid.offer
+        if not self._is_due(deal):
+            return
+        queued = self._turns[peer].locked()
+        async with self._turns[peer]:
+            if queued and self.failed_lately(peer):
+                raise Unproven("it has just failed a check of its GPUs")
+            if queued and not self._is_due(deal):
+                return
+            claim = self._claim(deal)
+            verdict = await self._examine(link, deal, claim)
+            if verdict.slow and not verdict.wrong:  # once may be the network
+                verdict = await self._examine(link, deal, claim)
+            if fault := verdict.wrong or verdict.slow:
+                self._failed_ms[peer] = world.clock.now_ms()
+                world.db.write(
+                    "INSERT OR REPLACE INTO failed_proofs VALUES (?, ?)", peer, self._failed_ms[peer]
+                )
+                world.db.write("DELETE FROM proofs WHERE peer = ?", peer)
+                raise Unproven(fault)
+            proof = Proof(offer.count, claim, world.clock.now_ms())
+            world.db.write(
+                "INSERT OR REPLACE INTO proofs VALUES (?, ?, ?, ?, ?)", peer, digest(pack(offer.gpu)), *proof
+            )
+        if offer.gpu.simulated:
+            live.tell("verified", f"{counted(offer.count, 'simulated GPU')} passed a scaled-down challenge")
+        else:
+            live.tell(
+                "verified",
+                f"{counted(offer.count, 'GPU')} passed a challenge, at {format_ops(verdict.ops_per_s)} each",
+            )
+
+    async def _examine(self, link: Link, deal: Deal, claim: int) -> "Verdict":
+        from meshpeer.gpu.proof.exam import examine  # NumPy, which a job on a proven host never needs
+
+        offer, world = deal.bid.offer, self._world
+        assert offer.benchmark, "the auction takes no paid bid without one"
+        await link.send(Challenge())
+        await link.receive(Done, within_s=limits.CHALLENGE_STEP_S)
+        plan = plan_for(offer.gpu, offer.benchmark)
+        return await examine(Remote(link), plan, offer.count, claim, world.clock.random, world.compute)

@@ -1,0 +1,161 @@
+"""meshpeer doctor: really try each thing that a provider depends on, and say how to fix what fails."""
+
+import os
+import statistics
+import tempfile
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from meshpeer.gpu.backend import Gpu
+from meshpeer.gpu.proof.benchmark import measure
+from meshpeer.gpu.proof.plan import implausible
+from meshpeer.gpu.proof.workers import backend_for
+from meshpeer.ledger.eip712 import checksummed
+from meshpeer.peer import node
+from meshpeer.peer.discovery import Discovery
+from meshpeer.peer.hosting import by_kind, open_runtime
+from meshpeer.peer.link import Links
+from meshpeer.peer.runtimes.docker.runtime import DockerRuntime
+from meshpeer.peer.settings import ProviderSettings
+from meshpeer.peer.world import Task
+from meshpeer.protocol.errors import MeshError
+from meshpeer.protocol.text import counted, format_ops
+
+LEAST_GAS_WEI = 10**14
+MOST_SKEW_S = 60
+NO_PEER = "No peer answered, so this was not tried. List a running provider in `network.peers`."
+
+Probes = list[tuple[int, bool]]
+
+
+class Finding(NamedTuple):
+    check: str
+    ok: bool | None  # None: it could not be tried
+    detail: str
+
+
+class Untried(MeshError):
+    pass
+
+
+class Doctor:
+    def __init__(self, home: Path, settings: ProviderSettings, running: Callable[[], Probes] | None) -> None:
+        """`running` asks a live provider, which holds the port and may lease its GPUs at any time."""
+        self._home = home
+        self._settings = settings
+        self._running = running
+        self._keys = node.keys_of(home, settings.network, "provider")
+        self._gpus: list[Gpu] = []
+        self._probes: Probes | None = None
+
+    async def examine(self, tell: Callable[[Finding], None]) -> None:
+        checks: dict[str, Callable[[], Awaitable[str]]] = {
+            "gpu": self._gpu,
+            "runtime": self._runtime,
+            "chain": self._chain,
+            "reachability": self._reachability,
+            "clock": self._clock,
+        }
+        for name, check in checks.items():
+            try:
+                tell(Finding(name, True, await check()))
+            except* MeshError as errors:
+                error = node.first_cause(errors)
+                tell(Finding(name, None if isinstance(error, Untried) else False, str(error)))
+
+    async def _gpu(self) -> str:
+        gpus = node.find_gpus(self._settings.simulate)
+        self._gpus, said = list(gpus.devices), []
+        states = dict(zip(self._gpus, await gpus.survey(self._gpus), strict=True))
+        for gpu, state in states.items():
+            if state.fault:
+                raise MeshError(f"GPU {gpu.handle}: {state.fault}. Reset it (nvidia-smi -r), or reboot.")
+        for kind, alike in by_kind(self._gpus).items():
+            said.append(f"{len(alike)} x {kind.model}{' (simulated)' if kind.simulated else ''}")
+            idle = [gpu for gpu in alike if not states[gpu].occupied]
+            if self._settings.charges and idle and not self._running:
+                benchmark, _ = await measure(idle, backend_for(idle[0]))
+                if doubt := implausible(kind, benchmark):
+                    raise MeshError(
+                        f"Buyers would refuse the {kind.model} for {doubt}. Check its cooling and power."
+                    )
+                said[-1] += ", passed the challenge" + (
+                    "" if kind.simulated else f" at {format_ops(benchmark.ops_per_s)}"
+                )
+        return "; ".join(said)
+
+    async def _runtime(self) -> str:
+        settings, gpus = self._settings, self._gpus[:1]
+        if not gpus:
+            raise Untried("It needs a GPU to pass to a job.")
+        folder = node.state_folder(self._home, settings.network, "provider")
+        # Under a name of its own, so that a running provider's bridge and containers are left alone.
+        async with open_runtime(settings, f"doctor-{os.getpid()}", folder, 1) as runtime:
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                for name in ("work", "output"):
+                    Path(scratch, name).mkdir()
+                boxed, said = runtime.name == "container", bytearray()
+                command = ["nvidia-smi", "-L"] if gpus[0].vendor == "nvidia" else ["true"]
+                try:
+                    image = await runtime.pull(None, None, lambda done, total: None) if boxed else None
+                except MeshError as error:
+                    raise MeshError(
+                        f"`docker.default_image` cannot be pulled: {error}. Change it, or fix the network."
+                    ) from None
+                try:
+                    job = await runtime.start(
+                        Task(os.urandom(16).hex(), command, {}, gpus, Path(scratch), image)
+                    )
+                except MeshError as error:
+                    raise MeshError(f"{error}. NVIDIA GPUs need the NVIDIA Container Toolkit.") from None
+                if (await job.wait(lambda stream, data: said.extend(data))).code:
+                    raise MeshError(
+                        f"A job's `{' '.join(command)}` failed: {said.decode(errors='replace').strip():.200}"
+                    )
+            if isinstance(runtime, DockerRuntime) and (problem := runtime.firewall.problem):
+                raise MeshError(
+                    f"Jobs get no network: {problem}. Fix that, or set `docker.internet = false`."
+                )
+        return f"a job ran in a {runtime.name}"
+
+    async def _chain(self) -> str:
+        if (chain := node.open_chain(self._settings.network, self._keys)) is None:
+            return "none is needed: leases are free"
+        await chain.check()
+        if (wei := await chain.gas_wei()) < LEAST_GAS_WEI:
+            raise MeshError(
+                f"The hot key has too little gas. Send ETH to {checksummed(self._keys.authorizer.address)}."
+            )
+        return f"the contracts answer, and the hot key has {wei / 1e18:.4g} ETH for gas"
+
+    async def _probe(self) -> Probes:
+        if self._probes is None:
+            self._probes, settings = [], self._settings
+            if self._running:
+                self._probes = self._running()
+            else:
+                opening = partial(node.open_world, self._home, settings.network, "provider")
+                async with opening(settings.listen, settings.announce) as (world, _):
+                    self._probes = await Discovery(
+                        world, Links(world.network), settings.network.contacts
+                    ).probe()
+        if not self._probes:
+            raise Untried(NO_PEER)
+        return self._probes
+
+    async def _reachability(self) -> str:
+        probes = await self._probe()
+        if not (reached := sum(reached for _, reached in probes)):
+            raise MeshError(
+                f"None of {counted(len(probes), 'peer')} could connect back. Open or forward the port in "
+                "`listen`, and put this host's public address in `announce`."
+            )
+        return f"{reached} of {counted(len(probes), 'peer')} connected back"
+
+    async def _clock(self) -> str:
+        skew_s = statistics.median(skew_ms for skew_ms, _ in await self._probe()) / 1000
+        if abs(skew_s) > MOST_SKEW_S:
+            raise MeshError(f"It is {skew_s:+.0f} s from its peers'. Run `timedatectl set-ntp true`.")
+        return f"within {int(abs(skew_s)) + 1} s of its peers'"

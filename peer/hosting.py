@@ -1,0 +1,126 @@
+"""Wiring a provider to the real machine: its GPUs, their benchmarks, and its runtime."""
+
+import json
+import logging
+import os
+import shutil
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from pathlib import Path
+
+import psutil
+import trio
+
+from meshpeer.gpu.backend import Gpu, Gpus
+from meshpeer.gpu.proof.benchmark import measure
+from meshpeer.gpu.proof.exam import Verdict
+from meshpeer.gpu.proof.plan import simulated_claim
+from meshpeer.gpu.proof.workers import backend_for, open_workers
+from meshpeer.ledger.store import Ledger
+from meshpeer.peer import node
+from meshpeer.peer.bell import race
+from meshpeer.peer.keys import write_private
+from meshpeer.peer.runtimes.process import ProcessRuntime
+from meshpeer.peer.settings import ProviderSettings
+from meshpeer.peer.world import Runtime
+from meshpeer.protocol.errors import MeshError
+from meshpeer.protocol.records import Benchmark, GpuKind, Machine
+
+log = logging.getLogger(__name__)
+
+
+def by_kind(gpus: Sequence[Gpu]) -> dict[GpuKind, list[Gpu]]:
+    return {
+        kind: [gpu for gpu in gpus if gpu.kind == kind] for kind in dict.fromkeys(gpu.kind for gpu in gpus)
+    }
+
+
+class Benchmarks:
+    """Kept for each set of cards and driver, since measuring needs the cards to be idle."""
+
+    def __init__(self, home: Path, gpus: Gpus) -> None:
+        self._file = home / "benchmarks.json"
+        self._gpus = gpus
+        self._stored: dict[str, object] = {}
+        with suppress(FileNotFoundError, ValueError):
+            self._stored = json.loads(self._file.read_bytes())
+
+    def _key(self, alike: list[Gpu]) -> str:
+        return " ".join([str(self._gpus.driver), *(gpu.handle for gpu in alike)])
+
+    async def measure(self, alike: list[Gpu]) -> tuple[Benchmark, Verdict]:
+        states = await self._gpus.survey(alike)
+        idle = [gpu for gpu, state in zip(alike, states, strict=True) if not (state.fault or state.occupied)]
+        if not idle:
+            raise MeshError(f"No {alike[0].kind.model} is sound and idle, so none can be measured.")
+        benchmark, verdict = await measure(idle, backend_for(idle[0]))
+        self._stored[self._key(alike)] = benchmark.model_dump()
+        write_private(self._file, json.dumps(self._stored, indent=2).encode())
+        return benchmark, verdict
+
+    async def of(self, alike: list[Gpu]) -> Benchmark:
+        if alike[0].kind.simulated:
+            return simulated_claim(alike[0].kind)
+        backend_for(alike[0])  # which fails now, not at a buyer's challenge, if its package is missing
+        if stored := self._stored.get(self._key(alike)):
+            return Benchmark.model_validate(stored)
+        log.info("measuring the %s, which takes a minute or so", alike[0].kind.model)
+        return (await self.measure(alike))[0]
+
+
+@asynccontextmanager
+async def open_runtime(
+    settings: ProviderSettings, owner: str, folder: Path, gpus: int
+) -> AsyncIterator[Runtime]:
+    if settings.runtime == "process":
+        async with aclosing(ProcessRuntime(settings.job_path)) as process:
+            yield process
+    else:
+        from meshpeer.peer.runtimes.docker.runtime import open_docker
+
+        async with open_docker(settings.docker, owner, folder, gpus) as docker:
+            yield docker
+
+
+async def run_provider(home: Path, settings: ProviderSettings, socket: Path, draining: bool) -> None:
+    from meshpeer.peer.provider.premises import Premises
+    from meshpeer.peer.provider.provider import Provider
+    from meshpeer.peer.provider.stock import Stock
+    from meshpeer.peer.web.provider_api import metrics_app, provider_api
+    from meshpeer.peer.web.server import serve
+
+    gpus, network, policy = node.find_gpus(settings.simulate), settings.network, settings.policy
+    if chain := node.open_chain(network, node.keys_of(home, network, "provider")):
+        await chain.check()
+    stored, paid = Benchmarks(home, gpus), by_kind(gpus.devices) if settings.charges else {}
+    stock = Stock(
+        gpus.devices, policy.pricing, {kind: await stored.of(alike) for kind, alike in paid.items()}
+    )
+    stock.draining = draining
+    async with AsyncExitStack() as stack:
+        opening = node.open_world(home, network, "provider", settings.listen, settings.announce)
+        world, keys = await stack.enter_async_context(opening)
+        runtime = await stack.enter_async_context(
+            open_runtime(settings, world.identity.id, world.folder, len(gpus.devices))
+        )
+        ledger = Ledger(world.db, world.mesh)
+        till = node.open_till(settings, keys, ledger, chain)
+        machine = Machine(
+            cpus=os.cpu_count() or 1,
+            ram_bytes=psutil.virtual_memory().total,
+            disk_bytes=shutil.disk_usage(world.folder).total,
+            driver=gpus.driver,
+            cuda=gpus.cuda,
+        )
+        premises = Premises(world, policy, ledger, stock, gpus, open_workers, runtime, till)
+        provider = Provider(premises, machine, network.contacts)
+        nursery = await stack.enter_async_context(trio.open_nursery())
+        await nursery.start(provider.run)
+        if settings.metrics_port:
+            await nursery.start(serve, metrics_app(provider), settings.metrics_port)
+        await nursery.start(serve, provider_api(provider), socket)
+        log.info("selling on %s at %s/p2p/%s", world.mesh.name, world.network.addrs[0], world.identity.id)
+        await node.signalled()
+        log.info("stopping")
+        await race(provider.leave, node.signalled)
+        nursery.cancel_scope.cancel()

@@ -1,0 +1,92 @@
+"""Whom a provider serves, what it bids, and which awards it takes."""
+
+from collections import Counter
+
+import trio
+
+from meshpeer.ledger.receipts import Deal
+from meshpeer.market.rations import Rate, Rations
+from meshpeer.peer.link import Link
+from meshpeer.peer.provider.premises import Premises
+from meshpeer.peer.world import monotonic_ms
+from meshpeer.protocol import limits
+from meshpeer.protocol.deals import Bid
+from meshpeer.protocol.errors import PeerFault, Refused
+from meshpeer.protocol.messages import Ask, Busy, Hire, Quote
+from meshpeer.protocol.records import Offer
+from meshpeer.protocol.signed import seal
+
+# Leases that end with nothing paid, or with work unpaid.
+UNPAID_OF_BUYER, UNPAID_OF_STRANGERS = Rate(20, 180_000), Rate(60, 60_000)
+
+
+class Bidding:
+    def __init__(self, premises: Premises) -> None:
+        self.answers: Counter[str] = Counter()
+        self.leaving = False
+        self._premises = premises
+        self._unpaid = Rations(UNPAID_OF_BUYER, UNPAID_OF_STRANGERS)
+
+    def _refuse(self, tally: str, reason: str) -> Refused:
+        self.answers[tally] += 1
+        return Refused(reason)
+
+    def admit(self, buyer: str, price: int) -> None:
+        premises, policy = self._premises, self._premises.policy
+        if self.leaving or premises.stock.draining:
+            raise self._refuse("draining", "it is shutting down")
+        # Only a container can hold a stranger, and nobody means to give GPUs to the whole world.
+        closed = policy.allow or premises.runtime.name != "container" or price == 0
+        if buyer in policy.deny or (closed and buyer not in policy.allow):
+            raise self._refuse("not_allowed", "you are not on its allow list")
+        if buyer not in policy.allow and not self._unpaid.has(
+            buyer, monotonic_ms(), known=premises.knows(buyer)
+        ):
+            raise self._refuse("rationed", "too many of its leases went unpaid lately")
+
+    def note_unpaid(self, buyer: str) -> None:
+        self._unpaid.spend(buyer, monotonic_ms(), known=self._premises.knows(buyer))
+
+    async def bid(self, link: Link, ask: Ask) -> None:
+        premises, stock, world = self._premises, self._premises.stock, self._premises.world
+
+        def available() -> Offer | None:
+            return next(filter(stock.free_for, stock.fitting(ask.need)), None)
+
+        fitting = stock.fitting(ask.need)
+        self.admit(link.peer, min((offer.price for offer in fitting), default=1))
+        if not fitting or (ask.need.container and premises.runtime.name != "container"):
+            raise self._refuse("no_fit", "it has nothing that fits")
+        if ask.wait_ms:
+            with trio.move_on_after(ask.wait_ms / 1000):
+                await stock.changed.until(available)
+        offer = available()
+        self.answers["bid" if offer else "busy"] += 1
+        if offer is None:
+            return await link.send(Busy())
+        now_ms = world.clock.now_ms()
+        bid = Bid(
+            buyer=link.peer,
+            nonce=ask.nonce,
+            offer=offer,
+            terms=premises.terms,
+            issued_ms=now_ms,
+            expires_ms=now_ms + limits.BID_LIFE_MS,
+            runtime=premises.runtime.name,
+            internet=premises.runtime.internet,
+        )
+        return await link.send(Quote(bid=seal(world.mesh, world.identity, bid)))
+
+    def check_award(self, buyer: str, hire: Hire) -> Deal:
+        premises, world = self._premises, self._premises.world
+        deal = Deal.verified(world.mesh, hire.award)
+        if (deal.buyer, deal.provider) != (buyer, world.identity.id):
+            raise PeerFault("the award is between other peers")
+        self.admit(buyer, deal.bid.offer.price)
+        if deal.bid.expires_ms <= world.clock.now_ms():
+            raise Refused("the bid has expired")
+        if premises.ledger.has_lease(deal.lease):
+            raise PeerFault("the bid was already awarded")
+        if premises.till and deal.channel:
+            premises.till.check_channel(deal)
+        return deal

@@ -1,0 +1,59 @@
+"""What all of a provider's leases share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import trio
+
+from meshpeer.gpu.backend import Gpu, Gpus, GpuState
+from meshpeer.gpu.proof.team import Workers
+from meshpeer.ledger.receipts import Deal
+from meshpeer.ledger.store import Ledger
+from meshpeer.peer.provider.policy import Policy
+from meshpeer.peer.provider.stock import Stock
+from meshpeer.peer.provider.till import Till
+from meshpeer.peer.world import Runtime, World
+from meshpeer.protocol.records import Terms
+
+SURVEY_S = 10
+
+
+@dataclass(frozen=True)
+class Premises:
+    world: World
+    policy: Policy
+    ledger: Ledger
+    stock: Stock
+    gpus: Gpus
+    workers: Workers
+    runtime: Runtime
+    till: Till | None
+
+    @property
+    def terms(self) -> Terms | None:
+        return self.till.terms if self.till else None
+
+    def folder(self, deal: Deal) -> Path:
+        return self.world.folder / "leases" / deal.lease
+
+    def knows(self, buyer: str) -> bool:
+        """A buyer who is listed, or who has paid more than a new identity would care to."""
+        paid = sum(account.signed for account in self.ledger.accounts.values() if account.peer == buyer)
+        return buyer in self.policy.allow or paid >= self.policy.least_deposit
+
+    async def survey(self, gpus: Sequence[Gpu]) -> list[GpuState]:
+        states = [GpuState(fault="its driver hangs")] * len(gpus)
+        with trio.move_on_after(SURVEY_S):
+            states = await self.gpus.survey(gpus)
+        self.stock.observe(gpus, states)
+        return states
+
+    async def take_back(
+        self, deal: Deal, gpus: Sequence[Gpu], failed: Callable[[str], None] | None = None
+    ) -> None:
+        """Look first, so that a GPU on which something lingers is not offered."""
+        for state in await self.survey(gpus):
+            if state.fault and failed:
+                failed(state.fault)
+        self.stock.release(deal.lease)

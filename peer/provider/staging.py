@@ -1,0 +1,131 @@
+"""From the award to the start: challenge, image and files. None of it is billed, so all of it is bounded."""
+
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from meshpeer.gpu.backend import Gpu
+from meshpeer.gpu.proof.plan import plan_for
+from meshpeer.gpu.proof.team import Team
+from meshpeer.ledger.receipts import Deal
+from meshpeer.market.rations import Rate, Rations
+from meshpeer.peer.bell import race
+from meshpeer.peer.link import Link
+from meshpeer.peer.provider.premises import Premises
+from meshpeer.peer.transfer.exchange import receive_folder
+from meshpeer.peer.world import Task, UnusableImage, monotonic_ms
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import MeshError, PeerFault, Refused
+from meshpeer.protocol.messages import (
+    BadImage,
+    Challenge,
+    Commitment,
+    Done,
+    Folder,
+    Message,
+    Openings,
+    Pull,
+    Pulling,
+    Seed,
+    Start,
+)
+
+CHALLENGES_OF_BUYER, CHALLENGES_OF_STRANGERS = Rate(10, 600_000), Rate(20, 120_000)
+PULLING_EVERY_S = 0.25
+
+
+class Staging:
+    def __init__(self, premises: Premises) -> None:
+        self.receiving = 0  # while files are on their way, the cache must not be pruned
+        self._premises = premises
+        self._challenges = Rations(CHALLENGES_OF_BUYER, CHALLENGES_OF_STRANGERS)
+
+    async def stage(
+        self, link: Link, deal: Deal, gpus: list[Gpu], funded: Callable[[], Awaitable[None]]
+    ) -> Task:
+        """Each step comes at most once, in order."""
+        premises, folder, image = self._premises, self._premises.folder(deal), None
+        premises.world.files.make_folder(folder / "work")
+        premises.world.files.make_folder(folder / "output")
+
+        async def following() -> Message:
+            return await link.receive(Challenge, Pull, Folder, Start, within_s=limits.FUNDING_S)
+
+        request = await following()
+        while isinstance(request, Challenge):  # rationed; a slow answer gets a second try
+            await self._prove(link, deal, gpus)
+            request = await following()
+        await funded()
+        if premises.runtime.name == "container":
+            if not isinstance(request, Pull):
+                raise PeerFault("a job with no image")
+            image, request = await self._pull(link, request), await following()
+        if isinstance(request, Folder):
+            await self._receive(link, deal, request)
+            request = await following()
+        if not isinstance(request, Start):
+            raise PeerFault(f"an unexpected {type(request).__name__} message")
+        return Task(
+            deal.lease, request.command, {**request.env, "MESH_JOB": deal.award.job}, gpus, folder, image
+        )
+
+    async def _prove(self, link: Link, deal: Deal, gpus: list[Gpu]) -> None:
+        premises, offer = self._premises, deal.bid.offer
+        if offer.benchmark is None:
+            raise Refused("it has no benchmark to prove")
+        if not self._challenges.take(deal.buyer, monotonic_ms(), known=premises.knows(deal.buyer)):
+            raise Refused("it has answered too many challenges lately")
+
+        async def seed() -> bytes:
+            return (await link.receive(Seed, within_s=limits.SILENCE_S)).seed
+
+        with trio.move_on_after(2 * limits.CHALLENGE_STEP_S):
+            async with premises.workers(gpus, offer.benchmark.backend) as workers:
+                team = Team(workers, plan_for(offer.gpu, offer.benchmark))
+                await team.warm()
+                await link.send(Done())
+                await link.send(Commitment(roots=(tuple(await team.multiply(await seed())),)))
+                await team.fill(await seed())
+                await link.send(Done())
+                await link.send(Commitment(roots=tuple(map(tuple, await team.sweep(await seed())))))
+                openings = Openings(leaves=tuple(await team.open(await seed())))
+            return await link.send(openings)  # only now, with the GPUs empty again
+        raise Refused("its GPUs did not finish the challenge")
+
+    async def _pull(self, link: Link, request: Pull) -> str:
+        image, news = "", Pulling(done=0, total=0)
+
+        def progress(done: int, total: int) -> None:
+            nonlocal news
+            news = Pulling(done=done, total=total)
+
+        async def pull() -> None:
+            nonlocal image
+            image = await self._premises.runtime.pull(request.image, request.login, progress)
+
+        async def report() -> None:
+            for _ in range(int(limits.PULL_S / PULLING_EVERY_S)):
+                await trio.sleep(PULLING_EVERY_S)
+                with trio.CancelScope(shield=True, relative_deadline=limits.REPLY_S):
+                    await link.send(news)  # which also finds out if the buyer has left
+            raise MeshError(f"the pull took over {limits.PULL_S // 60} minutes")
+
+        try:
+            await race(pull, report)
+        except UnusableImage as error:
+            await link.send(BadImage(reason=str(error)))
+            raise
+        await link.send(Pulling(done=news.total, total=news.total), Done())
+        return image
+
+    async def _receive(self, link: Link, deal: Deal, offer: Folder) -> None:
+        premises, files = self._premises, self._premises.world.files
+        store = premises.world.folder / "inputs" / deal.buyer  # a shared one would tell what others have sent
+        room = premises.runtime.disk_bytes(deal.bid.offer.count)
+        self.receiving += 1
+        try:
+            manifest = await receive_folder(link, files, offer, store, durable=False, room_bytes=room)
+            await files.checkout(store, manifest, premises.folder(deal) / "work")
+        finally:
+            self.receiving -= 1
+        await link.send(Done())

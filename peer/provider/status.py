@@ -1,0 +1,95 @@
+"""A provider's status, with the answer to "why am I getting no jobs?"."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from meshpeer.gpu.proof.plan import implausible
+from meshpeer.peer.provider.provider import Provider
+from meshpeer.protocol.money import format_usdc
+from meshpeer.protocol.text import counted
+
+
+def describe(provider: Provider) -> dict[str, Any]:
+    premises = provider.premises
+    world, stock = premises.world, premises.stock
+    prices = {
+        gpu.kind: premises.policy.pricing.price(gpu.kind, len(stock.holders), len(stock.devices))
+        for gpu in stock.devices
+    }
+    return {
+        "id": world.identity.id,
+        "network": world.mesh.name,
+        "addrs": [f"{addr}/p2p/{world.identity.id}" for addr in world.network.addrs],
+        "runtime": premises.runtime.name,
+        "internet": premises.runtime.internet,
+        "draining": stock.draining,
+        "driver": premises.gpus.driver,
+        "cuda": premises.gpus.cuda,
+        "providers_known": len(provider.discovery.directory.selling()),
+        "answers": dict(provider.bidding.answers),
+        "advice": list(_advice(provider)),
+        "gpus": [
+            {
+                "handle": gpu.handle,
+                "gpu_model": gpu.kind.model,
+                "vram_bytes": gpu.kind.vram_bytes,
+                "simulated": gpu.kind.simulated,
+                "links": sorted(gpu.links),
+                "price": prices[gpu.kind],
+                "lease": stock.holders.get(gpu.handle),
+                "fault": stock.states[gpu.handle].fault,
+                "occupied": stock.states[gpu.handle].occupied,
+                "telemetry": stock.states[gpu.handle].reading.model_dump(),
+            }
+            for gpu in stock.devices
+        ],
+        "leases": [
+            {
+                "id": name,
+                "buyer": deal.buyer,
+                "state": lease.meter.state if (lease := provider.leases.get(name)) else "staging",
+                "billed_ms": lease.issued.billed_ms if lease else 0,
+            }
+            for name, deal in provider.deals.items()
+        ],
+    }
+
+
+def _advice(provider: Provider) -> Iterator[str]:
+    """What keeps jobs away, the surest cause first."""
+    premises, discovery, answers = provider.premises, provider.discovery, provider.bidding.answers
+    stock, policy = premises.stock, premises.policy
+    if stock.draining:
+        yield "This host is draining. Take jobs again with `meshpeer drain --undo`."
+    if not discovery.joined.is_set():
+        yield f"No peer was reached ({discovery.problem or 'none is listed'}). Add to `network.peers`."
+    if not policy.allow and (premises.runtime.name == "process" or not any(o.price for o in stock.offers)):
+        yield "Nobody may run a job: free and unconfined jobs need their buyers' ids in `allow`."
+    for gpu in stock.devices:
+        state = stock.states[gpu.handle]
+        if state.fault:
+            yield f"GPU {gpu.handle} is not offered: {state.fault}. Reset it, then restart meshpeer."
+        elif state.occupied and gpu.handle not in stock.holders:
+            yield f"GPU {gpu.handle} is not offered until another process leaves it."
+    rivals = [
+        x.record for x in discovery.directory.selling() if x.signed.signer != premises.world.identity.id
+    ]
+    for offer in (offer for offer in stock.offers if offer.price):
+        if doubt := implausible(offer.gpu, offer.benchmark):
+            yield f"Buyers turn this host down for {doubt}. Run `meshpeer benchmark` while it is idle."
+        alike = (o.price for record in rivals for o in record.offers if o.gpu.family == offer.gpu.family)
+        if cheaper := [price for price in alike if price < offer.price]:
+            yield (
+                f"{counted(len(cheaper), 'other host')} cheaper for the {offer.gpu.family}, from "
+                f"{format_usdc(min(cheaper))} USDC against your {format_usdc(offer.price)}. They fill first."
+            )
+    if answers["not_allowed"]:
+        yield f"{counted(answers['not_allowed'], 'request')} turned away by `allow` or `deny`."
+    if answers["rationed"]:
+        yield f"{counted(answers['rationed'], 'request')} turned away after too many unpaid leases."
+    if answers["bid"] and not answers["won"]:
+        yield f"{counted(answers['bid'], 'bid')} made, and none won."
+    if not answers:
+        yield "No buyer has asked for a bid yet. `meshpeer doctor` checks that they can reach you."
+    if not premises.runtime.internet:
+        yield "Jobs get no network here, and buyers are told so. `meshpeer doctor` says why."

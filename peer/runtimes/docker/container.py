@@ -1,0 +1,110 @@
+"""One running container."""
+
+import math
+import shutil
+import subprocess
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import trio
+
+from meshpeer.peer.bell import race
+from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
+from meshpeer.peer.runtimes.docker.output import Follower, wait_for_copy
+from meshpeer.peer.transfer.store import SPARE_DISK_BYTES
+from meshpeer.peer.world import Exit
+from meshpeer.protocol.errors import MeshError
+from meshpeer.protocol.text import format_bytes
+
+Signal = Literal["freeze", "thaw", "stop", "kill"]
+
+WEIGH_EVERY_S = 1
+
+
+class Container:
+    def __init__(
+        self, engine: Engine, name: str, folder: Path, disk_bytes: int, nursery: trio.Nursery
+    ) -> None:
+        self.copier: subprocess.Popen[bytes] | None = None
+        self._engine = engine
+        self._name = name
+        self._folder = folder
+        self._disk_bytes = disk_bytes
+        self._nursery = nursery
+        self._full: str | None = None
+        self._ask, self._asked = trio.open_memory_channel[Signal](math.inf)
+
+    def signal(self, what: Signal) -> None:
+        self._ask.send_nowait(what)
+
+    async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
+        details: Any = None
+
+        async def ended() -> None:
+            nonlocal details
+            api = self._engine.api
+            await self._engine.call(lambda: api.wait(self._name, timeout=None))
+            await self._engine.call(lambda: wait_for_copy(self._folder / "stream"))
+            details = await self._engine.call(lambda: api.inspect_container(self._name))
+
+        try:
+            with closing(Follower(self._folder / "stream", emit)) as output:
+                await race(ended, output.follow, self._pass_signals, self._guard_disk)
+                await output.catch_up()
+        except (MeshError, OSError) as error:
+            await self.remove()
+            raise MeshError(str(error)) from None
+        self._nursery.start_soon(self.remove)
+        return await self._explain(details["State"], details["HostConfig"]["Memory"])
+
+    async def _explain(self, state: Any, memory_bytes: int) -> Exit:
+        code = state["ExitCode"] % 256
+        if code and state["OOMKilled"]:
+            return Exit(code, "out_of_memory", f"this lease has {format_bytes(memory_bytes)} of RAM")
+        if code and not self._full:
+            await self._weigh()  # a file that reaches the limit is refused more before we next look
+        return Exit(code, "disk_full", self._full) if self._full else Exit(code)
+
+    async def remove(self) -> None:
+        with suppress(EngineError), trio.CancelScope(shield=True, relative_deadline=30):
+            await self._engine.call(lambda: self._engine.api.remove_container(self._name, v=True, force=True))
+        if self.copier:
+            self.copier.kill()  # the engine never ends the stream of a container that did not start
+            self.copier.wait()
+
+    async def _pass_signals(self) -> None:
+        api, name = self._engine.api, self._name
+        steps = {
+            "freeze": [partial(api.pause, name)],
+            "thaw": [partial(api.unpause, name)],
+            "stop": [partial(api.unpause, name), partial(api.kill, name, "SIGTERM")],
+            "kill": [partial(api.unpause, name), partial(api.kill, name, "SIGKILL")],
+        }
+        async for what in self._asked:
+            for step in steps[what]:
+                with suppress(EngineError):  # it was not paused, or has just ended
+                    await self._engine.call(step)
+
+    async def _guard_disk(self) -> None:
+        """Docker has no quota for mounted folders, so we weigh them, for at most a tenth of the time."""
+        took_s = 0.0
+        while not self._full:
+            await trio.sleep(max(WEIGH_EVERY_S, 10 * took_s))
+            began = trio.current_time()
+            await self._weigh()
+            took_s = trio.current_time() - began
+        self.signal("kill")
+        await trio.sleep_forever()
+
+    async def _weigh(self) -> None:
+        done = await trio.run_process(
+            ["du", "-sxB1", self._folder], capture_stdout=True, stderr=subprocess.DEVNULL, check=False
+        )
+        used = int(done.stdout.partition(b"\t")[0] or 0)
+        if used >= self._disk_bytes:
+            self._full = f"this lease has {format_bytes(self._disk_bytes)} of disk"
+        elif shutil.disk_usage(self._folder).free < 2 * SPARE_DISK_BYTES:  # a deleted file that is still open
+            self._full = "the host's disk has run out"

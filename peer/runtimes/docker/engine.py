@@ -1,0 +1,46 @@
+"""Calls to the Docker engine, off the event loop and with errors in plain words."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import docker
+import trio
+
+from meshpeer.protocol.errors import MeshError
+
+T = TypeVar("T")
+
+CALL_S = 120
+THREADS = 4096  # each running container keeps one waiting
+
+
+class EngineError(MeshError):
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Engine:
+    def __init__(self, url: str | None) -> None:
+        self._threads = trio.CapacityLimiter(THREADS)
+        try:
+            options = {"base_url": url} if url else docker.utils.kwargs_from_env()
+            self.api: Any = docker.APIClient(**options, timeout=CALL_S, max_pool_size=64)
+        except docker.errors.DockerException as error:
+            denied = "Permission denied" in str(error)
+            advice = "Add this user to the docker group" if denied else "Install and start it"
+            raise EngineError(
+                f'The Docker engine does not answer. {advice}, or set `runtime = "process"`.'
+            ) from None
+        if not self.api.base_url.startswith("http+docker://localhost"):
+            raise EngineError(
+                "The Docker engine must be on this machine, since jobs' folders are mounted from it."
+            )
+
+    async def call(self, work: Callable[[], T]) -> T:
+        try:
+            return await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._threads)
+        except docker.errors.APIError as error:
+            raise EngineError(f"Docker: {error.explanation}", error.status_code) from None
+        except (docker.errors.DockerException, OSError) as error:
+            raise EngineError(f"Docker does not answer ({type(error).__name__})") from None

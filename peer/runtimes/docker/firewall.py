@@ -1,0 +1,109 @@
+"""A bridge from which jobs reach the internet and nothing else."""
+
+import ipaddress
+import logging
+import socket
+import subprocess
+from contextlib import suppress
+
+import psutil
+import trio
+
+from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
+
+log = logging.getLogger(__name__)
+
+OFF_LIMITS = (
+    *(
+        "0.0.0.0/8",
+        "127.0.0.0/8",
+        "10.0.0.0/8",
+        "172.16.0.0/12",
+        "192.168.0.0/16",
+        "198.18.0.0/15",
+        "224.0.0.0/3",
+    ),
+    "169.254.0.0/16",  # most clouds' metadata
+    "100.64.0.0/10",  # carrier NAT, Tailscale, and Alibaba's metadata
+    "192.0.0.0/24",  # Oracle's metadata
+    "168.63.129.16/32",  # Azure's host agent
+)
+
+
+def forbidden_networks(extra: tuple[str, ...]) -> list[ipaddress.IPv4Network]:
+    """With this machine's own subnets, since an operator's LAN may have public addresses."""
+    interfaces = (a for addresses in psutil.net_if_addrs().values() for a in addresses)
+    own = [f"{a.address}/{a.netmask or 32}" for a in interfaces if a.family == socket.AF_INET]
+    named = (ipaddress.IPv4Network(text, strict=False) for text in (*OFF_LIMITS, *extra, *own))
+    return list(ipaddress.collapse_addresses(named))
+
+
+def ruleset(bridge: str, forbidden: list[ipaddress.IPv4Network]) -> str:
+    """A table of our own, replaced whole. A refusal in any table is final, whatever Docker's accept."""
+    return f"""
+table inet {bridge}
+delete table inet {bridge}
+table inet {bridge} {{
+    chain input {{
+        type filter hook input priority -10;
+        iifname "{bridge}" reject
+    }}
+    chain forward {{
+        type filter hook forward priority -10;
+        iifname "{bridge}" meta nfproto ipv6 drop
+        iifname "{bridge}" ip daddr {{ {", ".join(map(str, forbidden))} }} reject
+        oifname "{bridge}" ct state != {{ established, related }} drop
+    }}
+}}
+"""
+
+
+class Firewall:
+    def __init__(self, engine: Engine, name: str, extra: tuple[str, ...]) -> None:
+        self.network = name  # also the bridge's and the table's
+        self.problem: str | None = None
+        self._engine = engine
+        self._extra = extra
+
+    async def build(self) -> None:
+        """Where the rules cannot be enforced, `problem` says why, and jobs must get no network."""
+        api = self._engine.api
+        options = {
+            "com.docker.network.bridge.name": self.network,
+            "com.docker.network.bridge.enable_icc": "false",
+        }
+        try:
+            if not await self._engine.call(lambda: api.networks(names=[self.network])):
+                await self._engine.call(lambda: api.create_network(self.network, "bridge", options))
+            await self.enforce()
+        except EngineError as error:
+            self.problem = str(error)
+            log.warning("jobs get no network: %s", error)
+
+    async def enforce(self) -> None:
+        """Again before each job, because reloading the system's firewall flushes every table."""
+        if self.network not in psutil.net_if_addrs():
+            raise EngineError("Docker's bridges are not in this network namespace (is the engine rootless?)")
+        await self._nft(ruleset(self.network, forbidden_networks(self._extra)))
+
+    async def _nft(self, script: str) -> None:
+        try:
+            done = await trio.run_process(
+                ["nft", "-f", "-"],
+                stdin=script.encode(),
+                stdout=subprocess.DEVNULL,
+                capture_stderr=True,
+                check=False,
+            )
+        except OSError:
+            raise EngineError("`nft` is not installed (apt install nftables)") from None
+        if done.returncode:
+            said = done.stderr.decode(errors="replace").partition("\n")[0]
+            raise EngineError(f"`nft` needs root or CAP_NET_ADMIN: {said}")
+
+    async def remove(self) -> None:
+        """The engine refuses while a container is on the bridge, and then the rules stay too."""
+        with suppress(EngineError):
+            await self._engine.call(lambda: self._engine.api.remove_network(self.network))
+            if not self.problem:
+                await self._nft(f"delete table inet {self.network}")

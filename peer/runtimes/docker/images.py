@@ -1,0 +1,201 @@
+"""Pulling images within bounds, and clearing out those that we pulled."""
+
+import ipaddress
+import json
+import re
+import shutil
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import docker
+import trio
+from pydantic import BaseModel, Field, TypeAdapter
+
+from meshpeer.peer.keys import write_private
+from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
+from meshpeer.peer.runtimes.docker.firewall import forbidden_networks
+from meshpeer.peer.settings import DockerSettings
+from meshpeer.peer.transfer.store import SPARE_DISK_BYTES
+from meshpeer.peer.world import UnusableImage
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import MeshError
+from meshpeer.protocol.images import HUB, Image, parse_image
+from meshpeer.protocol.text import format_bytes
+
+IN_USE_S = limits.FUNDING_S + 60  # from a pull to the container that holds the image
+_NO_SUCH_IMAGE = (
+    r"not found|manifest unknown|does not exist|denied|unauthorized|no basic auth|authentication required"
+)
+
+
+class Known(BaseModel):
+    ours: bool  # only what we pulled is ever evicted
+    repositories: list[str] | None  # through which it may be run; any, if it was pulled with no login
+    used: float = Field(default_factory=time.time)
+
+
+_INDEX = TypeAdapter(dict[str, Known])
+
+
+def listed(image: Image, patterns: tuple[str, ...]) -> bool:
+    """A pattern may leave out the tag, and Docker Hub's name."""
+    names = [
+        name.removeprefix(prefix)
+        for name in (str(image), image.repository)
+        for prefix in ("", f"{HUB}/", f"{HUB}/library/")
+    ]
+    return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+
+class Images:
+    def __init__(self, engine: Engine, settings: DockerSettings, index: Path) -> None:
+        self._engine = engine
+        self._settings = settings
+        self._index = index
+        self._known = _INDEX.validate_json(index.read_bytes()) if index.exists() else {}
+
+    async def pull(
+        self, reference: str | None, login: str | None, progress: Callable[[int, int], None]
+    ) -> str:
+        settings, api = self._settings, self._engine.api
+        image = parse_image(reference or settings.default_image)
+        if listed(image, settings.deny_images) or (reference and not listed(image, settings.allow_images)):
+            raise MeshError("it does not allow that image")
+        if listed(image, settings.local_images):
+            with suppress(EngineError):
+                return str((await self._inspect(str(image)))["Id"])
+        if reference and image.registry not in settings.private_registries:
+            await self._refuse_private(image.registry)
+        user, _, password = (login or "").partition(":")
+        # Always one of our own, even if empty, or the SDK would send the operator's logins.
+        auth = {"username": user, "password": password, "serveraddress": image.registry} if login else {}
+        try:
+            # Asked each time, with this buyer's login. A pull alone would answer for a digest from the cache.
+            described = await self._engine.call(lambda: api.inspect_distribution(str(image), auth))
+            pinned = image._replace(version=described["Descriptor"]["digest"])
+            found = await self._fetch(pinned, auth, progress)
+        except EngineError as error:
+            raise _sorted_out(str(error)) from None
+        known = self._known[found["Id"]]
+        known.used = time.time()
+        # Any registry can claim the digest of an image that is already here.
+        if known.repositories is not None and image.repository not in known.repositories:
+            raise MeshError("it holds that image as a private one, and will not run it under another name")
+        if found["Size"] > settings.max_image:
+            await self._evict(found["Id"])
+            raise self._too_large()
+        return str(found["Id"])
+
+    async def _fetch(self, image: Image, auth: dict[str, str], progress: Callable[[int, int], None]) -> Any:
+        with suppress(EngineError):
+            if (found := await self._inspect(str(image)))["Id"] in self._known:
+                return found
+        abandoned = threading.Event()
+        try:
+            before = {each["Id"]: each for each in await self._engine.call(self._engine.api.images)}
+            await self._engine.call(lambda: self._download(image, auth, progress, abandoned))
+            found = await self._inspect(str(image))
+        finally:
+            abandoned.set()
+        pulled = Known(ours=True, repositories=[image.repository] if auth else None)
+        self._known.setdefault(
+            found["Id"], _operators(before[found["Id"]]) if found["Id"] in before else pulled
+        )
+        self._save()
+        return found
+
+    async def _inspect(self, name: str) -> Any:
+        return await self._engine.call(lambda: self._engine.api.inspect_image(name))
+
+    async def _refuse_private(self, registry: str) -> None:
+        """The engine pulls from outside the jobs' firewall."""
+        try:
+            found = await trio.socket.getaddrinfo(registry.partition(":")[0], 443, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError):
+            raise MeshError(f"it cannot look up {registry}") from None
+        forbidden = forbidden_networks(self._settings.deny_networks)
+        for ip in (ipaddress.ip_address(info[4][0]) for info in found):
+            ip = getattr(ip, "ipv4_mapped", None) or ip
+            if any(ip in network for network in forbidden) or (ip.version == 6 and not ip.is_global):
+                raise MeshError(f"it does not pull from {registry}, which is on a private network")
+
+    def _too_large(self) -> MeshError:
+        return MeshError(f"the image is over its limit of {format_bytes(self._settings.max_image)}")
+
+    def _download(
+        self,
+        image: Image,
+        auth: dict[str, str],
+        progress: Callable[[int, int], None],
+        abandoned: threading.Event,
+    ) -> None:
+        api, layers = self._engine.api, {}
+        # The SDK's `pull` hides the response, and only closing that makes the engine stop.
+        response = api.post(
+            api._url("/images/create"),
+            params={"fromImage": image.repository, "tag": image.version},
+            headers={"X-Registry-Auth": docker.auth.encode_header(auth)},
+            stream=True,
+            timeout=limits.PULL_S,
+        )
+        with closing(response):
+            api._raise_for_status(response)
+            for event in map(json.loads, response.iter_lines(None)):
+                status, detail = event.get("status", ""), event.get("progressDetail") or {}
+                if "error" in event:
+                    raise EngineError(event["error"])
+                if status == "Downloading":
+                    layers[event["id"]] = (
+                        detail.get("current", 0),
+                        max(detail.get("total", 0), detail.get("current", 0)),
+                    )
+                    done, total = map(sum, zip(*layers.values(), strict=True))
+                    progress(min(done, total - 1), total)
+                    if total > self._settings.max_image:
+                        raise self._too_large()
+                if abandoned.is_set() or shutil.disk_usage(self._index.parent).free < 4 * SPARE_DISK_BYTES:
+                    raise MeshError("its disk has no room for the image")
+
+    def _save(self) -> None:
+        write_private(self._index, _INDEX.dump_json(self._known))
+
+    async def _evict(self, image_id: str) -> None:
+        api = self._engine.api
+        with suppress(EngineError):
+            in_use = await self._engine.call(lambda: api.containers(all=True, filters={"ancestor": image_id}))
+            if not in_use and image_id in self._known and self._known[image_id].ours:
+                await self._engine.call(lambda: api.remove_image(image_id, force=True))
+                self._known.pop(image_id, None)
+
+    async def tidy(self) -> None:
+        """Layers that images share are counted for each, so the quota errs on the safe side."""
+        sizes = {image["Id"]: image["Size"] for image in await self._engine.call(self._engine.api.images)}
+        kept = 0
+        for image_id, known in sorted(self._known.items(), key=lambda pair: -pair[1].used):
+            kept += sizes.get(image_id, 0) if known.ours else 0
+            idle = time.time() - known.used > IN_USE_S
+            if idle and image_id not in sizes:
+                self._known.pop(image_id, None)
+            elif idle and kept > self._settings.image_cache:
+                await self._evict(image_id)
+        self._save()
+
+
+def _operators(listing: Any) -> Known:
+    """For an image that was here before we pulled it."""
+    names = (name for name in listing["RepoDigests"] or () if not name.startswith("<"))
+    return Known(ours=False, repositories=[parse_image(name).repository for name in names])
+
+
+def _sorted_out(said: str) -> MeshError:
+    if re.search(_NO_SUCH_IMAGE, said, re.IGNORECASE):
+        return UnusableImage(
+            "no such image, or it is private and the login (--registry-login) is not good for it"
+        )
+    return MeshError(f"the pull failed: {said:.300}")

@@ -1,0 +1,209 @@
+"""The container that a stranger's job gets: its share of the machine, and nothing else."""
+
+import os
+import shutil
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, closing, suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import psutil
+import trio
+from docker.types import DeviceRequest, LogConfig, Mount, Ulimit
+
+from meshpeer.gpu.backend import visibility
+from meshpeer.peer.runtimes.docker.container import Container
+from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
+from meshpeer.peer.runtimes.docker.firewall import Firewall
+from meshpeer.peer.runtimes.docker.images import Images
+from meshpeer.peer.runtimes.docker.output import start_copying
+from meshpeer.peer.settings import DockerSettings
+from meshpeer.peer.world import Running, Task
+from meshpeer.protocol.codec import digest
+from meshpeer.protocol.errors import MeshError
+
+OWNER, LEASE, GPUS = "meshpeer.provider", "meshpeer.lease", "meshpeer.gpus"
+NOBODY = 65534
+PROCESSES_OF_GPU = 4096
+ENFORCE_EVERY_S = 30
+VOLUMES = 16
+# The root is read-only, since Docker cannot limit its size on most file systems.
+FOLDERS = {
+    "/mesh/work": "work",
+    "/mesh/output": "output",
+    "/mesh/home": "home",
+    "/tmp": "tmp",
+    "/var/tmp": "tmp",
+}
+
+
+class DockerRuntime:
+    name: Literal["process", "container"] = "container"
+    outlives = True
+
+    def __init__(
+        self, settings: DockerSettings, owner: str, folder: Path, gpus: int, nursery: trio.Nursery
+    ) -> None:
+        self.engine = Engine(settings.url)
+        self.firewall = Firewall(
+            self.engine, f"mp{digest(owner.encode()).hex()[:10]}", settings.deny_networks
+        )
+        self.images = Images(self.engine, settings, folder / "images.json")
+        self.internet = False
+        self._settings = settings
+        self._owner = owner
+        self._gpus = gpus
+        self._nursery = nursery
+        self._ram_bytes = settings.ram or psutil.virtual_memory().total * 9 // 10
+        self._disk_bytes = settings.disk or shutil.disk_usage(folder).free * 7 // 10
+        self._can_lock_memory = True
+
+    def disk_bytes(self, gpus: int) -> int:
+        return self._disk_bytes * gpus // self._gpus
+
+    async def pull(self, image: str | None, login: str | None, progress: Callable[[int, int], None]) -> str:
+        return await self.images.pull(image, login, progress)
+
+    async def tidy(self) -> None:
+        await self.images.tidy()
+
+    async def start(self, task: Task) -> Running:
+        job = self._container(task.lease, task.folder, len(task.gpus))
+        try:
+            await self.engine.call(lambda: self._create(task, job))
+            if self.internet:
+                await self.firewall.enforce()
+            await self.engine.call(lambda: self.engine.api.start(_name(task.lease)))
+        except BaseException as error:
+            await job.remove()
+            # An engine without CAP_SYS_RESOURCE cannot raise the limit, and its own is then the most.
+            if not (isinstance(error, EngineError) and "rlimit" in str(error) and self._can_lock_memory):
+                raise
+            self._can_lock_memory = False
+            return await self.start(task)
+        return job
+
+    def _container(self, lease: str, folder: Path, gpus: int) -> Container:
+        return Container(self.engine, _name(lease), folder, self.disk_bytes(gpus), self._nursery)
+
+    def _create(self, task: Task, job: Container) -> None:
+        api, gpus = self.engine.api, task.gpus
+        # A volume that the image declares would be writable outside the quota.
+        volumes = sorted(set(api.inspect_image(task.image)["Config"].get("Volumes") or ()) - set(FOLDERS))
+        if len(volumes) > VOLUMES:
+            raise MeshError(f"the image declares over {VOLUMES} volumes")
+        folders = FOLDERS | {volume: f"volume-{index}" for index, volume in enumerate(volumes)}
+        user, group = _hand_over([task.folder / name for name in set(folders.values())])
+        nvidia = [gpu.handle for gpu in gpus if gpu.vendor == "nvidia"]
+        nodes = sorted({node for gpu in gpus for node in gpu.nodes})
+        env = {
+            "HOME": "/mesh/home",
+            "USER": "mesh",  # the uid is in no image's passwd, and Python's getuser() would fail
+            "LANG": "C.UTF-8",
+            "PYTHONUNBUFFERED": "1",
+            **task.env,
+            **visibility(gpus),
+            "NVIDIA_VISIBLE_DEVICES": ",".join(nvidia) or "void",  # CUDA images say "all"
+            "MESH_OUTPUT": "/mesh/output",
+            "TINI_KILL_PROCESS_GROUP": "1",
+        }
+        host = api.create_host_config(
+            **self._limits(len(gpus)),
+            mounts=[Mount(inside, str(task.folder / name), "bind") for inside, name in folders.items()],
+            device_requests=[DeviceRequest(device_ids=nvidia, capabilities=[["gpu"]])] if nvidia else None,
+            devices=[f"{node}:{node}:rw" for node in nodes],
+            group_add=sorted({str(os.stat(node).st_gid) for node in nodes} - {"0"}),
+            network_mode=self.firewall.network if self.internet else "none",
+            dns=list(self._settings.dns) if self.internet else None,  # the LAN's resolver is out of reach
+            dns_search=["."],
+            read_only=True,
+            cap_drop=["ALL"],
+            security_opt=["no-new-privileges"],
+            ipc_mode="private",
+            init=True,
+            log_config=LogConfig(type="none"),
+        )
+        api.create_container(
+            task.image,
+            list(task.command),
+            name=_name(task.lease),
+            entrypoint=[""],
+            user=f"{user}:{group}",
+            working_dir="/mesh/work",
+            environment=env,
+            labels={OWNER: self._owner, LEASE: task.lease, GPUS: ",".join(gpu.handle for gpu in gpus)},
+            healthcheck={"test": ["NONE"]},
+            host_config=host,
+            use_config_proxy=False,  # the operator's proxy settings may hold a password
+        )
+        attached = api.attach_socket(_name(task.lease), {"stream": 1, "stdout": 1, "stderr": 1})
+        with closing(attached._response):
+            job.copier = start_copying(attached.fileno(), task.folder / "stream")
+
+    def _limits(self, gpus: int) -> dict[str, Any]:
+        ram, disk = self._ram_bytes * gpus // self._gpus, self.disk_bytes(gpus)
+        ulimits = [Ulimit(name="fsize", soft=disk, hard=disk), Ulimit(name="core", soft=0, hard=0)]
+        if self._can_lock_memory:  # NCCL pins its buffers
+            ulimits.append(Ulimit(name="memlock", soft=ram, hard=ram))
+        return {
+            "nano_cpus": max((os.cpu_count() or 1) * 10**9 * gpus // self._gpus, 10**8),
+            "mem_limit": ram,
+            "memswap_limit": ram,
+            "shm_size": ram // 2,  # data loaders pass batches through it; it counts as memory when used
+            "pids_limit": PROCESSES_OF_GPU * gpus,
+            "ulimits": ulimits,
+        }
+
+    async def adopt(self, folders: Mapping[str, Path]) -> dict[str, tuple[list[str], Running]]:
+        ours, adopted = {"label": f"{OWNER}={self._owner}"}, dict[str, tuple[list[str], Running]]()
+        for found in await self.engine.call(lambda: self.engine.api.containers(all=True, filters=ours)):
+            lease, handles = found["Labels"][LEASE], found["Labels"][GPUS].split(",")
+            folder = folders.get(lease)
+            job = self._container(lease, folder or Path(), len(handles))
+            unguarded = found["HostConfig"]["NetworkMode"] != "none" and not self.internet
+            if folder and found["State"] != "created" and not unguarded:
+                adopted[lease] = handles, job
+            else:
+                await job.remove()
+        return adopted
+
+    async def keep_enforcing(self) -> None:
+        while self.internet:
+            await trio.sleep(ENFORCE_EVERY_S)
+            with suppress(EngineError):  # then no further job starts
+                await self.firewall.enforce()
+
+
+def _name(lease: str) -> str:
+    return f"meshpeer-{lease}"
+
+
+def _hand_over(folders: list[Path]) -> tuple[int, int]:
+    """The job's user, never root. Only root can give files away, so any other provider lends its uid."""
+    for folder in folders:
+        folder.mkdir(exist_ok=True)
+    if os.geteuid() != 0:
+        return os.geteuid(), os.getegid()
+    for folder in folders:
+        for parent, names, files in os.walk(folder):
+            for name in (".", *names, *files):
+                os.lchown(os.path.join(parent, name), NOBODY, NOBODY)
+    return NOBODY, NOBODY
+
+
+@asynccontextmanager
+async def open_docker(
+    settings: DockerSettings, owner: str, folder: Path, gpus: int
+) -> AsyncIterator[DockerRuntime]:
+    async with trio.open_nursery() as nursery:
+        runtime = DockerRuntime(settings, owner, folder, gpus, nursery)
+        if settings.internet:
+            await runtime.firewall.build()
+            runtime.internet = runtime.firewall.problem is None
+        nursery.start_soon(runtime.keep_enforcing)
+        try:
+            yield runtime
+        finally:
+            with trio.CancelScope(shield=True, relative_deadline=10):
+                await runtime.firewall.remove()
+        nursery.cancel_scope.cancel()

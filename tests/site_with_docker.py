@@ -1,0 +1,145 @@
+"""An operator's site, in three network namespaces with no route out.
+
+`host` runs dockerd, and whatever is started with `inside`. `lan` is its neighbour, on a private and a
+public subnet. `internet` is behind the host's default route, and has an open and a private registry.
+"""
+
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import bcrypt
+import docker
+from support import eventually
+
+from meshpeer.peer.runtimes.docker.runtime import open_docker
+from meshpeer.peer.settings import DockerSettings
+
+INTERNET, PRIVATE_LAN, PUBLIC_LAN, HOST = "198.51.100.7", "192.168.77.2", "203.0.113.2", "192.168.77.1"
+OPEN, PRIVATE = f"{INTERNET}:5000", f"{INTERNET}:5001"
+IMAGE, LOGIN = f"{OPEN}/tools/busybox:1", "alice:wonderland"
+PROGRAMS = ("dockerd", "docker-registry", "busybox", "ip", "nft", "iptables", "nsenter", "unshare")
+
+
+class Site(ExitStack):
+    @staticmethod
+    def lacking():
+        return ", ".join(
+            [name for name in PROGRAMS if not shutil.which(name)] + ["root"] * bool(os.geteuid())
+        )
+
+    def __enter__(self):
+        super().__enter__()
+        try:
+            self._build()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def _spawn(self, *command):
+        log = self.enter_context((self.folder / "log").open("ab"))
+        process = self.enter_context(
+            subprocess.Popen(command, stdout=log, stderr=log, env={"PATH": os.environ["PATH"]})
+        )
+        self.callback(process.terminate)
+        return process
+
+    def _namespace(self):
+        """It has its own mounts too, so that none of the engine's outlives it."""
+        pid = self._spawn("unshare", "--net", "--mount", "--propagation", "slave", "sleep", "infinity").pid
+        eventually(lambda: Path(f"/proc/{pid}/comm").read_text() == "sleep\n")
+        return pid, ("nsenter", f"--net=/proc/{pid}/ns/net")
+
+    def _build(self):
+        self.folder = Path(
+            self.enter_context(tempfile.TemporaryDirectory(prefix="mp", ignore_cleanup_errors=True))
+        )
+        (host, self.inside), (lan, self.lan), (net, internet) = (self._namespace() for _ in range(3))
+        for inside, script in [
+            (
+                self.inside,
+                f"link add lan type veth peer eth netns {lan}; link add wan type veth peer eth netns {net}",
+            ),
+            (self.inside, f"addr add {HOST}/24 dev lan; addr add 203.0.113.1/24 dev lan; link set lan up"),
+            (self.inside, "addr add 192.0.2.2/30 dev wan; link set wan up; route add default via 192.0.2.1"),
+            (
+                self.lan,
+                f"addr add {PRIVATE_LAN}/24 dev eth; addr add {PUBLIC_LAN}/24 dev eth; link set eth up",
+            ),
+            (internet, f"addr add 192.0.2.1/30 dev eth; addr add {INTERNET}/32 dev lo; link set eth up"),
+        ]:
+            commands = f"link set lo up; {script}".replace("; ", "\n")
+            subprocess.run([*inside, "ip", "-batch", "-"], input=commands.encode(), check=True)
+        (self.folder / "www").mkdir()
+        (self.folder / "www/index.html").write_text("reached")
+        for inside in (self.inside, self.lan, internet):
+            self._spawn(*inside, "busybox", "httpd", "-f", "-p", "8000", "-h", self.folder / "www")
+        user, password = LOGIN.split(":")
+        (self.folder / "users").write_bytes(
+            f"{user}:".encode() + bcrypt.hashpw(password.encode(), bcrypt.gensalt(4))
+        )
+        for address, auth in [
+            (OPEN, {}),
+            (PRIVATE, {"htpasswd": {"realm": "test", "path": f"{self.folder}/users"}}),
+        ]:
+            storage = {"filesystem": {"rootdirectory": f"{self.folder}/registry-{address[-1]}"}}
+            config = {"version": "0.1", "http": {"addr": address}, "storage": storage, "auth": auth}
+            (path := self.folder / f"registry-{address[-1]}.yml").write_text(json.dumps(config))
+            self._spawn(*internet, "docker-registry", "serve", path)
+        self.url = f"unix://{self.folder}/docker.sock"
+        config = {
+            "hosts": [self.url],
+            "insecure-registries": [OPEN, PRIVATE],
+            "shutdown-timeout": 1,
+            **{key: f"{self.folder}/{key}" for key in ("data-root", "exec-root", "pidfile")},
+        }
+        (self.folder / "daemon.json").write_text(json.dumps(config))
+        self._spawn(
+            *self.inside,
+            f"--mount=/proc/{host}/ns/mnt",
+            "dockerd",
+            "--config-file",
+            self.folder / "daemon.json",
+        )
+        self.api = eventually(self._connect, 60)
+        self.publish(IMAGE)
+
+    def _connect(self):
+        with suppress(docker.errors.DockerException):
+            return docker.APIClient(self.url)
+
+    def build(self, name, ballast=0, changes=()):
+        """Busybox, with a file of random bytes that makes the image one of a kind."""
+        archive, busybox = io.BytesIO(), shutil.which("busybox")
+        with tarfile.open(fileobj=archive, mode="w") as tar:
+            tar.add(busybox, "bin/busybox")
+            for applet in set(subprocess.check_output([busybox, "--list"], text=True).split()) - {"busybox"}:
+                link = tarfile.TarInfo(f"bin/{applet}")
+                link.type, link.linkname = tarfile.SYMTYPE, "busybox"
+                tar.addfile(link)
+            (entry := tarfile.TarInfo("ballast")).size = ballast + 16
+            tar.addfile(entry, io.BytesIO(os.urandom(entry.size)))
+        repository, _, tag = name.rpartition(":")
+        self.api.import_image_from_data(archive.getvalue(), repository, tag, changes=list(changes))
+
+    def publish(self, name, **options):
+        self.build(name, **options)
+        login = dict(zip(("username", "password"), LOGIN.split(":"), strict=True))
+        assert "error" not in (said := self.api.push(name, auth_config=login)), said
+        self.api.remove_image(name)
+
+    def runtime(self, folder, owner=None, **settings):
+        """From outside the host's namespace, where the firewall cannot be enforced."""
+        settings = DockerSettings(**{"url": self.url, "default_image": IMAGE, "internet": False} | settings)
+        return open_docker(settings, owner or os.urandom(4).hex(), folder, 8)
+
+    def python(self, *words):
+        return subprocess.check_output([*self.inside, sys.executable, *words], text=True)

@@ -1,0 +1,46 @@
+"""A job of any runtime, with what it has printed so far."""
+
+import os
+
+import trio
+
+from meshpeer.peer.node import find_gpus
+from meshpeer.peer.world import Task
+
+GPUS = find_gpus("h100:8").devices[2:6:3]
+
+
+class Watched:
+    async def start(self, nursery, runtime, folder, *command, env=None, image=None):
+        for name in ("work", "output"):
+            (folder / name).mkdir(exist_ok=True)
+        image = await runtime.pull(image, None, lambda done, total: None) if runtime.outlives else None
+        self.lease = os.urandom(16).hex()
+        self.job = await runtime.start(Task(self.lease, command, env or {}, GPUS, folder, image))
+        return self.watch(nursery)
+
+    def watch(self, nursery):
+        self.streams, self.code, self.ended = {1: b"", 2: b""}, None, trio.Event()
+        self.scope = trio.CancelScope()
+        nursery.start_soon(self._wait)
+        return self
+
+    def _emit(self, stream, data):
+        self.streams[stream] += data
+
+    async def _wait(self):
+        with self.scope:
+            self.exit = await self.job.wait(self._emit)
+            self.code = self.exit.code
+        self.ended.set()
+
+    async def lines(self, count):
+        with trio.fail_after(30):
+            while self.streams[1].count(b"\n") < count:
+                await trio.sleep(0.01)
+        return self.streams[1].decode().split()
+
+    async def result(self):
+        with trio.fail_after(30):
+            await self.ended.wait()
+        return self.code, self.streams[1], self.streams[2]
