@@ -19,7 +19,7 @@ lint: .venv/installed-dev build/view
 	cd build/view && ../../$(BIN)/lint-imports --no-cache --config ../../pyproject.toml
 
 bench: .venv/installed-dev
-	$(BIN)/python benchmarks/run.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/run.py
 
 contracts: .venv/installed-dev
 	$(BIN)/python -m meshpeer.ledger.contracts.build

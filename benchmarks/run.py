@@ -4,15 +4,16 @@ import itertools
 import os
 import platform
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 import venv
 from functools import partial
 from pathlib import Path
 
+from containers import container_starts
+from figures import HEADER, batch, command, in_turn, row, timed
+from proof import proof_figures
 from voucher_rates import voucher_rates
 
 from meshpeer.cli.render import table
@@ -24,39 +25,6 @@ from meshpeer.simulations.devnet import Devnet
 HERE = Path(__file__).parent
 MESHCTL = str(Path(sys.executable).with_name("meshctl"))
 MB = 10**6
-
-
-def timed(work):
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
-
-
-def in_turn(rounds, *contenders):
-    """Interleaved, so that a noisy moment hits all of them."""
-    return list(zip(*([contender() for contender in contenders] for _ in range(rounds)), strict=True))
-
-
-def batch(contender):
-    return [contender() for _ in range(30)]
-
-
-def spread(values, unit, scale):
-    low, median, high = (value * scale for value in statistics.quantiles(values, n=4, method="inclusive"))
-    form = ",.1f" if median < 100 else ",.0f"
-    return f"{median:{form}} {unit} ({low:{form}}-{high:{form}})"
-
-
-def row(name, ours, theirs, yardstick, unit, scale, target):
-    ratio = statistics.median(ours) / statistics.median(theirs)
-    met = ratio <= target if unit == "ms" else ratio >= target
-    goal = f"{'<=' if unit == 'ms' else '>='} {target}"
-    figures = spread(ours, unit, scale), yardstick, spread(theirs, unit, scale)
-    return name, *figures, f"{ratio:.2f}", goal, "met" if met else "MISSED"
-
-
-def command(*words):
-    return partial(timed, partial(subprocess.run, words, check=True, capture_output=True))
 
 
 def latencies(mesh, chain, scratch):
@@ -134,7 +102,7 @@ def main():
         finally:
             devnet.down()
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}. Median (quartiles).")
-    print(table(("WORK", "MESHPEER", "YARDSTICK", "", "RATIO", "TARGET", ""), [*rows, *vouchers()]))
+    print(table(HEADER, [*rows, *vouchers(), *proof_figures(), *container_starts()]))
 
 
 if __name__ == "__main__":

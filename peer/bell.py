@@ -1,8 +1,10 @@
-"""Waiting for a change without polling."""
+"""Waiting, for a change or for tasks, without polling."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 import trio
+
+Runner = Callable[[], Awaitable[object]]
 
 
 class Bell:
@@ -22,16 +24,22 @@ class Bell:
             await self.wait()
 
 
-async def race(*runners: Callable[[], Awaitable[object]]) -> None:
+async def race(*runners: Runner) -> None:
     """Run all until one ends. Its error is raised as it is, not in a group."""
+    await together(runners, first_wins=True)
+
+
+async def together(runners: Sequence[Runner], *, first_wins: bool = False) -> None:
+    """Run all to their ends. The first error is raised as it is, not in a group."""
     errors: list[Exception] = []
 
-    async def run(runner: Callable[[], Awaitable[object]]) -> None:
+    async def run(runner: Runner) -> None:
         try:
             await runner()
         except Exception as error:
             errors.append(error)
-        nursery.cancel_scope.cancel()
+        if first_wins:
+            nursery.cancel_scope.cancel()
 
     async with trio.open_nursery() as nursery:
         for runner in runners:

@@ -9,7 +9,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import tarfile
 import tempfile
 from contextlib import ExitStack, suppress
@@ -140,6 +139,3 @@ class Site(ExitStack):
         """From outside the host's namespace, where the firewall cannot be enforced."""
         settings = DockerSettings(**{"url": self.url, "default_image": IMAGE, "internet": False} | settings)
         return open_docker(settings, owner or os.urandom(4).hex(), folder, 8)
-
-    def python(self, *words):
-        return subprocess.check_output([*self.inside, sys.executable, *words], text=True)

@@ -19,7 +19,6 @@ Words = NDArray[np.uint32]
 MIX = (0x7FEB352D, 0x846CA68B)  # the multipliers of Chris Wellons's lowbias32, which is in the public domain
 SALT = 0x9E3779B9
 EXACT_TERMS = 1024  # this many products of int8 sum exactly in float32
-CACHED_WORDS = 32_768
 
 
 class Keys(NamedTuple):
@@ -56,24 +55,29 @@ def _mix(x: Words) -> Words:
     return x
 
 
-def _rows(keys: tuple[int, int], first: int, count: int, inner: int) -> NDArray[np.int8]:
-    words = np.arange(first * inner // 4, (first + count) * inner // 4, dtype=np.uint32)
-    for at in range(0, len(words), CACHED_WORDS):
-        part = words[at : at + CACHED_WORDS]
-        part ^= keys[0]
-        _mix(part)
-        part += keys[1]
-        _mix(part)
-    return words.view(np.int8).reshape(count, inner)
+def _entries(keys: tuple[int, int], positions: Words) -> NDArray[np.int8]:
+    words = _mix(positions ^ np.uint32(keys[0]))
+    words += keys[1]
+    return _mix(words).view(np.int8)
 
 
 def block(keys: Keys, inner: int, row: int, rows: int, column: int, columns: int) -> Words:
-    """A part of one product. Floats do the work, since NumPy has no fast integer product."""
-    left, right = _rows(keys.left, row, rows, inner), _rows(keys.right, column, columns, inner)
+    """A part of one product. Floats do the work, since NumPy has no fast integer product.
+
+    The factors are made a slice at a time, which stays in the processor's cache.
+    """
+    step = min(inner, EXACT_TERMS) // 4
+    left, right = (
+        np.arange(first, first + count, dtype=np.uint32)[:, None] * (inner // 4)
+        + np.arange(step, dtype=np.uint32)
+        for first, count in ((row, rows), (column, columns))
+    )
     total = np.zeros((rows, columns), np.int32)
-    for at in range(0, inner, EXACT_TERMS):
-        a, b = (matrix[:, at : at + EXACT_TERMS].astype(np.float32) for matrix in (left, right))
+    for _ in range(inner // 4 // step):
+        a, b = _entries(keys.left, left).astype(np.float32), _entries(keys.right, right).astype(np.float32)
         total += (a @ b.T).astype(np.int32)
+        left += step
+        right += step
     return total.view(np.uint32)
 
 

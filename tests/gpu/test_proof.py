@@ -45,7 +45,8 @@ def kernel(request):
 
 def test_the_reference_is_the_exact_integer_product():
     keys = round_keys(SEED, 0, 0)
-    left, right = (reference._rows(k, 64, 64, 16_384).astype(np.int64) for k in (keys.left, keys.right))
+    positions = np.arange(64 * 4096, 128 * 4096, dtype=np.uint32).reshape(64, -1)
+    left, right = (reference._entries(k, positions).astype(np.int64) for k in (keys.left, keys.right))
     assert (reference.block(keys, 16_384, 64, 64, 64, 64).view(np.int32) == left @ right.T).all()
     assert (left.min(), left.max(), np.linalg.matrix_rank(left)) == (-128, 127, 64)
 

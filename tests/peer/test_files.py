@@ -187,6 +187,16 @@ async def test_a_damaged_or_pruned_store_heals(tmp_path):
     assert await carry(files, tmp_path) == 3
 
 
+async def test_the_least_recently_used_contents_go_when_over_quota(tmp_path):
+    put(files := DiskFiles(), tmp_path / "in", {name: name.encode() * 10_000 for name in "abc"})
+    await carry(files, tmp_path)
+    contents = (await files.scan(tmp_path / "in")).contents
+    for age, entry in zip((20, 30, 10), contents, strict=True):
+        os.utime(blob := tmp_path / "store" / entry.digest.hex(), (0, blob.stat().st_mtime - age))
+    await files.prune(tmp_path / "store", 3600, 25_000)
+    assert await files.missing(tmp_path / "store", contents) == [False, True, False]
+
+
 async def test_a_stored_hash_with_another_size_does_not_count_as_held(tmp_path):
     put(files := DiskFiles(), tmp_path / "in", {"a": b"one"})
     await carry(files, tmp_path)

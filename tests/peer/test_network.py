@@ -164,6 +164,15 @@ async def test_the_dht_gives_a_latecomer_the_newest_record_of_everyone(node):
     assert late.board.heard == {provider.record(2) for provider in providers[:-1]}
 
 
+async def test_a_peer_is_dialled_back_only_where_it_listens(node):
+    a, b, hidden = await node(), await node(), await node(listen=None)
+    await ping(a, b)
+    await ping(hidden, b)
+    assert await b.dial_back(a.identity.id, a.addrs)
+    assert not await b.dial_back(hidden.identity.id, ["/ip4/127.0.0.1/tcp/1"])
+    assert not await b.dial_back(a.identity.id, [a.addrs[0].replace("127.0.0.1", "127.0.0.2") + "0"])
+
+
 async def test_inbound_slots_are_released(real, monkeypatch):
     monkeypatch.setattr(host, "CONNECTIONS", 3)
     server, client = await real(), await real(listen=None)

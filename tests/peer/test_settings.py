@@ -7,6 +7,7 @@ from meshpeer.protocol.signed import Mesh
 
 CONFIG = """\ufeffprice = 2.10\r
 payout_address = "0x4020074e9dF2ce1deE5A9C1b5c3f541D02a10003"
+file_cache = "1.5 GiB"
 [network]
 name = "lab"
 [network.chain]
@@ -33,6 +34,11 @@ def test_a_config_as_an_editor_saves_it_survives_saving(tmp_path):
         ("2.10", '"2,10"', "Did you mean 2.10"),
         ("2.10", "2,10", "not valid TOML"),
         ("074e9dF", "074e9df", "checksum"),
+        ('token_version = "2"', 'token_version = "2"\ndeny = []', "above the first"),
+        ("[network]", '[docker]\nmax_imgae = "1GB"\n[network]', "Did you mean max_image"),
+        ("[network]", "[docker]\nram = 64\n[network]", "Give a unit"),
+        ("[network]", "[prices]\nh1000 = 2\n[network]", "Did you mean h100"),
+        ("[network]", 'runtime = "Podman"\n[network]', "'docker' or 'process'"),
         ("31337", "8453", "real money is not supported"),
         ("[network]", 'simulate = "h100"\n[network]', "only on the network named devnet"),
         ("[network]", 'allow = ["12D3KooW"]\n[network]', "52 characters"),

@@ -216,3 +216,11 @@ async def test_a_draining_host_finishes_its_jobs_and_takes_no_more(sim):
         "1 other host cheaper for the h100, from 3.60 USDC against your 7.20"
         in describe(second.role)["advice"][0]
     )
+
+
+@scene
+async def test_a_probe_shows_how_far_a_clock_is_off(sim):
+    _, first, second = await market(sim, PRICE, PRICE)
+    second.clock.skew_ms = 90_000
+    assert await second.role.discovery.probe() == [(pytest.approx(90_000, abs=50), True)]
+    assert first.role.discovery.joined.is_set()

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ import trio
 from docker.types import DeviceRequest, LogConfig, Mount, Ulimit
 
 from meshpeer.gpu.backend import visibility
+from meshpeer.peer.bell import together
 from meshpeer.peer.runtimes.docker.container import Container
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
 from meshpeer.peer.runtimes.docker.firewall import Firewall
@@ -70,9 +72,8 @@ class DockerRuntime:
     async def start(self, task: Task) -> Running:
         job = self._container(task.lease, task.folder, len(task.gpus))
         try:
-            await self.engine.call(lambda: self._create(task, job))
-            if self.internet:
-                await self.firewall.enforce()
+            create = partial(self.engine.call, lambda: self._create(task, job))
+            await together([create, self.firewall.enforce] if self.internet else [create])
             await self.engine.call(lambda: self.engine.api.start(_name(task.lease)))
         except BaseException as error:
             await job.remove()
