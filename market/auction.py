@@ -41,5 +41,7 @@ def check_bid(bid: Bid, demand: Demand, buyer: str, nonce: bytes, age_ms: int) -
         raise PeerFault("an expired bid")
     if bid.offer.count != demand.need.count:
         raise PeerFault("a bid for another number of GPUs")
+    if demand.need.container and bid.runtime != "container":
+        raise PeerFault("a bid to run the job without its image")
     if miss := offer_miss(demand, bid.offer, bid.terms):
         raise PeerFault(miss.reason)

@@ -29,11 +29,13 @@ class Rations:
             for key, rate in self._buckets(buyer, known)
         )
 
-    def spend(self, buyer: str, now_ms: int, *, known: bool) -> None:
+    def spend(self, buyer: str, now_ms: int, *, known: bool, rations: int = 1) -> None:
         if len(self._full_ms) > REMEMBERED_BUYERS:
             self._full_ms = {key: full_ms for key, full_ms in self._full_ms.items() if full_ms > now_ms}
         for key, rate in self._buckets(buyer, known):
-            self._full_ms[key] = max(self._full_ms.get(key, now_ms), now_ms) + rate.every_ms
+            self._full_ms[key] = (
+                max(self._full_ms.get(key, now_ms), now_ms) + min(rations, rate.burst) * rate.every_ms
+            )
 
     def take(self, buyer: str, now_ms: int, *, known: bool) -> bool:
         if enough := self.has(buyer, now_ms, known=known):

@@ -36,7 +36,7 @@ def by_kind(gpus: Sequence[Gpu]) -> dict[GpuKind, list[Gpu]]:
 
 
 class Benchmarks:
-    """Kept for each set of cards and driver, since measuring needs the cards to be idle."""
+    """Kept for each model until the operator measures again: at a restart the cards may all be leased."""
 
     def __init__(self, home: Path, gpus: Gpus) -> None:
         self._file = home / "benchmarks.json"
@@ -45,24 +45,22 @@ class Benchmarks:
         with suppress(FileNotFoundError, ValueError):
             self._stored = json.loads(self._file.read_bytes())
 
-    def _key(self, alike: list[Gpu]) -> str:
-        return " ".join([str(self._gpus.driver), *(gpu.handle for gpu in alike)])
-
     async def measure(self, alike: list[Gpu]) -> tuple[Benchmark, Verdict]:
         states = await self._gpus.survey(alike)
         idle = [gpu for gpu, state in zip(alike, states, strict=True) if not (state.fault or state.occupied)]
         if not idle:
             raise MeshError(f"No {alike[0].kind.model} is sound and idle, so none can be measured.")
         benchmark, verdict = await measure(idle, backend_for(idle[0]))
-        self._stored[self._key(alike)] = benchmark.model_dump()
-        write_private(self._file, json.dumps(self._stored, indent=2).encode())
+        if not idle[0].kind.simulated:
+            self._stored[idle[0].kind.model] = benchmark.model_dump()
+            write_private(self._file, json.dumps(self._stored, indent=2).encode())
         return benchmark, verdict
 
     async def of(self, alike: list[Gpu]) -> Benchmark:
         if alike[0].kind.simulated:
             return simulated_claim(alike[0].kind)
         backend_for(alike[0])  # which fails now, not at a buyer's challenge, if its package is missing
-        if stored := self._stored.get(self._key(alike)):
+        if stored := self._stored.get(alike[0].kind.model):
             return Benchmark.model_validate(stored)
         log.info("measuring the %s, which takes a minute or so", alike[0].kind.model)
         return (await self.measure(alike))[0]

@@ -4,7 +4,7 @@
 `ledger.chain`, and the GPUs' in `gpu.backend`.
 """
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
@@ -81,7 +81,7 @@ class Task(NamedTuple):
 
 class Exit(NamedTuple):
     code: int
-    cause: Literal["exited", "out_of_memory", "disk_full"] = "exited"
+    cause: Literal["exited", "out_of_memory", "disk_full", "host_stopped"] = "exited"
     detail: str | None = None
 
 
@@ -157,7 +157,8 @@ class Files(Protocol):
 
     def open_log(self, path: Path) -> LogFile: ...
 
-    async def remove(self, path: Path) -> None: ...
+    async def remove(self, path: Path, keep: Collection[str] = ()) -> None:
+        """A folder, or all of it but the children named in `keep`."""
 
     async def scan(self, root: Path) -> Manifest: ...
 

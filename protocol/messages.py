@@ -143,7 +143,7 @@ class Chunk(Message):
 
 class Start(Message):
     command: Annotated[tuple[str, ...], Field(min_length=1)]
-    env: dict[str, str] = Field(repr=False)
+    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str] = Field(repr=False)
 
 
 class Resume(Message):

@@ -8,6 +8,7 @@ from meshpeer.protocol.records import Benchmark, GpuKind
 
 TILE = 64  # a digest covers 64 x 64 words
 LARGEST_INNER = 16_384
+LEAST_INNER = 1024  # whatever speed is claimed, or a fast card could remake a slow one's memory at will
 
 WORK_S = 1.0
 TOLERANCE = 0.75  # of the claimed speed
@@ -59,7 +60,8 @@ def plan_for(gpu: GpuKind, claim: Benchmark) -> Plan:
     # Sized for the card's peak where we know it, or a host would understate its speed to get cheap contents.
     card = card_of(gpu)
     speed = card.int8_ops_per_s if card and claim.backend == "cuda" else claim.ops_per_s
-    inner = _power_of_two(speed * FILL_S / (2 * max(size, 1)), TILE, LARGEST_INNER)
+    least = TILE if gpu.simulated else LEAST_INNER
+    inner = _power_of_two(speed * FILL_S / (2 * max(size, 1)), least, LARGEST_INNER)
     return Plan(work_for(claim.ops_per_s), Product(side, inner, max(int(size) // side**2, 1)))
 
 

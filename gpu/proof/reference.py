@@ -61,17 +61,17 @@ def _entries(keys: tuple[int, int], positions: Words) -> NDArray[np.int8]:
     return _mix(words).view(np.int8)
 
 
+def _positions(first: int, rows: int, inner: int, words: int) -> Words:
+    return (np.arange(first, first + rows)[:, None] * (inner // 4) + np.arange(words)).astype(np.uint32)
+
+
 def block(keys: Keys, inner: int, row: int, rows: int, column: int, columns: int) -> Words:
     """A part of one product. Floats do the work, since NumPy has no fast integer product.
 
     The factors are made a slice at a time, which stays in the processor's cache.
     """
     step = min(inner, EXACT_TERMS) // 4
-    left, right = (
-        np.arange(first, first + count, dtype=np.uint32)[:, None] * (inner // 4)
-        + np.arange(step, dtype=np.uint32)
-        for first, count in ((row, rows), (column, columns))
-    )
+    left, right = _positions(row, rows, inner, step), _positions(column, columns, inner, step)
     total = np.zeros((rows, columns), np.int32)
     for _ in range(inner // 4 // step):
         a, b = _entries(keys.left, left).astype(np.float32), _entries(keys.right, right).astype(np.float32)

@@ -12,13 +12,14 @@ from meshpeer.ledger.database import StoreFailure
 from meshpeer.ledger.receipts import Deal
 from meshpeer.ledger.store import LeaseRow, Ledger
 from meshpeer.peer.buyer.auction import Floor
+from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.experience import Experiences
 from meshpeer.peer.buyer.funds import Funds, Wallet
 from meshpeer.peer.buyer.hiring import Hiring
 from meshpeer.peer.buyer.jobs import Interrupted, Job, JobStore, LiveJob
 from meshpeer.peer.buyer.outcome import Outcome, judge
 from meshpeer.peer.buyer.proofs import Proofs, Unproven
-from meshpeer.peer.buyer.rental import Desk, Rental
+from meshpeer.peer.buyer.rental import Rental
 from meshpeer.peer.buyer.spec import JobSpec
 from meshpeer.peer.discovery import Discovery
 from meshpeer.peer.job_log import JobLog
@@ -47,7 +48,7 @@ class Agent:
         self.discovery = Discovery(world, links, contacts)
         self.ledger = Ledger(world.db, world.mesh)
         self.store = JobStore(world.db)
-        proofs = Proofs(world, self.discovery.directory)
+        proofs = Proofs(world)
         self.floor = Floor(world, links, self.discovery.directory, Experiences(world.db), proofs, nursery)
         self.funds = Funds(self.floor, self.ledger, wallet) if wallet else None
         self.live: dict[str, LiveJob] = {}

@@ -46,4 +46,4 @@ def judge(live: LiveJob, ending: Ending) -> Outcome:
         case "unpaid":
             raise PeerError("it stopped the job after waiting too long for payment")
         case _:
-            raise PeerError("it stopped the job")
+            raise PeerError(ending.detail or "it stopped the job")

@@ -9,7 +9,6 @@ import trio
 from meshpeer.gpu.proof.plan import plan_for
 from meshpeer.ledger.receipts import Deal
 from meshpeer.peer.buyer.jobs import LiveJob
-from meshpeer.peer.directory import Directory
 from meshpeer.peer.link import Link
 from meshpeer.peer.world import World
 from meshpeer.protocol import limits
@@ -71,22 +70,20 @@ class Remote:
         return (await self._link.receive(Openings)).leaves
 
 
+def _claim(deal: Deal) -> int:
+    assert deal.bid.offer.benchmark, "the auction takes no paid bid without one"
+    return deal.bid.offer.benchmark.ops_per_s
+
+
 class Proofs:
-    def __init__(self, world: World, directory: Directory) -> None:
+    def __init__(self, world: World) -> None:
         world.db.migrate("proofs", MIGRATIONS)
         self._world = world
-        self._directory = directory
         self._turns: defaultdict[str, trio.Lock] = defaultdict(trio.Lock)
         self._failed_ms = {row["peer"]: row["at_ms"] for row in world.db.all("SELECT * FROM failed_proofs")}
 
     def failed_lately(self, peer: str) -> bool:
         return peer in self._failed_ms and self._world.clock.now_ms() - self._failed_ms[peer] < SHUNNED_MS
-
-    def _claim(self, deal: Deal) -> int:
-        """The higher of the bid's and the record's: a host is held to whichever won it the job."""
-        offer, listing = deal.bid.offer, self._directory.listings.get(deal.provider)
-        advertised = [other for other in listing.record.offers if other.gpu == offer.gpu] if listing else []
-        return max(each.benchmark.ops_per_s for each in (offer, *advertised) if each.benchmark)
 
     def _is_due(self, deal: Deal) -> bool:
         world, offer = self._world, deal.bid.offer
@@ -95,7 +92,7 @@ class Proofs:
             return True
         proof = Proof(*row)
         age_ms = abs(world.clock.now_ms() - proof.at_ms)
-        if offer.count > proof.gpus or self._claim(deal) > proof.ops_per_s or age_ms > PROOF_LIFE_MS:
+        if offer.count > proof.gpus or _claim(deal) > proof.ops_per_s or age_ms > PROOF_LIFE_MS:
             return True
         return age_ms > TRUSTED_MS and world.clock.random(1)[0] % SURPRISE_ONE_IN == 0
 
@@ -110,7 +107,9 @@ class Proofs:
                 raise Unproven("it has just failed a check of its GPUs")
             if queued and not self._is_due(deal):
                 return
-            claim = self._claim(deal)
+            claim = _claim(deal)
+            # First, so that a host which dodges a surprise is challenged again on its next lease.
+            world.db.write("DELETE FROM proofs WHERE peer = ? AND gpu = ?", peer, digest(pack(offer.gpu)))
             verdict = await self._examine(link, deal, claim)
             if verdict.slow and not verdict.wrong:  # once may be the network
                 verdict = await self._examine(link, deal, claim)
@@ -119,7 +118,6 @@ class Proofs:
                 world.db.write(
                     "INSERT OR REPLACE INTO failed_proofs VALUES (?, ?)", peer, self._failed_ms[peer]
                 )
-                world.db.write("DELETE FROM proofs WHERE peer = ?", peer)
                 raise Unproven(fault)
             proof = Proof(offer.count, claim, world.clock.now_ms())
             world.db.write(
@@ -137,7 +135,7 @@ class Proofs:
         from meshpeer.gpu.proof.exam import examine  # NumPy, which a job on a proven host never needs
 
         offer, world = deal.bid.offer, self._world
-        assert offer.benchmark, "the auction takes no paid bid without one"
+        assert offer.benchmark
         await link.send(Challenge())
         await link.receive(Done, within_s=limits.CHALLENGE_STEP_S)
         plan = plan_for(offer.gpu, offer.benchmark)

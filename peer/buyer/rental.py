@@ -1,29 +1,26 @@
-"""One attempt, from the buyer's side: fund, stage, start, pay each receipt, collect."""
+"""One attempt, from the buyer's side: start, pay each receipt, ride out cuts, collect."""
 
 import json
 import math
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
 
 import trio
 
 from meshpeer.ledger.receipts import Deal, countersign
-from meshpeer.ledger.store import Ledger
 from meshpeer.peer.bell import race
-from meshpeer.peer.buyer.auction import Floor
-from meshpeer.peer.buyer.funds import Funds
-from meshpeer.peer.buyer.jobs import Interrupted, JobStore, LiveJob, State
+from meshpeer.peer.buyer.desk import Desk
+from meshpeer.peer.buyer.jobs import Interrupted, LiveJob, State
+from meshpeer.peer.buyer.preparation import prepare
+from meshpeer.peer.buyer.stopwatch import Stopwatch
 from meshpeer.peer.job_log import OutputHashes
 from meshpeer.peer.link import Link
-from meshpeer.peer.transfer.exchange import receive_folder, send_folder
+from meshpeer.peer.transfer.exchange import receive_folder
 from meshpeer.protocol import limits
 from meshpeer.protocol.deals import Ending
 from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault
 from meshpeer.protocol.log_frames import EVENT
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import (
-    BadImage,
     Bill,
     Done,
     Fetch,
@@ -31,8 +28,6 @@ from meshpeer.protocol.messages import (
     Heartbeat,
     Output,
     Payment,
-    Pull,
-    Pulling,
     Release,
     Resume,
     Start,
@@ -45,26 +40,6 @@ REDIAL_LEAST_S, REDIAL_MOST_S = 3, 300
 RESUMES_WITHOUT_PROGRESS = 5
 UNBILLED_S = 3600  # the longest with no time billed: hashing the largest outputs takes minutes
 COLLECT_PATIENCE_S = 60  # for a host that holds outputs which are already paid for
-# An honest receipt can be ahead of our clock by the jitter of the network and the drift of two crystals.
-JITTER_S, DRIFT = 2.0, 0.001
-
-
-@dataclass(frozen=True)
-class Desk:
-    """What all of an agent's rentals share."""
-
-    floor: Floor
-    ledger: Ledger
-    store: JobStore
-    funds: Funds | None
-
-    @property
-    def snapshots(self) -> Path:
-        return self.floor.world.folder / "snapshots"
-
-    @property
-    def results(self) -> Path:
-        return self.floor.world.folder / "results"
 
 
 class Rental:
@@ -78,30 +53,20 @@ class Rental:
         self._funds = desk.funds if deal.channel else None
         self._tally, self._payment = desk.ledger.last_paid(deal)
         self._hashes = OutputHashes()
-        self._began = self._now()
-        self._stopped_after_s = math.inf
         self._to_download = math.inf
         self._host_restarting = False
         self._bill_due = trio.current_time() + UNBILLED_S
         self._last_link: Link | None = None
 
-    def _now(self) -> tuple[float, int]:
-        return trio.current_time(), self._world.clock.now_ms()
-
     def _mark_start(self) -> None:
-        self._began = self._now()
-        self._desk.ledger.start_lease(self._deal.lease, self._began[1])
-
-    @property
-    def _seen_s(self) -> float:
-        """Since the start. The calendar goes on while a laptop sleeps, and the steady clock does not."""
-        (steady, calendar_ms), (steady_now, calendar_now_ms) = self._began, self._now()
-        return max(steady_now - steady, (calendar_now_ms - calendar_ms - 1) / 1000)
+        now_ms = self._world.clock.now_ms()
+        self._watch = Stopwatch(self._world.clock, now_ms)
+        self._desk.ledger.start_lease(self._deal.lease, now_ms)
 
     async def begin(self, link: Link) -> Ending:
         try:
             with self._live.interruptible():
-                await self._prepare(link)
+                await prepare(self._desk, self._live, self._deal, link)
             spec = self._live.job.spec
             self._bill_due = trio.current_time() + UNBILLED_S
             self._mark_start()  # stands in for the host's report, should a crash or a cut lose that
@@ -119,7 +84,7 @@ class Rental:
 
     async def take_up(self, started_ms: int) -> Ending:
         """Carry on after the agent's restart, from what is on disk."""
-        self._began = trio.current_time(), started_ms
+        self._watch = Stopwatch(self._world.clock, started_ms)
         log, ours, whole = self._live.log, False, 0
         for count, (kind, data, end) in enumerate(log.frames()):
             if kind == EVENT:
@@ -134,37 +99,6 @@ class Rental:
         if self._funds:
             self._funds.draw(self._tally)
         return await self._ride_out()
-
-    async def _prepare(self, link: Link) -> None:
-        live, funds, terms = self._live, self._funds, self._deal.bid.terms
-        if funds:
-            await self._desk.floor.proofs.demand(link, self._deal, live)
-        if funds and terms:
-            funds.draw(self._tally)
-            if funds.shortfall(self._deal, terms.credit_ms) > 0:
-                live.tell("funding", "funding the payment channel")
-                await funds.top_up(self._deal, terms.credit_ms)
-        if self._deal.bid.runtime == "container":
-            await self._pull(link)
-        if live.inputs and live.job.spec.dir:
-            root, progress = Path(live.job.spec.dir), live.progress("uploaded")
-            await send_folder(link, self._world.files, live.inputs, root, self._desk.snapshots, progress)
-
-    async def _pull(self, link: Link) -> None:
-        spec, show = self._live.job.spec, self._live.progress("pulled")
-        await link.send(Pull(image=spec.image, login=spec.registry_login))
-        with trio.move_on_after(limits.PULL_S + limits.REPLY_S):
-            while True:
-                match await link.receive(Pulling, BadImage, Done):
-                    case Pulling(done=done, total=total) if total:
-                        show(done, total)
-                    case BadImage(reason=reason) if spec.image:
-                        raise MeshError(f"Cannot use image {spec.image}: {reason}.")
-                    case BadImage(reason=reason):
-                        raise PeerFault(f"its default image is unusable: {reason}")
-                    case Done():
-                        return
-        raise LinkLost("the pull was too slow")
 
     @property
     def _progress(self) -> tuple[float, ...]:
@@ -247,7 +181,8 @@ class Rental:
     async def _pass_on_stop(self, link: Link) -> None:
         live = self._live
         await live.stop_wanted.until(lambda: live.job.cancelling or live.stop_reason)
-        self._stopped_after_s, asked_at, heard = self._seen_s, trio.current_time(), self._hashes.size
+        self._watch.stop()
+        asked_at, heard = trio.current_time(), self._hashes.size
         await link.send(Stop())
         # A long log may still be on its way, and earns the time that it needs.
         while (until := asked_at + limits.staging_s(self._hashes.size - heard, 0)) > trio.current_time():
@@ -282,7 +217,7 @@ class Rental:
             raise PeerFault("the logs are not those in the receipt")
         if tally.ending:  # once the last receipt is stored, the log is not sent again
             await self._live.log.file.sync()
-        await self._see_pass(tally.billed_ms / 1000)
+        await self._watch.see_pass(tally.billed_ms)
         payment = Payment(
             sequence=tally.count - 1,
             countersignature=countersign(self._world.mesh, self._world.identity, receipt),
@@ -298,16 +233,6 @@ class Rental:
                 self._live.stop_reason = f"Stopped for lack of funds. {problem}"
                 self._live.stop_wanted.ring()
         return payment
-
-    async def _see_pass(self, billed_s: float) -> None:
-        """Never pay for more time than our own clock has seen since the host reported the start."""
-        seen_s = self._seen_s
-        if billed_s > self._stopped_after_s * (1 + DRIFT) + limits.STOP_GRACE_S:
-            raise PeerFault("a receipt for time after the job was told to stop")
-        if billed_s > seen_s * (1 + DRIFT) + JITTER_S:
-            raise PeerFault(f"a receipt for {billed_s:.1f} s, after {seen_s:.1f} s")
-        if billed_s > seen_s:
-            await trio.sleep(billed_s - seen_s)
 
     async def _collect(self, link: Link, expected: bytes) -> None:
         show = self._live.progress("downloaded")

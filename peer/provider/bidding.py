@@ -18,6 +18,7 @@ from meshpeer.protocol.signed import seal
 
 # Leases that end with nothing paid, or with work unpaid.
 UNPAID_OF_BUYER, UNPAID_OF_STRANGERS = Rate(20, 180_000), Rate(60, 60_000)
+UNPAID_SHARE_ONE_IN = 5
 
 
 class Bidding:
@@ -44,8 +45,13 @@ class Bidding:
         ):
             raise self._refuse("rationed", "too many of its leases went unpaid lately")
 
-    def note_unpaid(self, buyer: str) -> None:
-        self._unpaid.spend(buyer, monotonic_ms(), known=self._premises.knows(buyer))
+    def note_unpaid(self, deal: Deal, held_ms: int) -> None:
+        """A long hold counts for more, so that strangers get a small share of the GPUs' time at most."""
+        host_ms = held_ms * deal.bid.offer.count // len(self._premises.stock.devices)
+        rations = max(1, host_ms * UNPAID_SHARE_ONE_IN // UNPAID_OF_STRANGERS.every_ms)
+        self._unpaid.spend(
+            deal.buyer, monotonic_ms(), known=self._premises.knows(deal.buyer), rations=rations
+        )
 
     async def bid(self, link: Link, ask: Ask) -> None:
         premises, stock, world = self._premises, self._premises.stock, self._premises.world

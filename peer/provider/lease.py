@@ -64,7 +64,7 @@ class Lease:
         self._exit_code = 255
         self._log_is_whole = True
 
-    async def run(self, left_unpaid: Callable[[], None]) -> str:
+    async def run(self, left_unpaid: Callable[[int], None]) -> str:
         """Returns why the lease ended, once the buyer has let it go."""
         if self._job:
             await race(self._wait_for_exit, self._keep_time)
@@ -73,7 +73,7 @@ class Lease:
         with trio.move_on_after(limits.REPLY_S):
             await self.released.wait()
         if self.paid.amount < self.issued.amount:
-            left_unpaid()
+            left_unpaid(self.meter.hold_ms if self._cause == "unpaid" else self.meter.credit_ms)
         with trio.move_on_after(KEEP_OUTPUTS_S):
             await self.released.wait()
         assert self.issued.ending

@@ -20,7 +20,7 @@ from meshpeer.peer.provider.bidding import Bidding
 from meshpeer.peer.provider.lease import Lease
 from meshpeer.peer.provider.premises import Premises
 from meshpeer.peer.provider.staging import Staging
-from meshpeer.peer.world import Running, Stream, Task
+from meshpeer.peer.world import Running, Stream, Task, monotonic_ms
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError, LinkLost, MeshError, Refused
 from meshpeer.protocol.messages import Ask, Busy, Close, Done, Fund, Hire, ListRecords, Probe, Resume
@@ -96,6 +96,7 @@ class Provider:
         premises, ledger = self.premises, self.premises.ledger
         deals = ledger.open_leases()
         adopted = await premises.runtime.adopt({deal.lease: premises.folder(deal) for deal in deals})
+        await self._world.files.remove(self._world.folder / "leases", keep=[deal.lease for deal in deals])
         for deal in deals:
             self.deals[deal.lease] = deal
             handles, job = adopted.get(deal.lease, ([], None))
@@ -163,6 +164,7 @@ class Provider:
         if gpus is None:
             return await link.send(Busy())
         self.bidding.answers["won"] += 1
+        hired_ms = monotonic_ms()
         self.deals[deal.lease] = deal
         premises.ledger.add_lease(deal, deal.buyer, self._world.clock.now_ms())
         try:
@@ -170,7 +172,7 @@ class Provider:
             task = await self._staging.stage(link, deal, gpus, partial(self._require_funds, deal))
             lease = await self._start(deal, task)
         except BaseException as error:
-            self.bidding.note_unpaid(deal.buyer)
+            self.bidding.note_unpaid(deal, monotonic_ms() - hired_ms)
             with trio.CancelScope(shield=True):
                 await premises.take_back(deal, gpus)
                 await self._end(deal, f"never started: {error}")
@@ -217,7 +219,7 @@ class Provider:
     async def _see_through(self, lease: Lease) -> None:
         deal = lease.deal
         try:
-            reason = await lease.run(partial(self.bidding.note_unpaid, deal.buyer))
+            reason = await lease.run(partial(self.bidding.note_unpaid, deal))
         except StoreFailure:
             raise
         except Exception:  # a bug in one lease must not end the others

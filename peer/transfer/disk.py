@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Callable, Generator, Iterator, Sequence
+import subprocess
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -100,8 +101,8 @@ class DiskFiles:
     def open_log(self, path: Path) -> DiskLog:
         return DiskLog(path)
 
-    async def remove(self, path: Path) -> None:
-        await _in_thread(lambda: _remove(path))
+    async def remove(self, path: Path, keep: Collection[str] = ()) -> None:
+        await _in_thread(lambda: _remove(path, keep))
 
     async def scan(self, root: Path) -> Manifest:
         with _file_errors(), os.scandir(root) as listing:
@@ -135,13 +136,10 @@ class DiskFiles:
         await _in_thread(lambda: blobs.prune(store, unused_s, quota_bytes), abandon=True)
 
 
-def _remove(path: Path) -> None:
-    with suppress(RecursionError):
-        shutil.rmtree(path, ignore_errors=True)
-        if not path.exists():
-            return
-        for parent, folders, _ in os.walk(path):  # a job can leave folders that it made read-only
-            for folder in (Path(parent, name) for name in folders):
-                if not folder.is_symlink():
-                    folder.chmod(0o700)
-        shutil.rmtree(path, ignore_errors=True)
+def _remove(path: Path, keep: Collection[str]) -> None:
+    for target in [child for child in path.glob("*") if child.name not in keep] if keep else [path]:
+        with suppress(RecursionError):
+            shutil.rmtree(target, ignore_errors=True)
+        if target.exists():  # a job can leave folders that are read-only, or nested too deep for Python
+            for command in (["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
+                subprocess.run([*command, str(target)], stderr=subprocess.DEVNULL)

@@ -1,6 +1,6 @@
 """A disk of plain files in a dict. It has no links, modes or ignore files."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import trio
@@ -90,9 +90,12 @@ class SimFiles:
     def open_log(self, path: Path) -> SimLog:
         return SimLog(self._logs.setdefault(path, bytearray()))
 
-    async def remove(self, path: Path) -> None:
-        self.data = {name: data for name, data in self.data.items() if not name.is_relative_to(path)}
-        self._logs = {name: data for name, data in self._logs.items() if not name.is_relative_to(path)}
+    async def remove(self, path: Path, keep: Collection[str] = ()) -> None:
+        def stays(name: Path) -> bool:
+            return not name.is_relative_to(path) or any(name.is_relative_to(path / child) for child in keep)
+
+        self.data = {name: data for name, data in self.data.items() if stays(name)}
+        self._logs = {name: data for name, data in self._logs.items() if stays(name)}
 
     async def scan(self, root: Path) -> Manifest:
         entries: dict[Path, Entry] = {}

@@ -29,7 +29,7 @@ from meshpeer.protocol.messages import (
     Started,
     Stop,
 )
-from meshpeer.protocol.records import Contact, Record
+from meshpeer.protocol.records import Benchmark, Contact, Record
 from meshpeer.protocol.signed import Mesh, seal
 from meshpeer.simulations.simulator import MESH
 
@@ -58,6 +58,7 @@ BAD_BIDS = {
     "replayed": lambda host, bid: [Quote(bid=resign(host, Bid, bid, nonce=bytes(16)))],
     "expired": lambda host, bid: [Quote(bid=resign(host, Bid, bid, expires_ms=lambda ms: ms - 9_999))],
     "above your maximum": offering(price=3 * PRICE),
+    "less speed than its record": offering(benchmark=Benchmark(backend="numpy", ops_per_s=10**6)),
     "another number of GPUs": offering(count=2),
     "over the limit": lambda host, bid: [bytes(limits.FRAME_BYTES + 1)],
     "a bid over": lambda host, bid: [Quote(bid=bid.model_copy(update={"body": bytes(16_000)}))],

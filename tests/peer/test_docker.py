@@ -138,6 +138,20 @@ async def test_a_successor_adopts_its_own_jobs_and_reaps_only_its_own_orphans(si
     await foreign.job.remove()
 
 
+async def test_an_adopted_job_keeps_its_quota_and_a_reboot_is_the_hosts_failure(site, nursery, tmp_path):
+    async with site.runtime(tmp_path, "rebooted", disk="400MB") as runtime:
+        job = await shell(nursery, runtime, tmp_path, "dd if=/dev/zero of=a bs=1M count=9; echo up; sleep 99")
+        await job.lines(1)
+        job.scope.cancel()
+        await job.result()
+    site.api.kill(f"meshpeer-{job.lease}")
+    site.api.wait(f"meshpeer-{job.lease}")
+    async with site.runtime(tmp_path, "rebooted", disk="4MB") as successor:
+        _, job.job = (await successor.adopt({job.lease: tmp_path}))[job.lease]
+        await job.watch(nursery).result()
+    assert (job.exit.cause, job.job._disk_bytes) == ("host_stopped", 10**8)
+
+
 async def test_a_private_image_needs_its_login_each_time(site, tmp_path, monkeypatch):
     site.publish(name := f"{PRIVATE}/alice/model:1")
     operators = {"auths": {PRIVATE: {"auth": base64.b64encode(LOGIN.encode()).decode()}}}

@@ -1,6 +1,7 @@
 """One contract for the fake disk and the real one; then what only a real disk can get wrong."""
 
 import os
+import subprocess
 from contextlib import closing
 from itertools import compress
 
@@ -57,6 +58,8 @@ async def test_what_arrives_is_what_was_sent_and_only_changes_travel(files, tmp_
     put(files, tmp_path / "in", {"a": b"two"})
     assert await carry(files, tmp_path) == 3
     assert get(files, tmp_path / "out") == TREE | {"a": b"two"}
+    await files.remove(tmp_path / "out", keep=["z"])
+    assert get(files, tmp_path / "out") == {"z": b"last"}
     await files.remove(tmp_path / "out")
     assert get(files, tmp_path / "out") == {}
 
@@ -219,3 +222,9 @@ async def test_a_checkout_leaves_the_disk_room_for_the_ledger(tmp_path, monkeypa
     monkeypatch.setattr("meshpeer.peer.transfer.store.SPARE_DISK_BYTES", 2**60)
     with pytest.raises(FileError, match="no room"):
         await files.checkout(tmp_path / "store", await files.scan(tmp_path / "in"), tmp_path / "again")
+
+
+async def test_a_folder_too_deep_for_python_is_still_removed(tmp_path):
+    subprocess.run(["mkdir", "-p", "lease/" + "d/" * 1100], cwd=tmp_path, check=True)
+    await DiskFiles().remove(tmp_path / "lease")
+    assert os.listdir(tmp_path) == []

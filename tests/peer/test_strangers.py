@@ -12,7 +12,7 @@ from meshpeer.peer.provider.policy import Policy
 from meshpeer.peer.provider.status import describe
 from meshpeer.protocol.codec import unpack
 from meshpeer.protocol.deals import GpuReading, Receipt
-from meshpeer.protocol.messages import Challenge, Commitment, Openings, Payment
+from meshpeer.protocol.messages import Challenge, Commitment, Openings, Payment, Refusal
 
 
 class Lazy(NumpyKernel):
@@ -224,3 +224,29 @@ async def test_a_probe_shows_how_far_a_clock_is_off(sim):
     second.clock.skew_ms = 90_000
     assert await second.role.discovery.probe() == [(pytest.approx(90_000, abs=50), True)]
     assert first.role.discovery.joined.is_set()
+
+
+@scene
+async def test_a_host_that_dodges_a_surprise_is_not_hired_until_it_passes(sim):
+    buyer, host = await market(sim)
+    await run(buyer, "echo hi")
+    await trio.sleep(601)
+    tamper(sim, host, Commitment, lambda commitment: [Refusal(reason="not now")])
+    states = "".join([(await run(buyer, "echo hi", retries=0)).state[0] for _ in range(60)])
+    assert "f" in states
+    assert "fs" not in states
+
+
+@scene
+async def test_idle_strangers_get_a_small_share_of_a_hosts_time(sim):
+    host = sim.add_provider("t4:8", Policy(PriceList(PRICE)))
+    host.runtime.name = "container"
+    *idlers, _ = await market(sim, gpus="h100", buyers=6)
+    for idler in idlers:
+        tamper(sim, idler, Challenge, lambda challenge: [])
+    held_minutes = 0
+    for minute in range(240):
+        submit(idlers[minute % 6], "echo hi", gpu="t4:8", retries=0)
+        await trio.sleep(60)
+        held_minutes += bool(host.role.premises.stock.holders)
+    assert 0 < held_minutes < 0.3 * 240

@@ -19,7 +19,9 @@ ALICE, MESH = Identity(b"a" * 32), Mesh(name="lab")
 sound = st.one_of(
     st.builds(Output, stream=st.sampled_from([1, 2]), data=st.binary(min_size=1)),
     st.builds(Ask, nonce=st.binary(min_size=16, max_size=16), need=st.builds(Need, count=st.integers(1, 8))),
-    st.builds(Start, command=st.tuples(st.text()), env=st.dictionaries(st.text(), st.text())),
+    st.builds(
+        Start, command=st.tuples(st.text()), env=st.dictionaries(st.text("aZ_", min_size=1), st.text())
+    ),
 )
 fields = sorted({name for kind in messages._KINDS.values() for name in kind.model_fields})
 anything = st.recursive(

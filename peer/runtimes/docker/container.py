@@ -1,6 +1,7 @@
 """One running container."""
 
 import math
+import os
 import shutil
 import subprocess
 from collections.abc import Callable
@@ -29,12 +30,13 @@ class Container:
         self, engine: Engine, name: str, folder: Path, disk_bytes: int, nursery: trio.Nursery
     ) -> None:
         self.copier: subprocess.Popen[bytes] | None = None
+        self.ended_unseen = False
         self._engine = engine
         self._name = name
         self._folder = folder
         self._disk_bytes = disk_bytes
         self._nursery = nursery
-        self._full: str | None = None
+        self._full: tuple[Literal["disk_full", "host_stopped"], str] | None = None
         self._ask, self._asked = trio.open_memory_channel[Signal](math.inf)
 
     def signal(self, what: Signal) -> None:
@@ -64,9 +66,11 @@ class Container:
         code = state["ExitCode"] % 256
         if code and state["OOMKilled"]:
             return Exit(code, "out_of_memory", f"this lease has {format_bytes(memory_bytes)} of RAM")
+        if code > 128 and self.ended_unseen:
+            return Exit(code, "host_stopped", "it was killed while the provider was down, as by a reboot")
         if code and not self._full:
             await self._weigh()  # a file that reaches the limit is refused more before we next look
-        return Exit(code, "disk_full", self._full) if self._full else Exit(code)
+        return Exit(code, *self._full) if self._full else Exit(code)
 
     async def remove(self) -> None:
         with suppress(EngineError), trio.CancelScope(shield=True, relative_deadline=30):
@@ -100,11 +104,12 @@ class Container:
         await trio.sleep_forever()
 
     async def _weigh(self) -> None:
-        done = await trio.run_process(
-            ["du", "-sxB1", self._folder], capture_stdout=True, stderr=subprocess.DEVNULL, check=False
-        )
-        used = int(done.stdout.partition(b"\t")[0] or 0)
-        if used >= self._disk_bytes:
-            self._full = f"this lease has {format_bytes(self._disk_bytes)} of disk"
-        elif shutil.disk_usage(self._folder).free < 2 * SPARE_DISK_BYTES:  # a deleted file that is still open
-            self._full = "the host's disk has run out"
+        command = ["du", "-sxB1", str(self._folder)]
+        env = {"LC_ALL": "C", "PATH": os.environ.get("PATH", os.defpath)}
+        done = await trio.run_process(command, env=env, capture_stdout=True, capture_stderr=True, check=False)
+        if int(done.stdout.partition(b"\t")[0] or 0) >= self._disk_bytes:
+            self._full = "disk_full", f"this lease has {format_bytes(self._disk_bytes)} of disk"
+        elif b"Permission denied" in done.stderr:
+            self._full = "disk_full", "the job made a folder unreadable, so its size is unknown"
+        elif shutil.disk_usage(self._folder).free < 2 * SPARE_DISK_BYTES:  # as by a deleted file that is open
+            self._full = "host_stopped", "its disk has run out"

@@ -24,11 +24,12 @@ from meshpeer.peer.settings import DockerSettings
 from meshpeer.peer.transfer.store import SPARE_DISK_BYTES
 from meshpeer.peer.world import UnusableImage
 from meshpeer.protocol import limits
-from meshpeer.protocol.errors import MeshError
+from meshpeer.protocol.errors import FileError, MeshError
 from meshpeer.protocol.images import HUB, Image, parse_image
 from meshpeer.protocol.text import format_bytes
 
 IN_USE_S = limits.FUNDING_S + 60  # from a pull to the container that holds the image
+HONEST_REGISTRIES = (HUB, "ghcr.io", "nvcr.io", "quay.io", "gcr.io", "public.ecr.aws")
 _NO_SUCH_IMAGE = (
     r"not found|manifest unknown|does not exist|denied|unauthorized|no basic auth|authentication required"
 )
@@ -83,10 +84,11 @@ class Images:
         except EngineError as error:
             raise _sorted_out(str(error)) from None
         known = self._known[found["Id"]]
-        known.used = time.time()
-        # Any registry can claim the digest of an image that is already here.
-        if known.repositories is not None and image.repository not in known.repositories:
+        # A stranger's registry can claim the digest of an image that is already here.
+        vouched = not reference or image.registry in HONEST_REGISTRIES
+        if not (vouched or known.repositories is None or image.repository in known.repositories):
             raise MeshError("it holds that image as a private one, and will not run it under another name")
+        known.used = time.time()
         if found["Size"] > settings.max_image:
             await self._evict(found["Id"])
             raise self._too_large()
@@ -163,7 +165,10 @@ class Images:
                     raise MeshError("its disk has no room for the image")
 
     def _save(self) -> None:
-        write_private(self._index, _INDEX.dump_json(self._known))
+        try:
+            write_private(self._index, _INDEX.dump_json(self._known))
+        except OSError as error:
+            raise FileError(f"Cannot write {self._index.name}: {error.strerror}.") from None
 
     async def _evict(self, image_id: str) -> None:
         api = self._engine.api

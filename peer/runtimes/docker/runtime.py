@@ -24,7 +24,20 @@ from meshpeer.peer.world import Running, Task
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import MeshError
 
-OWNER, LEASE, GPUS = "meshpeer.provider", "meshpeer.lease", "meshpeer.gpus"
+OWNER, LEASE, GPUS, DISK = (f"meshpeer.{name}" for name in ("provider", "lease", "gpus", "disk"))
+# Where NVIDIA's is the default runtime, each of these adds devices, and InfiniBand would pass the firewall.
+TOOLKIT_SWITCHES = {
+    f"NVIDIA_{name}": ""
+    for name in (
+        "MOFED",
+        "GDS",
+        "NVSWITCH",
+        "GDRCOPY",
+        "IMEX_CHANNELS",
+        "MIG_CONFIG_DEVICES",
+        "MIG_MONITOR_DEVICES",
+    )
+}
 NOBODY = 65534
 PROCESSES_OF_GPU = 4096
 ENFORCE_EVERY_S = 30
@@ -70,7 +83,7 @@ class DockerRuntime:
         await self.images.tidy()
 
     async def start(self, task: Task) -> Running:
-        job = self._container(task.lease, task.folder, len(task.gpus))
+        job = self._container(task.lease, task.folder, self.disk_bytes(len(task.gpus)))
         try:
             create = partial(self.engine.call, lambda: self._create(task, job))
             await together([create, self.firewall.enforce] if self.internet else [create])
@@ -84,8 +97,8 @@ class DockerRuntime:
             return await self.start(task)
         return job
 
-    def _container(self, lease: str, folder: Path, gpus: int) -> Container:
-        return Container(self.engine, _name(lease), folder, self.disk_bytes(gpus), self._nursery)
+    def _container(self, lease: str, folder: Path, disk_bytes: int) -> Container:
+        return Container(self.engine, _name(lease), folder, disk_bytes, self._nursery)
 
     def _create(self, task: Task, job: Container) -> None:
         api, gpus = self.engine.api, task.gpus
@@ -104,6 +117,7 @@ class DockerRuntime:
             "PYTHONUNBUFFERED": "1",
             **task.env,
             **visibility(gpus),
+            **TOOLKIT_SWITCHES,
             "NVIDIA_VISIBLE_DEVICES": ",".join(nvidia) or "void",  # CUDA images say "all"
             "MESH_OUTPUT": "/mesh/output",
             "TINI_KILL_PROCESS_GROUP": "1",
@@ -132,7 +146,12 @@ class DockerRuntime:
             user=f"{user}:{group}",
             working_dir="/mesh/work",
             environment=env,
-            labels={OWNER: self._owner, LEASE: task.lease, GPUS: ",".join(gpu.handle for gpu in gpus)},
+            labels={
+                OWNER: self._owner,
+                LEASE: task.lease,
+                GPUS: ",".join(gpu.handle for gpu in gpus),
+                DISK: str(self.disk_bytes(len(gpus))),
+            },
             healthcheck={"test": ["NONE"]},
             host_config=host,
             use_config_proxy=False,  # the operator's proxy settings may hold a password
@@ -160,7 +179,8 @@ class DockerRuntime:
         for found in await self.engine.call(lambda: self.engine.api.containers(all=True, filters=ours)):
             lease, handles = found["Labels"][LEASE], found["Labels"][GPUS].split(",")
             folder = folders.get(lease)
-            job = self._container(lease, folder or Path(), len(handles))
+            job = self._container(lease, folder or Path(), int(found["Labels"][DISK]))
+            job.ended_unseen = found["State"] == "exited"
             unguarded = found["HostConfig"]["NetworkMode"] != "none" and not self.internet
             if folder and found["State"] != "created" and not unguarded:
                 adopted[lease] = handles, job

@@ -1,0 +1,97 @@
+"""The commands that run a provider and look at it."""
+
+from contextlib import suppress
+
+import click
+
+from meshpeer.cli.daemon import run_node, start_logging
+from meshpeer.cli.host_setup import provider_settings
+from meshpeer.cli.render import facts, gpu_name, json_option, report, table, usdc
+from meshpeer.protocol.errors import MeshError
+from meshpeer.protocol.text import counted, printable
+from meshpeer.sdk.client import Client, NotRunning
+from meshpeer.sdk.home import Home
+from meshpeer.sdk.jobs import Json
+
+
+@click.command()
+def run() -> None:
+    """Sell GPUs until SIGTERM or Ctrl-C."""
+    from meshpeer.peer.hosting import run_provider
+
+    home = Home()
+    settings = provider_settings(home)
+    if home.lock("provider") is None:
+        raise MeshError(f"A provider is already running in {home.path}. See `meshpeer status`.")
+    start_logging()
+    run_node(lambda: run_provider(home.path, settings, home.socket("provider"), home.drain_flag.exists()))
+
+
+def _gpu_row(gpu: Json) -> tuple[object, ...]:
+    reading = gpu["telemetry"]
+
+    def shown(key: str, unit: str, scale: int = 1) -> str:
+        return "?" if reading[key] is None else f"{reading[key] / scale:.0f}{unit}"
+
+    state = gpu["fault"] or (
+        f"lease {gpu['lease'][:8]}" if gpu["lease"] else "in other use" if gpu["occupied"] else "free"
+    )
+    readings = shown("busy_percent", "%"), shown("memory_bytes", " GiB", 2**30), shown("temperature_c", " C")
+    return (
+        gpu["handle"][:12],
+        gpu_name(gpu),
+        usdc(gpu["price"]),
+        *readings,
+        shown("power_mw", " W", 1000),
+        state,
+    )
+
+
+def _status_text(status: Json) -> str:
+    head = facts(
+        ("network", status["network"]),
+        *(("address", addr) for addr in status["addrs"]),
+        ("runtime", status["runtime"]),
+        ("driver", status["driver"]),
+        ("providers known", status["providers_known"]),
+        (
+            "answers",
+            ", ".join(f"{n} {kind.replace('_', ' ')}" for kind, n in status["answers"].items()) or None,
+        ),
+    )
+    gpus = table(
+        ("GPU", "MODEL", "PRICE", "BUSY", "USED", "TEMP", "POWER", "STATE"), map(_gpu_row, status["gpus"])
+    )
+    advice = "".join(f"\n- {printable(line)}" for line in status["advice"])
+    return f"{head}\n\n{gpus}" + (f"\n\nWhat keeps jobs away:{advice}" if advice else "")
+
+
+@click.command()
+@json_option
+def status(as_json: bool) -> int:
+    """Show GPUs and leases, and what keeps jobs away. Exits 1 if the provider is not running."""
+    try:
+        report(as_json, Client(Home().socket("provider")).call("GET", "/v1/status"), _status_text)
+    except NotRunning:
+        report(as_json, {"running": False}, lambda _: "The provider is not running. Start it: meshpeer run")
+        return 1
+    return 0
+
+
+@click.command()
+@click.option("--wait", is_flag=True, help="Return only when the last lease has ended.")
+@click.option("--undo", is_flag=True, help="Take jobs again.")
+@json_option
+def drain(wait: bool, undo: bool, as_json: bool) -> None:
+    """Take no new jobs, and let the running ones finish. It lasts through a restart."""
+    home, leases = Home(), 0
+    provider_settings(home)
+    if undo:
+        home.drain_flag.unlink(missing_ok=True)
+    else:
+        home.drain_flag.touch()
+    with suppress(NotRunning):
+        path = f"/v1/drain?draining={not undo}&wait={wait and not undo}"
+        leases = len(Client(home.socket("provider")).call("POST", path)["leases"])
+    text = "Taking jobs again." if undo else f"Draining, with {counted(leases, 'lease')} left."
+    report(as_json, {"draining": not undo, "leases": leases}, lambda _: text)

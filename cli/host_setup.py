@@ -1,0 +1,147 @@
+"""The commands that set a host up and check it."""
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from meshpeer.cli.daemon import run_node
+from meshpeer.cli.networks import describe_network, network_options
+from meshpeer.cli.render import gpu_name, json_option, report, table
+from meshpeer.protocol.errors import InputError, MeshError
+from meshpeer.protocol.text import counted, format_ops, printable
+from meshpeer.sdk.client import Client
+from meshpeer.sdk.home import Home
+from meshpeer.sdk.jobs import Json
+
+if TYPE_CHECKING:
+    from meshpeer.peer.settings import ProviderSettings
+
+
+def provider_settings(home: Home) -> "ProviderSettings":
+    from meshpeer.peer.settings import ProviderSettings, load
+
+    if not home.provider_file.exists():
+        raise MeshError(f"There is no {home.provider_file}. Make one with `meshpeer init`.")
+    return load(ProviderSettings, home.provider_file)
+
+
+@click.command()
+@click.argument("network")
+@network_options
+@click.option("--price", metavar="USDC", help="For a GPU-hour. Needed with --rpc; otherwise 0.")
+@click.option("--payout", "payout_address", metavar="ADDRESS", help="Receives the earnings.")
+@click.option("--allow", metavar="BUYER_ID", multiple=True, help="Serve only these buyers.")
+@click.option(
+    "--runtime", type=click.Choice(["docker", "process"]), help="Default: docker, or process if free."
+)
+@click.option("--listen", metavar="MULTIADDR", multiple=True, help="Default: /ip4/0.0.0.0/tcp/4801.")
+@click.option("--simulate", metavar="SPEC", help="Pretend to have these GPUs (devnet only).")
+@click.option("--force", is_flag=True, help="Replace the config. Keys and the ledger are kept.")
+@json_option
+def init(
+    network: str, peers: tuple[str, ...], rpc: str | None, force: bool, as_json: bool, **given: Any
+) -> None:
+    """Write the config and make this host's keys.
+
+    \b
+      meshpeer init my-lab --allow 12D3KooW...
+    """
+    from meshpeer.ledger.eip712 import checksummed
+    from meshpeer.peer.node import find_gpus, keys_of
+    from meshpeer.peer.settings import ProviderSettings, check, save
+    from meshpeer.simulations.dev_chain import DevChain
+
+    home = Home()
+    if home.provider_file.exists() and not force:
+        raise InputError(f"{home.provider_file} exists. Edit it, or replace it with --force.")
+    if rpc and not given["price"]:
+        raise InputError("A network with a chain needs a price. Give one, as in --price 2.50.")
+    fields = {"price": "0", "runtime": "docker" if rpc else "process"} | {
+        key: value for key, value in given.items() if value
+    }
+    settings = check(ProviderSettings, fields | {"network": describe_network(network, peers, rpc)})
+    gpus = find_gpus(settings.simulate).devices
+    keys = keys_of(home.path, settings.network, "provider")
+    if rpc:
+        DevChain(rpc).give_gas(keys.authorizer.address)
+    save(settings, home.provider_file)
+    made = {
+        "config": str(home.provider_file),
+        "id": keys.identity.id,
+        "gas_address": checksummed(keys.authorizer.address) if rpc else None,
+        "gpus": len(gpus),
+        "simulated": bool(settings.simulate),
+    }
+    found = counted(len(gpus), "simulated GPU" if settings.simulate else "GPU")
+    open_to_all = settings.charges and settings.runtime == "docker"
+    unlisted = (
+        "" if settings.allow or open_to_all else "Add your buyers' ids to `allow` there, or no job can run.\n"
+    )
+    text = (
+        f"Wrote {home.provider_file}, for {found}.\n{unlisted}Next: `meshpeer doctor`, then `meshpeer run`."
+    )
+    report(as_json, made, lambda _: text)
+
+
+@click.command()
+@json_option
+def benchmark(as_json: bool) -> None:
+    """Take a buyer's challenge, and keep the result for the record. The provider must be stopped."""
+    from meshpeer.gpu.proof.plan import implausible
+    from meshpeer.peer.hosting import Benchmarks, by_kind
+    from meshpeer.peer.node import find_gpus
+
+    home, results = Home(), []
+    gpus = find_gpus(provider_settings(home).simulate if home.provider_file.exists() else None)
+    if home.lock("provider") is None:
+        raise MeshError("It needs the GPUs to itself. Run `meshpeer drain --wait`, and stop the provider.")
+
+    async def measure() -> None:
+        for kind, alike in by_kind(gpus.devices).items():
+            claim, verdict = await Benchmarks(home.path, gpus).measure(alike)
+            described = {"gpu_model": kind.model, "gpu_count": len(alike), "simulated": kind.simulated}
+            sweep = {"sweep_ms": round(verdict.sweep_s * 1000), "doubt": implausible(kind, claim)}
+            results.append(described | claim.model_dump() | sweep)
+
+    def row(result: Json) -> tuple[object, ...]:
+        speed = "scaled down" if result["simulated"] else format_ops(result["ops_per_s"])
+        verdict = f"refused for {result['doubt']}" if result["doubt"] else "passes"
+        return (
+            gpu_name(result),
+            result["gpu_count"],
+            result["backend"],
+            speed,
+            f"{result['sweep_ms']} ms",
+            verdict,
+        )
+
+    run_node(measure)
+    report(
+        as_json,
+        results,
+        lambda _: table(("GPU", "COUNT", "BACKEND", "INT8 SPEED", "VRAM SWEEP", ""), map(row, results)),
+    )
+
+
+@click.command()
+@json_option
+def doctor(as_json: bool) -> int:
+    """Try the GPUs, runtime, chain, reachability and clock. Exits 1 if one fails."""
+    from meshpeer.peer.doctor import Doctor, Finding
+
+    home, findings = Home(), list[Finding]()
+    settings, client = provider_settings(home), Client(home.socket("provider"))
+    running = None if home.lock("provider") is not None else lambda: client.call("GET", "/v1/probe")
+
+    def tell(finding: Finding) -> None:
+        findings.append(finding)
+        if not as_json:
+            mark = {True: "ok", False: "FAILED", None: "untried"}[finding.ok]
+            print(f"{mark:8} {finding.check:13} {printable(finding.detail)}", flush=True)
+
+    logging.disable()  # each warning is also a finding
+    run_node(lambda: Doctor(home.path, settings, running).examine(tell))
+    if as_json:
+        report(True, [finding._asdict() for finding in findings], str)
+    return any(finding.ok is False for finding in findings)

@@ -1,0 +1,52 @@
+"""From the award to the start: verify, fund, pull, upload. Nothing is owed for any of it."""
+
+from pathlib import Path
+
+import trio
+
+from meshpeer.ledger.receipts import Deal, Tally
+from meshpeer.peer.buyer.desk import Desk
+from meshpeer.peer.buyer.jobs import LiveJob
+from meshpeer.peer.link import Link
+from meshpeer.peer.transfer.exchange import send_folder
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault
+from meshpeer.protocol.messages import (
+    BadImage,
+    Done,
+    Pull,
+    Pulling,
+)
+
+
+async def prepare(desk: Desk, live: LiveJob, deal: Deal, link: Link) -> None:
+    funds, terms = desk.funds if deal.channel else None, deal.bid.terms
+    if funds:
+        await desk.floor.proofs.demand(link, deal, live)
+    if funds and terms:
+        funds.draw(Tally.start(deal))
+        if funds.shortfall(deal, terms.credit_ms) > 0:
+            live.tell("funding", "funding the payment channel")
+            await funds.top_up(deal, terms.credit_ms)
+    if deal.bid.runtime == "container":
+        await _pull(live, link)
+    if live.inputs and live.job.spec.dir:
+        root, progress = Path(live.job.spec.dir), live.progress("uploaded")
+        await send_folder(link, desk.floor.world.files, live.inputs, root, desk.snapshots, progress)
+
+
+async def _pull(live: LiveJob, link: Link) -> None:
+    spec, show = live.job.spec, live.progress("pulled")
+    await link.send(Pull(image=spec.image, login=spec.registry_login))
+    with trio.move_on_after(limits.PULL_S + limits.REPLY_S):
+        while True:
+            match await link.receive(Pulling, BadImage, Done):
+                case Pulling(done=done, total=total) if total:
+                    show(done, total)
+                case BadImage(reason=reason) if spec.image:
+                    raise MeshError(f"Cannot use image {spec.image}: {reason}.")
+                case BadImage(reason=reason):
+                    raise PeerFault(f"its default image is unusable: {reason}")
+                case Done():
+                    return
+    raise LinkLost("the pull was too slow")
