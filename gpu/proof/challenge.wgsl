@@ -25,7 +25,8 @@ fn mix32(word: u32) -> u32 {
 }
 
 fn entry_word(keys: vec2<u32>, row: u32, at: u32) -> u32 {
-  return mix32(mix32((row * job.inner_words + at) ^ keys.x) + keys.y);
+  let x = ((row * job.inner_words + at) ^ keys.x) * 0x9e3779b9u;
+  return mix32((x ^ (x >> 16u)) + keys.y);
 }
 
 fn entries(word: u32) -> vec4<i32> {

@@ -56,7 +56,9 @@ def _mix(x: Words) -> Words:
 
 
 def _entries(keys: tuple[int, int], positions: Words) -> NDArray[np.int8]:
-    words = _mix(positions ^ np.uint32(keys[0]))
+    words = positions ^ np.uint32(keys[0])
+    words *= SALT
+    words ^= words >> 16
     words += keys[1]
     return _mix(words).view(np.int8)
 

@@ -27,7 +27,8 @@ def _mix(x: Tensor) -> Tensor:
 
 
 def _words(keys: Tensor, count: int) -> Tensor:
-    return _mix(_mix(torch.arange(count, dtype=torch.int32, device=keys.device) ^ keys[0]) + keys[1])
+    x = (torch.arange(count, dtype=torch.int32, device=keys.device) ^ keys[0]) * _signed(SALT)
+    return _mix((x ^ ((x >> 16) & 0xFFFF)) + keys[1])
 
 
 def _digests(words: Tensor, salts: Tensor, key: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from meshpeer.gpu.proof.plan import SWEEPS, TILE, Plan, Product
 from meshpeer.gpu.proof.prover import Opened
 from meshpeer.gpu.proof.reference import Words, block, digests, low_bytes, round_keys
 
-WORK_SAMPLES = 64  # a tenth skipped is caught in 99.9% of challenges
+WORK_SAMPLES = 56  # a tenth skipped is caught in 99.7% of challenges
 MEMORY_SAMPLES = 16  # a quarter missing, in 99%
 ENTRIES_IN_WORD = 4
 

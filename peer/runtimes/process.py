@@ -1,5 +1,6 @@
 """Jobs as plain processes. Nothing confines them, so they are for buyers on the allow list alone."""
 
+import fcntl
 import os
 import pickle
 import socket
@@ -130,6 +131,8 @@ class Process:
                 self._pipes[stream], write_end = os.pipe()
                 theirs.append(write_end)
                 os.set_blocking(self._pipes[stream], False)
+                with suppress(OSError, AttributeError):  # a torrent then comes in fewer pieces; Linux only
+                    fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, READ_BYTES)
             await self._keeper.send(request, theirs)
             await self._keeper.answer()
         except BaseException:
