@@ -7,7 +7,7 @@ def _hardware_only(config):
 
 def pytest_configure(config):
     if not _hardware_only(config):
-        config.pluginmanager.import_plugin("fixtures")
+        config.pluginmanager.import_plugin("networks")
 
 
 def pytest_ignore_collect(collection_path, config):

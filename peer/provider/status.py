@@ -62,7 +62,7 @@ def _advice(provider: Provider) -> Iterator[str]:
     if stock.draining:
         yield "This host is draining. Take jobs again with `meshpeer drain --undo`."
     if not discovery.joined.is_set():
-        yield f"No peer was reached ({discovery.problem or 'none is listed'}). Add to `network.peers`."
+        yield f"No peer was reached: {discovery.problem or 'none is listed in `network.peers`'}."
     if not policy.allow and (premises.runtime.name == "process" or not any(o.price for o in stock.offers)):
         yield "Nobody may run a job: free and unconfined jobs need their buyers' ids in `allow`."
     for gpu in stock.devices:

@@ -94,6 +94,7 @@ async def test_output_is_exact_and_live_without_a_newline(site, nursery, tmp_pat
     ("script", "cause", "detail"),
     [
         ("exec tail /dev/zero", "out_of_memory", "50.0 MB of RAM"),
+        ("fallocate -l 900G big", "disk_full", "10.0 MB of disk"),
         ("dd if=/dev/zero of=big bs=1M count=99", "disk_full", "10.0 MB of disk"),
         (
             "for n in 1 2 3; do dd if=/dev/zero of=/tmp/$n bs=1M count=5; done; sleep 99",

@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+import signal
 import subprocess
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -35,6 +36,7 @@ class Container:
         self._name = name
         self._folder = folder
         self._disk_bytes = disk_bytes
+        self._quota = f"this lease has {format_bytes(disk_bytes)} of disk"
         self._nursery = nursery
         self._full: tuple[Literal["disk_full", "host_stopped"], str] | None = None
         self._ask, self._asked = trio.open_memory_channel[Signal](math.inf)
@@ -66,6 +68,8 @@ class Container:
         code = state["ExitCode"] % 256
         if code and state["OOMKilled"]:
             return Exit(code, "out_of_memory", f"this lease has {format_bytes(memory_bytes)} of RAM")
+        if code == 128 + signal.SIGXFSZ:
+            return Exit(code, "disk_full", self._quota)
         if code > 128 and self.ended_unseen:
             return Exit(code, "host_stopped", "it was killed while the provider was down, as by a reboot")
         if code and not self._full:
@@ -108,7 +112,7 @@ class Container:
         env = {"LC_ALL": "C", "PATH": os.environ.get("PATH", os.defpath)}
         done = await trio.run_process(command, env=env, capture_stdout=True, capture_stderr=True, check=False)
         if int(done.stdout.partition(b"\t")[0] or 0) >= self._disk_bytes:
-            self._full = "disk_full", f"this lease has {format_bytes(self._disk_bytes)} of disk"
+            self._full = "disk_full", self._quota
         elif b"Permission denied" in done.stderr:
             self._full = "disk_full", "the job made a folder unreadable, so its size is unknown"
         elif shutil.disk_usage(self._folder).free < 2 * SPARE_DISK_BYTES:  # as by a deleted file that is open

@@ -129,7 +129,7 @@ class DockerRuntime:
             devices=[f"{node}:{node}:rw" for node in nodes],
             group_add=sorted({str(os.stat(node).st_gid) for node in nodes} - {"0"}),
             network_mode=self.firewall.network if self.internet else "none",
-            dns=list(self._settings.dns) if self.internet else None,  # the LAN's resolver is out of reach
+            dns=list(self._settings.dns),  # the LAN's resolver is out of reach
             dns_search=["."],
             read_only=True,
             cap_drop=["ALL"],

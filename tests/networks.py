@@ -1,3 +1,5 @@
+"""Fixtures: chains, devnets and a Docker site."""
+
 import os
 import shutil
 import subprocess
