@@ -36,7 +36,7 @@ class Discovery:
         self.directory = Directory(world)
         self.own: Signed | None = None  # a provider hands its record to those that it pulls from
         self.problem: str | None = None  # why the last pull reached nobody
-        self.joined = trio.Event()  # some peer has answered
+        self.joined = trio.Event()  # some peer has answered us, or asked
         self._world = world
         self._links = links
         self._first_contacts = first_contacts
@@ -76,7 +76,7 @@ class Discovery:
             raise Refused(f"{OTHER_NETWORK} {self._world.mesh.id}, not {request.mesh}")
         if request.own:
             self.directory.add(request.own)
-            self.joined.set()
+        self.joined.set()
         later = (entry.signed for entry in self.directory.unexpired() if entry.signed.signer > request.after)
         page = heapq.nsmallest(limits.RECORDS_IN_PAGE, later, key=lambda signed: signed.signer)
         await link.send(Records(records=tuple(page)))

@@ -71,7 +71,7 @@ class Doctor:
         states = dict(zip(self._gpus, await gpus.survey(self._gpus), strict=True))
         for gpu, state in states.items():
             if state.fault:
-                raise MeshError(f"GPU {gpu.handle}: {state.fault}. Reset it (nvidia-smi -r), or reboot.")
+                raise MeshError(f"GPU {gpu.handle}: {state.fault}. Reset it, or reboot.")
         for kind, alike in by_kind(self._gpus).items():
             said.append(f"{len(alike)} x {kind.model}{' (simulated)' if kind.simulated else ''}")
             idle = [gpu for gpu in alike if not states[gpu].occupied]

@@ -14,7 +14,7 @@ from meshpeer.gpu.catalogue import CARDS, identify
 from meshpeer.gpu.proof import merkle, reference, verifier
 from meshpeer.gpu.proof.benchmark import measure
 from meshpeer.gpu.proof.plan import SWEEPS, Plan, Product, implausible, plan_for
-from meshpeer.gpu.proof.prover import Prover
+from meshpeer.gpu.proof.prover import Prover, load_kernel
 from meshpeer.gpu.proof.reference import NumpyKernel, round_keys
 from meshpeer.gpu.proof.team import Team
 from meshpeer.gpu.proof.workers import open_workers
@@ -29,18 +29,20 @@ def needs(module):
     return __import__(module) if os.environ.get("CI") else pytest.importorskip(module)
 
 
-@pytest.fixture(scope="module", params=["torch", "torch fused", "wgpu"])
-def kernel(request):
-    needs(request.param.split()[0])
-    if request.param != "wgpu":
-        from meshpeer.gpu.proof.torch_kernel import TorchKernel
-
-        return TorchKernel("cpu", fused="fused" in request.param)
-    from meshpeer.gpu.proof.wgpu_kernel import WgpuKernel
-
+def needs_webgpu():
     if not needs("wgpu").gpu.enumerate_adapters_sync() and not os.environ.get("CI"):
         pytest.skip("no Vulkan driver")
-    return WgpuKernel()
+
+
+@pytest.fixture(scope="module", params=["torch", "torch fused", "wgpu"])
+def kernel(request):
+    if request.param == "wgpu":
+        needs_webgpu()
+        return load_kernel("webgpu")
+    needs("torch")
+    from meshpeer.gpu.proof.torch_kernel import TorchKernel
+
+    return TorchKernel("cpu", fused="fused" in request.param)
 
 
 def test_the_reference_is_the_exact_integer_product():
@@ -143,12 +145,12 @@ def test_the_catalogue_doubts_what_the_model_cannot_be(gpu, claim, doubt):
     assert doubt in implausible(gpu, claim and Benchmark(backend=claim[0], ops_per_s=claim[1]))
 
 
-async def test_a_benchmark_through_worker_processes_on_webgpu(kernel):
-    if type(kernel).__name__ != "WgpuKernel":
-        return pytest.skip("a worker picks its own device, and PyTorch's is a CUDA card")
+async def test_a_benchmark_through_worker_processes_on_webgpu(monkeypatch):
+    needs_webgpu()
+    for limit in ("plan.NETWORK_S", "exam.SWEEPS_LIMIT_S"):  # a shared processor keeps no steady pace
+        monkeypatch.setattr(f"meshpeer.gpu.proof.{limit}", 60)
     benchmark, verdict = await measure([Gpu("0", identify("llvmpipe", 4 * 2**20), "amd")], "webgpu")
     assert (benchmark.backend, verdict.wrong, verdict.slow) == ("webgpu", None, None)
-    return None
 
 
 async def test_a_worker_that_fails_says_why():

@@ -81,7 +81,8 @@ async def test_a_job_inherits_no_descriptors_or_ignored_signals(process, nursery
     job = await Watched().start(
         nursery, process, tmp_path, "sh", "-c", "ls /proc/$$/fd; grep SigIgn /proc/$$/status"
     )
-    assert (await job.result())[1].split() == [b"0", b"1", b"2", b"SigIgn:", b"0" * 16]
+    *descriptors, _, ignored = (await job.result())[1].split()
+    assert (descriptors, int(ignored, 16) % 2**31) == ([b"0", b"1", b"2"], 0)  # higher signals are libc's own
 
 
 @pytest.mark.parametrize("how", ["exit", "kill", "abandon"])
