@@ -32,7 +32,6 @@ MIGRATIONS = [
 
 class LeaseRow(NamedTuple):
     deal: Deal
-    awarded_ms: int
     started_ms: int | None
     ended_ms: int | None
     reason: str | None

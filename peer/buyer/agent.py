@@ -53,7 +53,7 @@ class Agent:
         self.funds = Funds(self.floor, self.ledger, wallet) if wallet else None
         self.live: dict[str, LiveJob] = {}
         self._desk = Desk(self.floor, self.ledger, self.store, self.funds)
-        self._hiring = Hiring(self.floor, self.discovery, self.ledger, self.store, self.funds)
+        self._hiring = Hiring(self._desk, self.discovery)
         world.files.make_folder(world.folder / "logs")
         nursery.start_soon(self.discovery.run)
         nursery.start_soon(self._tidy)
@@ -110,7 +110,9 @@ class Agent:
     async def fetch(self, job: Job, out: Path) -> Manifest:
         if job.ended_ms is None:
             raise MeshError(f"Job {job.id} has not ended. Try `meshctl wait {job.id}` first.")
-        return await self._deliver(job, out)
+        outputs = self.store.manifest(job.id, "outputs") or Manifest()
+        await self.world.files.checkout(self._desk.results, outputs, out)
+        return outputs
 
     def bundle(self, job: Job) -> Json:
         attempts = [
@@ -250,18 +252,13 @@ class Agent:
             for what in outputs.left_out:
                 live.tell("left_out", f"not downloaded: {what}")
             if outputs.entries and job.spec.out:
-                await self._deliver(job, Path(job.spec.out))
+                await self.world.files.checkout(self._desk.results, outputs, Path(job.spec.out))
             elif outputs.entries:
                 live.tell("outputs", f"the job wrote outputs: meshctl fetch {job.id} --out DIR")
         except FileError as error:
             advice = f"The outputs are safe: `meshctl fetch {job.id} --out DIR`."
             return Outcome("failed", outcome.exit_code, f"{error} {advice}")
         return outcome
-
-    async def _deliver(self, job: Job, out: Path) -> Manifest:
-        manifest = self.store.manifest(job.id, "outputs") or Manifest()
-        await self.world.files.checkout(self._desk.results, manifest, out)
-        return manifest
 
 
 @asynccontextmanager

@@ -81,15 +81,16 @@ class Auction:
         return heapq.nsmallest(ASKED_IN_ALL, floors)[::-1]
 
     def _doubt(self, peer: str, offer: Offer) -> str | None:
-        """A free lease is taken on trust: there is nothing to be cheated of but time."""
-        if offer.price and self._floor.proofs.failed_lately(peer):
+        if not offer.price:
+            return None  # taken on trust: there is nothing to be cheated of but time
+        if self._floor.proofs.failed_lately(peer):
             return "failing a check of its GPUs"
         listing = self._floor.directory.listings.get(peer)
         advertised = (other for other in listing.record.offers if other.gpu == offer.gpu) if listing else ()
         speed = offer.benchmark.ops_per_s if offer.benchmark else 0
-        if offer.price and any(other.benchmark and other.benchmark.ops_per_s > speed for other in advertised):
+        if any(other.benchmark and other.benchmark.ops_per_s > speed for other in advertised):
             return "less speed than its record claims"
-        return implausible(offer.gpu, offer.benchmark) if offer.price else None
+        return implausible(offer.gpu, offer.benchmark)
 
     def cost(self, peer: str, offer: Offer) -> float:
         return expected_cost(

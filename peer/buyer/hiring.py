@@ -9,12 +9,11 @@ from functools import partial
 import trio
 
 from meshpeer.ledger.receipts import Deal
-from meshpeer.ledger.store import Ledger
 from meshpeer.market.matching import Demand
 from meshpeer.peer.bell import race
-from meshpeer.peer.buyer.auction import ANSWER_S, Auction, Entrant, Floor
-from meshpeer.peer.buyer.funds import Funds
-from meshpeer.peer.buyer.jobs import JobStore, LiveJob
+from meshpeer.peer.buyer.auction import ANSWER_S, Auction, Entrant
+from meshpeer.peer.buyer.desk import Desk
+from meshpeer.peer.buyer.jobs import LiveJob
 from meshpeer.peer.discovery import Discovery
 from meshpeer.peer.link import Link
 from meshpeer.protocol import limits
@@ -40,14 +39,9 @@ class Queue:
 
 
 class Hiring:
-    def __init__(
-        self, floor: Floor, discovery: Discovery, ledger: Ledger, store: JobStore, funds: Funds | None
-    ):
-        self._floor = floor
+    def __init__(self, desk: Desk, discovery: Discovery) -> None:
+        self._floor, self._ledger, self._store, self._funds = desk.floor, desk.ledger, desk.store, desk.funds
         self._discovery = discovery
-        self._ledger = ledger
-        self._store = store
-        self._funds = funds
         self._queues: dict[Demand, Queue] = {}
 
     async def hire(
@@ -118,18 +112,19 @@ class Hiring:
         self, auction: Auction, entrant: Entrant, live: LiveJob, attempt: int, max_cost: int
     ) -> tuple[Deal, Link] | None:
         world, peer, bid = self._floor.world, entrant.signed.signer, entrant.bid
-        if bid.offer.price and not (self._funds and bid.terms):
-            auction.turn_down(PeerError("a price, on a network without a chain"))
-            return None
+        channel = None
+        if bid.offer.price:
+            if not (self._funds and bid.terms):
+                auction.turn_down(PeerError("a price, on a network without a chain"))
+                return None
+            channel = self._funds.channel(peer, bid.terms)
         award = Award(
             bid=entrant.signed,
             job=live.job.id,
             attempt=attempt,
             max_cost=max_cost,
             timeout_ms=live.job.spec.timeout_ms or limits.DURATION_MS,
-            channel=self._funds.channel(peer, bid.terms)
-            if bid.offer.price and self._funds and bid.terms
-            else None,
+            channel=channel,
         )
         deal = Deal.of(world.mesh, seal(world.mesh, world.identity, award))
         self._ledger.add_lease(deal, peer, world.clock.now_ms())

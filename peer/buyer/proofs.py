@@ -15,6 +15,7 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack
 from meshpeer.protocol.errors import PeerError
 from meshpeer.protocol.messages import Challenge, Commitment, Done, Openings, Seed
+from meshpeer.protocol.records import Benchmark
 from meshpeer.protocol.text import counted, format_ops
 
 if TYPE_CHECKING:
@@ -70,9 +71,13 @@ class Remote:
         return (await self._link.receive(Openings)).leaves
 
 
-def _claim(deal: Deal) -> int:
+def _claim(deal: Deal) -> Benchmark:
     assert deal.bid.offer.benchmark, "the auction takes no paid bid without one"
-    return deal.bid.offer.benchmark.ops_per_s
+    return deal.bid.offer.benchmark
+
+
+def _key(deal: Deal) -> tuple[str, bytes]:
+    return deal.provider, digest(pack(deal.bid.offer.gpu))
 
 
 class Proofs:
@@ -88,11 +93,11 @@ class Proofs:
     def _is_due(self, deal: Deal) -> bool:
         world, offer = self._world, deal.bid.offer
         sql = "SELECT gpus, ops_per_s, at_ms FROM proofs WHERE peer = ? AND gpu = ?"
-        if (row := world.db.one(sql, deal.provider, digest(pack(offer.gpu)))) is None:
+        if (row := world.db.one(sql, *_key(deal))) is None:
             return True
         proof = Proof(*row)
         age_ms = abs(world.clock.now_ms() - proof.at_ms)
-        if offer.count > proof.gpus or _claim(deal) > proof.ops_per_s or age_ms > PROOF_LIFE_MS:
+        if offer.count > proof.gpus or _claim(deal).ops_per_s > proof.ops_per_s or age_ms > PROOF_LIFE_MS:
             return True
         return age_ms > TRUSTED_MS and world.clock.random(1)[0] % SURPRISE_ONE_IN == 0
 
@@ -107,22 +112,19 @@ class Proofs:
                 raise Unproven("it has just failed a check of its GPUs")
             if queued and not self._is_due(deal):
                 return
-            claim = _claim(deal)
             # First, so that a host which dodges a surprise is challenged again on its next lease.
-            world.db.write("DELETE FROM proofs WHERE peer = ? AND gpu = ?", peer, digest(pack(offer.gpu)))
-            verdict = await self._examine(link, deal, claim)
+            world.db.write("DELETE FROM proofs WHERE peer = ? AND gpu = ?", *_key(deal))
+            verdict = await self._examine(link, deal)
             if verdict.slow and not verdict.wrong:  # once may be the network
-                verdict = await self._examine(link, deal, claim)
+                verdict = await self._examine(link, deal)
             if fault := verdict.wrong or verdict.slow:
                 self._failed_ms[peer] = world.clock.now_ms()
                 world.db.write(
                     "INSERT OR REPLACE INTO failed_proofs VALUES (?, ?)", peer, self._failed_ms[peer]
                 )
                 raise Unproven(fault)
-            proof = Proof(offer.count, claim, world.clock.now_ms())
-            world.db.write(
-                "INSERT OR REPLACE INTO proofs VALUES (?, ?, ?, ?, ?)", peer, digest(pack(offer.gpu)), *proof
-            )
+            proof = Proof(offer.count, _claim(deal).ops_per_s, world.clock.now_ms())
+            world.db.write("INSERT OR REPLACE INTO proofs VALUES (?, ?, ?, ?, ?)", *_key(deal), *proof)
         if offer.gpu.simulated:
             live.tell("verified", f"{counted(offer.count, 'simulated GPU')} passed a scaled-down challenge")
         else:
@@ -131,12 +133,13 @@ class Proofs:
                 f"{counted(offer.count, 'GPU')} passed a challenge, at {format_ops(verdict.ops_per_s)} each",
             )
 
-    async def _examine(self, link: Link, deal: Deal, claim: int) -> "Verdict":
+    async def _examine(self, link: Link, deal: Deal) -> "Verdict":
         from meshpeer.gpu.proof.exam import examine  # NumPy, which a job on a proven host never needs
 
-        offer, world = deal.bid.offer, self._world
-        assert offer.benchmark
+        offer, claim, world = deal.bid.offer, _claim(deal), self._world
         await link.send(Challenge())
         await link.receive(Done, within_s=limits.CHALLENGE_STEP_S)
-        plan = plan_for(offer.gpu, offer.benchmark)
-        return await examine(Remote(link), plan, offer.count, claim, world.clock.random, world.compute)
+        plan = plan_for(offer.gpu, claim)
+        return await examine(
+            Remote(link), plan, offer.count, claim.ops_per_s, world.clock.random, world.compute
+        )

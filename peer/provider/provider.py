@@ -7,10 +7,9 @@ from functools import partial
 
 import trio
 
-from meshpeer.gpu.backend import Gpu
 from meshpeer.ledger.database import StoreFailure
 from meshpeer.ledger.receipts import Deal, Tally
-from meshpeer.peer.bell import Bell
+from meshpeer.peer.bell import Bell, race
 from meshpeer.peer.discovery import Discovery
 from meshpeer.peer.job_log import JobLog
 from meshpeer.peer.link import Link, Links, answer_requests
@@ -20,7 +19,7 @@ from meshpeer.peer.provider.bidding import Bidding
 from meshpeer.peer.provider.lease import Lease
 from meshpeer.peer.provider.premises import Premises
 from meshpeer.peer.provider.staging import Staging
-from meshpeer.peer.world import Running, Stream, Task, monotonic_ms
+from meshpeer.peer.world import Stream, Task, monotonic_ms
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError, LinkLost, MeshError, Refused
 from meshpeer.protocol.messages import Ask, Busy, Close, Done, Fund, Hire, ListRecords, Probe, Resume
@@ -41,7 +40,7 @@ class Provider:
         self.bidding = Bidding(premises)
         self.deals: dict[str, Deal] = {}  # from the award until the lease is let go
         self.leases: dict[str, Lease] = {}  # from the start
-        self.lease_ended = Bell()
+        self._lease_ended = Bell()
         self._world = premises.world
         self._staging = Staging(premises)
         self._advertiser = Advertiser(premises, self.discovery, machine)
@@ -58,10 +57,11 @@ class Provider:
                 self._nursery.start_soon(self.premises.till.watch)
             task_status.started()
 
-    @property
-    def idle(self) -> bool:
-        """No job runs, and no buyer is collecting."""
-        return not self._links and not self.premises.stock.holders
+    async def until_idle(self) -> None:
+        """Until no job runs, and no buyer is collecting."""
+        stock = self.premises.stock
+        while self._links or stock.holders:
+            await race(self._lease_ended.wait, stock.changed.wait)
 
     def drain(self, draining: bool) -> None:
         self.premises.stock.draining = draining
@@ -82,7 +82,7 @@ class Provider:
             with trio.move_on_after(1):
                 await self._advertiser.withdraw()
             with trio.move_on_after(2 * limits.STOP_GRACE_S):
-                await self.lease_ended.until(lambda: self.idle)
+                await self.until_idle()
         if premises.till:
             with trio.move_on_after(limits.REPLY_S):
                 try:
@@ -102,7 +102,7 @@ class Provider:
             handles, job = adopted.get(deal.lease, ([], None))
             gpus = [gpu for gpu in premises.stock.devices if gpu.handle in handles]
             try:
-                lease = self._lease(deal, gpus, job)
+                lease = Lease(premises, deal, gpus, job, self._open_spool(deal))
                 if job:
                     lease.log.file.truncate(0)  # the runtime gives all of the output again
                     premises.stock.holders.update(dict.fromkeys(handles, deal.lease))
@@ -133,14 +133,14 @@ class Provider:
         while True:
             try:
                 await premises.runtime.tidy()
-                await self.lease_ended.until(lambda: not self._staging.receiving)
+                await self._lease_ended.until(lambda: not self._staging.receiving)
                 await world.files.prune(
                     world.folder / "inputs", KEEP_INPUTS_S, premises.policy.file_cache_bytes
                 )
             except MeshError as error:
                 log.warning("cannot clear the caches: %s", error)
             with trio.move_on_after(86_400):
-                await self.lease_ended.wait()
+                await self._lease_ended.wait()
             await trio.sleep(TIDY_EVERY_S)
 
     async def _serve(self, stream: Stream) -> None:
@@ -197,7 +197,7 @@ class Provider:
         premises.ledger.start_lease(deal.lease, self._world.clock.now_ms())
         if premises.runtime.outlives:
             await premises.ledger.flush()  # or a restart would take the job for an orphan
-        spool = JobLog(self._world.files.open_log(task.folder / "log"))
+        spool = self._open_spool(deal)
         try:
             job = await premises.runtime.start(task)
         except BaseException:
@@ -205,9 +205,8 @@ class Provider:
             raise
         return Lease(premises, deal, list(task.gpus), job, spool)
 
-    def _lease(self, deal: Deal, gpus: list[Gpu], job: Running | None) -> Lease:
-        spool = JobLog(self._world.files.open_log(self.premises.folder(deal) / "log"))
-        return Lease(self.premises, deal, gpus, job, spool)
+    def _open_spool(self, deal: Deal) -> JobLog:
+        return JobLog(self._world.files.open_log(self.premises.folder(deal) / "log"))
 
     def _launch(self, lease: Lease) -> None:
         self.leases[lease.deal.lease] = lease
@@ -239,7 +238,7 @@ class Provider:
             await self._world.files.remove(self.premises.folder(deal))
         del self.deals[deal.lease]
         self.premises.ledger.end_lease(deal.lease, self._world.clock.now_ms(), reason)
-        self.lease_ended.ring()
+        self._lease_ended.ring()
         await self._world.db.flush()
 
     async def _attend(self, link: Link, lease: Lease, outputs_seen: int = 0, receipts_seen: int = 0) -> None:
@@ -258,7 +257,7 @@ class Provider:
         finally:
             if self._links.get(name) is link:
                 del self._links[name]
-            self.lease_ended.ring()
+            self._lease_ended.ring()
 
     def _deal_of(self, buyer: str, lease: str) -> Deal:
         deal = self.deals.get(lease)

@@ -8,12 +8,14 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import trio
 
 from meshpeer.gpu.backend import visibility
+from meshpeer.peer.bell import race
 from meshpeer.peer.world import Exit, Running, Task
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import MeshError
@@ -148,19 +150,19 @@ class Process:
                 self._keeper.socket.send(_LETTERS[what])
 
     async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
+        code = 0
+
+        async def exited() -> None:
+            nonlocal code
+            code = await self._keeper.answer()
+            self._ended = True
+
         try:
-            async with trio.open_nursery() as nursery:
-                for stream, pipe in self._pipes.items():
-                    nursery.start_soon(_pump, stream, pipe, emit)
-                code = await self._keeper.answer()
-                self._ended = True
-                nursery.cancel_scope.cancel()
+            await race(exited, *(partial(_pump, stream, pipe, emit) for stream, pipe in self._pipes.items()))
             for stream, pipe in self._pipes.items():  # every writer is dead, so the rest is all there
                 with suppress(BlockingIOError):
                     while data := os.read(pipe, READ_BYTES):
                         emit(stream, data)
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
         finally:
             await self._finish()
         return Exit(code)
@@ -176,5 +178,5 @@ async def _pump(stream: int, pipe: int, emit: Callable[[int, bytes], None]) -> N
     while True:
         await trio.lowlevel.wait_readable(pipe)
         if not (data := os.read(pipe, READ_BYTES)):
-            return
+            await trio.sleep_forever()  # a job may close its output long before it ends
         emit(stream, data)

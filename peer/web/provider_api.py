@@ -9,7 +9,6 @@ from prometheus_client import CollectorRegistry, make_asgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from meshpeer.peer.bell import race
 from meshpeer.peer.provider.earnings import Earnings, report
 from meshpeer.peer.provider.provider import Provider
 from meshpeer.peer.provider.status import describe
@@ -26,8 +25,8 @@ def provider_api(provider: Provider) -> FastAPI:
     @api.post("/v1/drain")
     async def drain(draining: bool = True, wait: bool = False) -> dict[str, Any]:
         provider.drain(draining)
-        while wait and not provider.idle:
-            await race(provider.lease_ended.wait, premises.stock.changed.wait)
+        if wait:
+            await provider.until_idle()
         return await status()
 
     @api.get("/v1/probe")

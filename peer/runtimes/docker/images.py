@@ -29,6 +29,7 @@ from meshpeer.protocol.images import HUB, Image, parse_image
 from meshpeer.protocol.text import format_bytes
 
 IN_USE_S = limits.FUNDING_S + 60  # from a pull to the container that holds the image
+# These name a digest only for an image that its repository really holds.
 HONEST_REGISTRIES = (HUB, "ghcr.io", "nvcr.io", "quay.io", "gcr.io", "public.ecr.aws")
 _NO_SUCH_IMAGE = (
     r"not found|manifest unknown|does not exist|denied|unauthorized|no basic auth|authentication required"
