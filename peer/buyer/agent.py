@@ -192,7 +192,8 @@ class Agent:
                 if link:
                     ending = await rental.begin(link)
                 else:
-                    assert last and last.started_ms
+                    assert last
+                    assert last.started_ms
                     ending = await rental.take_up(last.started_ms)
                 outcome = judge(live, ending)
             except Unproven as error:  # nothing ran, so it is no attempt: the next bid wins

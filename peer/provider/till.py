@@ -55,7 +55,8 @@ class Till:
             raise Refused("the channel is closing")
 
     def _account(self, deal: Deal) -> Account:
-        assert deal.channel and deal.award.channel
+        assert deal.channel
+        assert deal.award.channel
         return self._ledger.accounts.get(deal.channel) or Account(
             deal.channel, deal.buyer, deal.award.channel
         )

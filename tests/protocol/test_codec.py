@@ -60,8 +60,7 @@ def test_no_bit_of_an_envelope_can_change(data):
     packed = bytearray(pack(seal(MESH, ALICE, GpuReading(busy_percent=5))))
     packed[data.draw(st.integers(0, len(packed) - 1))] ^= 1 << data.draw(st.integers(0, 7))
     with pytest.raises(PeerFault):
-        envelope = unpack(Signed, bytes(packed))
-        unseal(MESH, GpuReading, envelope, envelope.signer)
+        unseal(MESH, GpuReading, envelope := unpack(Signed, bytes(packed)), envelope.signer)
 
 
 def test_a_signature_is_for_one_kind_of_statement():
