@@ -3,7 +3,6 @@
 import itertools
 import os
 import platform
-import socket
 import subprocess
 import sys
 import tempfile
@@ -20,7 +19,7 @@ from meshpeer.cli.render import table
 from meshpeer.sdk import Mesh
 from meshpeer.sdk.home import Home
 from meshpeer.simulations.dev_chain import DevChain
-from meshpeer.simulations.devnet import Devnet
+from meshpeer.simulations.devnet import Devnet, free_ports
 
 HERE = Path(__file__).parent
 MESHCTL = str(Path(sys.executable).with_name("meshctl"))
@@ -58,8 +57,7 @@ def upload(mesh, scratch, files, size):
 
 def bare_stream(size):
     script = [sys.executable, str(HERE / "bare_stream.py")]
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
+    port = str(free_ports(1)[0])
     with subprocess.Popen(
         [*script, "receive", str(size), port], stdout=subprocess.PIPE, text=True
     ) as receiver:

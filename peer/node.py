@@ -46,7 +46,7 @@ def keys_of(home: Path, network: NetworkSettings, role: str) -> Keys:
 
 
 def open_database(home: Path, network: NetworkSettings, role: str) -> Database:
-    keys_of(home, network, role)  # which makes the folder, private
+    """After `keys_of`, which makes the folder, private."""
     return Database(str(state_folder(home, network, role) / "state.db"))
 
 

@@ -60,7 +60,7 @@ def free_ports(count: int) -> list[int]:
         ]
 
 
-def _listening(port: int) -> bool:
+def listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
@@ -111,7 +111,7 @@ class Devnet:
         if not chain_url:
             self._spawn(self._folder, "chain", "meshpeer.simulations.embedded_chain", str(ports[-1]))
             assert chain.node.web3  # its slow import overlaps the chain's start
-            self._await(lambda: _listening(ports[-1]))
+            self._await(lambda: listening(ports[-1]))
         network = NetworkSettings(name=DEVNET, chain=chain.settings())
         chain.install()
         homes = [Home(self._folder / f"peer-{number + 1}") for number in range(peers)]
@@ -140,7 +140,7 @@ class Devnet:
             switch_network(buyer, network)
             self._note(buyers=self._state["buyers"] | {str(buyer.path): before})
             enrol(buyer, network)
-        self._await(lambda: all(map(_listening, ports[peers:-1])), START_S + 3 * peers)
+        self._await(lambda: all(map(listening, ports[peers:-1])), START_S + 3 * peers)
         for buyer in buyers:
             with Mesh(buyer.path) as mesh:
                 self._await(lambda: len(mesh.offers()) >= peers)

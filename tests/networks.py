@@ -8,10 +8,10 @@ import sys
 import pytest
 from hypothesis import settings
 from site_with_docker import Site
-from support import Buyer, eventually, listening
+from support import Buyer, eventually
 
 from meshpeer.simulations.dev_chain import DevChain
-from meshpeer.simulations.devnet import free_ports
+from meshpeer.simulations.devnet import free_ports, listening
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -20,11 +19,6 @@ def eventually(condition, within_s=20):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
     return value
-
-
-def listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def alive(pid):

@@ -39,8 +39,8 @@ class Premises:
 
     def knows(self, buyer: str) -> bool:
         """A buyer who is listed, or who has paid more than a new identity would care to."""
-        paid = sum(account.signed for account in self.ledger.accounts.values() if account.peer == buyer)
-        return buyer in self.policy.allow or paid >= self.policy.least_deposit
+        paid = (account.signed for account in self.ledger.accounts.values() if account.peer == buyer)
+        return buyer in self.policy.allow or sum(paid) >= self.policy.least_deposit
 
     async def survey(self, gpus: Sequence[Gpu]) -> list[GpuState]:
         states = [GpuState(fault="its driver hangs")] * len(gpus)

@@ -12,10 +12,6 @@ from meshpeer.protocol.text import counted
 def describe(provider: Provider) -> dict[str, Any]:
     premises = provider.premises
     world, stock = premises.world, premises.stock
-    prices = {
-        gpu.kind: premises.policy.pricing.price(gpu.kind, len(stock.holders), len(stock.devices))
-        for gpu in stock.devices
-    }
     return {
         "id": world.identity.id,
         "network": world.mesh.name,
@@ -35,7 +31,7 @@ def describe(provider: Provider) -> dict[str, Any]:
                 "vram_bytes": gpu.kind.vram_bytes,
                 "simulated": gpu.kind.simulated,
                 "links": sorted(gpu.links),
-                "price": prices[gpu.kind],
+                "price": stock.price(gpu.kind),
                 "lease": stock.holders.get(gpu.handle),
                 "fault": stock.states[gpu.handle].fault,
                 "occupied": stock.states[gpu.handle].occupied,

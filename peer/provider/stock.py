@@ -41,11 +41,13 @@ class Stock:
         counts = {} if self.draining else {kind: len(self._sound(kind)) for kind in self._catalogue}
         return tuple(self._catalogue[kind].model_copy(update={"count": n}) for kind, n in counts.items() if n)
 
+    def price(self, kind: GpuKind) -> int:
+        return self._pricing.price(kind, len(self.holders), len(self.devices))
+
     def fitting(self, need: Need) -> list[Offer]:
         """What we could bid, at the price of the moment, if those GPUs were free."""
-        leased, total = len(self.holders), len(self.devices)
         return [
-            offer.model_copy(update={"count": need.count, "price": self._pricing.price(kind, leased, total)})
+            offer.model_copy(update={"count": need.count, "price": self.price(kind)})
             for kind, offer in self._catalogue.items()
             if gpu_miss(need, kind) is None and len(self._sound(kind)) >= need.count
         ]
