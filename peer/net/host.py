@@ -55,6 +55,7 @@ async def open_host(identity: Identity, listen: Sequence[str], announce: Sequenc
     swarm.retry_config = RetryConfig(max_retries=0)
     swarm.auto_connector.start = trio.lowlevel.checkpoint  # or it dials every peer that it hears of
     swarm.dial_peer = Dialler(swarm).dial
+    _drop_dead_arrivals(swarm)
 
     async def guarded(stream: Any) -> None:
         # An error in any protocol's handler would end the process.
@@ -69,6 +70,19 @@ async def open_host(identity: Identity, listen: Sequence[str], announce: Sequenc
         if len(host.get_transport_addrs()) < len(addrs):
             raise MeshError(f"Cannot listen on {', '.join(listen)}.")
         yield host
+
+
+def _drop_dead_arrivals(swarm: Any) -> None:
+    """The library lists a connection for ever if it closed while starting, so its peer seems to be up."""
+    announce = swarm.notify_connected
+
+    async def announce_if_open(connection: Any) -> None:
+        if connection.is_closed:
+            swarm.remove_conn(connection)
+        else:
+            await announce(connection)
+
+    swarm.notify_connected = announce_if_open
 
 
 def is_tcp(addr: str) -> bool:

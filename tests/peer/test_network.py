@@ -10,6 +10,7 @@ import trio
 from libp2p import new_host
 from libp2p.crypto.ed25519 import create_new_key_pair
 from libp2p.exceptions import BaseLibp2pError
+from libp2p.network.connection.swarm_connection import SwarmConn
 from libp2p.peer.id import ID
 from libp2p.peer.peerinfo import info_from_p2p_addr
 from libp2p.pubsub.pb import rpc_pb2
@@ -180,6 +181,20 @@ async def test_inbound_slots_are_released(real, monkeypatch):
         await ping(client, server)
         await client.host.disconnect(ID.from_base58(server.identity.id))
     await until(lambda: server.host.get_network()._inbound_limiter.borrowed_tokens == 0)
+
+
+async def test_a_connection_that_closes_as_it_starts_is_not_kept(real, monkeypatch):
+    async def close_at_once(connection):
+        await connection.close()
+        connection.event_started.set()
+
+    a, b = await real(), await real()
+    with monkeypatch.context() as patch:
+        patch.setattr(SwarmConn, "start", close_at_once)
+        with pytest.raises(LinkLost):
+            await a.open(b.contact)
+        await until(lambda: a.host.get_connected_peers() == b.host.get_connected_peers() == [], 3)
+    await ping(a, b)
 
 
 async def test_errors_in_handlers_leave_the_node_running(real):
