@@ -34,14 +34,14 @@ def latencies(mesh, chain, scratch):
         assert mesh.run(["echo", "hi"]).stdout == "hi\n"
 
     by_sdk()  # opens the channel
-    block = chain.node.web3.eth.block_number
+    block = chain.call("eth_blockNumber")
     cli, python = in_turn(
         40, command(MESHCTL, "run", "--", "echo", "hi"), command(f"{scratch}/empty/bin/python", "-c", "pass")
     )
     # In batches: a lone `echo` right after a job would be slowed by the host's clearing up.
     batches = in_turn(10, partial(batch, partial(timed, by_sdk)), partial(batch, command("echo", "hi")))
     sdk, bare = ([*itertools.chain(*side)] for side in batches)
-    assert chain.node.web3.eth.block_number == block, "a warm job made a transaction"
+    assert chain.call("eth_blockNumber") == block, "a warm job made a transaction"
     yield row("meshctl run -- echo hi", cli, python, "python -c pass", "ms", 1000, 12)
     yield row("the same by SDK", sdk, bare, "subprocess.run", "ms", 1000, 30)
 

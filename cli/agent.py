@@ -48,10 +48,15 @@ def main() -> None:
         if not _become_the_agent(home):
             return tell("ready")
         from meshpeer.peer.node import run_agent
-        from meshpeer.peer.settings import NetworkSettings, load
+        from meshpeer.peer.settings import BuyerSettings, NetworkSettings, load
 
         network = load(NetworkSettings, home.network_file)
-        run_node(lambda: run_agent(home.path, network, home.socket("agent"), lambda: tell("ready")))
+        own = load(BuyerSettings, home.buyer_file) if home.buyer_file.exists() else BuyerSettings()
+        run_node(
+            lambda: run_agent(
+                home.path, network, own.preferences, home.socket("agent"), lambda: tell("ready")
+            )
+        )
     except MeshError as error:
         tell(str(error))
     os._exit(0)  # all is on disk, and tearing the interpreter down would keep `agent stop` waiting

@@ -11,6 +11,7 @@ from meshpeer.protocol.text import format_bytes
 from meshpeer.sdk import Event, Output
 
 STDOUT_FD, STDERR_FD = 1, 2
+ALWAYS_SHOWN = ("left_out", "retrying", "offline", "warning", "paused", "resumed")
 
 
 class TransferBar:
@@ -70,7 +71,7 @@ def show_log(
                 status = item.fields["job"]
             elif item.name == "progress" and news:
                 bar.show(**item.fields)
-            elif item.message and (news or item.name in ("left_out", "retrying", "offline")):
+            elif item.message and (news or item.name in ALWAYS_SHOWN):
                 bar.close()
                 note(item.message)
     finally:

@@ -1,9 +1,12 @@
 """The commands about a provider's money."""
 
 from contextlib import closing
+from typing import Any
+from urllib.parse import parse_qsl
 
 import click
 
+from meshpeer.cli.books import book_options, check_formats, show_statement
 from meshpeer.cli.host_setup import provider_settings
 from meshpeer.cli.render import facts, json_option, report, usdc
 from meshpeer.protocol.errors import MeshError
@@ -11,15 +14,16 @@ from meshpeer.protocol.text import format_duration
 from meshpeer.sdk.client import Client, NotRunning
 from meshpeer.sdk.home import Home
 from meshpeer.sdk.jobs import Json
+from meshpeer.sdk.options import question
 
 
-def _earnings(*, claim: bool) -> Json:
+def _earnings(query: str = "", *, claim: bool = False) -> Json:
     """From the running provider, which owns the ledger and the key; or else by ourselves."""
     home = Home()
     try:
         return dict(
             Client(home.socket("provider")).call(
-                *(("POST", "/v1/claim") if claim else ("GET", "/v1/earnings"))
+                *(("POST", "/v1/claim") if claim else ("GET", f"/v1/earnings?{query}"))
             )
         )
     except NotRunning:
@@ -29,15 +33,17 @@ def _earnings(*, claim: bool) -> Json:
     from meshpeer.ledger.store import Ledger
     from meshpeer.peer import node
     from meshpeer.peer.provider import earnings
+    from meshpeer.peer.statement import Question
 
-    if claim and home.lock("provider") is None:
+    asked = Question.model_validate(dict(parse_qsl(query)))
+    if (claim or asked.reconcile) and home.lock("provider") is None:
         raise MeshError("The provider is starting or stopping. Try again in a moment.")
     network = settings.network
     keys = node.keys_of(home.path, network, "provider")
     with closing(node.open_database(home.path, network, "provider")) as db:
         ledger = Ledger(db, network.mesh)
-        till = node.open_till(settings, keys, ledger, node.open_chain(network, keys))
-        return trio.run(lambda: earnings.report(ledger, till, claim=claim)).model_dump()
+        till = node.open_till(settings, keys, ledger, db, settings.policy)
+        return trio.run(lambda: earnings.report(ledger, till, asked, claim=claim)).model_dump()
 
 
 def _earnings_text(earned: Json) -> str:
@@ -49,10 +55,19 @@ def _earnings_text(earned: Json) -> str:
 
 
 @click.command()
-@json_option
-def earnings(as_json: bool) -> None:
-    """Show what was earned, claimed and not yet claimed."""
-    report(as_json, _earnings(claim=False), _earnings_text)
+@book_options
+def earnings(as_json: bool, as_csv: bool, **asked: Any) -> None:
+    """Show what was earned: in all, or by job or period.
+
+    \b
+      meshpeer earnings --by month --csv
+    """
+    listing = asked["by"] or asked["since"] or asked["until"]
+    check_formats(as_json, as_csv, listing and asked["reconcile"])
+    if as_csv and not asked["reconcile"]:
+        asked["by"] = asked["by"] or "job"
+    earned = _earnings(question(**asked))
+    show_statement(earned, as_json, as_csv, None if any(asked.values()) else _earnings_text(earned))
 
 
 @click.command()

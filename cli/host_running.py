@@ -8,6 +8,7 @@ from meshpeer.cli.daemon import run_node, start_logging
 from meshpeer.cli.host_setup import provider_settings
 from meshpeer.cli.render import facts, gpu_name, json_option, report, table, usdc
 from meshpeer.protocol.errors import MeshError
+from meshpeer.protocol.money import format_eth
 from meshpeer.protocol.text import counted, printable
 from meshpeer.sdk.client import Client, NotRunning
 from meshpeer.sdk.home import Home
@@ -53,6 +54,12 @@ def _status_text(status: Json) -> str:
         *(("address", addr) for addr in status["addrs"]),
         ("runtime", status["runtime"]),
         ("driver", status["driver"]),
+        (
+            "gas",
+            None
+            if status["gas_wei"] is None
+            else f"{format_eth(status['gas_wei'])} at {status['gas_address']}",
+        ),
         ("providers known", status["providers_known"]),
         (
             "answers",

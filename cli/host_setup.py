@@ -29,23 +29,25 @@ def provider_settings(home: Home) -> "ProviderSettings":
 @click.command()
 @click.argument("network")
 @network_options
-@click.option("--price", metavar="USDC", help="For a GPU-hour. Needed with --rpc; otherwise 0.")
+@click.option("--price", metavar="USDC", help="For a GPU-hour. Needed with a chain; otherwise 0.")
 @click.option("--payout", "payout_address", metavar="ADDRESS", help="Receives the earnings.")
-@click.option("--allow", metavar="BUYER_ID", multiple=True, help="Serve only these buyers.")
+@click.option("--allow", metavar="BUYER", multiple=True, help="Serve only these ids, or x402 addresses.")
 @click.option(
     "--runtime", type=click.Choice(["docker", "process"]), help="Default: docker, or process if free."
 )
 @click.option("--listen", metavar="MULTIADDR", multiple=True, help="Default: /ip4/0.0.0.0/tcp/4801.")
+@click.option(
+    "--x402", type=click.IntRange(1, 65535), metavar="PORT", help="Also sell to x402 clients over HTTP."
+)
 @click.option("--simulate", metavar="SPEC", help="Pretend to have these GPUs (devnet only).")
 @click.option("--force", is_flag=True, help="Replace the config. Keys and the ledger are kept.")
 @json_option
-def init(
-    network: str, peers: tuple[str, ...], rpc: str | None, force: bool, as_json: bool, **given: Any
-) -> None:
+def init(network: str, x402: int | None, force: bool, as_json: bool, **given: Any) -> None:
     """Write the config and make this host's keys.
 
     \b
       meshpeer init my-lab --allow 12D3KooW...
+      meshpeer init base --rpc URL --price 2.50 --payout 0x...
     """
     from meshpeer.ledger.eip712 import checksummed
     from meshpeer.peer.node import find_gpus, keys_of
@@ -55,21 +57,23 @@ def init(
     home = Home()
     if home.provider_file.exists() and not force:
         raise InputError(f"{home.provider_file} exists. Edit it, or replace it with --force.")
-    if rpc and not given["price"]:
+    joined = describe_network(network, **{key: given.pop(key) for key in ("peers", "chain", "rpc", "token")})
+    chain, given["x402"] = joined.chain, x402 and {"port": x402}
+    if chain and not given["price"]:
         raise InputError("A network with a chain needs a price. Give one, as in --price 2.50.")
-    fields = {"price": "0", "runtime": "docker" if rpc else "process"} | {
+    fields = {"price": "0", "runtime": "docker" if chain else "process"} | {
         key: value for key, value in given.items() if value
     }
-    settings = check(ProviderSettings, fields | {"network": describe_network(network, peers, rpc)})
+    settings = check(ProviderSettings, fields | {"network": joined})
     gpus = find_gpus(settings.simulate).devices
     keys = keys_of(home.path, settings.network, "provider")
-    if rpc:
-        DevChain(rpc).give_gas(keys.authorizer.address)
+    if chain and chain.is_play:
+        DevChain(chain.rpc_url).give_gas(keys.authorizer.address)
     save(settings, home.provider_file)
     made = {
         "config": str(home.provider_file),
         "id": keys.identity.id,
-        "gas_address": checksummed(keys.authorizer.address) if rpc else None,
+        "gas_address": checksummed(keys.authorizer.address) if chain else None,
         "gpus": len(gpus),
         "simulated": bool(settings.simulate),
     }
@@ -78,9 +82,13 @@ def init(
     unlisted = (
         "" if settings.allow or open_to_all else "Add your buyers' ids to `allow` there, or no job can run.\n"
     )
-    text = (
-        f"Wrote {home.provider_file}, for {found}.\n{unlisted}Next: `meshpeer doctor`, then `meshpeer run`."
+    gas = (
+        f"Send a little ETH for gas to the hot key, {made['gas_address']}.\n"
+        if chain and not chain.is_play
+        else ""
     )
+    text = f"Wrote {home.provider_file}, for {found}.\n{unlisted}{gas}"
+    text += "Next: `meshpeer doctor`, then `meshpeer run`."
     report(as_json, made, lambda _: text)
 
 

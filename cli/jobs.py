@@ -1,13 +1,13 @@
 """The commands that look at jobs and offers."""
 
 import shlex
-import time
 
 import click
 
 from meshpeer.cli.follow import show_log
-from meshpeer.cli.render import facts, gpu_name, json_option, offers_table, report, table, usdc
-from meshpeer.cli.run import exit_code, summary
+from meshpeer.cli.render import facts, gpu_name, json_option, local_time, offers_table, report, table, usdc
+from meshpeer.cli.run import checked_by, exit_code, summary
+from meshpeer.protocol.money import parse_usdc
 from meshpeer.protocol.text import counted, format_bytes, format_duration, short_id
 from meshpeer.sdk import Mesh, Output
 from meshpeer.sdk.jobs import Json
@@ -29,10 +29,6 @@ def offers(gpu: str, as_json: bool) -> None:
         report(as_json, mesh.offers(gpu), render)
 
 
-def _when(ms: int | None) -> str | None:
-    return None if ms is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(ms / 1000))
-
-
 def _jobs_table(jobs: list[Json]) -> str:
     rows = [
         (
@@ -41,7 +37,7 @@ def _jobs_table(jobs: list[Json]) -> str:
             "" if job["exit_code"] is None else job["exit_code"],
             gpu_name(job["attempts"][-1]) if job["attempts"] else job["gpu"],
             usdc(job["cost"]),
-            _when(job["created_ms"]),
+            local_time(job["created_ms"]),
             f"{shlex.join(job['command']):.50}",
         )
         for job in jobs
@@ -69,8 +65,8 @@ def _status_text(job: Json) -> str:
         ("exit code", job["exit_code"]),
         ("cost", usdc(job["cost"])),
         ("budget", None if job["budget"] is None else usdc(job["budget"])),
-        ("submitted", _when(job["created_ms"])),
-        ("ended", _when(job["ended_ms"])),
+        ("submitted", local_time(job["created_ms"])),
+        ("ended", local_time(job["ended_ms"])),
     )
     rows = [
         (
@@ -147,3 +143,14 @@ def fetch(job: str, out: str, as_json: bool) -> None:
         fetched,
         lambda f: f"{counted(f['files'], 'file')}, {format_bytes(f['bytes'])}, in {f['out']}",
     )
+
+
+@click.command()
+@job_argument
+@click.option("--budget", metavar="USDC", callback=checked_by(parse_usdc), help="The new total.")
+@click.option("--new-host-limit", metavar="USDC", callback=checked_by(parse_usdc), help="The new total.")
+@json_option
+def extend(job: str, budget: str | None, new_host_limit: str | None, as_json: bool) -> None:
+    """Raise a job's budget. One that is paused at it resumes."""
+    with Mesh() as mesh:
+        report(as_json, mesh.job(job).extend(budget, new_host_limit=new_host_limit), _status_text)

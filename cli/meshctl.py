@@ -2,7 +2,7 @@
 
 import click
 
-from meshpeer.cli import demo, jobs, money, networks, run
+from meshpeer.cli import channels, demo, jobs, networks, receipts, run, wallet
 from meshpeer.cli.render import HELP, run_program
 
 
@@ -10,8 +10,8 @@ from meshpeer.cli.render import HELP, run_program
     context_settings=HELP,
     commands=[
         *(demo.demo, networks.devnet, networks.join, networks.agent, run.run),
-        *(jobs.offers, jobs.ps, jobs.status, jobs.logs, jobs.wait, jobs.fetch, jobs.cancel),
-        *(money.wallet, money.channels, money.receipts, money.verify),
+        *(jobs.offers, jobs.ps, jobs.status, jobs.logs, jobs.wait, jobs.fetch, jobs.cancel, jobs.extend),
+        *(wallet.wallet, channels.channels, receipts.receipts, receipts.verify),
     ],
 )
 @click.version_option(package_name="meshpeer")

@@ -19,35 +19,54 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def network_options(command: F) -> F:
-    peer = click.option("--peer", "peers", metavar="MULTIADDR", multiple=True, help="Any member's address.")
-    return peer(
-        click.option("--rpc", metavar="URL", help="The network's chain. Without one, jobs are free.")(command)
-    )
+    for option in (
+        click.option("--token", metavar="ADDRESS", help="USDC, on a chain other than Base."),
+        click.option(
+            "--rpc", metavar="URL", multiple=True, help="A node of the chain. Repeat it for fallbacks."
+        ),
+        click.option("--chain", metavar="NAME", help="base or base-sepolia. With no chain, jobs are free."),
+        click.option("--peer", "peers", metavar="MULTIADDR", multiple=True, help="Any member's address."),
+    ):
+        command = option(command)
+    return command
 
 
-def describe_network(name: str, peers: tuple[str, ...], rpc: str | None) -> "NetworkSettings":
+def describe_network(
+    name: str, peers: tuple[str, ...], chain: str | None, rpc: tuple[str, ...], token: str | None
+) -> "NetworkSettings":
+    """A network named after a chain is on it."""
+    from meshpeer.peer.chains import KNOWN, check_chain, describe_chain
     from meshpeer.peer.settings import NetworkSettings, check
-    from meshpeer.simulations.dev_chain import DevChain
 
-    network = check(NetworkSettings, {"name": name, "peers": peers})
-    return network.model_copy(update={"chain": DevChain(rpc).settings()}) if rpc else network
+    fields: Json = {"name": name, "peers": peers}
+    network, chain = check(NetworkSettings, fields), chain or (name if name in KNOWN else None)
+    if not (chain or rpc):
+        if token:
+            raise InputError("--token needs its chain. Give --rpc URL.")
+        return network
+    found = describe_chain(chain, rpc, token)
+    network = check(NetworkSettings, fields | {"chain": found})
+    check_chain(found)
+    return network
 
 
 @click.command()
 @click.argument("network")
 @network_options
 @json_option
-def join(network: str, peers: tuple[str, ...], rpc: str | None, as_json: bool) -> None:
+def join(network: str, as_json: bool, **where: Any) -> None:
     """Buy on a network from now on.
 
     \b
       meshctl join my-lab --peer /ip4/192.0.2.7/tcp/4801/p2p/12D3KooW...
+      meshctl join base --peer /ip4/192.0.2.7/tcp/4801/p2p/12D3KooW... --rpc URL
     """
     from meshpeer.peer.discovery import OTHER_NETWORK
+    from meshpeer.peer.node import wallet_keys
     from meshpeer.peer.settings import NetworkSettings, load
     from meshpeer.simulations.devnet import enrol, switch_network
 
-    settings = describe_network(network, peers, rpc)
+    settings = describe_network(network, **where)
     home = Home()
     before = load(NetworkSettings, home.network_file) if home.network_file.exists() else None
     switch_network(home, settings)
@@ -57,9 +76,11 @@ def join(network: str, peers: tuple[str, ...], rpc: str | None, as_json: bool) -
         status = mesh.agent()
     if status and OTHER_NETWORK in (status["problem"] or ""):
         switch_network(home, before or settings)
-        raise InputError(f"Not joined: {status['problem']}. Check the name, and --rpc.")
+        raise InputError(f"Not joined: {status['problem']}. Check the name and the chain.")
     report(as_json, status, _agent_text)
     note(f"your id, for hosts that keep an allow list, is {buyer}")
+    if settings.chain and not wallet_keys(home.path, settings):
+        note("next, make a wallet for this network: `meshctl wallet create`, or `import`")
 
 
 def _agent_text(status: Json) -> str:
@@ -97,12 +118,12 @@ def agent_status(as_json: bool) -> int:
 @agent.command("stop")
 @json_option
 def stop_agent(as_json: bool) -> None:
-    """Stop the agent. Hosts freeze its jobs, and hold them for five minutes."""
+    """Stop the agent. Hosts freeze its jobs, unless prepaid, and hold them for five minutes."""
     with Mesh() as mesh:
         last = mesh.stop_agent()
     report(as_json, _STOPPED, lambda _: "The agent has stopped." if last else "The agent was not running.")
     if last and last["live_jobs"]:
-        note(f"{counted(last['live_jobs'], 'job')} unfinished: start the agent within 5 minutes to go on")
+        note(f"{counted(last['live_jobs'], 'job')} unfinished: unless prepaid, start it within 5 minutes")
 
 
 def _devnet_text(status: Json) -> str:
@@ -112,7 +133,7 @@ def _devnet_text(status: Json) -> str:
             p["pid"] or "stopped",
             f"{p['gpus']} (simulated)",
             usdc(p["price"]),
-            p["addrs"][0],
+            " ".join(filter(None, (p["addrs"][0], p["x402_url"]))),
         )
         for p in status["peers"]
     ]
@@ -136,16 +157,23 @@ def devnet() -> None:
 )
 @click.option("--chain", metavar="RPC_URL", help="Use a running development node, such as anvil.")
 @click.option("--buyer", "buyers", metavar="HOME", multiple=True, help="Also fund and allow this home.")
+@click.option("--x402", "payers", metavar="ADDRESS", multiple=True, help="Sell over HTTP; fund this payer.")
 @json_option
 def up(
-    peers: int, gpus: str, runtime: str, chain: str | None, buyers: tuple[str, ...], as_json: bool
+    peers: int,
+    gpus: str,
+    runtime: str,
+    chain: str | None,
+    buyers: tuple[str, ...],
+    payers: tuple[str, ...],
+    as_json: bool,
 ) -> None:
     """Start a chain and providers, and point this home at them."""
     from meshpeer.simulations.devnet import Devnet
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a half-built devnet is taken down
     network = Devnet(Home())
-    network.up(peers, gpus.split(","), chain, [Home(buyer) for buyer in buyers], runtime)
+    network.up(peers, gpus.split(","), chain, [Home(buyer) for buyer in buyers], runtime, payers)
     report(as_json, network.status(), _devnet_text)
 
 

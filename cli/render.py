@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -38,6 +39,10 @@ def facts(*rows: tuple[str, object]) -> str:
 
 def usdc(units: int) -> str:
     return f"{format_usdc(units)} USDC"
+
+
+def local_time(ms: int | None) -> str | None:
+    return None if ms is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(ms / 1000))
 
 
 def gpu_name(offer: dict[str, Any]) -> str:

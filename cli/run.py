@@ -85,6 +85,18 @@ class Interruption:
 @click.option(
     "--retries", type=click.IntRange(0, 100), metavar="N", help="After a host's failure. Default: 3."
 )
+@click.option(
+    "--prepay",
+    metavar="8h",
+    callback=checked_by(parse_duration_ms),
+    help="Pay ahead, so that the agent may go offline.",
+)
+@click.option(
+    "--new-host-limit",
+    metavar="USDC",
+    callback=checked_by(parse_usdc),
+    help="Most at an untried host. Default: 100.",
+)
 @click.option("--detach", is_flag=True, help="Print the job's id and return.")
 @click.option("--quiet", "-q", is_flag=True, help="Show only the job's output, and failures.")
 @json_option
@@ -100,10 +112,15 @@ def run(command: tuple[str, ...], detach: bool, quiet: bool, as_json: bool, **op
     with Mesh() as mesh:
         if detach:
             job = mesh.submit(command, **options)
-            show_log((item for item in job.stream(follow=False) if item[0] == "left_out"), news=False)
+            told = ("left_out", "warning", "prepaid")
+            show_log((item for item in job.stream(follow=False) if item[0] in told), news=not quiet)
             status = job.status()
             report(as_json, status, lambda status: str(status["id"]))
-            if status["state"] == "failed" and not status["attempts"]:
+            if (
+                status["state"] == "failed"
+                and not any(attempt["cost"] for attempt in status["attempts"])
+                and status["exit_code"] is None
+            ):
                 raise MeshError(status["reason"])
             return 0
         with mesh.attach(command, **options) as (job, log):

@@ -10,41 +10,70 @@ from meshpeer.protocol.errors import PeerFault
 from meshpeer.protocol.records import Terms
 from meshpeer.protocol.signed import Token
 
+# On a metered channel vouchers follow receipts. On the others a voucher is a ceiling, signed ahead.
+Kind = Literal["metered", "prepaid", "http"]
+# Never back to open, since a top-up would revive old vouchers; but x402's own clients reuse one channel.
+State = Literal["open", "withdrawing", "closing", "closed"]
+
 
 @dataclass(frozen=True)
 class Account:
     id: bytes
     peer: str  # the other side
     config: ChannelConfig
-    state: Literal["open", "closing", "closed"] = "open"  # never back: a top-up would revive old vouchers
+    kind: Kind = "metered"
+    state: State = "open"
     balance: int = 0  # confirmed on the chain, with what was claimed
     claimed: int = 0
-    owed: int = 0  # the sum of the countersigned receipts
+    withdrawal_s: int = 0
+    refunds: int = 0
+    owed: int = 0  # the sum of what was charged
     voucher: Voucher | None = None  # the highest
     deposit: Deposit | None = None  # signed by the buyer, and not yet seen on the chain
+    sponsored: int = 0  # how often the provider has paid gas for the buyer
+    used_ms: int = 0
 
     @property
     def signed(self) -> int:
         return self.voucher.amount if self.voucher else 0
 
     @property
+    def due(self) -> int:
+        """What an honest provider claims. A metered voucher may be ahead of a payment that was lost."""
+        return max(self.signed if self.kind == "metered" else self.owed, self.claimed)
+
+    @property
     def free(self) -> int:
-        return max(self.balance - max(self.signed, self.claimed), 0)
+        """What is still the buyer's."""
+        return max(self.balance - self.due, 0)
 
     @property
     def unclaimed(self) -> int:
-        return max(min(self.signed, self.balance) - self.claimed, 0)
+        return max(min(self.due, self.balance) - self.claimed, 0)
+
+    @property
+    def pledged(self) -> int:
+        return self.deposit.amount if self.deposit else 0
+
+    @property
+    def spent(self) -> int:
+        """The most that the provider has taken or could take, honest or not."""
+        return max(min(self.signed, self.balance + self.pledged), self.claimed)
 
 
 def observe(account: Account, seen: OnChain) -> Account:
-    landed = account.deposit is not None and seen.balance >= account.balance + account.deposit.amount
+    landed = seen.balance >= account.balance + account.pledged
+    state = account.state
+    if state == "open" and seen.withdrawal_s:
+        state = "withdrawing"
+    elif state == "withdrawing" and account.kind == "http" and not seen.withdrawal_s:
+        state = "open"
     return replace(
         account,
-        balance=seen.balance,
-        claimed=seen.claimed,
+        **seen._asdict(),
         owed=seen.claimed if seen.claimed > account.signed else account.owed,  # our own record was lost
         deposit=None if landed else account.deposit,
-        state="closing" if seen.withdrawing and account.state == "open" else account.state,
+        state=state,
     )
 
 
@@ -66,15 +95,15 @@ def check_voucher(chain_id: int, channel: bytes, config: ChannelConfig, voucher:
         raise PeerFault("the voucher's signature is not one that the contract would accept")
 
 
-def credit(account: Account, chain_id: int, voucher: Voucher, due: int) -> Account:
-    """Take a voucher as payment of `due` more.
+def credit(account: Account, chain_id: int, voucher: Voucher, owed: int) -> Account:
+    """Take a voucher as payment of `owed` in all.
 
     Leases share the channel and their vouchers may cross, so the highest one is what must cover the sum.
     """
     check_voucher(chain_id, account.id, account.config, voucher)
-    if voucher.amount > account.balance:
+    if voucher.amount > max(account.balance, account.signed):
         raise PeerFault("the voucher is for more than the channel holds")
-    if max(voucher.amount, account.signed) < account.owed + due:
+    if max(voucher.amount, account.signed) < owed:
         raise PeerFault("the voucher is old, or for too little")
     highest = voucher if voucher.amount >= account.signed else account.voucher
-    return replace(account, voucher=highest, owed=account.owed + due)
+    return replace(account, voucher=highest, owed=max(owed, account.owed))

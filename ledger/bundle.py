@@ -8,6 +8,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from meshpeer.ledger import sale_receipt
 from meshpeer.ledger.accounts import check_voucher, follows
 from meshpeer.ledger.eip712 import checksummed
 from meshpeer.ledger.receipts import Deal, Tally, check_countersignature
@@ -22,8 +23,6 @@ from meshpeer.protocol.text import printable
 FORMAT = "meshpeer-receipts/1"
 MAX_BYTES = 1024 * limits.MIB
 _MAX_RECEIPTS = limits.DURATION_MS // limits.RECEIPT_EVERY_MS
-# Fixed by the format: a field added to the derived part would fail every bundle made before it.
-_ENDING_FIELDS = {"cause", "exit_code", "stdout", "stderr", "outputs", "problem"}
 
 Json = dict[str, Any]
 
@@ -31,6 +30,7 @@ Json = dict[str, Any]
 class AttemptEvidence(Model):
     award: Signed
     receipts: tuple[tuple[Signed, Payment], ...]
+    extension: Signed | None = None
 
 
 class Evidence(Model):
@@ -46,16 +46,25 @@ def make_bundle(mesh: Mesh, buyer: Identity, job: str, attempts: Sequence[Attemp
 
 
 def check_bundle(data: bytes) -> Json:
-    """Return the bundle if it is sound."""
+    """Return the bundle, or the receipt of a sale, if it is sound."""
     try:
         given = json.loads(data, object_pairs_hook=_no_repeats)
-        raw, signature = bytes.fromhex(given["evidence"]), bytes.fromhex(given["signature"])
+        sale = given["format"] == sale_receipt.FORMAT
+        raw, signature = bytes.fromhex(given["evidence"]), b"" if sale else bytes.fromhex(given["signature"])
     except (ValueError, KeyError, TypeError, RecursionError):
         raise MeshError("it is not a bundle as `meshctl receipts JOB --json` prints it") from None
-    derived = _derive(raw, signature)
+    derived = sale_receipt.derive_sale(raw) if sale else _derive(raw, signature)
     if (where := _difference(given, derived, "")) is not None:
         raise MeshError(f"{printable(where)} differs from what was signed")
     return derived
+
+
+def deals_in(bundle: Json) -> list[Deal]:
+    """Of a bundle that was checked."""
+    evidence = unpack(Evidence, bytes.fromhex(bundle["evidence"]), _MAX_RECEIPTS)
+    return [
+        Deal.of(evidence.mesh, attempt.award).extended(attempt.extension) for attempt in evidence.attempts
+    ]
 
 
 def _no_repeats(pairs: list[tuple[str, Any]]) -> Json:
@@ -87,7 +96,7 @@ def _derive(raw: bytes, signature: bytes) -> Json:
 
 
 def _attempt(evidence: Evidence, attempt: AttemptEvidence, vouched: dict[bytes, int]) -> Json:
-    deal = Deal.verified(evidence.mesh, attempt.award)
+    deal = Deal.verified(evidence.mesh, attempt.award).extended(attempt.extension)
     if (deal.buyer, deal.award.job) != (evidence.buyer, evidence.job):
         raise PeerFault("an award is for another job")
     config, token, terms = deal.award.channel, evidence.mesh.token, deal.bid.terms
@@ -99,10 +108,8 @@ def _attempt(evidence: Evidence, attempt: AttemptEvidence, vouched: dict[bytes, 
         check_countersignature(deal, signed, payment.countersignature)
         voucher = payment.voucher
         if deal.channel and config and token:
-            if (
-                voucher is None
-                or voucher.amount < vouched.get(deal.channel, 0) + tally.amount - before.amount
-            ):
+            earlier = before.amount if deal.award.prepay else vouched.get(deal.channel, 0)
+            if voucher is None or voucher.amount < earlier + tally.amount - before.amount:
                 raise PeerFault("a receipt is not covered by a voucher")
             check_voucher(token.chain_id, deal.channel, config, voucher)
             vouched[deal.channel] = voucher.amount
@@ -115,7 +122,6 @@ def _attempt(evidence: Evidence, attempt: AttemptEvidence, vouched: dict[bytes, 
                 and {"amount": voucher.amount, "signature": "0x" + voucher.signature.hex()},
             }
         )
-    ending = tally.ending and tally.ending.model_dump(include=_ENDING_FIELDS)
     return {
         "lease": deal.lease,
         "provider": deal.provider,
@@ -128,7 +134,7 @@ def _attempt(evidence: Evidence, attempt: AttemptEvidence, vouched: dict[bytes, 
         "receiver": config and checksummed(config.receiver),
         "billed_ms": tally.billed_ms,
         "cost": tally.amount,
-        "ending": ending and {k: v.hex() if isinstance(v, bytes) else v for k, v in ending.items()},
+        "ending": sale_receipt.describe_ending(tally.ending),
         "receipts": receipts,
     }
 

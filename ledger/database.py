@@ -1,14 +1,15 @@
 """SQLite with versioned schemas and grouped, durable commits."""
 
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import trio
 
 from meshpeer.protocol.errors import MeshError
 
-Migrations = Sequence[Sequence[str]]  # the statements that lead to version 1, to version 2, and so on
+# The steps that lead to version 1, to version 2, and so on.
+Migrations = Sequence[Sequence[str | Callable[["Database"], None]]]
 
 
 class StoreFailure(Exception):
@@ -41,8 +42,11 @@ class Database:
             return
         self.write("INSERT OR REPLACE INTO versions VALUES (?, ?)", part, len(migrations))
         for migration in migrations[version:]:
-            for statement in migration:
-                self.write(statement)
+            for step in migration:
+                if isinstance(step, str):
+                    self.write(step)
+                else:
+                    step(self)
         self._commit()
 
     def write(self, sql: str, *values: object) -> None:

@@ -3,7 +3,9 @@
 A general encoder parses the types again for each signature, which costs several times the signature.
 """
 
-from functools import lru_cache
+import sys
+from functools import cache, lru_cache
+from typing import Any
 
 from coincurve import PrivateKey, PublicKey
 from Crypto.Hash import keccak as _keccak
@@ -11,6 +13,16 @@ from Crypto.Hash import keccak as _keccak
 _HALF_ORDER = 0x7FFFFFFFFFFFFFFFFFFFFFFFFFFFFFFF5D576E7357A4501DDFE92F46681B20A0
 
 Word = bytes | int | str  # bytes32, an unsigned integer, or an address
+
+
+@cache
+def eth_account() -> Any:
+    """For transactions and keystores. It takes over half a second to import, so that waits for a use."""
+    limit = sys.getrecursionlimit()
+    from eth_account import Account
+
+    sys.setrecursionlimit(limit)  # py_ecc raises it until deeply nested JSON would crash the interpreter
+    return Account
 
 
 def keccak(data: bytes) -> bytes:

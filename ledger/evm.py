@@ -1,156 +1,175 @@
-"""The chain, through a node's JSON-RPC."""
+"""The chain, as x402's contracts and a token on real nodes."""
 
-import sys
-import threading
-import time
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any, TypeVar
-from urllib.parse import urlsplit
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
-import trio
-
-from meshpeer.ledger.chain import OnChain
-from meshpeer.ledger.contracts import compiled
-from meshpeer.ledger.eip712 import EvmKey, checksummed
+from meshpeer.ledger import abi
+from meshpeer.ledger.chain import Claim, Gas, OnChain, Rejected, Sight
+from meshpeer.ledger.database import Database
+from meshpeer.ledger.eip712 import EvmKey
+from meshpeer.ledger.outbox import Outbox
+from meshpeer.ledger.rpc import Node, NodeRefused, Rpc, WrongChain
 from meshpeer.ledger.vouchers import CHANNELS, COLLECTOR, token_domain
 from meshpeer.protocol import limits
-from meshpeer.protocol.deals import ChannelConfig, Deposit, Voucher
-from meshpeer.protocol.errors import ChainError
+from meshpeer.protocol.deals import ChannelConfig, Deposit, Transfer
+from meshpeer.protocol.money import DECIMALS
 from meshpeer.protocol.signed import Token
-from meshpeer.protocol.text import printable
 
-T = TypeVar("T")
-
-RECURSION_LIMIT = 1000
-RPC_TIMEOUT_S = 15
-MINED_WITHIN_S = 60
+_VIEWS = abi.CHANNELS, abi.PENDING_WITHDRAWALS, abi.REFUND_NONCE
+CHANNELS_IN_CALL = 21  # the devnet's multicall takes 64 views
+LOG_BLOCKS = 100_000
 
 
-class Node:
-    """A blocking connection. web3 takes over a second to import, so that waits for the first call."""
+class Access(NamedTuple):
+    urls: Sequence[str]
+    confirmations: int = 0
+    max_fee_wei: int = 500 * 10**9
 
-    def __init__(self, url: str) -> None:
-        self._url = url
-        self._host = urlsplit(url).netloc.rpartition("@")[2]  # the rest of a URL often holds an API key
-        self._contracts: dict[str, Any] = {}
 
-    @cached_property
-    def web3(self) -> Any:
-        from web3 import HTTPProvider, Web3
-
-        # Importing py_ecc raises the limit so high that deeply nested JSON would crash the interpreter.
-        sys.setrecursionlimit(RECURSION_LIMIT)
-        options: dict[str, Any] = {"timeout": RPC_TIMEOUT_S}
-        if urlsplit(self._url).hostname in ("127.0.0.1", "localhost", "::1"):
-            options["proxies"] = {"http": "", "all": ""}
-        provider = HTTPProvider(self._url, request_kwargs=options, exception_retry_configuration=None)
-        provider.global_ccip_read_enabled = False  # or a contract could make us fetch any URL
-        return Web3(provider, middleware=[])
-
-    def functions(self, name: str, address: str) -> Any:
-        if address not in self._contracts:
-            self._contracts[address] = self.web3.eth.contract(checksummed(address), abi=compiled(name)["abi"])
-        return self._contracts[address].functions
-
-    def attempt(self, work: Callable[[], T]) -> T:
-        from web3.exceptions import Web3Exception
-
-        try:
-            return work()
-        except OSError:
-            raise ChainError(f"The chain at {self._host} does not answer. Is its node running?") from None
-        except (Web3Exception, ValueError, RecursionError) as error:
-            said = printable(str(getattr(error, "message", None) or error)[:200])
-            raise ChainError(f"The chain at {self._host} refused: {said}") from None
-
-    def transact(self, key: EvmKey, call: Any) -> None:
-        """Estimating the gas also tries the call, so one that would revert costs nothing."""
-        eth, sender = self.web3.eth, checksummed(key.address)
-        fields = {"from": sender, "nonce": eth.get_transaction_count(sender, "pending")}
-        signed = eth.account.sign_transaction(call.build_transaction(fields), key.secret)
-        sent = eth.send_raw_transaction(signed.raw_transaction)
-        if eth.wait_for_transaction_receipt(sent, MINED_WITHIN_S)["status"] != 1:
-            raise ChainError(f"Transaction {sent.to_0x_hex()} was reverted.")
+def vet(token: Token, node: Node) -> None:
+    """Make sure that the node serves the chain, the contracts and the token that we expect."""
+    if (chain_id := node.number("eth_chainId")) != token.chain_id:
+        raise WrongChain(f"is chain {chain_id}, not {token.chain_id}")
+    for name, address in (
+        ("x402's channels", CHANNELS),
+        ("x402's collector", COLLECTOR),
+        ("the token", token.address),
+    ):
+        if node.call("eth_getCode", address, "latest") == "0x":
+            raise WrongChain(f"lacks the contract of {name} at {address}")
+    try:
+        (domain,), (decimals,) = (
+            node.view(token.address, view) for view in (abi.DOMAIN_SEPARATOR, abi.DECIMALS)
+        )
+    except Rejected:
+        raise WrongChain(f"has no token with signed transfers (EIP-3009) at {token.address}") from None
+    if domain != token_domain(token):
+        raise WrongChain(
+            f"has a token whose EIP-712 name and version are not {token.name!r}, {token.version!r}"
+        )
+    if decimals != DECIMALS:
+        raise WrongChain(f"has a token of {decimals} decimals, where USDC has {DECIMALS}")
 
 
 class EvmChain:
-    def __init__(self, rpc_url: str, token: Token, key: EvmKey) -> None:
-        self._node = Node(rpc_url)
+    def __init__(self, access: Access, token: Token, key: EvmKey, db: Database) -> None:
+        self._rpc = Rpc(access.urls, access.confirmations, partial(vet, token))
         self._token = token
-        self._key = key
-        self._sending = threading.Lock()  # two transactions at once would take the same nonce
+        self._outbox = Outbox(db, self._rpc, token.chain_id, key, access.max_fee_wei)
 
-    async def _run(self, work: Callable[[], T]) -> T:
-        return await trio.to_thread.run_sync(self._node.attempt, work, abandon_on_cancel=True)
+    async def read(self, channels: Sequence[bytes]) -> Sight:
+        def now(node: Node) -> tuple[int, int]:
+            head = self._rpc.head(node)
+            return head.confirmed, head.time_s if head.confirmed == head.number else node.block_time_s(
+                head.confirmed
+            )
 
-    async def _send(self, name: str, *arguments: object) -> None:
-        def send() -> None:
-            with self._sending:
-                self._node.transact(self._key, self._channels[name](*arguments))
+        (block, time_s), seen = await self._rpc.run(now), dict[bytes, OnChain]()
+        for at in range(0, len(channels), CHANNELS_IN_CALL):  # each alone, so that a rate limit undoes little
+            seen |= await self._rpc.run(partial(_read_channels, channels[at : at + CHANNELS_IN_CALL], block))
+        return Sight(time_s, seen)
 
-        await self._run(send)
-
-    @property
-    def _channels(self) -> Any:
-        return self._node.functions("channels", CHANNELS)
-
-    @property
-    def _erc20(self) -> Any:
-        return self._node.functions("token", self._token.address)
-
-    async def check(self) -> None:
-        """Make sure that the node serves the chain, the contracts and the token that we expect."""
-
-        def check() -> None:
-            eth = self._node.web3.eth
-            if eth.chain_id != self._token.chain_id:
-                raise ChainError(f"The RPC node is on chain {eth.chain_id}, not {self._token.chain_id}.")
-            if not all(eth.get_code(checksummed(at)) for at in (CHANNELS, COLLECTOR, self._token.address)):
-                raise ChainError("The chain lacks the token or x402's channel contracts.")
-            if self._erc20.DOMAIN_SEPARATOR().call() != token_domain(self._token):
-                raise ChainError("The token's EIP-712 name or version is not the one in the settings.")
-
-        await self._run(check)
-
-    async def gas_wei(self) -> int:
-        return await self._run(lambda: int(self._node.web3.eth.get_balance(checksummed(self._key.address))))
-
-    async def time_s(self) -> int:
-        block = await self._run(lambda: self._node.web3.eth.get_block("latest"))
-        return max(int(block["timestamp"]), int(time.time()))  # an idle development chain mines no blocks
+    async def _view(self, contract: str, function: abi.Function, *arguments: object) -> Any:
+        return await self._rpc.run(
+            lambda node: node.view(contract, function, *arguments, block=self._rpc.head(node).confirmed)
+        )
 
     async def balance(self, address: str) -> int:
-        return await self._run(lambda: int(self._erc20.balanceOf(checksummed(address)).call()))
-
-    async def channel(self, channel: bytes) -> OnChain:
-        def read() -> OnChain:
-            # Anyone can deposit any sum, and a huge one must not overflow our store.
-            balance, claimed = (min(n, limits.AMOUNT) for n in self._channels.channels(channel).call())
-            return OnChain(balance, claimed, self._channels.pendingWithdrawals(channel).call()[1] != 0)
-
-        return await self._run(read)
+        return int((await self._view(self._token.address, abi.BALANCE_OF, address))[0])
 
     async def unsettled(self, receiver: str) -> int:
-        owner = checksummed(receiver), checksummed(self._token.address)
-        claimed, settled = await self._run(lambda: self._channels.receivers(*owner).call())
+        claimed, settled = await self._view(CHANNELS, abi.RECEIVERS, receiver, self._token.address)
         return int(claimed - settled)
 
-    async def deposit(self, config: ChannelConfig, deposit: Deposit) -> None:
-        types = ["uint256", "uint256", "bytes32", "bytes"]
-        values = [0, deposit.valid_before_s, deposit.salt, deposit.signature]
-        data = await self._run(lambda: self._node.web3.codec.encode(types, values))
-        await self._send("deposit", as_tuple(config), deposit.amount, COLLECTOR, data)
+    async def opened_by(self, payer: str, since_s: int) -> list[ChannelConfig]:
+        def span(node: Node) -> range:
+            blocks = range(self._rpc.head(node).confirmed + 1)
+            return blocks[bisect_left(blocks, since_s, key=node.block_time_s) :]
 
-    async def claim(self, rows: Sequence[tuple[ChannelConfig, Voucher]]) -> None:
-        await self._send("claim", [((as_tuple(c), v.amount), v.signature, v.amount) for c, v in rows])
+        def page(blocks: range, node: Node) -> tuple[int, list[ChannelConfig]]:
+            """Each service caps the range in its own way, and has its own words for it."""
+            while True:
+                try:
+                    wanted = {"address": CHANNELS, "topics": ["0x" + abi.CHANNEL_CREATED.hex()]}
+                    logs = node.call(
+                        "eth_getLogs", wanted | {"fromBlock": hex(blocks[0]), "toBlock": hex(blocks[-1])}
+                    )
+                    return len(blocks), [_config(bytes.fromhex(entry["data"][2:])) for entry in logs]
+                except NodeRefused:
+                    if not (blocks := blocks[: len(blocks) // 2]):
+                        raise
 
-    async def settle(self, receiver: str) -> None:
-        await self._send("settle", checksummed(receiver), checksummed(self._token.address))
+        left, step, found = await self._rpc.run(span), LOG_BLOCKS, dict[ChannelConfig, None]()
+        while left:
+            step, configs = await self._rpc.run(partial(page, left[:step]))
+            found |= dict.fromkeys(c for c in configs if (c.payer, c.token) == (payer, self._token.address))
+            left = left[step:]
+        return list(found)
 
-    async def refund(self, config: ChannelConfig, amount: int) -> None:
-        await self._send("refund", as_tuple(config), amount)
+    async def gas(self) -> Gas:
+        return await self._outbox.gas()
+
+    async def tend(self) -> None:
+        await self._outbox.tend()
+
+    async def catch_up(self) -> None:
+        await self._outbox.catch_up()
+
+    async def deposit(self, config: ChannelConfig, deposit: Deposit) -> str:
+        proof = abi.encode(
+            ("uint256", "uint256", "bytes32", "bytes"),
+            *(deposit.valid_after_s, deposit.valid_before_s, deposit.salt, deposit.signature),
+        )
+        data = abi.DEPOSIT(abi.fields(config), deposit.amount, COLLECTOR, proof)
+        return await self._outbox.send("deposit", CHANNELS, data, once=True)
+
+    async def transfer(self, transfer: Transfer) -> str:
+        # Only our own transaction counts. Hosts share payout addresses, so another's may have bought its job.
+        return await self._outbox.send("payment", self._token.address, _transfer_call(transfer), once=True)
+
+    def transferred(self, transfer: Transfer) -> str | None:
+        return self._outbox.succeeded(self._token.address, _transfer_call(transfer))
+
+    async def claim(self, rows: Sequence[Claim]) -> str:
+        data = abi.CLAIM([((abi.fields(config), v.amount), v.signature, total) for config, v, total in rows])
+        return await self._outbox.send("claim", CHANNELS, data)
+
+    async def settle(self, receiver: str) -> str:
+        return await self._outbox.send("payout", CHANNELS, abi.SETTLE(receiver, self._token.address))
+
+    async def refund(self, config: ChannelConfig, amount: int) -> str:
+        return await self._outbox.send("refund", CHANNELS, abi.REFUND(abi.fields(config), amount))
+
+    async def begin_withdrawal(self, config: ChannelConfig, amount: int) -> str:
+        return await self._outbox.send(
+            "withdrawal", CHANNELS, abi.INITIATE_WITHDRAW(abi.fields(config), amount)
+        )
+
+    async def finish_withdrawal(self, config: ChannelConfig) -> str:
+        return await self._outbox.send("withdrawal", CHANNELS, abi.FINALIZE_WITHDRAW(abi.fields(config)))
 
 
-def as_tuple(config: ChannelConfig) -> tuple[object, ...]:
-    return tuple(checksummed(v) if isinstance(v, str) else v for v in config.model_dump().values())
+def _read_channels(channels: Sequence[bytes], block: int, node: Node) -> dict[bytes, OnChain]:
+    calls = [view(channel) for channel in channels for view in _VIEWS]
+    answers, seen = iter(node.view(CHANNELS, abi.MULTICALL, calls, block=block)[0]), {}
+    for channel in channels:
+        totals, (_, withdrawal_s), (refunds,) = [
+            abi.decode(view.outputs, next(answers, b"")) for view in _VIEWS
+        ]
+        # Anyone can deposit any sum, and a huge one must not overflow our store.
+        balance, claimed = (min(total, limits.AMOUNT) for total in totals)
+        seen[channel] = OnChain(balance, claimed, withdrawal_s, refunds)
+    return seen
+
+
+def _config(data: bytes) -> ChannelConfig:
+    return ChannelConfig(
+        **dict(zip(ChannelConfig.model_fields, abi.decode((abi.CONFIG,), data)[0], strict=True))
+    )
+
+
+def _transfer_call(transfer: Transfer) -> bytes:
+    *terms, signature = transfer.model_dump().values()
+    return abi.TRANSFER_WITH_AUTHORIZATION(*terms, signature[64], signature[:32], signature[32:64])

@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from meshpeer.ledger.vouchers import channel_id
+from meshpeer.protocol import limits
 from meshpeer.protocol.codec import unpack
-from meshpeer.protocol.deals import Award, Bid, Ending, GpuReading, Receipt, lease_id
+from meshpeer.protocol.deals import Award, Bid, Ending, Extension, GpuReading, Receipt, lease_id
 from meshpeer.protocol.errors import PeerFault
 from meshpeer.protocol.identity import Identity, signed_by
 from meshpeer.protocol.money import affordable_ms, rent
@@ -22,13 +23,17 @@ class Deal:
     bid: Bid
     lease: str
     channel: bytes | None
+    max_cost: int  # the award's, or its extension's
+    extension: Signed | None = None
 
     @classmethod
     def of(cls, mesh: Mesh, signed: Signed) -> Self:
         """For an award that we made or stored ourselves."""
         award = unpack(Award, signed.body)
         channel = channel_id(mesh.token.chain_id, award.channel) if mesh.token and award.channel else None
-        return cls(mesh, signed, award, unpack(Bid, award.bid.body), lease_id(award.bid), channel)
+        return cls(
+            mesh, signed, award, unpack(Bid, award.bid.body), lease_id(award.bid), channel, award.max_cost
+        )
 
     @classmethod
     def verified(cls, mesh: Mesh, signed: Signed) -> Self:
@@ -39,7 +44,18 @@ class Deal:
         deal = cls.of(mesh, signed)
         if (deal.channel is None) != (bid.offer.price == 0):
             raise PeerFault("a lease has a channel if, and only if, it has a price")
+        if award.outright or award.prepay > (award.max_cost if deal.channel else 0):
+            raise PeerFault("the award pays ahead in a way that it cannot")
         return deal
+
+    def extended(self, signed: Signed | None) -> Self:
+        if signed is None:
+            return self
+        extension = unseal(self.mesh, Extension, signed, self.buyer)
+        if extension.lease != self.lease:
+            raise PeerFault("the extension is for another lease")
+        higher = extension.max_cost > self.max_cost
+        return replace(self, max_cost=extension.max_cost, extension=signed) if higher else self
 
     @property
     def buyer(self) -> str:
@@ -55,7 +71,15 @@ class Deal:
 
     @property
     def limit_ms(self) -> int:
-        return min(self.award.timeout_ms, affordable_ms(self.rate, self.award.max_cost))
+        return min(self.award.timeout_ms, affordable_ms(self.rate, self.max_cost))
+
+    @property
+    def prepaid_ms(self) -> int:
+        return affordable_ms(self.rate, self.award.prepay) if self.award.prepay else 0
+
+    @property
+    def credit_ms(self) -> int:
+        return self.bid.terms.credit_ms if self.bid.terms else limits.CREDIT_MS
 
 
 @dataclass(frozen=True)
@@ -111,7 +135,7 @@ class Tally:
 
     def reserve(self, ms: int) -> int:
         """The most that another `ms` of this lease can cost."""
-        return min(rent(self.deal.rate, ms) + 1, self.deal.award.max_cost - self.amount)
+        return min(rent(self.deal.rate, ms) + 1, self.deal.max_cost - self.amount)
 
 
 def countersign(mesh: Mesh, buyer: Identity, receipt: Signed) -> bytes:

@@ -1,33 +1,67 @@
 """The ledger on disk. Buyer and provider keep the same tables, each from its own side."""
 
+from dataclasses import fields, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from meshpeer.ledger.accounts import Account
-from meshpeer.ledger.database import Database
+from meshpeer.ledger.books import Books
+from meshpeer.ledger.database import Database, Migrations
 from meshpeer.ledger.receipts import Deal, Tally
 from meshpeer.protocol.codec import M, Model, pack, unpack
 from meshpeer.protocol.deals import ChannelConfig, Deposit, Receipt, Voucher
 from meshpeer.protocol.messages import Payment
 from meshpeer.protocol.signed import Mesh, Signed
 
-MIGRATIONS = [
-    [
-        """CREATE TABLE channels (
+
+def _open_books(mesh: Mesh, db: Database) -> None:
+    """Receipts had no dates, so an earlier lease goes under the day of its award."""
+    for row in db.all("SELECT * FROM leases WHERE paid_ms > 0 ORDER BY rowid"):
+        deal = Deal.of(mesh, unpack(Signed, row["award"]))
+        Books(db).enter(deal, row["peer"], row["awarded_ms"], row["paid_ms"], row["paid"])
+
+
+def _migrations(mesh: Mesh) -> Migrations:
+    return [_FIRST, [*_SECOND, partial(_open_books, mesh)]]
+
+
+_FIRST = [
+    """CREATE TABLE channels (
             id BLOB PRIMARY KEY, peer TEXT NOT NULL, config BLOB NOT NULL, state TEXT NOT NULL,
             balance INTEGER NOT NULL, claimed INTEGER NOT NULL, owed INTEGER NOT NULL,
             voucher BLOB, deposit BLOB)""",
-        """CREATE TABLE leases (
+    """CREATE TABLE leases (
             id TEXT PRIMARY KEY, job TEXT NOT NULL, peer TEXT NOT NULL, award BLOB NOT NULL,
             awarded_ms INTEGER NOT NULL, started_ms INTEGER, ended_ms INTEGER, reason TEXT,
             declined INTEGER NOT NULL DEFAULT 0,
             paid_ms INTEGER NOT NULL DEFAULT 0, paid INTEGER NOT NULL DEFAULT 0)""",
-        "CREATE INDEX leases_of_job ON leases (job)",
-        "CREATE INDEX open_leases ON leases (id) WHERE ended_ms IS NULL",
-        """CREATE TABLE receipts (
+    "CREATE INDEX leases_of_job ON leases (job)",
+    "CREATE INDEX open_leases ON leases (id) WHERE ended_ms IS NULL",
+    """CREATE TABLE receipts (
             lease TEXT NOT NULL, sequence INTEGER NOT NULL, receipt BLOB NOT NULL, payment BLOB,
             PRIMARY KEY (lease, sequence)) WITHOUT ROWID""",
-    ]
 ]
+_SECOND = [
+    "ALTER TABLE channels ADD kind TEXT NOT NULL DEFAULT 'metered'",
+    *(
+        f"ALTER TABLE channels ADD {name} INTEGER NOT NULL DEFAULT 0"
+        for name in ("withdrawal_s", "refunds", "sponsored", "used_ms")
+    ),
+    "UPDATE channels SET sponsored = 1, used_ms = "
+    "(SELECT coalesce(max(awarded_ms), 0) FROM leases WHERE peer = channels.peer)",
+    "ALTER TABLE leases ADD extension BLOB",
+    """CREATE TABLE books (
+        lease TEXT NOT NULL, day TEXT NOT NULL, job TEXT NOT NULL, peer TEXT NOT NULL, channel BLOB,
+        billed_ms INTEGER NOT NULL, amount INTEGER NOT NULL, PRIMARY KEY (lease, day))""",
+    "CREATE INDEX books_of_channel ON books (channel, amount)",
+    "CREATE TABLE marks (name TEXT PRIMARY KEY, value INTEGER NOT NULL)",
+]
+
+_COLUMNS = [field.name for field in fields(Account)]
+_SAVE_ACCOUNT = (
+    f"INSERT INTO channels ({', '.join(_COLUMNS)}) VALUES ({', '.join('?' * len(_COLUMNS))}) "
+    f"ON CONFLICT (id) DO UPDATE SET {', '.join(f'{name} = excluded.{name}' for name in _COLUMNS[1:])}"
+)
 
 
 class LeaseRow(NamedTuple):
@@ -37,13 +71,15 @@ class LeaseRow(NamedTuple):
     reason: str | None
     paid_ms: int
     paid: int
+    cost: int  # with a prepayment that is not yet refunded
 
 
 class Ledger:
     def __init__(self, db: Database, mesh: Mesh) -> None:
-        db.migrate("ledger", MIGRATIONS)
+        db.migrate("ledger", _migrations(mesh))
         self._db = db
         self._mesh = mesh
+        self.books = Books(db)
         self.accounts = {row["id"]: _account(row) for row in db.all("SELECT * FROM channels ORDER BY rowid")}
 
     async def flush(self) -> None:
@@ -51,14 +87,8 @@ class Ledger:
 
     def save_account(self, account: Account) -> Account:
         if self.accounts.get(account.id) != account:
-            self._db.write(
-                "INSERT INTO channels VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET "
-                "(state, balance, claimed, owed, voucher, deposit) = (excluded.state, excluded.balance, "
-                "excluded.claimed, excluded.owed, excluded.voucher, excluded.deposit)",
-                *(account.id, account.peer, pack(account.config), account.state),
-                *(account.balance, account.claimed, account.owed),
-                *(_pack(account.voucher), _pack(account.deposit)),
-            )
+            values = (getattr(account, name) for name in _COLUMNS)
+            self._db.write(_SAVE_ACCOUNT, *(pack(v) if isinstance(v, Model) else v for v in values))
             self.accounts[account.id] = account
         return account
 
@@ -67,6 +97,9 @@ class Ledger:
             "INSERT INTO leases (id, job, peer, award, awarded_ms) VALUES (?, ?, ?, ?, ?)",
             *(deal.lease, deal.award.job, peer, pack(deal.signed), now_ms),
         )
+
+    def extend_lease(self, deal: Deal) -> None:
+        self._db.write("UPDATE leases SET extension = ? WHERE id = ?", _pack(deal.extension), deal.lease)
 
     def has_lease(self, lease: str) -> bool:
         return self._db.one("SELECT 1 FROM leases WHERE id = ?", lease) is not None
@@ -84,8 +117,26 @@ class Ledger:
         self._db.write(sql, now_ms, reason, lease)
 
     def open_leases(self) -> list[Deal]:
-        rows = self._db.all("SELECT award FROM leases WHERE ended_ms IS NULL")
-        return [Deal.of(self._mesh, unpack(Signed, row["award"])) for row in rows]
+        return [self._deal(row) for row in self._db.all("SELECT * FROM leases WHERE ended_ms IS NULL")]
+
+    def deal(self, lease: str) -> Deal:
+        return self._deal(self._db.one("SELECT * FROM leases WHERE id = ?", lease))
+
+    def _deal(self, row: Any) -> Deal:
+        return Deal.of(self._mesh, unpack(Signed, row["award"])).extended(_unpack(Signed, row["extension"]))
+
+    def last_receipt(self, lease: str) -> Receipt | None:
+        row = self._db.one(
+            "SELECT receipt FROM receipts WHERE lease = ? ORDER BY sequence DESC LIMIT 1", lease
+        )
+        return unpack(Receipt, unpack(Signed, row["receipt"]).body) if row else None
+
+    def mark(self, name: str, value: int) -> None:
+        self._db.write("INSERT OR REPLACE INTO marks VALUES (?, ?)", name, value)
+
+    def marked(self, name: str) -> int | None:
+        row = self._db.one("SELECT value FROM marks WHERE name = ?", name)
+        return int(row["value"]) if row else None
 
     def receipts_from(self, lease: str, sequence: int) -> list[Signed]:
         sql = "SELECT receipt FROM receipts WHERE lease = ? AND sequence >= ? ORDER BY sequence"
@@ -93,17 +144,15 @@ class Ledger:
 
     def leases_of(self, job: str) -> list[LeaseRow]:
         rows = self._db.all("SELECT * FROM leases WHERE job = ? AND NOT declined ORDER BY rowid", job)
-        return [
-            LeaseRow(
-                Deal.of(self._mesh, unpack(Signed, row["award"])), *(row[key] for key in LeaseRow._fields[1:])
-            )
-            for row in rows
-        ]
+        return [self._lease_row(row) for row in rows]
 
-    def lease_totals(self) -> tuple[int, int]:
-        """How many leases ran, and their paid milliseconds."""
-        row = self._db.one("SELECT count(started_ms), coalesce(sum(paid_ms), 0) FROM leases")
-        return row[0], row[1]
+    def _lease_row(self, row: Any) -> LeaseRow:
+        deal = self._deal(row)
+        ahead = self.accounts[deal.channel].spent if deal.award.prepay and deal.channel else 0
+        return LeaseRow._make([deal, *(row[key] for key in LeaseRow._fields[1:-1]), max(row["paid"], ahead)])
+
+    def leases_started(self) -> int:
+        return int(self._db.one("SELECT count(started_ms) FROM leases")[0])
 
     def add_receipt(self, tally: Tally, receipt: Signed) -> None:
         sql = "INSERT INTO receipts VALUES (?, ?, ?, NULL)"
@@ -139,14 +188,9 @@ def _unpack(model: type[M], data: bytes | None) -> M | None:
 
 
 def _account(row: Any) -> Account:
-    return Account(
-        id=row["id"],
-        peer=row["peer"],
+    return replace(
+        Account(**row),
         config=unpack(ChannelConfig, row["config"]),
-        state=row["state"],
-        balance=row["balance"],
-        claimed=row["claimed"],
-        owed=row["owed"],
         voucher=_unpack(Voucher, row["voucher"]),
         deposit=_unpack(Deposit, row["deposit"]),
     )

@@ -1,9 +1,9 @@
-"""x402 v2 batch-settlement, byte for byte: channel ids, vouchers and gasless deposits."""
+"""x402 v2, byte for byte: channel ids, vouchers, gasless deposits and `exact` transfers."""
 
 from functools import lru_cache
 
 from meshpeer.ledger.eip712 import EvmKey, domain, hash_words, keccak, recover, typed_digest
-from meshpeer.protocol.deals import ChannelConfig, Deposit, Voucher
+from meshpeer.protocol.deals import ChannelConfig, Deposit, Transfer, Voucher
 from meshpeer.protocol.signed import Token
 
 # x402 deploys these at the same addresses on every chain.
@@ -15,10 +15,11 @@ _CONFIG = keccak(
     b"address token,uint40 withdrawDelay,bytes32 salt)"
 )
 _VOUCHER = keccak(b"Voucher(bytes32 channelId,uint128 maxClaimableAmount)")
-_RECEIVE = keccak(
-    b"ReceiveWithAuthorization(address from,address to,uint256 value,uint256 validAfter,"
-    b"uint256 validBefore,bytes32 nonce)"
+_AUTHORIZATION = (
+    b"(address from,address to,uint256 value,uint256 validAfter,uint256 validBefore,bytes32 nonce)"
 )
+_RECEIVE = keccak(b"ReceiveWithAuthorization" + _AUTHORIZATION)
+_TRANSFER = keccak(b"TransferWithAuthorization" + _AUTHORIZATION)
 
 
 def _channels_domain(chain_id: int) -> bytes:
@@ -44,18 +45,26 @@ def voucher_signer(chain_id: int, voucher: Voucher) -> str | None:
     return recover(digest, voucher.signature)
 
 
-def _deposit_digest(token: Token, config: ChannelConfig, amount: int, until_s: int, salt: bytes) -> bytes:
-    nonce = hash_words(channel_id(token.chain_id, config), salt)
-    return typed_digest(token_domain(token), _RECEIVE, config.payer, COLLECTOR, amount, 0, until_s, nonce)
+def _deposit_digest(token: Token, config: ChannelConfig, deposit: Deposit) -> bytes:
+    nonce = hash_words(channel_id(token.chain_id, config), deposit.salt)
+    terms = deposit.amount, deposit.valid_after_s, deposit.valid_before_s, nonce
+    return typed_digest(token_domain(token), _RECEIVE, config.payer, COLLECTOR, *terms)
 
 
 def sign_deposit(
     token: Token, key: EvmKey, config: ChannelConfig, amount: int, valid_before_s: int, salt: bytes
 ) -> Deposit:
-    signature = key.sign(_deposit_digest(token, config, amount, valid_before_s, salt))
-    return Deposit(amount=amount, valid_before_s=valid_before_s, salt=salt, signature=signature)
+    blank = Deposit(amount=amount, valid_before_s=valid_before_s, salt=salt, signature=bytes(65))
+    return blank.model_copy(update={"signature": key.sign(_deposit_digest(token, config, blank))})
 
 
 def deposit_signer(token: Token, config: ChannelConfig, deposit: Deposit) -> str | None:
-    digest = _deposit_digest(token, config, deposit.amount, deposit.valid_before_s, deposit.salt)
-    return recover(digest, deposit.signature)
+    return recover(_deposit_digest(token, config, deposit), deposit.signature)
+
+
+def transfer_digest(token: Token, transfer: Transfer) -> bytes:
+    return typed_digest(token_domain(token), _TRANSFER, *transfer.model_dump(exclude={"signature"}).values())
+
+
+def transfer_signer(token: Token, transfer: Transfer) -> str | None:
+    return recover(transfer_digest(token, transfer), transfer.signature)

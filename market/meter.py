@@ -1,4 +1,4 @@
-"""A lease's clock. It runs, is frozen when the buyer's credit is used up, and stops.
+"""A lease's clock. It runs, is frozen when the buyer's credit or budget is used up, and stops.
 
 Times are milliseconds on the provider's monotonic clock.
 """
@@ -6,18 +6,30 @@ Times are milliseconds on the provider's monotonic clock.
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-Action = Literal["freeze", "thaw", "limit", "abandon"]
+from meshpeer.protocol import limits
+
+Action = Literal["freeze", "thaw", "timeout", "abandon"]
+
+FREE_HOLDS = 3
+
+
+def hold_ms(least_ms: int, billed_ms: int) -> int:
+    """How long a frozen job is kept. A longer job has earned more patience."""
+    return max(least_ms, min(billed_ms // 10, limits.PAUSE_MS))
 
 
 @dataclass(frozen=True)
 class Meter:
     limit_ms: int  # the most that the award pays for
+    timeout_ms: int
     credit_ms: int  # how far work may run ahead of payment
-    hold_ms: int  # how long a frozen job is kept
+    hold_ms: int  # the least that a frozen job is kept
     since_ms: int  # when the state last changed
     state: Literal["running", "frozen", "stopped"] = "running"
     banked_ms: int = 0
     paid_ms: int = 0
+    frozen_ms: int = 0
+    paused: bool = False  # by the buyer
 
     @property
     def _ceiling_ms(self) -> int:
@@ -32,15 +44,24 @@ class Meter:
         return replace(self, paid_ms=max(self.paid_ms, billed_ms))
 
     def to(self, state: Literal["running", "frozen", "stopped"], now_ms: int) -> Self:
-        return replace(self, state=state, since_ms=now_ms, banked_ms=self.billed_ms(now_ms))
+        frozen_ms = self.frozen_ms + (now_ms - self.since_ms if self.state == "frozen" else 0)
+        return replace(
+            self, state=state, since_ms=now_ms, banked_ms=self.billed_ms(now_ms), frozen_ms=frozen_ms
+        )
 
     def next_action(self) -> tuple[int, Action] | None:
-        """What the host must do, and when, unless a payment comes first."""
+        """What the host must do, and when, unless word from the buyer comes first."""
         if self.state == "stopped":
             return None
         if self.state == "running":
-            action: Action = "limit" if self._ceiling_ms == self.limit_ms else "freeze"
+            if self.paused:
+                return self.since_ms, "freeze"
+            action: Action = "timeout" if self._ceiling_ms == self.timeout_ms else "freeze"
             return self.since_ms + self._ceiling_ms - self.banked_ms, action
-        if self.banked_ms < self._ceiling_ms:
+        if self.banked_ms == self.timeout_ms:
+            return self.since_ms, "timeout"
+        if self.banked_ms < self._ceiling_ms and not self.paused:
             return self.since_ms, "thaw"
-        return self.since_ms + self.hold_ms, "abandon"
+        # Or a buyer could keep the GPUs for ever, by running for a moment between holds.
+        unused_ms = FREE_HOLDS * self.hold_ms + self.banked_ms - self.frozen_ms
+        return self.since_ms + min(hold_ms(self.hold_ms, self.banked_ms), unused_ms), "abandon"

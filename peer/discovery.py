@@ -17,7 +17,7 @@ from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import LinkLost, PeerError, PeerFault, Refused
 from meshpeer.protocol.messages import ListRecords, Probe, Probed, Records
 from meshpeer.protocol.records import Contact
-from meshpeer.protocol.signed import Mesh, Signed
+from meshpeer.protocol.signed import Mesh
 
 PULL_FROM = 3
 PULL_TRIES = 24
@@ -34,7 +34,6 @@ def topic(mesh: Mesh, family: str) -> str:
 class Discovery:
     def __init__(self, world: World, links: Links, first_contacts: Sequence[Contact]) -> None:
         self.directory = Directory(world)
-        self.own: Signed | None = None  # a provider hands its record to those that it pulls from
         self.problem: str | None = None  # why the last pull reached nobody
         self.joined = trio.Event()  # some peer has answered us, or asked
         self._world = world
@@ -75,11 +74,16 @@ class Discovery:
         if request.mesh != self._world.mesh.id:
             raise Refused(f"{OTHER_NETWORK} {self._world.mesh.id}, not {request.mesh}")
         if request.own:
-            self.directory.add(request.own)
+            self.directory.add(request.own, request.own_left_ms)
         self.joined.set()
-        later = (entry.signed for entry in self.directory.unexpired() if entry.signed.signer > request.after)
-        page = heapq.nsmallest(limits.RECORDS_IN_PAGE, later, key=lambda signed: signed.signer)
-        await link.send(Records(records=tuple(page)))
+        later = (entry for entry in self.directory.unexpired() if entry.signed.signer > request.after)
+        page = heapq.nsmallest(limits.RECORDS_IN_PAGE, later, key=lambda entry: entry.signed.signer)
+        await link.send(
+            Records(
+                records=tuple(entry.signed for entry in page),
+                left_ms=tuple(map(self.directory.left_ms, page)),
+            )
+        )
 
     async def answer_probe(self, link: Link, probe: Probe) -> None:
         if not self._probes.take(link.peer, monotonic_ms(), known=False):
@@ -160,12 +164,18 @@ class Discovery:
     async def _pull(self, contact: Contact) -> None:
         after = ""
         for _ in range(limits.RECORDS // limits.RECORDS_IN_PAGE):
-            request = ListRecords(mesh=self._world.mesh.id, after=after, own=None if after else self.own)
+            own = None if after else self.directory.listings.get(self._world.identity.id)
+            request = ListRecords(
+                mesh=self._world.mesh.id,
+                after=after,
+                own=own.signed if own else None,
+                own_left_ms=self.directory.left_ms(own) if own else 0,
+            )
             page = await self._links.request(contact, request, Records, within_s=limits.SILENCE_S)
             self.directory.unreachable.discard(contact.peer)
-            for signed in page.records:
+            for signed, left_ms in zip(page.records, page.left_ms, strict=False):
                 with suppress(PeerFault):
-                    self.directory.add(signed)
+                    self.directory.add(signed, left_ms)
             if len(page.records) < limits.RECORDS_IN_PAGE:
                 return
             after = page.records[-1].signer

@@ -4,16 +4,21 @@ import os
 import statistics
 import tempfile
 from collections.abc import Awaitable, Callable
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+
+import trio
 
 from meshpeer.gpu.backend import Gpu
 from meshpeer.gpu.proof.benchmark import measure
 from meshpeer.gpu.proof.plan import implausible
 from meshpeer.gpu.proof.workers import backend_for
-from meshpeer.ledger.eip712 import checksummed
+from meshpeer.ledger.database import Database
+from meshpeer.ledger.store import Ledger
 from meshpeer.peer import node
+from meshpeer.peer.chains import check_chain
 from meshpeer.peer.discovery import Discovery
 from meshpeer.peer.hosting import by_kind, open_runtime
 from meshpeer.peer.link import Links
@@ -21,9 +26,9 @@ from meshpeer.peer.runtimes.docker.runtime import DockerRuntime
 from meshpeer.peer.settings import ProviderSettings
 from meshpeer.peer.world import Task
 from meshpeer.protocol.errors import MeshError
+from meshpeer.protocol.money import format_eth
 from meshpeer.protocol.text import counted, format_ops
 
-LEAST_GAS_WEI = 10**14
 MOST_SKEW_S = 60
 NO_PEER = "No peer answered, so this was not tried. List a running provider in `network.peers`."
 
@@ -121,14 +126,19 @@ class Doctor:
         return f"a job ran in a {runtime.name}"
 
     async def _chain(self) -> str:
-        if (chain := node.open_chain(self._settings.network, self._keys)) is None:
+        settings = self._settings
+        if settings.network.chain is None:
             return "none is needed: leases are free"
-        await chain.check()
-        if (wei := await chain.gas_wei()) < LEAST_GAS_WEI:
-            raise MeshError(
-                f"The hot key has too little gas. Send ETH to {checksummed(self._keys.authorizer.address)}."
+        await trio.to_thread.run_sync(check_chain, settings.network.chain)
+        with closing(Database(":memory:")) as db:  # a running provider owns the real one
+            till = node.open_till(
+                settings, self._keys, Ledger(db, settings.network.mesh), db, settings.policy
             )
-        return f"the contracts answer, and the hot key has {wei / 1e18:.4g} ETH for gas"
+            assert till
+            gas = till.lookout.gas = await till.chain.gas()
+        if till.lookout.low_gas:
+            raise MeshError(till.lookout.low_gas)
+        return f"the contracts answer, and the hot key has {format_eth(gas.balance_wei)} for gas"
 
     async def _probe(self) -> Probes:
         if self._probes is None:

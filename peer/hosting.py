@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -16,14 +17,18 @@ from meshpeer.gpu.proof.benchmark import measure
 from meshpeer.gpu.proof.exam import Verdict
 from meshpeer.gpu.proof.plan import simulated_claim
 from meshpeer.gpu.proof.workers import backend_for, open_workers
+from meshpeer.ledger.chain import ChainDown
 from meshpeer.ledger.store import Ledger
 from meshpeer.peer import node
 from meshpeer.peer.bell import race
+from meshpeer.peer.chains import check_chain
 from meshpeer.peer.keys import write_private
+from meshpeer.peer.provider.policy import Policy
 from meshpeer.peer.runtimes.process import ProcessRuntime
 from meshpeer.peer.settings import ProviderSettings
 from meshpeer.peer.world import Runtime
 from meshpeer.protocol.errors import MeshError
+from meshpeer.protocol.identity import Identity
 from meshpeer.protocol.records import Benchmark, GpuKind, Machine
 
 log = logging.getLogger(__name__)
@@ -80,16 +85,29 @@ async def open_runtime(
             yield docker
 
 
+def _with_stand_ins(policy: Policy, host: Identity) -> Policy:
+    """A buyer over HTTP is listed by its address."""
+
+    def ids(listed: frozenset[str]) -> frozenset[str]:
+        return frozenset(host.stand_in(name).id if name.startswith("0x") else name for name in listed)
+
+    return replace(policy, allow=ids(policy.allow), deny=ids(policy.deny))
+
+
 async def run_provider(home: Path, settings: ProviderSettings, socket: Path, draining: bool) -> None:
+    from meshpeer.peer.provider.counter import Counter
     from meshpeer.peer.provider.premises import Premises
     from meshpeer.peer.provider.provider import Provider
     from meshpeer.peer.provider.stock import Stock
     from meshpeer.peer.web.provider_api import metrics_app, provider_api
-    from meshpeer.peer.web.server import serve
+    from meshpeer.peer.web.server import Public, serve
+    from meshpeer.peer.web.x402_api import x402_api
 
-    gpus, network, policy = node.find_gpus(settings.simulate), settings.network, settings.policy
-    if chain := node.open_chain(network, node.keys_of(home, network, "provider")):
-        await chain.check()
+    gpus, network = node.find_gpus(settings.simulate), settings.network
+    policy = _with_stand_ins(settings.policy, node.keys_of(home, network, "provider").identity)
+    with suppress(ChainDown):  # jobs are taken up all the same, and each node is checked when it answers
+        if network.chain:
+            await trio.to_thread.run_sync(check_chain, network.chain)
     stored, paid = Benchmarks(home, gpus), by_kind(gpus.devices) if settings.charges else {}
     stock = Stock(
         gpus.devices, policy.pricing, {kind: await stored.of(alike) for kind, alike in paid.items()}
@@ -102,7 +120,7 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
             open_runtime(settings, world.identity.id, world.folder, len(gpus.devices))
         )
         ledger = Ledger(world.db, world.mesh)
-        till = node.open_till(settings, keys, ledger, chain)
+        till = node.open_till(settings, keys, ledger, world.db, policy)
         machine = Machine(
             cpus=os.cpu_count() or 1,
             ram_bytes=psutil.virtual_memory().total,
@@ -116,6 +134,11 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
         await nursery.start(provider.run)
         if settings.metrics_port:
             await nursery.start(serve, metrics_app(provider), settings.metrics_port)
+        if till and (x402 := settings.x402):
+            nursery.start_soon((counter := Counter(provider, till)).run)
+            public = Public(x402.address, x402.port, x402.tls_cert, x402.tls_key)
+            await nursery.start(serve, x402_api(counter, x402.longest_job), public)
+            log.info("selling over x402 at %s/v1/jobs", public.url)
         await nursery.start(serve, provider_api(provider), socket)
         log.info("selling on %s at %s/p2p/%s", world.mesh.name, world.network.addrs[0], world.identity.id)
         await node.signalled()

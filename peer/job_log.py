@@ -1,12 +1,15 @@
 """A job's log. It is spooled to disk on both sides, so a slow reader never holds up the job."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 from blake3 import blake3
 
 from meshpeer.peer.bell import Bell
 from meshpeer.peer.world import LogFile
 from meshpeer.protocol.log_frames import STDERR, STDOUT, frame, read_frames
+
+BATCH_BYTES, BATCH_FRAMES = 512 * 1024, 2000
 
 
 class OutputHashes:
@@ -47,3 +50,12 @@ class JobLog:
 
         for kind, data in read_frames(read):
             yield kind, data, offset
+
+    def batch(self, offset: int) -> tuple[list[tuple[int, bytes]], int]:
+        """As many frames as are worth one write, and the offset that follows them."""
+        frames, end = [], offset
+        for kind, data, end in islice(self.frames(offset), BATCH_FRAMES):
+            frames.append((kind, data))
+            if end - offset >= BATCH_BYTES:
+                break
+        return frames, end

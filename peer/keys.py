@@ -19,8 +19,8 @@ _NAMES = ("node", "wallet", "authorizer")
 
 class Keys(NamedTuple):
     identity: Identity
-    wallet: EvmKey  # the buyer's tokens; a provider is paid at its payout address instead
-    authorizer: EvmKey  # signs the buyer's vouchers, or the provider's transactions
+    wallet: EvmKey  # for play money only: real money is in a keystore, or at a payout address
+    authorizer: EvmKey  # the provider's hot key; or it signs the play wallet's vouchers
 
 
 def make_private_folder(path: Path) -> None:
@@ -46,6 +46,12 @@ def write_private(path: Path, data: bytes, *, replace: bool = True) -> None:
     os.close(folder)
 
 
+def read_private(path: Path) -> bytes:
+    if path.stat().st_mode & 0o077:
+        raise MeshError(f"Other users can read {path}. Run: chmod 600 {path}")
+    return path.read_bytes()
+
+
 def load_keys(folder: Path, mesh: Mesh) -> Keys:
     """Makes them on first use. An existing file is never overwritten, even a damaged one."""
     path = folder / "keys.json"
@@ -53,10 +59,8 @@ def load_keys(folder: Path, mesh: Mesh) -> Keys:
         fresh = {"version": VERSION, "network": mesh.id} | {name: secrets.token_hex(32) for name in _NAMES}
         with suppress(FileExistsError):
             write_private(path, json.dumps(fresh, indent=2).encode(), replace=False)
-    if path.stat().st_mode & 0o077:
-        raise MeshError(f"Other users can read {path}. Run: chmod 600 {path}")
     try:
-        stored = json.loads(path.read_bytes())
+        stored = json.loads(read_private(path))
         if stored["version"] > VERSION:
             raise MeshError(f"{path} is from a newer meshpeer. Upgrade to open it.")
         if stored["network"] != mesh.id:

@@ -15,11 +15,16 @@ from meshpeer.gpu.backend import Gpus, SimulatedGpus
 from meshpeer.gpu.catalogue import CARDS, simulate
 from meshpeer.gpu.spec import parse_spec
 from meshpeer.ledger.database import Database
+from meshpeer.ledger.eip712 import EvmKey
 from meshpeer.ledger.evm import EvmChain
 from meshpeer.ledger.store import Ledger
 from meshpeer.market.matching import gpu_miss
 from meshpeer.peer.bell import race
+from meshpeer.peer.buyer.preferences import Preferences
+from meshpeer.peer.buyer.wallet import Wallet
 from meshpeer.peer.keys import Keys, load_keys
+from meshpeer.peer.keystore import Keystore, Stored, read_passphrase
+from meshpeer.peer.provider.policy import Policy
 from meshpeer.peer.provider.till import Till
 from meshpeer.peer.settings import NetworkSettings, ProviderSettings
 from meshpeer.peer.transfer.disk import DiskFiles
@@ -50,14 +55,39 @@ def open_database(home: Path, network: NetworkSettings, role: str) -> Database:
     return Database(str(state_folder(home, network, role) / "state.db"))
 
 
-def open_chain(network: NetworkSettings, keys: Keys) -> EvmChain | None:
-    token = network.mesh.token
-    return EvmChain(network.chain.rpc_url, token, keys.authorizer) if network.chain and token else None
+def keystore_of(home: Path, network: NetworkSettings) -> Keystore:
+    return Keystore(state_folder(home, network, "buyer"), network.mesh)
 
 
-def open_till(settings: ProviderSettings, keys: Keys, ledger: Ledger, chain: EvmChain | None) -> Till | None:
-    token = settings.network.mesh.token
-    return Till(ledger, chain, token, keys.authorizer.address, settings.policy) if chain and token else None
+def wallet_keys(home: Path, network: NetworkSettings) -> tuple[Stored, EvmKey | None] | None:
+    """The wallet's address and authorizer, and its key if that is not locked away."""
+    if network.chain and (stored := keystore_of(home, network).load()):
+        return stored, None
+    keys = keys_of(home, network, "buyer")
+    return (
+        (Stored(keys.wallet.address, keys.authorizer), keys.wallet)
+        if network.chain and network.chain.is_play
+        else None
+    )
+
+
+def open_wallet(home: Path, network: NetworkSettings, db: Database) -> Wallet | None:
+    if not (network.chain and (found := wallet_keys(home, network))):
+        return None
+    (address, authorizer), key = found
+    if key is None and (path := os.environ.get("MESHPEER_PASSPHRASE_FILE")):
+        key = keystore_of(home, network).unlock(read_passphrase(path))
+    chain = EvmChain(network.chain.access, network.chain.asset, authorizer, db)
+    return Wallet(network.chain.asset, chain, address, authorizer, key)
+
+
+def open_till(
+    settings: ProviderSettings, keys: Keys, ledger: Ledger, db: Database, policy: Policy
+) -> Till | None:
+    if (on := settings.network.chain) is None:
+        return None
+    chain = EvmChain(on.access, on.asset, keys.authorizer, db)
+    return Till(ledger, chain, SystemClock(), on.asset, keys.authorizer.address, policy)
 
 
 def find_gpus(simulated: str | None) -> Gpus:
@@ -109,18 +139,23 @@ async def signalled() -> None:
         await anext(signals)
 
 
-async def run_agent(home: Path, network: NetworkSettings, socket: Path, ready: Callable[[], None]) -> None:
+async def run_agent(
+    home: Path, network: NetworkSettings, preferences: Preferences, socket: Path, ready: Callable[[], None]
+) -> None:
     from meshpeer.peer.buyer.agent import open_agent
-    from meshpeer.peer.buyer.funds import Wallet
     from meshpeer.peer.web.agent_api import agent_api
     from meshpeer.peer.web.server import serve
 
-    async with open_world(home, network, "buyer") as (world, keys):
-        chain, token = open_chain(network, keys), world.mesh.token
-        wallet = Wallet(token, chain, keys.wallet, keys.authorizer) if chain and token else None
-        async with open_agent(world, wallet, network.contacts) as agent:
+    async with open_world(home, network, "buyer") as (world, _):
+        wallet, keystore = open_wallet(home, network, world.db), keystore_of(home, network)
+
+        async def unlock(passphrase: str) -> None:
+            if wallet and keystore.path.exists():
+                wallet.key = await trio.to_thread.run_sync(keystore.unlock, passphrase)
+
+        async with open_agent(world, wallet, preferences, network.contacts) as agent:
             stop = trio.Event()
-            await agent.floor.nursery.start(serve, agent_api(agent, stop.set), socket)
+            await agent.floor.nursery.start(serve, agent_api(agent, stop.set, unlock), socket)
             ready()
             await race(stop.wait, signalled)
         await world.db.flush()

@@ -3,7 +3,7 @@
 import re
 import tomllib
 from decimal import Decimal
-from ipaddress import IPv4Address, IPv4Network
+from ipaddress import IPv4Address, IPv4Network, ip_address
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -21,9 +21,13 @@ from pydantic import ValidationError as Invalid
 
 from meshpeer.gpu.spec import parse_spec
 from meshpeer.ledger.eip712 import checksummed
+from meshpeer.ledger.evm import Access
+from meshpeer.market.matching import MAX_LEAST_DEPOSIT, MAX_WITHDRAW_DELAY_S
 from meshpeer.market.pricing import PriceList
+from meshpeer.peer.buyer.preferences import Preferences
 from meshpeer.peer.keys import write_private
 from meshpeer.peer.provider.policy import Policy
+from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import InputError
 from meshpeer.protocol.identity import is_peer_id
@@ -31,7 +35,7 @@ from meshpeer.protocol.images import check_image
 from meshpeer.protocol.money import format_usdc, parse_usdc
 from meshpeer.protocol.records import Contact
 from meshpeer.protocol.signed import Mesh, Token
-from meshpeer.protocol.text import did_you_mean, parse_bytes, printable
+from meshpeer.protocol.text import did_you_mean, parse_bytes, parse_duration_ms, printable
 
 DEVELOPMENT_CHAINS = (31337, 1337)
 
@@ -55,12 +59,19 @@ def _peer(text: str) -> str:
     return text
 
 
-def _address(text: str) -> str:
+def evm_address(text: str) -> str:
     if not re.fullmatch(r"0x[0-9a-fA-F]{40}", text) or int(text, 16) == 0:
-        raise ValueError(f"{text!r} is not an address: 0x and 40 hex digits")
+        raise InputError(f"{text!r} is not an address: 0x and 40 hex digits")
     if text[2:] not in (text[2:].lower(), text[2:].upper(), checksummed(text)[2:]):
-        raise ValueError(f"{text!r} fails its checksum, so it has a typo")
+        raise InputError(f"{text!r} fails its checksum, so it has a typo")
     return checksummed(text)
+
+
+def rpc_url(text: str) -> str:
+    """The error leaves the URL out, since it may hold an API key."""
+    if not re.fullmatch(r"https?://(\S+@)?([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?([/?]\S*)?", text):
+        raise InputError("An RPC URL should look like https://mainnet.base.org or http://127.0.0.1:8545.")
+    return text
 
 
 def _usdc(value: object) -> int:
@@ -71,8 +82,16 @@ Usdc = Annotated[int, PlainValidator(_usdc), PlainSerializer(format_usdc)]
 Size = Annotated[
     int, PlainValidator(lambda value: parse_bytes(str(value))), PlainSerializer(lambda n: f"{n / 1000:f}kB")
 ]
-BuyerId = Annotated[str, AfterValidator(_peer)]
-EvmAddress = Annotated[str, AfterValidator(_address)]
+BuyerId = Annotated[
+    str, AfterValidator(lambda text: evm_address(text) if text.startswith("0x") else _peer(text))
+]
+EvmAddress = Annotated[str, AfterValidator(evm_address)]
+RpcUrl = Annotated[str, AfterValidator(rpc_url)]
+Duration = Annotated[
+    int,
+    PlainValidator(lambda value: parse_duration_ms(str(value))),
+    PlainSerializer(lambda ms: f"{ms / 1000:g}s"),
+]
 PeerAddr = Annotated[
     str,
     _shaped(rf"({_HOST}){_TCP}/p2p/\w+", "/ip4/192.0.2.7/tcp/4801/p2p/12D3KooW..."),
@@ -85,20 +104,37 @@ class Settings(BaseModel):
 
 
 class ChainSettings(Settings):
-    rpc_url: Annotated[str, _shaped(r"https?://\S+", "http://127.0.0.1:8545")]
-    chain_id: int
-    genesis: str  # a development chain that starts afresh is another chain, though its id is the same
+    rpc_url: RpcUrl
+    fallback_urls: tuple[RpcUrl, ...] = ()
+    chain_id: Annotated[int, Field(gt=0, lt=2**62)]
+    genesis: str = ""  # a development chain that starts afresh is another chain, though its id is the same
     token: EvmAddress
     token_name: str
     token_version: str
+    confirmations: Annotated[int, Field(ge=0, le=100)] = 0  # blocks on top of one before it counts
+    max_fee_gwei: Annotated[float, Field(gt=0, le=10**6)] = 500
 
     @model_validator(mode="after")
-    def _is_play_money(self) -> Self:
-        if self.chain_id not in DEVELOPMENT_CHAINS:
-            raise ValueError(
-                f"chain {self.chain_id} is not a development chain; real money is not supported yet"
-            )
+    def _waits_for_real_money(self) -> Self:
+        if not (self.is_play or self.confirmations):
+            raise ValueError("a chain with real money needs `confirmations` of 1 or more")
         return self
+
+    @property
+    def is_play(self) -> bool:
+        return self.chain_id in DEVELOPMENT_CHAINS
+
+    @property
+    def asset(self) -> Token:
+        return Token(
+            chain_id=self.chain_id, address=self.token, name=self.token_name, version=self.token_version
+        )
+
+    @property
+    def access(self) -> Access:
+        return Access(
+            (self.rpc_url, *self.fallback_urls), self.confirmations, round(self.max_fee_gwei * 10**9)
+        )
 
 
 class NetworkSettings(Settings):
@@ -106,14 +142,15 @@ class NetworkSettings(Settings):
     peers: tuple[PeerAddr, ...] = ()
     chain: ChainSettings | None = None
 
+    @model_validator(mode="after")
+    def _keeps_the_devnet_unreal(self) -> Self:
+        if self.mesh.is_devnet and self.chain and not self.chain.is_play:
+            raise ValueError("the name devnet is for play money, since it allows simulated GPUs")
+        return self
+
     @property
     def mesh(self) -> Mesh:
-        if not (chain := self.chain):
-            return Mesh(name=self.name)
-        token = Token(
-            chain_id=chain.chain_id, address=chain.token, name=chain.token_name, version=chain.token_version
-        )
-        return Mesh(name=self.name, token=token)
+        return Mesh(name=self.name, token=self.chain.asset if self.chain else None)
 
     @property
     def folder_name(self) -> str:
@@ -150,12 +187,45 @@ class DockerSettings(Settings):
     )
 
 
+class X402Settings(Settings):
+    port: Annotated[int, Field(ge=1, le=65535)]
+    address: Annotated[str, AfterValidator(lambda text: str(ip_address(text)))] = "127.0.0.1"
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    longest_job: Annotated[Duration, Field(le=limits.PREPAY_MS)] = 24 * 3_600_000
+
+    @model_validator(mode="after")
+    def _is_private(self) -> Self:
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise ValueError("tls_cert and tls_key go together")
+        if not self.tls_cert and (
+            ip_address(self.address).is_global or ip_address(self.address).is_unspecified
+        ):
+            raise ValueError(
+                "a public address needs tls_cert and tls_key, or payments could be stolen on the way"
+            )
+        return self
+
+
+class BuyerSettings(Settings):
+    budget: Usdc | None = Preferences.budget
+    new_host_limit: Usdc = Preferences.new_host_limit
+    idle_refund: Duration = Preferences.idle_refund_ms
+
+    @property
+    def preferences(self) -> Preferences:
+        return Preferences(self.budget, self.new_host_limit, self.idle_refund)
+
+
 class ProviderSettings(Settings):
     price: Usdc
     prices: dict[Annotated[str, AfterValidator(_gpu_spec)], Usdc] = {}
     min_price: Usdc = 0
     surge_percent: Annotated[int, Field(ge=0, le=1000)] = 0
     payout_address: EvmAddress | None = None
+    least_deposit: Annotated[Usdc, Field(gt=0, le=MAX_LEAST_DEPOSIT)] = Policy.least_deposit
+    claim_above: Annotated[Usdc, Field(gt=0)] = Policy.claim_above
+    withdraw_delay: Duration = Policy.withdraw_delay_s * 1000
     runtime: Literal["docker", "process"] = "docker"
     allow: tuple[BuyerId, ...] = ()
     deny: tuple[BuyerId, ...] = ()
@@ -170,14 +240,23 @@ class ProviderSettings(Settings):
     metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
     simulate: str | None = None
     docker: DockerSettings = DockerSettings()
+    x402: X402Settings | None = None
     network: NetworkSettings
 
     @model_validator(mode="after")
     def _is_coherent(self) -> Self:
         if self.charges and not self.network.chain:
-            raise ValueError("a price above 0 needs a chain (--rpc); for a free pool set the price to 0")
+            raise ValueError(
+                "a price above 0 needs a chain (--chain or --rpc); for a free pool set the price to 0"
+            )
         if self.network.chain and not self.payout_address:
             raise ValueError("a network with a chain needs a payout_address (--payout)")
+        if not 900 <= self.withdraw_delay // 1000 <= MAX_WITHDRAW_DELAY_S:
+            raise ValueError(
+                "withdraw_delay must be from 15m, the contract's least, to 7d, the most that buyers take"
+            )
+        if self.x402 and not self.charges:
+            raise ValueError("the x402 endpoint sells jobs, so it needs a chain and a price")
         if self.simulate and not self.network.mesh.is_devnet:
             raise ValueError("simulated GPUs are allowed only on the network named devnet")
         return self
@@ -195,13 +274,23 @@ class ProviderSettings(Settings):
             allow=frozenset(self.allow),
             deny=frozenset(self.deny),
             file_cache_bytes=self.file_cache,
+            withdraw_delay_s=self.withdraw_delay // 1000,
+            least_deposit=self.least_deposit,
+            claim_above=self.claim_above,
         )
 
 
 S = TypeVar("S", bound=Settings)
 _KEYS = [
     key
-    for model in (ProviderSettings, DockerSettings, NetworkSettings, ChainSettings)
+    for model in (
+        ProviderSettings,
+        DockerSettings,
+        X402Settings,
+        NetworkSettings,
+        ChainSettings,
+        BuyerSettings,
+    )
     for key in model.model_fields
 ]
 

@@ -50,8 +50,21 @@ class Deposit(Model):
     """An EIP-3009 authorization that moves `amount` into one channel, once."""
 
     amount: Amount
+    valid_after_s: Count = 0
     valid_before_s: Count
     salt: Bytes32
+    signature: EvmSignature
+
+
+class Transfer(Model):
+    """An EIP-3009 authorization that pays outright, field for field: x402's `exact` scheme."""
+
+    payer: Address
+    receiver: Address
+    amount: Amount
+    valid_after_s: Count
+    valid_before_s: Count
+    nonce: Bytes32
     signature: EvmSignature
 
 
@@ -77,6 +90,15 @@ class Award(Model):
     max_cost: Amount
     timeout_ms: Duration
     channel: ChannelConfig | None
+    prepay: Amount = 0  # signed for before the start, on a channel that no other lease uses
+    outright: bool = False  # bought over HTTP for a fixed time; the host signs in the buyer's place
+
+
+class Extension(Model):
+    """Signed by the buyer. It raises an award's `max_cost`."""
+
+    lease: LeaseId
+    max_cost: Amount
 
 
 class Ending(Model):
@@ -115,6 +137,22 @@ class Receipt(Model):
     channel: Bytes32 | None
     telemetry: tuple[GpuReading, ...] = ()
     ending: Ending | None = None
+
+
+class Sale(Model):
+    """Signed by the provider: what a buyer over HTTP paid, and what it got."""
+
+    lease: LeaseId
+    order: Bytes32  # the digest of the request's body
+    offer: Offer
+    bought_ms: Duration
+    payer: Address
+    receiver: Address
+    amount: Amount
+    voucher: Voucher | None  # or else the transaction paid it
+    transaction: Text | None
+    billed_ms: Duration
+    ending: Ending | None
 
 
 def lease_id(bid: Signed) -> str:

@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 import base58
+from blake3 import blake3
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
@@ -18,6 +19,10 @@ class Identity:
 
     def sign(self, data: bytes) -> bytes:
         return self._key.sign(data)
+
+    def stand_in(self, payer: str) -> "Identity":
+        """For a buyer that has only an address. It is secret, or anyone could take that buyer's leases up."""
+        return Identity(blake3(b"stand-in\0" + payer.lower().encode(), key=self.seed).digest())
 
 
 @lru_cache(maxsize=4096)

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import Amount, Bytes32, Count, Model, Text, dump, load, validate
-from meshpeer.protocol.deals import Deposit, LeaseId, Nonce, Voucher
+from meshpeer.protocol.deals import ChannelConfig, Deposit, LeaseId, Nonce, Voucher
 from meshpeer.protocol.errors import PeerFault
 from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.protocol.records import Multiaddr, Need
@@ -48,11 +48,13 @@ class Refusal(Message):
 class ListRecords(Message):
     mesh: Text
     after: Text = ""  # the last peer id of the page before
-    own: Signed | None = None
+    own: Signed | None = None  # a provider hands its record to those that it pulls from
+    own_left_ms: Count = 0
 
 
 class Records(Message):
     records: Annotated[tuple[Signed, ...], Field(max_length=limits.RECORDS_IN_PAGE)]
+    left_ms: tuple[Count, ...]  # of each one's life, so that clocks need not agree
 
 
 class Ask(Message):
@@ -73,6 +75,10 @@ class Hire(Message):
     award: Signed
 
 
+class Refunded(Message):
+    """The award's channel was closed. Ask again, with a new one."""
+
+
 class Fund(Message):
     lease: LeaseId
     deposit: Deposit
@@ -80,8 +86,12 @@ class Fund(Message):
 
 
 class Close(Message):
-    channel: Bytes32
+    config: ChannelConfig  # whole, for a host that lost its ledger
     voucher: Voucher | None
+
+
+class Confirming(Message):
+    """Still waiting for the chain."""
 
 
 class Challenge(Message):
@@ -144,6 +154,7 @@ class Chunk(Message):
 class Start(Message):
     command: Annotated[tuple[str, ...], Field(min_length=1)]
     env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str] = Field(repr=False)
+    prepayment: Voucher | None = None
 
 
 class Resume(Message):
@@ -174,6 +185,16 @@ class Payment(Message):
     sequence: Count
     countersignature: Signature
     voucher: Voucher | None
+
+
+class Extend(Message):
+    extension: Signed
+
+
+class Pause(Message):
+    """Freeze the job while the buyer finds money, or thaw it."""
+
+    paused: bool
 
 
 class Stop(Message):

@@ -43,6 +43,12 @@ def format_usdc(units: int) -> str:
     return f"{'-' if units < 0 else ''}{whole}.{decimals}"
 
 
+def format_eth(wei: int) -> str:
+    """To three figures, for people."""
+    decimals = max(21 - len(str(wei)), 1)
+    return f"{wei / 1e18:.{decimals}f}".rstrip("0").rstrip(".") + " ETH"
+
+
 def rent(rate: int, ms: int) -> int:
     """The cost of `ms` at `rate` an hour, rounded in the buyer's favour."""
     return rate * ms // HOUR_MS

@@ -89,7 +89,7 @@ class Need(Model):
 
 def open_record(mesh: Mesh, signed: Signed, now_ms: int) -> Record:
     record = unseal(mesh, Record, signed, signed.signer)
-    if record.expires_ms <= now_ms:
+    if record.expires_ms <= now_ms - limits.CLOCK_SKEW_MS:
         raise PeerFault("the record has expired")
     if record.expires_ms > now_ms + limits.RECORD_LIFE_MS:
         raise PeerFault("the record would live too long")

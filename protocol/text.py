@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import InputError
@@ -31,6 +32,27 @@ def parse_duration_ms(text: str) -> int:
     if not 0 < ms <= limits.DURATION_MS:
         raise InputError(f"{text!r} is out of range: a duration is from 1ms to 366d.")
     return ms
+
+
+def parse_days(text: str) -> tuple[str, str]:
+    """The first and the last day of a date, a month or a year, as YYYY-MM-DD."""
+    from calendar import monthrange
+    from datetime import datetime
+
+    spelled = re.sub(r"[\s,./_-]+", " ", text).strip()
+    if re.fullmatch(r"\d\d? \d\d? \d{2,4}", spelled):
+        raise InputError(f"{text!r} could be day first or month first. Write it like 2027-01-31.")
+    months = [f"{month} %Y" for month in ("%b", "%B")]
+    days = ["%Y %m %d", "%Y%m%d", *(f"%d {month}" for month in months), "%b %d %Y", "%B %d %Y"]
+    for form in ["%Y", "%Y %m", *months, *days]:
+        with suppress(ValueError):
+            first = last = datetime.strptime(spelled, form).date()
+            if form not in days:
+                month = 12 if form == "%Y" else first.month
+                last = first.replace(month=month, day=monthrange(first.year, month)[1])
+            if form != "%Y%m%d" or len(spelled) == 8:
+                return first.isoformat(), last.isoformat()
+    raise InputError(f"{text!r} is not a date. Write it like 2027-01-31, or 2027-01 for a month.")
 
 
 def format_duration(ms: int) -> str:

@@ -21,6 +21,7 @@ class Home:
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self.path = Path(path or os.environ.get("MESHPEER_HOME") or _default()).expanduser().resolve()
         self.network_file = self.path / "network.toml"
+        self.buyer_file = self.path / "meshctl.toml"
         self.provider_file = self.path / "meshpeer.toml"
         self.drain_flag = self.path / "draining"
 

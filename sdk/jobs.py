@@ -5,11 +5,15 @@ import os
 from collections.abc import Iterator
 from functools import cached_property
 from http.client import HTTPResponse
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from meshpeer.protocol.errors import InputError, MeshError, NotFound
 from meshpeer.protocol.log_frames import EVENT, STDOUT, read_frames
+from meshpeer.protocol.money import parse_usdc
 from meshpeer.sdk.client import Client, reading
+
+if TYPE_CHECKING:
+    from decimal import Decimal
 
 Json = dict[str, Any]
 
@@ -73,6 +77,14 @@ class Job:
     def cancel(self) -> "Result":
         """Returns once the job has ended."""
         return Result(self, self._client.call("POST", f"{self._path}/cancel"))
+
+    def extend(
+        self, budget: "str | Decimal | None" = None, *, new_host_limit: "str | Decimal | None" = None
+    ) -> Json:
+        """Raise a limit to a new total, in USDC. A job that was paused at it resumes."""
+        given = {"budget": budget, "new_host_limit": new_host_limit}
+        body = {name: units(name, value) for name, value in given.items() if value is not None}
+        return dict(self._client.call("POST", f"{self._path}/extend", body))
 
     def fetch(self, out: str | os.PathLike[str] = ".") -> Json:
         """Copy what the job wrote under $MESH_OUTPUT into `out`."""
@@ -147,3 +159,10 @@ def absolute(path: str | os.PathLike[str]) -> str:
         return os.path.realpath(os.path.expanduser(path))
     except FileNotFoundError:
         raise InputError("The current folder has been deleted. Change to another.") from None
+
+
+def units(name: str, value: "str | Decimal | float") -> int:
+    if isinstance(value, int | float):
+        # Costs come back in millionths, and one passed in here would be a million times too much.
+        raise InputError(f"Give {name} in USDC as text or a Decimal, as in {name}='{value}'.")
+    return parse_usdc(value if isinstance(value, str) else format(value, "f"))

@@ -12,7 +12,7 @@ from meshpeer.protocol.errors import MeshError
 from meshpeer.sdk.client import AgentLost, Client, NotRunning
 from meshpeer.sdk.home import Home
 from meshpeer.sdk.jobs import Event, Job, JobFailed, Json, Output, Result, read_log
-from meshpeer.sdk.options import Options, submission
+from meshpeer.sdk.options import Options, question, submission
 
 CAPTURED_BYTES = 16 * 2**20  # a longer log is read from the agent if it is asked for
 
@@ -67,7 +67,7 @@ class Mesh:
             yield self.job(body["id"]), read_log(response)
 
     def submit(self, command: Sequence[str], **options: Unpack[Options]) -> Job:
-        """Returns once the job is stored and its folder has been read."""
+        """Returns once the job is stored and its folder has been read; with `prepay`, once it has started."""
         body = submission(command, options)
         with self._cancelling(body["id"]):
             return self.job(self._client.call("POST", "/v1/jobs", body)["id"])
@@ -99,12 +99,26 @@ class Mesh:
     def wallet(self) -> Json:
         return dict(self._client.call("GET", "/v1/wallet"))
 
+    def unlock(self, passphrase: str) -> None:
+        """The agent holds the wallet's key until it stops."""
+        self._client.call("POST", "/v1/wallet/unlock", {"passphrase": passphrase})
+
+    def books(
+        self, by: str | None = "job", since: object = None, until: object = None, *, reconcile: bool = False
+    ) -> Json:
+        """What was spent, by "job", "day" or "month". Dates are UTC, and `until` is included."""
+        return dict(self._client.call("GET", f"/v1/books?{question(by, since, until, reconcile)}"))
+
     def channels(self) -> list[Json]:
         return self._list("/v1/channels")
 
     def close_channels(self, channel: str | None = None) -> list[Json]:
-        """Settle one channel, or all of them. Each answer has `refunded` and `error`."""
+        """Settle one channel, or all of them. Each answer has `refunded`, `state` and `error`."""
         return list(self._client.call("POST", "/v1/channels/close", {"channel": channel}))
+
+    def recover_channels(self, days: int = 90) -> list[Json]:
+        """After a lost disk: find the wallet's deposits on the chain, and start to withdraw them."""
+        return list(self._client.call("POST", "/v1/channels/recover", {"days": days}))
 
     def agent(self, *, start: bool = True) -> Json | None:
         """The agent's status; None if it is not running and `start` is false."""

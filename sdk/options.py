@@ -3,11 +3,11 @@
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
+from urllib.parse import urlencode
 
 from meshpeer.protocol.errors import InputError
-from meshpeer.protocol.money import parse_usdc
-from meshpeer.protocol.text import did_you_mean, parse_duration_ms
-from meshpeer.sdk.jobs import absolute
+from meshpeer.protocol.text import did_you_mean, parse_days, parse_duration_ms
+from meshpeer.sdk.jobs import absolute, units
 
 if TYPE_CHECKING:
     from decimal import Decimal
@@ -24,6 +24,8 @@ class Options(TypedDict, total=False):
     max_price: "str | Decimal | None"  # USDC for a GPU-hour
     budget: "str | Decimal | None"  # USDC
     timeout: str | float | None  # "8h", or seconds
+    prepay: str | float | None
+    new_host_limit: "str | Decimal | None"  # USDC
     retries: int | None
 
 
@@ -36,7 +38,7 @@ def submission(command: Sequence[str], options: Options) -> dict[str, Any]:
         if name not in Options.__optional_keys__:
             raise InputError(f"There is no option {name!r}.{did_you_mean(name, Options.__optional_keys__)}")
         if value is not None:
-            body["timeout_ms" if name == "timeout" else name] = _convert(name, value)
+            body[f"{name}_ms" if name in ("timeout", "prepay") else name] = _convert(name, value)
     return body
 
 
@@ -58,12 +60,9 @@ def _convert(name: str, value: Any) -> object:
             return _secret(value)
         case "secrets":
             return {secret: _secret(secret) for secret in ([value] if isinstance(value, str) else value)}
-        case "max_price" | "budget" if isinstance(value, int | float):
-            # Costs come back in millionths, and one passed in here would be a million times too much.
-            raise InputError(f"Give {name} in USDC as text or a Decimal, as in {name}='{value}'.")
-        case "max_price" | "budget":
-            return parse_usdc(value if isinstance(value, str) else format(value, "f"))
-        case "timeout":
+        case "max_price" | "budget" | "new_host_limit":
+            return units(name, value)
+        case "timeout" | "prepay":
             return parse_duration_ms(value if isinstance(value, str) else f"{value:f}s")
     return value
 
@@ -74,3 +73,12 @@ def _secret(name: str) -> str:
     if name not in os.environ:
         raise InputError(f"The secret {name!r} is not in your environment. Export it first.")
     return os.environ[name]
+
+
+def question(by: str | None, since: object, until: object, reconcile: bool) -> str:
+    """The query for either side's books."""
+    first, last = since and parse_days(str(since))[0], until and parse_days(str(until))[1]
+    if first and last and str(first) > str(last):
+        raise InputError(f"The period ends on {last}, before it starts on {first}.")
+    asked = {"by": by, "since": first, "until": last, "reconcile": reconcile}
+    return urlencode({name: value for name, value in asked.items() if value})

@@ -1,56 +1,79 @@
 """Setting up a development chain: our contracts at x402's addresses, gas and play money."""
 
 import os
-from urllib.parse import urlsplit
+from contextlib import closing
+from typing import Any
 
+import trio
+
+from meshpeer.ledger import abi
+from meshpeer.ledger.chain import ChainDown
 from meshpeer.ledger.contracts import compiled
+from meshpeer.ledger.database import Database
 from meshpeer.ledger.eip712 import EvmKey, checksummed
-from meshpeer.ledger.evm import Node
+from meshpeer.ledger.evm import Access
+from meshpeer.ledger.outbox import Outbox
+from meshpeer.ledger.rpc import Rpc
 from meshpeer.ledger.vouchers import CHANNELS, COLLECTOR
-from meshpeer.peer.settings import ChainSettings, check
+from meshpeer.peer.chains import PLAY_TOKEN, describe_chain
+from meshpeer.peer.settings import DEVELOPMENT_CHAINS, ChainSettings, rpc_url
 from meshpeer.protocol.errors import ChainError, InputError
 
-TOKEN = checksummed("0x" + "05dc" * 10)
-ADDRESSES = {"channels": CHANNELS, "collector": COLLECTOR, "token": TOKEN}
+TOKEN = checksummed(PLAY_TOKEN)
+MULTICALL = "0xcA11bde05977b3631167028862bE2a173976CA11"
+ADDRESSES = {"channels": CHANNELS, "collector": COLLECTOR, "multicall": MULTICALL, "token": TOKEN}
+MINT = abi.Function("mint", ("address", "uint256"))
 
 
 class DevChain:
     def __init__(self, url: str) -> None:
-        if urlsplit(url).scheme not in ("http", "https"):
-            raise InputError(f"{url!r} is not an RPC URL. It should look like http://127.0.0.1:8545.")
-        self.url = url
-        self.node = Node(url)
+        self.url = rpc_url(url)
+        self.rpc = Rpc([url])
 
-    def command(self, method: str, *params: object) -> None:
-        if "error" in self.node.attempt(lambda: self.node.web3.provider.make_request(method, params)):
-            raise ChainError(f"The node refused {method}. It must be a development node, such as anvil.")
+    def call(self, method: str, *params: object) -> Any:
+        return self.rpc.attempt(lambda node: node.call(method, *params))
+
+    def _command(self, method: str, *params: object) -> None:
+        try:
+            self.call(method, *params)
+        except ChainDown as error:
+            if "refuses" not in str(error):
+                raise
+            raise ChainError(
+                f"The node refused {method}. It must be a development node, such as anvil."
+            ) from None
 
     def settings(self) -> ChainSettings:
-        """Refuses a chain with real money on it."""
-        eth = self.node.web3.eth
-        chain_id, genesis = self.node.attempt(lambda: (eth.chain_id, eth.get_block(0)["hash"].to_0x_hex()))
-        fields = {"rpc_url": self.url, "chain_id": chain_id, "genesis": genesis, "token": TOKEN}
-        return check(ChainSettings, fields | {"token_name": "Devnet USDC", "token_version": "2"})
-
-    def _code(self, address: str) -> bytes:
-        return bytes(self.node.attempt(lambda: self.node.web3.eth.get_code(address)))
+        if (chain_id := int(self.call("eth_chainId"), 16)) not in DEVELOPMENT_CHAINS:
+            raise InputError(
+                f"Chain {chain_id} is not a development chain (31337 or 1337), so it cannot be a devnet."
+            )
+        return describe_chain(None, [self.url], None)
 
     def install(self) -> None:
         """Contracts that are already there stay."""
         for name, address in ADDRESSES.items():
-            if not self._code(address):
-                self.command("anvil_setCode", address, compiled(name)["code"])
+            if self.call("eth_getCode", address, "latest") == "0x":
+                self._command("anvil_setCode", address, compiled(name)["code"])
 
-    def give_gas(self, address: str) -> None:
-        self.command("anvil_setBalance", address, hex(100 * 10**18))
+    def give_gas(self, address: str, wei: int = 100 * 10**18) -> None:
+        self._command("anvil_setBalance", address, hex(wei))
 
     def balance(self, address: str) -> int:
-        return int(
-            self.node.attempt(self.node.functions("token", TOKEN).balanceOf(checksummed(address)).call)
-        )
+        return int(self.rpc.attempt(lambda node: node.view(TOKEN, abi.BALANCE_OF, address))[0])
 
-    def mint(self, address: str, amount: int) -> None:
-        minter = EvmKey(os.urandom(32))
-        self.give_gas(minter.address)
-        call = self.node.functions("token", TOKEN).mint(checksummed(address), amount)
-        self.node.attempt(lambda: self.node.transact(minter, call))
+    async def transact(self, key: EvmKey, contract: str, data: bytes) -> str:
+        chain_id = int(self.call("eth_chainId"), 16)
+        with closing(Database(":memory:")) as db:
+            return await Outbox(db, self.rpc, chain_id, key, Access([]).max_fee_wei).send(
+                "call", contract, data
+            )
+
+    async def mint(self, address: str, amount: int) -> None:
+        self.give_gas((minter := EvmKey(os.urandom(32))).address)
+        await self.transact(minter, TOKEN, MINT(address, amount))
+
+    def top_up(self, address: str, amount: int) -> None:
+        """Play money for a wallet that has none."""
+        if not self.balance(address):
+            trio.run(self.mint, address, amount)

@@ -15,16 +15,17 @@ from typing import Any
 
 import psutil
 
+from meshpeer.ledger.eip712 import eth_account
 from meshpeer.peer.keys import write_private
-from meshpeer.peer.node import find_gpus, keys_of
-from meshpeer.peer.settings import NetworkSettings, ProviderSettings, check, load, save
+from meshpeer.peer.node import find_gpus, keys_of, wallet_keys
+from meshpeer.peer.settings import NetworkSettings, ProviderSettings, check, evm_address, load, save
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.money import USDC, format_usdc
 from meshpeer.protocol.signed import DEVNET
 from meshpeer.protocol.text import counted
 from meshpeer.sdk import Mesh
 from meshpeer.sdk.home import Home
-from meshpeer.simulations.dev_chain import DevChain
+from meshpeer.simulations.dev_chain import TOKEN, DevChain
 
 PLAY_MONEY = 1000 * USDC
 FIRST_PRICE, PRICE_STEP = 2 * USDC, USDC // 4
@@ -35,11 +36,17 @@ Json = dict[str, Any]
 
 
 def enrol(home: Home, network: NetworkSettings) -> str:
-    """Make a buyer's keys, and give it play money if it has none. Returns its id."""
-    keys = keys_of(home.path, network, "buyer")
-    if network.chain and not (chain := DevChain(network.chain.rpc_url)).balance(keys.wallet.address):
-        chain.mint(keys.wallet.address, PLAY_MONEY)
-    return keys.identity.id
+    """Make a buyer's keys, and where the money is only for play, give it some and gas. Returns its id."""
+    if (
+        network.chain
+        and network.chain.is_play
+        and network.chain.token == TOKEN
+        and (found := wallet_keys(home.path, network))
+    ):
+        chain = DevChain(network.chain.rpc_url)
+        chain.top_up(found[0].address, PLAY_MONEY)
+        chain.give_gas(found[0].authorizer.address)
+    return keys_of(home.path, network, "buyer").identity.id
 
 
 def switch_network(home: Home, network: NetworkSettings) -> None:
@@ -80,7 +87,9 @@ class Devnet:
         chain_url: str | None,
         other_buyers: Sequence[Home],
         runtime: str = "process",
+        payers: Sequence[str] = (),
     ) -> None:
+        payers = [evm_address(payer) for payer in payers]
         for spec in gpus:
             find_gpus(spec)
         if not chain_url and importlib.util.find_spec("eth") is None:
@@ -95,7 +104,7 @@ class Devnet:
                 )
             self.down()  # what a reboot left behind
             try:
-                self._start(peers, gpus, chain_url, [self._home, *other_buyers], runtime)
+                self._start(peers, gpus, chain_url, [self._home, *other_buyers], runtime, payers)
             except BaseException:
                 self.down()
                 raise
@@ -103,14 +112,20 @@ class Devnet:
             os.close(lock)
 
     def _start(
-        self, peers: int, gpus: Sequence[str], chain_url: str | None, buyers: list[Home], runtime: str
+        self,
+        peers: int,
+        gpus: Sequence[str],
+        chain_url: str | None,
+        buyers: list[Home],
+        runtime: str,
+        payers: Sequence[str],
     ) -> None:
-        ports = free_ports(2 * peers + 1)
+        ports = free_ports(3 * peers + 1)
         chain = DevChain(chain_url or f"http://127.0.0.1:{ports[-1]}")
         self._note(rpc_url=chain.url, embedded=not chain_url, processes={}, peers=[], buyers={})
         if not chain_url:
             self._spawn(self._folder, "chain", "meshpeer.simulations.embedded_chain", str(ports[-1]))
-            assert chain.node.web3  # its slow import overlaps the chain's start
+            eth_account()  # its slow import overlaps the chain's start
             self._await(lambda: listening(ports[-1]))
         network = NetworkSettings(name=DEVNET, chain=chain.settings())
         chain.install()
@@ -124,10 +139,11 @@ class Devnet:
                 "price": format_usdc(FIRST_PRICE + number * PRICE_STEP),
                 "payout_address": key.wallet.address,
                 "runtime": runtime,
-                "allow": allow if runtime == "process" else [],
+                "allow": [*allow, *payers] if runtime == "process" else [],
                 "docker": {"local_images": ["*"]},  # whoever runs a devnet owns its engine
                 "listen": [f"/ip4/127.0.0.1/tcp/{ports[number]}"],
                 "metrics_port": ports[peers + number],
+                "x402": {"port": ports[2 * peers + number]} if payers else None,
                 "simulate": gpus[number % len(gpus)].strip(),
                 "network": network,
             }
@@ -140,7 +156,11 @@ class Devnet:
             switch_network(buyer, network)
             self._note(buyers=self._state["buyers"] | {str(buyer.path): before})
             enrol(buyer, network)
-        self._await(lambda: all(map(listening, ports[peers:-1])), START_S + 3 * peers)
+        for payer in payers:
+            chain.top_up(payer, PLAY_MONEY)
+        self._await(
+            lambda: all(map(listening, ports[peers : (3 if payers else 2) * peers])), START_S + 3 * peers
+        )
         for buyer in buyers:
             with Mesh(buyer.path) as mesh:
                 self._await(lambda: len(mesh.offers()) >= peers)
@@ -207,6 +227,7 @@ class Devnet:
                     "addrs": [f"{addr}/p2p/{peer}" for addr in settings.listen],
                     "payout_address": settings.payout_address,
                     "metrics_url": f"http://127.0.0.1:{settings.metrics_port}/metrics",
+                    "x402_url": settings.x402 and f"http://127.0.0.1:{settings.x402.port}",
                     "price": settings.price,
                     "gpus": settings.simulate,
                     "simulated": True,

@@ -164,6 +164,9 @@ class EmbeddedChain:
             "to": transaction.to or None,
             "status": int(run.is_success),
             "gasUsed": receipt.gas_used,
+            "effectiveGasPrice": min(
+                transaction.max_fee_per_gas, header.base_fee_per_gas + transaction.max_priority_fee_per_gas
+            ),
             "logs": [
                 place
                 | {
@@ -179,6 +182,20 @@ class EmbeddedChain:
 
     def eth_getTransactionReceipt(self, transaction: str) -> Json | None:
         return self._receipts.get(_bytes(transaction))
+
+    def eth_getLogs(self, wanted: Json) -> list[Json]:
+        first, last = (
+            self._header(wanted.get(key, "latest")).block_number for key in ("fromBlock", "toBlock")
+        )
+        topics = [topic and _bytes(topic) for topic in wanted.get("topics", ())]
+        return [
+            entry
+            for receipt in self._receipts.values()
+            for entry in receipt["logs"]
+            if first <= entry["blockNumber"] <= last
+            and entry["address"] == _bytes(wanted["address"])
+            and all(topic in (None, seen) for topic, seen in zip(topics, entry["topics"], strict=False))
+        ]
 
     def evm_mine(self) -> int:
         self._stamp()

@@ -12,7 +12,8 @@ from meshpeer.ledger.database import Database
 from meshpeer.ledger.eip712 import EvmKey
 from meshpeer.ledger.store import Ledger
 from meshpeer.peer.buyer.agent import Agent
-from meshpeer.peer.buyer.funds import Wallet
+from meshpeer.peer.buyer.preferences import Preferences
+from meshpeer.peer.buyer.wallet import Wallet
 from meshpeer.peer.node import find_gpus
 from meshpeer.peer.provider.policy import Policy
 from meshpeer.peer.provider.premises import Premises
@@ -26,8 +27,9 @@ from meshpeer.protocol.messages import decode
 from meshpeer.protocol.money import USDC
 from meshpeer.protocol.records import Contact, Machine
 from meshpeer.protocol.signed import DEVNET, Mesh, Token
-from meshpeer.simulations.fakes.chain import SimChain, SimContracts
+from meshpeer.simulations.fakes.chain import SimChain
 from meshpeer.simulations.fakes.clock import SimClock, run_virtually
+from meshpeer.simulations.fakes.contracts import SimContracts
 from meshpeer.simulations.fakes.files import SimFiles
 from meshpeer.simulations.fakes.network import Ether, SimNetwork
 from meshpeer.simulations.fakes.provers import SimCards
@@ -65,6 +67,7 @@ class SimNode(Generic[Role]):
         self.identity = Identity(self.clock.random(32))
         self.id = self.identity.id
         self.wallet, self.authorizer = EvmKey(self.clock.random(32)), EvmKey(self.clock.random(32))
+        self.chain = SimChain(sim.contracts, self.authorizer.address)
         self.files, self.db = SimFiles(), SimDatabase()
         self.runtime, self.cards = SimRuntime(self.files), SimCards()
         self._sim = sim
@@ -121,14 +124,12 @@ class Simulation:
     def _first_contacts(self) -> list[Contact]:
         return [Contact(node.id, ()) for node in self.providers[:1]]
 
-    def add_buyer(self, money: int = 1000 * USDC) -> SimNode[Agent]:
+    def add_buyer(self, money: int = 1000 * USDC, preferences: Preferences | None = None) -> SimNode[Agent]:
         """Providers allow the buyers that were added before they start."""
 
         def boot(node: SimNode[Agent], world: World, nursery: trio.Nursery) -> Agent:
-            wallet = Wallet(
-                TOKEN, SimChain(self.contracts, node.authorizer.address), node.wallet, node.authorizer
-            )
-            return Agent(world, wallet, self._first_contacts(), nursery)
+            wallet = Wallet(TOKEN, node.chain, node.wallet.address, node.authorizer, node.wallet)
+            return Agent(world, wallet, preferences or Preferences(), self._first_contacts(), nursery)
 
         self.buyers.append(node := SimNode(self, boot))
         self.contracts.balances[node.wallet.address] += money
@@ -139,7 +140,7 @@ class Simulation:
             listed = {buyer.id for buyer in self.buyers if node.runtime.name == "process"}
             own = replace(policy, payout=node.wallet.address, allow=policy.allow | listed)
             cards, ledger, hot = find_gpus(gpus), Ledger(world.db, MESH), node.authorizer.address
-            till = Till(ledger, SimChain(self.contracts, hot), TOKEN, hot, own)
+            till = Till(ledger, node.chain, node.clock, TOKEN, hot, own)
             stock = Stock(
                 cards.devices, own.pricing, {g.kind: simulated_claim(g.kind) for g in cards.devices}
             )

@@ -1,17 +1,14 @@
 """Fixtures: chains, devnets and a Docker site."""
 
 import os
-import shutil
-import subprocess
 import sys
 
 import pytest
 from hypothesis import settings
 from site_with_docker import Site
-from support import Buyer, eventually
+from support import Buyer, chain_node, missing
 
 from meshpeer.simulations.dev_chain import DevChain
-from meshpeer.simulations.devnet import free_ports, listening
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -26,30 +23,27 @@ def _no_real_home(monkeypatch, tmp_path):
     monkeypatch.setenv("MESHPEER_HOME", str(tmp_path / "unused-home"))
 
 
-def _node(kind):
-    (port,) = free_ports(1)
-    if kind == "embedded":
-        command = [sys.executable, "-m", "meshpeer.simulations.embedded_chain", str(port)]
-    elif shutil.which("anvil"):
-        command = ["anvil", "--host", "127.0.0.1", "--port", str(port), "--silent"]
-    else:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("anvil is not on PATH")
-    with subprocess.Popen(command) as node:
-        try:
-            eventually(lambda: listening(port), 60)
-            yield DevChain(f"http://127.0.0.1:{port}")
-        finally:
-            node.kill()
-
-
 @pytest.fixture(scope="session")
 def embedded():
-    yield from _node("embedded")
+    with chain_node("embedded") as url:
+        yield DevChain(url)
 
 
 @pytest.fixture(scope="session")
 def anvil():
-    yield from _node("anvil")
+    with chain_node("anvil") as url:
+        yield DevChain(url)
+
+
+@pytest.fixture
+def own_anvil():
+    with chain_node("anvil") as url:
+        yield DevChain(url)
+
+
+@pytest.fixture(scope="session")
+def given_node():
+    return DevChain(os.environ["MESHPEER_TEST_RPC"])
 
 
 @pytest.fixture(scope="session")
@@ -74,6 +68,6 @@ def buyer(tmp_path):
 def site():
     """A real Docker engine and registries, in network namespaces of their own."""
     if lacking := Site.lacking():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"Docker tests need {lacking}")
+        missing(f"Docker tests need {lacking}")
     with Site() as built:
         yield built

@@ -8,6 +8,7 @@ import trio
 from meshpeer.market.pricing import PriceList
 from meshpeer.peer.buyer.spec import JobSpec
 from meshpeer.peer.provider.policy import Policy
+from meshpeer.peer.statement import Question, answer
 from meshpeer.peer.web.views import JobView
 from meshpeer.protocol.messages import decode, encode
 from meshpeer.simulations.simulator import simulate
@@ -33,9 +34,9 @@ def scene(test):
     return run
 
 
-async def market(sim, *prices, gpus="h100:2", buyers=1, money=10**9):
+async def market(sim, *prices, gpus="h100:2", buyers=1, money=10**9, **policy):
     cast = [sim.add_buyer(money) for _ in range(buyers)]
-    cast += [sim.add_provider(gpus, Policy(PriceList(price))) for price in prices or [PRICE]]
+    cast += [sim.add_provider(gpus, Policy(PriceList(price), **policy)) for price in prices or [PRICE]]
     for provider in sim.providers:
         provider.cards.speed = 1000  # so that a challenge barely moves the scene's timetable
     sim.supply = sim.contracts.supply
@@ -82,3 +83,21 @@ def held(provider):
 
 def signed(buyer):
     return sum(account.signed for account in buyer.role.ledger.accounts.values())
+
+
+async def settle(sim, buyer):
+    """Close every channel, and check both ledgers against the chain, to the unit. Returns what was paid."""
+    for account in list(buyer.role.ledger.accounts.values()):
+        await buyer.role.refunds.close(account.id)
+    await trio.sleep(130)
+    paid = sum(view(buyer, job.id).cost for job in buyer.role.store.recent(1000))
+    sides = [(buyer.role.ledger, buyer.role.funds.sightings)]
+    sides += [
+        (host.role.premises.ledger, host.role.premises.till.lookout.sightings) for host in sim.providers
+    ]
+    ours, *theirs = [(await answer(*side, Question(reconcile=True))).reconciliation for side in sides]
+    assert all(books.agrees and books.booked == books.claimed for books in (ours, *theirs))
+    assert paid == ours.booked == sum(books.booked for books in theirs)
+    assert paid == sum(sim.contracts.balances[host.wallet.address] for host in sim.providers)
+    assert paid == sim.supply - sim.contracts.balances[buyer.wallet.address]
+    return paid

@@ -2,13 +2,17 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
+
+from meshpeer.simulations.devnet import free_ports
 
 BIN = Path(sys.executable).parent
 
@@ -27,6 +31,46 @@ def alive(pid):
     return False
 
 
+def missing(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
+
+
+@contextmanager
+def chain_node(kind, *options, inside=()):
+    (port,) = free_ports(1)
+    if kind == "embedded":
+        command = [sys.executable, "-m", "meshpeer.simulations.embedded_chain", str(port)]
+    elif shutil.which("anvil"):
+        command = ["anvil", "--host", "127.0.0.1", "--port", str(port), "--silent", *options]
+    else:
+        missing("anvil is not on PATH")
+    with subprocess.Popen([*inside, *command]) as node:
+        try:
+            eventually(
+                lambda: f":{port:04X} 00000000:0000 0A" in Path(f"/proc/{node.pid}/net/tcp").read_text(), 60
+            )
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            node.kill()
+
+
+def node_client(url, account, scheme, order, inside=()):
+    """Buys the order twice with x402's JavaScript client, and then takes its refund."""
+    root = Path(__file__).parent
+    if not (shutil.which("node") and (modules := root.parent / "build/x402/node_modules").is_dir()):
+        missing("x402's JavaScript client is not in build/x402: see .ci/run")
+    command = [
+        *inside,
+        "node",
+        root / "cli/x402_client.mjs",
+        url,
+        account.key.to_0x_hex(),
+        scheme,
+        json.dumps(order),
+    ]
+    return json.loads(subprocess.check_output(command, env=os.environ | {"X402_MODULES": str(modules)}))
+
+
 class Buyer:
     def __init__(self, home, inside=()):
         self.home, self.inside = Path(home), inside
@@ -36,9 +80,9 @@ class Buyer:
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
         return subprocess.Popen([*self.inside, BIN / program, *map(str, words)], env=env, **options)
 
-    def ctl(self, *words, code=0, **options):
-        with self.spawn(*words, **options) as process:
-            out, err = process.communicate(timeout=100)
+    def ctl(self, *words, code=0, input=b"", **options):
+        with self.spawn(*words, stdin=subprocess.PIPE, **options) as process:
+            out, err = process.communicate(input, timeout=100)
         assert process.returncode == code, err.decode()
         assert b"Traceback" not in err
         return subprocess.CompletedProcess(words, code, out, err.decode())
@@ -55,12 +99,16 @@ class Buyer:
 
     @contextmanager
     def devnet(self, *options):
-        self.net = self.json("devnet", "up", *options)
-        self.hosts = [Host(peer["home"], self.inside) for peer in self.net["peers"]]
-        try:
-            yield self.net
-        finally:
-            self.ctl("devnet", "down")
+        """MESHPEER_TEST_CHAIN=anvil puts every devnet on anvil."""
+        with ExitStack() as stack:
+            if (kind := os.environ.get("MESHPEER_TEST_CHAIN")) and "--chain" not in options:
+                options += ("--chain", stack.enter_context(chain_node(kind, inside=self.inside)))
+            self.net = self.json("devnet", "up", *options)
+            self.hosts = [Host(peer["home"], self.inside) for peer in self.net["peers"]]
+            try:
+                yield self.net
+            finally:
+                self.ctl("devnet", "down")
 
 
 class Host(Buyer):

@@ -4,7 +4,7 @@ import json
 from importlib.resources import files
 from typing import Any
 
-NAMES = ("channels", "collector", "token")
+NAMES = ("channels", "collector", "multicall", "token")
 
 
 def compiled(name: str) -> Any:

@@ -1,5 +1,5 @@
 # pragma version 0.4.3
-# Play money: an ERC-20 with EIP-3009's receiveWithAuthorization. Anyone can mint it.
+# Play money: an ERC-20 with EIP-3009's authorizations. Anyone can mint it.
 
 import typed_data
 
@@ -13,6 +13,10 @@ event Approval:
     spender: indexed(address)
     value: uint256
 
+event AuthorizationUsed:
+    authorizer: indexed(address)
+    nonce: indexed(bytes32)
+
 name: public(constant(String[16])) = "Devnet USDC"
 symbol: public(constant(String[8])) = "USDC"
 version: public(constant(String[1])) = "2"
@@ -20,6 +24,9 @@ decimals: public(constant(uint8)) = 6
 
 RECEIVE_TYPE: constant(bytes32) = keccak256(
     "ReceiveWithAuthorization(address from,address to,uint256 value,uint256 validAfter,uint256 validBefore,bytes32 nonce)"
+)
+TRANSFER_TYPE: constant(bytes32) = keccak256(
+    "TransferWithAuthorization(address from,address to,uint256 value,uint256 validAfter,uint256 validBefore,bytes32 nonce)"
 )
 
 totalSupply: public(uint256)
@@ -38,6 +45,25 @@ def _move(owner: address, to: address, amount: uint256):
     self.balanceOf[owner] -= amount
     self.balanceOf[to] += amount
     log Transfer(sender=owner, receiver=to, value=amount)
+
+
+def _move_as_signed(
+    kind: bytes32,
+    owner: address,
+    to: address,
+    amount: uint256,
+    validAfter: uint256,
+    validBefore: uint256,
+    nonce: bytes32,
+    signature: Bytes[65],
+):
+    assert validAfter < block.timestamp and block.timestamp < validBefore, "authorization out of date"
+    assert not self.authorizationState[owner][nonce], "authorization used"
+    fields: bytes32 = keccak256(abi_encode(kind, owner, to, amount, validAfter, validBefore, nonce))
+    assert typed_data.signed_by(owner, typed_data.digest(self._domain(), fields), signature), "bad signature"
+    self.authorizationState[owner][nonce] = True
+    log AuthorizationUsed(authorizer=owner, nonce=nonce)
+    self._move(owner, to, amount)
 
 
 @external
@@ -84,9 +110,20 @@ def receiveWithAuthorization(
     signature: Bytes[65],
 ):
     assert msg.sender == to, "only the payee may submit"
-    assert validAfter < block.timestamp and block.timestamp < validBefore, "authorization out of date"
-    assert not self.authorizationState[owner][nonce], "authorization used"
-    fields: bytes32 = keccak256(abi_encode(RECEIVE_TYPE, owner, to, amount, validAfter, validBefore, nonce))
-    typed_data.require_signer(owner, typed_data.digest(self._domain(), fields), signature)
-    self.authorizationState[owner][nonce] = True
-    self._move(owner, to, amount)
+    self._move_as_signed(RECEIVE_TYPE, owner, to, amount, validAfter, validBefore, nonce, signature)
+
+
+@external
+def transferWithAuthorization(
+    owner: address,
+    to: address,
+    amount: uint256,
+    validAfter: uint256,
+    validBefore: uint256,
+    nonce: bytes32,
+    v: uint8,
+    r: bytes32,
+    s: bytes32,
+):
+    signature: Bytes[65] = concat(r, s, convert(v, bytes1))
+    self._move_as_signed(TRANSFER_TYPE, owner, to, amount, validAfter, validBefore, nonce, signature)

@@ -18,10 +18,10 @@ def digest(domain: bytes32, struct_hash: bytes32) -> bytes32:
 
 
 @view
-def require_signer(signer: address, message: bytes32, signature: Bytes[65]):
-    assert len(signature) == 65, "bad signature"
+def signed_by(signer: address, message: bytes32, signature: Bytes[65]) -> bool:
+    if len(signature) != 65 or signer == empty(address):
+        return False
     r: uint256 = extract32(signature, 0, output_type=uint256)
     s: uint256 = extract32(signature, 32, output_type=uint256)
     v: uint256 = convert(slice(signature, 64, 1), uint256)
-    assert s <= HALF_ORDER and signer != empty(address), "bad signature"
-    assert ecrecover(message, v, r, s) == signer, "bad signature"
+    return s <= HALF_ORDER and ecrecover(message, v, r, s) == signer

@@ -9,39 +9,43 @@ import trio
 
 from meshpeer.ledger.bundle import AttemptEvidence, Json, make_bundle
 from meshpeer.ledger.database import StoreFailure
-from meshpeer.ledger.receipts import Deal
-from meshpeer.ledger.store import LeaseRow, Ledger
+from meshpeer.ledger.store import Ledger
+from meshpeer.peer.buyer.attempts import Attempts
 from meshpeer.peer.buyer.auction import Floor
 from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.experience import Experiences
-from meshpeer.peer.buyer.funds import Funds, Wallet
-from meshpeer.peer.buyer.hiring import Hiring
+from meshpeer.peer.buyer.funds import Funds
 from meshpeer.peer.buyer.jobs import Interrupted, Job, JobStore, LiveJob
-from meshpeer.peer.buyer.outcome import Outcome, judge
-from meshpeer.peer.buyer.proofs import Proofs, Unproven
-from meshpeer.peer.buyer.rental import Rental
+from meshpeer.peer.buyer.outcome import Outcome
+from meshpeer.peer.buyer.preferences import Preferences
+from meshpeer.peer.buyer.proofs import Proofs
+from meshpeer.peer.buyer.refunds import Refunds
 from meshpeer.peer.buyer.spec import JobSpec
+from meshpeer.peer.buyer.wallet import Wallet
 from meshpeer.peer.discovery import Discovery
 from meshpeer.peer.job_log import JobLog
-from meshpeer.peer.link import Link, Links
+from meshpeer.peer.link import Links
 from meshpeer.peer.world import World
 from meshpeer.protocol import limits
-from meshpeer.protocol.errors import FileError, InputError, MeshError, PeerError
+from meshpeer.protocol.errors import FileError, InputError, MeshError
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.records import Contact
-from meshpeer.protocol.text import counted, short_id
 
 log = logging.getLogger(__name__)
 
 LIVE_JOBS = 10_000
-UNPROVEN_HOSTS = 16
 KEEP_SNAPSHOTS_S = 7 * 86_400
 
 
 class Agent:
     def __init__(
-        self, world: World, wallet: Wallet | None, contacts: Sequence[Contact], nursery: trio.Nursery
+        self,
+        world: World,
+        wallet: Wallet | None,
+        preferences: Preferences,
+        contacts: Sequence[Contact],
+        nursery: trio.Nursery,
     ):
         links = Links(world.network)
         self.world = world
@@ -51,18 +55,26 @@ class Agent:
         proofs = Proofs(world)
         self.floor = Floor(world, links, self.discovery.directory, Experiences(world.db), proofs, nursery)
         self.funds = Funds(self.floor, self.ledger, wallet) if wallet else None
+        idle_ms = preferences.idle_refund_ms
+        self.refunds = Refunds(self.funds, self.ledger, world.clock, idle_ms) if self.funds else None
         self.live: dict[str, LiveJob] = {}
-        self._desk = Desk(self.floor, self.ledger, self.store, self.funds)
-        self._hiring = Hiring(self._desk, self.discovery)
+        self._desk = Desk(self.floor, self.ledger, self.store, self.funds, preferences)
+        self._attempts = Attempts(self._desk, self.discovery, self.refunds)
         world.files.make_folder(world.folder / "logs")
         nursery.start_soon(self.discovery.run)
         nursery.start_soon(self._tidy)
+        if self.refunds:
+            nursery.start_soon(self.refunds.run)
         for job in self.store.unfinished():
             self._launch(job)
 
     def submit(self, spec: JobSpec, job_id: str | None = None) -> LiveJob:
-        if spec.budget is None and self.funds and not self.world.mesh.is_devnet:
-            raise InputError("This network is paid, so a job needs a limit. Give one, as in --budget 20.")
+        if spec.budget is None:
+            spec = spec.model_copy(update={"budget": self._desk.preferences.budget})
+        if self.world.mesh.token and spec.budget != 0:
+            if spec.budget is None and not self.world.mesh.is_devnet:
+                raise InputError("This network is paid, so a job needs a limit. Give one, as in --budget 20.")
+            self.paying().wallet.unlocked()  # fail now, not at a top-up in the night
         if len(self.live) >= LIVE_JOBS:
             raise MeshError(f"{LIVE_JOBS:,} jobs are unfinished, which is the limit. Wait for some to end.")
         job_id = job_id or self.world.clock.random(6).hex()
@@ -74,6 +86,39 @@ class Agent:
         live = self._launch(job)
         self.store.add(job)
         return live
+
+    def paying(self) -> Funds:
+        if self.funds:
+            return self.funds
+        if self.world.mesh.token:
+            raise MeshError("You have no wallet on this network. Run `meshctl wallet create`, or `import`.")
+        raise MeshError(f"Network {self.world.mesh.name} is free, so there is no wallet.")
+
+    async def extend(self, job: Job, budget: int | None, new_host_limit: int | None) -> None:
+        """Each is the new total. Neither can be lowered, since the host may already hold our word."""
+        if (live := self.live.get(job.id)) is None or job.ended_ms:
+            raise MeshError(f"Job {job.id} has ended, so it cannot be extended. Its outputs are kept.")
+        if budget is None and new_host_limit is None:
+            raise InputError("Give the new --budget, or the new --new-host-limit.")
+        if budget is not None and not job.spec.budget:
+            raise InputError(f"Job {job.id} has no budget to raise.")
+        changes = {"budget": budget, "new_host_limit": new_host_limit}
+        for name, now in (
+            ("budget", job.spec.budget),
+            ("new_host_limit", self._desk.new_host_limit(job.spec)),
+        ):
+            if (new := changes[name]) is not None and now is not None and new < now:
+                raise InputError(
+                    f"--{name.replace('_', '-')} is the new total, and it is {format_usdc(now)} already. "
+                    f"To add {format_usdc(new)}, give {format_usdc(now + new)}."
+                )
+        job.spec = job.spec.model_copy(update={name: new for name, new in changes.items() if new is not None})
+        self.store.save_spec(job)
+        await self.world.db.flush()
+        live.nudge()
+        with trio.move_on_after(1):  # so that the answer shows the job resumed
+            while live.held_back and not live.ended.is_set():
+                await live.log.grown.wait()
 
     def find(self, prefix: str) -> Job:
         live = self.live.get(prefix)
@@ -116,7 +161,11 @@ class Agent:
 
     def bundle(self, job: Job) -> Json:
         attempts = [
-            AttemptEvidence(award=row.deal.signed, receipts=tuple(self.ledger.paid_receipts(row.deal.lease)))
+            AttemptEvidence(
+                award=row.deal.signed,
+                extension=row.deal.extension,
+                receipts=tuple(self.ledger.paid_receipts(row.deal.lease)),
+            )
             for row in self.ledger.leases_of(job.id)
         ]
         return make_bundle(self.world.mesh, self.world.identity, job.id, attempts)
@@ -140,7 +189,7 @@ class Agent:
         with closing(live.log.file):
             try:
                 await self._prepare(live)
-                rental, outcome = await self._run_attempts(live)
+                rental, outcome = await self._attempts.run(live)
             except Interrupted:
                 outcome = Outcome("cancelled", None, "Cancelled.")
             except MeshError as error:
@@ -150,10 +199,13 @@ class Agent:
             except Exception as error:  # a bug in one job must not stop the payments of the others
                 log.exception("job %s", job.id)
                 outcome = Outcome("failed", None, f"Internal error ({type(error).__name__}). See agent.log.")
-            job.state, job.exit_code, job.reason = await self._hand_over(live, outcome)
+            outcome = await self._hand_over(live, outcome)
+            for row in self.ledger.leases_of(job.id)[-1:] if job.spec.prepay_ms else ():
+                await self._attempts.refund_prepayment(live, row.deal)
+            job.state, job.exit_code, job.reason = outcome
             job.ended_ms = self.world.clock.now_ms()
             for row in self.ledger.leases_of(job.id):
-                self._end_lease(row.deal, job.reason or "finished")
+                self._attempts.end_lease(row.deal, job.reason or "finished")
             self.store.save(job)
             self.store.drop_inputs(job.id)
             await self.world.db.flush()
@@ -174,77 +226,8 @@ class Agent:
             self.store.save_manifest(job.id, "inputs", live.inputs)
             for what in live.inputs.left_out:
                 live.tell("left_out", f"not uploaded: {what}")
-        live.prepared.set()
-
-    async def _run_attempts(self, live: LiveJob) -> tuple[Rental, Outcome]:
-        job, spec = live.job, live.job.spec
-        shunned: set[str] = set()
-        unproven = 0
-        while True:
-            attempts = self.ledger.leases_of(job.id)
-            last = attempts[-1] if attempts and attempts[-1].ended_ms is None else None
-            if last and last.started_ms is None:
-                self.ledger.decline_lease(last.deal.lease, self.world.clock.now_ms(), "the agent restarted")
-                continue
-            link, deal = (None, last.deal) if last else await self._hire(live, attempts, shunned)
-            rental = Rental(self._desk, live, deal)
-            try:
-                if link:
-                    ending = await rental.begin(link)
-                else:
-                    assert last
-                    assert last.started_ms
-                    ending = await rental.take_up(last.started_ms)
-                outcome = judge(live, ending)
-            except Unproven as error:  # nothing ran, so it is no attempt: the next bid wins
-                self.ledger.decline_lease(deal.lease, self.world.clock.now_ms(), str(error))
-                failure, unproven = f"host {short_id(deal.provider)} was refused: {error}", unproven + 1
-                if unproven == UNPROVEN_HOSTS:
-                    raise MeshError(f"{unproven} hosts in a row failed their check; {failure}.") from None
-                live.tell("retrying", failure)
-            except PeerError as error:
-                await rental.release()
-                self.floor.experiences.note(deal.provider, finished=False, folder=None)
-                self._end_lease(deal, str(error))
-                shunned.add(deal.provider)
-                failure = f"host {short_id(deal.provider)} failed: {error}"
-                if job.cancelling:
-                    raise Interrupted("cancelled") from None
-                if (tried := deal.award.attempt + 1) > spec.retries:
-                    raise MeshError(f"Gave up after {counted(tried, 'attempt')}; {failure}.") from None
-                self._requeue(live, failure)
-            else:
-                self.floor.experiences.note(deal.provider, finished=True, folder=spec.dir)
-                return rental, outcome
-
-    def _requeue(self, live: LiveJob, failure: str) -> None:
-        live.job.state, live.job.reason = "queued", failure
-        self.store.save(live.job)
-        live.tell("retrying", f"{failure}; starting again")
-
-    async def _hire(self, live: LiveJob, attempts: list[LeaseRow], shunned: set[str]) -> tuple[Link, Deal]:
-        job, budget = live.job, live.job.spec.budget
-        if job.has_secrets and not job.spec.has_secrets:
-            raise MeshError("The agent restarted, and secrets are never stored. Submit the job again.")
-        left = (limits.AMOUNT if budget is None else budget) - sum(attempt.paid for attempt in attempts)
-        if budget and not left:
-            raise MeshError(f"The budget of {format_usdc(budget)} USDC went on attempts that hosts failed.")
-        with live.interruptible():
-            deal, link = await self._hiring.hire(live, len(attempts), left, shunned)
-        offer = deal.bid.offer
-        gpus = f"{offer.count} x {offer.gpu.model}{' (simulated)' if offer.gpu.simulated else ''}"
-        price = f"{format_usdc(offer.price)} USDC a GPU-hour"
-        live.tell(
-            "awarded", f"job {job.id} won {gpus} on {short_id(deal.provider)} at {price}", lease=deal.lease
-        )
-        if not deal.bid.internet:
-            live.tell("offline", "this host gives jobs no network")
-        return link, deal
-
-    def _end_lease(self, deal: Deal, reason: str) -> None:
-        self.ledger.end_lease(deal.lease, self.world.clock.now_ms(), reason)
-        if self.funds and deal.channel:
-            self.funds.release(deal)
+        if not job.spec.prepay_ms:  # or the user would leave before there is a host to prepay
+            live.prepared.set()
 
     async def _hand_over(self, live: LiveJob, outcome: Outcome) -> Outcome:
         job = live.job
@@ -264,8 +247,8 @@ class Agent:
 
 @asynccontextmanager
 async def open_agent(
-    world: World, wallet: Wallet | None, contacts: Sequence[Contact]
+    world: World, wallet: Wallet | None, preferences: Preferences, contacts: Sequence[Contact]
 ) -> AsyncIterator[Agent]:
     async with trio.open_nursery() as nursery:
-        yield Agent(world, wallet, contacts, nursery)
+        yield Agent(world, wallet, preferences, contacts, nursery)
         nursery.cancel_scope.cancel()

@@ -121,6 +121,11 @@ class Auction:
                 break
         return sorted(self.bids.values(), key=lambda e: self.cost(e.signed.signer, e.bid.offer))
 
+    def ask_again(self, peer: str, offer: Offer) -> None:
+        """A bid can be awarded only once."""
+        self._unasked.append((self.cost(peer, offer), peer))
+        self._deadline = trio.current_time() + DEADLINE_S
+
     def turn_down(self, error: PeerError) -> None:
         if isinstance(error, LinkLost):
             self._turned_down.append("not answering")

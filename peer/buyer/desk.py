@@ -7,6 +7,8 @@ from meshpeer.ledger.store import Ledger
 from meshpeer.peer.buyer.auction import Floor
 from meshpeer.peer.buyer.funds import Funds
 from meshpeer.peer.buyer.jobs import JobStore
+from meshpeer.peer.buyer.preferences import Preferences
+from meshpeer.peer.buyer.spec import JobSpec
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,10 @@ class Desk:
     ledger: Ledger
     store: JobStore
     funds: Funds | None
+    preferences: Preferences
+
+    def new_host_limit(self, spec: JobSpec) -> int:
+        return self.preferences.new_host_limit if spec.new_host_limit is None else spec.new_host_limit
 
     @property
     def snapshots(self) -> Path:

@@ -1,90 +1,122 @@
 """The buyer's money: a channel for each provider, topped up ahead of need, and vouchers drawn on it."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import trio
 
-from meshpeer.ledger.accounts import Account, follows, observe
-from meshpeer.ledger.chain import Chain
-from meshpeer.ledger.eip712 import EvmKey, checksummed
+from meshpeer.ledger.accounts import Account, Kind, follows
+from meshpeer.ledger.eip712 import checksummed
 from meshpeer.ledger.receipts import Deal, Tally
 from meshpeer.ledger.store import Ledger
 from meshpeer.ledger.vouchers import channel_id, sign_deposit, sign_voucher
 from meshpeer.peer.buyer.auction import Floor
+from meshpeer.peer.buyer.wallet import Wallet
+from meshpeer.peer.sightings import Sightings
 from meshpeer.protocol import limits
 from meshpeer.protocol.deals import ChannelConfig, Voucher
-from meshpeer.protocol.errors import MeshError, PeerError, PeerFault
-from meshpeer.protocol.messages import Close, Done, Fund
+from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault, Refused
+from meshpeer.protocol.messages import Close, Confirming, Done, Fund
 from meshpeer.protocol.money import HOUR_MS, format_usdc
 from meshpeer.protocol.records import Terms
-from meshpeer.protocol.signed import Token
 
 # How long the channel must last, for all of its leases together:
 DEPOSIT_FOR_MS = 20 * 60_000
 TOP_UP_BELOW_MS = 5 * 60_000
-STOP_BELOW_MS = 3 * limits.RECEIPT_EVERY_MS  # so that work already done can always be paid for
+START_ABOVE_MS = 60_000  # so that a lease which joins does not starve the others before a top-up lands
 
 AUTHORIZATION_S = 3600
+LOOK_EVERY_S = 2
 
 
-@dataclass(frozen=True)
-class Wallet:
-    token: Token
-    chain: Chain
-    key: EvmKey  # holds the tokens, and signs deposits
-    authorizer: EvmKey  # signs vouchers
+class Drawing(NamedTuple):
+    tally: Tally
+    new_host_limit: int
 
 
 class Funds:
     def __init__(self, floor: Floor, ledger: Ledger, wallet: Wallet) -> None:
         self.wallet = wallet
+        self.sightings = Sightings(ledger, wallet.chain)
+        self.locks: defaultdict[bytes, trio.Lock] = defaultdict(trio.Lock)
         self._floor = floor
         self._ledger = ledger
-        self._drawing: defaultdict[bytes, dict[str, Tally]] = defaultdict(dict)
-        self._locks: defaultdict[bytes, trio.Lock] = defaultdict(trio.Lock)
+        self._accounts = ledger.accounts
+        self._drawing: defaultdict[bytes, dict[str, Drawing]] = defaultdict(dict)
         self._problems: dict[bytes, str] = {}  # why the last top-up failed
 
-    def channel(self, peer: str, terms: Terms) -> ChannelConfig:
-        wallet = self.wallet
-        for account in self._ledger.accounts.values():
+    def channel(self, peer: str, terms: Terms, kind: Kind) -> ChannelConfig:
+        wallet, clock = self.wallet, self._floor.world.clock
+        for account in self._accounts.values() if kind == "metered" else ():
+            usable = (account.peer, account.state, account.kind) == (peer, "open", kind)
             if (
-                account.peer == peer
-                and account.state == "open"
+                usable
+                and account.config.payer == wallet.address
                 and follows(account.config, wallet.token, terms)
             ):
                 return account.config
         config = ChannelConfig(
-            payer=wallet.key.address,
+            payer=wallet.address,
             payer_authorizer=wallet.authorizer.address,
             receiver=terms.receiver,
             receiver_authorizer=terms.authorizer,
             token=wallet.token.address,
             withdraw_delay=terms.withdraw_delay_s,
-            salt=self._floor.world.clock.random(32),
+            salt=clock.random(32),
         )
-        self._ledger.save_account(Account(channel_id(wallet.token.chain_id, config), peer, config))
+        self._save(Account(channel_id(wallet.token.chain_id, config), peer, config, kind))
         return config
 
-    def draw(self, tally: Tally) -> None:
+    def _save(self, account: Account) -> Account:
+        return self._ledger.save_account(replace(account, used_ms=self._floor.world.clock.now_ms()))
+
+    def retire(self, deal: Deal) -> bool:
+        """The host says that it closed the channel. Returns whether it could have."""
+        account = self._accounts[_channel(deal)]
+        if account.state == "open":
+            self._save(replace(account, state="closing"))
+        return bool(account.balance or account.deposit)
+
+    def draw(self, tally: Tally, new_host_limit: int) -> None:
         """Count the lease, as it now stands, against its channel."""
-        self._drawing[_channel(tally.deal)][tally.deal.lease] = tally
+        self._drawing[_channel(tally.deal)][tally.deal.lease] = Drawing(tally, new_host_limit)
 
     def release(self, deal: Deal) -> None:
         self._drawing[_channel(deal)].pop(deal.lease, None)
 
+    def needs(self, deal: Deal, ms: int) -> int:
+        """The most that all of the channel's leases can cost in `ms`."""
+        return sum(
+            tally.reserve(ms) for tally, _ in self._drawing[_channel(deal)].values() if not tally.ending
+        )
+
     def shortfall(self, deal: Deal, ms: int) -> int:
-        """What the channel lacks to carry all of its leases for `ms`."""
-        channel = _channel(deal)
-        needed = sum(tally.reserve(ms) for tally in self._drawing[channel].values() if not tally.ending)
-        return needed - self._ledger.accounts[channel].free
+        account = self._accounts[_channel(deal)]
+        # A prepayment still covers its receipts after the host has refunded the rest of it.
+        covered = account.signed - account.owed if account.kind == "prepaid" else 0
+        return self.needs(deal, ms) - max(account.free, covered)
+
+    def is_new(self, peer: str) -> bool:
+        return not self._floor.experiences.of(peer, None).finished
+
+    def spent_at(self, peer: str) -> int:
+        return sum(account.due for account in self._accounts.values() if account.peer == peer)
+
+    def new_hosts_at(self, limit: int) -> set[str]:
+        paid = {
+            account.peer for account in self._accounts.values() if account.due and self.is_new(account.peer)
+        }
+        return {peer for peer in paid if self.spent_at(peer) >= limit}
 
     def look_ahead(self, deal: Deal) -> str | None:
-        """Top up in the background. Returns why the lease must stop, if it must."""
+        """Top up in the background. Returns why the last try failed, while one is still needed."""
         channel = _channel(deal)
-        if self.shortfall(deal, TOP_UP_BELOW_MS) > 0 and not self._locks[channel].locked():
+        if self.shortfall(deal, TOP_UP_BELOW_MS) <= 0:
+            return None
+        if not self.locks[channel].locked():
             self._floor.nursery.start_soon(self._top_up_quietly, deal)
-        return self._problems.get(channel) if self.shortfall(deal, STOP_BELOW_MS) > 0 else None
+        return self._problems.get(channel)
 
     async def _top_up_quietly(self, deal: Deal) -> None:
         try:
@@ -95,96 +127,106 @@ class Funds:
     async def top_up(self, deal: Deal, lasting_ms: int) -> None:
         """Make the channel last that long. Only the chain is believed about a deposit, never the host."""
         channel = _channel(deal)
-        async with self._locks[channel]:
+        async with self.locks[channel]:
             while self.shortfall(deal, lasting_ms) > 0:
-                account = await self._refresh(channel)
+                account = await self.sightings.refresh(self._accounts[channel])
                 if self.shortfall(deal, lasting_ms) <= 0:
                     break
+                if account.state != "open" or account.balance < account.signed:
+                    self.retire(deal)
+                    raise Refused("the channel was closed")  # and a deposit would revive its vouchers
                 # An authorization that is still good is sent again, so a host cannot collect several.
-                account = account if account.deposit else await self._authorize(deal)
+                account = account if account.deposit else await self._authorize(deal, lasting_ms)
                 assert account.deposit
                 after = account.balance + account.deposit.amount
-                await self._ask(
+                await self.ask(
                     account.peer, Fund(lease=deal.lease, deposit=account.deposit, balance_after=after)
                 )
-                if (await self._refresh(channel)).deposit:
-                    raise PeerFault("the host did not submit the deposit")
+                await self._see_land(channel)
             self._problems.pop(channel, None)
         await self._ledger.flush()
 
-    async def _authorize(self, deal: Deal) -> Account:
-        wallet, terms = self.wallet, deal.bid.terms
+    async def _see_land(self, channel: bytes) -> None:
+        """Our node may be behind the host's, or we may want more confirmations."""
+        deadline = trio.current_time() + limits.FUNDING_S
+        while (await self.sightings.refresh(self._accounts[channel])).deposit:
+            if trio.current_time() > deadline:
+                raise PeerFault("the host did not submit the deposit")
+            await trio.sleep(LOOK_EVERY_S)
+
+    async def _authorize(self, deal: Deal, lasting_ms: int) -> Account:
+        wallet, key, terms = self.wallet, self.wallet.unlocked(), deal.bid.terms
         assert terms
-        for other in [a for a in self._ledger.accounts.values() if a.deposit]:
-            if not self._locks[other.id].locked():  # it may have landed, or lapsed
-                await self.refresh(other.id)
-        valid_before_s = await wallet.chain.time_s() + AUTHORIZATION_S
-        balance = await wallet.chain.balance(wallet.key.address)
-        balance -= sum(other.deposit.amount for other in self._ledger.accounts.values() if other.deposit)
-        balance = max(balance, 0)
-        least = max(terms.least_deposit, 1)
-        if balance < least:
+        if pledging := [account for account in self._accounts.values() if account.deposit]:
+            await self.sightings.refresh_all(pledging)  # they may have landed, or lapsed
+        before = sum(account.balance for account in self._accounts.values())
+        held = await wallet.chain.balance(wallet.address)
+        landed = max(sum(account.balance for account in self._accounts.values()) - before, 0)  # meanwhile
+        held = max(held - landed - sum(account.pledged for account in self._accounts.values()), 0)
+        least = max(terms.least_deposit, 1, self.shortfall(deal, min(lasting_ms, deal.prepaid_ms)))
+        if held < least:
             raise MeshError(
-                f"The wallet holds {format_usdc(balance)} USDC unpledged, and this host's least deposit is "
-                f"{format_usdc(least)}. Send USDC to {checksummed(wallet.key.address)}, or take idle "
+                f"The wallet holds {format_usdc(held)} USDC unpledged, and the deposit needs "
+                f"{format_usdc(least)}. Send USDC to {checksummed(wallet.address)}, or take idle "
                 "deposits back with `meshctl channels close --all`."
             )
-        account = self._ledger.accounts[_channel(deal)]
-        amount = min(max(self.shortfall(deal, DEPOSIT_FOR_MS), least), balance)
-        salt = self._floor.world.clock.random(32)
-        deposit = sign_deposit(wallet.token, wallet.key, account.config, amount, valid_before_s, salt)
-        account = self._ledger.save_account(replace(account, deposit=deposit))
+        wanted = max(self.shortfall(deal, max(lasting_ms, DEPOSIT_FOR_MS)), least)
+        amount, account = min(wanted, held, self._room_at(deal, least)), self._accounts[_channel(deal)]
+        valid_before_s, salt = self.sightings.time_s + AUTHORIZATION_S, self._floor.world.clock.random(32)
+        deposit = sign_deposit(wallet.token, key, account.config, amount, valid_before_s, salt)
+        account = self._save(replace(account, deposit=deposit))
         await self._ledger.flush()
         return account
+
+    def _room_at(self, deal: Deal, least: int) -> int:
+        """Identities are free, so the limit on what is locked is for all new hosts together."""
+        if not self.is_new(deal.provider):
+            return limits.AMOUNT
+        limit = max((drawing.new_host_limit for drawing in self._drawing[_channel(deal)].values()), default=0)
+        locked = sum(a.free + a.pledged for a in self._accounts.values() if self.is_new(a.peer))
+        if limit - locked < least:
+            raise MeshError(
+                f"A deposit of {format_usdc(least)} USDC would lock more than {format_usdc(limit)} at hosts "
+                f"that have finished no job of yours ({format_usdc(locked)} is there now). Raise "
+                "--new-host-limit, or run `meshctl channels close --all`."
+            )
+        return limit - locked
+
+    def _sign(self, account: Account, amount: int) -> Voucher:
+        return sign_voucher(self.wallet.token.chain_id, self.wallet.authorizer, account.id, amount)
+
+    def prepay(self, deal: Deal) -> Voucher:
+        """The caller flushes before it sends this."""
+        account = self._accounts[_channel(deal)]
+        voucher = self._sign(account, deal.award.prepay)
+        self._save(replace(account, voucher=voucher))
+        return voucher
 
     async def voucher(self, deal: Deal, due: int) -> Voucher:
         """Sign for `due` more. The caller stores it with its receipt, with no await between."""
-        while due > (account := self._ledger.accounts[_channel(deal)]).free:
+        while (account := self._accounts[_channel(deal)]).owed + due > max(account.balance, account.signed):
             await self.top_up(deal, due * HOUR_MS // deal.rate + 1)  # the one in the background is late
         owed = account.owed + due
-        voucher = sign_voucher(self.wallet.token.chain_id, self.wallet.authorizer, account.id, owed)
-        self._ledger.save_account(replace(account, owed=owed, voucher=voucher))
+        voucher = account.voucher if account.voucher and owed <= account.signed else self._sign(account, owed)
+        self._save(replace(account, owed=owed, voucher=voucher))
         return voucher
 
-    async def refresh(self, channel: bytes) -> Account:
-        async with self._locks[channel]:
-            account = await self._refresh(channel)
-        await self._ledger.flush()
-        return account
-
-    async def _refresh(self, channel: bytes) -> Account:
-        chain, pending = self.wallet.chain, self._ledger.accounts[channel].deposit
-        # The time is read first: an authorization that had lapsed by then cannot land after the reading.
-        lapsed = pending is not None and await chain.time_s() >= pending.valid_before_s
-        seen = await chain.channel(channel)
-        account = observe(self._ledger.accounts[channel], seen)
-        return self._ledger.save_account(replace(account, deposit=None) if lapsed else account)
-
-    async def close(self, channel: bytes) -> int:
-        """Have the provider claim its due and refund the rest. Returns the refund."""
-        async with self._locks[channel]:
-            account = await self._refresh(channel)
-            if self._drawing[channel]:
-                raise MeshError("a job is still running on it")
-            refund = account.free
-            self._ledger.save_account(replace(account, state="closing"))
-            await self._ledger.flush()
-            if account.balance > account.claimed:
-                try:
-                    await self._ask(account.peer, Close(channel=channel, voucher=account.voucher))
-                except PeerError as error:
-                    raise MeshError(f"its provider did not refund it ({error}); try again later") from None
-            account = await self._refresh(channel)
-            if account.free:
-                raise MeshError("its provider said that it had refunded it, but the chain says otherwise")
-            if account.deposit is None:
-                self._ledger.save_account(replace(account, state="closed"))
-        await self._ledger.flush()
-        return refund
-
-    async def _ask(self, peer: str, request: Fund | Close) -> None:
-        contact = self._floor.directory.contact(peer)
-        await self._floor.links.request(contact, request, Done, within_s=limits.FUNDING_S - limits.REPLY_S)
+    async def ask(self, peer: str, request: Fund | Close) -> None:
+        """For what takes a transaction. The host says that it is alive while it waits."""
+        links = self._floor.links
+        answer: Done | Confirming
+        link, answer = await links.begin(
+            self._floor.directory.contact(peer), request, Done, Confirming, within_s=limits.SILENCE_S
+        )
+        try:
+            with trio.move_on_after(limits.CHAIN_S):
+                while isinstance(answer, Confirming):
+                    answer = await link.receive(Done, Confirming, within_s=limits.SILENCE_S)
+                return links.give_back(link)
+            raise LinkLost("the host's transaction was never confirmed")
+        except BaseException:
+            link.close()
+            raise
 
 
 def _channel(deal: Deal) -> bytes:

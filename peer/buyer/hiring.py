@@ -19,7 +19,8 @@ from meshpeer.peer.link import Link
 from meshpeer.protocol import limits
 from meshpeer.protocol.deals import Award
 from meshpeer.protocol.errors import MeshError, PeerError
-from meshpeer.protocol.messages import Ask, Busy, Done, Hire, Quote
+from meshpeer.protocol.messages import Ask, Busy, Done, Hire, Quote, Refunded
+from meshpeer.protocol.money import rent
 from meshpeer.protocol.signed import seal
 from meshpeer.protocol.text import counted
 
@@ -112,27 +113,33 @@ class Hiring:
         self, auction: Auction, entrant: Entrant, live: LiveJob, attempt: int, max_cost: int
     ) -> tuple[Deal, Link] | None:
         world, peer, bid = self._floor.world, entrant.signed.signer, entrant.bid
-        channel = None
+        channel, spec, prepay = None, live.job.spec, 0
+        timeout_ms = spec.timeout_ms or limits.DURATION_MS
         if bid.offer.price:
             if not (self._funds and bid.terms):
                 auction.turn_down(PeerError("a price, on a network without a chain"))
                 return None
-            channel = self._funds.channel(peer, bid.terms)
+            if spec.prepay_ms:
+                prepay = min(max(rent(bid.offer.rate, min(spec.prepay_ms, timeout_ms)), 1), max_cost)
+            channel = self._funds.channel(peer, bid.terms, "prepaid" if prepay else "metered")
         award = Award(
             bid=entrant.signed,
             job=live.job.id,
             attempt=attempt,
             max_cost=max_cost,
-            timeout_ms=live.job.spec.timeout_ms or limits.DURATION_MS,
+            timeout_ms=timeout_ms,
             channel=channel,
+            prepay=prepay,
         )
         deal = Deal.of(world.mesh, seal(world.mesh, world.identity, award))
         self._ledger.add_lease(deal, peer, world.clock.now_ms())
         await self._ledger.flush()
-        reply: Done | Busy
+        reply: Done | Busy | Refunded
         try:
             contact, hire = self._floor.directory.contact(peer), Hire(award=deal.signed)
-            link, reply = await self._floor.links.begin(contact, hire, Done, Busy, within_s=ANSWER_S)
+            link, reply = await self._floor.links.begin(
+                contact, hire, Done, Busy, Refunded, within_s=ANSWER_S
+            )
         except PeerError as error:
             auction.turn_down(error)
             self._ledger.decline_lease(deal.lease, world.clock.now_ms(), str(error))
@@ -140,8 +147,14 @@ class Hiring:
         if isinstance(reply, Done):
             return deal, link
         self._floor.links.give_back(link)
-        auction.busy.append(peer)
-        self._ledger.decline_lease(deal.lease, world.clock.now_ms(), "another buyer was first")
+        if isinstance(reply, Busy):
+            auction.busy.append(peer)
+        elif self._funds and channel and self._funds.retire(deal):
+            auction.ask_again(peer, bid.offer)
+        else:
+            auction.turn_down(PeerError("closing a channel that was never opened"))
+        why = "another buyer was first" if isinstance(reply, Busy) else "the host had closed the channel"
+        self._ledger.decline_lease(deal.lease, world.clock.now_ms(), why)
         return None
 
     async def _wait_for_room(self, demand: Demand, busy: list[str]) -> None:

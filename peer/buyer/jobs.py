@@ -56,10 +56,11 @@ class LiveJob:
     job: Job
     log: JobLog
     inputs: Manifest | None = None
-    prepared: trio.Event = field(default_factory=trio.Event)  # stored, with its folder read; or ended
+    prepared: trio.Event = field(default_factory=trio.Event)  # the user may leave now
     ended: trio.Event = field(default_factory=trio.Event)
-    stop_reason: str | None = None  # set where the agent itself has to stop the job
-    stop_wanted: Bell = field(default_factory=Bell)
+    held_back: tuple[str, str] | None = None  # why it is paused for money, and what would help
+    nudges: int = 0
+    nudged: Bell = field(default_factory=Bell)
     _waiting: trio.CancelScope | None = None
 
     def tell(self, event: str, message: str | None = None, **fields: object) -> None:
@@ -76,9 +77,14 @@ class LiveJob:
 
         return report
 
+    def nudge(self) -> None:
+        """Have the running attempt think again about what it may spend."""
+        self.nudges += 1
+        self.nudged.ring()
+
     def cancel(self) -> None:
         self.job.cancelling = True
-        self.stop_wanted.ring()
+        self.nudge()
         if self._waiting:
             self._waiting.cancel()
 
@@ -109,6 +115,9 @@ class JobStore:
             "UPDATE jobs SET state = ?, exit_code = ?, reason = ?, ended_ms = ?, cancelling = ? WHERE id = ?",
             *(job.state, job.exit_code, job.reason, job.ended_ms, job.cancelling, job.id),
         )
+
+    def save_spec(self, job: Job) -> None:
+        self._db.write("UPDATE jobs SET spec = ? WHERE id = ?", job.spec.model_dump_json(), job.id)
 
     def has(self, job: str) -> bool:
         return self._db.one("SELECT 1 FROM jobs WHERE id = ?", job) is not None

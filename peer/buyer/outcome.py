@@ -29,12 +29,15 @@ def judge(live: LiveJob, ending: Ending) -> Outcome:
             return Outcome("failed", code, f"Exited with code {code}.")
         case _ if live.job.cancelling:
             return Outcome("cancelled", None, "Cancelled.")
-        case _ if live.stop_reason:
-            return Outcome("failed", None, live.stop_reason)
         case "timeout" if spec.timeout_ms:
             return Outcome("failed", None, f"Timed out after {format_duration(spec.timeout_ms)}.")
         case "budget" if spec.budget is not None:
             return Outcome("failed", None, f"Stopped at its budget of {format_usdc(spec.budget)} USDC.")
+        case "unpaid" if live.held_back:
+            reason, advice = live.held_back
+            return Outcome(
+                "failed", None, f"Stopped {reason}. {'' if 'extend' in advice else advice}".strip()
+            )
         case "log_limit":
             return Outcome("failed", None, f"Stopped: the host could not keep its log ({ending.detail}).")
         case "out_of_memory":
@@ -44,6 +47,6 @@ def judge(live: LiveJob, ending: Ending) -> Outcome:
         case "gpu_failed":
             raise PeerError(f"a GPU failed: {ending.detail}")
         case "unpaid":
-            raise PeerError("it stopped the job after waiting too long for payment")
+            raise PeerError(ending.detail or "it stopped the job after waiting too long for payment")
         case _:
             raise PeerError(ending.detail or "it stopped the job")

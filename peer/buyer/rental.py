@@ -3,14 +3,17 @@
 import json
 import math
 from contextlib import suppress
+from dataclasses import replace
 
 import trio
 
 from meshpeer.ledger.receipts import Deal, countersign
 from meshpeer.peer.bell import race
+from meshpeer.peer.buyer.allowance import Allowance
 from meshpeer.peer.buyer.desk import Desk
-from meshpeer.peer.buyer.jobs import Interrupted, LiveJob, State
+from meshpeer.peer.buyer.jobs import Interrupted, LiveJob
 from meshpeer.peer.buyer.preparation import prepare
+from meshpeer.peer.buyer.redial import redial
 from meshpeer.peer.buyer.stopwatch import Stopwatch
 from meshpeer.peer.job_log import OutputHashes
 from meshpeer.peer.link import Link
@@ -23,23 +26,25 @@ from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import (
     Bill,
     Done,
+    Extend,
     Fetch,
     Folder,
     Heartbeat,
+    Message,
     Output,
+    Pause,
     Payment,
     Release,
-    Resume,
     Start,
     Started,
     Stop,
 )
+from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.signed import Signed
+from meshpeer.protocol.text import format_duration
 
-REDIAL_LEAST_S, REDIAL_MOST_S = 3, 300
 RESUMES_WITHOUT_PROGRESS = 5
 UNBILLED_S = 3600  # the longest with no time billed: hashing the largest outputs takes minutes
-COLLECT_PATIENCE_S = 60  # for a host that holds outputs which are already paid for
 
 
 class Rental:
@@ -52,6 +57,8 @@ class Rental:
         self._deal = deal
         self._funds = desk.funds if deal.channel else None
         self._tally, self._payment = desk.ledger.last_paid(deal)
+        self._allowance = Allowance(desk, live, deal)
+        live.held_back = None
         self._hashes = OutputHashes()
         self._to_download = math.inf
         self._host_restarting = False
@@ -60,7 +67,7 @@ class Rental:
 
     def _mark_start(self) -> None:
         now_ms = self._world.clock.now_ms()
-        self._watch = Stopwatch(self._world.clock, now_ms)
+        self._watch = Stopwatch(self._world.clock, now_ms, self._tally)
         self._desk.ledger.start_lease(self._deal.lease, now_ms)
 
     async def begin(self, link: Link) -> Ending:
@@ -70,12 +77,13 @@ class Rental:
             spec = self._live.job.spec
             self._bill_due = trio.current_time() + UNBILLED_S
             self._mark_start()  # stands in for the host's report, should a crash or a cut lose that
+            ahead = self._funds.prepay(self._deal) if self._funds and self._deal.award.prepay else None
             await self._desk.ledger.flush()
             with suppress(LinkLost):
-                await link.send(Start(command=tuple(spec.command), env=spec.env | spec.secrets))
+                await link.send(Start(command=tuple(spec.command), env=spec.environment, prepayment=ahead))
                 await link.receive(Started)
                 self._mark_start()
-                return await self._attend(link)
+                return await self._attend(link, resumed=False)
         except BaseException:
             link.close()
             raise
@@ -84,7 +92,7 @@ class Rental:
 
     async def take_up(self, started_ms: int) -> Ending:
         """Carry on after the agent's restart, from what is on disk."""
-        self._watch = Stopwatch(self._world.clock, started_ms)
+        self._watch = Stopwatch(self._world.clock, started_ms, self._tally)
         log, ours, whole = self._live.log, False, 0
         for count, (kind, data, end) in enumerate(log.frames()):
             if kind == EVENT:
@@ -96,8 +104,7 @@ class Rental:
                 await trio.lowlevel.checkpoint()
         log.file.truncate(whole)
         self._live.tell("resuming", "the agent restarted, and is taking the job up", lease=self._deal.lease)
-        if self._funds:
-            self._funds.draw(self._tally)
+        self._allowance.draw(self._tally)
         return await self._ride_out()
 
     @property
@@ -108,42 +115,31 @@ class Rental:
         fruitless = 0
         while True:
             before = self._progress
-            link = await self._redial()
+            link = await redial(
+                self._desk, self._live, self._tally, self._hashes.pieces, self._host_restarting
+            )
             try:
                 self._host_restarting = False
                 if self._payment:  # it may have been lost with the link
                     await link.send(self._payment)
-                return await self._attend(link)
+                return await self._attend(link, resumed=True)
             except LinkLost:
                 link.close()
                 fruitless = fruitless + 1 if before == self._progress else 0
                 if fruitless >= RESUMES_WITHOUT_PROGRESS:
                     raise
 
-    async def _redial(self) -> Link:
-        """Worth a tenth of the work that would be lost."""
-        floor = self._desk.floor
-        resume = Resume(
-            lease=self._deal.lease, outputs_seen=self._hashes.pieces, receipts_seen=self._tally.count
-        )
-        least_s = COLLECT_PATIENCE_S if self._tally.ending else REDIAL_LEAST_S
-        least_s = limits.RESTART_S if self._host_restarting else least_s
-        patience_s = min(max(self._tally.billed_ms / 10_000, least_s), REDIAL_MOST_S)
-        with trio.move_on_after(patience_s):
-            while True:
-                with suppress(LinkLost):
-                    contact = floor.directory.contact(self._deal.provider)
-                    return (await floor.links.begin(contact, resume, Started, within_s=limits.SILENCE_S))[0]
-                with self._live.interruptible():
-                    await trio.sleep(min(patience_s / 10, 1))
-        floor.directory.unreachable.add(self._deal.provider)
-        raise LinkLost("the host stopped answering")
-
-    async def _attend(self, link: Link) -> Ending:
-        self._set_state("running")
+    async def _attend(self, link: Link, *, resumed: bool) -> Ending:
+        self._set_state(frozen=False)
+        if self._deal.award.prepay:
+            self._bill_due = trio.current_time() + UNBILLED_S
+            if not self._live.prepared.is_set():
+                paid, lasts = format_usdc(self._deal.award.prepay), format_duration(self._deal.prepaid_ms)
+                self._live.tell("prepaid", f"prepaid {paid} USDC, for {lasts}: the agent may go offline")
+        self._live.prepared.set()
         try:
             if not self._tally.ending:
-                await race(lambda: self._follow(link), lambda: self._pass_on_stop(link))
+                await race(lambda: self._follow(link), lambda: self._steer(link, resumed))
             ending = self._tally.ending
             assert ending
             if ending.outputs:
@@ -169,25 +165,49 @@ class Rental:
                 await link.send(Release())
             self._desk.floor.links.give_back(link)
 
-    def _set_state(self, state: State) -> None:
-        job = self._live.job
-        if job.state != state:
-            job.state, job.reason = (
-                state,
-                "frozen by the host, and not billed" if state == "paused" else None,
-            )
+    def _set_state(self, *, frozen: bool) -> None:
+        job, held_back = self._live.job, self._live.held_back
+        reason = (
+            "paused {}. {}".format(*held_back)
+            if held_back
+            else "frozen by the host, and not billed"
+            if frozen
+            else None
+        )
+        if (job.state, job.reason) != ("paused" if reason else "running", reason):
+            job.state, job.reason = "paused" if reason else "running", reason
             self._desk.store.save(job)
 
+    async def _steer(self, link: Link, resumed: bool) -> None:
+        """Keep the host told of what the job may spend, until it is cancelled. A new link starts afresh."""
+        live, allowance = self._live, self._allowance
+        extension, paused = None, None if resumed else False
+        while not live.job.cancelling:
+            nudges, was_held, news = live.nudges, live.held_back, list[Message]()
+            await allowance.review(self._tally)
+            if allowance.deal.extension and allowance.deal.extension != extension:
+                news.append(Extend(extension=(extension := allowance.deal.extension)))
+            if allowance.wants_pause != paused:
+                news.append(Pause(paused=(paused := allowance.wants_pause)))
+                self._watch.pause(paused)
+            if live.held_back or was_held:
+                self._set_state(frozen=False)
+                self._bill_due = trio.current_time() + UNBILLED_S
+            if news:
+                await link.send(*news)
+            if nudges == live.nudges:
+                with trio.move_on_after(limits.RECEIPT_EVERY_MS / 1000):
+                    await live.nudged.wait()
+        await self._pass_on_stop(link)
+
     async def _pass_on_stop(self, link: Link) -> None:
-        live = self._live
-        await live.stop_wanted.until(lambda: live.job.cancelling or live.stop_reason)
         self._watch.stop()
         asked_at, heard = trio.current_time(), self._hashes.size
         await link.send(Stop())
         # A long log may still be on its way, and earns the time that it needs.
         while (until := asked_at + limits.staging_s(self._hashes.size - heard, 0)) > trio.current_time():
             await trio.sleep_until(until)
-        raise Interrupted("cancelled") if live.job.cancelling else MeshError(live.stop_reason)
+        raise Interrupted("cancelled")
 
     async def _follow(self, link: Link) -> None:
         while not self._tally.ending:
@@ -204,15 +224,16 @@ class Rental:
             elif isinstance(message, Bill):
                 billed_ms = self._tally.billed_ms
                 await link.send(await self._pay(message.receipt))
-                self._set_state("running")
+                self._set_state(frozen=False)
                 earned_s = 10 * (self._tally.billed_ms - billed_ms) / 1000
                 self._bill_due = min(self._bill_due + earned_s, trio.current_time() + UNBILLED_S)
             elif message.frozen:
                 self._host_restarting = message.restarting
-                self._set_state("paused")
+                self._set_state(frozen=True)
 
     async def _pay(self, receipt: Signed) -> Payment:
-        tally, ledger, funds = self._tally.accept(receipt), self._desk.ledger, self._funds
+        ledger, funds = self._desk.ledger, self._funds
+        tally = replace(self._tally, deal=self._allowance.deal).accept(receipt)
         if tally.ending and (tally.ending.stdout, tally.ending.stderr) != self._hashes.digests:
             raise PeerFault("the logs are not those in the receipt")
         if tally.ending:  # once the last receipt is stored, the log is not sent again
@@ -225,13 +246,14 @@ class Rental:
         )
         ledger.add_receipt(tally, receipt)
         ledger.add_payment(tally, payment)
+        ledger.books.enter(
+            self._deal, self._deal.provider, self._world.clock.now_ms(), tally.billed_ms, tally.amount
+        )
         self._tally, self._payment = tally, payment
+        self._allowance.draw(tally)
+        self._watch.paid(tally)
         await ledger.flush()
-        if funds:
-            funds.draw(tally)
-            if not tally.ending and (problem := funds.look_ahead(self._deal)):
-                self._live.stop_reason = f"Stopped for lack of funds. {problem}"
-                self._live.stop_wanted.ring()
+        self._live.nudge()
         return payment
 
     async def _collect(self, link: Link, expected: bytes) -> None:

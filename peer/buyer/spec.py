@@ -9,6 +9,7 @@ from meshpeer.gpu.spec import parse_spec
 from meshpeer.market.matching import Demand
 from meshpeer.protocol import limits
 from meshpeer.protocol.images import check_image
+from meshpeer.protocol.records import Need
 
 ARGUMENT_BYTES = 128 * limits.KIB - 1  # Linux's limit
 ARGUMENTS = limits.LIST_ITEMS
@@ -34,14 +35,20 @@ def _variable(name: str) -> str:
     return name
 
 
+def _prepayable(ms: int) -> int:
+    if ms > limits.PREPAY_MS:
+        raise ValueError("a job can be prepaid for 7 days at most")
+    return ms
+
+
 Folder = Annotated[str, AfterValidator(_absolute)]
 Units = Annotated[StrictInt, Field(ge=0, le=limits.AMOUNT)]
 Argument = Annotated[str, AfterValidator(_argument)]
 Variables = Annotated[dict[Annotated[str, AfterValidator(_variable)], Argument], Field(max_length=1024)]
 
 
-class JobSpec(BaseModel):
-    """Money is in the token's smallest unit."""
+class Program(BaseModel):
+    """What to run, and on what."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -51,22 +58,42 @@ class JobSpec(BaseModel):
     registry_login: Annotated[str, Field(pattern=r"^[^:]+:.", max_length=16_000)] | None = Field(
         default=None, repr=False, exclude=True
     )
-    dir: Folder | None = None
-    out: Folder | None = None
     env: Variables = {}
-    secrets: Variables = Field(default={}, repr=False, exclude=True)  # excluded, so never stored or shown
-    max_price: Units | None = None
-    budget: Units | None = None
-    timeout_ms: Annotated[StrictInt, Field(gt=0, le=limits.DURATION_MS)] | None = None
-    retries: Annotated[StrictInt, Field(ge=0, le=100)] = 3
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return self.env
 
     @model_validator(mode="after")
     def _can_be_sent(self) -> Self:
-        texts = [*self.command, *self.env, *self.env.values(), *self.secrets, *self.secrets.values()]
+        texts = [*self.command, *self.environment, *self.environment.values()]
         if sum(len(text.encode()) for text in texts) > limits.COMMAND_BYTES:
             raise ValueError("The command and its environment are over 1 MiB. Send the data in a file.")
         parse_spec(self.gpu)
         return self
+
+    @property
+    def need(self) -> Need:
+        need = parse_spec(self.gpu)
+        return need.model_copy(update={"container": True}) if self.image else need
+
+
+class JobSpec(Program):
+    """Money is in the token's smallest unit."""
+
+    dir: Folder | None = None
+    out: Folder | None = None
+    secrets: Variables = Field(default={}, repr=False, exclude=True)  # excluded, so never stored or shown
+    max_price: Units | None = None
+    budget: Units | None = None
+    new_host_limit: Units | None = None
+    timeout_ms: Annotated[StrictInt, Field(gt=0, le=limits.DURATION_MS)] | None = None
+    prepay_ms: Annotated[StrictInt, Field(gt=0), AfterValidator(_prepayable)] | None = None
+    retries: Annotated[StrictInt, Field(ge=0, le=100)] = 3
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return self.env | self.secrets
 
     @property
     def has_secrets(self) -> bool:
@@ -74,7 +101,4 @@ class JobSpec(BaseModel):
 
     @property
     def demand(self) -> Demand:
-        need = parse_spec(self.gpu)
-        if self.image:
-            need = need.model_copy(update={"container": True})
-        return Demand(need, 0 if self.budget == 0 else self.max_price)
+        return Demand(self.need, 0 if self.budget == 0 else self.max_price)

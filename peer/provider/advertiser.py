@@ -46,7 +46,7 @@ class Advertiser:
             terms=self._premises.terms,
             internet=self._premises.runtime.internet,
         )
-        signed = self._discovery.own = seal(world.mesh, world.identity, record)
+        signed = seal(world.mesh, world.identity, record)
         self._discovery.directory.add(signed)
         return signed
 

@@ -1,6 +1,5 @@
 """The provider's side of a started lease's conversation: logs and receipts out, payments in."""
 
-from itertools import islice
 from pathlib import Path
 
 import trio
@@ -14,18 +13,19 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.errors import PeerFault
 from meshpeer.protocol.messages import (
     Bill,
+    Extend,
     Fetch,
     Heartbeat,
     Message,
     Output,
+    Pause,
     Payment,
     Release,
     Started,
     Stop,
 )
 
-BATCH_BYTES = 512 * limits.KIB
-BATCH_PIECES = 2000
+BATCH_RECEIPTS = 100
 
 
 class Attendance:
@@ -42,9 +42,15 @@ class Attendance:
     async def _listen(self) -> None:
         lease = self._lease
         while True:
-            match await self._link.receive(Payment, Stop, Fetch, Release, within_s=limits.IDLE_LINK_S):
+            match await self._link.receive(
+                Payment, Extend, Pause, Stop, Fetch, Release, within_s=limits.IDLE_LINK_S
+            ):
                 case Payment() as payment:
                     await lease.take(payment)
+                case Extend(extension=extension):
+                    await lease.extend(extension)
+                case Pause(paused=paused):
+                    lease.pause(paused)
                 case Stop():
                     lease.stop("cancelled")
                 case Fetch():
@@ -59,11 +65,15 @@ class Attendance:
     async def _speak(self, outputs_seen: int, receipts_sent: int) -> None:
         lease, offset, warned = self._lease, 0, False
         while not (lease.issued.ending and receipts_sent >= lease.issued.count):
-            pieces, offset = self._read_log(offset)
-            messages, outputs_seen = pieces[outputs_seen:], max(outputs_seen - len(pieces), 0)
-            for sequence, (receipt, tally) in lease.unpaid.items():
+            pieces, offset = lease.log.batch(offset)
+            messages: list[Message] = [
+                Output(stream=stream, data=data) for stream, data in pieces[outputs_seen:]
+            ]
+            outputs_seen = max(outputs_seen - len(pieces), 0)
+            for sequence in range(max(receipts_sent, lease.paid.count), lease.issued.count)[:BATCH_RECEIPTS]:
+                receipt, tally = lease.unpaid[sequence]
                 # The last receipt vouches for the whole log, so it goes after it.
-                if sequence >= receipts_sent and not (tally.ending and offset < lease.log.file.size):
+                if not (tally.ending and offset < lease.log.file.size):
                     messages.append(Bill(receipt=receipt))
                     receipts_sent = sequence + 1
             if lease.restarting and not warned:
@@ -79,12 +89,3 @@ class Attendance:
                 messages.append(Heartbeat(frozen=lease.meter.state == "frozen", restarting=lease.restarting))
             await self._link.send(*messages)
         await trio.sleep_forever()
-
-    def _read_log(self, offset: int) -> tuple[list[Message], int]:
-        messages: list[Message] = []
-        end = offset
-        for stream, data, end in islice(self._lease.log.frames(offset), BATCH_PIECES):
-            messages.append(Output(stream=stream, data=data))
-            if end - offset >= BATCH_BYTES:
-                break
-        return messages, end

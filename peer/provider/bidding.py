@@ -40,6 +40,8 @@ class Bidding:
         closed = policy.allow or premises.runtime.name != "container" or price == 0
         if buyer in policy.deny or (closed and buyer not in policy.allow):
             raise self._refuse("not_allowed", "you are not on its allow list")
+        if price and premises.till and (premises.till.lookout.short_of_gas or premises.till.lookout.unsafe):
+            raise self._refuse("cannot_claim", "it lacks the gas or the chain to claim payments")
         if buyer not in policy.allow and not self._unpaid.has(
             buyer, monotonic_ms(), known=premises.knows(buyer)
         ):
@@ -93,6 +95,6 @@ class Bidding:
             raise Refused("the bid has expired")
         if premises.ledger.has_lease(deal.lease):
             raise PeerFault("the bid was already awarded")
-        if premises.till and deal.channel:
-            premises.till.check_channel(deal)
+        if deal.prepaid_ms > limits.PREPAY_MS + limits.RECEIPT_EVERY_MS and deal.award.prepay > 1:
+            raise Refused("it takes prepayment for 7 days at most")
         return deal

@@ -1,13 +1,12 @@
 """What a provider has earned, as its ledger has it."""
 
-from pydantic import BaseModel
-
 from meshpeer.ledger.eip712 import checksummed
 from meshpeer.ledger.store import Ledger
 from meshpeer.peer.provider.till import Till
+from meshpeer.peer.statement import Question, Statement, answer
 
 
-class Earnings(BaseModel):
+class Earnings(Statement):
     payout_address: str | None
     earned: int
     claimed: int
@@ -17,15 +16,18 @@ class Earnings(BaseModel):
     claimed_now: int = 0
 
 
-async def report(ledger: Ledger, till: Till | None, *, claim: bool) -> Earnings:
-    claimed_now = await till.claim() if till and claim else 0
-    accounts, (leases, billed_ms) = ledger.accounts.values(), ledger.lease_totals()
+async def report(ledger: Ledger, till: Till | None, question: Question, *, claim: bool = False) -> Earnings:
+    claimed_now = await till.settlement.claim() if till and claim else 0
+    statement = await answer(ledger, till.lookout.sightings if till else None, question)
+    claimed = ledger.books.outside_channels + sum(account.claimed for account in ledger.accounts.values())
+    unclaimed = sum(account.unclaimed for account in ledger.accounts.values())
     return Earnings(
+        **dict(statement),
         payout_address=checksummed(till.terms.receiver) if till else None,
-        earned=sum(account.claimed + account.unclaimed for account in accounts),
-        claimed=sum(account.claimed for account in accounts),
-        unclaimed=sum(account.unclaimed for account in accounts),
-        leases=leases,
-        billed_ms=billed_ms,
+        earned=claimed + unclaimed,
+        claimed=claimed,
+        unclaimed=unclaimed,
+        leases=ledger.leases_started(),
+        billed_ms=ledger.books.billed_ms,
         claimed_now=claimed_now,
     )

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal
 
 import trio
@@ -26,6 +27,7 @@ from meshpeer.protocol.text import format_bytes
 log = logging.getLogger(__name__)
 
 KEEP_OUTPUTS_S = 24 * 3600
+UNATTENDED_RECEIPTS, UNATTENDED_EVERY_MS = 12, 60_000
 
 
 class Lease:
@@ -37,21 +39,23 @@ class Lease:
         self.log = log
         self.changed = log.grown
         self.issued = self.paid = premises.ledger.last_paid(deal)[0]
-        self.unpaid: dict[int, tuple[Signed, Tally]] = {}  # credit bounds how many
+        self.unpaid: dict[int, tuple[Signed, Tally]] = {}  # in order
         for signed in premises.ledger.receipts_from(deal.lease, self.paid.count):
             self.issued = self.issued.after(signed, unpack(Receipt, signed.body))
             self.unpaid[self.issued.count - 1] = signed, self.issued
         self.outputs = Manifest()
         self.released = trio.Event()
+        self.settled = False  # nothing more is expected to be paid
         self.restarting = False
         self.meter = Meter(
             deal.limit_ms,
-            premises.policy.credit_ms,
+            deal.award.timeout_ms,
+            min(premises.policy.credit_ms, deal.credit_ms),
             premises.policy.hold_ms,
             since_ms=monotonic_ms() + 1,  # so that rounding never bills time that has not passed
             state="running" if job else "stopped",
             banked_ms=self.issued.billed_ms,
-            paid_ms=self.paid.billed_ms,
+            paid_ms=max(self.paid.billed_ms, deal.prepaid_ms),
         )
         self._premises = premises
         self._gpus = gpus
@@ -70,21 +74,36 @@ class Lease:
             await race(self._wait_for_exit, self._keep_time)
             await self._premises.take_back(self.deal, self._gpus, self.fail)
             await self._issue(await self._ending())
-        with trio.move_on_after(limits.REPLY_S):
-            await self.released.wait()
-        if self.paid.amount < self.issued.amount:
+        if self.issued.amount > self.deal.award.prepay:
+            with trio.move_on_after(limits.REPLY_S):
+                await self.released.wait()
+        self.settled = True
+        self._premises.finish(self.deal)
+        if self.issued.amount > max(self.paid.amount, self.deal.award.prepay):
             left_unpaid(self.meter.hold_ms if self._cause == "unpaid" else self.meter.credit_ms)
+        elif self.meter.frozen_ms > self.meter.banked_ms + self.meter.credit_ms:
+            left_unpaid(self.meter.frozen_ms // 2)  # an honest job that met its budget should not be shut out
         with trio.move_on_after(KEEP_OUTPUTS_S):
             await self.released.wait()
         assert self.issued.ending
         return self.issued.ending.cause
 
-    def stop(self, cause: Cause) -> None:
+    def stop(self, cause: Cause, detail: str | None = None) -> None:
         """Billing ends now, and the job gets its grace for free."""
         if self.meter.state != "stopped":
-            self._cause = cause
+            self._cause, self._detail = cause, detail
             self._signal("stop")
             self._set(self.meter.to("stopped", monotonic_ms()))
+
+    def pause(self, paused: bool) -> None:
+        self._set(replace(self.meter, paused=paused))
+
+    async def extend(self, extension: Signed) -> None:
+        self.deal = self.deal.extended(extension)
+        self.paid = replace(self.paid, deal=self.deal)
+        self._premises.ledger.extend_lease(self.deal)
+        await self._premises.ledger.flush()
+        self._set(replace(self.meter, limit_ms=self.deal.limit_ms))
 
     def fail(self, fault: str) -> None:
         """A job that crashes just before its GPU's fault is noticed was also failed by the host."""
@@ -119,12 +138,28 @@ class Lease:
         if till and deal.channel:
             if payment.voucher is None:
                 raise PeerFault("a payment without a voucher")
-            till.take(deal.channel, payment.voucher, tally.amount - self.paid.amount)
+            owed = (
+                tally.amount
+                if deal.award.prepay
+                else till.account(deal).owed + tally.amount - self.paid.amount
+            )
+            till.take(deal, payment.voucher, owed)
         self._premises.ledger.add_payment(tally, payment)
-        self.paid = tally
-        self.unpaid = {sequence: entry for sequence, entry in self.unpaid.items() if sequence >= tally.count}
+        for sequence in range(self.paid.count, tally.count):
+            del self.unpaid[sequence]
+        self.paid = replace(tally, deal=self.deal)
+        self._book(self.issued)
         await self._premises.ledger.flush()
         self._set(self.meter.paid(tally.billed_ms))
+
+    def _book(self, issued: Tally) -> None:
+        deal, premises = self.deal, self._premises
+        billed_ms, amount = self.paid.billed_ms, self.paid.amount
+        if deal.award.outright:  # its price was entered at the sale
+            billed_ms = issued.billed_ms
+        elif deal.award.prepay and premises.till:
+            billed_ms, amount = issued.billed_ms, premises.till.charge(deal, issued.amount)
+        premises.ledger.books.enter(deal, deal.buyer, premises.world.clock.now_ms(), billed_ms, amount)
 
     def _set(self, meter: Meter) -> None:
         self.meter = meter
@@ -161,15 +196,17 @@ class Lease:
             unbilled_ms = self.meter.billed_ms(now_ms) - self.issued.billed_ms
             running = self.meter.state == "running"
             action_ms = now_ms + self.meter.hold_ms if self.restarting else action_ms
+            # Receipts pile up while a prepaid job's buyer is away.
+            every_ms = (
+                limits.RECEIPT_EVERY_MS if len(self.unpaid) < UNATTENDED_RECEIPTS else UNATTENDED_EVERY_MS
+            )
             if now_ms >= action_ms:
                 self._act(action, now_ms)
-            elif unbilled_ms >= (limits.RECEIPT_EVERY_MS if running else 1):
+            elif unbilled_ms >= (every_ms if running else 1):
                 with trio.CancelScope(shield=True):  # a receipt is never left half issued
                     await self._issue(None)
             else:
-                wait_ms = min(
-                    action_ms - now_ms, limits.RECEIPT_EVERY_MS - unbilled_ms if running else math.inf
-                )
+                wait_ms = min(action_ms - now_ms, every_ms - unbilled_ms if running else math.inf)
                 with trio.move_on_after(wait_ms / 1000):
                     await self._metered.wait()
         await trio.sleep(limits.STOP_GRACE_S)
@@ -183,10 +220,10 @@ class Lease:
         elif action == "thaw":
             self._signal("thaw")
             self._set(self.meter.to("running", now_ms))
-        elif action == "limit":
-            self.stop("timeout" if self.deal.limit_ms == self.deal.award.timeout_ms else "budget")
+        elif action == "timeout":
+            self.stop("timeout")
         else:
-            self.stop("unpaid")
+            self.stop("budget" if self.meter.banked_ms == self.meter.limit_ms else "unpaid")
 
     async def _ending(self) -> Ending:
         problem = None
@@ -212,6 +249,8 @@ class Lease:
         signed = seal(world.mesh, world.identity, receipt)
         tally = self.issued.after(signed, receipt)
         ledger.add_receipt(tally, signed)
+        if self.deal.award.prepay:
+            self._book(tally)
         await ledger.flush()
         self.issued = tally
         self.unpaid[receipt.sequence] = signed, tally

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from meshpeer.market.pricing import Pricing
+from meshpeer.protocol import limits
 from meshpeer.protocol.money import USDC
 
 
@@ -14,7 +15,8 @@ class Policy:
     deny: frozenset[str] = frozenset()
     file_cache_bytes: int = 100 * 10**9
     credit_ms: int = 15_000
-    hold_ms: int = 300_000  # at least the longest that a buyer redials
+    hold_ms: int = limits.HOLD_MS
     withdraw_delay_s: int = 86_400
     least_deposit: int = USDC
     claim_above: int = 5 * USDC
+    idle_refund_ms: int = 24 * 3_600_000

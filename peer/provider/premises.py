@@ -39,8 +39,12 @@ class Premises:
 
     def knows(self, buyer: str) -> bool:
         """A buyer who is listed, or who has paid more than a new identity would care to."""
-        paid = (account.signed for account in self.ledger.accounts.values() if account.peer == buyer)
+        paid = (account.due for account in self.ledger.accounts.values() if account.peer == buyer)
         return buyer in self.policy.allow or sum(paid) >= self.policy.least_deposit
+
+    def finish(self, deal: Deal) -> None:
+        if self.till and deal.award.prepay and not deal.award.outright:
+            self.till.finish_prepaid(deal)
 
     async def survey(self, gpus: Sequence[Gpu]) -> list[GpuState]:
         states = [GpuState(fault="its driver hangs")] * len(gpus)

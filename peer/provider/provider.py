@@ -1,14 +1,15 @@
 """A provider: takes awards, sees each lease through, and watches over its GPUs."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
 import trio
 
+from meshpeer.gpu.backend import Gpu
 from meshpeer.ledger.database import StoreFailure
-from meshpeer.ledger.receipts import Deal, Tally
+from meshpeer.ledger.receipts import Deal
 from meshpeer.peer.bell import Bell, race
 from meshpeer.peer.discovery import Discovery
 from meshpeer.peer.job_log import JobLog
@@ -17,12 +18,25 @@ from meshpeer.peer.provider.advertiser import Advertiser
 from meshpeer.peer.provider.attendance import Attendance
 from meshpeer.peer.provider.bidding import Bidding
 from meshpeer.peer.provider.lease import Lease
+from meshpeer.peer.provider.lending import Lending
 from meshpeer.peer.provider.premises import Premises
 from meshpeer.peer.provider.staging import Staging
+from meshpeer.peer.provider.till import ChannelOver
 from meshpeer.peer.world import Stream, Task, monotonic_ms
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError, LinkLost, MeshError, Refused
-from meshpeer.protocol.messages import Ask, Busy, Close, Done, Fund, Hire, ListRecords, Probe, Resume
+from meshpeer.protocol.messages import (
+    Ask,
+    Busy,
+    Close,
+    Done,
+    Fund,
+    Hire,
+    ListRecords,
+    Probe,
+    Refunded,
+    Resume,
+)
 from meshpeer.protocol.records import Contact, Machine
 from meshpeer.protocol.text import short_id
 
@@ -40,6 +54,7 @@ class Provider:
         self.bidding = Bidding(premises)
         self.deals: dict[str, Deal] = {}  # from the award until the lease is let go
         self.leases: dict[str, Lease] = {}  # from the start
+        self._lending = Lending(premises.till, self.deals, self.leases) if premises.till else None
         self._lease_ended = Bell()
         self._world = premises.world
         self._staging = Staging(premises)
@@ -53,8 +68,8 @@ class Provider:
             self._world.network.serve(self._serve)
             for chore in (self.discovery.run, self._advertiser.run, self._watch_gpus, self._tidy):
                 self._nursery.start_soon(chore)
-            if self.premises.till:
-                self._nursery.start_soon(self.premises.till.watch)
+            if self._lending:
+                self._nursery.start_soon(self._lending.run)
             task_status.started()
 
     async def until_idle(self) -> None:
@@ -86,7 +101,7 @@ class Provider:
         if premises.till:
             with trio.move_on_after(limits.REPLY_S):
                 try:
-                    await premises.till.claim()
+                    await premises.till.settlement.claim()
                 except MeshError as error:
                     log.warning("vouchers are left unclaimed; run `meshpeer claim`: %s", error)
         await self._world.db.flush()
@@ -158,19 +173,33 @@ class Provider:
         )
 
     async def _hire(self, link: Link, hire: Hire) -> None:
-        premises = self.premises
         deal = self.bidding.check_award(link.peer, hire)
-        gpus = premises.stock.reserve(deal.bid.offer, deal.lease)
-        if gpus is None:
-            return await link.send(Busy())
+        if self._lending and deal.channel:
+            try:
+                self._lending.check_award(deal)
+            except ChannelOver:
+                return await link.send(Refunded())
+
+        async def stage(gpus: list[Gpu]) -> Task:
+            await link.send(Done())
+            return await self._staging.stage(link, deal, gpus, partial(self._require_funds, deal))
+
+        lease = await self.take_on(deal, stage)
+        return await (self._attend(link, lease) if lease else link.send(Busy()))
+
+    async def take_on(self, deal: Deal, stage: Callable[[list[Gpu]], Awaitable[Task]]) -> Lease | None:
+        """Reserve the GPUs, stage the job and start it. None if they are not free."""
+        premises = self.premises
+        if (gpus := premises.stock.reserve(deal.bid.offer, deal.lease)) is None:
+            return None
         self.bidding.answers["won"] += 1
         hired_ms = monotonic_ms()
         self.deals[deal.lease] = deal
         premises.ledger.add_lease(deal, deal.buyer, self._world.clock.now_ms())
         try:
-            await link.send(Done())
-            task = await self._staging.stage(link, deal, gpus, partial(self._require_funds, deal))
-            lease = await self._start(deal, task)
+            for name in ("work", "output"):
+                self._world.files.make_folder(premises.folder(deal) / name)
+            lease = await self._start(deal, await stage(gpus))
         except BaseException as error:
             self.bidding.note_unpaid(deal, monotonic_ms() - hired_ms)
             with trio.CancelScope(shield=True):
@@ -178,25 +207,28 @@ class Provider:
                 await self._end(deal, f"never started: {error}")
             raise
         self._launch(lease)
-        return await self._attend(link, lease)
+        return lease
 
     async def _require_funds(self, deal: Deal) -> None:
-        premises = self.premises
-        if premises.till and deal.channel:
-            sharing = [Tally.start(deal), *(lease.paid for lease in self._working_on(deal.channel))]
-            await premises.till.require(deal, sum(t.reserve(premises.policy.credit_ms) for t in sharing))
+        if self._lending and deal.channel and not deal.award.outright:
+            await self._lending.require_funds(deal)
+
+    async def require_sound(self, gpus: Sequence[Gpu]) -> None:
+        if self.bidding.leaving:
+            raise Refused("it is shutting down")
+        for state in await self.premises.survey(gpus):
+            if state.fault or state.occupied:
+                raise Refused(f"a GPU cannot be used: {state.fault or 'another process is on it'}")
 
     async def _start(self, deal: Deal, task: Task) -> Lease:
         premises = self.premises
         await self._require_funds(deal)
-        if self.bidding.leaving:
-            raise Refused("it is shutting down")
-        for state in await premises.survey(task.gpus):
-            if state.fault or state.occupied:
-                raise Refused(f"a GPU cannot be used: {state.fault or 'another process is on it'}")
+        await self.require_sound(task.gpus)
         premises.ledger.start_lease(deal.lease, self._world.clock.now_ms())
-        if premises.runtime.outlives:
-            await premises.ledger.flush()  # or a restart would take the job for an orphan
+        if premises.runtime.outlives or deal.award.prepay:
+            await (
+                premises.ledger.flush()
+            )  # or a restart would take the job for an orphan, or lose its voucher
         spool = self._open_spool(deal)
         try:
             job = await premises.runtime.start(task)
@@ -211,9 +243,6 @@ class Provider:
     def _launch(self, lease: Lease) -> None:
         self.leases[lease.deal.lease] = lease
         self._nursery.start_soon(self._see_through, lease)
-
-    def _working_on(self, channel: bytes) -> list[Lease]:
-        return [x for x in self.leases.values() if x.deal.channel == channel and x.meter.state != "stopped"]
 
     async def _see_through(self, lease: Lease) -> None:
         deal = lease.deal
@@ -237,6 +266,7 @@ class Provider:
         with suppress(FileError):
             await self._world.files.remove(self.premises.folder(deal))
         del self.deals[deal.lease]
+        self.premises.finish(deal)
         self.premises.ledger.end_lease(deal.lease, self._world.clock.now_ms(), reason)
         self._lease_ended.ring()
         await self._world.db.flush()
@@ -272,14 +302,13 @@ class Provider:
         await self._attend(link, lease, resume.outputs_seen, resume.receipts_seen)
 
     async def _fund(self, link: Link, request: Fund) -> None:
-        deal, till = self._deal_of(link.peer, request.lease), self.premises.till  # no gas without a lease
-        if not (till and deal.channel):
+        deal = self._deal_of(link.peer, request.lease)  # no gas without a lease
+        if not (self._lending and deal.channel):
             raise Refused("the lease is free")
-        await till.deposit(deal, request)
-        await link.send(Done())
+        async with self._staging.funding(deal):
+            await self._lending.fund(link, deal, request)
 
     async def _close(self, link: Link, request: Close) -> None:
-        if self.premises.till is None or self._working_on(request.channel):
-            raise Refused("a lease is still running on the channel")
-        await self.premises.till.close(link.peer, request.channel, request.voucher)
-        await link.send(Done())
+        if self._lending is None:
+            raise Refused("this host knows no such channel")
+        await self._lending.close(link, request)

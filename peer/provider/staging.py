@@ -1,6 +1,7 @@
 """From the award to the start: challenge, image and files. None of it is billed, so all of it is bounded."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 
 import trio
 
@@ -10,7 +11,7 @@ from meshpeer.gpu.proof.team import Team
 from meshpeer.ledger.receipts import Deal
 from meshpeer.market.rations import Rate, Rations
 from meshpeer.peer.bell import race
-from meshpeer.peer.link import Link
+from meshpeer.peer.link import Link, Silence
 from meshpeer.peer.provider.premises import Premises
 from meshpeer.peer.transfer.exchange import receive_folder
 from meshpeer.peer.world import Task, UnusableImage, monotonic_ms
@@ -38,18 +39,35 @@ class Staging:
     def __init__(self, premises: Premises) -> None:
         self.receiving = 0  # while files are on their way, the cache must not be pruned
         self._premises = premises
+        self._funding: dict[
+            bytes | None, float
+        ] = {}  # until when a channel's leases may wait for its deposit
         self._challenges = Rations(CHALLENGES_OF_BUYER, CHALLENGES_OF_STRANGERS)
+
+    @asynccontextmanager
+    async def funding(self, deal: Deal) -> AsyncIterator[None]:
+        """A slow chain is not the buyer's delay. It then needs time to see the deposit for itself."""
+        self._funding = {c: until for c, until in self._funding.items() if until > trio.current_time()}
+        self._funding[deal.channel] = trio.current_time() + limits.CHAIN_S
+        try:
+            yield
+        finally:
+            self._funding[deal.channel] = trio.current_time() + limits.FUNDING_S
 
     async def stage(
         self, link: Link, deal: Deal, gpus: list[Gpu], funded: Callable[[], Awaitable[None]]
     ) -> Task:
         """Each step comes at most once, in order."""
         premises, folder, image = self._premises, self._premises.folder(deal), None
-        premises.world.files.make_folder(folder / "work")
-        premises.world.files.make_folder(folder / "output")
+        latest = trio.current_time() + limits.CHAIN_S
 
         async def following() -> Message:
-            return await link.receive(Challenge, Pull, Folder, Start, within_s=limits.FUNDING_S)
+            while True:
+                try:
+                    return await link.receive(Challenge, Pull, Folder, Start, within_s=limits.FUNDING_S)
+                except Silence:
+                    if trio.current_time() > min(self._funding.get(deal.channel, 0), latest):
+                        raise
 
         request = await following()
         while isinstance(request, Challenge):  # rationed; a slow answer gets a second try
@@ -65,6 +83,8 @@ class Staging:
             request = await following()
         if not isinstance(request, Start):
             raise PeerFault(f"an unexpected {type(request).__name__} message")
+        if deal.award.prepay and premises.till:
+            premises.till.take_prepayment(deal, request.prepayment)
         return Task(
             deal.lease, request.command, {**request.env, "MESH_JOB": deal.award.job}, gpus, folder, image
         )

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from meshpeer.gpu.proof.plan import implausible
+from meshpeer.ledger.eip712 import checksummed
 from meshpeer.peer.provider.provider import Provider
 from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.text import counted
@@ -19,6 +20,8 @@ def describe(provider: Provider) -> dict[str, Any]:
         "runtime": premises.runtime.name,
         "internet": premises.runtime.internet,
         "draining": stock.draining,
+        "gas_address": premises.terms and checksummed(premises.terms.authorizer),
+        "gas_wei": premises.till and premises.till.lookout.gas and premises.till.lookout.gas.balance_wei,
         "driver": premises.gpus.driver,
         "cuda": premises.gpus.cuda,
         "providers_known": len(provider.discovery.directory.selling()),
@@ -57,6 +60,7 @@ def _advice(provider: Provider) -> Iterator[str]:
     stock, policy = premises.stock, premises.policy
     if stock.draining:
         yield "This host is draining. Take jobs again with `meshpeer drain --undo`."
+    yield from premises.till.lookout.warnings if premises.till else ()
     if not discovery.joined.is_set():
         yield f"No peer was reached: {discovery.problem or 'none is listed in `network.peers`'}."
     if not policy.allow and (premises.runtime.name == "process" or not any(o.price for o in stock.offers)):

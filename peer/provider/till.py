@@ -1,34 +1,42 @@
-"""The provider's money: deposits, vouchers, claims and refunds."""
+"""The money that a provider takes in: deposits, on which it pays the gas, and vouchers."""
 
-import logging
-from collections import defaultdict
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
 import trio
 
-from meshpeer.ledger.accounts import Account, credit, follows, observe
-from meshpeer.ledger.chain import Chain
+from meshpeer.ledger.accounts import Account, check_voucher, credit, follows
+from meshpeer.ledger.chain import Chain, ChainDown, LacksGas, Rejected
 from meshpeer.ledger.receipts import Deal
 from meshpeer.ledger.store import Ledger
-from meshpeer.ledger.vouchers import deposit_signer
+from meshpeer.ledger.vouchers import channel_id, deposit_signer
+from meshpeer.market.rations import Rate, Rations
+from meshpeer.peer.provider.lookout import Lookout
 from meshpeer.peer.provider.policy import Policy
-from meshpeer.protocol.deals import Voucher
+from meshpeer.peer.provider.settlement import Settlement
+from meshpeer.peer.world import Clock, monotonic_ms
+from meshpeer.protocol import limits
+from meshpeer.protocol.deals import ChannelConfig, Deposit, Voucher
 from meshpeer.protocol.errors import ChainError, PeerFault, Refused
-from meshpeer.protocol.messages import Fund
+from meshpeer.protocol.messages import Close, Fund
 from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.records import Terms
 from meshpeer.protocol.signed import Token
 
-log = logging.getLogger(__name__)
+VISITS_OF_PAYER, VISITS_OF_STRANGERS = Rate(10, 3_600_000), Rate(60, 600_000)
+VISITS_IN_LEAST_DEPOSIT = 20  # a payer earns one for each such share of it that it has spent here
+CONFIRM_EVERY_S = 3
 
-WATCH_S = 60  # well inside the shortest withdrawal delay of 900 s
-CLAIM_ROWS = 100
-CONFIRM_TRIES, CONFIRM_EVERY_S = 100, 3
+
+class ChannelOver(Refused):
+    pass
 
 
 class Till:
-    def __init__(self, ledger: Ledger, chain: Chain, token: Token, authorizer: str, policy: Policy) -> None:
+    def __init__(
+        self, ledger: Ledger, chain: Chain, clock: Clock, token: Token, authorizer: str, policy: Policy
+    ) -> None:
         assert policy.payout, "the settings require one wherever there is a chain"
         self.terms = Terms(
             receiver=policy.payout,
@@ -37,122 +45,168 @@ class Till:
             least_deposit=policy.least_deposit,
             credit_ms=policy.credit_ms,
         )
+        self.token = token
+        self.chain = chain
+        self.lookout = Lookout(ledger, chain, clock, policy.withdraw_delay_s)
+        self.settlement = Settlement(ledger, chain, self.lookout, clock, policy)
+        self.visit_price = policy.least_deposit // VISITS_IN_LEAST_DEPOSIT
+        self._refresh = self.lookout.sightings.refresh
         self._ledger = ledger
-        self._chain = chain
-        self._token = token
-        self._claim_above = policy.claim_above
-        self._reading: defaultdict[bytes, trio.Lock] = defaultdict(trio.Lock)
-        self._claiming = trio.Lock()
+        self._clock = clock
+        self._listed = policy.allow
+        self._visits = Rations(VISITS_OF_PAYER, VISITS_OF_STRANGERS)
+
+    def account(self, deal: Deal) -> Account:
+        assert deal.channel
+        assert deal.award.channel
+        if known := self._ledger.accounts.get(deal.channel):
+            return known
+        fresh = Account(deal.channel, deal.buyer, deal.award.channel, used_ms=self._clock.now_ms())
+        return replace(
+            fresh, kind="http" if deal.award.outright else "prepaid" if deal.award.prepay else "metered"
+        )
+
+    def _save(self, account: Account) -> Account:
+        return self._ledger.save_account(replace(account, used_ms=self._clock.now_ms()))
 
     def check_channel(self, deal: Deal) -> None:
-        assert deal.award.channel
-        if not follows(deal.award.channel, self._token, self.terms):
+        account = self.account(deal)
+        if not follows(account.config, self.token, self.terms):
             raise Refused("the channel is not on this host's terms")
-        account = self._account(deal)
         if account.peer != deal.buyer:
             raise Refused("the channel is another buyer's")
         if account.state != "open":
-            raise Refused("the channel is closing")
+            raise ChannelOver("the channel is closing")
 
-    def _account(self, deal: Deal) -> Account:
-        assert deal.channel
-        assert deal.award.channel
-        return self._ledger.accounts.get(deal.channel) or Account(
-            deal.channel, deal.buyer, deal.award.channel
-        )
+    def knows(self, account: Account) -> bool:
+        return account.id in self._ledger.accounts
 
-    async def _refresh(self, account: Account) -> Account:
-        async with self._reading[account.id]:  # or an older reading could overwrite a newer one
-            seen = await self._chain.channel(account.id)
-        known = self._ledger.accounts.get(account.id)
-        account = observe(known or account, seen)
-        return self._ledger.save_account(account) if known or account.balance else account
+    @asynccontextmanager
+    async def sponsoring(self, buyer: str, payer: str, *, earning: int = 0) -> AsyncIterator[None]:
+        """Around whatever commits us to gas for a buyer. Wallets are free to make, so it is rationed."""
+        await self.lookout.spare_gas()
+        theirs = [account for account in self._ledger.accounts.values() if account.config.payer == payer]
+        earned = sum(a.owed for a in theirs) >= (1 + sum(a.sponsored for a in theirs)) * self.visit_price
+        rationed = buyer not in self._listed and not earned
+        if rationed and not self._visits.take(payer, monotonic_ms(), known=False):
+            raise Refused("it has paid too much gas for new buyers lately")
+        refund = False
+        try:
+            yield
+            refund = earning >= self.visit_price
+        except (Rejected, ChainDown, LacksGas):  # nothing was sent
+            refund = True
+            raise
+        finally:
+            if rationed and refund:
+                self._visits.spend(payer, monotonic_ms(), known=False, rations=-1)
 
-    async def deposit(self, deal: Deal, request: Fund) -> None:
-        """The buyer signs; we submit, and pay the gas."""
-        account = await self._refresh(self._account(deal))
-        if account.balance >= request.balance_after:
+    def count_visit(self, account: Account) -> Account:
+        account = self._ledger.accounts.get(account.id, account)
+        return self._save(replace(account, sponsored=account.sponsored + 1))
+
+    async def _adopt(self, account: Account) -> Account:
+        """A channel that we did not fund will still need a claim and a refund."""
+        if not account.sponsored:
+            async with self.sponsoring(account.peer, account.config.payer):
+                return self.count_visit(account)
+        return account
+
+    async def fund(self, deal: Deal, request: Fund) -> None:
+        if (await self._refresh(self.account(deal))).balance >= request.balance_after:
             return
-        self.check_channel(deal)
         if request.deposit.amount < self.terms.least_deposit:
             raise Refused(f"the least deposit is {format_usdc(self.terms.least_deposit)} USDC")
-        if deposit_signer(self._token, account.config, request.deposit) != account.config.payer:
+        await self.deposit(deal, request.deposit)
+
+    async def deposit(self, deal: Deal, deposit: Deposit) -> str:
+        """The buyer signs; we submit, and pay the gas."""
+        config = self.account(deal).config
+        if deposit_signer(self.token, config, deposit) != config.payer:
             raise PeerFault("the deposit is not signed by the payer")
-        self._ledger.save_account(account)
-        await self._ledger.flush()  # a channel that we forgot could never be refunded
-        await self._chain.deposit(account.config, request.deposit)
+        async with self.sponsoring(deal.buyer, config.payer):
+            self.check_channel(deal)
+            account = self.count_visit(self.account(deal))
+            await self._ledger.flush()  # a channel that we forgot could never be refunded
+            transaction = await self.chain.deposit(config, deposit)
         await self._refresh(account)
+        return transaction
 
     async def require(self, deal: Deal, amount: int) -> None:
         """Lend only against money that is confirmed in the channel."""
-        account = self._account(deal)
-        if account.free < amount or account.id not in self._ledger.accounts:
+        account = self.account(deal)
+        if account.free < amount or not self.knows(account):
+            await self.chain.catch_up()
             account = await self._refresh(account)
-        self.check_channel(deal)
         if account.free < amount or not account.balance:
+            self.check_channel(deal)
             raise Refused("the channel holds too little")
+        await self._adopt(account)
+        self.check_channel(deal)
 
     async def confirm(self, deal: Deal, voucher: Voucher) -> None:
-        """A top-up may have landed since we last looked. In an outage the job waits, frozen."""
-        if voucher.amount <= (account := self._account(deal)).balance:
+        """A top-up may be on its way, or have landed since we looked. Meanwhile the job runs on credit."""
+        account = self.account(deal)
+        if voucher.amount <= max(account.balance, account.signed):
             return
-        for _ in range(CONFIRM_TRIES):
-            with suppress(ChainError):
-                await self._refresh(account)
-                return
-            await trio.sleep(CONFIRM_EVERY_S)
-        await self._refresh(account)
+        with trio.move_on_after(limits.CHAIN_S):
+            while True:
+                with suppress(ChainError):
+                    if (await self._refresh(account)).balance < voucher.amount:
+                        await self.chain.catch_up()
+                        await self._refresh(account)
+                    return
+                await trio.sleep(CONFIRM_EVERY_S)
+        raise Refused("it cannot reach the chain")
 
-    def take(self, channel: bytes, voucher: Voucher, due: int) -> None:
-        account = self._ledger.accounts[channel]
-        if account.state != "open" and voucher.amount > account.signed:
+    def take(self, deal: Deal, voucher: Voucher, owed: int) -> None:
+        """`owed` is the channel's new total."""
+        account = self.account(deal)
+        if account.state in ("closing", "closed") and voucher.amount > account.signed:
             raise Refused("the channel is closing")
-        self._ledger.save_account(credit(account, self._token.chain_id, voucher, due))
+        self._save(credit(account, self.token.chain_id, voucher, owed))
 
-    async def close(self, buyer: str, channel: bytes, voucher: Voucher | None) -> None:
+    def take_prepayment(self, deal: Deal, voucher: Voucher | None) -> None:
+        if voucher is None or voucher.amount != deal.award.prepay:
+            raise PeerFault("the prepayment is not the one in the award")
+        self.take(deal, voucher, 0)
+
+    def charge(self, deal: Deal, metered: int) -> int:
+        """Of a prepayment, only what was metered is ever claimed. Returns that."""
+        account = self.account(deal)
+        if account.state in ("open", "withdrawing"):
+            account = self._save(replace(account, owed=max(account.owed, min(metered, account.signed))))
+        return account.owed
+
+    def finish_prepaid(self, deal: Deal) -> None:
+        """The rest goes back without being asked for, since the buyer may be away."""
+        account = self.account(deal)
+        if account.sponsored and account.state in ("open", "withdrawing"):
+            self._save(replace(account, state="closing"))
+            self.lookout.looked.ring()
+
+    async def close(self, buyer: str, request: Close) -> None:
+        account = await self._closable(buyer, request.config, request.voucher)
+        if account.state == "closed":
+            return
+        if request.voucher and request.voucher.amount > account.signed and account.state != "closing":
+            account = credit(account, self.token.chain_id, request.voucher, 0)
+        self._save(replace(account, state="closing"))
+        try:
+            await self.settlement.wind_up()
+        except ChainError:
+            if self._ledger.accounts[account.id].state != "closed":  # it may be another's that failed
+                raise
+
+    async def _closable(self, buyer: str, config: ChannelConfig, voucher: Voucher | None) -> Account:
+        channel = channel_id(self.token.chain_id, config)
+        if channel not in self._ledger.accounts and follows(config, self.token, self.terms) and voucher:
+            lost = Account(channel, buyer, config)  # with our disk
+            check_voucher(self.token.chain_id, channel, config, voucher)
+            await self._refresh(lost)
         account = self._ledger.accounts.get(channel)
         if account is None or account.peer != buyer:
             raise Refused("this host knows no such channel")
-        if voucher and voucher.amount > account.signed:
-            account = credit(account, self._token.chain_id, voucher, 0)
-        self._ledger.save_account(replace(account, state="closing"))
-        await self._ledger.flush()
-        await self.claim()  # first, because a refund ignores unclaimed vouchers
-        async with self._claiming:
-            account = await self._refresh(account)
-            if account.free:
-                await self._chain.refund(account.config, account.free)
-            self._ledger.save_account(replace(await self._refresh(account), state="closed"))
-        await self._ledger.flush()
-
-    async def claim(self) -> int:
-        """Cash every voucher, and pay it out. Returns the amount claimed."""
-        async with self._claiming:
-            fresh = [await self._refresh(a) for a in list(self._ledger.accounts.values()) if a.unclaimed]
-            # One row that the channel cannot cover would revert the whole batch.
-            due = [account for account in fresh if account.unclaimed and account.signed <= account.balance]
-            for at in range(0, len(due), CLAIM_ROWS):
-                await self._chain.claim(
-                    [(a.config, a.voucher) for a in due[at : at + CLAIM_ROWS] if a.voucher]
-                )
-            for account in due:
-                await self._refresh(account)
-            for receiver in sorted({account.config.receiver for account in self._ledger.accounts.values()}):
-                if await self._chain.unsettled(receiver):
-                    await self._chain.settle(receiver)
-            await self._ledger.flush()
-            return sum(account.unclaimed for account in due)
-
-    async def watch(self) -> None:
-        """Claim when enough has gathered, and at once when a buyer starts to withdraw."""
-        while True:
-            try:
-                holding = [a for a in self._ledger.accounts.values() if a.balance > a.claimed]
-                accounts = [await self._refresh(account) for account in holding]
-                leaving = any(account.unclaimed and account.state != "open" for account in accounts)
-                if leaving or sum(account.unclaimed for account in accounts) >= self._claim_above:
-                    log.info("claimed %s USDC", format_usdc(await self.claim()))
-            except ChainError as error:
-                log.warning("cannot watch the channels: %s", error)
-            await self._ledger.flush()
-            await trio.sleep(WATCH_S)
+        if account.state != "closed":
+            await self._adopt(account)
+        return self._ledger.accounts[channel]

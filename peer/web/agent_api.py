@@ -13,25 +13,20 @@ from pydantic import Field
 from starlette.background import BackgroundTask
 
 from meshpeer.gpu.spec import parse_spec
-from meshpeer.ledger.eip712 import checksummed
 from meshpeer.market.matching import Demand, offer_miss
 from meshpeer.peer.buyer.agent import Agent
 from meshpeer.peer.buyer.auction import Auction
-from meshpeer.peer.buyer.funds import Funds
 from meshpeer.peer.buyer.jobs import Job
-from meshpeer.peer.buyer.spec import Folder, JobSpec
+from meshpeer.peer.buyer.spec import Folder, JobSpec, Units
+from meshpeer.peer.web.money_api import Unlock, money_routes
 from meshpeer.peer.web.server import new_api
 from meshpeer.peer.web.views import (
     AgentView,
-    ChannelView,
-    ClosingView,
     FetchView,
     JobView,
     ListingView,
     OfferView,
-    WalletView,
 )
-from meshpeer.protocol.errors import MeshError, NotFound
 from meshpeer.protocol.log_frames import EVENT, frame
 
 
@@ -40,11 +35,11 @@ class Submission(JobSpec):
     id: Annotated[str, Field(pattern=r"^[0-9a-f]{12}$")] | None = Field(default=None, exclude=True)
 
 
-def agent_api(agent: Agent, stop: Callable[[], None]) -> FastAPI:
+def agent_api(agent: Agent, stop: Callable[[], None], unlock: Unlock) -> FastAPI:
     api = new_api("meshpeer agent", list(Submission.model_fields))
     _job_routes(api, agent)
     _market_routes(api, agent)
-    _money_routes(api, agent)
+    money_routes(api, agent, unlock)
 
     @api.get("/v1/agent")
     async def status() -> AgentView:
@@ -113,6 +108,16 @@ def _job_routes(api: FastAPI, agent: Agent) -> None:
     async def cancel(job: str) -> JobView:
         return view(await agent.cancel(agent.find(job).id))
 
+    @api.post("/v1/jobs/{job}/extend")
+    async def extend(
+        job: str,
+        budget: Annotated[Units | None, Body()] = None,
+        new_host_limit: Annotated[Units | None, Body()] = None,
+    ) -> JobView:
+        """Each is the new total."""
+        await agent.extend(found := agent.find(job), budget, new_host_limit)
+        return view(found)
+
     @api.post("/v1/jobs/{job}/fetch")
     async def fetch(job: str, out: Annotated[Folder, Body(embed=True)]) -> FetchView:
         manifest = await agent.fetch(agent.find(job), Path(out))
@@ -153,49 +158,3 @@ def _market_routes(api: FastAPI, agent: Agent) -> None:
         return [
             OfferView.of(e.signed.signer, e.bid.offer) for e in await Auction(agent.floor, demand).all_bids()
         ]
-
-
-def _money_routes(api: FastAPI, agent: Agent) -> None:
-    accounts = agent.ledger.accounts
-
-    def funds() -> Funds:
-        if agent.funds is None:
-            raise MeshError(f"Network {agent.world.mesh.name} is free, so there is no wallet.")
-        return agent.funds
-
-    @api.get("/v1/wallet")
-    async def wallet() -> WalletView:
-        address = funds().wallet.key.address
-        for channel in [account.id for account in accounts.values() if account.deposit]:
-            await funds().refresh(channel)
-        return WalletView(
-            address=checksummed(address),
-            balance=await funds().wallet.chain.balance(address),
-            in_channels=sum(account.free for account in accounts.values()),
-            spent=sum(account.signed for account in accounts.values()),
-        )
-
-    @api.get("/v1/channels")
-    async def channels() -> list[ChannelView]:
-        for channel in [account.id for account in accounts.values() if account.unclaimed or account.deposit]:
-            await funds().refresh(channel)
-        return [
-            ChannelView.of(account) for account in accounts.values() if account.balance or account.deposit
-        ]
-
-    @api.post("/v1/channels/close")
-    async def close(channel: Annotated[str | None, Body(embed=True)] = None) -> list[ClosingView]:
-        """Closes the channel whose id starts with `channel`, or all of them."""
-        prefix = (channel or "").lower().removeprefix("0x")
-        named = [account for account in accounts.values() if account.id.hex().startswith(prefix)]
-        if channel is not None and len(named) != 1:
-            raise NotFound(f"{channel!r:.80} does not name one channel. `meshctl channels` lists them.")
-        closings = []
-        for account in (a for a in named if a.state != "closed" and (a.balance or a.deposit)):
-            closing = ClosingView(id="0x" + account.id.hex(), peer=account.peer, refunded=0)
-            try:
-                closing.refunded = await funds().close(account.id)
-            except MeshError as error:
-                closing.error = str(error)
-            closings.append(closing)
-        return closings

@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Query
 from prometheus_client import CollectorRegistry, make_asgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 from meshpeer.peer.provider.earnings import Earnings, report
 from meshpeer.peer.provider.provider import Provider
 from meshpeer.peer.provider.status import describe
+from meshpeer.peer.statement import Question
 from meshpeer.peer.web.server import new_api
 
 
@@ -34,12 +35,12 @@ def provider_api(provider: Provider) -> FastAPI:
         return await provider.discovery.probe()
 
     @api.get("/v1/earnings")
-    async def earnings() -> Earnings:
-        return await report(premises.ledger, premises.till, claim=False)
+    async def earnings(question: Annotated[Question, Query()]) -> Earnings:
+        return await report(premises.ledger, premises.till, question)
 
     @api.post("/v1/claim")
     async def claim() -> Earnings:
-        return await report(premises.ledger, premises.till, claim=True)
+        return await report(premises.ledger, premises.till, Question(), claim=True)
 
     return api
 
@@ -55,6 +56,11 @@ class ProviderMetrics(Collector):
         unclaimed, claimed = sum(a.unclaimed for a in accounts), sum(a.claimed for a in accounts)
         yield GaugeMetricFamily("meshpeer_unclaimed_units", "Token units held as vouchers", unclaimed)
         yield CounterMetricFamily("meshpeer_claimed_units", "Token units claimed on the chain", claimed)
+        if (till := self._provider.premises.till) and (gas := till.lookout.gas):
+            yield GaugeMetricFamily("meshpeer_gas_wei", "The hot key's balance", gas.balance_wei)
+            yield GaugeMetricFamily(
+                "meshpeer_chain_warnings", "Low gas and outages", len(till.lookout.warnings)
+            )
         answers = CounterMetricFamily("meshpeer_answers", "Answers to buyers", labels=["answer"])
         for answer, count in self._provider.bidding.answers.items():
             answers.add_metric([answer], count)

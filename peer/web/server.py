@@ -1,10 +1,11 @@
-"""Serving an ASGI app on a private Unix socket or a loopback port, with errors as plain JSON."""
+"""Serving an ASGI app on a private Unix socket or a port, with errors as plain JSON."""
 
 import logging
+import math
 import os
 import socket
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import trio
 from fastapi import FastAPI, Request
@@ -18,7 +19,22 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.errors import InputError, MeshError, NotFound
 
 BODY_BYTES = 8 * limits.MIB
+PUBLIC_BODY_BYTES, PUBLIC_REQUESTS, PUBLIC_REQUESTS_OF_CLIENT = 2 * limits.MIB, 256, 64
 _STATUS = {InputError: 422, NotFound: 404}
+
+
+class Public(NamedTuple):
+    """A port for strangers."""
+
+    address: str
+    port: int
+    tls_cert: str | None
+    tls_key: str | None
+
+    @property
+    def url(self) -> str:
+        host = f"[{self.address}]" if ":" in self.address else self.address
+        return f"{'https' if self.tls_cert else 'http'}://{host}:{self.port}"
 
 
 def new_api(title: str, keys: list[str]) -> FastAPI:
@@ -38,40 +54,81 @@ def new_api(title: str, keys: list[str]) -> FastAPI:
     return api
 
 
-def _bounded(app: Any) -> Any:
+def _bounded(app: Any, body_bytes: int) -> Any:
     async def bounded(scope: Any, receive: Any, send: Any) -> None:
         headers = dict(scope.get("headers", ()))
-        if int(headers.get(b"content-length", 0)) > BODY_BYTES or b"transfer-encoding" in headers:
-            refusal = JSONResponse({"error": "A request must state its length, of at most 8 MiB."}, 413)
-            return await refusal(scope, receive, send)
+        if int(headers.get(b"content-length", 0)) > body_bytes or b"transfer-encoding" in headers:
+            error = f"A request must state its length, of at most {body_bytes // limits.MIB} MiB."
+            return await JSONResponse({"error": error}, 413)(scope, receive, send)
         await app(scope, receive, send)
         return None
 
     return bounded
 
 
-def _listen(where: Path | int) -> socket.socket:
+def _rationed(app: Any) -> Any:
+    busy: list[str] = []
+
+    async def rationed(scope: Any, receive: Any, send: Any) -> None:
+        client = (scope.get("client") or [""])[0]
+        if len(busy) >= PUBLIC_REQUESTS or busy.count(client) >= PUBLIC_REQUESTS_OF_CLIENT:
+            return await JSONResponse({"error": "Too many requests at once."}, 429)(scope, receive, send)
+        whole = False
+
+        async def promptly() -> Any:
+            nonlocal whole
+            with trio.move_on_at(math.inf if whole else deadline):
+                message = await receive()
+                whole = not message.get("more_body")
+                return message
+            return {"type": "http.disconnect"}
+
+        deadline = trio.current_time() + limits.REPLY_S
+        busy.append(client)
+        try:
+            await app(scope, promptly if scope["type"] == "http" else receive, send)
+        finally:
+            busy.remove(client)
+        return None
+
+    return rationed
+
+
+def _listen(where: Path | int | Public) -> socket.socket:
     try:
         if isinstance(where, int):
             return socket.create_server(("127.0.0.1", where))
+        if isinstance(where, Public):
+            return socket.create_server(
+                where[:2], family=socket.AF_INET6 if ":" in where.address else socket.AF_INET
+            )
         where.unlink(missing_ok=True)  # we hold the home's lock, so it is stale
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(str(where))
         os.chmod(where, 0o600)  # nobody can connect before `listen`
         listener.listen()
     except OSError as error:
-        raise MeshError(f"Cannot listen on {where}: {error.strerror}.") from None
+        raise MeshError(f"Cannot listen on {getattr(where, 'url', where)}: {error.strerror}.") from None
     return listener
 
 
-async def serve(app: Any, where: Path | int, task_status: trio.TaskStatus[None]) -> None:
+async def serve(app: Any, where: Path | int | Public, task_status: trio.TaskStatus[None]) -> None:
     config = Config()
-    config.bind = [f"fd://{_listen(where).detach()}"]
     config.backlog = 1024
-    config.keep_alive_timeout = 3600
     config.keep_alive_max_requests = 2**62
     config.include_date_header = config.include_server_header = False
     config.errorlog = logging.getLogger("hypercorn")
     config.errorlog.setLevel(logging.WARNING)
+    if isinstance(where, Public):
+        app = _rationed(_bounded(app, PUBLIC_BODY_BYTES))
+        config.certfile, config.keyfile, config.alpn_protocols = where.tls_cert, where.tls_key, ["http/1.1"]
+        config.keep_alive_timeout = limits.REPLY_S
+        try:
+            config.create_ssl_context()
+        except OSError as error:
+            raise MeshError(f"Cannot use tls_cert and tls_key: {error}.") from None
+    else:
+        app, config.keep_alive_timeout = _bounded(app, BODY_BYTES), 3600
+    config.bind = [f"fd://{_listen(where).detach()}"]
     task_status.started()
-    await run_hypercorn(_bounded(app), config)
+    await run_hypercorn(app, config)

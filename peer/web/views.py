@@ -4,8 +4,6 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from meshpeer.ledger.accounts import Account
-from meshpeer.ledger.eip712 import checksummed
 from meshpeer.ledger.store import LeaseRow
 from meshpeer.peer.buyer.jobs import Job, State
 from meshpeer.protocol.records import Benchmark, Offer
@@ -47,7 +45,9 @@ class ListingView(OfferView):
 class AttemptView(OfferView):
     lease: str
     billed_ms: int
-    cost: int
+    cost: int  # with a prepayment that has not come back
+    metered: int
+    prepaid: int
     reason: str | None
 
 
@@ -73,7 +73,9 @@ class JobView(BaseModel):
                 row.deal.bid.offer,
                 lease=row.deal.lease,
                 billed_ms=row.paid_ms,
-                cost=row.paid,
+                cost=row.cost,
+                metered=row.paid,
+                prepaid=row.deal.award.prepay,
                 reason=row.reason,
             )
             for row in leases
@@ -83,7 +85,7 @@ class JobView(BaseModel):
             state=job.state,
             exit_code=job.exit_code,
             reason=job.reason,
-            cost=sum(row.paid for row in leases),
+            cost=sum(row.cost for row in leases),
             command=job.spec.command,
             gpu=job.spec.gpu,
             budget=job.spec.budget,
@@ -97,46 +99,6 @@ class FetchView(BaseModel):
     out: str
     files: int
     bytes: int
-
-
-class WalletView(BaseModel):
-    address: str
-    balance: int
-    in_channels: int
-    spent: int
-
-
-class ChannelView(BaseModel):
-    id: str
-    peer: str
-    payer: str
-    receiver: str
-    state: str
-    balance: int
-    signed: int
-    claimed: int
-    free: int
-
-    @classmethod
-    def of(cls, account: Account) -> Self:
-        return cls(
-            id="0x" + account.id.hex(),
-            peer=account.peer,
-            payer=checksummed(account.config.payer),
-            receiver=checksummed(account.config.receiver),
-            state=account.state,
-            balance=account.balance,
-            signed=account.signed,
-            claimed=account.claimed,
-            free=account.free,
-        )
-
-
-class ClosingView(BaseModel):
-    id: str
-    peer: str
-    refunded: int
-    error: str | None = None
 
 
 class AgentView(BaseModel):

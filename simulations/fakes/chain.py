@@ -1,109 +1,105 @@
-"""The channel contract and its token, as arithmetic. Signatures are checked for real."""
+"""One sender's connection to the simulated contracts."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import trio
 
-from meshpeer.ledger.chain import OnChain
-from meshpeer.ledger.vouchers import channel_id, deposit_signer, voucher_signer
-from meshpeer.protocol.deals import ChannelConfig, Deposit, Voucher
-from meshpeer.protocol.errors import ChainError
-from meshpeer.protocol.signed import Token
-from meshpeer.simulations.fakes.clock import SimClock
-
-
-class SimContracts:
-    def __init__(self, token: Token, block_s: float = 2.0) -> None:
-        self.token = token
-        self.block_s = block_s
-        self.clock = SimClock("chain")
-        self.reachable = True
-        self.balances: Counter[str] = Counter()
-        self.channels: dict[bytes, OnChain] = {}
-        self.unsettled: Counter[str] = Counter()
-        self.spent_authorizations: set[tuple[bytes, bytes]] = set()
-        self.transactions: list[str] = []
-
-    @property
-    def supply(self) -> int:
-        escrow = sum(channel.balance - channel.claimed for channel in self.channels.values())
-        return self.balances.total() + self.unsettled.total() + escrow
+from meshpeer.ledger.chain import ChainDown, Claim, Gas, LacksGas, OnChain, Sight, Unsuccessful
+from meshpeer.ledger.eip712 import checksummed
+from meshpeer.protocol import limits
+from meshpeer.protocol.deals import ChannelConfig, Deposit, Transfer
+from meshpeer.simulations.fakes.contracts import GAS_PRICE_WEI, TRANSACTION_GAS, Effect, Sent, SimContracts
 
 
 class SimChain:
-    """One sender's connection to the contracts."""
+    """What it has sent is mined whether or not it lives on."""
 
     def __init__(self, contracts: SimContracts, sender: str) -> None:
+        self.reachable = True
         self._contracts = contracts
         self._sender = sender
 
-    async def _reach(self, seconds: float = 0.0) -> SimContracts:
-        await trio.sleep(seconds)
-        _require(self._contracts.reachable, "The chain does not answer.")
+    async def _reach(self) -> SimContracts:
+        await trio.lowlevel.checkpoint()
+        self._contracts.mine()
+        if not (self.reachable and self._contracts.reachable):
+            raise ChainDown("The chain does not answer.")
         return self._contracts
 
-    def _find(self, config: ChannelConfig) -> tuple[bytes, OnChain]:
-        channel = channel_id(self._contracts.token.chain_id, config)
-        return channel, self._contracts.channels.get(channel, OnChain(0, 0, False))
-
-    async def time_s(self) -> int:
-        return (await self._reach()).clock.now_ms() // 1000
+    async def read(self, channels: Sequence[bytes]) -> Sight:
+        contracts = await self._reach()
+        return Sight(
+            contracts.time_s, {channel: contracts.channels.get(channel, OnChain()) for channel in channels}
+        )
 
     async def balance(self, address: str) -> int:
         return (await self._reach()).balances[address]
 
-    async def channel(self, channel: bytes) -> OnChain:
-        return (await self._reach()).channels.get(channel, OnChain(0, 0, False))
-
     async def unsettled(self, receiver: str) -> int:
         return (await self._reach()).unsettled[receiver]
 
-    async def deposit(self, config: ChannelConfig, deposit: Deposit) -> None:
-        contracts = await self._reach(self._contracts.block_s)
-        channel, state = self._find(config)
-        _require(deposit_signer(contracts.token, config, deposit) == config.payer, "bad signature")
-        _require(contracts.clock.now_ms() // 1000 < deposit.valid_before_s, "authorization out of date")
-        _require((channel, deposit.salt) not in contracts.spent_authorizations, "authorization used")
-        _require(0 < deposit.amount <= contracts.balances[config.payer], "balance too low")
-        contracts.spent_authorizations.add((channel, deposit.salt))
-        contracts.balances[config.payer] -= deposit.amount
-        contracts.channels[channel] = state._replace(balance=state.balance + deposit.amount)
-        contracts.transactions.append(f"deposit {deposit.amount}")
+    async def opened_by(self, payer: str, since_s: int) -> list[ChannelConfig]:
+        opened = (await self._reach()).opened
+        return [config for config, time_s in opened.items() if config.payer == payer and time_s >= since_s]
 
-    async def claim(self, rows: Sequence[tuple[ChannelConfig, Voucher]]) -> None:
-        contracts = await self._reach(self._contracts.block_s)
-        for config, voucher in rows:
-            channel, state = self._find(config)
-            _require(self._sender in (config.receiver, config.receiver_authorizer), "not the receiver")
-            if voucher.amount > state.claimed:
-                signer = voucher_signer(
-                    contracts.token.chain_id, voucher.model_copy(update={"channel": channel})
+    async def gas(self) -> Gas:
+        return Gas(self._sender, (await self._reach()).wei.get(self._sender, 10**20), GAS_PRICE_WEI)
+
+    async def tend(self) -> None:
+        await self._reach()
+
+    async def catch_up(self) -> None:
+        for sent in [sent for sent in (await self._reach()).waiting if sent.sender == self._sender]:
+            await self._wait(sent)
+
+    async def _wait(self, sent: Sent) -> None:
+        with trio.move_on_after(limits.CHAIN_S):
+            await trio.sleep_until(sent.due_at)
+            while not (self.reachable and self._contracts.reachable):
+                await trio.sleep(2)
+            return self._contracts.mine()
+        raise Unsuccessful("A transaction is unconfirmed. It stays queued.")
+
+    async def _send(self, call: Callable[[], Effect], once: object = None) -> str:
+        contracts = await self._reach()
+        sent = contracts.once.get((self._sender, once)) if once else None
+        if sent is None or (sent.done and not sent.mined):
+            call()
+            if contracts.wei.get(self._sender, 10**20) < TRANSACTION_GAS * GAS_PRICE_WEI:
+                raise LacksGas(
+                    f"It needs gas, and {checksummed(self._sender)} has too little. Send ETH there."
                 )
-                _require(voucher.amount <= state.balance, "claim exceeds balance")
-                _require(signer == config.payer_authorizer, "bad signature")
-        for config, voucher in rows:
-            channel, state = self._find(config)
-            contracts.unsettled[config.receiver] += max(voucher.amount - state.claimed, 0)
-            contracts.channels[channel] = state._replace(claimed=max(voucher.amount, state.claimed))
-        contracts.transactions.append(f"claim {len(rows)}")
+            contracts.waiting.append(
+                sent := Sent(self._sender, call, trio.current_time() + contracts.block_s)
+            )
+            contracts.once[self._sender, once] = sent
+        await self._wait(sent)
+        if sent.mined is None:
+            raise Unsuccessful("The transaction was reverted.")
+        return sent.mined
 
-    async def settle(self, receiver: str) -> None:
-        contracts = await self._reach(self._contracts.block_s)
-        contracts.balances[receiver] += contracts.unsettled.pop(receiver, 0)
-        contracts.transactions.append("settle")
+    async def deposit(self, config: ChannelConfig, deposit: Deposit) -> str:
+        return await self._send(partial(self._contracts.deposit, config, deposit), (config, deposit))
 
-    async def refund(self, config: ChannelConfig, amount: int) -> None:
-        contracts = await self._reach(self._contracts.block_s)
-        channel, state = self._find(config)
-        _require(self._sender in (config.receiver, config.receiver_authorizer), "not the receiver")
-        _require(amount > 0, "empty refund")
-        amount = min(amount, state.balance - state.claimed)
-        contracts.channels[channel] = state._replace(balance=state.balance - amount)
-        contracts.balances[config.payer] += amount
-        contracts.transactions.append(f"refund {amount}")
+    async def transfer(self, transfer: Transfer) -> str:
+        return await self._send(partial(self._contracts.transfer, transfer), transfer)
 
+    def transferred(self, transfer: Transfer) -> str | None:
+        sent = self._contracts.once.get((self._sender, transfer))
+        return sent.mined if sent else None
 
-def _require(condition: bool, reason: str) -> None:
-    if not condition:
-        raise ChainError(reason)
+    async def claim(self, rows: Sequence[Claim]) -> str:
+        return await self._send(partial(self._contracts.claim, self._sender, rows))
+
+    async def settle(self, receiver: str) -> str:
+        return await self._send(partial(self._contracts.settle, receiver))
+
+    async def refund(self, config: ChannelConfig, amount: int) -> str:
+        return await self._send(partial(self._contracts.refund, self._sender, config, amount))
+
+    async def begin_withdrawal(self, config: ChannelConfig, amount: int) -> str:
+        return await self._send(partial(self._contracts.begin_withdrawal, self._sender, config, amount))
+
+    async def finish_withdrawal(self, config: ChannelConfig) -> str:
+        return await self._send(partial(self._contracts.finish_withdrawal, self._sender, config))

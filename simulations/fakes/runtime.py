@@ -38,10 +38,12 @@ class SimJob:
         while seconds > 1e-9 and not self._killed:
             await self._signalled.until(lambda: not self._frozen)
             began = trio.current_time()
-            with trio.move_on_after(0 if self._killed else seconds):
-                await self._signalled.wait()
+            try:
+                with trio.move_on_after(0 if self._killed else seconds):
+                    await self._signalled.wait()
+            finally:
+                self.worked_s += trio.current_time() - began
             seconds -= trio.current_time() - began
-            self.worked_s += trio.current_time() - began
 
     async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
         return Exit(await self._act(emit))

@@ -6,15 +6,18 @@ import subprocess
 
 import pytest
 from site_with_docker import HOST, IMAGE, INTERNET, LOGIN, OPEN, PRIVATE, PRIVATE_LAN, PUBLIC_LAN
-from support import Buyer, alive, eventually
+from support import Buyer, alive, eventually, node_client
+from x402_buyer import new_account
 
 from meshpeer.peer.settings import DockerSettings, ProviderSettings, load, save
+
+PAYER = new_account()
 
 
 @pytest.fixture(scope="module")
 def stranger(site, tmp_path_factory):
     buyer = Buyer(tmp_path_factory.mktemp("stranger"), (*site.inside, "env", f"DOCKER_HOST={site.url}"))
-    with buyer.devnet("--peers", "1", "--gpus", "h100:2", "--runtime", "docker"):
+    with buyer.devnet("--peers", "1", "--gpus", "h100:2", "--runtime", "docker", "--x402", PAYER.address):
         buyer.host, buyer.restarted = buyer.hosts[0], []
         settings = load(ProviderSettings, config := buyer.host.home / "meshpeer.toml")
         save(settings.model_copy(update={"docker": DockerSettings(default_image=IMAGE, ram="400MB")}), config)
@@ -106,3 +109,14 @@ def test_the_doctor_runs_a_real_container_beside_a_live_provider(stranger):
     assert [finding["ok"] for finding in findings.values()] == [True, True, True, None, None]
     assert findings["runtime"]["detail"] == "a job ran in a container"
     assert stranger.ctl("run", "echo", "still fine").stdout == b"still fine\n"
+
+
+@pytest.mark.parametrize("scheme", ["batch-settlement", "exact"])
+def test_an_x402_client_buys_a_container(stranger, site, scheme):
+    url, earned = stranger.net["peers"][0]["x402_url"], stranger.host.json("earnings")["earned"]
+    order = {"image": IMAGE, "command": ["sh", "-c", "id -u; pwd > $MESH_OUTPUT/out"], "seconds": 36}
+    with pytest.raises(subprocess.CalledProcessError):
+        node_client(url, PAYER, scheme, order | {"image": f"{OPEN}/no/such:1"}, site.inside)
+    jobs = node_client(url, PAYER, scheme, order, site.inside)["jobs"]
+    assert [(job["logs"], job["out"]) for job in jobs] == [("65534\n", "/mesh/work\n")] * 2
+    assert stranger.host.json("earnings")["earned"] - earned == 2 * 20_000

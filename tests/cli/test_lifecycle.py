@@ -53,7 +53,9 @@ def test_money_from_deposit_to_refund(buyer, tmp_path, request, kind):
         cost, wallet = job["cost"], buyer.json("wallet")
         assert cost == 16_000_000 * job["attempts"][0]["billed_ms"] // 3_600_000
         assert (wallet["spent"], wallet["balance"] + wallet["in_channels"]) == (cost, 10**9 - cost)
-        assert chain.node.web3.eth.get_balance(wallet["address"]) == 0  # the buyer never needed gas
+        assert (
+            chain.call("eth_getTransactionCount", wallet["gas_address"], "latest") == "0x0"
+        )  # the buyer never needed gas
         assert host.json("earnings")["unclaimed"] == cost
         metrics = build_opener(ProxyHandler({})).open(peer["metrics_url"]).read().decode()
         assert f"meshpeer_unclaimed_units {cost}.0" in metrics
@@ -96,7 +98,7 @@ def test_trade_outlives_the_first_contact_and_the_agent(buyer):
         with Mesh(buyer.home) as mesh:
             assert mesh.job(job).wait().stdout.split()[1:] == ["done"]
         assert buyer.json("run", "true")["attempts"][0]["provider"] == second["id"]
-        assert "did not refund" in buyer.ctl("channels", "close", "--all", code=1).stderr
+        assert [c["state"] for c in buyer.json("channels", "close", "--all")] == ["withdrawing", "closed"]
 
         host = buyer.hosts[0]
         assert host.json("status", code=1) == {"running": False}

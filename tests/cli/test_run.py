@@ -148,8 +148,19 @@ def test_a_closed_pipe_ends_the_job_and_a_closed_terminal_does_not(shared):
 
 
 def test_budget_and_price_are_hard_limits(shared):
-    job = shared.json("run", "--budget", "$0.0002", "sleep", "100", code=125)
-    assert (job["cost"], job["reason"]) == (200, "Stopped at its budget of 0.0002 USDC.")
+    script = "echo kept > file; for n in 1 2 3 4 5 6 7 8 9; do sleep 0.1; done; cat file"
+    with shared.spawn("run", "--quiet", "--budget", "$0.0002", "sh", "-c", script) as running:
+        warned, paused = (running.stderr.readline().decode() for _ in range(2))
+        job = shared.json("ps")[0]
+        assert ("the budget of 0.0002 USDC" in warned, job["state"], job["cost"]) == (True, "paused", 200)
+        assert f"meshctl extend {job['id']} --budget 0.0004" in paused
+        assert (
+            "To add 0.0001, give 0.0003"
+            in shared.ctl("extend", job["id"], "--budget", "0.0001", code=2).stderr
+        )
+        assert shared.json("extend", job["id"], "--budget", "1")["state"] == "running"
+        assert (running.communicate()[0], running.returncode) == (b"kept\n", 0)
+    assert "has ended" in shared.ctl("extend", job["id"], "--budget", "2", code=1).stderr
     said = shared.ctl("run", "--gpu", "h100", "--max-price", "1.99", "true", code=125).stderr
     assert "3 hosts turned down, 2 for a price above your maximum of 1.99, 1 for another GPU model" in said
 

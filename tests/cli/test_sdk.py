@@ -42,11 +42,11 @@ def test_a_long_output_is_whole(mesh):
 
 def test_warm_jobs_from_many_threads_make_no_transaction(mesh, shared):
     mesh.run(["true"], gpu="a100")
-    eth = DevChain(shared.net["rpc_url"]).node.web3.eth
-    block = eth.block_number
+    chain = DevChain(shared.net["rpc_url"])
+    block = chain.call("eth_blockNumber")
     with ThreadPoolExecutor(8) as pool:
         outputs = list(pool.map(lambda n: mesh.run(["echo", str(n)], gpu="a100").stdout, range(40)))
-    assert (outputs, eth.block_number) == ([f"{n}\n" for n in range(40)], block)
+    assert (outputs, chain.call("eth_blockNumber")) == ([f"{n}\n" for n in range(40)], block)
 
 
 def test_errors(mesh):
@@ -83,7 +83,6 @@ def test_the_api_describes_itself_and_refuses_bad_requests_without_echoing_them(
         with pytest.raises(InputError, match=advice) as error:
             client.call("POST", "/v1/jobs", body)
         assert "hunter2" not in str(error.value)
-    mesh.wallet()  # loads web3, after which deep JSON once could overflow the stack
     connection = client._take()
     connection.request("POST", "/v1/jobs", b"[" * 10**6, {"Content-Type": "application/json"})
     assert connection.getresponse().status == 400

@@ -87,5 +87,5 @@ def test_vouchers_of_several_leases_may_arrive_in_any_order(config, dues, random
     payments = [(sign_voucher(1, key, account.id, sum(dues[: n + 1])), due) for n, due in enumerate(dues)]
     random.shuffle(payments)
     for signed, due in payments:
-        account = credit(account, 1, signed, due)
+        account = credit(account, 1, signed, account.owed + due)
     assert account.owed == account.signed == sum(dues)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -30,9 +32,9 @@ def test_failures_count_against_a_host_and_data_for_it():
 class Metering(RuleBasedStateMachine):
     """A host that acts when the meter says, against a buyer who pays when it likes."""
 
-    @initialize(limit=st.integers(0, 300))
+    @initialize(limit=st.integers(0, 250))
     def start(self, limit):
-        self.meter = Meter(limit, credit_ms=15, hold_ms=40, since_ms=0)
+        self.meter = Meter(limit, timeout_ms=250, credit_ms=15, hold_ms=40, since_ms=0)
         self.now = self.worked = self.frozen_for = 0
 
     def act(self):
@@ -46,6 +48,7 @@ class Metering(RuleBasedStateMachine):
         for _ in range(ms):
             self.act()
             self.now += 1
+            assert not (self.meter.paused and self.meter.state == "running")
             self.worked += self.meter.state == "running"
             self.frozen_for = self.frozen_for + 1 if self.meter.state == "frozen" else 0
 
@@ -53,11 +56,16 @@ class Metering(RuleBasedStateMachine):
     def buyer_pays(self, behind):
         self.meter = self.meter.paid(self.meter.billed_ms(self.now) - behind)
 
+    @rule(paused=st.booleans(), more=st.integers(0, 50))
+    def buyer_pauses_or_extends(self, paused, more):
+        self.meter = replace(self.meter, paused=paused, limit_ms=min(self.meter.limit_ms + more, 250))
+
     @invariant()
     def the_bill_is_the_work_and_stays_within_credit_and_limit(self):
         assert self.meter.billed_ms(self.now) == self.worked
         assert self.worked <= min(self.meter.limit_ms, self.meter.paid_ms + 15)
         assert self.frozen_for <= 40
+        assert self.meter.frozen_ms <= 3 * 40 + self.worked
 
 
 TestMetering = Metering.TestCase

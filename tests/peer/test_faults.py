@@ -119,7 +119,11 @@ async def test_a_restarted_provider_can_cash_its_vouchers_alone(sim):
     await buyer.crash()
     await host.crash()
     await host.start()
-    assert await host.role.premises.till.claim() == job.cost == sim.contracts.balances[host.wallet.address]
+    assert (
+        await host.role.premises.till.settlement.claim()
+        == job.cost
+        == sim.contracts.balances[host.wallet.address]
+    )
 
 
 @scene
@@ -212,7 +216,7 @@ async def test_a_late_payment_counts_after_a_claim_of_a_later_voucher(sim):
     tamper(sim, buyer, Payment, lambda payment: [payment] if late else late.append(payment) or [])
     await trio.sleep(5.5)
     sim.ether.wire = wire
-    await host.role.premises.till.claim()
+    await host.role.premises.till.settlement.claim()
     assert [len((await wait(buyer, job)).attempts) for job in (first, second)] == [1, 1]
 
 

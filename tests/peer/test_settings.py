@@ -8,6 +8,8 @@ from meshpeer.protocol.signed import Mesh
 CONFIG = """\ufeffprice = 2.10\r
 payout_address = "0x4020074e9dF2ce1deE5A9C1b5c3f541D02a10003"
 file_cache = "1.5 GiB"
+withdraw_delay = "7d"
+least_deposit = 0.25
 [network]
 name = "lab"
 [network.chain]
@@ -39,7 +41,10 @@ def test_a_config_as_an_editor_saves_it_survives_saving(tmp_path):
         ("[network]", "[docker]\nram = 64\n[network]", "Give a unit"),
         ("[network]", "[prices]\nh1000 = 2\n[network]", "Did you mean h100"),
         ("[network]", 'runtime = "Podman"\n[network]', "'docker' or 'process'"),
-        ("31337", "8453", "real money is not supported"),
+        ("31337", "8453", "needs `confirmations`"),
+        ("7d", "5m", "from 15m"),
+        ("0.25", "50", "least_deposit"),
+        ("[network]", '[x402]\nport = 80\naddress = "0.0.0.0"\n[network]', "needs tls_cert"),
         ("[network]", 'simulate = "h100"\n[network]', "only on the network named devnet"),
         ("[network]", 'allow = ["12D3KooW"]\n[network]', "52 characters"),
         ("[network]", 'listen = ["0.0.0.0:4801"]\n[network]', "/ip4/0.0.0.0/tcp/4801"),

@@ -22,7 +22,7 @@ async def test_a_job_is_paid_for_its_time_and_settles_to_the_unit(sim):
     assert 60_990 <= attempt.billed_ms <= 61_000
     assert job.cost == 2 * attempt.billed_ms
     assert len(buyer.role.bundle(buyer.role.find(job.id))["attempts"][0]["receipts"]) == 13
-    await buyer.role.funds.close(*buyer.role.ledger.accounts)
+    await buyer.role.refunds.close(*buyer.role.ledger.accounts)
     assert sim.contracts.balances == {buyer.wallet.address: 10**9 - job.cost, host.wallet.address: job.cost}
 
 
@@ -34,7 +34,7 @@ async def test_a_funded_channel_needs_no_transaction_and_a_closed_one_is_never_r
     assert (await run(buyer, "sleep 1")).state == "succeeded"
     assert len(sim.contracts.transactions) == 1
     sim.contracts.reachable = True
-    await buyer.role.funds.close(*buyer.role.ledger.accounts)
+    await buyer.role.refunds.close(*buyer.role.ledger.accounts)
     await run(buyer, "sleep 1")
     assert [account.state for account in buyer.role.ledger.accounts.values()] == ["closed", "open"]
 
@@ -181,7 +181,7 @@ async def test_a_channel_in_use_stays_open(sim):
     job = submit(buyer, "sleep 20")
     await trio.sleep(10)
     with pytest.raises(MeshError, match="still running"):
-        await buyer.role.funds.close(*buyer.role.ledger.accounts)
+        await buyer.role.refunds.close(*buyer.role.ledger.accounts)
     assert (await wait(buyer, job)).state == "succeeded"
 
 
@@ -227,10 +227,10 @@ async def test_a_provider_claims_unasked_past_its_cap_and_when_a_buyer_withdraws
     await trio.sleep(300)
     assert sim.contracts.balances[host.wallet.address] == 0
     ((channel, state),) = sim.contracts.channels.items()
-    sim.contracts.channels[channel] = state._replace(withdrawing=True)
+    sim.contracts.channels[channel] = state._replace(withdrawal_s=sim.contracts.time_s)
     await trio.sleep(70)
     assert sim.contracts.balances[host.wallet.address] == first.cost
     assert "the channel is closing" in (await run(buyer, "sleep 10")).reason
-    await buyer.role.funds.close(channel)
+    await buyer.role.refunds.close(channel)
     await run(buyer, "sleep 5200")
     assert sim.contracts.balances[host.wallet.address] >= 5_000_000

@@ -1,0 +1,90 @@
+"""meshctl channels."""
+
+import click
+
+from meshpeer.cli.render import json_option, local_time, report, table, usdc
+from meshpeer.protocol.text import counted, printable, short_id
+from meshpeer.sdk import Mesh, MeshError
+from meshpeer.sdk.jobs import Json
+
+
+def _withdrawal(channel: Json) -> str:
+    return (
+        f"{channel['id'][:14]} is withdrawing {usdc(channel['free'])} without its host. "
+        f"The agent finishes that by itself after {local_time(1000 * channel['back_at_s'])}."
+    )
+
+
+def _channels_text(found: list[Json]) -> str:
+    rows = [
+        (
+            c["id"][:14],
+            short_id(c["peer"]) or "?",
+            c["kind"],
+            c["state"],
+            *(usdc(c[key]) for key in ("free", "spent", "claimed")),
+        )
+        for c in found
+    ]
+    notes = [_withdrawal(c) for c in found if c["back_at_s"]]
+    notes += [f"{c['id'][:14]} is not closed: {printable(c['error'])}" for c in found if c["error"]]
+    listed = (
+        table(("CHANNEL", "HOST", "KIND", "STATE", "FREE", "SPENT", "CLAIMED"), rows)
+        if rows
+        else "No channels."
+    )
+    return "\n".join([listed, *([""] if notes else []), *notes])
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@click.pass_context
+def channels(context: click.Context, as_json: bool) -> None:
+    """List your deposits with hosts, or take them back."""
+    if context.invoked_subcommand is None:
+        with Mesh() as mesh:
+            report(as_json, mesh.channels(), _channels_text)
+
+
+def _closing_text(closing: Json) -> str:
+    if closing["back_at_s"]:
+        return _withdrawal(closing)
+    waiting = (
+        "" if closing["state"] == "closed" else ". It closes once an unused deposit's signature has lapsed"
+    )
+    return f"{closing['id'][:14]} {closing['state']}, {usdc(closing['refunded'])} refunded{waiting}"
+
+
+def _show_closings(closings: list[Json], as_json: bool, if_none: str) -> None:
+    lines = [_closing_text(closing) for closing in closings if not closing["error"]]
+    report(
+        as_json, closings, lambda _: "\n".join(lines) or ("No channel was closed." if closings else if_none)
+    )
+    if failed := [closing for closing in closings if closing["error"]]:
+        causes = (f"{closing['id'][:14]}: {closing['error'].rstrip('.')}" for closing in failed[:3])
+        raise MeshError(f"{counted(len(failed), 'channel')} not closed. {'; '.join(causes)}.")
+
+
+@channels.command()
+@click.argument("channel", required=False)
+@click.option("--all", "everything", is_flag=True, help="Every channel that is not closed.")
+@json_option
+def close(channel: str | None, everything: bool, as_json: bool) -> None:
+    """Take back what is unspent: from the host, or if it is gone, alone after the delay."""
+    if everything == bool(channel):
+        raise click.UsageError("Name a channel, or give --all.")
+    with Mesh() as mesh:
+        _show_closings(mesh.close_channels(channel), as_json, "No channel is open.")
+
+
+@channels.command()
+@click.option(
+    "--days", type=click.IntRange(1, 36_500), default=90, metavar="N", help="How far back. Default: 90."
+)
+@json_option
+def recover(days: int, as_json: bool) -> None:
+    """After a lost disk: find the wallet's deposits on the chain, and withdraw them."""
+    with Mesh() as mesh:
+        _show_closings(
+            mesh.recover_channels(days), as_json, f"No lost channel was opened in {counted(days, 'day')}."
+        )

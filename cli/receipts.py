@@ -1,0 +1,173 @@
+"""The commands that show what a buyer paid for, and prove it."""
+
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import click
+
+from meshpeer.cli.books import book_options, check_formats, print_csv, show_statement
+from meshpeer.cli.render import gpu_name, json_option, report, table, usdc
+from meshpeer.protocol.text import counted, format_duration, printable, short_id
+from meshpeer.sdk import Mesh, MeshError
+from meshpeer.sdk.jobs import Json
+
+_COLUMNS = [
+    "job",
+    "lease",
+    "provider",
+    "gpu_model",
+    "gpu_count",
+    "price",
+    "channel",
+    "sequence",
+    "billed_ms",
+    "amount",
+    "voucher",
+]
+
+
+def _receipts_table(bundle: Json) -> str:
+    rows = [
+        (
+            short_id(attempt["provider"]),
+            f"{attempt['gpu_count']} x {gpu_name(attempt)}",
+            receipt["sequence"],
+            format_duration(receipt["billed_ms"]),
+            usdc(receipt["amount"]),
+            usdc(receipt["voucher"]["amount"]) if receipt["voucher"] else "free",
+        )
+        for attempt in bundle["attempts"]
+        for receipt in attempt["receipts"]
+    ]
+    return table(("HOST", "GPUS", "RECEIPT", "BILLED", "AMOUNT", "VOUCHER"), rows) if rows else "No receipts."
+
+
+def _steps(bundle: Json) -> Iterator[Json]:
+    """A receipt holds running totals. A spreadsheet's column should add up, so these are the steps."""
+    for attempt in bundle["attempts"]:
+        before = {"billed_ms": 0, "amount": 0}
+        for receipt in attempt["receipts"]:
+            step = {key: receipt[key] - total for key, total in before.items()}
+            voucher = receipt["voucher"] and receipt["voucher"]["amount"]
+            yield attempt | receipt | step | {"job": bundle["job"], "voucher": voucher}
+            before = {key: receipt[key] for key in before}
+
+
+@click.command()
+@click.argument("job", required=False)
+@book_options
+def receipts(job: str | None, as_json: bool, as_csv: bool, **asked: Any) -> None:
+    """Show what was paid: for one job, or by job or period.
+
+    With JOB and --json it prints a bundle for `verify`.
+
+    \b
+      meshctl receipts --by day --since 2027-01 --csv
+    """
+    listing = asked["by"] or asked["since"] or asked["until"]
+    check_formats(as_json, as_csv, listing and asked["reconcile"])
+    if job is not None and any(asked.values()):
+        raise click.UsageError("--by, --since, --until and --reconcile are for all jobs. Leave JOB out.")
+    with Mesh() as mesh:
+        if job is None:
+            asked["by"] = asked["by"] or (None if asked["reconcile"] else "job")
+            show_statement(mesh.books(**asked), as_json, as_csv)
+        elif as_csv:
+            print_csv(_COLUMNS, _steps(mesh.job(job).receipts()))
+        else:
+            report(as_json, mesh.job(job).receipts(), _receipts_table)
+
+
+def verdict(bundle: Json) -> str:
+    signed = sum(len(attempt["receipts"]) for attempt in bundle["attempts"])
+    simulated = ", on simulated GPUs" if any(attempt["simulated"] for attempt in bundle["attempts"]) else ""
+    return (
+        f"Sound: job {bundle['job']} cost {usdc(bundle['cost'])}{simulated}, "
+        f"by {counted(signed, 'receipt')} that host and buyer both signed."
+    )
+
+
+def _ending(ending: Json | None) -> str:
+    if ending is None:
+        return "No ending was signed."
+    how = (
+        f"exit code {ending['exit_code']}"
+        if ending["cause"] == "exited"
+        else ending["cause"].replace("_", " ")
+    )
+    return f"The host signed the ending ({how}), with the hashes of the logs and outputs."
+
+
+def _explain_bundle(bundle: Json) -> Iterator[str]:
+    from meshpeer.ledger.bundle import deals_in
+    from meshpeer.ledger.eip712 import checksummed
+
+    yield f"The network is {bundle['network']}. The buyer is {bundle['buyer']}."
+    for number, (attempt, deal) in enumerate(zip(bundle["attempts"], deals_in(bundle), strict=True), 1):
+        yield ""
+        yield f"Attempt {number}, on host {attempt['provider']}:"
+        gpus, billed = f"{attempt['gpu_count']} x {gpu_name(attempt)}", format_duration(attempt["billed_ms"])
+        yield f"- The host signed a bid for {gpus} at {usdc(attempt['price'])} a GPU-hour."
+        most = "" if deal.max_cost >= 10**17 else f", for at most {usdc(deal.max_cost)}"
+        yield f"- The buyer signed the award{' and an extension' if deal.extension else ''}{most}."
+        signed = counted(len(attempt["receipts"]), "receipt")
+        yield f"- The host signed {signed} for {billed}. The buyer countersigned each."
+        yield f"- {_ending(attempt['ending'])}"
+        if (config := deal.award.channel) and attempt["receipts"]:
+            yield f"- {attempt['payer']} owes {attempt['receiver']} {usdc(attempt['cost'])} for it."
+            yield (
+                f"- The payer's key {checksummed(config.payer_authorizer)} signed a voucher for "
+                f"{usdc(attempt['receipts'][-1]['voucher']['amount'])} on channel {attempt['channel']}. "
+                + (
+                    "It was prepaid: only what is owed should be claimed."
+                    if deal.award.prepay
+                    else "That is for all jobs on it so far."
+                )
+            )
+        else:
+            yield "- Nothing is owed."
+    yield ""
+    yield "This is what both sides agreed to. It does not show that the work was done, or was paid out."
+
+
+def _explain_sale(sale: Json) -> Iterator[str]:
+    yield f"The network is {sale['network']}. Host {sale['provider']} signed that:"
+    how = (
+        f"a voucher on channel {sale['channel']}" if sale["channel"] else f"transaction {sale['transaction']}"
+    )
+    yield f"- {sale['payer']} paid {sale['receiver']} {usdc(sale['cost'])}, by {how}. Nothing more is owed."
+    yield f"- That bought {sale['gpu_count']} x {gpu_name(sale)} for {format_duration(sale['bought_ms'])}."
+    yield f"- The job ran for {format_duration(sale['billed_ms'])}. {_ending(sale['ending'])}"
+    yield ""
+    yield "This is the host's word alone. The payment can be looked up on the chain."
+
+
+@click.command()
+@click.argument("file", type=click.File("rb"))
+@json_option
+def verify(file: BinaryIO, as_json: bool) -> None:
+    """Check receipts offline, and say who signed what. Exits 0 only if they are sound."""
+    from meshpeer.ledger.bundle import MAX_BYTES, check_bundle
+
+    try:
+        if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+            raise MeshError("it is over 1 GiB")
+        found = check_bundle(data)
+    except MeshError as error:
+        if as_json:
+            report(True, {"sound": False, "reason": str(error)}, str)
+        raise MeshError(f"{file.name} is NOT sound: {error}.") from None
+    if "attempts" in found:
+        head, lines, debts = verdict(found), list(_explain_bundle(found)), found["attempts"]
+    else:
+        head, lines, debts = (
+            f"Sound: a job sold over HTTP for {usdc(found['cost'])}.",
+            list(_explain_sale(found)),
+            [found],
+        )
+    summary = {"sound": True} | {key: found.get(key) for key in ("network", "job", "buyer", "cost")}
+    payments = [
+        {key: debt[key] for key in ("provider", "payer", "receiver", "channel", "cost")} for debt in debts
+    ]
+    explained = summary | {"payments": payments, "explanation": list(filter(None, lines))}
+    report(as_json, explained, lambda _: "\n".join(map(printable, [head, "", *lines])))

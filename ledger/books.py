@@ -1,0 +1,104 @@
+"""What was charged, by day and by lease, and how that compares with the chain."""
+
+from collections.abc import Iterator
+from datetime import UTC, date, datetime
+from typing import Literal, NamedTuple
+
+from meshpeer.ledger.accounts import Account
+from meshpeer.ledger.database import Database
+from meshpeer.ledger.receipts import Deal
+from meshpeer.protocol.money import format_usdc
+
+Grouping = Literal["job", "day", "month"]
+
+_KEYS = {"job": "job", "day": "day", "month": "substr(day, 1, 7)"}
+UNATTRIBUTED = "-"  # for a job's name
+
+
+class Line(NamedTuple):
+    key: str  # a job, or a period
+    first_day: str
+    last_day: str
+    peers: str
+    leases: int
+    billed_ms: int
+    amount: int
+
+    def named(self, by: Grouping) -> dict[str, object]:
+        if by == "job":
+            return {
+                "job": self.key,
+                "first_day": self.first_day,
+                "last_day": self.last_day,
+                "peers": self.peers.split(","),
+            } | self._totals
+        return {by: self.key} | self._totals
+
+    @property
+    def _totals(self) -> dict[str, object]:
+        return {"leases": self.leases, "billed_ms": self.billed_ms, "amount": self.amount}
+
+
+def _day(now_ms: int) -> str:
+    return datetime.fromtimestamp(now_ms // 1000, UTC).date().isoformat()
+
+
+class Books:
+    """Its table is among the ledger's migrations. Days are UTC."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def enter(self, deal: Deal, peer: str, now_ms: int, billed_ms: int = 0, amount: int = 0) -> None:
+        """Bring a lease up to these totals. What is new goes under today."""
+        sql = "SELECT coalesce(sum(billed_ms), 0), coalesce(sum(amount), 0) FROM books WHERE lease = ?"
+        before_ms, before = self._db.one(sql, deal.lease)
+        more = max(billed_ms - before_ms, 0), max(amount - before, 0)
+        self._add(deal.lease, now_ms, deal.award.job, peer, deal.channel, *more)
+
+    def square(self, account: Account, now_ms: int) -> None:
+        """At a channel's end, enter what was paid beyond its receipts, as when a ledger was lost."""
+        if (beyond := account.due - self._of_channel(account.id)) > 0:
+            self._add(account.id.hex(), now_ms, UNATTRIBUTED, account.peer, account.id, 0, beyond)
+
+    def _add(self, lease: str, now_ms: int, *values: object) -> None:
+        self._db.write(
+            "INSERT INTO books VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (lease, day) DO UPDATE SET "
+            "billed_ms = billed_ms + excluded.billed_ms, amount = amount + excluded.amount",
+            *(lease, _day(now_ms), *values),
+        )
+
+    def _of_channel(self, channel: bytes | None) -> int:
+        return int(self._db.one("SELECT coalesce(sum(amount), 0) FROM books WHERE channel IS ?", channel)[0])
+
+    @property
+    def outside_channels(self) -> int:
+        return self._of_channel(None)
+
+    @property
+    def billed_ms(self) -> int:
+        return int(self._db.one("SELECT coalesce(sum(billed_ms), 0) FROM books")[0])
+
+    def lines(self, by: Grouping, since: date | None, until: date | None) -> list[Line]:
+        peers = "group_concat(DISTINCT peer)" if by == "job" else "''"
+        rows = self._db.all(
+            f"SELECT {_KEYS[by]}, min(day), max(day), {peers}, count(DISTINCT lease), sum(billed_ms), "
+            "sum(amount) FROM books WHERE day BETWEEN ? AND ? GROUP BY 1 ORDER BY min(day), min(rowid)",
+            *((since or date.min).isoformat(), (until or date.max).isoformat()),
+        )
+        return [Line(*row) for row in rows]
+
+    def compare(self, account: Account) -> tuple[int, list[str]]:
+        """The channel's total in the books, and where the chain, as the account last saw it, differs."""
+        booked = self._of_channel(account.id)
+        return booked, list(_differences(account, booked))
+
+
+def _differences(account: Account, booked: int) -> Iterator[str]:
+    vouched = account.signed if account.kind == "metered" else account.owed
+    if account.claimed > (known := max(booked, vouched)):
+        yield f"{format_usdc(account.claimed - known)} USDC was claimed beyond the receipts"
+    if booked > account.balance:
+        yield f"{format_usdc(booked - account.balance)} USDC was charged, and can no longer be claimed"
+    elif booked > account.due:
+        yield f"{format_usdc(booked - account.due)} USDC was charged with no voucher"

@@ -1,0 +1,264 @@
+"""A key's transactions. Each is stored, then sent, and pushed on until it has its confirmations.
+
+A pass compares the stored nonces with the chain's count. So one rule, "send again whatever the chain has
+not counted", covers a lost broadcast, a restart, a fallback node and a reorganisation of any depth.
+"""
+
+import logging
+import math
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import trio
+
+from meshpeer.ledger.chain import ChainDown, Gas, LacksGas, Unsuccessful
+from meshpeer.ledger.database import Database
+from meshpeer.ledger.eip712 import EvmKey, checksummed, eth_account, keccak
+from meshpeer.ledger.rpc import Head, Node, NodeRefused, Rpc
+from meshpeer.protocol import limits
+from meshpeer.protocol.money import format_eth
+
+log = logging.getLogger(__name__)
+
+MIGRATIONS = [
+    [
+        # Fees are text, since wei outgrow SQLite's integers. `hashes` has one for each price offered.
+        """CREATE TABLE transactions (
+            sender TEXT NOT NULL, nonce INTEGER NOT NULL, purpose TEXT NOT NULL, digest BLOB NOT NULL,
+            recipient TEXT NOT NULL, data BLOB NOT NULL, gas INTEGER NOT NULL,
+            max_fee_wei TEXT NOT NULL, tip_wei TEXT NOT NULL, hashes TEXT NOT NULL,
+            state TEXT NOT NULL DEFAULT 'pending', mined TEXT, gas_used INTEGER, cost_wei TEXT,
+            PRIMARY KEY (sender, nonce))""",
+        "CREATE INDEX transactions_by_digest ON transactions (digest)",
+        "CREATE INDEX pending_transactions ON transactions (sender, nonce) WHERE state = 'pending'",
+    ]
+]
+
+STUCK_S = 30
+RECEIPT_LAG_S = 60  # a node may count a transaction before it has indexed it
+FIRST_POLL_S, SLOWEST_POLL_S = 0.05, 2.0
+
+
+class Fees(NamedTuple):
+    max_fee_wei: int
+    tip_wei: int
+
+
+class Standing(NamedTuple):
+    head: Head
+    mined: int  # the key's count of transactions
+    confirmed: int
+
+
+class Outbox:
+    def __init__(self, db: Database, rpc: Rpc, chain_id: int, key: EvmKey, max_fee_wei: int) -> None:
+        db.migrate("outbox", MIGRATIONS)
+        self._db = db
+        self._rpc = rpc
+        self._chain_id = chain_id
+        self._key = key
+        self._cap_wei = max_fee_wei
+        self._turn = trio.StrictFIFOLock()
+        self._tended_at = -math.inf
+        self._priced: dict[int, tuple[float, int]] = {}  # when, and at which block, by nonce
+        self._unexplained: dict[int, float] = {}
+
+    async def gas(self) -> Gas:
+        def read(node: Node) -> Gas:
+            price_wei = self._rpc.head(node).base_fee_wei + node.number("eth_maxPriorityFeePerGas")
+            return Gas(self._key.address, self._balance(node), min(price_wei, self._cap_wei))
+
+        return await self._rpc.run(read)
+
+    def succeeded(self, recipient: str, data: bytes) -> str | None:
+        sql = "SELECT mined FROM transactions WHERE digest = ? AND sender = ? AND state = 'done'"
+        row = self._db.one(sql, _digest(recipient, data), self._key.address)
+        return row["mined"] if row else None
+
+    async def send(self, purpose: str, recipient: str, data: bytes, *, once: bool = False) -> str:
+        """The same call, if it is still waiting, is not sent twice; nor, with `once`, if it succeeded."""
+        async with self._turn:
+            if once and (mined := self.succeeded(recipient, data)):
+                return mined
+            twins = (row["nonce"] for row in self._pending() if row["digest"] == _digest(recipient, data))
+            nonce = next(twins, None)
+            if nonce is None:
+                nonce = await self._enqueue(purpose, recipient, data)
+        await self._until_past(nonce, patient=True)
+        row = self._db.one(
+            "SELECT * FROM transactions WHERE sender = ? AND nonce = ?", self._key.address, nonce
+        )
+        if row["state"] == "done":
+            return str(row["mined"])
+        why = f"was reverted in {row['mined']}" if row["mined"] else "gave way to another use of the same key"
+        raise Unsuccessful(f"The {purpose} {why}.")
+
+    async def catch_up(self) -> None:
+        await self.tend()
+        if pending := self._pending():
+            await self._until_past(pending[-1]["nonce"], patient=False)
+
+    async def tend(self) -> None:
+        async with self._turn:
+            await self._tend()
+
+    def _pending(self) -> list[Any]:
+        sql = "SELECT * FROM transactions WHERE sender = ? AND state = 'pending' ORDER BY nonce"
+        return self._db.all(sql, self._key.address)
+
+    def _next_nonce(self) -> int:
+        sql = "SELECT coalesce(max(nonce) + 1, 0) FROM transactions WHERE sender = ?"
+        return int(self._db.one(sql, self._key.address)[0])
+
+    def _balance(self, node: Node) -> int:
+        return node.number("eth_getBalance", self._key.address, "latest")
+
+    def _fees(self, node: Node, head: Head, least: Fees) -> Fees:
+        """Room for the base fee to double. Only what is needed is charged."""
+        tip_wei = max(node.number("eth_maxPriorityFeePerGas"), least.tip_wei, 1)
+        max_fee_wei = min(max(2 * head.base_fee_wei + tip_wei, least.max_fee_wei), self._cap_wei)
+        return Fees(max_fee_wei, min(tip_wei, max_fee_wei))
+
+    def _signed(self, row: Any, fees: Fees) -> bytes:
+        """Signatures are deterministic, so the stored fields give the same bytes each time."""
+        fields = {"chainId": self._chain_id, "nonce": row["nonce"], "gas": row["gas"], "data": row["data"]}
+        fields |= {
+            "to": checksummed(row["recipient"]),
+            "maxFeePerGas": fees[0],
+            "maxPriorityFeePerGas": fees[1],
+        }
+        return bytes(eth_account().sign_transaction(fields, self._key.secret).raw_transaction)
+
+    async def _enqueue(self, purpose: str, recipient: str, data: bytes) -> int:
+        sender, nonce, pending = self._key.address, self._next_nonce(), self._pending()
+
+        def prepare(node: Node) -> tuple[dict[str, Any], Fees, bytes]:
+            # Estimating also tries the call, so one that would revert costs nothing.
+            gas = node.number("eth_estimateGas", {"from": sender, "to": recipient, "data": "0x" + data.hex()})
+            row: dict[str, Any] = {"recipient": recipient, "data": data, "gas": gas * 5 // 4}
+            row["nonce"] = max(nonce, node.number("eth_getTransactionCount", sender, "latest"))
+            fees, balance = self._fees(node, self._rpc.head(node), Fees(0, 0)), self._balance(node)
+            needed = row["gas"] * fees.max_fee_wei + sum(r["gas"] * int(r["max_fee_wei"]) for r in pending)
+            if balance < needed:
+                raise LacksGas(
+                    f"The {purpose} needs up to {format_eth(needed)} for gas, and {checksummed(sender)} "
+                    f"has {format_eth(balance)}. Send ETH there."
+                )
+            return row, fees, self._signed(row, fees)
+
+        row, fees, signed = await self._rpc.run(prepare)
+        self._db.write(
+            "INSERT INTO transactions (sender, nonce, purpose, digest, recipient, data, gas, max_fee_wei, "
+            "tip_wei, hashes) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            *(sender, row["nonce"], purpose, _digest(recipient, data), recipient, data, row["gas"]),
+            *(*map(str, fees), _hash(signed)),
+        )
+        self._tended_at = -math.inf
+        return int(row["nonce"])
+
+    async def _until_past(self, nonce: int, *, patient: bool) -> None:
+        poll_s = FIRST_POLL_S
+        with trio.move_on_after(limits.CHAIN_S):
+            while True:
+                with suppress(*[ChainDown] * patient):
+                    async with self._turn:
+                        if (
+                            trio.current_time() - self._tended_at >= poll_s / 2
+                        ):  # one pass serves all who wait
+                            await self._tend()
+                if all(row["nonce"] > nonce for row in self._pending()):
+                    return
+                await trio.sleep(poll_s)
+                poll_s = min(2 * poll_s, SLOWEST_POLL_S)
+        raise Unsuccessful(
+            f"A transaction is unconfirmed after {limits.CHAIN_S // 60} minutes. It stays queued."
+        )
+
+    def _standing(self, node: Node) -> Standing:
+        head = self._rpc.head(node)
+        blocks = head.number, head.confirmed
+        counts = {n: node.number("eth_getTransactionCount", self._key.address, hex(n)) for n in set(blocks)}
+        return Standing(head, *(counts[n] for n in blocks))
+
+    async def _tend(self) -> None:
+        if not self._next_nonce():
+            return
+        self._tended_at, standing = trio.current_time(), await self._rpc.run(self._standing)
+        sql = (
+            "UPDATE transactions SET state = 'pending' WHERE sender = ? AND nonce >= ? AND state != 'pending'"
+        )
+        self._db.write(sql, self._key.address, standing.confirmed)
+        await self._db.flush()  # nothing is sent that is not on disk
+        for row in self._pending():
+            if row["nonce"] < standing.confirmed:
+                await self._conclude(row)
+            elif row["nonce"] >= standing.mined:
+                await self._push(row, standing.head)
+        await self._db.flush()
+
+    async def _push(self, row: Any, head: Head) -> None:
+        fees, now = Fees(int(row["max_fee_wei"]), int(row["tip_wei"])), trio.current_time()
+        priced_at, priced_block = self._priced.setdefault(row["nonce"], (now, head.number))
+        if now - priced_at >= STUCK_S and head.number > priced_block:  # a stalled chain is not outbid
+            self._priced[row["nonce"]] = now, head.number
+            fees = await self._outbid(row, head, fees)
+
+        def broadcast(node: Node) -> None:
+            try:
+                node.call("eth_sendRawTransaction", "0x" + self._signed(row, fees).hex())
+            except NodeRefused as refusal:  # each kind of node has its own words for "I have it already"
+                if not any(
+                    word in str(refusal).lower() for word in ("known", "already", "nonce", "underpriced")
+                ):
+                    raise
+
+        await self._rpc.run(broadcast)
+
+    async def _outbid(self, row: Any, head: Head, old: Fees) -> Fees:
+        """Nodes take a replacement only if both of its fees are a tenth higher."""
+
+        def reprice(node: Node) -> tuple[Fees, bytes] | None:
+            fees = self._fees(node, head, Fees(*(wei * 5 // 4 + 1 for wei in old)))
+            enough = all(10 * new >= 11 * before for new, before in zip(fees, old, strict=True))
+            affordable = row["gas"] * fees.max_fee_wei <= self._balance(node)
+            return (fees, self._signed(row, fees)) if enough and affordable else None
+
+        if (repriced := await self._rpc.run(reprice)) is None:
+            log.warning("a %s is stuck: fees are above max_fee_gwei, or the key lacks gas", row["purpose"])
+            return old
+        fees, signed = repriced
+        self._db.write(
+            "UPDATE transactions SET max_fee_wei = ?, tip_wei = ?, hashes = ? WHERE sender = ? AND nonce = ?",
+            *(*map(str, fees), f"{_hash(signed)} {row['hashes']}", row["sender"], row["nonce"]),
+        )
+        await self._db.flush()
+        return fees
+
+    async def _conclude(self, row: Any) -> None:
+        def find(node: Node) -> tuple[object, ...] | None:
+            for candidate in row["hashes"].split():
+                if receipt := node.call("eth_getTransactionReceipt", candidate):
+                    gas = int(receipt["gasUsed"], 16)
+                    cost = gas * int(receipt["effectiveGasPrice"], 16) + int(receipt.get("l1Fee") or "0", 16)
+                    return "done" if int(receipt["status"], 16) else "failed", candidate, gas, str(cost)
+            return None
+
+        outcome, nonce = await self._rpc.run(find), row["nonce"]
+        since = self._unexplained.setdefault(nonce, trio.current_time())
+        if outcome or trio.current_time() - since >= RECEIPT_LAG_S:
+            self._db.write(
+                "UPDATE transactions SET state = ?, mined = ?, gas_used = ?, cost_wei = ? "
+                "WHERE sender = ? AND nonce = ?",
+                *(outcome or ("failed", None, None, None)),
+                *(row["sender"], nonce),
+            )
+            del self._unexplained[nonce]
+            self._priced.pop(nonce, None)
+
+
+def _digest(recipient: str, data: bytes) -> bytes:
+    return keccak(recipient.lower().encode() + data)
+
+
+def _hash(signed: bytes) -> str:
+    return "0x" + keccak(signed).hex()

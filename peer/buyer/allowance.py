@@ -1,0 +1,106 @@
+"""How much further a running lease may go: warnings, extensions, and pauses while money is found."""
+
+from dataclasses import replace
+
+from meshpeer.ledger.receipts import Deal, Tally
+from meshpeer.market.meter import hold_ms
+from meshpeer.peer.buyer.desk import Desk
+from meshpeer.peer.buyer.jobs import LiveJob
+from meshpeer.protocol import limits
+from meshpeer.protocol.deals import Extension
+from meshpeer.protocol.money import format_usdc
+from meshpeer.protocol.signed import seal
+from meshpeer.protocol.text import format_duration
+
+WARN_AT = 0.8
+
+
+class Allowance:
+    def __init__(self, desk: Desk, live: LiveJob, deal: Deal) -> None:
+        self.deal = deal  # with its latest extension
+        self.wants_pause = False  # the host pauses at the budget by itself
+        self._desk = desk
+        self._live = live
+        self._funds = desk.funds if deal.channel else None
+        self._budget: int | None = None
+        self._warned: set[object] = set()
+
+    def draw(self, tally: Tally) -> None:
+        if self._funds:
+            self._funds.draw(replace(tally, deal=self.deal), self._desk.new_host_limit(self._live.job.spec))
+
+    async def review(self, tally: Tally) -> None:
+        """Leaves the reason for a pause, if there is one, in `live.held_back`."""
+        if self._funds is None or tally.ending:
+            return
+        await self._follow_budget()
+        self.draw(tally)
+        spent, lacking = self._mind_budget(tally), self._mind_trust() or self._mind_funds()
+        self.wants_pause = bool(lacking) and tally.billed_ms + self._margin_ms >= self.deal.prepaid_ms
+        reason, advice = spent or (lacking if self.wants_pause else None) or (None, None)
+        if reason and not self._live.held_back:
+            held = format_duration(hold_ms(limits.HOLD_MS, tally.billed_ms))
+            self._live.tell("paused", f"paused {reason}. The host holds the job for {held}. {advice}")
+        elif self._live.held_back and not reason:
+            self._live.tell("resumed", "resumed")
+        self._live.held_back = (reason, str(advice)) if reason else None
+
+    @property
+    def _margin_ms(self) -> int:
+        """Pausing this early means that work already done can always be paid for."""
+        return self.deal.credit_ms + limits.RECEIPT_EVERY_MS
+
+    def _warn(self, about: object, message: str) -> None:
+        if about not in self._warned:
+            self._warned.add(about)
+            self._live.tell("warning", message)
+
+    async def _follow_budget(self) -> None:
+        job, ledger, world = self._live.job, self._desk.ledger, self._desk.floor.world
+        if job.spec.budget is None or job.spec.budget == self._budget:
+            return
+        self._budget = job.spec.budget
+        left = self._budget - sum(
+            row.cost for row in ledger.leases_of(job.id) if row.deal.lease != self.deal.lease
+        )
+        if left > self.deal.max_cost:
+            extension = Extension(lease=self.deal.lease, max_cost=left)
+            self.deal = self.deal.extended(seal(world.mesh, world.identity, extension))
+            ledger.extend_lease(self.deal)
+            await ledger.flush()
+
+    def _mind_budget(self, tally: Tally) -> tuple[str, str] | None:
+        budget, deal = self._budget, self.deal
+        if budget is None or deal.limit_ms == deal.award.timeout_ms:
+            return None
+        left_ms, advice = deal.limit_ms - tally.billed_ms, self._raising("--budget", budget)
+        near = (
+            deal.max_cost - tally.amount <= (1 - WARN_AT) * budget or left_ms <= 2 * limits.RECEIPT_EVERY_MS
+        )
+        if near and tally.count:
+            left = f"lasts another {format_duration(left_ms)}" if left_ms else "is used up"
+            self._warn(budget, f"the budget of {format_usdc(budget)} USDC {left}. {advice}")
+        return (
+            None if left_ms or not tally.count else (f"at its budget of {format_usdc(budget)} USDC", advice)
+        )
+
+    def _raising(self, option: str, now: int) -> str:
+        return f"To go on: meshctl extend {self._live.job.id} {option} {format_usdc(2 * now)}"
+
+    def _mind_trust(self) -> tuple[str, str] | None:
+        funds, deal, limit = self._funds, self.deal, self._desk.new_host_limit(self._live.job.spec)
+        if not (funds and funds.is_new(deal.provider)):
+            return None
+        spent, advice = funds.spent_at(deal.provider), self._raising("--new-host-limit", limit)
+        where = f"at the limit of {format_usdc(limit)} USDC for a host that has finished no job of yours"
+        if self._budget and spent + funds.needs(deal, deal.limit_ms) > limit:
+            self._warn(("trust", limit, spent >= WARN_AT * limit), f"the job would pause {where}. {advice}")
+        return (where, advice) if spent + funds.needs(deal, self._margin_ms) > limit else None
+
+    def _mind_funds(self) -> tuple[str, str] | None:
+        if not (self._funds and (problem := self._funds.look_ahead(self.deal))):
+            return None
+        self._warn(problem[:20], f"the deposit lasts under 5 minutes, and cannot be topped up. {problem}")
+        return (
+            ("for lack of funds", problem) if self._funds.shortfall(self.deal, self._margin_ms) > 0 else None
+        )

@@ -1,0 +1,48 @@
+"""Reaching a lease's host again, for as long as that is worth it."""
+
+from contextlib import suppress
+
+import trio
+
+from meshpeer.ledger.receipts import Tally
+from meshpeer.peer.buyer.desk import Desk
+from meshpeer.peer.buyer.jobs import LiveJob
+from meshpeer.peer.link import Link
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import ChainError, LinkLost
+from meshpeer.protocol.messages import Resume, Started
+
+LEAST_S, MOST_S = 3, 300
+COLLECT_S = 60  # for a host that holds outputs which are already paid for
+
+
+def _patience_s(tally: Tally, host_restarting: bool) -> float:
+    """A tenth of the work that would be lost. Of a prepaid job we may not know how much that is."""
+    least_s = limits.RESTART_S if host_restarting else COLLECT_S if tally.ending else LEAST_S
+    return MOST_S if tally.deal.award.prepay else min(max(tally.billed_ms / 10_000, least_s), MOST_S)
+
+
+async def _is_offline(desk: Desk, tally: Tally) -> bool:
+    """A prepaid job is not given up while the chain is silent too, since the fault is then likely ours."""
+    if not (desk.funds and tally.deal.award.prepay):
+        return False
+    with trio.move_on_after(limits.SILENCE_S), suppress(ChainError):
+        await desk.funds.sightings.refresh_all([])
+        return False
+    return True
+
+
+async def redial(desk: Desk, live: LiveJob, tally: Tally, outputs_seen: int, host_restarting: bool) -> Link:
+    floor, host, patience_s = desk.floor, tally.deal.provider, _patience_s(tally, host_restarting)
+    resume = Resume(lease=tally.deal.lease, outputs_seen=outputs_seen, receipts_seen=tally.count)
+    deadline = trio.current_time() + patience_s
+    while trio.current_time() < deadline:
+        with trio.move_on_at(deadline), suppress(LinkLost):
+            contact = floor.directory.contact(host)
+            return (await floor.links.begin(contact, resume, Started, within_s=limits.SILENCE_S))[0]
+        with live.interruptible():
+            if await _is_offline(desk, tally):
+                deadline = trio.current_time() + patience_s
+            await trio.sleep(10 if tally.deal.award.prepay else min(patience_s / 10, 1))
+    floor.directory.unreachable.add(host)
+    raise LinkLost("the host stopped answering")

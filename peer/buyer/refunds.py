@@ -1,0 +1,144 @@
+"""Getting deposits back: from the host if it will, and otherwise by withdrawing alone.
+
+`close` takes whichever step is next, so it is safe to repeat, and a restart needs only the channel's state.
+"""
+
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import trio
+
+from meshpeer.ledger.accounts import Account
+from meshpeer.ledger.store import Ledger
+from meshpeer.ledger.vouchers import channel_id
+from meshpeer.peer.bell import together
+from meshpeer.peer.buyer.funds import LOOK_EVERY_S, Funds
+from meshpeer.peer.world import Clock
+from meshpeer.protocol.errors import ChainError, MeshError, PeerError
+from meshpeer.protocol.messages import Close
+
+log = logging.getLogger(__name__)
+
+TEND_EVERY_S = 10
+ASK_AGAIN_S = 600
+REFUND_LAG_S = 20
+UNKNOWN_HOST = ""
+
+
+class Refunds:
+    def __init__(self, funds: Funds, ledger: Ledger, clock: Clock, idle_ms: int) -> None:
+        self.problems: dict[bytes, str] = {}  # why a channel's closing is held up
+        self._funds = funds
+        self._sightings = funds.sightings
+        self._chain = funds.wallet.chain
+        self._ledger = ledger
+        self._accounts = ledger.accounts
+        self._clock = clock
+        self._idle_ms = idle_ms
+        self._next_try: dict[bytes, float] = {}
+
+    def _in_use(self, but: str | None = None) -> set[bytes | None]:
+        return {deal.channel for deal in self._ledger.open_leases() if deal.lease != but}
+
+    async def close(self, channel: bytes, *, ending: str | None = None) -> int:
+        """Returns what came back. `ending` is a lease on the channel that has stopped."""
+        if channel in self._in_use(ending):
+            raise MeshError("a job is still running on it")
+        before = self._accounts[channel]
+        if before.state != "closed":
+            self._ledger.save_account(replace(before, state="closing"))
+        self._next_try[channel] = trio.current_time() + ASK_AGAIN_S
+        await self._ledger.flush()
+        try:
+            async with self._funds.locks[channel]:
+                await self._step(channel, first=before.state == "open")
+        except MeshError as error:
+            self.problems[channel] = str(error)
+            raise
+        finally:
+            await self._ledger.flush()
+        self.problems.pop(channel, None)
+        return max(before.balance - self._accounts[channel].balance, 0)
+
+    async def _step(self, channel: bytes, *, first: bool) -> None:
+        await self._chain.catch_up()
+        account, excuse = await self._sightings.refresh(self._accounts[channel]), "is not known"
+        if (account.free or (first and account.unclaimed)) and account.peer != UNKNOWN_HOST:
+            try:
+                account, excuse = await self._ask(account), "said that it had refunded it, and has not"
+            except PeerError as error:
+                account, excuse = await self._sightings.refresh(account), f"did not refund it ({error})"
+        if account.free and not account.withdrawal_s:
+            try:  # only what is ours: the host's due stays for it, however long it is away
+                await self._chain.begin_withdrawal(account.config, account.free)
+            except ChainError as error:
+                raise MeshError(f"its host {excuse}. {error}") from None
+            account = await self._sightings.refresh(account)
+        elif account.free and self._is_ripe(account):
+            await self._chain.finish_withdrawal(account.config)
+            account = await self._sightings.refresh(account)
+        if not (account.free or account.deposit):
+            self._ledger.save_account(replace(account, state="closed"))
+            self._ledger.books.square(account, self._clock.now_ms())
+
+    async def _ask(self, account: Account) -> Account:
+        await self._funds.ask(account.peer, Close(config=account.config, voucher=account.voucher))
+        deadline = trio.current_time() + REFUND_LAG_S
+        while (account := await self._sightings.refresh(account)).free and trio.current_time() < deadline:
+            await trio.sleep(LOOK_EVERY_S)
+        return account
+
+    def _is_ripe(self, account: Account) -> bool:
+        return 0 < account.withdrawal_s <= self._sightings.time_s - account.config.withdraw_delay
+
+    async def recover(self, days: int) -> list[Account]:
+        """Find the wallet's channels that the ledger lacks, as after a lost disk, and start to close them."""
+        wallet = self._funds.wallet
+        await self._sightings.refresh_all([])
+        configs = await self._chain.opened_by(wallet.address, self._sightings.time_s - days * 86_400)
+        found = {
+            channel: Account(channel, UNKNOWN_HOST, config, state="closing")
+            for config in configs
+            if config.payer_authorizer == wallet.authorizer.address  # others are some other program's
+            and (channel := channel_id(wallet.token.chain_id, config)) not in self._accounts
+        }
+        accounts = await self._sightings.refresh_all(list(found.values()))
+        await self._ledger.flush()
+        return [account for account in accounts if account.balance]
+
+    async def run(self) -> None:
+        while True:
+            await trio.sleep(TEND_EVERY_S)
+            with suppress(ChainError):  # it is shown when the user asks
+                await self._tend()
+
+    async def _tend(self) -> None:
+        idle_since_ms = self._clock.now_ms() - self._idle_ms
+        over = [
+            account
+            for account in self._accounts.values()
+            if (account.state != "closed" and (account.balance or account.deposit))
+            and (account.state != "open" or account.kind == "prepaid" or account.used_ms <= idle_since_ms)
+        ]
+        in_use = self._in_use() if over else set()
+        if over := [a for a in over if a.id not in in_use and not self._funds.locks[a.id].locked()]:
+            fresh = await self._sightings.refresh_all(over)
+            await together(
+                [partial(self._close_quietly, account) for account in fresh if self._is_due(account)]
+            )
+
+    def _is_due(self, account: Account) -> bool:
+        ready = self._is_ripe(account) or not (account.free or account.deposit)
+        return (ready and account.id not in self.problems) or trio.current_time() >= self._next_try.get(
+            account.id, 0
+        )
+
+    async def _close_quietly(self, account: Account) -> None:
+        known = self.problems.get(account.id)
+        try:
+            await self.close(account.id)
+        except MeshError as error:
+            if str(error) != known:
+                log.warning("channel 0x%s is not closed: %s", account.id.hex()[:12], error)

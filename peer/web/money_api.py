@@ -1,0 +1,145 @@
+"""The agent's routes for its wallet, channels and books."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Annotated
+
+from fastapi import Body, FastAPI, Query
+from pydantic import BaseModel
+
+from meshpeer.ledger.accounts import Account
+from meshpeer.ledger.eip712 import checksummed
+from meshpeer.peer.bell import together
+from meshpeer.peer.buyer.agent import Agent
+from meshpeer.peer.buyer.refunds import Refunds
+from meshpeer.peer.statement import Question, Statement, answer
+from meshpeer.protocol.errors import ChainError, MeshError, NotFound
+
+Unlock = Callable[[str], Awaitable[None]]
+
+
+class WalletView(BaseModel):
+    address: str
+    balance: int
+    in_channels: int
+    spent: int
+    locked: bool
+    gas_address: str
+    gas_wei: int
+
+
+class ChannelView(BaseModel):
+    id: str
+    peer: str
+    payer: str
+    receiver: str
+    kind: str
+    state: str
+    balance: int
+    signed: int
+    spent: int
+    claimed: int
+    free: int
+    back_at_s: int | None  # when a withdrawal can be finished
+    error: str | None
+
+
+class ClosingView(ChannelView):
+    refunded: int
+
+
+def money_routes(api: FastAPI, agent: Agent, unlock: Unlock) -> None:
+    accounts = agent.ledger.accounts
+
+    def refunds() -> Refunds:
+        agent.paying()
+        assert agent.refunds
+        return agent.refunds
+
+    def view(account: Account) -> ChannelView:
+        withdrawing = bool(account.withdrawal_s and account.free)
+        return ChannelView(
+            id="0x" + account.id.hex(),
+            payer=checksummed(account.config.payer),
+            receiver=checksummed(account.config.receiver),
+            state="withdrawing" if withdrawing else account.state,
+            back_at_s=account.withdrawal_s + account.config.withdraw_delay if withdrawing else None,
+            error=refunds().problems.get(account.id),
+            **{
+                name: getattr(account, name)
+                for name in ("peer", "kind", "balance", "signed", "spent", "claimed", "free")
+            },
+        )
+
+    async def refresh() -> None:
+        await agent.paying().sightings.refresh_all(
+            [a for a in accounts.values() if a.balance > a.claimed or a.deposit]
+        )
+        await agent.ledger.flush()
+
+    @api.get("/v1/wallet")
+    async def wallet() -> WalletView:
+        wallet = agent.paying().wallet
+        await refresh()
+        gas = await wallet.chain.gas()
+        return WalletView(
+            address=checksummed(wallet.address),
+            balance=await wallet.chain.balance(wallet.address),
+            in_channels=sum(max(account.balance - account.spent, 0) for account in accounts.values()),
+            spent=sum(account.spent for account in accounts.values()),
+            locked=wallet.key is None,
+            gas_address=checksummed(gas.address),
+            gas_wei=gas.balance_wei,
+        )
+
+    @api.post("/v1/wallet/unlock", status_code=200)
+    async def unlock_wallet(passphrase: Annotated[str, Body(embed=True)]) -> dict[str, bool]:
+        """Until the agent stops."""
+        agent.paying()
+        await unlock(passphrase)
+        return {"locked": False}
+
+    @api.get("/v1/channels")
+    async def channels() -> list[ChannelView]:
+        """As last seen, if the chain does not answer."""
+        if any(account.balance > account.claimed or account.deposit for account in accounts.values()):
+            with suppress(ChainError):
+                await refresh()
+        return [view(account) for account in accounts.values() if account.balance or account.deposit]
+
+    async def close_each(closing: list[Account]) -> list[ClosingView]:
+        closings: dict[bytes, ClosingView] = {}
+
+        async def close_one(channel: bytes) -> None:
+            refunded, problem = 0, None
+            try:
+                refunded = await refunds().close(channel)
+            except MeshError as error:
+                problem = str(error)
+            closings[channel] = ClosingView(
+                **dict(view(accounts[channel])) | {"error": problem}, refunded=refunded
+            )
+
+        await together([partial(close_one, account.id) for account in closing])
+        return [closings[account.id] for account in closing]
+
+    @api.post("/v1/channels/close")
+    async def close(channel: Annotated[str | None, Body(embed=True)] = None) -> list[ClosingView]:
+        """Closes the channel whose id starts with `channel`, or all of them."""
+        prefix = (channel or "").lower().removeprefix("0x")
+        named = [account for account in accounts.values() if account.id.hex().startswith(prefix)]
+        if channel is not None and len(named) != 1:
+            raise NotFound(f"{channel!r:.80} does not name one channel. `meshctl channels` lists them.")
+        return await close_each(
+            [a for a in named if a.free or a.deposit or (a.balance and a.state != "closed")]
+        )
+
+    @api.post("/v1/channels/recover")
+    async def recover(days: Annotated[int, Body(embed=True, ge=1, le=36_500)]) -> list[ClosingView]:
+        """Closes the wallet's channels, opened in the last `days`, that the ledger does not have."""
+        return await close_each(await refunds().recover(days))
+
+    @api.get("/v1/books")
+    async def books(question: Annotated[Question, Query()]) -> Statement:
+        return await answer(agent.ledger, agent.funds.sightings if agent.funds else None, question)

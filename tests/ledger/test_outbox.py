@@ -1,0 +1,207 @@
+"""Transactions on a node that mines only when told to, reorganises, and fails."""
+
+import pytest
+import trio
+from chain_stage import Stage
+from rpc_proxy import Proxy
+
+from meshpeer.ledger import outbox, rpc
+from meshpeer.ledger.chain import ChainDown, OnChain, Unsuccessful
+from meshpeer.ledger.database import Database
+from meshpeer.ledger.vouchers import CHANNELS
+
+GWEI = 10**9
+
+
+@pytest.fixture
+def s(own_anvil, monkeypatch):
+    monkeypatch.setattr(outbox, "SLOWEST_POLL_S", 0.05)
+    monkeypatch.setattr(rpc, "BACK_OFF_S", (0.01,) * 3)
+    stage = Stage(own_anvil)
+    stage.dev.call("anvil_mine", 3)
+    return stage
+
+
+@pytest.fixture
+def proxy(s):
+    with Proxy(s.dev.url) as running:
+        yield running
+
+
+async def until(condition):
+    with trio.fail_after(20):
+        while not (value := condition()):
+            await trio.sleep(0.01)
+    return value
+
+
+def pool(s):
+    return [tx for txs in s.dev.call("txpool_content")["pending"].values() for tx in txs.values()]
+
+
+def sent(s):
+    return int(s.dev.call("eth_getTransactionCount", s.hot.address, "latest"), 16)
+
+
+async def start(nursery, call, *arguments):
+    outcome = []
+
+    async def run():
+        try:
+            outcome.append(await call(*arguments))
+        except Unsuccessful as error:
+            outcome.append(error)
+
+    nursery.start_soon(run)
+    return outcome
+
+
+async def test_transactions_at_once_share_a_block_and_count_only_when_confirmed(s, nursery):
+    chain = s.connect(s.hot, confirmations=2)
+    s.dev.call("evm_setAutomine", False)
+    deposits = [await s.authorize(10) for _ in range(5)]
+    outcomes = [await start(nursery, chain.deposit, s.config, deposit) for deposit in deposits * 2]
+    await until(lambda: len(pool(s)) == 5)
+    s.dev.call("anvil_mine", 2)
+    await trio.sleep(0.3)
+    assert (any(outcomes), await s.seen(chain), await s.seen()) == (False, OnChain(0), OnChain(50))
+    s.dev.call("anvil_mine", 1)
+    await until(lambda: all(outcomes))
+    assert (outcomes[:5], await s.seen(chain), sent(s)) == (outcomes[5:], OnChain(50), 5)
+
+
+@pytest.mark.parametrize(("cap_gwei", "lands"), [(500, True), (20, False)])
+async def test_a_stuck_transaction_is_outbid_up_to_the_cap(s, nursery, monkeypatch, cap_gwei, lands):
+    monkeypatch.setattr(outbox, "STUCK_S", 0.1)
+    chain = s.connect(s.hot, max_fee_wei=cap_gwei * GWEI)
+    s.dev.call("evm_setAutomine", False)
+    outcome = await start(nursery, chain.deposit, s.config, await s.authorize(10))
+    (first,) = await until(lambda: pool(s))
+    await trio.sleep(0.3)
+    assert [tx["hash"] for tx in pool(s)] == [first["hash"]]  # no block has passed it over yet
+    for _ in range(8):
+        s.dev.call("anvil_setNextBlockBaseFeePerGas", hex(50 * GWEI))
+        s.dev.call("evm_mine")
+        await trio.sleep(0.15)
+    assert (bool(outcome), (await s.seen()).balance) == (lands, 10 * lands)
+    s.dev.call("anvil_setNextBlockBaseFeePerGas", hex(GWEI))
+    s.dev.call("evm_setIntervalMining", 1)
+    await until(lambda: outcome)
+    mined = s.dev.call("eth_getTransactionByHash", *outcome)
+    assert int(first["maxFeePerGas"], 16) < int(mined["maxFeePerGas"], 16) <= cap_gwei * GWEI
+    assert (sent(s), await s.seen()) == (1, OnChain(10))
+
+
+async def test_a_reorganisation_within_the_confirmations_is_never_seen(s, nursery):
+    chain = s.connect(s.hot, confirmations=2)
+    outcome = await start(nursery, chain.deposit, s.config, await s.authorize(10))
+    await until(lambda: sent(s))
+    s.dev.call("evm_setAutomine", False)
+    s.dev.call("anvil_reorg", 1, [])
+    assert (await s.seen(), await s.seen(chain)) == (OnChain(0), OnChain(0))
+    await until(lambda: pool(s))
+    s.dev.call("anvil_mine", 3)
+    await until(lambda: outcome)
+    assert (await s.seen(chain), sent(s)) == (OnChain(10), 1)
+
+
+async def test_a_deeper_one_is_mended_by_the_next_pass(s):
+    await s.chain.deposit(s.config, await s.authorize(100))
+    await s.chain.claim([s.row(30)])
+    await s.chain.refund(s.config, 70)
+    s.dev.call("anvil_reorg", 2, [])
+    assert await s.seen() == OnChain(100)
+    await s.chain.catch_up()
+    assert (await s.seen(), sent(s)) == (OnChain(30, 30, refunds=1), 3)
+
+
+@pytest.mark.parametrize("fate", ["down", "drop"])
+async def test_a_restart_sends_what_was_stored_exactly_once(s, proxy, tmp_path, fate):
+    await s.strangers.deposit(s.config, await s.authorize(100))
+    proxy.meddle = lambda request: (
+        fate if request["method"] == "eth_sendRawTransaction" or any(broadcasts()) else None
+    )
+
+    def broadcasts():
+        return [method for method in proxy.seen[:-1] if method == "eth_sendRawTransaction"]
+
+    db = Database(path := str(tmp_path / "state.db"))
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(s.connect(s.hot, db, [proxy.url]).refund, s.config, 10)
+        await until(broadcasts)
+        nursery.cancel_scope.cancel()
+    db.close()
+    assert sent(s) == (fate == "drop")
+    await s.connect(s.hot, Database(path)).catch_up()
+    assert (await s.seen(), sent(s)) == (OnChain(90, refunds=1), 1)
+
+
+async def test_a_transaction_that_reverts_or_loses_its_nonce_says_so(s, nursery, monkeypatch):
+    monkeypatch.setattr(outbox, "RECEIPT_LAG_S", 0.1)
+    s.dev.call("evm_setAutomine", False)
+    too_late = await start(nursery, s.chain.deposit, s.config, await s.authorize(10, for_s=60))
+    await until(lambda: pool(s))
+    s.jump(100)
+    assert "was reverted in 0x" in str(*await until(lambda: too_late))
+    ousted = await start(nursery, s.chain.settle, s.cold.address)
+    await until(lambda: pool(s))
+    s.dev.call("anvil_impersonateAccount", s.hot.address)
+    rival = {"from": s.hot.address, "to": s.cold.address, "nonce": "0x1", "gasPrice": hex(99 * GWEI)}
+    s.dev.call("eth_sendTransaction", rival)
+    s.dev.call("evm_mine")
+    assert "another use of the same key" in str(*await until(lambda: ousted))
+    s.dev.call("evm_setAutomine", True)
+    await s.chain.deposit(s.config, await s.authorize(1))
+    assert sent(s) == 3
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        (429, {}),
+        (200, {"error": {"code": -32005, "message": "limit exceeded"}}),
+        (502, "Bad gateway"),
+        (200, {"error": {"code": -32000, "message": "header not found"}}),
+        (200, {"result": "junk"}),
+    ],
+)
+async def test_a_node_that_fails_now_and_then_loses_nothing(s, proxy, answer):
+    proxy.meddle = lambda request: None if len(proxy.seen) % 11 else answer
+    chain = s.connect(s.hot, urls=[proxy.url])
+    for _ in range(3):
+        await chain.deposit(s.config, await s.authorize(10))
+    assert (await s.seen(chain), sent(s)) == (OnChain(30), 3)
+
+
+async def test_fallbacks_pass_over_the_dead_the_wrong_and_the_lagging(s, proxy, monkeypatch):
+    s.dev.call("anvil_mine", 10)
+    old = s.dev.call("eth_getBlockByNumber", "latest", False)
+    with Proxy(s.dev.url) as wrong:
+        wrong.meddle = lambda request: (200, {"result": "0x1"})
+        chain = s.connect(
+            s.hot, urls=["http://127.0.0.1:1", wrong.url, proxy.url, s.dev.url], confirmations=1
+        )
+        await s.chain.deposit(s.config, await s.authorize(10))
+        s.dev.call("anvil_mine", 5)
+        assert await s.seen(chain) == OnChain(10)
+        assert wrong.seen == ["eth_chainId"]
+        proxy.meddle = lambda request: (200, {"result": old}) if request["params"][:1] == ["latest"] else None
+        assert await s.seen(chain) == OnChain(10)
+        monkeypatch.setattr(rpc, "STALLED_S", 0)
+        with pytest.raises(ChainDown, match="is stuck at block"):
+            await s.seen(chain)
+
+
+async def test_lost_channels_are_found_under_a_cap_on_log_ranges(s, proxy):
+    def capped(request):
+        asked = request["params"][0] if request["method"] == "eth_getLogs" else None
+        if asked and int(asked["toBlock"], 16) - int(asked["fromBlock"], 16) > 20:
+            return 200, {"error": {"code": -32005, "message": "query exceeds the range"}}
+        return None
+
+    configs, proxy.meddle = [s.new_config() for _ in range(3)], capped
+    for config in configs:
+        await s.chain.deposit(config, await s.authorize(10, config=config))
+        s.dev.call("anvil_mine", 50)
+    assert await s.connect(s.agent, urls=[proxy.url]).opened_by(s.payer.address, 0) == configs
+    assert s.dev.balance(CHANNELS) == 30
