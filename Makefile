@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 PACKAGES := cli examples gpu ledger market peer protocol sdk simulations
 
-.PHONY: install demo test lint bench contracts wheel-check pins
+.PHONY: install demo test test-anvil lint bench contracts wheel-check pins
 
 install: .venv/installed
 
@@ -10,7 +11,10 @@ demo: .venv/installed
 	$(BIN)/meshctl demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(PYTEST)
+
+test-anvil: .venv/installed-dev
+	MESHPEER_TEST_CHAIN=anvil $(PYTEST) tests/cli
 
 lint: .venv/installed-dev build/view
 	$(BIN)/ruff check .

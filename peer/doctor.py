@@ -129,7 +129,6 @@ class Doctor:
         settings = self._settings
         if settings.network.chain is None:
             return "none is needed: leases are free"
-        await trio.to_thread.run_sync(check_chain, settings.network.chain)
         with closing(Database(":memory:")) as db:  # a running provider owns the real one
             till = node.open_till(
                 settings, self._keys, Ledger(db, settings.network.mesh), db, settings.policy
@@ -138,6 +137,7 @@ class Doctor:
             gas = till.lookout.gas = await till.chain.gas()
         if till.lookout.low_gas:
             raise MeshError(till.lookout.low_gas)
+        await trio.to_thread.run_sync(check_chain, settings.network.chain)  # the fallbacks too
         return f"the contracts answer, and the hot key has {format_eth(gas.balance_wei)} for gas"
 
     async def _probe(self) -> Probes:

@@ -12,7 +12,7 @@ from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.protocol.records import Multiaddr, Need
 from meshpeer.protocol.signed import Signature, Signed
 
-PROTOCOL = "/meshpeer/trade/1"
+PROTOCOL = "/meshpeer/trade/2"
 
 _KINDS: dict[str, type["Message"]] = {}
 

@@ -77,7 +77,8 @@ async def play(sim, story, side, point, crashes):
     for channel in list(buyer.role.ledger.accounts):
         await ask(lambda channel=channel: buyer.role.refunds.close(channel))
     victim.db.flush = flush
-    await trio.sleep(4000 if any(a.state != "closed" for a in buyer.role.ledger.accounts.values()) else 0)
+    while any(account.free and account.state != "open" for account in buyer.role.ledger.accounts.values()):
+        await trio.sleep(10)
     ended, paid = await wait(buyer, job), await settle(sim, buyer)
     assert ended.state == "succeeded" or "budget" in ended.reason
     assert paid <= 2 ** (story == "topped up") * (1000 * sum(ran.worked_s for ran in host.runtime.jobs) + 5)
