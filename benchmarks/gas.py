@@ -26,9 +26,8 @@ async def steps(s):
 
 async def main(s):
     async for name, transaction, share in steps(s):
-        print(
-            f"{name:20} {int(s.dev.call('eth_getTransactionReceipt', transaction)['gasUsed'], 16) // share:>8,}"
-        )
+        gas = int(s.dev.call("eth_getTransactionReceipt", transaction)["gasUsed"], 16)
+        print(f"{name:20} {gas // share:>8,}")
 
 
 if __name__ == "__main__":

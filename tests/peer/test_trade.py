@@ -226,11 +226,9 @@ async def test_a_provider_claims_unasked_past_its_cap_and_when_a_buyer_withdraws
     first = await run(buyer, "sleep 10")
     await trio.sleep(300)
     assert sim.contracts.balances[host.wallet.address] == 0
-    ((channel, state),) = sim.contracts.channels.items()
-    sim.contracts.channels[channel] = state._replace(withdrawal_s=sim.contracts.time_s)
-    await trio.sleep(70)
+    (account,) = buyer.role.ledger.accounts.values()
+    await buyer.chain.begin_withdrawal(account.config, account.balance)
+    await trio.sleep(20)
     assert sim.contracts.balances[host.wallet.address] == first.cost
-    assert "the channel is closing" in (await run(buyer, "sleep 10")).reason
-    await buyer.role.refunds.close(channel)
     await run(buyer, "sleep 5200")
     assert sim.contracts.balances[host.wallet.address] >= 5_000_000
