@@ -36,7 +36,7 @@ MIGRATIONS = [
 
 STUCK_S = 30
 RECEIPT_LAG_S = 60  # a node may count a transaction before it has indexed it
-FIRST_POLL_S, SLOWEST_POLL_S = 0.05, 2.0
+QUICKEST_POLL_S, SLOWEST_POLL_S = 0.001, 2.0
 
 
 class Fees(NamedTuple):
@@ -157,7 +157,7 @@ class Outbox:
         return int(row["nonce"])
 
     async def _until_past(self, nonce: int, *, patient: bool) -> None:
-        poll_s = FIRST_POLL_S
+        poll_s = SLOWEST_POLL_S / 2 if self._rpc.confirmations else QUICKEST_POLL_S
         with trio.move_on_after(limits.CHAIN_S):
             while True:
                 with suppress(*[ChainDown] * patient):
