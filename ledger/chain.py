@@ -45,6 +45,7 @@ class Gas(NamedTuple):
     address: str  # that pays for this node's transactions
     balance_wei: int
     price_wei: int
+    priced_out: bool = False  # the chain wants more than we may offer
 
     @property
     def affordable(self) -> int:
@@ -70,7 +71,7 @@ class Chain(Protocol):
     async def gas(self) -> Gas: ...
 
     async def tend(self) -> None:
-        """Push on with the transactions that nobody waits for."""
+        """Push on with the transactions that nobody waits for. Raises while they cannot get through."""
 
     async def catch_up(self) -> None:
         """Wait for every transaction that was sent before."""

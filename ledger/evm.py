@@ -17,6 +17,8 @@ from meshpeer.protocol.deals import ChannelConfig, Deposit, Transfer
 from meshpeer.protocol.money import DECIMALS
 from meshpeer.protocol.signed import Token
 
+MIGRATIONS = [["CREATE TABLE last_read (block INTEGER NOT NULL)", "INSERT INTO last_read VALUES (0)"]]
+
 _VIEWS = abi.CHANNELS, abi.PENDING_WITHDRAWALS, abi.REFUND_NONCE
 CHANNELS_IN_CALL = 21  # the devnet's multicall takes 64 views
 LOG_BLOCKS = 100_000
@@ -57,6 +59,10 @@ class EvmChain:
     def __init__(self, access: Access, token: Token, key: EvmKey, db: Database) -> None:
         self._rpc = Rpc(access.urls, access.confirmations, partial(vet, token))
         self._token = token
+        self._db = db
+        db.migrate("chain", MIGRATIONS)
+        if access.confirmations:  # or after a restart a lagging node could erase deposits that we have seen
+            self._rpc.confirmed = db.one("SELECT block FROM last_read")["block"]
         self._outbox = Outbox(db, self._rpc, token.chain_id, key, access.max_fee_wei)
 
     async def read(self, channels: Sequence[bytes]) -> Sight:
@@ -69,6 +75,8 @@ class EvmChain:
         (block, time_s), seen = await self._rpc.run(now), dict[bytes, OnChain]()
         for at in range(0, len(channels), CHANNELS_IN_CALL):  # each alone, so that a rate limit undoes little
             seen |= await self._rpc.run(partial(_read_channels, channels[at : at + CHANNELS_IN_CALL], block))
+        if self._rpc.confirmations:
+            self._db.write("UPDATE last_read SET block = max(block, ?)", block)
         return Sight(time_s, seen)
 
     async def _view(self, contract: str, function: abi.Function, *arguments: object) -> Any:

@@ -4,21 +4,18 @@ A pass compares the stored nonces with the chain's count. So one rule, "send aga
 not counted", covers a lost broadcast, a restart, a fallback node and a reorganisation of any depth.
 """
 
-import logging
 import math
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import trio
 
-from meshpeer.ledger.chain import ChainDown, Gas, LacksGas, Unsuccessful
+from meshpeer.ledger.chain import ChainDown, Gas, LacksGas, Rejected, Unsuccessful
 from meshpeer.ledger.database import Database
 from meshpeer.ledger.eip712 import EvmKey, checksummed, eth_account, keccak
 from meshpeer.ledger.rpc import Head, Node, NodeRefused, Rpc
 from meshpeer.protocol import limits
 from meshpeer.protocol.money import format_eth
-
-log = logging.getLogger(__name__)
 
 MIGRATIONS = [
     [
@@ -35,6 +32,11 @@ MIGRATIONS = [
 ]
 
 STUCK_S = 30
+GIVE_UP_S = limits.CHAIN_S
+_HAS_IT_ALREADY = ("known", "already", "nonce", "underpriced")  # each kind of node has its own words
+_UNCONFIRMED = (
+    f"A transaction is unconfirmed after {limits.CHAIN_S // 60} minutes. Are fees above max_fee_gwei?"
+)
 RECEIPT_LAG_S = 60  # a node may count a transaction before it has indexed it
 QUICKEST_POLL_S, SLOWEST_POLL_S = 0.001, 2.0
 
@@ -42,6 +44,12 @@ QUICKEST_POLL_S, SLOWEST_POLL_S = 0.001, 2.0
 class Fees(NamedTuple):
     max_fee_wei: int
     tip_wei: int
+
+
+class Waiting(NamedTuple):
+    since: float
+    priced_at: float
+    priced_block: int
 
 
 class Standing(NamedTuple):
@@ -60,13 +68,19 @@ class Outbox:
         self._cap_wei = max_fee_wei
         self._turn = trio.StrictFIFOLock()
         self._tended_at = -math.inf
-        self._priced: dict[int, tuple[float, int]] = {}  # when, and at which block, by nonce
+        self._waiting: dict[int, Waiting] = {}
         self._unexplained: dict[int, float] = {}
 
     async def gas(self) -> Gas:
         def read(node: Node) -> Gas:
-            price_wei = self._rpc.head(node).base_fee_wei + node.number("eth_maxPriorityFeePerGas")
-            return Gas(self._key.address, self._balance(node), min(price_wei, self._cap_wei))
+            base_fee_wei = self._rpc.head(node).base_fee_wei
+            price_wei = base_fee_wei + node.number("eth_maxPriorityFeePerGas")
+            return Gas(
+                self._key.address,
+                self._balance(node),
+                min(price_wei, self._cap_wei),
+                base_fee_wei > self._cap_wei,
+            )
 
         return await self._rpc.run(read)
 
@@ -90,7 +104,7 @@ class Outbox:
         )
         if row["state"] == "done":
             return str(row["mined"])
-        why = f"was reverted in {row['mined']}" if row["mined"] else "gave way to another use of the same key"
+        why = f"failed in {row['mined']}" if row["mined"] else "gave way to another use of the same key"
         raise Unsuccessful(f"The {purpose} {why}.")
 
     async def catch_up(self) -> None:
@@ -101,6 +115,8 @@ class Outbox:
     async def tend(self) -> None:
         async with self._turn:
             await self._tend()
+        if any(trio.current_time() - waiting.since > GIVE_UP_S for waiting in self._waiting.values()):
+            raise Unsuccessful(_UNCONFIRMED)
 
     def _pending(self) -> list[Any]:
         sql = "SELECT * FROM transactions WHERE sender = ? AND state = 'pending' ORDER BY nonce"
@@ -161,18 +177,14 @@ class Outbox:
         with trio.move_on_after(limits.CHAIN_S):
             while True:
                 with suppress(*[ChainDown] * patient):
-                    async with self._turn:
-                        if (
-                            trio.current_time() - self._tended_at >= poll_s / 2
-                        ):  # one pass serves all who wait
+                    async with self._turn:  # one pass serves all who wait
+                        if trio.current_time() - self._tended_at >= poll_s / 2:
                             await self._tend()
                 if all(row["nonce"] > nonce for row in self._pending()):
                     return
                 await trio.sleep(poll_s)
                 poll_s = min(2 * poll_s, SLOWEST_POLL_S)
-        raise Unsuccessful(
-            f"A transaction is unconfirmed after {limits.CHAIN_S // 60} minutes. It stays queued."
-        )
+        raise Unsuccessful(_UNCONFIRMED)
 
     def _standing(self, node: Node) -> Standing:
         head = self._rpc.head(node)
@@ -189,50 +201,58 @@ class Outbox:
         )
         self._db.write(sql, self._key.address, standing.confirmed)
         await self._db.flush()  # nothing is sent that is not on disk
+        failure = None
         for row in self._pending():
-            if row["nonce"] < standing.confirmed:
-                await self._conclude(row)
-            elif row["nonce"] >= standing.mined:
-                await self._push(row, standing.head)
+            try:
+                if row["nonce"] < standing.confirmed:
+                    await self._conclude(row)
+                elif row["nonce"] >= standing.mined:
+                    await self._push(row, standing.head)
+            except ChainDown as error:
+                failure = error
+                break  # later nonces wait for it anyway
         await self._db.flush()
+        if failure:
+            raise failure
 
     async def _push(self, row: Any, head: Head) -> None:
-        fees, now = Fees(int(row["max_fee_wei"]), int(row["tip_wei"])), trio.current_time()
-        priced_at, priced_block = self._priced.setdefault(row["nonce"], (now, head.number))
-        if now - priced_at >= STUCK_S and head.number > priced_block:  # a stalled chain is not outbid
-            self._priced[row["nonce"]] = now, head.number
-            fees = await self._outbid(row, head, fees)
+        now = trio.current_time()
+        waiting = self._waiting.setdefault(row["nonce"], Waiting(now, now, head.number))
+        if now - waiting.priced_at >= STUCK_S and head.number > waiting.priced_block:  # a stall is not outbid
+            self._waiting[row["nonce"]] = Waiting(waiting.since, now, head.number)
+            # Whatever keeps it out, it must not hold up all that come after it.
+            shunned = now - waiting.since >= GIVE_UP_S and int(row["max_fee_wei"]) > head.base_fee_wei
+            row = await self._replace(row, head, void=shunned and row["nonce"] == self._pending()[0]["nonce"])
 
         def broadcast(node: Node) -> None:
             try:
-                node.call("eth_sendRawTransaction", "0x" + self._signed(row, fees).hex())
-            except NodeRefused as refusal:  # each kind of node has its own words for "I have it already"
-                if not any(
-                    word in str(refusal).lower() for word in ("known", "already", "nonce", "underpriced")
-                ):
-                    raise
+                node.call("eth_sendRawTransaction", "0x" + self._signed(row, _fees_of(row)).hex())
+            except (NodeRefused, Rejected) as refusal:
+                if not any(word in str(refusal).lower() for word in _HAS_IT_ALREADY):
+                    raise NodeRefused(f"will not take a {row['purpose']}: {refusal}") from None
 
         await self._rpc.run(broadcast)
 
-    async def _outbid(self, row: Any, head: Head, old: Fees) -> Fees:
-        """Nodes take a replacement only if both of its fees are a tenth higher."""
+    async def _replace(self, row: Any, head: Head, *, void: bool) -> Any:
+        """With higher fees, since nodes want both a tenth higher. A void one sends nothing to ourselves."""
+        old, new = _fees_of(row), dict(row) | ({"recipient": row["sender"], "data": b""} if void else {})
 
-        def reprice(node: Node) -> tuple[Fees, bytes] | None:
+        def reprice(node: Node) -> tuple[Fees, bytes]:
             fees = self._fees(node, head, Fees(*(wei * 5 // 4 + 1 for wei in old)))
-            enough = all(10 * new >= 11 * before for new, before in zip(fees, old, strict=True))
-            affordable = row["gas"] * fees.max_fee_wei <= self._balance(node)
-            return (fees, self._signed(row, fees)) if enough and affordable else None
+            enough = all(10 * after >= 11 * before for after, before in zip(fees, old, strict=True))
+            fees = fees if enough and row["gas"] * fees.max_fee_wei <= self._balance(node) else old
+            return fees, self._signed(new, fees)
 
-        if (repriced := await self._rpc.run(reprice)) is None:
-            log.warning("a %s is stuck: fees are above max_fee_gwei, or the key lacks gas", row["purpose"])
-            return old
-        fees, signed = repriced
+        fees, signed = await self._rpc.run(reprice)
+        new |= {"max_fee_wei": str(fees.max_fee_wei), "tip_wei": str(fees.tip_wei)}
         self._db.write(
-            "UPDATE transactions SET max_fee_wei = ?, tip_wei = ?, hashes = ? WHERE sender = ? AND nonce = ?",
-            *(*map(str, fees), f"{_hash(signed)} {row['hashes']}", row["sender"], row["nonce"]),
+            "UPDATE transactions SET recipient = ?, data = ?, max_fee_wei = ?, tip_wei = ?, hashes = ? "
+            "WHERE sender = ? AND nonce = ?",
+            *(new[key] for key in ("recipient", "data", "max_fee_wei", "tip_wei")),
+            *(" ".join(dict.fromkeys([_hash(signed), *row["hashes"].split()])), row["sender"], row["nonce"]),
         )
         await self._db.flush()
-        return fees
+        return new
 
     async def _conclude(self, row: Any) -> None:
         def find(node: Node) -> tuple[object, ...] | None:
@@ -240,7 +260,8 @@ class Outbox:
                 if receipt := node.call("eth_getTransactionReceipt", candidate):
                     gas = int(receipt["gasUsed"], 16)
                     cost = gas * int(receipt["effectiveGasPrice"], 16) + int(receipt.get("l1Fee") or "0", 16)
-                    return "done" if int(receipt["status"], 16) else "failed", candidate, gas, str(cost)
+                    done = int(receipt["status"], 16) and receipt["to"].lower() != row["sender"]
+                    return "done" if done else "failed", candidate, gas, str(cost)
             return None
 
         outcome, nonce = await self._rpc.run(find), row["nonce"]
@@ -253,7 +274,11 @@ class Outbox:
                 *(row["sender"], nonce),
             )
             del self._unexplained[nonce]
-            self._priced.pop(nonce, None)
+            self._waiting.pop(nonce, None)
+
+
+def _fees_of(row: Any) -> Fees:
+    return Fees(int(row["max_fee_wei"]), int(row["tip_wei"]))
 
 
 def _digest(recipient: str, data: bytes) -> bytes:

@@ -11,6 +11,7 @@ import trio
 
 from meshpeer.ledger import abi
 from meshpeer.ledger.chain import ChainDown, Rejected
+from meshpeer.protocol import limits
 from meshpeer.protocol.errors import ChainError
 from meshpeer.protocol.text import printable
 
@@ -112,7 +113,7 @@ class Rpc:
         self.confirmations = confirmations
         self._nodes = [Node(url) for url in urls]
         self._vet = vet
-        self._confirmed, self._confirmed_at = 0, time.monotonic()
+        self.confirmed, self._confirmed_at = 0, time.monotonic()  # the highest block that we have believed
 
     def attempt(self, work: Callable[[Node], T]) -> T:
         """All of `work` runs on one node, so that its answers agree with each other."""
@@ -148,10 +149,12 @@ class Rpc:
         )
         if not self.confirmations:  # a development chain, which mines only when it is asked to
             return Head(number, number, max(time_s, int(time.time())), base_fee_wei)
-        if number - self.confirmations > self._confirmed:
-            self._confirmed, self._confirmed_at = number - self.confirmations, time.monotonic()
-        if number < self._confirmed:
-            raise NodeFault(f"lags {self._confirmed + self.confirmations - number} blocks behind")
+        if time_s < time.time() - limits.CLOCK_SKEW_MS / 1000:
+            raise NodeFault("is hours behind, or this machine's clock is wrong", passing=False)
+        if number - self.confirmations > self.confirmed:
+            self.confirmed, self._confirmed_at = number - self.confirmations, time.monotonic()
+        if number < self.confirmed:
+            raise NodeFault(f"lags {self.confirmed + self.confirmations - number} blocks behind")
         if time.monotonic() - self._confirmed_at > STALLED_S:
             raise NodeFault(f"is stuck at block {number}", passing=False)
-        return Head(number, self._confirmed, time_s, base_fee_wei)
+        return Head(number, self.confirmed, time_s, base_fee_wei)

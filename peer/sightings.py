@@ -20,7 +20,7 @@ class Sightings:
         return (await self.refresh_all([account]))[0]
 
     async def refresh_all(self, accounts: Sequence[Account]) -> list[Account]:
-        """An account that the ledger lacks is added only if it has money in it."""
+        """An account that the ledger lacks is not added to it: anyone can open channels to us."""
         reading = self._readings = self._readings + 1
         sight, fresh = await self._chain.read([account.id for account in accounts]), []
         self.time_s = max(self.time_s, sight.time_s)
@@ -31,7 +31,7 @@ class Sightings:
                 if asked.deposit and asked.deposit == account.deposit:
                     lapsed = sight.time_s >= asked.deposit.valid_before_s
                     account = replace(account, deposit=None) if lapsed else account
-                if account.balance or account.id in self._ledger.accounts:
+                if account.id in self._ledger.accounts:
                     self._latest[account.id] = reading
                     self._ledger.save_account(account)
             fresh.append(account)

@@ -63,13 +63,15 @@ class Refunds:
         return max(before.balance - self._accounts[channel].balance, 0)
 
     async def _step(self, channel: bytes, *, first: bool) -> None:
-        await self._chain.catch_up()
         account, excuse = await self._sightings.refresh(self._accounts[channel]), "is not known"
         if (account.free or (first and account.unclaimed)) and account.peer != UNKNOWN_HOST:
             try:
                 account, excuse = await self._ask(account), "said that it had refunded it, and has not"
             except PeerError as error:
                 account, excuse = await self._sightings.refresh(account), f"did not refund it ({error})"
+        if account.free:
+            await self._chain.catch_up()
+            account = await self._sightings.refresh(account)
         if account.free and not account.withdrawal_s:
             try:  # only what is ours: the host's due stays for it, however long it is away
                 await self._chain.begin_withdrawal(account.config, account.free)
@@ -104,9 +106,14 @@ class Refunds:
             if config.payer_authorizer == wallet.authorizer.address  # others are some other program's
             and (channel := channel_id(wallet.token.chain_id, config)) not in self._accounts
         }
-        accounts = await self._sightings.refresh_all(list(found.values()))
+        await self._sightings.refresh_all(list(self._accounts.values()))
+        lost = [
+            account for account in await self._sightings.refresh_all(list(found.values())) if account.balance
+        ]
+        for account in lost:
+            self._ledger.save_account(account)
         await self._ledger.flush()
-        return [account for account in accounts if account.balance]
+        return lost
 
     async def run(self) -> None:
         while True:

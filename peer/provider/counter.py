@@ -153,11 +153,15 @@ class Counter:
         )
         if account.kind != "http":
             raise Declined(BATCH + "channel_id_mismatch")
+        # The contract lets anyone open a channel in another's name, so the payer must have signed something.
+        if not (config.payer_authorizer == config.payer or payment.deposit or till.knows(account)):
+            raise Declined(BATCH + "channel_not_found")
         return account
 
     async def _in_step(self, payment: ByChannel, amount: int) -> Account:
         account = self._check_signed(payment)
-        if payment.deposit or payment.voucher.amount > account.balance:
+        if payment.deposit or payment.voucher.amount > account.balance or not self.till.knows(account):
+            self.till.ration_reading(account.peer)
             account = await self.till.lookout.sightings.refresh(account)
         if payment.voucher.amount != account.due + amount:
             raise Declined(BATCH + "cumulative_amount_mismatch", account)
@@ -165,7 +169,7 @@ class Counter:
 
     async def _check_voucher(self, payment: ByChannel, amount: int) -> None:
         account, deposit = await self._in_step(payment, amount), payment.deposit
-        if account.state != "open":
+        if account.state != "open" or account.withdrawal_s:
             raise Declined(BATCH + "channel_busy")
         if payment.voucher.amount > account.balance + (deposit.amount if deposit else 0):
             # After an idle channel's refund, this is the code that makes a client look at the chain again.
@@ -178,6 +182,7 @@ class Counter:
             raise Declined(EXACT + "payload_recipient_mismatch")
         if transfer.amount != amount:
             raise Declined(EXACT + "payload_authorization_value_mismatch")
+        self.till.ration_reading(self._world.identity.stand_in(transfer.payer).id)
         await self.till.lookout.sightings.refresh_all([])
         await self._check_authorized(EXACT, transfer.payer, transfer)
 
@@ -232,8 +237,12 @@ class Counter:
             env = order.env | {"MESH_JOB": deal.award.job}
             return Task(deal.lease, order.command, env, gpus, premises.folder(deal), image)
 
-        if await self.provider.take_on(deal, stage) is None:
-            raise Unavailable("Those GPUs are not free now.")
+        try:
+            if await self.provider.take_on(deal, stage) is None:
+                raise Unavailable("Those GPUs are not free now.")
+        except MeshError:
+            if not (sold.paid and payment):  # a client that is not told that it paid would pay again
+                raise
         return sold
 
     async def _take(self, deal: Deal, sold: Sold, payment: ByChannel | Transfer | None) -> Sold:
@@ -242,6 +251,7 @@ class Counter:
             async with till.sponsoring(deal.buyer, sold.payer, earning=sold.amount):
                 self.sales.save(sold)  # with the transaction, so that a crash cannot hide what it paid for
                 sold = replace(sold, transaction=await till.chain.transfer(payment))
+            till.ration_reading(deal.buyer, -1)
         elif payment:
             if payment.deposit:
                 sold = replace(sold, transaction=await till.deposit(deal, payment.deposit))

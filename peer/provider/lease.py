@@ -45,6 +45,7 @@ class Lease:
             self.unpaid[self.issued.count - 1] = signed, self.issued
         self.outputs = Manifest()
         self.released = trio.Event()
+        self.gone = False
         self.settled = False  # nothing more is expected to be paid
         self.restarting = False
         self.meter = Meter(
@@ -78,10 +79,11 @@ class Lease:
             with trio.move_on_after(limits.REPLY_S):
                 await self.released.wait()
         self.settled = True
-        self._premises.finish(self.deal)
         if self.issued.amount > max(self.paid.amount, self.deal.award.prepay):
             left_unpaid(self.meter.hold_ms if self._cause == "unpaid" else self.meter.credit_ms)
-        elif self.meter.frozen_ms > self.meter.banked_ms + self.meter.credit_ms:
+        else:  # or else the channel must stay, for the buyer to pay the rest and get its outputs
+            self._premises.finish(self.deal)
+        if self._cause != "unpaid" and self.meter.frozen_ms > self.meter.banked_ms + self.meter.credit_ms:
             left_unpaid(self.meter.frozen_ms // 2)  # an honest job that met its budget should not be shut out
         with trio.move_on_after(KEEP_OUTPUTS_S):
             await self.released.wait()
@@ -94,6 +96,9 @@ class Lease:
             self._cause, self._detail = cause, detail
             self._signal("stop")
             self._set(self.meter.to("stopped", monotonic_ms()))
+
+    async def until_ended(self) -> None:
+        await self.changed.until(lambda: self.issued.ending or self.gone)
 
     def pause(self, paused: bool) -> None:
         self._set(replace(self.meter, paused=paused))

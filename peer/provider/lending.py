@@ -64,9 +64,18 @@ class Lending:
         await _answer_when_done(link, partial(self._till.fund, deal, request))
 
     async def close(self, link: Link, request: Close) -> None:
-        if self._working_on(channel_id(self._till.token.chain_id, request.config)):
-            raise Refused("a lease is still running on the channel")
-        await _answer_when_done(link, partial(self._till.close, link.peer, request))
+        """A lease that is still on the channel was given up by its buyer. Its last receipt comes first."""
+        channel = channel_id(self._till.token.chain_id, request.config)
+
+        async def close() -> None:
+            for lease in [
+                x for x in self._leases.values() if (x.deal.channel, x.deal.buyer) == (channel, link.peer)
+            ]:
+                lease.stop("cancelled")
+                await lease.until_ended()
+            await self._till.close(link.peer, request)
+
+        await _answer_when_done(link, close)
 
 
 async def _answer_when_done(link: Link, work: Callable[[], Awaitable[None]]) -> None:

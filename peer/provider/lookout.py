@@ -87,10 +87,12 @@ class Lookout:
             self.gas = await self._chain.gas()
             if holding := self.holding:
                 await self.sightings.refresh_all(holding)
+            await self._chain.tend()
+            if self.gas.priced_out:
+                raise ChainError("The chain's fees are above max_fee_gwei, so nothing can be claimed.")
             if not self._lack(0):
                 self._able_ms = self._clock.now_ms()
                 self._ledger.mark("able_to_claim_ms", self._able_ms)
-            await self._chain.tend()
             self.outage = None
         except ChainError as error:
             self.outage = str(error)

@@ -257,6 +257,8 @@ class Provider:
                 link.close()
         finally:
             del self.leases[deal.lease]
+            lease.gone = True
+            lease.changed.ring()
             lease.log.file.close()
         log.info("lease %s for %s: %s, %d ms", deal.lease, short_id(deal.buyer), reason, lease.paid.billed_ms)
         await self._end(deal, reason)

@@ -7,7 +7,7 @@ from functools import partial
 
 import trio
 
-from meshpeer.ledger.accounts import Account
+from meshpeer.ledger.accounts import Account, State
 from meshpeer.ledger.chain import CLAIM_ROWS, Chain, Claim, Rejected
 from meshpeer.ledger.store import Ledger
 from meshpeer.peer.bell import together
@@ -102,18 +102,19 @@ class Settlement:
             await self._lookout.spare_gas()
             transaction = await self._chain.refund(account.config, amount)
             account = await self._sightings.refresh(account)
-        self._ledger.save_account(replace(account, state="open" if account.kind == "http" else "closed"))
+        state: State = (
+            "closed" if account.kind != "http" else "withdrawing" if account.withdrawal_s else "open"
+        )
+        self._ledger.save_account(replace(account, state=state))
         self._ledger.books.square(account, self._clock.now_ms())
         await self._ledger.flush()
         return amount, transaction
 
     def _is_over(self, account: Account) -> bool:
-        """Gas is spent unasked only on a channel that was given a ration."""
+        """A visit pays for one refund, and anyone can put more into a channel."""
         idle = self._clock.now_ms() - account.used_ms >= self._policy.idle_refund_ms
         withdrawing = account.state == "withdrawing" and account.kind != "http"
-        return (
-            account.state != "closing" and bool(account.sponsored or account.owed) and (idle or withdrawing)
-        )
+        return account.state != "closing" and account.sponsored > account.refunds and (idle or withdrawing)
 
     async def run(self, in_use: Callable[[], set[bytes | None]]) -> None:
         """Acts on what the lookout sees. Claims come first, and a failure elsewhere never delays them."""

@@ -26,7 +26,9 @@ from meshpeer.protocol.signed import Token
 
 VISITS_OF_PAYER, VISITS_OF_STRANGERS = Rate(10, 3_600_000), Rate(60, 600_000)
 VISITS_IN_LEAST_DEPOSIT = 20  # a payer earns one for each such share of it that it has spent here
+READINGS_OF_BUYER, READINGS_OF_STRANGERS = Rate(30, 5000), Rate(120, 1000)
 CONFIRM_EVERY_S = 3
+NOTHING_SENT = Rejected, ChainDown, LacksGas
 
 
 class ChannelOver(Refused):
@@ -54,6 +56,7 @@ class Till:
         self._ledger = ledger
         self._clock = clock
         self._listed = policy.allow
+        self._readings = Rations(READINGS_OF_BUYER, READINGS_OF_STRANGERS)
         self._visits = Rations(VISITS_OF_PAYER, VISITS_OF_STRANGERS)
 
     def account(self, deal: Deal) -> Account:
@@ -75,44 +78,57 @@ class Till:
             raise Refused("the channel is not on this host's terms")
         if account.peer != deal.buyer:
             raise Refused("the channel is another buyer's")
-        if account.state != "open":
+        if account.state != "open" or account.withdrawal_s:
             raise ChannelOver("the channel is closing")
 
     def knows(self, account: Account) -> bool:
         return account.id in self._ledger.accounts
 
+    def ration_reading(self, buyer: str, rations: int = 1) -> None:
+        """Before a request makes us read the chain. An RPC service that shut us out would stop our claims."""
+        if buyer in self._listed:
+            return
+        known = any(a.peer == buyer and a.owed >= self.visit_price for a in self._ledger.accounts.values())
+        if rations > 0 and not self._readings.has(buyer, monotonic_ms(), known=known):
+            raise Refused("it has looked at the chain for too many requests lately")
+        self._readings.spend(buyer, monotonic_ms(), known=known, rations=rations)
+
     @asynccontextmanager
-    async def sponsoring(self, buyer: str, payer: str, *, earning: int = 0) -> AsyncIterator[None]:
-        """Around whatever commits us to gas for a buyer. Wallets are free to make, so it is rationed."""
+    async def sponsoring(self, buyer: str, signer: str, *, earning: int | None = None) -> AsyncIterator[None]:
+        """Around whatever commits us to gas for a buyer. Wallets are free to make, so it is rationed.
+
+        `signer` is an address that the buyer has proved to be its own. With `earning`, it pays outright.
+        """
         await self.lookout.spare_gas()
-        theirs = [account for account in self._ledger.accounts.values() if account.config.payer == payer]
+        theirs = [account for account in self._ledger.accounts.values() if account.config.payer == signer]
         earned = sum(a.owed for a in theirs) >= (1 + sum(a.sponsored for a in theirs)) * self.visit_price
-        rationed = buyer not in self._listed and not earned
-        if rationed and not self._visits.take(payer, monotonic_ms(), known=False):
+        rationed = buyer not in self._listed and not (earned and earning is None)
+        if rationed and not self._visits.take(signer, monotonic_ms(), known=False):
             raise Refused("it has paid too much gas for new buyers lately")
         refund = False
         try:
             yield
-            refund = earning >= self.visit_price
-        except (Rejected, ChainDown, LacksGas):  # nothing was sent
+            refund = (earning or 0) >= self.visit_price
+        except NOTHING_SENT:
             refund = True
             raise
         finally:
             if rationed and refund:
-                self._visits.spend(payer, monotonic_ms(), known=False, rations=-1)
+                self._visits.spend(signer, monotonic_ms(), known=False, rations=-1)
 
-    def count_visit(self, account: Account) -> Account:
+    def count_visit(self, account: Account, visits: int = 1) -> Account:
         account = self._ledger.accounts.get(account.id, account)
-        return self._save(replace(account, sponsored=account.sponsored + 1))
+        return self._save(replace(account, sponsored=account.sponsored + visits))
 
     async def _adopt(self, account: Account) -> Account:
-        """A channel that we did not fund will still need a claim and a refund."""
-        if not account.sponsored:
-            async with self.sponsoring(account.peer, account.config.payer):
-                return self.count_visit(account)
+        """Money that we did not deposit will still need a claim and a refund. Anyone can name any payer."""
+        if account.sponsored <= account.refunds:
+            async with self.sponsoring(account.peer, account.peer):
+                return self.count_visit(account, 1 + account.refunds - account.sponsored)
         return account
 
     async def fund(self, deal: Deal, request: Fund) -> None:
+        self.ration_reading(deal.buyer)
         if (await self._refresh(self.account(deal))).balance >= request.balance_after:
             return
         if request.deposit.amount < self.terms.least_deposit:
@@ -128,7 +144,11 @@ class Till:
             self.check_channel(deal)
             account = self.count_visit(self.account(deal))
             await self._ledger.flush()  # a channel that we forgot could never be refunded
-            transaction = await self.chain.deposit(config, deposit)
+            try:
+                transaction = await self.chain.deposit(config, deposit)
+            except NOTHING_SENT:
+                self.count_visit(account, -1)
+                raise
         await self._refresh(account)
         return transaction
 
@@ -186,6 +206,7 @@ class Till:
             self.lookout.looked.ring()
 
     async def close(self, buyer: str, request: Close) -> None:
+        """Its leases must have ended."""
         account = await self._closable(buyer, request.config, request.voucher)
         if account.state == "closed":
             return
@@ -199,13 +220,13 @@ class Till:
                 raise
 
     async def _closable(self, buyer: str, config: ChannelConfig, voucher: Voucher | None) -> Account:
-        channel = channel_id(self.token.chain_id, config)
-        if channel not in self._ledger.accounts and follows(config, self.token, self.terms) and voucher:
-            lost = Account(channel, buyer, config)  # with our disk
+        account = self._ledger.accounts.get(channel := channel_id(self.token.chain_id, config))
+        if account is None or account.state == "closing":
+            self.ration_reading(buyer)
+        if account is None and follows(config, self.token, self.terms) and voucher:  # lost with our disk
             check_voucher(self.token.chain_id, channel, config, voucher)
-            await self._refresh(lost)
-        account = self._ledger.accounts.get(channel)
-        if account is None or account.peer != buyer:
+            account = await self._refresh(Account(channel, buyer, config))
+        if account is None or account.peer != buyer or not (account.balance or self.knows(account)):
             raise Refused("this host knows no such channel")
         if account.state != "closed":
             await self._adopt(account)

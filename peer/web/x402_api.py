@@ -20,7 +20,6 @@ from meshpeer.peer.web import x402_wire as wire
 from meshpeer.peer.web.server import new_api
 from meshpeer.peer.web.views import OfferView
 from meshpeer.peer.world import UnusableImage
-from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.deals import Transfer
 from meshpeer.protocol.errors import ChainError, InputError, MeshError, NotFound
@@ -178,15 +177,12 @@ def _job_routes(api: FastAPI, counter: Counter) -> None:
             )
         return lease
 
-    async def until_ended(lease: Lease | None, within_s: float) -> None:
-        with trio.move_on_after(within_s):
-            if lease:
-                await lease.changed.until(lambda: lease.issued.ending)
-
     @api.get("/v1/jobs/{job}")
     async def status(job: str, wait_s: Annotated[float, Query(ge=0)] = 0) -> dict[str, Any]:
         """Waits up to `wait_s`, and a minute at most, for the job to end."""
-        await until_ended(provider.leases.get(find(job).lease), min(wait_s, LONGEST_WAIT_S))
+        if lease := provider.leases.get(find(job).lease):
+            with trio.move_on_after(min(wait_s, LONGEST_WAIT_S)):
+                await lease.until_ended()
         return _view(counter, find(job))
 
     @api.post("/v1/jobs/{job}/cancel")
@@ -210,14 +206,13 @@ def _job_routes(api: FastAPI, counter: Counter) -> None:
 
         async def pieces() -> AsyncIterator[bytes]:
             offset = 0
-            while provider.leases.get(lease.deal.lease) is lease:  # or else its file is closed
+            while not lease.gone:  # or else its file is closed
                 frames, offset = lease.log.batch(offset)
                 if frames:
                     yield b"".join(data for kind, data in frames if kind in wanted)
                     await trio.lowlevel.checkpoint()
                 elif follow and not lease.issued.ending:
-                    with trio.move_on_after(limits.SILENCE_S):
-                        await lease.changed.wait()
+                    await lease.changed.wait()
                 else:
                     return
 

@@ -142,7 +142,7 @@ async def test_a_transaction_that_reverts_or_loses_its_nonce_says_so(s, nursery,
     too_late = await start(nursery, s.chain.deposit, s.config, await s.authorize(10, for_s=60))
     await until(lambda: pool(s))
     s.jump(100)
-    assert "was reverted in 0x" in str(*await until(lambda: too_late))
+    assert "failed in 0x" in str(*await until(lambda: too_late))
     ousted = await start(nursery, s.chain.settle, s.cold.address)
     await until(lambda: pool(s))
     s.dev.call("anvil_impersonateAccount", s.hot.address)
@@ -205,3 +205,33 @@ async def test_lost_channels_are_found_under_a_cap_on_log_ranges(s, proxy):
         s.dev.call("anvil_mine", 50)
     assert await s.connect(s.agent, urls=[proxy.url]).opened_by(s.payer.address, 0) == configs
     assert s.dev.balance(CHANNELS) == 30
+
+
+async def test_a_lagging_node_is_not_believed_after_a_restart(s, proxy):
+    old, db = s.dev.call("eth_getBlockByNumber", "latest", False), Database(":memory:")
+    await s.chain.deposit(s.config, await s.authorize(10))
+    s.dev.call("anvil_mine", 5)
+    assert await s.seen(s.connect(s.hot, db, confirmations=1)) == OnChain(10)
+    proxy.meddle = lambda request: (200, {"result": old}) if request["params"][:1] == ["latest"] else None
+    assert await s.seen(s.connect(s.hot, db, [proxy.url, s.dev.url], confirmations=1)) == OnChain(10)
+
+
+async def test_a_transaction_that_no_node_takes_is_voided_and_holds_up_no_other(
+    s, proxy, nursery, monkeypatch
+):
+    monkeypatch.setattr(outbox, "STUCK_S", 0.1)
+    monkeypatch.setattr(outbox, "GIVE_UP_S", 0.5)
+    shunned, chain = await s.authorize(10), s.connect(s.hot, urls=[proxy.url])
+
+    def censor(request):
+        barred = request["method"] == "eth_sendRawTransaction" and shunned.salt.hex() in request["params"][0]
+        return (200, {"error": {"code": -32000, "message": "it would revert"}}) if barred else None
+
+    proxy.meddle = censor
+    s.dev.call("evm_setIntervalMining", 1)
+    first = await start(nursery, chain.deposit, s.config, shunned)
+    await until(lambda: "eth_sendRawTransaction" in proxy.seen)
+    with pytest.raises(ChainDown, match="will not take a deposit"):
+        await chain.tend()
+    await chain.deposit(s.config, await s.authorize(5))
+    assert ("The deposit failed" in str(*await until(lambda: first)), await s.seen()) == (True, OnChain(5))

@@ -13,7 +13,8 @@ from meshpeer.ledger.vouchers import sign_deposit
 from meshpeer.peer.provider.lookout import MARGIN
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.messages import Close, Done, Pause
-from meshpeer.simulations.fakes.contracts import GAS_PRICE_WEI
+from meshpeer.simulations.fakes.chain import SimChain
+from meshpeer.simulations.fakes.contracts import GAS_PRICE_WEI, SimContracts
 from meshpeer.simulations.simulator import TOKEN, SimDatabase
 
 DELAY = {"withdraw_delay_s": 900}
@@ -121,7 +122,7 @@ async def test_a_job_runs_through_an_outage_pauses_when_its_deposit_is_gone_and_
     assert await settle(sim, buyer) == pytest.approx(1_500_000, abs=10)
 
 
-@pytest.mark.parametrize("lack", ["chain", "gas"])
+@pytest.mark.parametrize("lack", ["chain", "gas", "a way to send"])
 @scene
 async def test_a_host_that_could_not_claim_stops_lending_in_half_the_delay(sim, lack):
     buyer, host = await market(sim, **DELAY)
@@ -129,14 +130,18 @@ async def test_a_host_that_could_not_claim_stops_lending_in_half_the_delay(sim, 
     await trio.sleep(20)
     if lack == "chain":
         host.chain.reachable = False
-    else:
+    elif lack == "gas":
         sim.contracts.wei[host.authorizer.address] = 0
+    else:
+        host.chain.tend = SimChain(unreachable := SimContracts(TOKEN), "").tend
+        unreachable.reachable = False
     await trio.sleep(400)
     assert view(buyer, job).state == "running"
     await trio.sleep(70)
     assert "could not have claimed" in view(buyer, job).reason
     assert "lacks the gas or the chain" in (await run(buyer, "echo hi")).reason
     host.chain.reachable, sim.contracts.wei = True, {}
+    vars(host.chain).pop("tend", None)
     await trio.sleep(15)
     assert (await run(buyer, "echo hi")).state == "succeeded"
     await settle(sim, buyer)

@@ -219,7 +219,7 @@ async def test_a_replayed_or_stolen_award_is_refused(sim):
         (thief, hire, "between other peers"),
         (thief, Hire(award=resign(thief.identity, Award, hire.award)), "another buyer"),
         (thief, Resume(lease=lease.lease, outputs_seen=0, receipts_seen=0), "no longer has the lease"),
-        (thief, Close(config=lease.award.channel, voucher=None), "still running"),
+        (thief, Close(config=lease.award.channel, voucher=None), "no such channel"),
     ]:
         with pytest.raises(Refused, match=reason):
             await Links(sender.network).request(Contact(host.id, ()), request, Done)

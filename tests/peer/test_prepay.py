@@ -9,7 +9,7 @@ from scenes import PRICE, log_of, market, run, scene, settle, submit, tamper, vi
 
 from meshpeer.ledger.bundle import check_bundle
 from meshpeer.ledger.chain import Claim
-from meshpeer.protocol.messages import Start
+from meshpeer.protocol.messages import Close, Payment, Start
 
 HOUR = 3_600_000
 
@@ -69,7 +69,29 @@ async def test_a_host_works_only_its_credit_past_the_prepayment(sim):
     await trio.sleep(600)
     assert host.runtime.jobs[0].ended
     assert host.runtime.jobs[0].worked_s == pytest.approx(115, abs=0.01)
-    assert sim.contracts.balances[host.wallet.address] == 100_000
+    assert await host.role.premises.till.settlement.claim() == 100_000
+
+
+@scene
+async def test_a_job_that_ends_just_past_its_prepayment_is_paid_up_and_not_run_again(sim):
+    buyer, _ = await market(sim)
+    job = await started(buyer, "sleep 110", prepay_ms=100_000)
+    await buyer.crash()
+    await trio.sleep(3000)
+    await buyer.start()
+    ended = await wait(buyer, job)
+    assert (ended.state, await settle(sim, buyer)) == ("succeeded", pytest.approx(110_000, abs=5))
+
+
+@scene
+async def test_closing_under_a_prepaid_job_still_pays_for_all_of_it(sim):
+    liar, host = await market(sim)
+    tamper(sim, liar, Payment, lambda payment: [])
+    await started(liar, "sleep 1000", prepay_ms=HOUR, retries=0)
+    await trio.sleep(119)
+    (account,) = liar.role.ledger.accounts.values()
+    await liar.role.funds.ask(host.id, Close(config=account.config, voucher=None))
+    assert sim.contracts.balances[host.wallet.address] == pytest.approx(119_000, abs=200)
 
 
 @scene
