@@ -35,8 +35,8 @@ wheel-check: .venv/installed-dev
 PIN := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --override build/overrides.txt
 pins:
 	mkdir -p build && echo 'fastecdsa>=3' > build/overrides.txt
-	$(PIN) pyproject.toml --extra devnet --group dev -o requirements/dev.txt
-	$(PIN) pyproject.toml --extra devnet --constraint requirements/dev.txt -o requirements/run.txt
+	$(PIN) pyproject.toml --extra devnet --extra report --group dev -o requirements/dev.txt
+	$(PIN) pyproject.toml --extra devnet --extra report --constraint requirements/dev.txt -o requirements/run.txt
 
 .venv/installed: pyproject.toml requirements/run.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "meshpeer needs Python 3.11 or newer: try make PYTHON=python3.11")'

@@ -74,6 +74,7 @@ def _lines_text(statement: Json) -> str:
 def _reconciliation_text(found: Json) -> str:
     totals = facts(
         ("in the books", usdc(found["booked"])),
+        ("paid with no receipt here", usdc(found["unbooked"]) if found["unbooked"] else None),
         ("claimed on the chain", usdc(found["claimed"])),
         ("not yet claimed", usdc(found["unclaimed"])),
         ("paid outright", usdc(found["paid_outright"]) if found["paid_outright"] else None),

@@ -28,6 +28,7 @@ def _channels_text(found: list[Json]) -> str:
     ]
     notes = [_withdrawal(c) for c in found if c["back_at_s"]]
     notes += [f"{c['id'][:14]} is not closed: {printable(c['error'])}" for c in found if c["error"]]
+    notes += ["The chain does not answer, so this is as last seen."] * any(c["stale"] for c in found)
     listed = (
         table(("CHANNEL", "HOST", "KIND", "STATE", "FREE", "SPENT", "CLAIMED"), rows)
         if rows

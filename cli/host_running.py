@@ -87,9 +87,10 @@ def status(as_json: bool) -> int:
 
 @click.command()
 @click.option("--wait", is_flag=True, help="Return only when the last lease has ended.")
+@click.option("--now", is_flag=True, help="Also stop running jobs, which move on from their checkpoints.")
 @click.option("--undo", is_flag=True, help="Take jobs again.")
 @json_option
-def drain(wait: bool, undo: bool, as_json: bool) -> None:
+def drain(wait: bool, now: bool, undo: bool, as_json: bool) -> None:
     """Take no new jobs, and let the running ones finish. It lasts through a restart."""
     home, leases = Home(), 0
     provider_settings(home)
@@ -98,7 +99,7 @@ def drain(wait: bool, undo: bool, as_json: bool) -> None:
     else:
         home.drain_flag.touch()
     with suppress(NotRunning):
-        path = f"/v1/drain?draining={not undo}&wait={wait and not undo}"
+        path = f"/v1/drain?draining={not undo}&wait={wait and not undo}&evict={now and not undo}"
         leases = len(Client(home.socket("provider")).call("POST", path)["leases"])
     text = "Taking jobs again." if undo else f"Draining, with {counted(leases, 'lease')} left."
     report(as_json, {"draining": not undo, "leases": leases}, lambda _: text)

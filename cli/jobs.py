@@ -65,6 +65,11 @@ def _status_text(job: Json) -> str:
         ("exit code", job["exit_code"]),
         ("cost", usdc(job["cost"])),
         ("budget", None if job["budget"] is None else usdc(job["budget"])),
+        (
+            "checkpoint",
+            job["checkpoint_ms"]
+            and f"{format_bytes(job['checkpoint_bytes'])}, at {local_time(job['checkpoint_ms'])}",
+        ),
         ("submitted", local_time(job["created_ms"])),
         ("ended", local_time(job["ended_ms"])),
     )
@@ -124,7 +129,7 @@ def wait(job: str, as_json: bool) -> int:
 @job_argument
 @json_option
 def cancel(job: str, as_json: bool) -> None:
-    """Stop a job: SIGTERM, then SIGKILL after 5 s. Its outputs so far are kept."""
+    """Stop a job: SIGTERM, a grace period, then SIGKILL. Its outputs and checkpoint are kept."""
     with Mesh() as mesh:
         result = mesh.job(job).cancel()
     report(as_json, result.status, lambda _: summary(result))
@@ -133,11 +138,12 @@ def cancel(job: str, as_json: bool) -> None:
 @click.command()
 @job_argument
 @click.option("--out", metavar="DIR", required=True, help="Where to put them.")
+@click.option("--checkpoint", is_flag=True, help="The last checkpoint of a job that did not succeed.")
 @json_option
-def fetch(job: str, out: str, as_json: bool) -> None:
+def fetch(job: str, out: str, checkpoint: bool, as_json: bool) -> None:
     """Copy what a job wrote under $MESH_OUTPUT."""
     with Mesh() as mesh:
-        fetched = mesh.job(job).fetch(out)
+        fetched = mesh.job(job).fetch(out, checkpoint=checkpoint)
     report(
         as_json,
         fetched,

@@ -69,6 +69,8 @@ def join(network: str, as_json: bool, **where: Any) -> None:
     settings = describe_network(network, **where)
     home = Home()
     before = load(NetworkSettings, home.network_file) if home.network_file.exists() else None
+    if before and before.name == network and before.chain:
+        settings = settings.model_copy(update={"chain": before.chain.renewed(settings.chain)})
     switch_network(home, settings)
     buyer = enrol(home, settings)
     with Mesh() as mesh:
@@ -79,6 +81,8 @@ def join(network: str, as_json: bool, **where: Any) -> None:
         raise InputError(f"Not joined: {status['problem']}. Check the name and the chain.")
     report(as_json, status, _agent_text)
     note(f"your id, for hosts that keep an allow list, is {buyer}")
+    if not settings.chain and any(home.path.glob(f"networks/{network}.*/buyer/wallet.json")):
+        note(f"your wallet is on a network {network} that has a chain: join with its --chain or --rpc")
     if settings.chain and not wallet_keys(home.path, settings):
         note("next, make a wallet for this network: `meshctl wallet create`, or `import`")
 

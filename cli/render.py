@@ -49,7 +49,17 @@ def gpu_name(offer: dict[str, Any]) -> str:
     return f"{offer['gpu_model']}{' (simulated)' if offer['simulated'] else ''}"
 
 
+def _record(seen: dict[str, Any]) -> str:
+    counts = (
+        f"{seen['finished']} finished, {seen['failed']} failed"
+        if seen["finished"] or seen["failed"]
+        else "new"
+    )
+    return f"{seen['reliability']:.0%} ({counts})"
+
+
 def offers_table(offers: list[dict[str, Any]]) -> str:
+    known = all("reputation" in offer for offer in offers)
     rows = [
         (
             short_id(o["provider"]),
@@ -57,10 +67,11 @@ def offers_table(offers: list[dict[str, Any]]) -> str:
             o["gpu_count"],
             f"{o['vram_bytes'] / 2**30:.0f} GiB",
             usdc(o["price"]),
+            *([_record(o["reputation"])] if known else []),
         )
         for o in offers
     ]
-    return table(("HOST", "GPU", "COUNT", "VRAM", "PRICE/GPU-HOUR"), rows)
+    return table(("HOST", "GPU", "COUNT", "VRAM", "PRICE/GPU-HOUR", *["YOUR RECORD OF IT"] * known), rows)
 
 
 def run_program(group: click.Group, name: str) -> None:

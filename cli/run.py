@@ -97,6 +97,13 @@ class Interruption:
     callback=checked_by(parse_usdc),
     help="Most at an untried host. Default: 100.",
 )
+@click.option(
+    "--stall-timeout",
+    metavar="10m",
+    callback=checked_by(parse_duration_ms),
+    help="Move on after this long with no output or checkpoint.",
+)
+@click.option("--resume", metavar="JOB", help="Start from that job's checkpoint.")
 @click.option("--detach", is_flag=True, help="Print the job's id and return.")
 @click.option("--quiet", "-q", is_flag=True, help="Show only the job's output, and failures.")
 @json_option

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+from meshpeer.ledger.eip712 import checksummed
 from meshpeer.ledger.vouchers import channel_id
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import unpack
@@ -62,6 +63,11 @@ class Deal:
         return self.signed.signer
 
     @property
+    def customer(self) -> str:
+        """As the provider's books name the buyer."""
+        return checksummed(self.award.outright) if self.award.outright else self.buyer
+
+    @property
     def provider(self) -> str:
         return self.award.bid.signer
 
@@ -76,6 +82,11 @@ class Deal:
     @property
     def prepaid_ms(self) -> int:
         return affordable_ms(self.rate, self.award.prepay) if self.award.prepay else 0
+
+    @property
+    def margin_ms(self) -> int:
+        """A buyer pauses this early, so that work already done can always be paid for."""
+        return self.credit_ms + limits.RECEIPT_EVERY_MS
 
     @property
     def credit_ms(self) -> int:

@@ -17,7 +17,7 @@ from meshpeer.protocol.text import printable
 
 T = TypeVar("T")
 
-TIMEOUT_S = 15
+TIMEOUT_S = 10
 BACK_OFF_S = (0.25, 1, 3)  # between rounds of all the nodes, while one of them may be only busy
 BENCHED_S = 60  # a node that failed goes to the back for this long
 STALLED_S = 600
@@ -136,7 +136,7 @@ class Rpc:
         said = "; ".join(f"{node.host} {fault}" for node, fault in faults.items())
         if all(isinstance(fault, WrongChain) for fault in faults.values()):
             raise WrongChain(f"The chain at {said}.")
-        raise ChainDown(f"The chain at {said}. Check the node, or add another with --rpc.")
+        raise ChainDown(f"The chain at {said}. Check the node, or list others in `fallback_urls`.")
 
     async def run(self, work: Callable[[Node], T]) -> T:
         return await trio.to_thread.run_sync(self.attempt, work, abandon_on_cancel=True)

@@ -109,7 +109,7 @@ class Ledger:
         self._db.write("UPDATE leases SET declined = 1 WHERE id = ?", lease)
         self.end_lease(lease, now_ms, reason)
 
-    def start_lease(self, lease: str, now_ms: int) -> None:
+    def start_lease(self, lease: str, now_ms: int | None) -> None:
         self._db.write("UPDATE leases SET started_ms = ? WHERE id = ?", now_ms, lease)
 
     def end_lease(self, lease: str, now_ms: int, reason: str) -> None:

@@ -1,28 +1,39 @@
 """The sealed-bid, first-price auction. The buyer runs it, and could fake a second price."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from meshpeer.market.matching import Demand, offer_miss
+from meshpeer.protocol import limits
 from meshpeer.protocol.deals import Bid
 from meshpeer.protocol.errors import PeerFault
+
+T = TypeVar("T")
 
 DATA_DISCOUNT = 0.95
 
 
-@dataclass(frozen=True)
-class Experience:
+class Experience(NamedTuple):
     """What this buyer has seen of a host, first hand."""
 
-    finished: int = 0
-    failed: int = 0
+    reliability: float = 1
     has_data: bool = False
 
 
-def expected_cost(price: int, speed: int, seen: Experience) -> float:
-    """Lower wins. One unit is added to the price so that free hosts are ranked too."""
-    tries = 1 + seen.failed / (seen.finished + 2)
-    return (price + 1) / speed * tries * (DATA_DISCOUNT if seen.has_data else 1)
+def expected_cost(price: int, speed: int, seen: Experience, attempt: int = 0) -> float:
+    """Lower wins. One unit is added to the price so that free hosts are ranked too.
+
+    A failure wastes the user's time as well as the rent, and a job that has had one has fewer tries left.
+    """
+    risk: float = seen.reliability ** (-2 * (1 + min(attempt, 3)))
+    return (price + 1) / speed * risk * (DATA_DISCOUNT if seen.has_data else 1)
+
+
+def thin_out(ranked: Sequence[T], count: int) -> list[T]:
+    """The first few, and then ever longer strides to the last."""
+    if len(ranked) <= count:
+        return list(ranked)
+    return [ranked[n + round((len(ranked) - count) * (n / (count - 1)) ** 2.5)] for n in range(count)]
 
 
 def winner(bids: Mapping[str, float], silent: Mapping[str, float]) -> str | None:
@@ -39,6 +50,8 @@ def check_bid(bid: Bid, demand: Demand, buyer: str, nonce: bytes, age_ms: int) -
         raise PeerFault("a bid replayed from another auction")
     if age_ms >= bid.expires_ms - bid.issued_ms:
         raise PeerFault("an expired bid")
+    if bid.start_ms > limits.LATEST_START_MS:
+        raise PeerFault("a bid to start too late")
     if bid.offer.count != demand.need.count:
         raise PeerFault("a bid for another number of GPUs")
     if demand.need.container and bid.runtime != "container":

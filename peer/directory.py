@@ -1,6 +1,14 @@
-"""The newest sound record of every known provider."""
+"""The newest sound record of every known provider.
 
+If every provider kept every record, a network's work would grow with its square. So past `FEW` providers only
+agents do, and the keepers: the providers with the lowest ids. The others keep the lowest `FEW`, which tells
+them who the keepers are, and when they have become one.
+"""
+
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 from meshpeer.peer.bell import Bell
@@ -8,13 +16,14 @@ from meshpeer.peer.world import World
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import pack, unpack
 from meshpeer.protocol.errors import PeerFault
-from meshpeer.protocol.records import Contact, Record, open_record
-from meshpeer.protocol.signed import Signed
+from meshpeer.protocol.records import Contact, Record, check_dates, open_record
+from meshpeer.protocol.signed import Mesh, Signed
 
 MIGRATIONS = [["CREATE TABLE records (peer TEXT PRIMARY KEY, record BLOB NOT NULL)"]]
 
 FORGET_AFTER_MS = 30 * 86_400_000
 SAME_TIME_MS = 60_000
+FEW, KEEPERS = limits.RECORDS_IN_PAGE, 16
 
 
 class Listing(NamedTuple):
@@ -26,21 +35,46 @@ class Listing(NamedTuple):
         return Contact(self.signed.signer, self.record.addrs)
 
 
+@lru_cache(maxsize=1024)
+def _open(mesh: Mesh, signed: Signed) -> tuple[Listing, bytes]:
+    """Gossip, the DHT and each pull bring the same record."""
+    return Listing(signed, open_record(mesh, signed)), pack(signed)
+
+
 class Directory:
     """Expired records are kept for their addresses, so a restart needs no first contact."""
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, *, selling: bool = False) -> None:
         self._world = world
+        self._own = world.identity.id if selling else None
         self.changed = Bell()
         self.unreachable: set[str] = set()  # cleared by a newer record, or an answer
+        self.reported_crowd = 0
         self._behind_ms: dict[str, int] = {}  # how far a provider's clock is behind ours
         world.db.migrate("directory", MIGRATIONS)
         stored = (unpack(Signed, row["record"]) for row in world.db.all("SELECT record FROM records"))
         self.listings = {signed.signer: Listing(signed, unpack(Record, signed.body)) for signed in stored}
+        self._ids = sorted(self.listings)
+
+    @property
+    def narrow(self) -> bool:
+        return self._own is not None and len(self._ids) > FEW and self._own > self._ids[KEEPERS - 1]
+
+    @property
+    def crowd(self) -> int:
+        """How many providers there are."""
+        return max(len(self._ids), min(self.reported_crowd, limits.RECORDS) if len(self._ids) >= FEW else 0)
+
+    @property
+    def keepers(self) -> list[str]:
+        return self._ids[:KEEPERS] if len(self._ids) >= FEW else []
 
     def left_ms(self, listing: Listing) -> int:
         behind_ms = self._behind_ms.get(listing.signed.signer, 0)
         return max(listing.record.expires_ms + behind_ms - self._world.clock.now_ms(), 0)
+
+    def _has_room_for(self, peer: str) -> bool:
+        return bisect_left(self._ids, peer) < FEW if self.narrow else len(self._ids) < limits.RECORDS
 
     def add(self, signed: Signed, left_ms: int = 0) -> None:
         """Raises PeerFault for a forged or malformed record. An old one is ignored.
@@ -49,37 +83,52 @@ class Directory:
         """
         peer, now_ms = signed.signer, self._world.clock.now_ms()
         known = self.listings.get(peer)
-        same = known is not None and known.signed == signed
-        record = known.record if known and same else open_record(self._world.mesh, signed, now_ms)
-        if not same and (
-            known.record.sequence >= record.sequence if known else len(self.listings) >= limits.RECORDS
-        ):
+        if not (known or peer == self._own or self._has_room_for(peer)):
+            return
+        same = known is not None and known.signed.signature == signed.signature
+        listing, packed = (known, b"") if known and same else _open(self._world.mesh, signed)
+        record = listing.record
+        check_dates(record, now_ms)
+        if known and not same and known.record.sequence >= record.sequence:
             return
         left_ms = min(left_ms, record.expires_ms - record.sequence)  # a sequence number is when it was signed
-        if left_ms > self.left_ms(Listing(signed, record)) + SAME_TIME_MS:
+        if left_ms > self.left_ms(listing) + SAME_TIME_MS:
             self._behind_ms[peer] = min(now_ms + left_ms - record.expires_ms, limits.CLOCK_SKEW_MS)
             self.changed.ring()
-        if same or not self.left_ms(Listing(signed, record)):
+        if same or not self.left_ms(listing):
             return
-        self.listings[peer] = Listing(signed, record)
+        if not known:
+            insort(self._ids, peer)
+        self.listings[peer] = listing
         self.unreachable.discard(peer)
-        self._world.db.write("INSERT OR REPLACE INTO records VALUES (?, ?)", peer, pack(signed))
+        self._world.db.write("INSERT OR REPLACE INTO records VALUES (?, ?)", peer, packed)
+        if not known and self.narrow:
+            for extra in self._ids[:FEW:-1]:
+                if extra != self._own:
+                    self._forget(extra)
         self.changed.ring()
 
     def inspect(self, data: bytes) -> tuple[str, int]:
-        signed = unpack(Signed, data)
-        return signed.signer, open_record(self._world.mesh, signed, self._world.clock.now_ms()).sequence
+        signed, record = _open(self._world.mesh, unpack(Signed, data))[0]
+        check_dates(record, self._world.clock.now_ms())
+        return signed.signer, record.sequence
 
     def hear(self, data: bytes) -> None:
         with suppress(PeerFault):
             self.add(unpack(Signed, data))
 
-    def unexpired(self) -> list[Listing]:
-        now_ms, behind = self._world.clock.now_ms(), self._behind_ms
-        return [x for peer, x in self.listings.items() if x.record.expires_ms + behind.get(peer, 0) > now_ms]
+    def after(self, peer: str) -> Iterator[Listing]:
+        """Those that have not expired, in order of id."""
+        later = (self.listings[self._ids[n]] for n in range(bisect_right(self._ids, peer), len(self._ids)))
+        return filter(self.left_ms, later)
 
     def selling(self) -> list[Listing]:
-        return [listing for listing in self.unexpired() if listing.record.offers]
+        now_ms, behind = self._world.clock.now_ms(), self._behind_ms
+        return [
+            listing
+            for peer, listing in self.listings.items()
+            if listing.record.offers and listing.record.expires_ms + behind.get(peer, 0) > now_ms
+        ]
 
     def is_current(self, peer: str) -> bool:
         listing = self.listings.get(peer)
@@ -90,14 +139,14 @@ class Directory:
         return listing.contact if listing else Contact(peer, ())
 
     def forget_old(self) -> None:
-        crowded = len(self.listings) > limits.RECORDS // 2
-        horizon_ms = self._world.clock.now_ms() - (0 if crowded else FORGET_AFTER_MS)
-        for peer in [
-            p
-            for p, listing in self.listings.items()
-            if listing.record.expires_ms + self._behind_ms.get(p, 0) < horizon_ms
-        ]:
-            self._behind_ms.pop(peer, None)
-            del self.listings[peer]
-            self.unreachable.discard(peer)
-            self._world.db.write("DELETE FROM records WHERE peer = ?", peer)
+        crowded = len(self._ids) > (FEW if self._own else limits.RECORDS // 2)
+        horizon_ms, behind = self._world.clock.now_ms() - (0 if crowded else FORGET_AFTER_MS), self._behind_ms
+        for peer, listing in list(self.listings.items()):
+            if listing.record.expires_ms + behind.get(peer, 0) < horizon_ms and peer != self._own:
+                self._forget(peer)
+
+    def _forget(self, peer: str) -> None:
+        del self.listings[peer], self._ids[bisect_left(self._ids, peer)]
+        self._behind_ms.pop(peer, None)
+        self.unreachable.discard(peer)
+        self._world.db.write("DELETE FROM records WHERE peer = ?", peer)

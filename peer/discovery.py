@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
 
 import trio
 
@@ -22,7 +23,7 @@ from meshpeer.protocol.signed import Mesh
 PULL_FROM = 3
 PULL_TRIES = 24
 FIRST_PULL_S = 3
-REFRESH_S = 60
+REFRESH_S, SLOWEST_REFRESH_S = 60, 1800
 RETRY_S = 0.25
 OTHER_NETWORK = "that peer is on network"
 
@@ -32,8 +33,10 @@ def topic(mesh: Mesh, family: str) -> str:
 
 
 class Discovery:
-    def __init__(self, world: World, links: Links, first_contacts: Sequence[Contact]) -> None:
-        self.directory = Directory(world)
+    def __init__(
+        self, world: World, links: Links, first_contacts: Sequence[Contact], *, selling: bool = False
+    ) -> None:
+        self.directory = Directory(world, selling=selling)
         self.problem: str | None = None  # why the last pull reached nobody
         self.joined = trio.Event()  # some peer has answered us, or asked
         self._world = world
@@ -50,15 +53,26 @@ class Discovery:
         retry_s = RETRY_S
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._search)
+            nursery.start_soon(self._gossip_unless_narrow)
             while True:
                 self.directory.forget_old()
-                answered = await self._pull_from_several()
+                keepers, answered = self.directory.keepers, await self._pull_from_several()
+                if self.directory.keepers != keepers and not self.directory.narrow:
+                    await self._pull_from_several()  # only now do we know who has all of the records
                 self._wanted = trio.Event()
                 self._announce_pull()
                 await self._world.db.flush()
                 retry_s = RETRY_S if answered else min(retry_s * 1.5, REFRESH_S)
                 with trio.move_on_after(self._period_s if answered else retry_s):
                     await self._wanted.wait()
+
+    async def _gossip_unless_narrow(self) -> None:
+        directory = self.directory
+        while True:
+            await directory.changed.until(lambda: directory.narrow)
+            await self._world.network.listen(False)
+            await self._pulled.until(lambda: not directory.narrow)
+            await self._world.network.listen(True)
 
     async def warm(self) -> None:
         """Wait for the first look at the network."""
@@ -76,14 +90,10 @@ class Discovery:
         if request.own:
             self.directory.add(request.own, request.own_left_ms)
         self.joined.set()
-        later = (entry for entry in self.directory.unexpired() if entry.signed.signer > request.after)
-        page = heapq.nsmallest(limits.RECORDS_IN_PAGE, later, key=lambda entry: entry.signed.signer)
-        await link.send(
-            Records(
-                records=tuple(entry.signed for entry in page),
-                left_ms=tuple(map(self.directory.left_ms, page)),
-            )
-        )
+        directory = self.directory
+        page = list(islice(directory.after(request.after), limits.RECORDS_IN_PAGE))
+        records, left_ms = tuple(entry.signed for entry in page), tuple(map(directory.left_ms, page))
+        await link.send(Records(records=records, left_ms=left_ms, crowd=directory.crowd))
 
     async def answer_probe(self, link: Link, probe: Probe) -> None:
         if not self._probes.take(link.peer, monotonic_ms(), known=False):
@@ -108,7 +118,7 @@ class Discovery:
 
     @property
     def _period_s(self) -> float:
-        return REFRESH_S * max(1, len(self.directory.listings) / limits.RECORDS_IN_PAGE)
+        return min(REFRESH_S * max(1, self.directory.crowd / limits.RECORDS_IN_PAGE), SLOWEST_REFRESH_S)
 
     def _announce_pull(self) -> None:
         self._pulls += 1
@@ -117,24 +127,28 @@ class Discovery:
     async def _search(self) -> None:
         await self.joined.wait()
         while True:
-            await self._world.network.search(self.directory.is_current)
+            if not self.directory.narrow:
+                await self._world.network.search(self.directory.is_current)
             await trio.sleep(5 * self._period_s)
 
     def _likeliest(self, count: int) -> list[Contact]:
-        """Picked at random among those likely to be up."""
-        contacts = {peer: listing.contact for peer, listing in self.directory.listings.items()}
-        for peer, addrs in self._first_contacts:
-            contacts[peer] = Contact(
-                peer, tuple(dict.fromkeys(addrs + contacts.get(peer, Contact(peer, ())).addrs))
-            )
-        contacts.pop(self._world.identity.id, None)
-        salt, firsts = self._world.clock.random(8), {contact.peer for contact in self._first_contacts}
+        """At random among those likely to be up. In a crowd, keepers come first, and one of the others."""
+        directory, firsts = self.directory, {contact.peer: contact for contact in self._first_contacts}
+        salt, keepers = self._world.clock.random(8), set(directory.keepers)
 
         def rank(peer: str) -> tuple[bool, bool, bytes]:
-            likely = self.directory.is_current(peer) or peer in firsts
-            return peer in self.directory.unreachable, not likely, digest(salt + peer.encode())
+            likely = directory.is_current(peer) or peer in firsts
+            return peer in directory.unreachable, not likely, digest(salt + peer.encode())
 
-        return [contacts[peer] for peer in heapq.nsmallest(count, contacts, key=rank)]
+        def contact(peer: str) -> Contact:
+            given = (addr for first in self._first_contacts if first.peer == peer for addr in first.addrs)
+            return Contact(peer, tuple(dict.fromkeys((*given, *directory.contact(peer).addrs))))
+
+        others = [peer for peer in {**directory.listings, **firsts} if peer != self._world.identity.id]
+        chosen = sorted((peer for peer in others if peer in keepers and directory.is_current(peer)), key=rank)
+        anyone = heapq.nsmallest(count, others, key=rank)
+        order = dict.fromkeys([*chosen[: PULL_FROM - 1], *anyone[:1], *chosen, *anyone])
+        return [contact(peer) for peer in islice(order, count)]
 
     async def _pull_from_several(self) -> bool:
         """One peer could hide its rivals."""
@@ -157,7 +171,7 @@ class Discovery:
                     return
 
         async with trio.open_nursery() as nursery:
-            for _ in range(PULL_FROM):
+            for _ in range(1 if self.directory.narrow else PULL_FROM):
                 nursery.start_soon(pull_from_one)
         return answered
 
@@ -176,6 +190,7 @@ class Discovery:
             for signed, left_ms in zip(page.records, page.left_ms, strict=False):
                 with suppress(PeerFault):
                     self.directory.add(signed, left_ms)
-            if len(page.records) < limits.RECORDS_IN_PAGE:
+            self.directory.reported_crowd = page.crowd
+            if len(page.records) < limits.RECORDS_IN_PAGE or self.directory.narrow:
                 return
             after = page.records[-1].signer

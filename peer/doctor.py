@@ -24,7 +24,8 @@ from meshpeer.peer.hosting import by_kind, open_runtime
 from meshpeer.peer.link import Links
 from meshpeer.peer.runtimes.docker.runtime import DockerRuntime
 from meshpeer.peer.settings import ProviderSettings
-from meshpeer.peer.world import Task
+from meshpeer.peer.web.server import Public
+from meshpeer.peer.world import JOB_FOLDERS, Task
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.money import format_eth
 from meshpeer.protocol.text import counted, format_ops
@@ -99,7 +100,7 @@ class Doctor:
         # Under a name of its own, so that a running provider's bridge and containers are left alone.
         async with open_runtime(settings, f"doctor-{os.getpid()}", folder, 1) as runtime:
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                for name in ("work", "output"):
+                for name in JOB_FOLDERS:
                     Path(scratch, name).mkdir()
                 boxed, said = runtime.name == "container", bytearray()
                 command = ["nvidia-smi", "-L"] if gpus[0].vendor == "nvidia" else ["true"]
@@ -156,6 +157,8 @@ class Doctor:
         return self._probes
 
     async def _reachability(self) -> str:
+        if x402 := self._settings.x402:
+            Public(x402.address, x402.port, x402.tls_cert, x402.tls_key).check_tls()
         probes = await self._probe()
         if not (reached := sum(reached for _, reached in probes)):
             raise MeshError(

@@ -35,7 +35,7 @@ def decrypt(keystore: bytes, passphrase: str) -> EvmKey:
 
 def parse_key(text: str) -> EvmKey:
     """No error repeats the text, which may be all but a key."""
-    if len(text.split()) >= 12:
+    if len(words := text.split()) >= 12 and all(word.isalpha() for word in words):
         raise InputError("That looks like a seed phrase. Export one account's private key, and import that.")
     if not (match := re.fullmatch(r"(?:0x)?([0-9a-f]{64})", text.strip().lower())):
         raise InputError("That is neither a keystore nor a private key of 64 hex digits.")

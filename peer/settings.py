@@ -5,7 +5,7 @@ import tomllib
 from decimal import Decimal
 from ipaddress import IPv4Address, IPv4Network, ip_address
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 import tomli_w
 from pydantic import (
@@ -22,6 +22,7 @@ from pydantic import ValidationError as Invalid
 from meshpeer.gpu.spec import parse_spec
 from meshpeer.ledger.eip712 import checksummed
 from meshpeer.ledger.evm import Access
+from meshpeer.ledger.vouchers import CHANNELS, COLLECTOR
 from meshpeer.market.matching import MAX_LEAST_DEPOSIT, MAX_WITHDRAW_DELAY_S
 from meshpeer.market.pricing import PriceList
 from meshpeer.peer.buyer.preferences import Preferences
@@ -119,6 +120,12 @@ class ChainSettings(Settings):
         if not (self.is_play or self.confirmations):
             raise ValueError("a chain with real money needs `confirmations` of 1 or more")
         return self
+
+    def renewed(self, found: Self | None) -> Self:
+        """On joining again: what was tuned by hand stays, if it is the same chain."""
+        if found is None or found.chain_id != self.chain_id:
+            return found or self
+        return found.model_copy(update=self.model_dump(include={"confirmations", "max_fee_gwei"}))
 
     @property
     def is_play(self) -> bool:
@@ -226,6 +233,7 @@ class ProviderSettings(Settings):
     least_deposit: Annotated[Usdc, Field(gt=0, le=MAX_LEAST_DEPOSIT)] = Policy.least_deposit
     claim_above: Annotated[Usdc, Field(gt=0)] = Policy.claim_above
     withdraw_delay: Duration = Policy.withdraw_delay_s * 1000
+    start_within: Annotated[Duration, Field(le=limits.LATEST_START_MS)] | None = None
     runtime: Literal["docker", "process"] = "docker"
     allow: tuple[BuyerId, ...] = ()
     deny: tuple[BuyerId, ...] = ()
@@ -251,6 +259,11 @@ class ProviderSettings(Settings):
             )
         if self.network.chain and not self.payout_address:
             raise ValueError("a network with a chain needs a payout_address (--payout)")
+        traps = (CHANNELS, COLLECTOR, self.network.chain and self.network.chain.token)
+        if self.payout_address and (self.payout_address in traps or int(self.payout_address, 16) < 2**64):
+            raise ValueError(
+                "payout_address is the token's, x402's or a burn address. Give your own wallet's"
+            )
         if not 900 <= self.withdraw_delay // 1000 <= MAX_WITHDRAW_DELAY_S:
             raise ValueError(
                 "withdraw_delay must be from 15m, the contract's least, to 7d, the most that buyers take"
@@ -277,22 +290,11 @@ class ProviderSettings(Settings):
             withdraw_delay_s=self.withdraw_delay // 1000,
             least_deposit=self.least_deposit,
             claim_above=self.claim_above,
+            start_ms=self.start_within,
         )
 
 
 S = TypeVar("S", bound=Settings)
-_KEYS = [
-    key
-    for model in (
-        ProviderSettings,
-        DockerSettings,
-        X402Settings,
-        NetworkSettings,
-        ChainSettings,
-        BuyerSettings,
-    )
-    for key in model.model_fields
-]
 
 
 def describe(errors: list[Any], keys: list[str]) -> str:
@@ -312,11 +314,23 @@ def describe(errors: list[Any], keys: list[str]) -> str:
     return printable(f"{where:.80}: {message}" if where else message)
 
 
+def _keys(model: type[BaseModel]) -> list[str]:
+    parts = (
+        kind
+        for field in model.model_fields.values()
+        for kind in (field.annotation, *get_args(field.annotation))
+    )
+    inner = (kind for kind in parts if isinstance(kind, type) and issubclass(kind, Settings))
+    return [*model.model_fields, *(key for kind in inner for key in _keys(kind))]
+
+
 def check(model: type[S], fields: dict[str, Any], origin: object = None) -> S:
     try:
         return model.model_validate(fields)
     except Invalid as invalid:
-        raise InputError(f"{f'In {origin}, ' if origin else ''}{describe(invalid.errors(), _KEYS)}") from None
+        raise InputError(
+            f"{f'In {origin}, ' if origin else ''}{describe(invalid.errors(), _keys(model))}"
+        ) from None
 
 
 def load(model: type[S], path: Path) -> S:

@@ -34,6 +34,7 @@ class Reconciliation(BaseModel):
     booked: int
     claimed: int
     unclaimed: int
+    unbooked: int  # vouchers beyond this ledger's receipts; entered when their channel closes
     paid_outright: int  # by `exact` transfers, which use no channel
     channels: list[ChannelCheck]
 
@@ -79,6 +80,7 @@ async def _reconcile(ledger: Ledger, sightings: Sightings | None) -> Reconciliat
         booked=outright + sum(check.booked for check in checks),
         claimed=sum(check.claimed for check in checks),
         unclaimed=sum(check.unclaimed for check in checks),
+        unbooked=sum(max(check.claimed + check.unclaimed - check.booked, 0) for check in checks),
         paid_outright=outright,
         channels=checks,
     )

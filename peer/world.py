@@ -64,10 +64,16 @@ class Network(Protocol):
     async def subscribe(self, topics: Sequence[str], sink: RecordSink) -> None:
         """Hear gossip. The sink also judges what this node forwards and keeps for the DHT."""
 
+    async def listen(self, listening: bool) -> None:
+        """Leave the topics, or join them again."""
+
     async def advertise(self, record: bytes, topics: Sequence[str]) -> None: ...
 
     async def search(self, known: Callable[[str], bool]) -> None:
         """Walk the DHT, and hand the records of providers not yet known to the sink as they arrive."""
+
+
+JOB_FOLDERS = "work", "output", "checkpoint"
 
 
 class Task(NamedTuple):
@@ -75,7 +81,7 @@ class Task(NamedTuple):
     command: Sequence[str]
     env: Mapping[str, str]
     gpus: Sequence[Gpu]
-    folder: Path  # holds `work` and `output`
+    folder: Path  # holds JOB_FOLDERS
     image: str | None = None  # as `pull` returned it
 
 
@@ -150,6 +156,12 @@ class Sink(Protocol):
     def close(self) -> None: ...
 
 
+class Look(NamedTuple):
+    mark: bytes  # changes whenever anything in the folder does; empty if it has no files
+    writing: str | None  # a file that is open for writing
+    problem: str | None = None
+
+
 class Files(Protocol):
     """Folders, and stores of contents by hash. A local failure is a FileError."""
 
@@ -164,6 +176,15 @@ class Files(Protocol):
 
     async def snapshot(self, root: Path, store: Path) -> Manifest:
         """Scan with the ignore rules, and keep small files in `store`, safe from later edits."""
+
+    async def look(self, root: Path, known: bytes) -> Look:
+        """Writers are not looked for if the mark is the known one."""
+
+    async def keep(self, root: Path, store: Path) -> Manifest:
+        """Scan, and copy all of the contents that `store` lacks into it."""
+
+    async def retain(self, store: Path, manifest: Manifest) -> None:
+        """Drop all other contents."""
 
     async def missing(self, store: Path, contents: Sequence[Entry]) -> list[bool]: ...
 

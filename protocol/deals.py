@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from meshpeer.protocol import limits
 from meshpeer.protocol.codec import Address, Amount, Bytes32, Count, Duration, Model, Name, PeerId, Text
 from meshpeer.protocol.records import Offer, Terms
 from meshpeer.protocol.signed import Signed
@@ -79,6 +80,7 @@ class Bid(Model):
     expires_ms: Count
     runtime: Name = "process"
     internet: bool = True
+    start_ms: Count = limits.START_MS  # from when it has the image, the files and the funds
 
 
 class Award(Model):
@@ -91,7 +93,7 @@ class Award(Model):
     timeout_ms: Duration
     channel: ChannelConfig | None
     prepay: Amount = 0  # signed for before the start, on a channel that no other lease uses
-    outright: bool = False  # bought over HTTP for a fixed time; the host signs in the buyer's place
+    outright: Address | None = None  # who bought it over HTTP, for a fixed time; the host signs in its place
 
 
 class Extension(Model):
@@ -109,6 +111,7 @@ class Ending(Model):
     outputs: Bytes32 | None  # the manifest's digest; none where the job wrote nothing
     problem: Text | None = None  # why the outputs could not be collected
     detail: Text | None = None  # of the cause
+    checkpoint: Bytes32 | None = None  # the last one's digest, if the job was stopped
 
 
 class GpuReading(Model):

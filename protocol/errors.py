@@ -21,6 +21,10 @@ class PeerFault(PeerError):
     """The peer broke the protocol: forged, replayed, expired, oversized or malformed data."""
 
 
+class Breach(PeerError):
+    """The host missed a service level: it started late, or the job stalled."""
+
+
 class Refused(PeerError):
     """The peer said no."""
 

@@ -32,7 +32,9 @@ STREAMS_OF_PEER = 256
 BID_LIFE_MS = 10_000
 RECEIPT_EVERY_MS = 5_000
 CREDIT_MS = 60_000
+START_MS, LATEST_START_MS = 30_000, 120_000
 STOP_GRACE_S = 5
+SAVING_GRACE_S = 120
 REPLY_S = 30
 FUNDING_S = 120
 CHAIN_S = 600  # for a transaction to be confirmed
@@ -42,7 +44,9 @@ PREPAY_MS = 7 * 24 * 3_600_000
 CHALLENGE_STEP_S = 180  # the first loads PyTorch and compiles
 PULL_S = 1800
 RESTART_S = 120
-SILENCE_S = 12  # two missed heartbeats, and a margin
+HEARTBEAT_S, SILENCE_S = 5.5, 12  # two missed, and a margin
+# A young job has little to lose by moving, so its host is given up sooner.
+YOUNG_MS, YOUNG_HEARTBEAT_S, YOUNG_SILENCE_S = 60_000, 2.6, 4.5
 IDLE_LINK_S = 600
 WAIT_FOR_ROOM_MS = 20_000
 SLOWEST_BYTES_A_SECOND = 125_000
@@ -51,3 +55,8 @@ SLOWEST_BYTES_A_SECOND = 125_000
 def staging_s(size_bytes: int, entries: int) -> float:
     """How long a folder may take to cross: a link of 1 Mbit/s and a slow disk still make it."""
     return 2 * REPLY_S + size_bytes / SLOWEST_BYTES_A_SECOND + entries / 100
+
+
+def saving_grace_s(paid_ms: int) -> float:
+    """Beyond the usual grace, for a stopped job that is still writing its checkpoint. It is not billed."""
+    return min(max(paid_ms / 10_000, STOP_GRACE_S), SAVING_GRACE_S)

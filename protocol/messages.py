@@ -28,6 +28,11 @@ def encode(message: Message) -> bytes:
     return dump((type(message).__name__, message.model_dump()))
 
 
+def kind_of(encoded: bytes) -> str:
+    """Of what `encode` made, without decoding it."""
+    return encoded[2 : 2 + (encoded[1] & 31)].decode()
+
+
 def decode(data: bytes) -> Message:
     match load(data):
         case (str(kind), fields) if kind in _KINDS:
@@ -55,6 +60,7 @@ class ListRecords(Message):
 class Records(Message):
     records: Annotated[tuple[Signed, ...], Field(max_length=limits.RECORDS_IN_PAGE)]
     left_ms: tuple[Count, ...]  # of each one's life, so that clocks need not agree
+    crowd: Count  # how many providers the sender knows of
 
 
 class Ask(Message):
@@ -151,6 +157,10 @@ class Chunk(Message):
     data: Annotated[bytes, Field(min_length=1, max_length=limits.CHUNK_BYTES)]
 
 
+class Restore(Message):
+    """The folder that follows is the checkpoint."""
+
+
 class Start(Message):
     command: Annotated[tuple[str, ...], Field(min_length=1)]
     env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str] = Field(repr=False)
@@ -179,6 +189,24 @@ class Bill(Message):
 class Heartbeat(Message):
     frozen: bool
     restarting: bool = False  # the host is about to go, and expects to be back
+
+
+class Saved(Message):
+    """The host has a new copy of the checkpoint, or says why it has not."""
+
+    digest: Bytes32 | None  # of its manifest
+    problem: Text | None = None
+
+
+class FetchCheckpoint(Message):
+    lease: LeaseId
+    held: Bytes32 | None
+
+
+class Abandon(Message):
+    """The job has moved on, so the host need not hold it."""
+
+    lease: LeaseId
 
 
 class Payment(Message):

@@ -87,12 +87,15 @@ class Need(Model):
     container: bool = False
 
 
-def open_record(mesh: Mesh, signed: Signed, now_ms: int) -> Record:
+def open_record(mesh: Mesh, signed: Signed) -> Record:
     record = unseal(mesh, Record, signed, signed.signer)
+    if not mesh.is_devnet and any(offer.gpu.simulated for offer in record.offers):
+        raise PeerFault("simulated GPUs belong on a devnet")
+    return record
+
+
+def check_dates(record: Record, now_ms: int) -> None:
     if record.expires_ms <= now_ms - limits.CLOCK_SKEW_MS:
         raise PeerFault("the record has expired")
     if record.expires_ms > now_ms + limits.RECORD_LIFE_MS:
         raise PeerFault("the record would live too long")
-    if not mesh.is_devnet and any(offer.gpu.simulated for offer in record.offers):
-        raise PeerFault("simulated GPUs belong on a devnet")
-    return record

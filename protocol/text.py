@@ -37,8 +37,10 @@ def parse_duration_ms(text: str) -> int:
 def parse_days(text: str) -> tuple[str, str]:
     """The first and the last day of a date, a month or a year, as YYYY-MM-DD."""
     from calendar import monthrange
-    from datetime import datetime
+    from datetime import UTC, datetime, timedelta
 
+    if (back := {"today": 0, "yesterday": 1}.get(text.strip().lower())) is not None:
+        text = (datetime.now(UTC) - timedelta(back)).date().isoformat()
     spelled = re.sub(r"[\s,./_-]+", " ", text).strip()
     if re.fullmatch(r"\d\d? \d\d? \d{2,4}", spelled):
         raise InputError(f"{text!r} could be day first or month first. Write it like 2027-01-31.")

@@ -86,9 +86,11 @@ class Job:
         body = {name: units(name, value) for name, value in given.items() if value is not None}
         return dict(self._client.call("POST", f"{self._path}/extend", body))
 
-    def fetch(self, out: str | os.PathLike[str] = ".") -> Json:
-        """Copy what the job wrote under $MESH_OUTPUT into `out`."""
-        fetched: Json = self._client.call("POST", f"{self._path}/fetch", {"out": absolute(out)})
+    def fetch(self, out: str | os.PathLike[str] = ".", *, checkpoint: bool = False) -> Json:
+        """Copy what the job wrote under $MESH_OUTPUT into `out`, or its last checkpoint."""
+        fetched: Json = self._client.call(
+            "POST", f"{self._path}/fetch", {"out": absolute(out), "checkpoint": checkpoint}
+        )
         return fetched
 
     def receipts(self) -> Json:

@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 from meshpeer.protocol.errors import MeshError
 from meshpeer.sdk.client import AgentLost, Client, NotRunning
 from meshpeer.sdk.home import Home
-from meshpeer.sdk.jobs import Event, Job, JobFailed, Json, Output, Result, read_log
+from meshpeer.sdk.jobs import Event, Job, JobFailed, Json, Output, Result, absolute, read_log
 from meshpeer.sdk.options import Options, question, submission
 
 CAPTURED_BYTES = 16 * 2**20  # a longer log is read from the agent if it is asked for
@@ -148,12 +148,16 @@ class Mesh:
 
         if not self.home.network_file.exists():
             raise MeshError("You are on no network yet. Try `meshctl devnet up`, or `meshctl join NETWORK`.")
+        env = dict(os.environ)
+        if passphrase_file := env.get("MESHPEER_PASSPHRASE_FILE"):
+            env["MESHPEER_PASSPHRASE_FILE"] = absolute(passphrase_file)
         started = subprocess.run(
             [sys.executable, "-m", "meshpeer.cli.agent", self.home.path],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             cwd="/",
+            env=env,
             start_new_session=True,
         )
         said = started.stdout.decode(errors="replace").strip().rpartition("\n")[2]

@@ -24,6 +24,8 @@ class Options(TypedDict, total=False):
     max_price: "str | Decimal | None"  # USDC for a GPU-hour
     budget: "str | Decimal | None"  # USDC
     timeout: str | float | None  # "8h", or seconds
+    stall_timeout: str | float | None
+    resume: str | None  # a job's id
     prepay: str | float | None
     new_host_limit: "str | Decimal | None"  # USDC
     retries: int | None
@@ -38,7 +40,9 @@ def submission(command: Sequence[str], options: Options) -> dict[str, Any]:
         if name not in Options.__optional_keys__:
             raise InputError(f"There is no option {name!r}.{did_you_mean(name, Options.__optional_keys__)}")
         if value is not None:
-            body[f"{name}_ms" if name in ("timeout", "prepay") else name] = _convert(name, value)
+            body[f"{name}_ms" if name in ("timeout", "stall_timeout", "prepay") else name] = _convert(
+                name, value
+            )
     return body
 
 
@@ -62,8 +66,9 @@ def _convert(name: str, value: Any) -> object:
             return {secret: _secret(secret) for secret in ([value] if isinstance(value, str) else value)}
         case "max_price" | "budget" | "new_host_limit":
             return units(name, value)
-        case "timeout" | "prepay":
-            return parse_duration_ms(value if isinstance(value, str) else f"{value:f}s")
+        case "timeout" | "stall_timeout" | "prepay":
+            seconds = value.total_seconds() if hasattr(value, "total_seconds") else value
+            return parse_duration_ms(f"{seconds:f}s" if isinstance(seconds, int | float) else str(seconds))
     return value
 
 

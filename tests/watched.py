@@ -5,14 +5,14 @@ import os
 import trio
 
 from meshpeer.peer.node import find_gpus
-from meshpeer.peer.world import Task
+from meshpeer.peer.world import JOB_FOLDERS, Task
 
 GPUS = find_gpus("h100:8").devices[2:6:3]
 
 
 class Watched:
     async def start(self, nursery, runtime, folder, *command, env=None, image=None):
-        for name in ("work", "output"):
+        for name in JOB_FOLDERS:
             (folder / name).mkdir(exist_ok=True)
         image = await runtime.pull(image, None, lambda done, total: None) if runtime.outlives else None
         self.lease = os.urandom(16).hex()

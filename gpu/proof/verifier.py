@@ -78,12 +78,12 @@ def find_fault(transcript: Transcript, openings: Sequence[Opened]) -> str | None
         return leaves[Leaf(gpu, tree, leaf)][4 * at : 4 * at + 4]
 
     work, memory = _picks(plan, len(roots[0]), transcript.pick_seed)
-    for gpu, tile in work:
+    for gpu, tile in dict.fromkeys(work):  # a small product has fewer tiles than there are samples
         entries, key = _recompute(plan.work, transcript.work_seed, gpu, tile, TILE)
         if committed(gpu, 0, tile) != digests(entries, key):
             return "its products are wrong"
     keys = [sweep_key(transcript.sweep_seed, roots[1 : 1 + sweep]) for sweep in range(SWEEPS)]
-    for gpu, tile in memory:
+    for gpu, tile in dict.fromkeys(memory):
         kept = low_bytes(
             _recompute(plan.memory, transcript.memory_seed, gpu, tile, ENTRIES_IN_WORD * TILE)[0]
         )

@@ -10,6 +10,7 @@ import trio
 from meshpeer.ledger.bundle import AttemptEvidence, Json, make_bundle
 from meshpeer.ledger.database import StoreFailure
 from meshpeer.ledger.store import Ledger
+from meshpeer.peer.buyer import checkpoints
 from meshpeer.peer.buyer.attempts import Attempts
 from meshpeer.peer.buyer.auction import Floor
 from meshpeer.peer.buyer.desk import Desk
@@ -20,6 +21,7 @@ from meshpeer.peer.buyer.outcome import Outcome
 from meshpeer.peer.buyer.preferences import Preferences
 from meshpeer.peer.buyer.proofs import Proofs
 from meshpeer.peer.buyer.refunds import Refunds
+from meshpeer.peer.buyer.shortlist import Shortlister
 from meshpeer.peer.buyer.spec import JobSpec
 from meshpeer.peer.buyer.wallet import Wallet
 from meshpeer.peer.discovery import Discovery
@@ -53,7 +55,10 @@ class Agent:
         self.ledger = Ledger(world.db, world.mesh)
         self.store = JobStore(world.db)
         proofs = Proofs(world)
-        self.floor = Floor(world, links, self.discovery.directory, Experiences(world.db), proofs, nursery)
+        directory, seen = self.discovery.directory, Experiences(world.db, world.clock)
+        self.floor = Floor(
+            world, links, directory, seen, proofs, Shortlister(directory, seen, proofs), nursery
+        )
         self.funds = Funds(self.floor, self.ledger, wallet) if wallet else None
         idle_ms = preferences.idle_refund_ms
         self.refunds = Refunds(self.funds, self.ledger, world.clock, idle_ms) if self.funds else None
@@ -80,6 +85,11 @@ class Agent:
         job_id = job_id or self.world.clock.random(6).hex()
         if self.store.has(job_id):
             raise InputError(f"There is already a job {job_id}.")
+        if spec.resume is not None:
+            earlier = self.find(spec.resume.strip().lower())
+            self._require_ended(earlier)
+            checkpoints.checkpoint_of(self._desk, earlier)
+            spec = spec.model_copy(update={"resume": earlier.id})
         if spec.out:
             self.world.files.make_folder(Path(spec.out))  # fail now, not after the job was paid for
         job = Job(job_id, spec, spec.has_secrets, self.world.clock.now_ms())
@@ -97,7 +107,7 @@ class Agent:
     async def extend(self, job: Job, budget: int | None, new_host_limit: int | None) -> None:
         """Each is the new total. Neither can be lowered, since the host may already hold our word."""
         if (live := self.live.get(job.id)) is None or job.ended_ms:
-            raise MeshError(f"Job {job.id} has ended, so it cannot be extended. Its outputs are kept.")
+            raise MeshError(f"Job {job.id} has ended, so it cannot be extended.")
         if budget is None and new_host_limit is None:
             raise InputError("Give the new --budget, or the new --new-host-limit.")
         if budget is not None and not job.spec.budget:
@@ -107,7 +117,7 @@ class Agent:
             ("budget", job.spec.budget),
             ("new_host_limit", self._desk.new_host_limit(job.spec)),
         ):
-            if (new := changes[name]) is not None and now is not None and new < now:
+            if (new := changes[name]) is not None and now is not None and new <= now:
                 raise InputError(
                     f"--{name.replace('_', '-')} is the new total, and it is {format_usdc(now)} already. "
                     f"To add {format_usdc(new)}, give {format_usdc(now + new)}."
@@ -152,9 +162,16 @@ class Agent:
                 else:
                     return
 
-    async def fetch(self, job: Job, out: Path) -> Manifest:
+    def _require_ended(self, job: Job) -> None:
         if job.ended_ms is None:
             raise MeshError(f"Job {job.id} has not ended. Try `meshctl wait {job.id}` first.")
+
+    async def fetch(self, job: Job, out: Path, *, checkpoint: bool = False) -> Manifest:
+        self._require_ended(job)
+        if checkpoint:
+            saved = checkpoints.checkpoint_of(self._desk, job)
+            await self.world.files.checkout(self._desk.checkpoints(job.id), saved, out)
+            return saved
         outputs = self.store.manifest(job.id, "outputs") or Manifest()
         await self.world.files.checkout(self._desk.results, outputs, out)
         return outputs
@@ -207,10 +224,12 @@ class Agent:
             for row in self.ledger.leases_of(job.id):
                 self._attempts.end_lease(row.deal, job.reason or "finished")
             self.store.save(job)
-            self.store.drop_inputs(job.id)
+            self.store.drop_manifest(job.id, "inputs")
             await self.world.db.flush()
             if rental:
                 await rental.release()
+            if job.checkpoint_ms and job.state == "succeeded":
+                await checkpoints.discard(self._desk, job)
             del self.live[job.id]
         live.prepared.set()
         live.ended.set()
@@ -218,6 +237,8 @@ class Agent:
 
     async def _prepare(self, live: LiveJob) -> None:
         job = live.job
+        if job.spec.resume and not job.checkpoint_ms:
+            await checkpoints.inherit(self._desk, job, self.find(job.spec.resume))
         if job.spec.dir:
             live.inputs = self.store.manifest(job.id, "inputs")
         if job.spec.dir and live.inputs is None:
@@ -233,6 +254,8 @@ class Agent:
         job = live.job
         outputs = self.store.manifest(job.id, "outputs") or Manifest()
         try:
+            if job.checkpoint_ms and outcome.state != "succeeded":
+                live.tell("kept", f"its checkpoint is kept: meshctl run --resume {job.id} ...")
             for what in outputs.left_out:
                 live.tell("left_out", f"not downloaded: {what}")
             if outputs.entries and job.spec.out:

@@ -36,7 +36,7 @@ class Allowance:
         await self._follow_budget()
         self.draw(tally)
         spent, lacking = self._mind_budget(tally), self._mind_trust() or self._mind_funds()
-        self.wants_pause = bool(lacking) and tally.billed_ms + self._margin_ms >= self.deal.prepaid_ms
+        self.wants_pause = bool(lacking) and tally.billed_ms + self.deal.margin_ms >= self.deal.prepaid_ms
         reason, advice = spent or (lacking if self.wants_pause else None) or (None, None)
         if reason and not self._live.held_back:
             held = format_duration(hold_ms(limits.HOLD_MS, tally.billed_ms))
@@ -44,11 +44,6 @@ class Allowance:
         elif self._live.held_back and not reason:
             self._live.tell("resumed", "resumed")
         self._live.held_back = (reason, str(advice)) if reason else None
-
-    @property
-    def _margin_ms(self) -> int:
-        """Pausing this early means that work already done can always be paid for."""
-        return self.deal.credit_ms + limits.RECEIPT_EVERY_MS
 
     def _warn(self, about: object, message: str) -> None:
         if about not in self._warned:
@@ -77,12 +72,10 @@ class Allowance:
         near = (
             deal.max_cost - tally.amount <= (1 - WARN_AT) * budget or left_ms <= 2 * limits.RECEIPT_EVERY_MS
         )
-        if near and tally.count:
+        if near and (tally.count or not left_ms):
             left = f"lasts another {format_duration(left_ms)}" if left_ms else "is used up"
             self._warn(budget, f"the budget of {format_usdc(budget)} USDC {left}. {advice}")
-        return (
-            None if left_ms or not tally.count else (f"at its budget of {format_usdc(budget)} USDC", advice)
-        )
+        return None if left_ms else (f"at its budget of {format_usdc(budget)} USDC", advice)
 
     def _raising(self, option: str, now: int) -> str:
         return f"To go on: meshctl extend {self._live.job.id} {option} {format_usdc(2 * now)}"
@@ -95,12 +88,14 @@ class Allowance:
         where = f"at the limit of {format_usdc(limit)} USDC for a host that has finished no job of yours"
         if self._budget and spent + funds.needs(deal, deal.limit_ms) > limit:
             self._warn(("trust", limit, spent >= WARN_AT * limit), f"the job would pause {where}. {advice}")
-        return (where, advice) if spent + funds.needs(deal, self._margin_ms) > limit else None
+        return (where, advice) if spent + funds.needs(deal, self.deal.margin_ms) > limit else None
 
     def _mind_funds(self) -> tuple[str, str] | None:
         if not (self._funds and (problem := self._funds.look_ahead(self.deal))):
             return None
         self._warn(problem[:20], f"the deposit lasts under 5 minutes, and cannot be topped up. {problem}")
         return (
-            ("for lack of funds", problem) if self._funds.shortfall(self.deal, self._margin_ms) > 0 else None
+            ("for lack of funds", problem)
+            if self._funds.shortfall(self.deal, self.deal.margin_ms) > 0
+            else None
         )

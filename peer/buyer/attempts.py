@@ -1,24 +1,50 @@
 """A job's attempts, one after another, within one budget."""
 
 from contextlib import suppress
+from dataclasses import dataclass, field
 
+import trio
+
+from meshpeer.ledger.chain import ChainDown
 from meshpeer.ledger.receipts import Deal
 from meshpeer.ledger.store import LeaseRow
+from meshpeer.market.reputation import Fault
 from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.hiring import Hiring
 from meshpeer.peer.buyer.jobs import Interrupted, LiveJob
 from meshpeer.peer.buyer.outcome import Outcome, judge
 from meshpeer.peer.buyer.proofs import Unproven
+from meshpeer.peer.buyer.redial import abandon
 from meshpeer.peer.buyer.refunds import Refunds
 from meshpeer.peer.buyer.rental import Rental
 from meshpeer.peer.discovery import Discovery
 from meshpeer.peer.link import Link
 from meshpeer.protocol import limits
-from meshpeer.protocol.errors import MeshError, PeerError
+from meshpeer.protocol.deals import Ending
+from meshpeer.protocol.errors import Breach, LinkLost, MeshError, PeerError, PeerFault
 from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.text import counted, short_id
 
-UNPROVEN_HOSTS = 16
+FALSE_STARTS = 32
+OUTAGE_S = 3600
+
+
+@dataclass
+class Tries:
+    shunned: set[str] = field(default_factory=set)
+    false_starts: int = 0
+    repeats: int = 0  # false starts that count as retries
+
+    def false_start(self, failure: str) -> None:
+        self.false_starts += 1
+        if self.false_starts == FALSE_STARTS:
+            raise MeshError(f"{FALSE_STARTS} hosts failed their check or never started; {failure}.") from None
+
+
+def _fault(error: PeerError, ending: Ending | None) -> Fault:
+    if isinstance(error, PeerFault | Breach):
+        return "fraud" if isinstance(error, PeerFault) else "breach"
+    return "stopped" if ending and ending.cause == "host_stopped" else "lost"
 
 
 class Attempts:
@@ -28,17 +54,15 @@ class Attempts:
         self._hiring = Hiring(desk, discovery)
 
     async def run(self, live: LiveJob) -> tuple[Rental, Outcome]:
-        job, spec = live.job, live.job.spec
-        shunned: set[str] = set()
-        unproven = 0
+        job, seen, tries = live.job, self._desk.floor.experiences, Tries()
         while True:
             attempts = self._ledger.leases_of(job.id)
             last = attempts[-1] if attempts and attempts[-1].ended_ms is None else None
             if last and last.started_ms is None:
                 self._ledger.decline_lease(last.deal.lease, self._world.clock.now_ms(), "the agent restarted")
                 continue
-            link, deal = (None, last.deal) if last else await self._hire(live, attempts, shunned)
-            rental = Rental(self._desk, live, deal)
+            link, deal = (None, last.deal) if last else await self._hire(live, attempts, tries.shunned)
+            rental, ending = Rental(self._desk, live, deal), None
             try:
                 if link:
                     ending = await rental.begin(link)
@@ -49,26 +73,57 @@ class Attempts:
                 outcome = judge(live, ending)
             except Unproven as error:  # nothing ran, so it is no attempt: the next bid wins
                 self._ledger.decline_lease(deal.lease, self._world.clock.now_ms(), str(error))
-                failure, unproven = f"host {short_id(deal.provider)} was refused: {error}", unproven + 1
-                if unproven == UNPROVEN_HOSTS:
-                    raise MeshError(f"{unproven} hosts in a row failed their check; {failure}.") from None
+                self.end_lease(deal, str(error))
+                seen.note(deal.provider, "fraud")
+                tries.false_start(failure := f"host {short_id(deal.provider)} was refused: {error}")
                 live.tell("retrying", failure)
+            except ChainDown as error:
+                if self._ledger.leases_of(job.id)[-1].started_ms is not None:
+                    raise
+                self._ledger.decline_lease(deal.lease, self._world.clock.now_ms(), str(error))
+                self.end_lease(deal, str(error))
+                await self._await_chain(live, error)
             except PeerError as error:
                 await rental.release()
-                self._desk.floor.experiences.note(deal.provider, finished=False, folder=None)
-                self.end_lease(deal, str(error))
-                shunned.add(deal.provider)
-                failure = f"host {short_id(deal.provider)} failed: {error}"
-                if job.cancelling:
-                    raise Interrupted("cancelled") from None
-                if (tried := deal.award.attempt + 1) > spec.retries:
-                    raise MeshError(f"Gave up after {counted(tried, 'attempt')}; {failure}.") from None
-                self._requeue(live, failure)
-                await self.refund_prepayment(live, deal)
+                if not (ending and ending.cause == "unpaid" and rental.was_away):
+                    seen.note(deal.provider, _fault(error, ending), rental.billed_ms)
+                await self._fail(live, deal, error, tries)
             else:
                 if ending.cause == "exited":  # one that we stopped proves nothing
-                    self._desk.floor.experiences.note(deal.provider, finished=True, folder=spec.dir)
+                    seen.note(deal.provider, None, rental.billed_ms, job.spec.dir)
                 return rental, outcome
+
+    async def _await_chain(self, live: LiveJob, outage: ChainDown) -> None:
+        """Holding no GPUs meanwhile."""
+        assert self._funds
+        live.job.state, live.job.reason = "queued", f"waiting up to an hour for the chain. {outage}"
+        live.tell("warning", live.job.reason)
+        with live.interruptible(), trio.move_on_after(OUTAGE_S):
+            while True:
+                await trio.sleep(limits.SILENCE_S)
+                with suppress(ChainDown):
+                    await self._funds.sightings.refresh_all([])
+                    return
+        raise outage
+
+    async def _fail(self, live: LiveJob, deal: Deal, error: PeerError, tries: Tries) -> None:
+        job, failure = live.job, f"host {short_id(deal.provider)} failed: {error}"
+        self.end_lease(deal, str(error))
+        if isinstance(error, LinkLost | Breach):
+            self._desk.floor.nursery.start_soon(abandon, self._desk, deal)
+        if job.cancelling:
+            raise Interrupted("cancelled") from None
+        attempts = self._ledger.leases_of(job.id)
+        # A new host that never began the job has cost nothing, and anyone can make such hosts.
+        if attempts[-1].started_ms is None and job.spec.retries and deal.provider not in tries.shunned:
+            tries.false_start(failure)
+        else:
+            tries.repeats += attempts[-1].started_ms is None
+            if sum(row.started_ms is not None for row in attempts) + tries.repeats > job.spec.retries:
+                raise MeshError(f"Gave up after {counted(len(attempts), 'attempt')}; {failure}.") from None
+        tries.shunned.add(deal.provider)
+        self._requeue(live, failure)
+        await self.refund_prepayment(live, deal)
 
     async def refund_prepayment(self, live: LiveJob, deal: Deal) -> None:
         if not (
@@ -94,7 +149,9 @@ class Attempts:
     def _requeue(self, live: LiveJob, failure: str) -> None:
         live.job.state, live.job.reason = "queued", failure
         self._desk.store.save(live.job)
-        live.tell("retrying", f"{failure}; starting again")
+        live.tell(
+            "retrying", f"{failure}; starting again{' from its checkpoint' if live.job.checkpoint_ms else ''}"
+        )
 
     async def _hire(self, live: LiveJob, attempts: list[LeaseRow], shunned: set[str]) -> tuple[Link, Deal]:
         job, budget = live.job, live.job.spec.budget
@@ -124,5 +181,6 @@ class Attempts:
 
     def end_lease(self, deal: Deal, reason: str) -> None:
         self._ledger.end_lease(deal.lease, self._world.clock.now_ms(), reason)
+        self._desk.floor.shortlister.let_go(deal)
         if self._funds and deal.channel:
             self._funds.release(deal)

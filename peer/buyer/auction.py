@@ -1,6 +1,5 @@
 """One round of an auction: ask the likeliest hosts, and name winners until one takes the award."""
 
-import heapq
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -10,10 +9,11 @@ import trio
 
 from meshpeer.gpu.proof.plan import implausible, speed_of
 from meshpeer.market.auction import check_bid, expected_cost, winner
-from meshpeer.market.matching import Demand, Miss, explain, match
+from meshpeer.market.matching import Demand, explain
 from meshpeer.peer.bell import Bell
 from meshpeer.peer.buyer.experience import Experiences
 from meshpeer.peer.buyer.proofs import Proofs
+from meshpeer.peer.buyer.shortlist import Shortlister
 from meshpeer.peer.directory import Directory
 from meshpeer.peer.link import Links
 from meshpeer.peer.world import World, monotonic_ms
@@ -25,7 +25,6 @@ from meshpeer.protocol.records import Offer
 from meshpeer.protocol.signed import Signed, unseal
 
 ASKED_AT_ONCE = 8
-ASKED_IN_ALL = 64
 DEADLINE_S = 1.0  # for a better bid
 ANSWER_S = 8.0  # for any bid at all
 
@@ -39,6 +38,7 @@ class Floor:
     directory: Directory
     experiences: Experiences
     proofs: Proofs
+    shortlister: Shortlister
     nursery: trio.Nursery  # a late answer is still read, so that its stream can be used again
 
 
@@ -49,36 +49,25 @@ class Entrant(NamedTuple):
 
 class Auction:
     def __init__(
-        self, floor: Floor, demand: Demand, folder: str | None = None, shunned: Collection[str] = ()
+        self,
+        floor: Floor,
+        demand: Demand,
+        folder: str | None = None,
+        shunned: Collection[str] = (),
+        attempt: int = 0,
     ):
         self.bids: dict[str, Entrant] = {}
         self.busy: list[str] = []
         self._floor = floor
         self._demand = demand
         self._folder = folder
-        self._turned_down: list[str] = []
-        self._too_dear: list[int] = []
+        self._attempt = attempt
         self._silent: dict[str, float] = {}
         self._answered = Bell()
         self._deadline = trio.current_time() + DEADLINE_S
-        self._unasked = self._shortlist(shunned)
-
-    def _shortlist(self, shunned: Collection[str]) -> list[tuple[float, str]]:
-        """Each host with the least that its bid can cost, the best last."""
-        directory, floors = self._floor.directory, []
-        for listing in directory.selling():
-            peer, offers = listing.signed.signer, match(self._demand, listing.record)
-            if isinstance(offers, Miss):
-                self._turned_down.append(offers.reason)
-                if not isinstance(dear := match(Demand(self._demand.need), listing.record), Miss):
-                    self._too_dear += [offer.price for offer in dear]
-            elif all(doubts := [self._doubt(peer, offer) for offer in offers]):
-                self._turned_down.append(str(doubts[0]))
-            elif peer in directory.unreachable or peer in shunned:
-                floors.append((math.inf, peer))  # a last resort
-            else:
-                floors.append((min(self.cost(peer, offer) for offer in offers), peer))
-        return heapq.nsmallest(ASKED_IN_ALL, floors)[::-1]
+        listed = floor.shortlister.draw_up(demand, folder, shunned, attempt)
+        self._unasked, self._turned_down, self._too_dear = listed.floors, listed.turned_down, listed.too_dear
+        self.whole = listed.whole
 
     def _doubt(self, peer: str, offer: Offer) -> str | None:
         if not offer.price:
@@ -94,7 +83,10 @@ class Auction:
 
     def cost(self, peer: str, offer: Offer) -> float:
         return expected_cost(
-            offer.price, speed_of(offer.gpu, offer.benchmark), self._floor.experiences.of(peer, self._folder)
+            offer.price,
+            speed_of(offer.gpu, offer.benchmark),
+            self._floor.experiences.of(peer, self._folder),
+            self._attempt,
         )
 
     async def next_winner(self) -> Entrant | None:
@@ -106,7 +98,7 @@ class Auction:
                 if late:
                     self._floor.directory.unreachable.update(self._silent)  # until they do answer
                 return self.bids.pop(best)
-            self._ask_more()
+            self._ask_more(min(costs.values(), default=math.inf))
             if not self._silent or (late and self.busy):
                 return None
             with trio.move_on_at(math.inf if late else self._deadline):
@@ -135,12 +127,12 @@ class Auction:
     def explanation(self) -> str:
         return explain(self._turned_down, min(self._too_dear, default=None))
 
-    def _ask_more(self) -> bool:
+    def _ask_more(self, to_beat: float = math.inf) -> bool:
         asked = False
         alone = not (self._silent or self.bids)
         while self._unasked and len(self._silent) < ASKED_AT_ONCE:
             cost, peer = self._unasked[-1]
-            if cost == math.inf and not alone:
+            if cost >= to_beat and not alone:
                 break
             self._silent[peer] = self._unasked.pop()[0]
             self._floor.nursery.start_soon(self._ask, peer)
@@ -160,6 +152,7 @@ class Auction:
             directory.unreachable.discard(peer)
             if isinstance(reply, Busy):
                 self.busy.append(peer)
+                self._floor.shortlister.found_busy(peer)
             else:
                 if len(reply.bid.body) > limits.BID_BYTES:
                     raise PeerError("a bid over the limit")
@@ -172,6 +165,7 @@ class Auction:
                 self.bids[peer] = Entrant(reply.bid, bid)
         except PeerError as error:
             self.turn_down(error)
+            self._floor.shortlister.found_busy(peer)
             if isinstance(error, LinkLost):
                 directory.unreachable.add(peer)
         finally:

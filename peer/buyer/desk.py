@@ -26,6 +26,9 @@ class Desk:
     def snapshots(self) -> Path:
         return self.floor.world.folder / "snapshots"
 
+    def checkpoints(self, job: str) -> Path:
+        return self.floor.world.folder / "checkpoints" / job
+
     @property
     def results(self) -> Path:
         return self.floor.world.folder / "results"

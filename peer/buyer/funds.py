@@ -98,7 +98,7 @@ class Funds:
         return self.needs(deal, ms) - max(account.free, covered)
 
     def is_new(self, peer: str) -> bool:
-        return not self._floor.experiences.of(peer, None).finished
+        return not self._floor.experiences.standing(peer).finished
 
     def spent_at(self, peer: str) -> int:
         return sum(account.due for account in self._accounts.values() if account.peer == peer)
@@ -163,10 +163,14 @@ class Funds:
         held = await wallet.chain.balance(wallet.address)
         landed = max(sum(account.balance for account in self._accounts.values()) - before, 0)  # meanwhile
         held = max(held - landed - sum(account.pledged for account in self._accounts.values()), 0)
-        least = max(terms.least_deposit, 1, self.shortfall(deal, min(lasting_ms, deal.prepaid_ms)))
+        least = max(
+            terms.least_deposit,
+            1,
+            self.shortfall(deal, min(lasting_ms, max(deal.prepaid_ms, deal.margin_ms))),
+        )
         if held < least:
             raise MeshError(
-                f"The wallet holds {format_usdc(held)} USDC unpledged, and the deposit needs "
+                f"The wallet holds {format_usdc(held)} USDC, confirmed and unpledged, and the deposit needs "
                 f"{format_usdc(least)}. Send USDC to {checksummed(wallet.address)}, or take idle "
                 "deposits back with `meshctl channels close --all`."
             )

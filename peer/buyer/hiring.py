@@ -66,7 +66,7 @@ class Hiring:
     ) -> tuple[Deal, Link]:
         demand, refreshed, rounds = live.job.spec.demand, False, 0
         while True:
-            auction = Auction(self._floor, demand, live.job.spec.dir, shunned)
+            auction = Auction(self._floor, demand, live.job.spec.dir, shunned, attempt)
             while entrant := await auction.next_winner():
                 if hired := await self._award(auction, entrant, live, attempt, max_cost):
                     queue.reason, queue.give_up_at = None, math.inf
@@ -77,6 +77,8 @@ class Hiring:
                 refreshed, rounds, queue.give_up_at = False, rounds + 1, math.inf
                 await trio.sleep(rounds > ROUNDS_AT_ONCE)
                 await self._wait_for_room(demand, auction.busy)
+            elif not auction.whole and (rounds := rounds + 1) < ROUNDS_AT_ONCE:
+                continue  # those that let us down now go to the back
             elif not refreshed:
                 await self._discovery.refresh()
                 refreshed = True
@@ -145,10 +147,12 @@ class Hiring:
             self._ledger.decline_lease(deal.lease, world.clock.now_ms(), str(error))
             return None
         if isinstance(reply, Done):
+            self._floor.shortlister.hold(deal)
             return deal, link
         self._floor.links.give_back(link)
         if isinstance(reply, Busy):
             auction.busy.append(peer)
+            self._floor.shortlister.found_busy(peer)
         elif self._funds and channel and self._funds.retire(deal):
             auction.ask_again(peer, bid.offer)
         else:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -14,11 +14,12 @@ from meshpeer.peer.buyer.spec import JobSpec
 from meshpeer.peer.job_log import JobLog
 from meshpeer.peer.transfer.exchange import Progress
 from meshpeer.protocol.codec import pack
-from meshpeer.protocol.errors import InputError, MeshError, NotFound
+from meshpeer.protocol.errors import FileError, InputError, MeshError, NotFound
 from meshpeer.protocol.log_frames import EVENT
 from meshpeer.protocol.manifest import Manifest, unpack_manifest
 
 State = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
+Role = Literal["inputs", "outputs", "checkpoint"]
 
 PROGRESS_EVERY_S = 0.2
 
@@ -30,7 +31,8 @@ MIGRATIONS = [
             cancelling INTEGER NOT NULL DEFAULT 0)""",
         "CREATE INDEX live_jobs ON jobs (id) WHERE ended_ms IS NULL",
         "CREATE TABLE manifests (job TEXT, role TEXT, manifest BLOB NOT NULL, PRIMARY KEY (job, role))",
-    ]
+    ],
+    ["ALTER TABLE jobs ADD checkpoint_ms INTEGER", "ALTER TABLE jobs ADD checkpoint_bytes INTEGER"],
 ]
 
 
@@ -49,6 +51,8 @@ class Job:
     reason: str | None = None
     ended_ms: int | None = None
     cancelling: bool = False
+    checkpoint_ms: int | None = None  # when the one that we hold was copied
+    checkpoint_bytes: int | None = None
 
 
 @dataclass
@@ -61,10 +65,24 @@ class LiveJob:
     held_back: tuple[str, str] | None = None  # why it is paused for money, and what would help
     nudges: int = 0
     nudged: Bell = field(default_factory=Bell)
+    _untold: list[bytes] = field(default_factory=list)
     _waiting: trio.CancelScope | None = None
 
     def tell(self, event: str, message: str | None = None, **fields: object) -> None:
-        self.log.append(EVENT, json.dumps({"event": event, "message": message, **fields}).encode())
+        """On a full disk it waits, and is written before anything that follows it."""
+        if not (self._untold and event == "progress"):
+            self._untold.append(json.dumps({"event": event, "message": message, **fields}).encode())
+        with suppress(FileError):
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        while self._untold:
+            self.log.append(EVENT, self._untold[0])
+            del self._untold[0]
+
+    def record(self, stream: int, data: bytes) -> None:
+        self._catch_up()
+        self.log.append(stream, data)
 
     def progress(self, verb: str) -> Progress:
         told_at = -PROGRESS_EVERY_S
@@ -112,8 +130,10 @@ class JobStore:
 
     def save(self, job: Job) -> None:
         self._db.write(
-            "UPDATE jobs SET state = ?, exit_code = ?, reason = ?, ended_ms = ?, cancelling = ? WHERE id = ?",
-            *(job.state, job.exit_code, job.reason, job.ended_ms, job.cancelling, job.id),
+            "UPDATE jobs SET state = ?, exit_code = ?, reason = ?, ended_ms = ?, cancelling = ?, "
+            "checkpoint_ms = ?, checkpoint_bytes = ? WHERE id = ?",
+            *(job.state, job.exit_code, job.reason, job.ended_ms, job.cancelling),
+            *(job.checkpoint_ms, job.checkpoint_bytes, job.id),
         )
 
     def save_spec(self, job: Job) -> None:
@@ -141,13 +161,13 @@ class JobStore:
         shown = {job.id for job in jobs}
         return jobs + [job for job in reversed(self.unfinished()) if job.id not in shown]
 
-    def save_manifest(self, job: str, role: Literal["inputs", "outputs"], manifest: Manifest) -> None:
+    def save_manifest(self, job: str, role: Role, manifest: Manifest) -> None:
         self._db.write("INSERT OR REPLACE INTO manifests VALUES (?, ?, ?)", job, role, pack(manifest))
 
-    def drop_inputs(self, job: str) -> None:
-        self._db.write("DELETE FROM manifests WHERE job = ? AND role = 'inputs'", job)
+    def drop_manifest(self, job: str, role: Role) -> None:
+        self._db.write("DELETE FROM manifests WHERE job = ? AND role = ?", job, role)
 
-    def manifest(self, job: str, role: Literal["inputs", "outputs"]) -> Manifest | None:
+    def manifest(self, job: str, role: Role) -> Manifest | None:
         row = self._db.one("SELECT manifest FROM manifests WHERE job = ? AND role = ?", job, role)
         return unpack_manifest(row["manifest"]) if row else None
 
@@ -163,4 +183,6 @@ def _job(row: Any) -> Job:
         reason=row["reason"],
         ended_ms=row["ended_ms"],
         cancelling=bool(row["cancelling"]),
+        checkpoint_ms=row["checkpoint_ms"],
+        checkpoint_bytes=row["checkpoint_bytes"],
     )

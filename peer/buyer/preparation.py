@@ -4,10 +4,10 @@ from pathlib import Path
 
 import trio
 
-from meshpeer.ledger.chain import ChainDown
 from meshpeer.ledger.receipts import Deal, Tally
+from meshpeer.peer.buyer.checkpoints import restore
 from meshpeer.peer.buyer.desk import Desk
-from meshpeer.peer.buyer.funds import LOOK_EVERY_S, START_ABOVE_MS, Funds
+from meshpeer.peer.buyer.funds import START_ABOVE_MS, Funds
 from meshpeer.peer.buyer.jobs import LiveJob
 from meshpeer.peer.link import Link
 from meshpeer.peer.transfer.exchange import send_folder
@@ -20,37 +20,30 @@ from meshpeer.protocol.messages import (
     Pulling,
 )
 
-# A job that was just typed fails at once without the chain. An older one may have nobody watching it.
-WATCHED_MS, OUTAGE_S = 60_000, 90
-
 
 async def prepare(desk: Desk, live: LiveJob, deal: Deal, link: Link) -> None:
     if desk.funds and deal.channel:
         await desk.floor.proofs.demand(link, deal, live)
         desk.funds.draw(Tally.start(deal), desk.new_host_limit(live.job.spec))
-        await _fund(desk.funds, live, deal, desk.floor.world.clock.now_ms() - live.job.created_ms)
+        await _fund(desk.funds, live, deal)
     if deal.bid.runtime == "container":
         await _pull(live, link)
     if live.inputs and live.job.spec.dir:
         root, progress = Path(live.job.spec.dir), live.progress("uploaded")
         await send_folder(link, desk.floor.world.files, live.inputs, root, desk.snapshots, progress)
+    await restore(desk, live, link)
 
 
-async def _fund(funds: Funds, live: LiveJob, deal: Deal, age_ms: int) -> None:
+async def _fund(funds: Funds, live: LiveJob, deal: Deal) -> None:
     wanted_ms, least_ms = deal.prepaid_ms + START_ABOVE_MS, max(deal.prepaid_ms, deal.credit_ms)
     if funds.shortfall(deal, wanted_ms) <= 0:
-        return None
+        return
     live.tell("funding", "funding the payment channel")
-    deadline = trio.current_time() + (OUTAGE_S if age_ms > WATCHED_MS else 0)
-    while True:
-        try:
-            return await funds.top_up(deal, wanted_ms)
-        except MeshError as error:
-            if funds.shortfall(deal, least_ms) <= 0:
-                return None
-            if not isinstance(error, ChainDown) or trio.current_time() >= deadline:
-                raise
-        await trio.sleep(LOOK_EVERY_S)
+    try:
+        await funds.top_up(deal, wanted_ms)
+    except MeshError:
+        if funds.shortfall(deal, least_ms) > 0:
+            raise
 
 
 async def _pull(live: LiveJob, link: Link) -> None:

@@ -4,15 +4,16 @@ from contextlib import suppress
 
 import trio
 
-from meshpeer.ledger.receipts import Tally
+from meshpeer.ledger.receipts import Deal, Tally
 from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.jobs import LiveJob
 from meshpeer.peer.link import Link
 from meshpeer.protocol import limits
-from meshpeer.protocol.errors import ChainError, LinkLost
-from meshpeer.protocol.messages import Resume, Started
+from meshpeer.protocol.errors import ChainError, LinkLost, PeerError
+from meshpeer.protocol.messages import Abandon, Done, Resume, Started
 
 LEAST_S, MOST_S = 3, 300
+ABANDON_EVERY_S = 5
 COLLECT_S = 60  # for a host that holds outputs which are already paid for
 
 
@@ -46,3 +47,16 @@ async def redial(desk: Desk, live: LiveJob, tally: Tally, outputs_seen: int, hos
             await trio.sleep(10 if tally.deal.award.prepay else min(patience_s / 10, 1))
     floor.directory.unreachable.add(host)
     raise LinkLost("the host stopped answering")
+
+
+async def abandon(desk: Desk, deal: Deal) -> None:
+    """Tell a host that comes back late, so that its GPUs need not wait out the hold."""
+    floor = desk.floor
+    with trio.move_on_after(limits.HOLD_MS / 1000), suppress(PeerError):
+        while True:
+            await trio.sleep(ABANDON_EVERY_S)
+            with suppress(LinkLost):
+                await floor.links.request(
+                    floor.directory.contact(deal.provider), Abandon(lease=deal.lease), Done
+                )
+                return

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 TEND_EVERY_S = 10
 ASK_AGAIN_S = 600
+AFTER_CHAIN_ERROR_S = 30
 REFUND_LAG_S = 20
 UNKNOWN_HOST = ""
 
@@ -76,7 +77,8 @@ class Refunds:
             try:  # only what is ours: the host's due stays for it, however long it is away
                 await self._chain.begin_withdrawal(account.config, account.free)
             except ChainError as error:
-                raise MeshError(f"its host {excuse}. {error}") from None
+                self._next_try[channel] = trio.current_time() + AFTER_CHAIN_ERROR_S
+                raise MeshError(f"its host {excuse}. {error} The agent keeps trying.") from None
             account = await self._sightings.refresh(account)
         elif account.free and self._is_ripe(account):
             await self._chain.finish_withdrawal(account.config)

@@ -7,20 +7,21 @@ from dataclasses import replace
 
 import trio
 
-from meshpeer.ledger.receipts import Deal, countersign
+from meshpeer.ledger.receipts import Deal, Tally, countersign
 from meshpeer.peer.bell import race
 from meshpeer.peer.buyer.allowance import Allowance
+from meshpeer.peer.buyer.checkpoints import Copier
 from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.jobs import Interrupted, LiveJob
 from meshpeer.peer.buyer.preparation import prepare
 from meshpeer.peer.buyer.redial import redial
-from meshpeer.peer.buyer.stopwatch import Stopwatch
+from meshpeer.peer.buyer.stopwatch import JITTER_S, Stopwatch
 from meshpeer.peer.job_log import OutputHashes
-from meshpeer.peer.link import Link
+from meshpeer.peer.link import Link, Silence
 from meshpeer.peer.transfer.exchange import receive_folder
 from meshpeer.protocol import limits
 from meshpeer.protocol.deals import Ending
-from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault
+from meshpeer.protocol.errors import Breach, FileError, LinkLost, MeshError, PeerError, PeerFault
 from meshpeer.protocol.log_frames import EVENT
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import (
@@ -35,6 +36,7 @@ from meshpeer.protocol.messages import (
     Pause,
     Payment,
     Release,
+    Saved,
     Start,
     Started,
     Stop,
@@ -44,6 +46,7 @@ from meshpeer.protocol.signed import Signed
 from meshpeer.protocol.text import format_duration
 
 RESUMES_WITHOUT_PROGRESS = 5
+DISK_RETRY_S = 5
 UNBILLED_S = 3600  # the longest with no time billed: hashing the largest outputs takes minutes
 
 
@@ -58,12 +61,20 @@ class Rental:
         self._funds = desk.funds if deal.channel else None
         self._tally, self._payment = desk.ledger.last_paid(deal)
         self._allowance = Allowance(desk, live, deal)
+        self._copier = Copier(desk, live, deal)
+        self._stirred = False  # whether the job has shown life since the last receipt
+        self._stirred_ms = self._tally.billed_ms
         live.held_back = None
         self._hashes = OutputHashes()
         self._to_download = math.inf
+        self.was_away = False  # so that a job which went unpaid may be our own fault
         self._host_restarting = False
         self._bill_due = trio.current_time() + UNBILLED_S
         self._last_link: Link | None = None
+
+    @property
+    def billed_ms(self) -> int:
+        return self._tally.billed_ms
 
     def _mark_start(self) -> None:
         now_ms = self._world.clock.now_ms()
@@ -79,9 +90,9 @@ class Rental:
             self._mark_start()  # stands in for the host's report, should a crash or a cut lose that
             ahead = self._funds.prepay(self._deal) if self._funds and self._deal.award.prepay else None
             await self._desk.ledger.flush()
-            with suppress(LinkLost):
+            with suppress(LinkLost, FileError):
                 await link.send(Start(command=tuple(spec.command), env=spec.environment, prepayment=ahead))
-                await link.receive(Started)
+                await self._await_start(link)
                 self._mark_start()
                 return await self._attend(link, resumed=False)
         except BaseException:
@@ -89,6 +100,19 @@ class Rental:
             raise
         link.close()
         return await self._ride_out()
+
+    async def _await_start(self, link: Link) -> None:
+        try:
+            await link.receive(Started, within_s=self._deal.bid.start_ms / 1000 + JITTER_S)
+        except LinkLost as error:
+            if not isinstance(error, Silence):
+                raise  # the job may be running
+            within = format_duration(self._deal.bid.start_ms)
+            self._desk.ledger.start_lease(self._deal.lease, None)
+            raise Breach(f"it did not start the job within the {within} that it bid") from None
+        except PeerError:
+            self._desk.ledger.start_lease(self._deal.lease, None)
+            raise
 
     async def take_up(self, started_ms: int) -> Ending:
         """Carry on after the agent's restart, from what is on disk."""
@@ -103,6 +127,8 @@ class Rental:
             if count % 64 == 0:
                 await trio.lowlevel.checkpoint()
         log.file.truncate(whole)
+        if not ours:  # it was lost to a full disk
+            self._live.tell("awarded", lease=self._deal.lease)
         self._live.tell("resuming", "the agent restarted, and is taking the job up", lease=self._deal.lease)
         self._allowance.draw(self._tally)
         return await self._ride_out()
@@ -112,7 +138,7 @@ class Rental:
         return self._tally.count, self._hashes.pieces, self._to_download
 
     async def _ride_out(self) -> Ending:
-        fruitless = 0
+        fruitless, waited_s, self.was_away = 0, 0, True
         while True:
             before = self._progress
             link = await redial(
@@ -128,6 +154,17 @@ class Rental:
                 fruitless = fruitless + 1 if before == self._progress else 0
                 if fruitless >= RESUMES_WITHOUT_PROGRESS:
                     raise
+            except FileError as error:  # the host keeps the job and its results meanwhile
+                link.close()
+                waited_s = waited_s + DISK_RETRY_S if before[:2] == self._progress[:2] else 0
+                if waited_s * 1000 > limits.HOLD_MS:
+                    raise
+                self._live.job.state, self._live.job.reason = (
+                    "paused",
+                    f"waiting for this machine's disk. {error}",
+                )
+                with self._live.interruptible():
+                    await trio.sleep(DISK_RETRY_S)
 
     async def _attend(self, link: Link, *, resumed: bool) -> Ending:
         self._set_state(frozen=False)
@@ -139,16 +176,18 @@ class Rental:
         self._live.prepared.set()
         try:
             if not self._tally.ending:
-                await race(lambda: self._follow(link), lambda: self._steer(link, resumed))
+                await race(
+                    lambda: self._follow(link), lambda: self._steer(link, resumed), self._copier.follow
+                )
             ending = self._tally.ending
             assert ending
+            await self._copier.finish(ending.checkpoint)
             if ending.outputs:
                 await self._collect(link, ending.outputs)
-            elif (
-                self._deal.award.attempt and ending.cause == "exited"
-            ):  # an earlier attempt's are not this one's
+            elif self._deal.award.attempt and ending.cause == "exited":
+                # An earlier attempt's outputs are not this one's.
                 self._desk.store.save_manifest(self._live.job.id, "outputs", Manifest())
-        except LinkLost:
+        except (LinkLost, FileError):
             raise
         except MeshError:
             with trio.move_on_after(1), suppress(LinkLost):
@@ -167,13 +206,9 @@ class Rental:
 
     def _set_state(self, *, frozen: bool) -> None:
         job, held_back = self._live.job, self._live.held_back
-        reason = (
-            "paused {}. {}".format(*held_back)
-            if held_back
-            else "frozen by the host, and not billed"
-            if frozen
-            else None
-        )
+        reason = "frozen by the host, and not billed" if frozen else None
+        if held_back:
+            reason = "paused {}. {}".format(*held_back)
         if (job.state, job.reason) != ("paused" if reason else "running", reason):
             job.state, job.reason = "paused" if reason else "running", reason
             self._desk.store.save(job)
@@ -205,22 +240,30 @@ class Rental:
         asked_at, heard = trio.current_time(), self._hashes.size
         await link.send(Stop())
         # A long log may still be on its way, and earns the time that it needs.
+        asked_at += limits.saving_grace_s(self._tally.billed_ms)
         while (until := asked_at + limits.staging_s(self._hashes.size - heard, 0)) > trio.current_time():
             await trio.sleep_until(until)
         raise Interrupted("cancelled")
 
     async def _follow(self, link: Link) -> None:
         while not self._tally.ending:
-            message: Output | Bill | Heartbeat
-            message = await link.receive(Output, Bill, Heartbeat, within_s=limits.SILENCE_S)
+            # On a slow link a checkpoint can hold heartbeats up.
+            young = self._tally.billed_ms < limits.YOUNG_MS and not self._copier.copying
+            message: Output | Bill | Saved | Heartbeat
+            message = await link.receive(
+                Output, Bill, Saved, Heartbeat, within_s=limits.YOUNG_SILENCE_S if young else limits.SILENCE_S
+            )
             if trio.current_time() > self._bill_due:
                 raise PeerFault("an hour went by with no work billed")
             if isinstance(message, Output):
                 if self._hashes.size + len(message.data) > limits.LOG_BYTES:
                     raise PeerFault("a log over the limit")
-                self._live.log.append(message.stream, message.data)
+                self._live.record(message.stream, message.data)
                 self._hashes.add(message.stream, message.data)
                 self._bill_due += len(message.data) / limits.SLOWEST_BYTES_A_SECOND
+                self._stirred = True
+            elif isinstance(message, Saved):
+                self._stirred |= self._copier.hear(message)
             elif isinstance(message, Bill):
                 billed_ms = self._tally.billed_ms
                 await link.send(await self._pay(message.receipt))
@@ -231,6 +274,14 @@ class Rental:
                 self._host_restarting = message.restarting
                 self._set_state(frozen=True)
 
+    def _mind_stall(self, tally: Tally) -> None:
+        """By billed time, so that a pause is no stall. The receipt that goes past the limit is not paid."""
+        limit_ms = self._live.job.spec.stall_timeout_ms
+        if self._stirred or self._watch.is_well_past(tally.billed_ms):  # a backlog comes after all of its log
+            self._stirred, self._stirred_ms = False, tally.billed_ms
+        elif limit_ms and tally.billed_ms - self._stirred_ms >= limit_ms and not tally.ending:
+            raise Breach(f"the job stalled, with no output and no checkpoint for {format_duration(limit_ms)}")
+
     async def _pay(self, receipt: Signed) -> Payment:
         ledger, funds = self._desk.ledger, self._funds
         tally = replace(self._tally, deal=self._allowance.deal).accept(receipt)
@@ -238,6 +289,7 @@ class Rental:
             raise PeerFault("the logs are not those in the receipt")
         if tally.ending:  # once the last receipt is stored, the log is not sent again
             await self._live.log.file.sync()
+        self._mind_stall(tally)
         await self._watch.see_pass(tally.billed_ms)
         payment = Payment(
             sequence=tally.count - 1,

@@ -30,15 +30,9 @@ def _argument(text: str) -> str:
 def _variable(name: str) -> str:
     if not (name.isascii() and name.isidentifier()):
         raise ValueError(f"{name!r:.40} is not a variable's name")
-    if name.endswith("_VISIBLE_DEVICES") or name in ("MESH_OUTPUT", "MESH_JOB"):
+    if name.endswith("_VISIBLE_DEVICES") or name in ("MESH_OUTPUT", "MESH_CHECKPOINT", "MESH_JOB"):
         raise ValueError(f"{name} is set by the host")
     return name
-
-
-def _prepayable(ms: int) -> int:
-    if ms > limits.PREPAY_MS:
-        raise ValueError("a job can be prepaid for 7 days at most")
-    return ms
 
 
 Folder = Annotated[str, AfterValidator(_absolute)]
@@ -88,8 +82,16 @@ class JobSpec(Program):
     budget: Units | None = None
     new_host_limit: Units | None = None
     timeout_ms: Annotated[StrictInt, Field(gt=0, le=limits.DURATION_MS)] | None = None
-    prepay_ms: Annotated[StrictInt, Field(gt=0), AfterValidator(_prepayable)] | None = None
+    prepay_ms: Annotated[StrictInt, Field(gt=0)] | None = None
+    stall_timeout_ms: Annotated[StrictInt, Field(gt=0, le=limits.DURATION_MS)] | None = None
+    resume: Annotated[str, Field(max_length=64)] | None = None  # a job whose checkpoint it starts from
     retries: Annotated[StrictInt, Field(ge=0, le=100)] = 3
+
+    @model_validator(mode="after")
+    def _can_be_prepaid(self) -> Self:
+        if (self.prepay_ms or 0) > limits.PREPAY_MS:
+            raise ValueError("A job can be prepaid for 7 days at most.")
+        return self
 
     @property
     def environment(self) -> dict[str, str]:

@@ -60,6 +60,9 @@ class Stopwatch:
     def stop(self) -> None:
         self._stopped_after_s = min(self._stopped_after_s, self._seen_s)
 
+    def is_well_past(self, billed_ms: int) -> bool:
+        return self._seen_s > billed_ms / 1000 + self._credit_s
+
     async def see_pass(self, billed_ms: int) -> None:
         billed_s, seen_s = billed_ms / 1000, self._seen_s
         if billed_s > self._stopped_after_s * (1 + DRIFT) + limits.STOP_GRACE_S:

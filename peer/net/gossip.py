@@ -52,7 +52,11 @@ class RecordGossip(Pubsub):
         self.allowed_topics = frozenset(topics)
         for topic in topics:
             self.set_topic_validator(topic, sound, is_async_validator=False)
-            await self.subscribe(topic)
+        await self.set_listening(True)
+
+    async def set_listening(self, listening: bool) -> None:
+        for topic in sorted(self.allowed_topics or ()):
+            await (self.subscribe if listening else self.unsubscribe)(topic)
 
     def notify_subscriptions(self, publish_message: Any) -> None:
         """Straight to the sink: a subscription's queue drops all past 32 messages."""

@@ -90,6 +90,9 @@ class Libp2pNetwork:
         self._dht.judge_by(sink)
         await self._gossip.listen(topics, sink)
 
+    async def listen(self, listening: bool) -> None:
+        await self._gossip.set_listening(listening)
+
     async def advertise(self, record: bytes, topics: Sequence[str]) -> None:
         if topics:
             await self._gossip.publish(list(topics), record)

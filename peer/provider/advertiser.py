@@ -29,7 +29,7 @@ class Advertiser:
     @property
     def _life_ms(self) -> int:
         """Gossip is costly, so in a larger network each host speaks less often."""
-        crowd = max(1, len(self._discovery.directory.listings) // limits.RECORDS_IN_PAGE)
+        crowd = max(1, self._discovery.directory.crowd // limits.RECORDS_IN_PAGE)
         return min(LIFE_MS * crowd, LONGEST_LIFE_MS)
 
     def _renew(self, offers: tuple[Offer, ...]) -> Signed:

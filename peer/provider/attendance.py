@@ -21,6 +21,7 @@ from meshpeer.protocol.messages import (
     Pause,
     Payment,
     Release,
+    Saved,
     Started,
     Stop,
 )
@@ -63,13 +64,15 @@ class Attendance:
                     return
 
     async def _speak(self, outputs_seen: int, receipts_sent: int) -> None:
-        lease, offset, warned = self._lease, 0, False
+        lease, offset, warned, told = self._lease, 0, False, Saved(digest=None)
         while not (lease.issued.ending and receipts_sent >= lease.issued.count):
             pieces, offset = lease.log.batch(offset)
             messages: list[Message] = [
                 Output(stream=stream, data=data) for stream, data in pieces[outputs_seen:]
             ]
             outputs_seen = max(outputs_seen - len(pieces), 0)
+            if told != lease.checkpoints.news:
+                messages.append(told := lease.checkpoints.news)
             for sequence in range(max(receipts_sent, lease.paid.count), lease.issued.count)[:BATCH_RECEIPTS]:
                 receipt, tally = lease.unpaid[sequence]
                 # The last receipt vouches for the whole log, so it goes after it.
@@ -83,7 +86,8 @@ class Attendance:
                 await trio.lowlevel.checkpoint()
                 continue
             if not messages:
-                with trio.move_on_after(limits.RECEIPT_EVERY_MS / 1000 + 0.5):
+                young = lease.paid.billed_ms < limits.YOUNG_MS
+                with trio.move_on_after(limits.YOUNG_HEARTBEAT_S if young else limits.HEARTBEAT_S):
                     await lease.changed.wait()
                     continue
                 messages.append(Heartbeat(frozen=lease.meter.state == "frozen", restarting=lease.restarting))

@@ -82,6 +82,7 @@ class Bidding:
             expires_ms=now_ms + limits.BID_LIFE_MS,
             runtime=premises.runtime.name,
             internet=premises.runtime.internet,
+            start_ms=premises.start_ms,
         )
         return await link.send(Quote(bid=seal(world.mesh, world.identity, bid)))
 

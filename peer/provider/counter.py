@@ -16,12 +16,13 @@ from meshpeer.ledger.accounts import Account, check_voucher, follows
 from meshpeer.ledger.receipts import Deal
 from meshpeer.ledger.sales import Sales, Sold
 from meshpeer.ledger.vouchers import channel_id, deposit_signer, transfer_signer
+from meshpeer.peer.bell import Bell
 from meshpeer.peer.provider.provider import Provider
 from meshpeer.peer.provider.till import Till
 from meshpeer.peer.world import Task
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest
-from meshpeer.protocol.deals import Award, Bid, ChannelConfig, Deposit, Sale, Transfer, Voucher
+from meshpeer.protocol.deals import Award, Bid, ChannelConfig, Deposit, Sale, Transfer, Voucher, lease_id
 from meshpeer.protocol.errors import ChainError, InputError, MeshError, PeerFault
 from meshpeer.protocol.money import rent
 from meshpeer.protocol.records import Need, Offer
@@ -74,6 +75,7 @@ class Counter:
         self._ledger = provider.premises.ledger
         self.sales = Sales(self._world.db)
         self._in_hand: set[bytes] = set()
+        self._freed = Bell()
 
     def quote(self, need: Need) -> Offer:
         stock = self._premises.stock
@@ -96,6 +98,7 @@ class Counter:
             yield
         finally:
             self._in_hand.remove(key)
+            self._freed.ring()
 
     async def sell(self, order: Order, payment: ByChannel | Transfer) -> Sold:
         """A payment buys one job. Only a retry of that very request, with its key, hears of it again."""
@@ -107,6 +110,8 @@ class Counter:
         else:
             key, used = self._check_signed(payment).id, BATCH + "channel_busy"
             name = digest(key + payment.voucher.amount.to_bytes(16))
+        if order.retry_key:  # a retry that came early would take a 402 to mean that it must pay again
+            await self._freed.until(lambda: key not in self._in_hand)
         with self._alone(key, used):
             sold = self._resolve(self.sales.of_payment(name))
             if sold and sold.paid and (sold.order, sold.retry_key) == (order.digest, order.retry_key):
@@ -206,14 +211,14 @@ class Counter:
             internet=runtime.internet,
         )
         award = Award(
-            bid=seal(world.mesh, world.identity, bid),
-            job=f"x402-{sold.payment[:6].hex()}",
+            bid=(signed := seal(world.mesh, world.identity, bid)),
+            job=f"x402-{lease_id(signed)[:12]}",
             attempt=0,
             max_cost=sold.amount,
             timeout_ms=order.ms,
             channel=payment.config if isinstance(payment, ByChannel) else None,
             prepay=sold.amount,
-            outright=True,
+            outright=sold.payer,
         )
         return Deal.of(world.mesh, seal(world.mesh, buyer, award))
 
@@ -260,7 +265,7 @@ class Counter:
         return self._record(deal, sold) if payment else self.sales.save(sold)
 
     def _record(self, deal: Deal, sold: Sold) -> Sold:
-        self._ledger.books.enter(deal, deal.buyer, self._world.clock.now_ms(), amount=sold.amount)
+        self._ledger.books.enter(deal, deal.customer, self._world.clock.now_ms(), amount=sold.amount)
         return self.sales.save(replace(sold, paid=True))
 
     def _resolve(self, sold: Sold | None) -> Sold | None:

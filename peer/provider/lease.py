@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import trio
@@ -13,6 +14,7 @@ from meshpeer.ledger.receipts import Deal, Tally, check_countersignature
 from meshpeer.market.meter import Meter
 from meshpeer.peer.bell import Bell, race
 from meshpeer.peer.job_log import JobLog, OutputHashes
+from meshpeer.peer.provider.checkpoints import Checkpoints
 from meshpeer.peer.provider.premises import Premises
 from meshpeer.peer.world import Running, monotonic_ms
 from meshpeer.protocol import limits
@@ -27,6 +29,7 @@ from meshpeer.protocol.text import format_bytes
 log = logging.getLogger(__name__)
 
 KEEP_OUTPUTS_S = 24 * 3600
+PLANNED = "cancelled", "timeout", "budget", "host_stopped"
 UNATTENDED_RECEIPTS, UNATTENDED_EVERY_MS = 12, 60_000
 
 
@@ -44,6 +47,7 @@ class Lease:
             self.issued = self.issued.after(signed, unpack(Receipt, signed.body))
             self.unpaid[self.issued.count - 1] = signed, self.issued
         self.outputs = Manifest()
+        self.checkpoints = Checkpoints(premises.world.files, premises.folder(deal), self.changed.ring)
         self.released = trio.Event()
         self.gone = False
         self.settled = False  # nothing more is expected to be paid
@@ -68,12 +72,15 @@ class Lease:
         self._detail: str | None = None
         self._exit_code = 255
         self._log_is_whole = True
+        self._killed = False
 
     async def run(self, left_unpaid: Callable[[int], None]) -> str:
         """Returns why the lease ended, once the buyer has let it go."""
         if self._job:
-            await race(self._wait_for_exit, self._keep_time)
+            await race(self._wait_for_exit, self._keep_time, self._copy_checkpoints)
             await self._premises.take_back(self.deal, self._gpus, self.fail)
+            if self._cause in PLANNED:
+                await self.checkpoints.after_stop(self._exit_code, killed=self._killed)
             await self._issue(await self._ending())
         if self.issued.amount > self.deal.award.prepay:
             with trio.move_on_after(limits.REPLY_S):
@@ -94,7 +101,6 @@ class Lease:
         """Billing ends now, and the job gets its grace for free."""
         if self.meter.state != "stopped":
             self._cause, self._detail = cause, detail
-            self._signal("stop")
             self._set(self.meter.to("stopped", monotonic_ms()))
 
     async def until_ended(self) -> None:
@@ -129,6 +135,7 @@ class Lease:
     def _signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
         if self._job:
             self._job.signal(what)
+            self.checkpoints.set_running(what != "freeze")
 
     async def take(self, payment: Payment) -> None:
         deal, till = self.deal, self._premises.till
@@ -164,7 +171,7 @@ class Lease:
             billed_ms = issued.billed_ms
         elif deal.award.prepay and premises.till:
             billed_ms, amount = issued.billed_ms, premises.till.charge(deal, issued.amount)
-        premises.ledger.books.enter(deal, deal.buyer, premises.world.clock.now_ms(), billed_ms, amount)
+        premises.ledger.books.enter(deal, deal.customer, premises.world.clock.now_ms(), billed_ms, amount)
 
     def _set(self, meter: Meter) -> None:
         self.meter = meter
@@ -185,13 +192,14 @@ class Lease:
         if not self._log_is_whole:
             return
         try:
-            if self._hashes.size + len(data) > self._log_bytes:
+            if over := self._hashes.size + len(data) > self._log_bytes:
                 raise FileError(f"over {format_bytes(self._log_bytes)}")
             self.log.append(stream, data)
         except FileError as error:
             self._log_is_whole = False
-            self.stop("log_limit")
-            self._cause, self._detail = "log_limit", str(error)  # even if the job has just ended by itself
+            cause: Cause = "log_limit" if over else "host_stopped"  # a full disk is the host's failure
+            self.stop(cause)
+            self._cause, self._detail = cause, str(error)  # even if the job has just ended by itself
         else:
             self._hashes.add(stream, data)
 
@@ -214,8 +222,26 @@ class Lease:
                 wait_ms = min(action_ms - now_ms, every_ms - unbilled_ms if running else math.inf)
                 with trio.move_on_after(wait_ms / 1000):
                     await self._metered.wait()
+        await self._bring_down()
+        await trio.sleep_forever()
+
+    async def _bring_down(self) -> None:
+        planned = self._cause in PLANNED
+        await self.checkpoints.before_stop(partial(self._signal, "thaw") if planned else None)
+        self._signal("stop")
         await trio.sleep(limits.STOP_GRACE_S)
+        with trio.move_on_after(limits.saving_grace_s(min(self.meter.paid_ms, self.meter.banked_ms))):
+            while planned and await self.checkpoints.being_written():
+                await trio.sleep(0.5)
+        self._killed = True
         self._signal("kill")
+
+    async def _copy_checkpoints(self) -> None:
+        """Not once the job is being stopped: a file that is closed then may have been cut short."""
+        if not self.deal.award.outright:
+            await race(
+                self.checkpoints.watch, partial(self._metered.until, lambda: self.meter.state == "stopped")
+            )
         await trio.sleep_forever()
 
     def _act(self, action: str, now_ms: int) -> None:
@@ -245,6 +271,7 @@ class Lease:
             outputs=digest(pack(self.outputs)) if self.outputs != Manifest() else None,
             problem=problem,
             detail=self._detail,
+            checkpoint=self.checkpoints.news.digest if self._cause or self._exit_code else None,
         )
 
     async def _issue(self, ending: Ending | None) -> None:

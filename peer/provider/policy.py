@@ -20,3 +20,4 @@ class Policy:
     least_deposit: int = USDC
     claim_above: int = 5 * USDC
     idle_refund_ms: int = 24 * 3_600_000
+    start_ms: int | None = None  # by default, what suits the runtime

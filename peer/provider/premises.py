@@ -14,9 +14,11 @@ from meshpeer.peer.provider.policy import Policy
 from meshpeer.peer.provider.stock import Stock
 from meshpeer.peer.provider.till import Till
 from meshpeer.peer.world import Runtime, World
+from meshpeer.protocol import limits
 from meshpeer.protocol.records import Terms
 
 SURVEY_S = 10
+PROCESS_START_MS = 5000
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,12 @@ class Premises:
     @property
     def terms(self) -> Terms | None:
         return self.till.terms if self.till else None
+
+    @property
+    def start_ms(self) -> int:
+        return self.policy.start_ms or (
+            limits.START_MS if self.runtime.name == "container" else PROCESS_START_MS
+        )
 
     def folder(self, deal: Deal) -> Path:
         return self.world.folder / "leases" / deal.lease

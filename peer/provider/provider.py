@@ -22,14 +22,16 @@ from meshpeer.peer.provider.lending import Lending
 from meshpeer.peer.provider.premises import Premises
 from meshpeer.peer.provider.staging import Staging
 from meshpeer.peer.provider.till import ChannelOver
-from meshpeer.peer.world import Stream, Task, monotonic_ms
+from meshpeer.peer.world import JOB_FOLDERS, Stream, Task, monotonic_ms
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError, LinkLost, MeshError, Refused
 from meshpeer.protocol.messages import (
+    Abandon,
     Ask,
     Busy,
     Close,
     Done,
+    FetchCheckpoint,
     Fund,
     Hire,
     ListRecords,
@@ -44,13 +46,15 @@ log = logging.getLogger(__name__)
 
 KEEP_INPUTS_S = 7 * 86_400
 TIDY_EVERY_S = 60
-SURVEY_EVERY_S = 2
+SURVEY_EVERY_S, IDLE_SURVEY_EVERY_S = 2, 10
 
 
 class Provider:
     def __init__(self, premises: Premises, machine: Machine, first_contacts: Sequence[Contact]) -> None:
         self.premises = premises
-        self.discovery = Discovery(premises.world, Links(premises.world.network), first_contacts)
+        self.discovery = Discovery(
+            premises.world, Links(premises.world.network), first_contacts, selling=True
+        )
         self.bidding = Bidding(premises)
         self.deals: dict[str, Deal] = {}  # from the award until the lease is let go
         self.leases: dict[str, Lease] = {}  # from the start
@@ -78,7 +82,10 @@ class Provider:
         while self._links or stock.holders:
             await race(self._lease_ended.wait, stock.changed.wait)
 
-    def drain(self, draining: bool) -> None:
+    def drain(self, draining: bool, *, evict: bool = False) -> None:
+        for lease in self.leases.values() if evict else ():
+            if not lease.deal.award.outright:  # which could not move, and has paid for its time
+                lease.stop("host_stopped", "it was drained")
         self.premises.stock.draining = draining
         self.premises.stock.changed.ring()
 
@@ -96,9 +103,9 @@ class Provider:
         else:
             with trio.move_on_after(1):
                 await self._advertiser.withdraw()
-            with trio.move_on_after(2 * limits.STOP_GRACE_S):
+            with trio.move_on_after(limits.SAVING_GRACE_S + 2 * limits.REPLY_S):
                 await self.until_idle()
-        if premises.till:
+        if premises.till and any(account.unclaimed for account in premises.ledger.accounts.values()):
             with trio.move_on_after(limits.REPLY_S):
                 try:
                     await premises.till.settlement.claim()
@@ -135,7 +142,11 @@ class Provider:
     async def _watch_gpus(self) -> None:
         stock = self.premises.stock
         while True:
-            await trio.sleep(SURVEY_EVERY_S)
+            if stock.holders or any(state.occupied for state in stock.states.values()):
+                await trio.sleep(SURVEY_EVERY_S)
+            else:
+                with trio.move_on_after(IDLE_SURVEY_EVERY_S):
+                    await stock.changed.wait()
             before = dict(stock.states)
             for gpu, state in zip(stock.devices, await self.premises.survey(stock.devices), strict=True):
                 if state.fault and not before[gpu.handle].fault:
@@ -167,6 +178,8 @@ class Provider:
                 Ask: self.bidding.bid,
                 Hire: self._hire,
                 Resume: self._resume,
+                FetchCheckpoint: self._send_checkpoint,
+                Abandon: self._abandon,
                 Fund: self._fund,
                 Close: self._close,
             },
@@ -197,7 +210,7 @@ class Provider:
         self.deals[deal.lease] = deal
         premises.ledger.add_lease(deal, deal.buyer, self._world.clock.now_ms())
         try:
-            for name in ("work", "output"):
+            for name in JOB_FOLDERS:
                 self._world.files.make_folder(premises.folder(deal) / name)
             lease = await self._start(deal, await stage(gpus))
         except BaseException as error:
@@ -231,7 +244,10 @@ class Provider:
             )  # or a restart would take the job for an orphan, or lose its voucher
         spool = self._open_spool(deal)
         try:
-            job = await premises.runtime.start(task)
+            with trio.move_on_after(deal.bid.start_ms / 1000 + limits.STOP_GRACE_S) as starting:
+                job = await premises.runtime.start(task)
+            if starting.cancelled_caught:
+                raise Refused("its runtime did not start the job in time")
         except BaseException:
             spool.file.close()
             raise
@@ -260,7 +276,9 @@ class Provider:
             lease.gone = True
             lease.changed.ring()
             lease.log.file.close()
-        log.info("lease %s for %s: %s, %d ms", deal.lease, short_id(deal.buyer), reason, lease.paid.billed_ms)
+        log.info(
+            "lease %s for %s: %s, %d ms", deal.lease, short_id(deal.customer), reason, lease.issued.billed_ms
+        )
         await self._end(deal, reason)
 
     async def _end(self, deal: Deal, reason: str) -> None:
@@ -297,11 +315,24 @@ class Provider:
             raise Refused("the host no longer has the lease")
         return deal
 
-    async def _resume(self, link: Link, resume: Resume) -> None:
-        lease = self.leases.get(self._deal_of(link.peer, resume.lease).lease)
-        if lease is None:
+    def _lease_of(self, buyer: str, name: str) -> Lease:
+        if (lease := self.leases.get(self._deal_of(buyer, name).lease)) is None:
             raise Refused("the lease is not running")
-        await self._attend(link, lease, resume.outputs_seen, resume.receipts_seen)
+        return lease
+
+    async def _resume(self, link: Link, resume: Resume) -> None:
+        await self._attend(
+            link, self._lease_of(link.peer, resume.lease), resume.outputs_seen, resume.receipts_seen
+        )
+
+    async def _send_checkpoint(self, link: Link, request: FetchCheckpoint) -> None:
+        await self._lease_of(link.peer, request.lease).checkpoints.send(link, request.held)
+
+    async def _abandon(self, link: Link, request: Abandon) -> None:
+        lease = self._lease_of(link.peer, request.lease)
+        lease.stop("unpaid")
+        lease.released.set()
+        await link.send(Done())
 
     async def _fund(self, link: Link, request: Fund) -> None:
         deal = self._deal_of(link.peer, request.lease)  # no gas without a lease

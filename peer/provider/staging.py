@@ -27,6 +27,7 @@ from meshpeer.protocol.messages import (
     Openings,
     Pull,
     Pulling,
+    Restore,
     Seed,
     Start,
 )
@@ -64,7 +65,9 @@ class Staging:
         async def following() -> Message:
             while True:
                 try:
-                    return await link.receive(Challenge, Pull, Folder, Start, within_s=limits.FUNDING_S)
+                    return await link.receive(
+                        Challenge, Pull, Folder, Restore, Start, within_s=limits.FUNDING_S
+                    )
                 except Silence:
                     if trio.current_time() > min(self._funding.get(deal.channel, 0), latest):
                         raise
@@ -79,7 +82,10 @@ class Staging:
                 raise PeerFault("a job with no image")
             image, request = await self._pull(link, request), await following()
         if isinstance(request, Folder):
-            await self._receive(link, deal, request)
+            await self._receive(link, deal, request, "work")
+            request = await following()
+        if isinstance(request, Restore):
+            await self._receive(link, deal, await link.receive(Folder), "checkpoint")
             request = await following()
         if not isinstance(request, Start):
             raise PeerFault(f"an unexpected {type(request).__name__} message")
@@ -138,14 +144,14 @@ class Staging:
         await link.send(Pulling(done=news.total, total=news.total), Done())
         return image
 
-    async def _receive(self, link: Link, deal: Deal, offer: Folder) -> None:
+    async def _receive(self, link: Link, deal: Deal, offer: Folder, into: str) -> None:
         premises, files = self._premises, self._premises.world.files
         store = premises.world.folder / "inputs" / deal.buyer  # a shared one would tell what others have sent
         room = premises.runtime.disk_bytes(deal.bid.offer.count)
         self.receiving += 1
         try:
             manifest = await receive_folder(link, files, offer, store, durable=False, room_bytes=room)
-            await files.checkout(store, manifest, premises.folder(deal) / "work")
+            await files.checkout(store, manifest, premises.folder(deal) / into)
         finally:
             self.receiving -= 1
         await link.send(Done())

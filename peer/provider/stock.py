@@ -10,6 +10,8 @@ from meshpeer.peer.bell import Bell
 from meshpeer.protocol.deals import GpuReading
 from meshpeer.protocol.records import Benchmark, GpuKind, Need, Offer
 
+_UNKNOWN = GpuReading()
+
 
 class Stock:
     def __init__(
@@ -62,6 +64,7 @@ class Stock:
             return None
         gpus = best_linked(free, offer.count)
         self.holders.update((gpu.handle, lease) for gpu in gpus)
+        self.changed.ring()
         return gpus
 
     def release(self, lease: str) -> None:
@@ -69,9 +72,11 @@ class Stock:
         self.changed.ring()
 
     def observe(self, gpus: Sequence[Gpu], states: Sequence[GpuState]) -> None:
-        self.states.update((gpu.handle, state) for gpu, state in zip(gpus, states, strict=True))
-        self.changed.ring()
+        for gpu, state in zip(gpus, states, strict=True):
+            before, self.states[gpu.handle] = self.states[gpu.handle], state
+            if (before.fault, before.occupied) != (state.fault, state.occupied):
+                self.changed.ring()
 
     def readings(self, gpus: Sequence[Gpu]) -> tuple[GpuReading, ...]:
         readings = tuple(self.states[gpu.handle].reading for gpu in gpus)
-        return readings if any(reading != GpuReading() for reading in readings) else ()
+        return readings if any(reading != _UNKNOWN for reading in readings) else ()

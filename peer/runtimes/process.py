@@ -97,6 +97,7 @@ class ProcessRuntime:
             **task.env,
             **visibility(task.gpus),
             "MESH_OUTPUT": str(task.folder / "output"),
+            "MESH_CHECKPOINT": str(task.folder / "checkpoint"),
         }
         for dead in [keeper for keeper in self._idle if keeper.process.poll() is not None]:
             self._idle.remove(dead)

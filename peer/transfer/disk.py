@@ -10,8 +10,10 @@ from typing import TypeVar
 
 import trio
 
+from meshpeer.peer.transfer import stillness
 from meshpeer.peer.transfer import store as blobs
 from meshpeer.peer.transfer.scan import Hashes, Scan
+from meshpeer.peer.world import Look
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError
 from meshpeer.protocol.manifest import Entry, Manifest
@@ -110,12 +112,27 @@ class DiskFiles:
                 return Manifest()
         return await _in_thread(Scan(root, {}).manifest, abandon=True)
 
-    async def snapshot(self, root: Path, store: Path) -> Manifest:
+    def _remembered(self) -> Hashes:
         if len(self._hashes) > REMEMBERED_HASHES:
             self._hashes = {}
+        return self._hashes
+
+    async def snapshot(self, root: Path, store: Path) -> Manifest:
         return await _in_thread(
-            lambda: Scan(root, self._hashes, store, self._private).manifest(), abandon=True
+            lambda: Scan(root, self._remembered(), store, self._private).manifest(), abandon=True
         )
+
+    async def look(self, root: Path, known: bytes) -> Look:
+        with _file_errors(), suppress(FileNotFoundError), os.scandir(root) as listing:
+            if next(listing, None):  # most jobs save nothing, and need no thread
+                return await _in_thread(lambda: stillness.look(root, known), abandon=True)
+        return Look(b"", None)
+
+    async def keep(self, root: Path, store: Path) -> Manifest:
+        return await _in_thread(lambda: Scan(root, self._remembered(), store, whole=True).manifest())
+
+    async def retain(self, store: Path, manifest: Manifest) -> None:
+        await _in_thread(lambda: blobs.retain(store, manifest))
 
     async def missing(self, store: Path, contents: Sequence[Entry]) -> list[bool]:
         return await _in_thread(

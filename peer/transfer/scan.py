@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from blake3 import blake3
 from pathspec import GitIgnoreSpec
 
 from meshpeer.peer.transfer import store
@@ -44,13 +43,25 @@ Rules = list[tuple[bytes, GitIgnoreSpec, bool]]  # the folder, its rules, and wh
 
 
 class Scan:
-    """With `keep` it is a snapshot of a user's folder: the ignore rules apply, and small files are kept."""
+    """With `keep` it is a snapshot of a user's folder: the ignore rules apply, and small files are kept.
 
-    def __init__(self, root: Path, hashes: Hashes, keep: Path | None = None, private: Path | None = None):
+    With `whole` too, nothing is ignored and all is kept.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        hashes: Hashes,
+        keep: Path | None = None,
+        private: Path | None = None,
+        *,
+        whole: bool = False,
+    ):
         self._root = root
         self._hashes = hashes
         self._keep = keep
-        self._ignoring = keep is not None
+        self._ignoring = keep is not None and not whole
+        self._kept_bytes = limits.FOLDER_BYTES if whole else KEPT_FILE_BYTES
         self._private = private and private.stat()
         self._left_out: list[str] = []
 
@@ -123,20 +134,12 @@ class Scan:
 
     def _file(self, root: Confined, path: bytes, info: os.stat_result) -> Entry:
         key = (info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns)
-        keep = self._keep if info.st_size <= KEPT_FILE_BYTES else None
+        keep = self._keep if info.st_size <= self._kept_bytes else None
         size, digest = info.st_size, self._hashes.get(key)
         if digest is None or (keep and not store.holds(keep, digest, size)):
             settled = time.time_ns() - info.st_ctime_ns > SETTLED_NS
-            hasher, size, pieces = blake3(), 0, []
             with root.read(path) as file:
-                while data := file.read(min(info.st_size - size, limits.CHUNK_BYTES)):
-                    hasher.update(data)
-                    size += len(data)
-                    if keep:
-                        pieces.append(data)
-            digest = hasher.digest()
-            if keep and not store.holds(keep, digest, size):
-                store.put(keep, digest, pieces)
+                size, digest = store.take_in(file, info.st_size, keep)
             if settled:
                 self._hashes[key] = digest
         return Entry(path=path, kind="file", size=size, digest=digest, executable=bool(info.st_mode & 0o100))

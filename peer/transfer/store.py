@@ -4,6 +4,7 @@ import os
 import secrets
 import shutil
 import time
+from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from io import FileIO
@@ -20,6 +21,7 @@ from meshpeer.protocol.text import format_bytes
 
 SPARE_DISK_BYTES = 256 * limits.MIB  # the ledger must always have room
 FEW_FILES = 64
+IN_MEMORY_BYTES = 16 * limits.MIB
 
 
 class Changed(FileError):
@@ -52,12 +54,36 @@ def holds(store: Path, digest: bytes, size: int) -> bool:
         return False
 
 
-def put(store: Path, digest: bytes, pieces: Sequence[bytes]) -> None:
-    """For bytes that the caller has just hashed."""
-    _make_room(store, sum(map(len, pieces)))
-    with open(partial := _partial(store), "wb") as file:
-        file.writelines(pieces)
-    os.replace(partial, _blob(store, digest))
+def take_in(file: FileIO, most: int, store: Path | None) -> tuple[int, bytes]:
+    """A file's size and hash. With `store`, the very bytes that were hashed are kept there."""
+    hasher, size = blake3(), 0
+
+    def pieces() -> Iterator[bytes]:
+        nonlocal size
+        while data := file.read(min(most - size, limits.CHUNK_BYTES)):
+            hasher.update(data)
+            size += len(data)
+            yield data
+
+    if store is None:
+        deque(pieces(), 0)
+        return size, hasher.digest()
+    small = (
+        list(pieces()) if most <= IN_MEMORY_BYTES else None
+    )  # so that a copy which is there is not rewritten
+    if small is None or not holds(store, hasher.digest(), size):
+        _make_room(store, most)
+        with open(partial := _partial(store), "wb") as copy:
+            copy.writelines(pieces() if small is None else small)
+        os.replace(partial, _blob(store, hasher.digest()))
+    return size, hasher.digest()
+
+
+def retain(store: Path, manifest: Manifest) -> None:
+    wanted = {entry.digest.hex() for entry in manifest.entries}
+    for blob in store.glob("*"):
+        if blob.name not in wanted:
+            blob.unlink(missing_ok=True)
 
 
 def _partial(store: Path) -> str:

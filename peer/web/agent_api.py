@@ -26,6 +26,7 @@ from meshpeer.peer.web.views import (
     JobView,
     ListingView,
     OfferView,
+    ReputationView,
 )
 from meshpeer.protocol.log_frames import EVENT, frame
 
@@ -119,8 +120,10 @@ def _job_routes(api: FastAPI, agent: Agent) -> None:
         return view(found)
 
     @api.post("/v1/jobs/{job}/fetch")
-    async def fetch(job: str, out: Annotated[Folder, Body(embed=True)]) -> FetchView:
-        manifest = await agent.fetch(agent.find(job), Path(out))
+    async def fetch(
+        job: str, out: Annotated[Folder, Body()], checkpoint: Annotated[bool, Body()] = False
+    ) -> FetchView:
+        manifest = await agent.fetch(agent.find(job), Path(out), checkpoint=checkpoint)
         return FetchView(out=out, files=sum(e.kind == "file" for e in manifest.entries), bytes=manifest.size)
 
     @api.get("/v1/jobs/{job}/receipts")
@@ -129,6 +132,15 @@ def _job_routes(api: FastAPI, agent: Agent) -> None:
 
 
 def _market_routes(api: FastAPI, agent: Agent) -> None:
+    def reputation(peer: str) -> ReputationView:
+        seen, standing = agent.floor.experiences.of(peer, None), agent.floor.experiences.standing(peer)
+        return ReputationView(
+            finished=standing.finished,
+            failed=standing.failed,
+            billed_ms=standing.billed_ms,
+            reliability=round(seen.reliability, 4),
+        )
+
     @api.get("/v1/offers")
     async def offers(gpu: str = "any") -> list[ListingView]:
         """What hosts advertise, cheapest first."""
@@ -138,6 +150,7 @@ def _market_routes(api: FastAPI, agent: Agent) -> None:
             ListingView.of(
                 listing.signed.signer,
                 offer,
+                reputation=reputation(listing.signed.signer),
                 runtime=",".join(listing.record.runtimes),
                 internet=listing.record.internet,
                 driver=listing.record.machine.driver,

@@ -1,7 +1,6 @@
 """The agent's routes for its wallet, channels and books."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
 from typing import Annotated
 
@@ -43,6 +42,7 @@ class ChannelView(BaseModel):
     free: int
     back_at_s: int | None  # when a withdrawal can be finished
     error: str | None
+    stale: bool = False  # as last seen, since the chain does not answer
 
 
 class ClosingView(ChannelView):
@@ -81,11 +81,14 @@ def money_routes(api: FastAPI, agent: Agent, unlock: Unlock) -> None:
     @api.get("/v1/wallet")
     async def wallet() -> WalletView:
         wallet = agent.paying().wallet
-        await refresh()
-        gas = await wallet.chain.gas()
+        try:
+            await refresh()
+            gas, balance = await wallet.chain.gas(), await wallet.chain.balance(wallet.address)
+        except ChainError as error:
+            raise ChainError(f"Cannot read the balance of {checksummed(wallet.address)}. {error}") from None
         return WalletView(
             address=checksummed(wallet.address),
-            balance=await wallet.chain.balance(wallet.address),
+            balance=balance,
             in_channels=sum(max(account.balance - account.spent, 0) for account in accounts.values()),
             spent=sum(account.spent for account in accounts.values()),
             locked=wallet.key is None,
@@ -102,11 +105,14 @@ def money_routes(api: FastAPI, agent: Agent, unlock: Unlock) -> None:
 
     @api.get("/v1/channels")
     async def channels() -> list[ChannelView]:
-        """As last seen, if the chain does not answer."""
+        stale = False
         if any(account.balance > account.claimed or account.deposit for account in accounts.values()):
-            with suppress(ChainError):
+            try:
                 await refresh()
-        return [view(account) for account in accounts.values() if account.balance or account.deposit]
+            except ChainError:
+                stale = True
+        shown = (view(account) for account in accounts.values() if account.balance or account.deposit)
+        return [channel.model_copy(update={"stale": stale}) for channel in shown]
 
     async def close_each(closing: list[Account]) -> list[ClosingView]:
         closings: dict[bytes, ClosingView] = {}

@@ -24,8 +24,8 @@ def provider_api(provider: Provider) -> FastAPI:
         return {"running": True, "pid": os.getpid(), **describe(provider)}
 
     @api.post("/v1/drain")
-    async def drain(draining: bool = True, wait: bool = False) -> dict[str, Any]:
-        provider.drain(draining)
+    async def drain(draining: bool = True, wait: bool = False, evict: bool = False) -> dict[str, Any]:
+        provider.drain(draining, evict=evict)
         if wait:
             await provider.until_idle()
         return await status()

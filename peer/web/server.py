@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import socket
+import ssl
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from hypercorn.config import Config
 from hypercorn.trio import serve as run_hypercorn
+from starlette.exceptions import HTTPException
 
 from meshpeer.peer.settings import describe
 from meshpeer.protocol import limits
@@ -31,6 +33,20 @@ class Public(NamedTuple):
     tls_cert: str | None
     tls_key: str | None
 
+    def check_tls(self) -> None:
+        try:
+            if self.tls_cert:
+                ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self.tls_cert, self.tls_key, "")
+        except OSError as error:
+            why = (
+                "they are not a certificate and its unencrypted key, in PEM"
+                if isinstance(error, ssl.SSLError)
+                else error.strerror
+            )
+            raise MeshError(
+                f"Cannot use tls_cert {self.tls_cert} and tls_key {self.tls_key}: {why}."
+            ) from None
+
     @property
     def url(self) -> str:
         host = f"[{self.address}]" if ":" in self.address else self.address
@@ -44,6 +60,10 @@ def new_api(title: str, keys: list[str]) -> FastAPI:
     @api.exception_handler(MeshError)
     async def failed(request: Request, error: MeshError) -> JSONResponse:
         return JSONResponse({"error": str(error)}, _STATUS.get(type(error), 409))
+
+    @api.exception_handler(HTTPException)
+    async def unrouted(request: Request, error: HTTPException) -> JSONResponse:
+        return JSONResponse({"error": error.detail}, error.status_code, error.headers)
 
     @api.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> JSONResponse:
@@ -123,10 +143,7 @@ async def serve(app: Any, where: Path | int | Public, task_status: trio.TaskStat
         app = _rationed(_bounded(app, PUBLIC_BODY_BYTES))
         config.certfile, config.keyfile, config.alpn_protocols = where.tls_cert, where.tls_key, ["http/1.1"]
         config.keep_alive_timeout = limits.REPLY_S
-        try:
-            config.create_ssl_context()
-        except OSError as error:
-            raise MeshError(f"Cannot use tls_cert and tls_key: {error}.") from None
+        where.check_tls()
     else:
         app, config.keep_alive_timeout = _bounded(app, BODY_BYTES), 3600
     config.bind = [f"fd://{_listen(where).detach()}"]

@@ -35,7 +35,17 @@ class OfferView(BaseModel):
         )
 
 
+class ReputationView(BaseModel):
+    """This buyer's own experience of the host."""
+
+    finished: int
+    failed: int
+    billed_ms: int
+    reliability: float  # the chance, as the auction takes it, that a lease ends well
+
+
 class ListingView(OfferView):
+    reputation: ReputationView
     runtime: str
     internet: bool
     driver: str | None
@@ -44,6 +54,8 @@ class ListingView(OfferView):
 
 class AttemptView(OfferView):
     lease: str
+    started_ms: int | None
+    ended_ms: int | None
     billed_ms: int
     cost: int  # with a prepayment that has not come back
     metered: int
@@ -63,6 +75,8 @@ class JobView(BaseModel):
     budget: int | None
     created_ms: int
     ended_ms: int | None
+    checkpoint_ms: int | None
+    checkpoint_bytes: int | None
     attempts: list[AttemptView]
 
     @classmethod
@@ -72,6 +86,8 @@ class JobView(BaseModel):
                 row.deal.provider,
                 row.deal.bid.offer,
                 lease=row.deal.lease,
+                started_ms=row.started_ms,
+                ended_ms=row.ended_ms,
                 billed_ms=row.paid_ms,
                 cost=row.cost,
                 metered=row.paid,
@@ -91,6 +107,8 @@ class JobView(BaseModel):
             budget=job.spec.budget,
             created_ms=job.created_ms,
             ended_ms=job.ended_ms,
+            checkpoint_ms=job.checkpoint_ms,
+            checkpoint_bytes=job.checkpoint_bytes,
             attempts=attempts,
         )
 

@@ -55,10 +55,14 @@ class SimChain:
 
     async def _wait(self, sent: Sent) -> None:
         with trio.move_on_after(limits.CHAIN_S):
-            await trio.sleep_until(sent.due_at)
-            while not (self.reachable and self._contracts.reachable):
-                await trio.sleep(2)
-            return self._contracts.mine()
+            while True:
+                await trio.sleep_until(sent.due_at)  # which a stall or a reorganisation puts off
+                while not (self.reachable and self._contracts.reachable):
+                    await trio.sleep(2)
+                self._contracts.mine()
+                if sent.done:
+                    return
+                await trio.sleep(0 if sent.due_at > trio.current_time() else 0.1)
         raise Unsuccessful("A transaction is unconfirmed. It stays queued.")
 
     async def _send(self, call: Callable[[], Effect], once: object = None) -> str:
@@ -70,10 +74,7 @@ class SimChain:
                 raise LacksGas(
                     f"It needs gas, and {checksummed(self._sender)} has too little. Send ETH there."
                 )
-            contracts.waiting.append(
-                sent := Sent(self._sender, call, trio.current_time() + contracts.block_s)
-            )
-            contracts.once[self._sender, once] = sent
+            sent = contracts.once[self._sender, once] = contracts.send(self._sender, call)
         await self._wait(sent)
         if sent.mined is None:
             raise Unsuccessful("The transaction was reverted.")

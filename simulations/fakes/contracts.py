@@ -2,7 +2,9 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import trio
 
@@ -32,6 +34,15 @@ class Sent:
     mined: str | None = None
 
 
+class Snapshot(NamedTuple):
+    forks: int
+    mined: int
+    state: dict[str, object]
+
+
+_STATE = "balances", "wei", "channels", "unsettled", "opened", "_withdrawing", "_used"
+
+
 class SimContracts:
     """Each call checks, and returns its effect, so that it can be tried before it is mined."""
 
@@ -48,6 +59,9 @@ class SimContracts:
         self.waiting: deque[Sent] = deque()
         self.once: dict[object, Sent] = {}
         self.opened: dict[ChannelConfig, int] = {}
+        self._mined: list[Sent] = []
+        self._stalled_until = 0.0
+        self._forks = 0
         self._withdrawing: dict[bytes, int] = {}
         self._used: set[tuple[str, bytes]] = set()
 
@@ -60,9 +74,38 @@ class SimContracts:
     def time_s(self) -> int:
         return self.clock.now_ms() // 1000
 
+    def send(self, sender: str, call: Callable[[], Effect]) -> Sent:
+        self.waiting.append(
+            sent := Sent(sender, call, max(trio.current_time(), self._stalled_until) + self.block_s)
+        )
+        return sent
+
+    def stall(self, for_s: float) -> float:
+        """Returns when blocks will come again."""
+        self.mine()
+        self._stalled_until = max(self._stalled_until, trio.current_time() + for_s)
+        for sent in self.waiting:
+            sent.due_at = self._stalled_until + self.block_s
+        return self._stalled_until
+
+    def snapshot(self) -> Snapshot:
+        self.mine()
+        return Snapshot(self._forks, len(self._mined), {name: copy(getattr(self, name)) for name in _STATE})
+
+    def roll_back(self, to: Snapshot) -> None:
+        """Past the confirmations, so nodes have already believed it. Its transactions are mined again."""
+        if to.forks == self._forks:
+            self._forks += 1
+            vars(self).update(to.state)
+            self.waiting.extendleft(reversed(self._mined[to.mined :]))
+            del self._mined[to.mined :]
+            for sent in self.waiting:
+                sent.done, sent.mined = False, None
+                sent.due_at = max(trio.current_time(), self._stalled_until) + self.block_s
+
     def mine(self) -> None:
         while self.waiting and self.waiting[0].due_at <= trio.current_time():
-            sent = self.waiting.popleft()
+            self._mined.append(sent := self.waiting.popleft())
             sent.done = True
             if sent.sender in self.wei:
                 self.wei[sent.sender] -= TRANSACTION_GAS * GAS_PRICE_WEI

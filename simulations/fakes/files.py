@@ -5,6 +5,7 @@ from pathlib import Path
 
 import trio
 
+from meshpeer.peer.world import Look
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import FileError, PeerFault
@@ -12,11 +13,13 @@ from meshpeer.protocol.manifest import Entry, Manifest
 
 
 class SimLog:
-    def __init__(self, data: bytearray) -> None:
+    def __init__(self, files: "SimFiles", data: bytearray) -> None:
+        self._files = files
         self.size = len(data)
         self._data = data
 
     def append(self, data: bytes) -> None:
+        self._files.require_room()
         self._data += data
         self.size += len(data)
 
@@ -57,6 +60,7 @@ class SimSink:
         self._buffer = b""
 
     async def write(self, data: bytes) -> None:
+        self._files.require_room()
         self._buffer += data
         while self._waiting and len(self._buffer) >= self._waiting[-1].size:
             entry = self._waiting.pop()
@@ -72,10 +76,17 @@ class SimSink:
 class SimFiles:
     def __init__(self) -> None:
         self.data: dict[Path, bytes] = {}
+        self.writing: dict[Path, None] = {}  # the files that a job has open
+        self.full = False
         self._logs: dict[Path, bytearray] = {}
 
     def under(self, root: Path) -> dict[str, bytes]:
-        return {str(p.relative_to(root)): data for p, data in self.data.items() if p.is_relative_to(root)}
+        start = f"{root}/"
+        return {str(p)[len(start) :]: data for p, data in self.data.items() if str(p).startswith(start)}
+
+    def require_room(self) -> None:
+        if self.full:
+            raise FileError("Cannot use a file: No space left on device.")
 
     def content(self, root: Path, store: Path | None, entry: Entry) -> bytes:
         stored = self.data.get(store / entry.digest.hex()) if store else None
@@ -88,11 +99,11 @@ class SimFiles:
         pass
 
     def open_log(self, path: Path) -> SimLog:
-        return SimLog(self._logs.setdefault(path, bytearray()))
+        return SimLog(self, self._logs.setdefault(path, bytearray()))
 
     async def remove(self, path: Path, keep: Collection[str] = ()) -> None:
         def stays(name: Path) -> bool:
-            return not name.is_relative_to(path) or any(name.is_relative_to(path / child) for child in keep)
+            return not f"{name}/".startswith(f"{path}/") or any(name.is_relative_to(path / c) for c in keep)
 
         self.data = {name: data for name, data in self.data.items() if stays(name)}
         self._logs = {name: data for name, data in self._logs.items() if stays(name)}
@@ -106,10 +117,22 @@ class SimFiles:
         return Manifest(entries=tuple(entries[path] for path in sorted(entries)))
 
     async def snapshot(self, root: Path, store: Path) -> Manifest:
+        self.require_room()
         manifest = await self.scan(root)
         for entry in manifest.contents:
             self.data[store / entry.digest.hex()] = self.content(root, None, entry)
         return manifest
+
+    async def look(self, root: Path, known: bytes) -> Look:
+        files = self.under(root)
+        mark = digest(repr(sorted(files.items())).encode()) if files else b""
+        return Look(mark, next((name for name in files if root / name in self.writing), None))
+
+    async def keep(self, root: Path, store: Path) -> Manifest:
+        return await self.snapshot(root, store)
+
+    async def retain(self, store: Path, manifest: Manifest) -> None:
+        await self.remove(store, [entry.digest.hex() for entry in manifest.contents])
 
     async def missing(self, store: Path, contents: Sequence[Entry]) -> list[bool]:
         return [store / entry.digest.hex() not in self.data for entry in contents]
@@ -121,6 +144,7 @@ class SimFiles:
         return SimSink(self, store, contents)
 
     async def checkout(self, store: Path, manifest: Manifest, root: Path) -> None:
+        self.require_room()
         for entry in manifest.entries:
             if entry.kind == "file":
                 self.data[root / entry.path.decode()] = self.content(store, store, entry)

@@ -1,7 +1,9 @@
 """Streams with latency, and a shared board in place of the DHT and gossip."""
 
+import math
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple
 
 import trio
 
@@ -13,16 +15,44 @@ from meshpeer.protocol.records import Contact
 
 WINDOW_BYTES = 4 * limits.MIB
 OPENING_TRIPS = 3
+DIAL_S = 5
 
 Wire = Callable[[str, str, bytes], Sequence[bytes]]  # sender, receiver, frame: the frames that arrive
 
 
+class Partition(NamedTuple):
+    side: frozenset[str]
+    until: float
+    one_way: bool  # the side can hear, and is not heard
+
+
 class Ether:
     def __init__(self, latency_s: float = 0.01) -> None:
-        self.latency_s = latency_s
+        self.latency_s = self.far_s = latency_s  # within a region, and between two
+        self.regions: dict[str, int] = {}
+        self.partitions: list[Partition] = []
         self.nodes: dict[str, SimNetwork] = {}
+        self.listeners: dict[str, SimNetwork] = {}
         self.records: dict[str, bytes] = {}
         self.wire: Wire = lambda sender, receiver, frame: [frame]
+
+    def delay_s(self, sender: str, receiver: str) -> float:
+        return self.latency_s if self.regions.get(sender) == self.regions.get(receiver) else self.far_s
+
+    def blocked_until(self, sender: str, receiver: str) -> float:
+        """TCP loses nothing: what cannot cross waits."""
+        until = 0.0
+        for side, ends_at, one_way in self.partitions:
+            if (sender in side) != (receiver in side) and (sender in side or not one_way):
+                until = max(until, ends_at)
+        return until
+
+    def gossip(self, sender: str, record: bytes, topics: Sequence[str] | None = None) -> None:
+        self.records[sender] = record
+        for node in list(self.listeners.values()):
+            wanted = topics is None or any(topic in node.topics for topic in topics)
+            if node.sink and wanted and not self.blocked_until(sender, node.id):
+                node.sink.hear(record)
 
 
 class SimStream:
@@ -34,13 +64,20 @@ class SimStream:
         self._inbox: deque[tuple[float, bytes | None]] = deque()
         self._unread = 0
         self._closed = False
-        self._changed = Bell()
+        self._changed = Bell()  # for a sender that waits for room
+        self._asleep: trio.CancelScope | None = None
         node.streams[self] = None
 
     def _post(self, frame: bytes | None) -> None:
-        self.other._inbox.append((trio.current_time() + self._node.ether.latency_s, frame))
+        ether, sender = self._node.ether, self._node.id
+        leaves_at = max(trio.current_time(), ether.blocked_until(sender, self.peer))
+        self.other._inbox.append((leaves_at + ether.delay_s(sender, self.peer), frame))
         self.other._unread += len(frame or b"")
-        self.other._changed.ring()
+        self.other._wake_at(self.other._inbox[0][0])
+
+    def _wake_at(self, when: float) -> None:
+        if self._asleep:
+            self._asleep.deadline = when
 
     async def send(self, frames: Sequence[bytes]) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -54,9 +91,11 @@ class SimStream:
         await trio.lowlevel.cancel_shielded_checkpoint()
 
     async def receive(self) -> bytes:
-        await self._changed.until(lambda: self._inbox or self._closed)
-        if not self._closed:
-            await trio.sleep_until(self._inbox[0][0])
+        while not self._closed and not (self._inbox and self._inbox[0][0] <= trio.current_time()):
+            with trio.move_on_at(self._inbox[0][0] if self._inbox else math.inf) as self._asleep:
+                await trio.sleep_forever()
+            self._asleep = None
+        await trio.lowlevel.checkpoint_if_cancelled()
         if self._closed or (frame := self._inbox[0][1]) is None:
             raise LinkLost("the connection was lost")
         if len(frame) > limits.FRAME_BYTES:
@@ -71,6 +110,8 @@ class SimStream:
             self._closed = True
             del self._node.streams[self]
             self._post(None)
+            self._wake_at(-math.inf)
+            self.other._changed.ring()
             self._changed.ring()
 
 
@@ -83,17 +124,25 @@ class SimNetwork:
         self.online = True
         self._nursery = nursery
         self._handler: Callable[[Stream], Awaitable[None]] | None = None
-        self._topics: Sequence[str] = ()
-        self._sink: RecordSink | None = None
+        self.topics: Sequence[str] = ()
+        self.sink: RecordSink | None = None
         ether.nodes[peer] = self
 
     def disconnect(self) -> None:
         self.online = False
+        self.ether.listeners.pop(self.id, None)
         for stream in list(self.streams):
             stream.close()
 
     async def open(self, contact: Contact) -> Stream:
-        await trio.sleep(2 * OPENING_TRIPS * self.ether.latency_s)
+        ether = self.ether
+        await trio.sleep(2 * OPENING_TRIPS * ether.delay_s(self.id, contact.peer))
+        if until := max(
+            ether.blocked_until(self.id, contact.peer), ether.blocked_until(contact.peer, self.id)
+        ):
+            await trio.sleep_until(min(until, trio.current_time() + DIAL_S))
+            if trio.current_time() < until:
+                raise LinkLost("no answer")
         node = self.ether.nodes.get(contact.peer)
         if not (self.online and node and node.online and node._handler):
             raise LinkLost("no answer")
@@ -116,19 +165,21 @@ class SimNetwork:
         return node.online and any(addr in node.addrs for addr in addrs)
 
     async def subscribe(self, topics: Sequence[str], sink: RecordSink) -> None:
-        self._topics, self._sink = topics, sink
+        self.topics, self.sink = topics, sink
+        await self.listen(True)
+
+    async def listen(self, listening: bool) -> None:
+        self.ether.listeners.pop(self.id, None)
+        if listening and self.online:
+            self.ether.listeners[self.id] = self
 
     async def advertise(self, record: bytes, topics: Sequence[str]) -> None:
         await trio.sleep(self.ether.latency_s)
-        if not self.online:
-            return
-        self.ether.records[self.id] = record
-        for node in self.ether.nodes.values():
-            if node.online and node._sink and any(topic in node._topics for topic in topics):
-                node._sink.hear(record)
+        if self.online:
+            self.ether.gossip(self.id, record, topics)
 
     async def search(self, known: Callable[[str], bool]) -> None:
         await trio.sleep(4 * OPENING_TRIPS * self.ether.latency_s)
-        for peer, record in self.ether.records.items():
-            if self.online and self._sink and not known(peer):
-                self._sink.hear(record)
+        for peer, record in list(self.ether.records.items()):
+            if self.online and self.sink and not known(peer) and not self.ether.blocked_until(peer, self.id):
+                self.sink.hear(record)

@@ -1,6 +1,8 @@
 """Jobs in a corner of the shell's language, acted out on trio's clock.
 
 `sh -c` takes commands joined by `;`: `echo WORDS [>&2]`, `sleep SECONDS`, `cp FROM TO` and `exit CODE`.
+`train STEPS [saving]` counts steps. With `saving` it keeps a checkpoint of two files, which it writes slowly
+and in place, and exits with 99 if it is given a torn one.
 """
 
 from collections.abc import Callable, Mapping
@@ -16,18 +18,29 @@ from meshpeer.peer.world import Exit, Running, Task
 from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.simulations.fakes.files import SimFiles
 
+STEP_S, WRITE_S = 5.0, 0.3
 _KILLED = {"stop": 143, "kill": 137}
 
 
 class SimJob:
-    def __init__(self, task: Task, files: SimFiles) -> None:
+    def __init__(self, task: Task, runtime: "SimRuntime") -> None:
         self.task = task
+        self.began_at = trio.current_time()
         self.worked_s = 0.0
         self.ended = False
-        self._files = files
+        self._runtime = runtime
+        self._files = runtime.files
+        self._working_since: float | None = None
         self._frozen = False
         self._killed: int | None = None
         self._signalled = Bell()
+
+    @property
+    def working_s(self) -> float:
+        """Up to this instant."""
+        return self.worked_s + (
+            0 if self._working_since is None else trio.current_time() - self._working_since
+        )
 
     def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
         self._frozen = what == "freeze"
@@ -37,21 +50,51 @@ class SimJob:
     async def _sleep(self, seconds: float) -> None:
         while seconds > 1e-9 and not self._killed:
             await self._signalled.until(lambda: not self._frozen)
-            began = trio.current_time()
+            began = self._working_since = trio.current_time()
             try:
                 with trio.move_on_after(0 if self._killed else seconds):
                     await self._signalled.wait()
             finally:
-                self.worked_s += trio.current_time() - began
+                self.worked_s, self._working_since = self.working_s, None
             seconds -= trio.current_time() - began
 
     async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
+        self._runtime.watcher(self)
         return Exit(await self._act(emit))
+
+    async def _train(self, steps: int, saving: bool, emit: Callable[[int, bytes], None]) -> int:
+        files, folder = self._files, self.task.folder
+        pair = [folder / "checkpoint" / name for name in ("model", "optimiser")]
+        model, optimiser = (files.data.get(path, b"0") for path in pair)
+        if model != optimiser or not model.isdigit():
+            return 99
+        emit(STDOUT, model + b"\n")
+        for step in range(int(model) + 1, steps + 1):
+            await self._sleep(STEP_S - 4 * WRITE_S * saving)
+            for path in pair if saving else ():
+                if self._killed:
+                    return self._killed
+                files.data[path], files.writing[path] = b"half", None
+                try:
+                    await self._sleep(WRITE_S)
+                finally:
+                    del files.writing[path]
+                if not self._killed:
+                    files.data[path] = b"%d" % step
+                await self._sleep(WRITE_S)
+            if self._killed:
+                return self._killed
+            emit(STDOUT, b"%d\n" % step)
+        if saving:
+            files.data[folder / "output/result"] = b"%d" % steps
+        return 0
 
     async def _act(self, emit: Callable[[int, bytes], None]) -> int:
         task, work = self.task, self.task.folder / "work"
         env = {**task.env, **visibility(task.gpus), "MESH_OUTPUT": str(task.folder / "output")}
+        env["MESH_CHECKPOINT"] = str(task.folder / "checkpoint")
         script = task.command[2] if list(task.command[:2]) == ["sh", "-c"] else " ".join(task.command)
+        script = "sleep 1e9" if self._runtime.idle else script
         try:
             for line in Template(script).safe_substitute(env).split(";"):
                 match line.split():
@@ -63,6 +106,8 @@ class SimJob:
                         await self._sleep(float(seconds))
                     case ["cp", source, target]:
                         self._files.data[work / target] = self._files.data[work / source]
+                    case ["train", steps, *saving]:
+                        return await self._train(int(steps), bool(saving), emit)
                     case ["exit", code]:
                         return int(code)
                     case _:
@@ -73,6 +118,7 @@ class SimJob:
             return 0
         finally:
             self.ended = True
+            self._runtime.watcher(self)
 
 
 class SimRuntime:
@@ -84,7 +130,10 @@ class SimRuntime:
     def __init__(self, files: SimFiles) -> None:
         self.name: Literal["process", "container"] = "process"
         self.jobs: list[SimJob] = []
-        self._files = files
+        self.files = files
+        self.idle = False  # it only pretends to run jobs
+        self.start_s = 0.0
+        self.watcher: Callable[[SimJob], None] = lambda job: None  # told as each starts and ends
 
     def disk_bytes(self, gpus: int) -> int:
         return gpus * 10**9
@@ -99,6 +148,6 @@ class SimRuntime:
         """It keeps no cache."""
 
     async def start(self, task: Task) -> SimJob:
-        await trio.lowlevel.checkpoint()
-        self.jobs.append(job := SimJob(task, self._files))
+        await trio.sleep(self.start_s)
+        self.jobs.append(job := SimJob(task, self))
         return job

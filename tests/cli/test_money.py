@@ -55,7 +55,18 @@ def test_base_is_known_and_checked(buyer, tmp_path, name):
         assert (found.token, found.confirmations) == (known.token, 5)
         assert "needs a limit" in buyer.ctl("run", "true", code=2).stderr
         assert "no wallet" in buyer.ctl("run", "--budget", "1", "true", code=125).stderr
-        init = ["init", name, "--rpc", url, "--price", "2", "--payout", TOKEN, "--simulate", "h100"]
+        init = [
+            "init",
+            name,
+            "--rpc",
+            url,
+            "--price",
+            "2",
+            "--payout",
+            "0x" + "11" * 20,
+            "--simulate",
+            "h100",
+        ]
         assert "only on the network named devnet" in Host(tmp_path / "host").ctl(*init, code=2).stderr
 
 
@@ -66,6 +77,7 @@ def test_any_chain_by_url_and_a_wallet_for_it(buyer, tmp_path):
         assert "--token" in buyer.ctl("join", "lab", "--rpc", url, code=2).stderr
         assert "Did you mean base" in buyer.ctl("join", "lab", "--chain", "bsae", code=2).stderr
         buyer.ctl("join", "lab", "--rpc", url, "--token", TOKEN)
+        assert "wallet create" in buyer.ctl("join", "lab").stderr  # joining again keeps the chain
         for text, said in [
             ("0x12", "64 hex digits"),
             ("word " * 12, "seed phrase"),

@@ -121,8 +121,11 @@ def test_a_lost_answer_and_a_killed_host_cost_nothing(shop, payer, client):
     def post(body=order, **changes):
         return requests.post(f"{shop.url}/v1/jobs", json=body, headers=headers | changes)
 
-    earned, job = shop.host.json("earnings")["earned"], post().json()
-    assert post().json()["id"] == job["id"]
+    earned = shop.host.json("earnings")["earned"]
+    with ThreadPoolExecutor(4) as pool:
+        job, *retries = pool.map(lambda _: post().json(), range(4))
+    assert {retry["id"] for retry in retries} == {job["id"]}
+    assert shop.host.json("earnings", "--by", "job")["lines"][-1]["peers"] == [payer.address]
     assert [post(ORDER).status_code, post(**{"Idempotency-Key": "x" * 16}).status_code] == [402, 402]
     os.kill(pid := shop.host.json("status")["pid"], signal.SIGKILL)
     eventually(lambda: not alive(pid))

@@ -24,7 +24,7 @@ def test_closing_early_never_misses_a_better_bid(market):
 
 
 def test_failures_count_against_a_host_and_data_for_it():
-    seen = [Experience(has_data=True), Experience(), Experience(finished=50, failed=1), Experience(failed=1)]
+    seen = [Experience(has_data=True), Experience(), Experience(0.98), Experience(0.5)]
     costs = [expected_cost(100, 10, experience) for experience in seen]
     assert costs == sorted(set(costs))
 

@@ -15,7 +15,8 @@ from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.messages import Close, Done, Pause
 from meshpeer.simulations.fakes.chain import SimChain
 from meshpeer.simulations.fakes.contracts import GAS_PRICE_WEI, SimContracts
-from meshpeer.simulations.simulator import TOKEN, SimDatabase
+from meshpeer.simulations.fakes.database import SimDatabase
+from meshpeer.simulations.simulator import TOKEN
 
 DELAY = {"withdraw_delay_s": 900}
 
@@ -349,3 +350,13 @@ async def test_a_top_up_that_a_reorganisation_took_away_is_not_lent_against(sim)
     assert "more than the channel holds" in (await wait(buyer, job)).reason
     assert await host.role.premises.till.settlement.claim() == 50_000
     assert host.runtime.jobs[0].worked_s <= 50 + 15
+
+
+@scene
+async def test_a_wallet_too_small_to_start_a_job_makes_no_deposit(sim):
+    buyer, _ = await market(sim, 100 * PRICE, money=1_100_000)
+    assert (
+        "holds 1.10 USDC, confirmed and unpledged, and the deposit needs 2.00"
+        in (await run(buyer, "echo")).reason
+    )
+    assert sim.contracts.transactions == []

@@ -127,14 +127,14 @@ async def test_money_that_was_taken_for_a_job_that_never_started_still_buys_it(s
     client = await Client().open(sim)
     payment, host = client.transfer(60_000), client.host
     if fault == "crash":
-        host._nursery.start_soon(client.buy, payment, 60_000)
+        host.nursery.start_soon(client.buy, payment, 60_000)
         await trio.sleep(1)
         await host.db.flush()  # as the real queue does before it sends
         await host.crash()
         await host.start()
         vars(host.role.premises.policy)["allow"] = frozenset()
         client.counter = Counter(host.role, host.role.premises.till)
-        host._nursery.start_soon(client.counter.run)
+        host.nursery.start_soon(client.counter.run)
         await trio.sleep(5)
     else:
         sim.nursery.start_soon(leave_soon, host.role.bidding)

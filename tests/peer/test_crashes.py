@@ -39,14 +39,12 @@ async def play(sim, story, side, point, crashes):
         if next(steps) == point:
             crashes.append(point)
             up = trio.Event()
-            victim.network.disconnect()
-            victim.db.crash()
-            victim._nursery.cancel_scope.cancel()
+            victim.kill()
             sim.nursery.start_soon(restart)
             await trio.lowlevel.checkpoint()
 
     async def fatal_flush():
-        writing = victim.db._db.in_transaction and not victim._nursery.cancel_scope.cancel_called
+        writing = victim.db._db.in_transaction and not victim.nursery.cancel_scope.cancel_called
         if writing:
             await maybe_die()
         await flush()
@@ -65,7 +63,7 @@ async def play(sim, story, side, point, crashes):
             finally:
                 done.set()
 
-        buyer._nursery.start_soon(serve)
+        buyer.nursery.start_soon(serve)
         await done.wait()
         await up.wait()
 

@@ -6,7 +6,7 @@ from meshpeer.protocol.errors import InputError, MeshError
 from meshpeer.protocol.signed import Mesh
 
 CONFIG = """\ufeffprice = 2.10\r
-payout_address = "0x4020074e9dF2ce1deE5A9C1b5c3f541D02a10003"
+payout_address = "0xcA11bde05977b3631167028862bE2a173976CA11"
 file_cache = "1.5 GiB"
 withdraw_delay = "7d"
 least_deposit = 0.25
@@ -35,7 +35,8 @@ def test_a_config_as_an_editor_saves_it_survives_saving(tmp_path):
         ("price", "prise", "unknown key 'prise'. Did you mean price"),
         ("2.10", '"2,10"', "Did you mean 2.10"),
         ("2.10", "2,10", "not valid TOML"),
-        ("074e9dF", "074e9df", "checksum"),
+        ("cA11bde", "ca11bde", "checksum"),
+        ("cA11bde05977b3631167028862bE2a173976CA11", "05dc" * 10, "your own wallet"),
         ('token_version = "2"', 'token_version = "2"\ndeny = []', "above the first"),
         ("[network]", '[docker]\nmax_imgae = "1GB"\n[network]', "Did you mean max_image"),
         ("[network]", "[docker]\nram = 64\n[network]", "Give a unit"),

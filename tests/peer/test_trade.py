@@ -170,7 +170,7 @@ async def test_an_empty_wallet_stops_the_job_with_all_work_paid(sim):
     buyer, host = await market(sim, money=1_100_000)
     job = await run(buyer, "sleep 5000")
     await trio.sleep(1)
-    assert job.reason.startswith("Stopped for lack of funds. The wallet holds 0.00 USDC")
+    assert job.reason.startswith("Stopped for lack of funds. The wallet holds 0.00 USDC,")
     assert 1_080_000 < job.cost == held(host) <= 1_100_000
     assert abs(host.runtime.jobs[0].worked_s * 1000 - job.cost) < 5
 

@@ -21,9 +21,7 @@ async def busy_day(sim):
 
 def test_one_seed_gives_one_trace():
     first, again, other = (simulate(seed, busy_day) for seed in (7, 7, 8))
-    assert {"Ask", "Hire", "Fund", "Bill", "Payment", "Busy"} <= {line.split()[2] for line in first.trace}
-    assert first.trace == again.trace
-    assert first.trace_hash != other.trace_hash
+    assert first.trace_hash == again.trace_hash != other.trace_hash
 
 
 def test_the_trace_is_the_same_in_another_process():

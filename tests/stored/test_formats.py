@@ -10,7 +10,8 @@ from scenes import held, market, run, scene, view
 from meshpeer.ledger.bundle import check_bundle
 from meshpeer.peer.keys import load_keys
 from meshpeer.protocol.log_frames import STDOUT, read_frames
-from meshpeer.simulations.simulator import MESH, SimDatabase
+from meshpeer.simulations.fakes.database import SimDatabase
+from meshpeer.simulations.simulator import MESH
 
 pytestmark = pytest.mark.parametrize(
     "release", sorted(Path(__file__).parent.glob("v*")), ids=lambda p: p.name

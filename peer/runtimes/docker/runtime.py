@@ -46,6 +46,7 @@ VOLUMES = 16
 FOLDERS = {
     "/mesh/work": "work",
     "/mesh/output": "output",
+    "/mesh/checkpoint": "checkpoint",
     "/mesh/home": "home",
     "/tmp": "tmp",
     "/var/tmp": "tmp",
@@ -120,6 +121,7 @@ class DockerRuntime:
             **TOOLKIT_SWITCHES,
             "NVIDIA_VISIBLE_DEVICES": ",".join(nvidia) or "void",  # CUDA images say "all"
             "MESH_OUTPUT": "/mesh/output",
+            "MESH_CHECKPOINT": "/mesh/checkpoint",
             "TINI_KILL_PROCESS_GROUP": "1",
         }
         host = api.create_host_config(

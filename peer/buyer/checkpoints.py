@@ -1,0 +1,139 @@
+"""The buyer's copy of a job's checkpoint. A new one replaces it only when all of it is on disk."""
+
+from contextlib import closing, suppress
+
+import trio
+
+from meshpeer.ledger.receipts import Deal
+from meshpeer.peer.bell import Bell
+from meshpeer.peer.buyer.desk import Desk
+from meshpeer.peer.buyer.jobs import Job, LiveJob
+from meshpeer.peer.link import Link
+from meshpeer.peer.transfer.exchange import receive_folder, send_folder
+from meshpeer.protocol.codec import digest, pack
+from meshpeer.protocol.errors import FileError, InputError, LinkLost, PeerError
+from meshpeer.protocol.manifest import Manifest
+from meshpeer.protocol.messages import Done, FetchCheckpoint, Folder, Restore, Saved
+
+RETRY_S, LAST_TRIES = 2, 5
+
+
+class Copier:
+    """For one attempt. No other attempt's host is ever asked, so one that comes back late changes nothing."""
+
+    def __init__(self, desk: Desk, live: LiveJob, deal: Deal) -> None:
+        self.copying = False
+        self._desk = desk
+        self._live = live
+        self._deal = deal
+        self._announced: bytes | None = None
+        self._answered: bytes | None = None
+        self._news = Bell()
+
+    def hear(self, saved: Saved) -> bool:
+        """Returns whether the job has saved something new."""
+        if saved.problem:
+            self._live.tell("warning", f"the host cannot copy the checkpoint: {saved.problem}")
+        before, self._announced = self._announced, saved.digest
+        self._news.ring()
+        return saved.digest != before
+
+    async def follow(self) -> None:
+        while True:
+            await self._news.until(lambda: self._announced != self._answered)
+            if not await self._try(self._announced):
+                await trio.sleep(RETRY_S)
+
+    async def finish(self, last: bytes | None) -> None:
+        for _ in range(LAST_TRIES):
+            if last in (None, self._answered) or await self._try(last):
+                return
+            await trio.sleep(RETRY_S)
+
+    async def _try(self, announced: bytes | None) -> bool:
+        self.copying = True
+        try:
+            await self._fetch()
+        except LinkLost:
+            return False
+        except (PeerError, FileError) as error:
+            self._live.tell(
+                "warning", f"a checkpoint could not be copied, so the one before it stands: {error}"
+            )
+            if isinstance(error, FileError):
+                await trio.sleep(30 * RETRY_S)
+                return False
+        finally:
+            self.copying = False
+        self._answered = announced
+        return True
+
+    async def _fetch(self) -> None:
+        desk, job, floor = self._desk, self._live.job, self._desk.floor
+        held = desk.store.manifest(job.id, "checkpoint")
+        request = FetchCheckpoint(lease=self._deal.lease, held=digest(pack(held)) if held else None)
+        answer: Folder | Done
+        link, answer = await floor.links.begin(
+            floor.directory.contact(self._deal.provider), request, Folder, Done
+        )
+        try:
+            if isinstance(answer, Folder):
+                store = desk.checkpoints(job.id)
+                await _adopt(
+                    desk, job, await receive_folder(link, floor.world.files, answer, store, durable=True)
+                )
+                self._live.tell("checkpoint", bytes=job.checkpoint_bytes)
+                await link.send(Done())
+        except BaseException:
+            link.close()
+            raise
+        floor.links.give_back(link)
+
+
+async def _adopt(desk: Desk, job: Job, manifest: Manifest) -> None:
+    world = desk.floor.world
+    job.checkpoint_ms, job.checkpoint_bytes = world.clock.now_ms(), manifest.size
+    desk.store.save_manifest(job.id, "checkpoint", manifest)
+    desk.store.save(job)
+    await world.db.flush()  # before the files of the one before it go
+    await world.files.retain(desk.checkpoints(job.id), manifest)
+
+
+async def restore(desk: Desk, live: LiveJob, link: Link) -> None:
+    if live.job.checkpoint_ms and (manifest := desk.store.manifest(live.job.id, "checkpoint")):
+        store = desk.checkpoints(live.job.id)
+        await link.send(Restore())
+        await send_folder(link, desk.floor.world.files, manifest, store, store, live.progress("restored"))
+
+
+def checkpoint_of(desk: Desk, job: Job) -> Manifest:
+    if not (job.checkpoint_ms and (manifest := desk.store.manifest(job.id, "checkpoint"))):
+        why = (
+            "one is deleted when its job succeeds"
+            if job.state == "succeeded"
+            else "it saved none under $MESH_CHECKPOINT"
+        )
+        raise InputError(f"Job {job.id} has no checkpoint: {why}.")
+    return manifest
+
+
+async def inherit(desk: Desk, job: Job, earlier: Job) -> None:
+    files, manifest = desk.floor.world.files, checkpoint_of(desk, earlier)
+    theirs, contents = desk.checkpoints(earlier.id), manifest.contents
+    with (
+        closing(files.source(theirs, theirs, contents)) as source,
+        closing(files.sink(desk.checkpoints(job.id), contents, durable=True)) as sink,
+    ):
+        while data := await source.read():
+            await sink.write(data)
+    await _adopt(desk, job, manifest)
+
+
+async def discard(desk: Desk, job: Job) -> None:
+    """Once the job's success is on disk."""
+    job.checkpoint_ms = job.checkpoint_bytes = None
+    desk.store.drop_manifest(job.id, "checkpoint")
+    desk.store.save(job)
+    await desk.floor.world.db.flush()
+    with suppress(FileError):
+        await desk.floor.world.files.remove(desk.checkpoints(job.id))

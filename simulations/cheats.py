@@ -1,0 +1,69 @@
+"""Dishonest peers: the shipped code, with false hardware or with its messages altered on the way out."""
+
+from collections.abc import Callable, Sequence
+from random import Random
+
+import trio
+
+from meshpeer.peer.buyer.agent import Agent
+from meshpeer.peer.buyer.spec import JobSpec
+from meshpeer.peer.provider.provider import Provider
+from meshpeer.protocol.codec import pack, unpack
+from meshpeer.protocol.deals import Receipt
+from meshpeer.protocol.identity import Identity
+from meshpeer.protocol.messages import Bill, decode, encode, kind_of
+from meshpeer.protocol.records import Record
+from meshpeer.protocol.signed import seal
+from meshpeer.simulations.simulator import MESH, SimNode, Simulation
+
+Mangler = Callable[[bytes], Sequence[bytes]]
+
+
+def _withholding(kind: str) -> Mangler:
+    return lambda frame: [] if kind_of(frame) == kind else [frame]
+
+
+def _overbilling(node: SimNode[Provider], random: Random) -> Mangler:
+    """For more time than went by, or at more than the price."""
+    time_too = random.random() < 0.5
+
+    def mangle(frame: bytes) -> Sequence[bytes]:
+        if kind_of(frame) != "Bill" or not isinstance(bill := decode(frame), Bill):
+            return [frame]
+        receipt = unpack(Receipt, bill.receipt.body)
+        padded = {"amount": 2 * receipt.amount, "billed_ms": receipt.billed_ms * (1 + time_too)}
+        return [encode(Bill(receipt=seal(MESH, node.identity, receipt.model_copy(update=padded))))]
+
+    return mangle
+
+
+def corrupt_provider(node: SimNode[Provider], kind: str, random: Random) -> Mangler | None:
+    if kind == "fake_gpus":
+        node.cards.speed = 0.3
+    elif kind == "idlers":
+        node.runtime.idle = True
+    elif kind == "no_shows":
+        node.runtime.start_s = 3600
+    return _overbilling(node, random) if kind == "overbillers" else None
+
+
+def corrupt_buyer(kind: str) -> Mangler:
+    return _withholding("Payment" if kind == "non_payers" else "Start")
+
+
+async def pester(node: SimNode[Agent]) -> None:
+    """A dishonest buyer always has a job out."""
+    while True:
+        await node.role.submit(JobSpec(command=["sleep", "600"], retries=0)).ended.wait()
+        await trio.sleep(5)
+
+
+async def flood(sim: Simulation, count: int, random: Random) -> None:
+    """Records of hosts that do not exist, each cheaper than any that does."""
+    model = sim.providers[0]
+    record: Record = model.role.discovery.directory.listings[model.id].record
+    offers = tuple(offer.model_copy(update={"price": offer.price // 10}) for offer in record.offers)
+    for _ in range(count):
+        ghost = Identity(random.randbytes(32))
+        sim.ether.gossip(ghost.id, pack(seal(MESH, ghost, record.model_copy(update={"offers": offers}))))
+        await trio.sleep(0.01)

@@ -1,0 +1,156 @@
+"""The promises, checked from outside: at each message, as each job starts and ends, and at the close.
+
+Honest nodes are held to them, whatever the others do.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import trio
+
+from meshpeer.ledger.receipts import Deal
+from meshpeer.peer.buyer.agent import Agent
+from meshpeer.peer.provider.provider import Provider
+from meshpeer.protocol import limits
+from meshpeer.protocol.codec import Model, pack
+from meshpeer.protocol.deals import Voucher
+from meshpeer.protocol.messages import Bill, Extend, Fund, Hire, Payment, Start, decode
+from meshpeer.protocol.money import rent
+from meshpeer.protocol.text import short_id
+from meshpeer.simulations.fakes.runtime import SimJob
+from meshpeer.simulations.simulator import MESH, SimNode, Simulation
+
+SIGNED = frozenset(kind.__name__ for kind in (Bill, Extend, Fund, Hire, Payment, Start))
+ROUNDING_MS = 3
+MOST_VIOLATIONS = 100
+
+
+class Violation(NamedTuple):
+    at_s: float
+    promise: str
+    detail: str
+
+
+class Checks:
+    def __init__(self, sim: Simulation, cheats: dict[str, str]) -> None:
+        self.violations: list[Violation] = []
+        self.deals: dict[str, Deal] = {}
+        self.runs: dict[str, SimJob] = {}
+        self._sim = sim
+        self._cheats = cheats
+        self._nodes: dict[str, SimNode[Any]] = {}
+        self._on_channel: defaultdict[bytes | None, list[Deal]] = defaultdict(list)
+        self._running: dict[str, dict[str, SimJob]] = defaultdict(dict)
+        self._supply = 0
+
+    def require(self, holds: object, promise: str, detail: str) -> None:
+        if not holds and len(self.violations) < MOST_VIOLATIONS:
+            self.violations.append(Violation(round(trio.current_time(), 3), promise, detail))
+
+    def watch(self, node: SimNode[Any]) -> None:
+        self._nodes[node.id] = node
+        self._supply += self._sim.contracts.balances[node.wallet.address]
+        node.runtime.watcher = lambda job: (self._ended if job.ended else self._started)(node, job)
+
+    def sent(self, sender: str, frame: bytes) -> None:
+        """For a message of a kind in SIGNED."""
+        node, message = self._nodes[sender], decode(frame)
+        signed: Model | None = None
+        match message:
+            case Hire(award=signed):
+                deal = Deal.of(MESH, message.award)
+                if self.deals.setdefault(deal.lease, deal) is deal:
+                    self._on_channel[deal.channel].append(deal)
+            case Bill(receipt=signed) | Extend(extension=signed) | Start(prepayment=signed):
+                pass
+            case Fund(deposit=signed):
+                host = self.deals[message.lease].provider
+                fake = self._cheats.get(host) == "fake_gpus"
+                self.require(
+                    not fake, "proof first", f"a deposit went to {short_id(host)}, whose GPUs are false"
+                )
+            case Payment(voucher=voucher):
+                signed = message
+                if voucher and sender not in self._cheats:
+                    self._paid(voucher)
+        if signed and sender not in self._cheats:
+            what = f"{short_id(sender)} sent a {type(message).__name__} that was not on its disk"
+            self.require(node.db.holds(pack(signed)), "nothing forgotten", what)
+
+    def _paid(self, voucher: Voucher) -> None:
+        most = 0
+        for deal in self._on_channel[voucher.channel]:
+            run = self.runs.get(deal.lease)
+            seconds = run and (
+                trio.current_time() - run.began_at if deal.provider in self._cheats else run.working_s
+            )
+            most += max(rent(deal.rate, int(1000 * (seconds or 0)) + ROUNDING_MS), deal.award.prepay)
+        self.require(
+            voucher.amount <= most,
+            "no overpayment",
+            f"a voucher for {voucher.amount}, where {most} was earned",
+        )
+
+    def _started(self, node: SimNode[Provider], job: SimJob) -> None:
+        lease, host, running = job.task.lease, short_id(node.id), self._running[node.id]
+        taken = {gpu.handle for other in running.values() for gpu in other.task.gpus}
+        self.require(
+            taken.isdisjoint(g.handle for g in job.task.gpus),
+            "one lease a GPU",
+            f"{host} ran two jobs on a GPU",
+        )
+        welcome = node.runtime.name == "container" or self.deals[lease].buyer not in self._cheats
+        self.require(welcome, "strangers in containers", f"{host} ran a stranger's job as a process")
+        self.runs[lease] = running[lease] = job
+
+    def _ended(self, node: SimNode[Provider], job: SimJob) -> None:
+        del self._running[node.id][job.task.lease]
+        self._within_credit(node, job)
+
+    def paid_ms(self, node: SimNode[Provider], lease: str) -> int:
+        row = node.db.one("SELECT paid_ms FROM leases WHERE id = ?", lease)
+        return max(row["paid_ms"] if row else 0, self.deals[lease].prepaid_ms)
+
+    def _within_credit(self, node: SimNode[Provider], job: SimJob) -> None:
+        deal = self.deals[job.task.lease]
+        ahead_ms = 1000 * job.working_s - self.paid_ms(node, deal.lease)
+        holds = node.id in self._cheats or ahead_ms <= deal.credit_ms + 1000 * limits.STOP_GRACE_S + 200
+        self.require(holds, "credit", f"{short_id(node.id)} worked {ahead_ms:.0f} ms beyond its last voucher")
+
+    def sweep(self) -> None:
+        supply = self._sim.contracts.supply
+        self.require(
+            supply == self._supply, "money conserved", f"there are {supply} units, of {self._supply}"
+        )
+        for host, running in self._running.items():
+            for job in running.values():
+                self._within_credit(self._nodes[host], job)
+
+    def close_buyer(self, node: SimNode[Agent], cost: int) -> None:
+        """Once its channels are closed. `cost` is what it says that its jobs cost."""
+        contracts, accounts = self._sim.contracts, node.role.ledger.accounts
+        left = sum(
+            contracts.channels[channel].balance for channel in accounts if channel in contracts.channels
+        )
+        self.require(
+            left <= cost, "no overpayment", f"{short_id(node.id)} is out {left} for jobs that cost {cost}"
+        )
+        opened = [c for c in contracts.opened if c.payer == node.wallet.address]
+        self.require(
+            {account.config for account in accounts.values()}.issuperset(opened),
+            "nothing forgotten",
+            f"{short_id(node.id)} has a deposit that its ledger lacks",
+        )
+
+    def close_providers(self, nodes: Iterable[SimNode[Provider]]) -> None:
+        """Once each has claimed."""
+        contracts = self._sim.contracts
+        for node in nodes:
+            premises, host = node.role.premises, short_id(node.id)
+            self.require(not premises.stock.holders, "holds end", f"{host} still holds GPUs")
+            owed = sum(account.due for account in premises.ledger.accounts.values())
+            got = contracts.balances[node.wallet.address]
+            self.require(got == owed, "vouchers cash", f"{host} took vouchers for {owed}, and was paid {got}")
+            booked = sum(premises.ledger.books.compare(a)[0] for a in premises.ledger.accounts.values())
+            self.require(booked <= got, "vouchers cash", f"{host} charged {booked}, and was paid {got}")

@@ -1,0 +1,141 @@
+"""Things that go wrong by themselves. Each heals after a while, but for a host that leaves."""
+
+import math
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from random import Random
+from typing import Any
+
+import trio
+
+from meshpeer.simulations.fakes.network import Partition
+from meshpeer.simulations.scenario import Faults
+from meshpeer.simulations.simulator import SimNode, Simulation
+
+FUSE_WRITES, FUSE_S = 30, 20
+
+
+class Mischief:
+    def __init__(
+        self,
+        sim: Simulation,
+        faults: Faults,
+        random: Random,
+        buyers: list[SimNode[Any]],
+        replace: Callable[[], Awaitable[None]],
+    ) -> None:
+        self.struck: Counter[str] = Counter()
+        self.gone: set[str] = set()
+        self._sim = sim
+        self._faults = faults
+        self._random = random
+        self._buyers = buyers
+        self._replace = replace
+        self._ailing: set[str] = set()
+
+    async def run(self, for_s: float) -> None:
+        """Returns once the last fault has healed."""
+        providers, until = len(self._sim.providers), trio.current_time() + for_s
+        nodes = providers + len(self._buyers)
+        kinds: dict[str, tuple[int, Callable[[], Awaitable[None]]]] = {
+            "cuts": (nodes, self._cut),
+            "crashes": (nodes, self._crash),
+            "full_disks": (nodes, self._fill_disk),
+            "rpc_outages": (nodes, self._lose_chain),
+            "leaving": (providers, self._leave),
+            "partitions": (1, lambda: self._split(one_way=False)),
+            "one_way_partitions": (1, lambda: self._split(one_way=True)),
+            "chain_stalls": (1, self._stall),
+            "reorganisations": (1, self._reorganise),
+        }
+        rates = [getattr(self._faults, kind) * among / 3600 for kind, (among, _) in kinds.items()]
+        async with trio.open_nursery() as nursery:
+            while sum(rates) and (at := trio.current_time() + self._random.expovariate(sum(rates))) < until:
+                await trio.sleep_until(at)
+                (kind,) = self._random.choices(list(kinds), rates)
+                self.struck[kind] += 1
+                nursery.start_soon(kinds[kind][1])
+
+    def _lasting_s(self) -> float:
+        """Short ones are as telling as long ones, so each doubling is as likely."""
+        return math.exp(self._random.uniform(*map(math.log, self._faults.lasting))) / 1000
+
+    def _victim(self, buyers_too: bool = True) -> SimNode[Any] | None:
+        providers = self._sim.providers
+        for _ in range(20):
+            pick = self._random.randrange(len(providers) + buyers_too * len(self._buyers))
+            node = providers[pick] if pick < len(providers) else self._buyers[pick - len(providers)]
+            if node.up and node.id not in self._ailing:
+                return node
+        return None
+
+    async def _ail(self, ailment: Callable[[SimNode[Any]], Awaitable[None]]) -> None:
+        if node := self._victim():
+            self._ailing.add(node.id)
+            await ailment(node)
+            if not node.up:
+                await node.down.wait()
+                await node.start()
+            self._ailing.remove(node.id)
+
+    async def _cut(self) -> None:
+        if node := self._victim():
+            for stream in list(node.network.streams):
+                stream.close()
+
+    async def _crash(self) -> None:
+        async def at_some_write(node: SimNode[Any]) -> None:
+            node.db.fuse = self._random.randrange(FUSE_WRITES), node.kill
+            with trio.move_on_after(FUSE_S):
+                await node.down.wait()
+            node.db.fuse = None
+            await node.crash()
+            await trio.sleep(self._lasting_s())
+
+        await self._ail(at_some_write)
+
+    async def _fill_disk(self) -> None:
+        async def fill(node: SimNode[Any]) -> None:
+            node.files.full = True
+            if self._random.random() < 0.5:  # the ledger's reserve too, which stops a node
+                node.db.fuse = 0, node.kill
+            await trio.sleep(self._lasting_s())
+            node.files.full, node.db.fuse = False, None
+
+        await self._ail(fill)
+
+    async def _lose_chain(self) -> None:
+        async def lose(node: SimNode[Any]) -> None:
+            node.chain.reachable = False
+            await trio.sleep(self._lasting_s())
+            node.chain.reachable = True
+
+        await self._ail(lose)
+
+    async def _leave(self) -> None:
+        if node := self._victim(buyers_too=False):
+            self._ailing.add(node.id)
+            self.gone.add(node.id)
+            if self._random.random() < 0.5:
+                await node.role.leave()
+            await node.crash()
+            await self._replace()
+
+    async def _split(self, *, one_way: bool) -> None:
+        share, ether = self._random.uniform(0.1, 0.6), self._sim.ether
+        side = frozenset(peer for peer in ether.nodes if self._random.random() < share)
+        ether.partitions.append(
+            partition := Partition(side, trio.current_time() + self._lasting_s(), one_way)
+        )
+        await trio.sleep_until(partition.until)
+        ether.partitions.remove(partition)
+
+    async def _stall(self) -> None:
+        await trio.sleep_until(self._sim.contracts.stall(self._lasting_s()))
+
+    async def _reorganise(self) -> None:
+        contracts = self._sim.contracts
+        before = contracts.snapshot()
+        await trio.sleep(self._random.uniform(1, 10))
+        contracts.roll_back(before)
+        await trio.sleep(2 * contracts.block_s)

@@ -1,0 +1,130 @@
+"""What a simulation measured."""
+
+import statistics
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import trio
+
+from meshpeer.protocol.money import rent
+from meshpeer.simulations.checks import Checks, Violation
+from meshpeer.simulations.simulator import Simulation
+from meshpeer.simulations.workload import User
+
+
+class Sample(NamedTuple):
+    """Of the honest hosts that are up."""
+
+    at_s: float
+    gpus: int
+    leased: int
+    rate: int  # the hourly price of the leased GPUs
+    best_rate: int  # of as many of the cheapest, which no allocation can beat, even with full knowledge
+
+
+@dataclass
+class Results:
+    seed: int
+    jobs_submitted: int
+    trace_hash: str = ""
+    violations: list[Violation] = field(default_factory=list)
+    jobs_succeeded: int = 0
+    endings: Counter[str] = field(default_factory=Counter)  # why the others did not
+    attempts: int = 0
+    simulated_s: float = 0
+    faults: Counter[str] = field(default_factory=Counter)
+    start_s: list[float] = field(default_factory=list)
+    prices: list[tuple[float, int]] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+    messages: dict[str, list[int]] = field(default_factory=dict)
+    asks_an_auction: float = 0
+    spent: int = 0
+    losses: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def cost_over_best(self) -> float | None:
+        best = sum(sample.best_rate for sample in self.samples)
+        return round(sum(sample.rate for sample in self.samples) / best, 4) if best else None
+
+    def summary(self) -> dict[str, Any]:
+        starts = sorted(self.start_s)
+        return {
+            "seed": self.seed,
+            "trace_hash": self.trace_hash,
+            "violations": [violation._asdict() for violation in self.violations],
+            "jobs_submitted": self.jobs_submitted,
+            "jobs_succeeded": self.jobs_succeeded,
+            "other_endings": dict(self.endings.most_common()),
+            "attempts": self.attempts,
+            "simulated_s": round(self.simulated_s),
+            "faults": dict(self.faults),
+            "median_start_s": round(statistics.median(starts), 2) if starts else None,
+            "p99_start_s": round(starts[len(starts) * 99 // 100], 2) if starts else None,
+            "peak_load": round(max((s.leased / s.gpus for s in self.samples if s.gpus), default=0), 3),
+            "cost_over_best": self.cost_over_best,
+            "asks_an_auction": round(self.asks_an_auction, 1),
+            "messages": sum(map(sum, self.messages.values())),
+            "spent": self.spent,
+            "losses": dict(self.losses),
+        }
+
+
+def sample(sim: Simulation, cheats: Mapping[str, str]) -> Sample:
+    prices: list[int] = []
+    leased = rate = 0
+    for node in sim.providers:
+        if node.up and node.id not in cheats:
+            stock = node.role.premises.stock
+            price = stock.price(stock.devices[0].kind)
+            prices += [price] * len(stock.devices)
+            leased, rate = leased + len(stock.holders), rate + price * len(stock.holders)
+    return Sample(trio.current_time(), len(prices), leased, rate, sum(sorted(prices)[:leased]))
+
+
+def _ending(state: str, reason: str) -> str:
+    if state == "cancelled":
+        return "cancelled by its user"
+    if "budget" in reason:
+        return "its budget"
+    return "no retries left" if reason.startswith("Gave up") else reason[:60]
+
+
+def gather(
+    sim: Simulation,
+    checks: Checks,
+    users: Sequence[User],
+    cheats: Mapping[str, str],
+    samples: list[Sample],
+    sent: Counter[str],
+    kinds: Counter[str],
+    faults: Counter[str],
+) -> Results:
+    results = Results(sim.seed, len(users), sim.trace_hash, checks.violations, samples=samples, faults=faults)
+    results.simulated_s, results.asks_an_auction = trio.current_time(), kinds["Ask"] / max(kinds["Hire"], 1)
+    results.messages = {
+        "buyers": [sent[n.id] for n in sim.buyers],
+        "providers": [sent[n.id] for n in sim.providers],
+    }
+    for user in (user for user in users if user.ended):
+        job = user.view()
+        results.attempts, results.spent = results.attempts + len(job.attempts), results.spent + job.cost
+        if job.state == "succeeded":
+            results.jobs_succeeded += 1
+        else:
+            results.endings[_ending(job.state, job.reason or "")] += 1
+        runs = [(checks.runs[a.lease].began_at, a.price) for a in job.attempts if a.lease in checks.runs]
+        results.prices += runs
+        results.start_s += [began_at - (user.submitted_at or 0) for began_at, _ in runs[:1]]
+        for attempt in job.attempts[:-1]:
+            loser = "buyers, to cheats" if attempt.provider in cheats else "buyers, on attempts that failed"
+            results.losses[loser] += attempt.cost
+    hosts = {node.id: node for node in sim.providers if node.id not in cheats}
+    for lease, run in checks.runs.items():
+        if (deal := checks.deals[lease]).provider in hosts:
+            unpaid_ms = max(int(1000 * run.worked_s) - checks.paid_ms(hosts[deal.provider], lease) - 3, 0)
+            results.losses["hosts, to cheats" if deal.buyer in cheats else "hosts, on credit"] += rent(
+                deal.rate, unpaid_ms
+            )
+    return results

@@ -1,0 +1,137 @@
+"""What a simulation is asked to play out, as a TOML file says it. docs/simulator.md explains each key."""
+
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from meshpeer.gpu.spec import parse_spec
+from meshpeer.peer.node import find_gpus
+from meshpeer.peer.settings import Duration, Settings, Usdc, load
+from meshpeer.protocol.errors import InputError
+from meshpeer.protocol.text import did_you_mean
+
+MOST_PROVIDERS, MOST_JOBS = 100_000, 1_000_000
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Hourly = Annotated[float, Field(ge=0, le=3600)]
+
+
+def _pair(value: object) -> object:
+    return value if isinstance(value, list | tuple) else (value, value)
+
+
+Prices = Annotated[
+    tuple[Usdc, Usdc], BeforeValidator(_pair), AfterValidator(lambda pair: tuple(sorted(pair)))
+]
+Durations = Annotated[
+    tuple[Duration, Duration], BeforeValidator(_pair), AfterValidator(lambda pair: tuple(sorted(pair)))
+]
+
+
+def _simulable(spec: str) -> str:
+    find_gpus(spec)
+    return spec
+
+
+class Providers(Settings):
+    count: Annotated[int, Field(ge=1, le=MOST_PROVIDERS)] = 20
+    gpus: Annotated[str, AfterValidator(_simulable)] = "h100"
+    price: Prices = (2_000_000, 3_000_000)
+
+
+class Jobs(Settings):
+    count: Annotated[int, Field(ge=1, le=MOST_JOBS)] = 100
+    buyers: Annotated[int, Field(ge=1, le=1000)] = 4
+    length: Durations = (60_000, 60_000)
+    gpus: Annotated[int, Field(ge=1)] = 1
+    load: Annotated[float, Field(gt=0, le=100)] = 0.7
+    retries: Annotated[int, Field(ge=0, le=100)] = 3
+    checkpointing: Share = 0
+    prepaid: Share = 0
+    short_of_budget: Share = 0
+    cancelled: Share = 0
+
+
+class Network(Settings):
+    regions: Annotated[int, Field(ge=1, le=1000)] = 1
+    near: Duration = 5
+    far: Duration = 60
+
+
+class Faults(Settings):
+    """Counts are for each node in an hour, but the chain's and the partitions are for the whole network."""
+
+    cuts: Hourly = 0
+    crashes: Hourly = 0
+    full_disks: Hourly = 0
+    rpc_outages: Hourly = 0
+    leaving: Hourly = 0
+    partitions: Hourly = 0
+    one_way_partitions: Hourly = 0
+    chain_stalls: Hourly = 0
+    reorganisations: Hourly = 0
+    lasting: Durations = (2000, 60_000)
+    clock_skew: Duration | None = None
+
+
+class Dishonest(Settings):
+    """Shares of the providers, and then numbers of extra peers."""
+
+    fake_gpus: Share = 0
+    idlers: Share = 0
+    overbillers: Share = 0
+    no_shows: Share = 0
+    non_payers: Annotated[int, Field(ge=0, le=1000)] = 0
+    squatters: Annotated[int, Field(ge=0, le=1000)] = 0
+    fake_records: Annotated[int, Field(ge=0, le=MOST_PROVIDERS)] = 0
+
+    @property
+    def shares(self) -> dict[str, float]:
+        return {kind: getattr(self, kind) for kind in ("fake_gpus", "idlers", "overbillers", "no_shows")}
+
+
+class Scenario(Settings):
+    description: str = ""
+    providers: Providers = Providers()
+    jobs: Jobs = Jobs()
+    network: Network = Network()
+    faults: Faults = Faults()
+    dishonest: Dishonest = Dishonest()
+
+    @model_validator(mode="after")
+    def _can_be_played(self) -> Self:
+        if sum(self.dishonest.shares.values()) > 1:
+            raise ValueError("the shares of dishonest providers add up to more than 1")
+        if self.jobs.gpus > parse_spec(self.providers.gpus).count:
+            raise ValueError("jobs.gpus is more than a provider has")
+        if not self.providers.price[0]:
+            raise ValueError("providers.price must be above 0")
+        return self
+
+    @property
+    def span_s(self) -> float:
+        """Jobs arrive, and faults strike, for as long as gives the load."""
+        jobs, gpus = self.jobs, self.providers.count * parse_spec(self.providers.gpus).count
+        return jobs.count * jobs.gpus * sum(jobs.length) / 2000 / (jobs.load * gpus)
+
+    def resized(self, providers: int | None, jobs: int | None) -> Self:
+        parts = {"providers": providers, "jobs": jobs}
+        return self.model_copy(
+            update={
+                name: getattr(self, name).model_copy(update={"count": n}) for name, n in parts.items() if n
+            }
+        )
+
+
+def shipped() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(Path(str(files(__package__) / "scenarios")).glob("*.toml"))}
+
+
+def find_scenario(name: str) -> Scenario:
+    path = shipped().get(name.lower()) or Path(name)
+    if not path.is_file():
+        hint = did_you_mean(name.lower(), shipped()) or " `meshsim list` names those that come with it."
+        raise InputError(f"There is no scenario, and no file, named {name!r:.80}.{hint}")
+    return load(Scenario, path)

@@ -1,0 +1,126 @@
+"""The users: each submits a job, perhaps cancels or extends it, and checks what comes back."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from io import BytesIO
+from pathlib import Path
+from random import Random
+
+import trio
+
+from meshpeer.peer.buyer.agent import Agent
+from meshpeer.peer.buyer.spec import JobSpec
+from meshpeer.peer.web.views import JobView
+from meshpeer.protocol.errors import MeshError
+from meshpeer.protocol.log_frames import EVENT, STDOUT, read_frames
+from meshpeer.protocol.money import rent
+from meshpeer.simulations.checks import Checks
+from meshpeer.simulations.fakes.runtime import STEP_S
+from meshpeer.simulations.scenario import Scenario
+from meshpeer.simulations.simulator import SimNode
+
+STALL_TIMEOUT_MS = 20_000
+
+
+async def ask(node: SimNode[Agent], request: Callable[[Agent], Awaitable[object]]) -> bool:
+    """As a user would of the agent: again, if it dies before it answers. Returns whether it said yes."""
+    answers: list[bool] = []
+
+    async def serve(over: trio.Event) -> None:
+        try:
+            with suppress(MeshError):
+                await request(node.role)
+                answers.extend([True] * node.up)
+            answers.extend([False] * node.up)
+        finally:
+            over.set()
+
+    while not answers:
+        if node.up:
+            node.nursery.start_soon(serve, over := trio.Event())
+            await over.wait()
+        else:
+            await trio.sleep(1)
+    return answers[0]
+
+
+class User:
+    def __init__(self, scenario: Scenario, node: SimNode[Agent], number: int, random: Random) -> None:
+        jobs = scenario.jobs
+        self.node = node
+        self.id = f"{number:012x}"
+        self.submitted_at: float | None = None
+        self.ended = False
+        self.arrives_s = random.uniform(0, scenario.span_s)
+        self._steps = max(round(random.uniform(*jobs.length) / 1000 / STEP_S), 1)
+        length_ms = int(1000 * STEP_S * self._steps)
+        checkpointing, prepaid, short, cancelled = (
+            random.random() < share
+            for share in (jobs.checkpointing, jobs.prepaid, jobs.short_of_budget, jobs.cancelled)
+        )
+        whole = rent(scenario.providers.price[1] * jobs.gpus, length_ms)
+        self.cancels_after_s = random.uniform(0, length_ms / 1000) if cancelled else None
+        self.ample, self.extends = 20 * (1 + jobs.retries) * whole, short and random.random() < 0.8
+        self.budget = max(whole // 3, 1) if short else self.ample
+        self._spec = JobSpec(
+            command=["train", str(self._steps), *["saving"] * checkpointing],
+            gpu=f"any:{jobs.gpus}",
+            out=f"/out/{self.id}" if checkpointing else None,
+            budget=self.budget,
+            retries=jobs.retries,
+            prepay_ms=int(length_ms * random.uniform(0.5, 2)) if prepaid else None,
+            stall_timeout_ms=STALL_TIMEOUT_MS,
+        )
+
+    async def run(self) -> None:
+        await trio.sleep(self.arrives_s)
+        self.submitted_at = trio.current_time()
+        while not await ask(self.node, self._submit):  # as when the agent's disk is full
+            await trio.sleep(STEP_S)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._meddle)
+            await ask(self.node, lambda agent: agent.wait(self.id))
+            nursery.cancel_scope.cancel()
+        self.ended = True
+
+    async def _submit(self, agent: Agent) -> None:
+        if not agent.store.has(self.id):
+            agent.submit(self._spec, self.id)
+        await agent.world.db.flush()
+
+    async def _meddle(self) -> None:
+        if self.cancels_after_s is not None:
+            await trio.sleep(self.cancels_after_s)
+            await ask(self.node, lambda agent: agent.cancel(self.id))
+        while self.extends and self.budget < self.ample:
+            await trio.sleep(STEP_S)
+            if self.node.up and self.node.role.find(self.id).state == "paused":
+                self.budget = self.ample
+                await ask(self.node, lambda agent: agent.extend(agent.find(self.id), self.ample, None))
+
+    def view(self) -> JobView:
+        agent = self.node.role
+        return JobView.of(agent.find(self.id), agent.ledger.leases_of(self.id))
+
+    def judge(self, job: JobView, checks: Checks) -> None:
+        name = f"job {self.id}"
+        checks.require(job.cost <= self.budget, "budget", f"{name} cost {job.cost} of {self.budget}")
+        checks.require(job.exit_code in (0, None), "whole checkpoints", f"{name} exited with {job.exit_code}")
+        checks.require(not (job.reason or "").startswith("Internal"), "no crash", f"{name}: {job.reason}")
+        if job.state != "succeeded":
+            checks.require(job.reason, "no result lost", f"{name} ended as {job.state}, with no reason")
+            return
+        lines = self._last_output().decode().split()
+        first = int(lines[0]) if lines and lines[0].isdigit() else -1
+        checks.require(
+            lines == [*map(str, range(first, self._steps + 1))], "no result lost", f"{name} printed {lines}"
+        )
+        if self._spec.out:
+            result = self.node.files.data.get(Path(self._spec.out, "result"))
+            checks.require(result == str(self._steps).encode(), "no result lost", f"{name} left {result!r}")
+
+    def _last_output(self) -> bytes:
+        log, output = self.node.files.open_log(Path("/node/logs", self.id)), b""
+        for kind, data in read_frames(BytesIO(log.read(0, log.size)).read):
+            output = b"" if kind == EVENT and b'"awarded"' in data else output + data * (kind == STDOUT)
+        return output
