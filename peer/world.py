@@ -160,6 +160,7 @@ class Look(NamedTuple):
     mark: bytes  # changes whenever anything in the folder does; empty if it has no files
     writing: str | None  # a file that is open for writing
     problem: str | None = None
+    size: int = 0
 
 
 class Files(Protocol):
@@ -180,7 +181,7 @@ class Files(Protocol):
     async def look(self, root: Path, known: bytes) -> Look:
         """Writers are not looked for if the mark is the known one."""
 
-    async def keep(self, root: Path, store: Path) -> Manifest:
+    async def keep(self, root: Path, store: Path, room_bytes: int) -> Manifest:
         """Scan, and copy all of the contents that `store` lacks into it."""
 
     async def retain(self, store: Path, manifest: Manifest) -> None:

@@ -7,11 +7,15 @@ from pydantic import AfterValidator, Field, model_validator
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import Count, Model, Text, unpack
 
+NAME_BYTES = 255  # what Linux's file systems take
+
 
 def check_path(path: bytes) -> bytes:
     parts = path.split(b"/")
     if len(path) > limits.PATH_BYTES or len(parts) > limits.PATH_DEPTH:
         raise ValueError(f"a path is over {limits.PATH_BYTES} bytes or {limits.PATH_DEPTH} folders deep")
+    if len(path) > NAME_BYTES and max(map(len, parts)) > NAME_BYTES:
+        raise ValueError(f"a name is over {NAME_BYTES} bytes")
     if b"\0" in path or b"" in parts or b"." in parts or b".." in parts:
         raise ValueError("a path is not a plain relative one")
     return path

@@ -1,5 +1,7 @@
 """`pytest -m hardware` loads only tests/hardware, so it needs few packages."""
 
+import os
+
 
 def _hardware_only(config):
     return config.option.markexpr == "hardware"
@@ -7,6 +9,9 @@ def _hardware_only(config):
 
 def pytest_configure(config):
     if not _hardware_only(config):
+        os.environ.setdefault(
+            "OPENBLAS_NUM_THREADS", "1"
+        )  # its threads would spin on the other worker's core
         config.pluginmanager.import_plugin("networks")
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 from functools import wraps
+from io import BytesIO
 
 import trio
 
@@ -10,6 +11,7 @@ from meshpeer.peer.buyer.spec import JobSpec
 from meshpeer.peer.provider.policy import Policy
 from meshpeer.peer.statement import Question, answer
 from meshpeer.peer.web.views import JobView
+from meshpeer.protocol.log_frames import STDOUT, read_frames
 from meshpeer.protocol.messages import decode, encode
 from meshpeer.simulations.simulator import simulate
 
@@ -63,6 +65,11 @@ async def run(buyer, script, **options):
 
 async def log_of(buyer, job):
     return b"".join([data async for data in buyer.role.read_log(job, follow=False)])
+
+
+async def stdout(buyer, job):
+    frames = read_frames(BytesIO(await log_of(buyer, job)).read)
+    return b"".join(data for kind, data in frames if kind == STDOUT)
 
 
 def tamper(sim, sender, kind, change):

@@ -228,7 +228,7 @@ class Agent:
             await self.world.db.flush()
             if rental:
                 await rental.release()
-            if job.checkpoint_ms and job.state == "succeeded":
+            if job.state == "succeeded" or not job.checkpoint_ms:
                 await checkpoints.discard(self._desk, job)
             del self.live[job.id]
         live.prepared.set()

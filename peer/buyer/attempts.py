@@ -9,6 +9,7 @@ from meshpeer.ledger.chain import ChainDown
 from meshpeer.ledger.receipts import Deal
 from meshpeer.ledger.store import LeaseRow
 from meshpeer.market.reputation import Fault
+from meshpeer.peer.buyer.checkpoints import Unrestored
 from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.hiring import Hiring
 from meshpeer.peer.buyer.jobs import Interrupted, LiveJob
@@ -85,7 +86,8 @@ class Attempts:
                 await self._await_chain(live, error)
             except PeerError as error:
                 await rental.release()
-                if not (ending and ending.cause == "unpaid" and rental.was_away):
+                our_absence = ending and ending.cause == "unpaid" and rental.was_away
+                if not (our_absence or isinstance(error, Unrestored)):
                     seen.note(deal.provider, _fault(error, ending), rental.billed_ms)
                 await self._fail(live, deal, error, tries)
             else:

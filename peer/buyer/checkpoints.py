@@ -10,19 +10,26 @@ from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.jobs import Job, LiveJob
 from meshpeer.peer.link import Link
 from meshpeer.peer.transfer.exchange import receive_folder, send_folder
+from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack
-from meshpeer.protocol.errors import FileError, InputError, LinkLost, PeerError
+from meshpeer.protocol.errors import FileError, InputError, LinkLost, PeerError, Refused
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import Done, FetchCheckpoint, Folder, Restore, Saved
 
 RETRY_S, LAST_TRIES = 2, 5
+WARNINGS = 20  # for one attempt, or a host could fill the log
+
+
+class Unrestored(PeerError):
+    """Perhaps the fault of the checkpoint, or of the host that it came from."""
 
 
 class Copier:
     """For one attempt. No other attempt's host is ever asked, so one that comes back late changes nothing."""
 
     def __init__(self, desk: Desk, live: LiveJob, deal: Deal) -> None:
-        self.copying = False
+        self.silence = trio.CancelScope()  # the wait for the host's next word on the lease
+        self._warnings = 0
         self._desk = desk
         self._live = live
         self._deal = deal
@@ -30,17 +37,30 @@ class Copier:
         self._answered: bytes | None = None
         self._news = Bell()
 
+    @property
+    def copying(self) -> bool:
+        return self._announced != self._answered
+
+    def _moving(self, done: int, total: int) -> None:
+        """On a slow link a checkpoint holds heartbeats up."""
+        self.silence.deadline += (total - done) / limits.SLOWEST_BYTES_A_SECOND
+
+    def _warn(self, message: str) -> None:
+        self._warnings += 1
+        if self._warnings <= WARNINGS:
+            self._live.tell("warning", message)
+
     def hear(self, saved: Saved) -> bool:
         """Returns whether the job has saved something new."""
         if saved.problem:
-            self._live.tell("warning", f"the host cannot copy the checkpoint: {saved.problem}")
+            self._warn(f"the host cannot copy the checkpoint: {saved.problem}")
         before, self._announced = self._announced, saved.digest
         self._news.ring()
         return saved.digest != before
 
     async def follow(self) -> None:
         while True:
-            await self._news.until(lambda: self._announced != self._answered)
+            await self._news.until(lambda: self.copying)
             if not await self._try(self._announced):
                 await trio.sleep(RETRY_S)
 
@@ -51,20 +71,15 @@ class Copier:
             await trio.sleep(RETRY_S)
 
     async def _try(self, announced: bytes | None) -> bool:
-        self.copying = True
         try:
             await self._fetch()
         except LinkLost:
             return False
         except (PeerError, FileError) as error:
-            self._live.tell(
-                "warning", f"a checkpoint could not be copied, so the one before it stands: {error}"
-            )
+            self._warn(f"a checkpoint could not be copied, so the one before it stands: {error}")
             if isinstance(error, FileError):
                 await trio.sleep(30 * RETRY_S)
                 return False
-        finally:
-            self.copying = False
         self._answered = announced
         return True
 
@@ -78,10 +93,11 @@ class Copier:
         )
         try:
             if isinstance(answer, Folder):
-                store = desk.checkpoints(job.id)
-                await _adopt(
-                    desk, job, await receive_folder(link, floor.world.files, answer, store, durable=True)
+                files, store, beside = floor.world.files, desk.checkpoints(job.id), held or Manifest()
+                manifest = await receive_folder(
+                    link, files, answer, store, durable=True, beside=beside, progress=self._moving
                 )
+                await _adopt(desk, job, manifest)
                 self._live.tell("checkpoint", bytes=job.checkpoint_bytes)
                 await link.send(Done())
         except BaseException:
@@ -103,7 +119,10 @@ async def restore(desk: Desk, live: LiveJob, link: Link) -> None:
     if live.job.checkpoint_ms and (manifest := desk.store.manifest(live.job.id, "checkpoint")):
         store = desk.checkpoints(live.job.id)
         await link.send(Restore())
-        await send_folder(link, desk.floor.world.files, manifest, store, store, live.progress("restored"))
+        try:
+            await send_folder(link, desk.floor.world.files, manifest, store, store, live.progress("restored"))
+        except Refused as error:
+            raise Unrestored(f"it could not restore the checkpoint: {error}") from None
 
 
 def checkpoint_of(desk: Desk, job: Job) -> Manifest:
@@ -130,10 +149,11 @@ async def inherit(desk: Desk, job: Job, earlier: Job) -> None:
 
 
 async def discard(desk: Desk, job: Job) -> None:
-    """Once the job's success is on disk."""
-    job.checkpoint_ms = job.checkpoint_bytes = None
-    desk.store.drop_manifest(job.id, "checkpoint")
-    desk.store.save(job)
-    await desk.floor.world.db.flush()
+    """Once the job's end is on disk. With no checkpoint, there may be parts of a first one."""
+    if job.checkpoint_ms:
+        job.checkpoint_ms = job.checkpoint_bytes = None
+        desk.store.drop_manifest(job.id, "checkpoint")
+        desk.store.save(job)
+        await desk.floor.world.db.flush()
     with suppress(FileError):
         await desk.floor.world.files.remove(desk.checkpoints(job.id))

@@ -59,4 +59,5 @@ async def abandon(desk: Desk, deal: Deal) -> None:
                 await floor.links.request(
                     floor.directory.contact(deal.provider), Abandon(lease=deal.lease), Done
                 )
+                floor.directory.unreachable.discard(deal.provider)
                 return

@@ -245,14 +245,17 @@ class Rental:
             await trio.sleep_until(until)
         raise Interrupted("cancelled")
 
+    async def _hear(self, link: Link) -> Output | Bill | Saved | Heartbeat:
+        young = self._tally.billed_ms < limits.YOUNG_MS
+        with trio.move_on_after(limits.YOUNG_SILENCE_S if young else math.inf) as self._copier.silence:
+            message: Output | Bill | Saved | Heartbeat
+            message = await link.receive(Output, Bill, Saved, Heartbeat, within_s=limits.SILENCE_S)
+            return message
+        raise Silence("the host went silent")
+
     async def _follow(self, link: Link) -> None:
         while not self._tally.ending:
-            # On a slow link a checkpoint can hold heartbeats up.
-            young = self._tally.billed_ms < limits.YOUNG_MS and not self._copier.copying
-            message: Output | Bill | Saved | Heartbeat
-            message = await link.receive(
-                Output, Bill, Saved, Heartbeat, within_s=limits.YOUNG_SILENCE_S if young else limits.SILENCE_S
-            )
+            message = await self._hear(link)
             if trio.current_time() > self._bill_due:
                 raise PeerFault("an hour went by with no work billed")
             if isinstance(message, Output):
@@ -277,7 +280,8 @@ class Rental:
     def _mind_stall(self, tally: Tally) -> None:
         """By billed time, so that a pause is no stall. The receipt that goes past the limit is not paid."""
         limit_ms = self._live.job.spec.stall_timeout_ms
-        if self._stirred or self._watch.is_well_past(tally.billed_ms):  # a backlog comes after all of its log
+        # A backlog comes after all of its log, and no save is reported while the one before it crosses.
+        if self._stirred or self._watch.is_well_past(tally.billed_ms) or self._copier.copying:
             self._stirred, self._stirred_ms = False, tally.billed_ms
         elif limit_ms and tally.billed_ms - self._stirred_ms >= limit_ms and not tally.ending:
             raise Breach(f"the job stalled, with no output and no checkpoint for {format_duration(limit_ms)}")

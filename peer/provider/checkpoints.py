@@ -15,9 +15,10 @@ from meshpeer.peer.transfer.exchange import send_folder
 from meshpeer.peer.world import Files, Look
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack
-from meshpeer.protocol.errors import FileError, Refused
+from meshpeer.protocol.errors import FileError, LinkLost, Refused
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import Done, Saved
+from meshpeer.protocol.text import format_bytes
 
 QUIET_S = 1.0
 # A job that saves more often is never that quiet, so after a while one of its own longest pauses will do.
@@ -25,6 +26,7 @@ RESTLESS_S, LONG_WRITES_S, SHARE_OF_LONGEST = 2.0, 60.0, 0.6
 BUSY_POLL_S, POLL_S, UNUSED_POLL_S = 0.1, 1.0, 5.0
 LONGEST_STEP_S = 0.5
 COMPLAIN_AFTER_S = 300
+SHARE_OF_DISK = 5  # two copies of a fifth fit in the 30% of a host's disk that leases leave by default
 
 
 class Rest:
@@ -60,11 +62,13 @@ class Rest:
 
 
 class Checkpoints:
-    def __init__(self, files: Files, folder: Path, changed: Callable[[], None]) -> None:
+    def __init__(self, files: Files, folder: Path, disk_bytes: int, changed: Callable[[], None]) -> None:
         self.news = Saved(digest=None)
         self._files = files
         self._root, self._store = folder / "checkpoint", folder / "copies"
+        self._room_bytes = disk_bytes // SHARE_OF_DISK
         self._changed = changed
+        self._sending = trio.CancelScope()
         self._latest: Manifest | None = None
         self._mark = b""
         self._collected = True
@@ -104,7 +108,12 @@ class Checkpoints:
             await trio.sleep(wait_s)
             looked_at, problem = trio.current_time(), None
             # A copy that nobody would fetch is not worth the disk's time.
-            if self._ran_since is None or not self._collected or not await self._observe():
+            if (
+                self._ran_since is None
+                or not self._collected
+                or self._turn.locked()
+                or not await self._observe()
+            ):
                 wait_s = POLL_S if self._mark or looked_at - began < 2 * UNUSED_POLL_S else UNUSED_POLL_S
             else:
                 wait_s = BUSY_POLL_S if rest.unsaved_s < 2 * LONG_WRITES_S else LONGEST_STEP_S
@@ -123,9 +132,11 @@ class Checkpoints:
             wait_s = max(wait_s, min(4 * (trio.current_time() - looked_at), UNUSED_POLL_S))
 
     async def _copy(self, before: Look) -> None:
+        if before.size > self._room_bytes:
+            raise FileError(f"it is over {format_bytes(self._room_bytes)}, a fifth of this lease's disk")
         async with self._turn:
             try:
-                manifest = await self._files.keep(self._root, self._store)
+                manifest = await self._files.keep(self._root, self._store, self._room_bytes)
             except FileError:
                 if (await self._look(before.mark)).mark == before.mark:  # or else the job got in the way
                     await self._files.retain(self._store, self._latest or Manifest())
@@ -152,23 +163,26 @@ class Checkpoints:
     async def being_written(self) -> bool:
         return await self._observe() and (bool(self._rest.look.writing) or self._rest.quiet_s < QUIET_S)
 
-    async def after_stop(self, exit_code: int, *, killed: bool) -> None:
+    async def after_stop(self, exit_code: int) -> None:
         """A dead job holds no file open, so whether it had finished must be told from how it ended."""
         if self._at_stop is None or not await self._observe():
             return
         (before, settled), look = self._at_stop, self._rest.look
-        # What changed after SIGTERM is its handler's work. That was cut short if it had to be killed.
-        saved_on_its_way_out = not killed and not before.writing and (settled or exit_code == 0)
+        # What changed after SIGTERM is its handler's work. Any other exit may have cut that short.
+        saved_on_its_way_out = exit_code == 0 and not before.writing
         if not look.problem and (settled if look.mark == before.mark else saved_on_its_way_out):
+            self._sending.cancel()  # the last receipt must not wait for an older copy to cross
             with suppress(FileError):
                 await self._copy(look)
 
     async def send(self, link: Link, held: bytes | None) -> None:
-        async with self._turn:
-            if self._latest is None:
-                raise Refused("it has no checkpoint of the job")
-            if held == self.news.digest:
-                await link.send(Done())
-            else:
-                await send_folder(link, self._files, self._latest, self._store, self._store)
-            self._collected = True
+        self._sending.cancel()  # the buyer has given that link up
+        with trio.CancelScope() as self._sending:
+            async with self._turn:
+                if self._latest is None:
+                    raise Refused("it has no checkpoint of the job")
+                self._collected = True  # even if this fails, or no newer one would ever be made
+                if held == self.news.digest:
+                    return await link.send(Done())
+                return await send_folder(link, self._files, self._latest, self._store, self._store)
+        raise LinkLost("a newer checkpoint took its place")

@@ -47,7 +47,10 @@ class Lease:
             self.issued = self.issued.after(signed, unpack(Receipt, signed.body))
             self.unpaid[self.issued.count - 1] = signed, self.issued
         self.outputs = Manifest()
-        self.checkpoints = Checkpoints(premises.world.files, premises.folder(deal), self.changed.ring)
+        disk_bytes = premises.runtime.disk_bytes(deal.bid.offer.count)
+        self.checkpoints = Checkpoints(
+            premises.world.files, premises.folder(deal), disk_bytes, self.changed.ring
+        )
         self.released = trio.Event()
         self.gone = False
         self.settled = False  # nothing more is expected to be paid
@@ -66,13 +69,12 @@ class Lease:
         self._gpus = gpus
         self._job = job
         self._hashes = OutputHashes()
-        self._log_bytes = min(limits.LOG_BYTES, premises.runtime.disk_bytes(deal.bid.offer.count) // 10)
+        self._log_bytes = min(limits.LOG_BYTES, disk_bytes // 10)
         self._metered = Bell()
         self._cause: Cause | None = None
         self._detail: str | None = None
         self._exit_code = 255
         self._log_is_whole = True
-        self._killed = False
 
     async def run(self, left_unpaid: Callable[[int], None]) -> str:
         """Returns why the lease ended, once the buyer has let it go."""
@@ -80,7 +82,7 @@ class Lease:
             await race(self._wait_for_exit, self._keep_time, self._copy_checkpoints)
             await self._premises.take_back(self.deal, self._gpus, self.fail)
             if self._cause in PLANNED:
-                await self.checkpoints.after_stop(self._exit_code, killed=self._killed)
+                await self.checkpoints.after_stop(self._exit_code)
             await self._issue(await self._ending())
         if self.issued.amount > self.deal.award.prepay:
             with trio.move_on_after(limits.REPLY_S):
@@ -233,7 +235,6 @@ class Lease:
         with trio.move_on_after(limits.saving_grace_s(min(self.meter.paid_ms, self.meter.banked_ms))):
             while planned and await self.checkpoints.being_written():
                 await trio.sleep(0.5)
-        self._killed = True
         self._signal("kill")
 
     async def _copy_checkpoints(self) -> None:

@@ -59,6 +59,7 @@ class Provider:
         self.deals: dict[str, Deal] = {}  # from the award until the lease is let go
         self.leases: dict[str, Lease] = {}  # from the start
         self._lending = Lending(premises.till, self.deals, self.leases) if premises.till else None
+        self._evicting = False
         self._lease_ended = Bell()
         self._world = premises.world
         self._staging = Staging(premises)
@@ -86,7 +87,7 @@ class Provider:
         for lease in self.leases.values() if evict else ():
             if not lease.deal.award.outright:  # which could not move, and has paid for its time
                 lease.stop("host_stopped", "it was drained")
-        self.premises.stock.draining = draining
+        self.premises.stock.draining, self._evicting = draining, evict
         self.premises.stock.changed.ring()
 
     async def leave(self) -> None:
@@ -229,6 +230,8 @@ class Provider:
     async def require_sound(self, gpus: Sequence[Gpu]) -> None:
         if self.bidding.leaving:
             raise Refused("it is shutting down")
+        if self._evicting:
+            raise Refused("it was drained")
         for state in await self.premises.survey(gpus):
             if state.fault or state.occupied:
                 raise Refused(f"a GPU cannot be used: {state.fault or 'another process is on it'}")

@@ -128,8 +128,10 @@ class DiskFiles:
                 return await _in_thread(lambda: stillness.look(root, known), abandon=True)
         return Look(b"", None)
 
-    async def keep(self, root: Path, store: Path) -> Manifest:
-        return await _in_thread(lambda: Scan(root, self._remembered(), store, whole=True).manifest())
+    async def keep(self, root: Path, store: Path, room_bytes: int) -> Manifest:
+        return await _in_thread(
+            lambda: Scan(root, self._remembered(), store, room_bytes=room_bytes).manifest()
+        )
 
     async def retain(self, store: Path, manifest: Manifest) -> None:
         await _in_thread(lambda: blobs.retain(store, manifest))

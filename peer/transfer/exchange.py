@@ -65,9 +65,13 @@ async def receive_folder(
     durable: bool,
     expected: bytes | None = None,
     room_bytes: int = limits.FOLDER_BYTES,
+    beside: Manifest | None = None,
     progress: Progress = _unwatched,
 ) -> Manifest:
-    """Fill `store`. The caller answers Done once it has made use of the files."""
+    """Fill `store`. The caller answers Done once it has made use of the files.
+
+    With `beside`, the store keeps no other contents, so transfers that fail cannot pile up.
+    """
     with trio.move_on_after(limits.staging_s(offer.manifest_bytes, 0)) as deadline:
         packed = bytearray()
         while len(packed) < offer.manifest_bytes:
@@ -77,6 +81,8 @@ async def receive_folder(
         manifest = unpack_manifest(bytes(packed))
         if manifest.size > room_bytes:
             raise Refused(f"the files are over this lease's {format_bytes(room_bytes)} of disk")
+        if beside is not None:
+            await files.retain(store, Manifest.model_construct(entries=beside.entries + manifest.entries))
         contents = manifest.contents
         missing = await files.missing(store, contents)
         wanted = list(compress(contents, missing))

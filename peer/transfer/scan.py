@@ -42,10 +42,17 @@ Hashes = dict[tuple[int, ...], bytes]
 Rules = list[tuple[bytes, GitIgnoreSpec, bool]]  # the folder, its rules, and whether they are .meshignore's
 
 
+def sendable(path: bytes) -> bytes:
+    try:
+        return check_path(path)
+    except ValueError as error:
+        raise FileError(f"Cannot send {os.fsdecode(path)!r:.100}: {error}.") from None
+
+
 class Scan:
     """With `keep` it is a snapshot of a user's folder: the ignore rules apply, and small files are kept.
 
-    With `whole` too, nothing is ignored and all is kept.
+    With `room_bytes` too, nothing is ignored and all is kept, up to that much.
     """
 
     def __init__(
@@ -55,13 +62,14 @@ class Scan:
         keep: Path | None = None,
         private: Path | None = None,
         *,
-        whole: bool = False,
+        room_bytes: int | None = None,
     ):
         self._root = root
         self._hashes = hashes
         self._keep = keep
-        self._ignoring = keep is not None and not whole
-        self._kept_bytes = limits.FOLDER_BYTES if whole else KEPT_FILE_BYTES
+        self._ignoring = keep is not None and room_bytes is None
+        self._kept_bytes = room_bytes or KEPT_FILE_BYTES
+        self._room_bytes = room_bytes
         self._private = private and private.stat()
         self._left_out: list[str] = []
 
@@ -99,14 +107,15 @@ class Scan:
             path = prefix + name
             if self._ignoring and (name == b".git" or self._ignored(path, info, rules)):
                 continue
-            try:
-                check_path(path)
-            except ValueError as error:
-                raise FileError(f"Cannot send {os.fsdecode(path)!r:.100}: {error}.") from None
+            sendable(path)
             if stat.S_ISDIR(info.st_mode):
                 yield Entry(path=path, kind="folder")
                 yield from self._walk(root, path, rules)
             elif stat.S_ISREG(info.st_mode):
+                if self._room_bytes is not None:
+                    self._room_bytes -= info.st_size
+                    if self._room_bytes < 0:
+                        raise FileError("The folder grew too large to copy.")
                 yield self._file(root, path, info)
             elif stat.S_ISLNK(info.st_mode) and not os.access(name, os.F_OK, dir_fd=root.folder(folder)):
                 self._leave_out(path, "a broken link")  # or a chain too long for realpath

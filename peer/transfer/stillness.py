@@ -11,13 +11,14 @@ from pathlib import Path
 from blake3 import blake3
 
 from meshpeer.peer.transfer.confine import Confined
+from meshpeer.peer.transfer.scan import sendable
 from meshpeer.peer.world import Look
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError
 
 
 def look(root: Path, known: bytes) -> Look:
-    mark, files = blake3(), []
+    mark, files, size = blake3(), [], 0
     with closing(Confined(root)) as folder:
         for count, (path, info) in enumerate(_walk(folder, b"")):
             if count >= limits.MANIFEST_ENTRIES:
@@ -25,8 +26,11 @@ def look(root: Path, known: bytes) -> Look:
             mark.update(b"%s\0%d %d %d\0" % (path, info.st_ino, info.st_size, info.st_ctime_ns))
             if stat.S_ISREG(info.st_mode):
                 files.append(path)
+                size += info.st_size
         writing = next((p for p in files if _has_writer(folder, p)), None) if mark.digest() != known else None
-    return Look(mark.digest() if files else b"", writing.decode(errors="replace") if writing else None)
+    return Look(
+        mark.digest() if files else b"", writing.decode(errors="replace") if writing else None, size=size
+    )
 
 
 def _walk(root: Confined, folder: bytes) -> Iterator[tuple[bytes, os.stat_result]]:
@@ -35,12 +39,8 @@ def _walk(root: Confined, folder: bytes) -> Iterator[tuple[bytes, os.stat_result
         with suppress(FileNotFoundError):
             children.append((prefix + name, os.lstat(name, dir_fd=fd)))
     for path, info in children:
-        yield path, info
-        if (
-            stat.S_ISDIR(info.st_mode)
-            and len(path) < limits.PATH_BYTES
-            and path.count(b"/") < limits.PATH_DEPTH - 1
-        ):
+        yield sendable(path), info
+        if stat.S_ISDIR(info.st_mode):
             yield from _walk(root, path)
 
 

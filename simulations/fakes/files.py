@@ -126,9 +126,10 @@ class SimFiles:
     async def look(self, root: Path, known: bytes) -> Look:
         files = self.under(root)
         mark = digest(repr(sorted(files.items())).encode()) if files else b""
-        return Look(mark, next((name for name in files if root / name in self.writing), None))
+        writing = next((name for name in files if root / name in self.writing), None)
+        return Look(mark, writing, size=sum(map(len, files.values())))
 
-    async def keep(self, root: Path, store: Path) -> Manifest:
+    async def keep(self, root: Path, store: Path, room_bytes: int) -> Manifest:
         return await self.snapshot(root, store)
 
     async def retain(self, store: Path, manifest: Manifest) -> None:

@@ -120,3 +120,12 @@ def test_an_x402_client_buys_a_container(stranger, site, scheme):
     jobs = node_client(url, PAYER, scheme, order, site.inside)["jobs"]
     assert [(job["logs"], job["out"]) for job in jobs] == [("65534\n", "/mesh/work\n")] * 2
     assert stranger.host.json("earnings")["earned"] - earned == 2 * 20_000
+
+
+def test_a_container_saves_a_checkpoint_on_sigterm_and_another_rewrites_it(stranger):
+    save = "cd $MESH_CHECKPOINT; trap 'mkdir d; echo 7 >d/step; exit 0' TERM; echo up; sleep 99 & wait"
+    stranger.first_line(job := stranger.detach("sh", "-c", save))
+    stranger.ctl("cancel", job)
+    stranger.ctl("wait", job, code=125)
+    resumed = "cd $MESH_CHECKPOINT/d; echo 8 >>step; touch new && cat step"
+    assert stranger.ctl("run", "--resume", job, "sh", "-c", resumed).stdout == b"7\n8\n"

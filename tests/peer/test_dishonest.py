@@ -20,6 +20,7 @@ from meshpeer.protocol.messages import (
     Close,
     Done,
     Fund,
+    Heartbeat,
     Hire,
     Output,
     Payment,
@@ -114,6 +115,7 @@ async def test_a_bad_receipt_is_not_paid_and_the_job_moves(sim, lie):
 async def test_time_before_the_reported_start_is_not_paid(sim):
     buyer, liar = await market(sim)
     tamper(sim, liar, Started, lambda started: [])
+    tamper(sim, liar, Heartbeat, lambda heartbeat: [])
     tamper(sim, liar, Bill, lambda bill: [Started(), bill])
     job = await run(buyer, "sleep 12", retries=0)
     assert (job.state, signed(buyer)) == ("failed", 0)
@@ -267,7 +269,7 @@ async def test_a_host_cannot_gather_deposit_authorizations(sim):
     tamper(sim, buyer, Fund, lambda f: deposits.add(f.deposit) or [f.model_copy(update={"balance_after": 0})])
     job = await run(buyer, "echo hi")
     assert "the host did not submit the deposit" in job.reason
-    assert (len(job.attempts), len(deposits), host.runtime.jobs) == (4, 1, [])
+    assert (len(job.attempts), len(deposits), host.runtime.jobs) == (5, 1, [])
 
 
 @scene

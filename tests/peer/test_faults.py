@@ -1,24 +1,17 @@
 """Crashes and cut links, on the virtual clock."""
 
 from dataclasses import replace
-from io import BytesIO
 from pathlib import Path
 
 import pytest
 import trio
-from scenes import PRICE, held, log_of, market, run, scene, signed, submit, tamper, view, wait
+from scenes import PRICE, held, market, run, scene, signed, stdout, submit, tamper, view, wait
 
 from meshpeer.peer.provider.lease import KEEP_OUTPUTS_S
-from meshpeer.protocol.log_frames import STDOUT, read_frames
 from meshpeer.protocol.messages import Chunk, Fetch, Fund, Payment, Started
 
 COUNTING = ";".join(f"echo {n}; sleep 4" for n in range(10))
 COUNTED = "".join(f"{n}\n" for n in range(10)).encode()
-
-
-async def stdout(buyer, job):
-    frames = read_frames(BytesIO(await log_of(buyer, job)).read)
-    return b"".join(data for kind, data in frames if kind == STDOUT)
 
 
 @scene
@@ -167,9 +160,10 @@ async def test_a_lost_report_of_the_start_costs_no_attempt(sim):
     lost = []
 
     def swallow(source, target, frame):
-        deaf = trio.current_time() < lost[0] + 29 if lost else b"Started" in frame
-        if source == host.id and deaf:
-            lost.append(trio.current_time())
+        if source == host.id and b"Started" in frame and not lost:
+            lost.append(frame)
+            for stream in list(buyer.network.streams):
+                stream.close()
             return []
         return [frame]
 

@@ -228,3 +228,41 @@ async def test_a_folder_too_deep_for_python_is_still_removed(tmp_path):
     subprocess.run(["mkdir", "-p", "lease/" + "d/" * 1100], cwd=tmp_path, check=True)
     await DiskFiles().remove(tmp_path / "lease")
     assert os.listdir(tmp_path) == []
+
+
+async def test_a_kept_copy_outlives_the_folder_and_only_its_own_files_stay(files, tmp_path):
+    root, store = tmp_path / "in", tmp_path / "copies"
+    put(files, root, TREE)
+    look, first = await files.look(root, b""), await files.keep(root, store, 10**7)
+    assert look.size == sum(map(len, TREE.values()))
+    assert look == await files.look(root, b"")
+    put(files, root, {"z": b"later"})
+    assert (await files.look(root, look.mark)).mark not in (b"", look.mark)
+    second = await files.keep(root, store, 10**7)
+    await files.retain(store, second)
+    await files.remove(root)
+    await files.checkout(store, second, tmp_path / "out")
+    assert get(files, tmp_path / "out") == TREE | {"z": b"later"}
+    assert sum(await files.missing(store, first.contents)) == 1
+
+
+async def test_a_file_that_another_process_has_open_for_writing_is_seen(tmp_path):
+    with subprocess.Popen(
+        ["sh", "-c", "exec 3>model; echo; read _"],
+        cwd=tmp_path,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    ) as writer:
+        writer.stdout.readline()
+        assert (await DiskFiles().look(tmp_path, b"")).writing == "model"
+    assert (await DiskFiles().look(tmp_path, b"")).writing is None
+
+
+async def test_a_checkpoint_with_a_long_path_or_a_huge_hole_is_refused(tmp_path):
+    put(files := DiskFiles(), tmp_path / "long", {"/".join(["d" * 200] * 5 + ["f" * 30]): b"x"})
+    with pytest.raises(FileError, match="a path is over"):
+        await files.look(tmp_path / "long", b"")
+    put(files, tmp_path / "sparse", {"model": b""})
+    os.truncate(tmp_path / "sparse/model", 10**9)
+    with pytest.raises(FileError, match="too large"):
+        await files.keep(tmp_path / "sparse", tmp_path / "copies", 10**6)

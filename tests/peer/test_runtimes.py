@@ -73,7 +73,10 @@ async def test_a_job_gets_none_of_the_daemons_environment(process, nursery, tmp_
     monkeypatch.setenv("DAEMON_SECRET", "x")
     job = await Watched().start(nursery, process, tmp_path, "env", env={"CUDA_VISIBLE_DEVICES": "0,1,2,3"})
     env = dict(line.split("=", 1) for line in (await job.result())[1].decode().splitlines())
-    assert sorted(env) == ["CUDA_VISIBLE_DEVICES", "HOME", "LANG", "MESH_OUTPUT", "PATH", "PYTHONUNBUFFERED"]
+    assert (
+        " ".join(sorted(env))
+        == "CUDA_VISIBLE_DEVICES HOME LANG MESH_CHECKPOINT MESH_OUTPUT PATH PYTHONUNBUFFERED"
+    )
     assert (env["CUDA_VISIBLE_DEVICES"], env["HOME"] == os.environ["HOME"]) == ("2,5", False)
 
 

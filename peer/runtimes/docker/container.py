@@ -1,5 +1,6 @@
 """One running container."""
 
+import glob
 import math
 import os
 import shutil
@@ -108,7 +109,7 @@ class Container:
         await trio.sleep_forever()
 
     async def _weigh(self) -> None:
-        command = ["du", "-sxB1", str(self._folder)]
+        command = ["du", "-sxB1", f"--exclude={glob.escape(str(self._folder))}/copies", str(self._folder)]
         env = {"LC_ALL": "C", "PATH": os.environ.get("PATH", os.defpath)}
         done = await trio.run_process(command, env=env, capture_stdout=True, capture_stderr=True, check=False)
         if int(done.stdout.partition(b"\t")[0] or 0) >= self._disk_bytes:

@@ -1,0 +1,86 @@
+"""The checkers can fail: each case edits one line of the shipped code, and fuzzing must notice."""
+
+import inspect
+import textwrap
+from pkgutil import resolve_name
+
+import pytest
+
+from meshpeer.simulations.fuzz import draw
+from meshpeer.simulations.play import play
+
+SEEDS = 10, 12, 27, 59, *range(1, 150)  # the first ones catch the rarest soonest
+
+BUGS = {
+    "a voucher sent before it is stored": (
+        ("peer.buyer.rental:Rental._pay", "await ledger.flush()", "pass"),
+        "nothing forgotten",
+    ),
+    "a receipt sent before it is stored": (
+        ("peer.provider.lease:Lease._issue", "await ledger.flush()", "pass"),
+        "nothing forgotten",
+    ),
+    "a double-booked GPU": (
+        ("peer.provider.stock:Stock.free_for", " if gpu.handle not in self.holders", ""),
+        "one lease a GPU",
+    ),
+    "a GPU that is never let go": (
+        ("peer.provider.stock:Stock.release", " if holder != lease", ""),
+        "holds end",
+    ),
+    "a job that is not frozen when its credit runs out": (
+        ("peer.provider.lease:Lease._act", 'self._signal("freeze")', "pass"),
+        "credit",
+    ),
+    "a buyer that pays for time which it did not see": (
+        ("peer.buyer.rental:Rental._pay", "await self._watch.see_pass(tally.billed_ms)", "pass"),
+        "no overpayment",
+    ),
+    "a budget that starts afresh with each attempt": (
+        ("peer.buyer.attempts:Attempts._hire", " - sum(attempt.cost for attempt in attempts)", ""),
+        "budget",
+    ),
+    "a deposit before the GPUs are proved": (
+        ("peer.buyer.preparation:prepare", "await desk.floor.proofs.demand(link, deal, live)", "pass"),
+        "proof first",
+    ),
+    "a stranger's job outside a container": (
+        ("peer.provider.bidding:Bidding.admit", "closed and buyer not in policy.allow", "False"),
+        "strangers in containers",
+    ),
+    "a checkpoint copied while it is written": (
+        ("peer.provider.checkpoints:Checkpoints.watch", "if rest.still:", "if True:"),
+        "whole checkpoints",
+    ),
+    "outputs that are never fetched": (
+        ("peer.buyer.rental:Rental._attend", "await self._collect(link, ending.outputs)", "pass"),
+        "no result lost",
+    ),
+    "a host that is waited on for ever": (
+        (
+            "peer.buyer.redial:redial",
+            "while trio.current_time() < deadline:",
+            "while not await trio.sleep(60):",
+        ),
+        "jobs end",
+    ),
+}
+
+
+def plant(monkeypatch, name, sound, buggy):
+    function = resolve_name(f"meshpeer.{name}")
+    source, scope = textwrap.dedent(inspect.getsource(function)), {}
+    assert source.count(sound) == 1
+    exec(source.replace(sound, buggy), function.__globals__, scope)
+    monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_caught(monkeypatch, bug):
+    edit, promise = BUGS[bug]
+    plant(monkeypatch, *edit)
+    caught = (s for s in SEEDS if promise in {v.promise for v in play(draw(s), s).violations})
+    seed = next(caught, None)
+    assert seed
+    monkeypatch.undo()
+    assert play(draw(seed), seed).violations == []
