@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 
 from containers import container_starts
-from figures import HEADER, batch, command, in_turn, row, timed
 from failover import failovers
+from figures import HEADER, batch, command, in_turn, row, timed
 from http_sales import http_sales
 from proof import proof_figures
 from voucher_rates import voucher_rates
@@ -102,7 +102,11 @@ def main():
         finally:
             devnet.down()
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}. Median (quartiles).")
-    print(table(HEADER, [*rows, *vouchers(), *proof_figures(), *container_starts(), *http_sales(), *failovers()]))
+    print(
+        table(
+            HEADER, [*rows, *vouchers(), *proof_figures(), *container_starts(), *http_sales(), *failovers()]
+        )
+    )
 
 
 if __name__ == "__main__":

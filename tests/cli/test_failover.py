@@ -93,7 +93,9 @@ def test_a_frozen_host_loses_the_job_and_gains_nothing_by_waking(buyer, tmp_path
     eventually(lambda: not any(keeper.children() for keeper in psutil.Process(peer["pid"]).children()), 40)
     assert 0 < int((tmp_path / "from").read_text()) < 1000
     assert buyer.json("status", job) == ended
-    (offer,) = eventually(lambda: [offer for offer in buyer.json("offers") if offer["provider"] == peer["id"]])
+    (offer,) = eventually(
+        lambda: [offer for offer in buyer.json("offers") if offer["provider"] == peer["id"]]
+    )
     assert offer["reputation"]["failed"] == 1
 
 

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from scenes import held, market, run, scene, view
+from scenes import held, market, run, scene, signed, view
 
 from meshpeer.ledger.bundle import check_bundle
 from meshpeer.peer.keys import load_keys
@@ -37,12 +37,11 @@ async def test_jobs_and_ledgers_open_whole(sim, release):
     sim.contracts.reachable = False  # this chain never saw that channel
     buyer, host = [await node.start() for node in nodes]
     job = view(buyer, bundle["job"])
-    assert (job.state, job.budget, job.cost, held(host)) == (
-        "succeeded",
-        10**6,
-        bundle["cost"],
-        bundle["cost"],
-    )
+    assert (job.state, job.budget, job.cost) == ("succeeded", 10**6, bundle["cost"])
+    assert bundle["cost"] <= held(host) == signed(buyer)
+    others = [each for each in buyer.role.store.recent(9) if each.id != job.id]
+    saved = [(view(buyer, j.id).cost, buyer.role.store.manifest(j.id, "checkpoint").size) for j in others]
+    assert saved == {"v1": [], "v2": [(17537, 2)]}[release.name]  # a prepaid job that was cancelled
     assert buyer.role.bundle(buyer.role.find(job.id))["attempts"] == bundle["attempts"]
     assert [entry.path for entry in buyer.role.store.manifest(job.id, "outputs").entries] == [b"b"]
     assert (await run(buyer, "sleep 1")).state == "succeeded"
