@@ -70,7 +70,7 @@ def _status_text(status: Json) -> str:
         ("GPU", "MODEL", "PRICE", "BUSY", "USED", "TEMP", "POWER", "STATE"), map(_gpu_row, status["gpus"])
     )
     advice = "".join(f"\n- {printable(line)}" for line in status["advice"])
-    return f"{head}\n\n{gpus}" + (f"\n\nWhat keeps jobs away:{advice}" if advice else "")
+    return f"{head}\n\n{gpus}" + (f"\n\nWhat keeps jobs away, or soon will:{advice}" if advice else "")
 
 
 @click.command()

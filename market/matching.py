@@ -42,7 +42,7 @@ def offer_miss(demand: Demand, offer: Offer, terms: Terms | None) -> Miss | None
         return Miss(4, f"too few GPUs ({offer.count})")
     if demand.max_price is not None and offer.price > demand.max_price:
         if demand.max_price == 0:
-            return Miss(5, "not being free")
+            return Miss(5, "having a price, where your budget or maximum is 0")
         return Miss(5, f"a price above your maximum of {format_usdc(demand.max_price)}")
     if offer.price == 0:
         return None

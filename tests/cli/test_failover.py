@@ -84,6 +84,18 @@ def test_a_job_that_times_out_saves_too(buyer):
     assert buyer.ctl("run", "--resume", job, *JOB).stdout == b"from 1000\n"
 
 
+def test_an_agent_killed_in_an_upload_finishes_it(buyer, tmp_path):
+    for name in "abcd":
+        (tmp_path / name).write_bytes(os.urandom(30_000_000))
+    agent = buyer.json("agent", "status")["pid"]
+    with buyer.spawn("run", "--dir", tmp_path, "sh", "-c", "cat * | wc -c") as run:
+        eventually(lambda: [path for host in buyer.hosts for path in host.home.glob("**/inputs/*/partial-*")])
+        os.kill(agent, signal.SIGKILL)
+        run.communicate()
+    buyer.ctl("wait", job := buyer.json("ps")[0]["id"])
+    assert buyer.ctl("logs", job).stdout == b"120000000\n"
+
+
 def test_a_frozen_host_loses_the_job_and_gains_nothing_by_waking(buyer, tmp_path):
     job, peer, _ = saving(buyer, "--out", tmp_path)
     with frozen(peer["pid"]):

@@ -151,6 +151,21 @@ async def test_gossip_reaches_a_subscriber_through_another(node):
     assert deaf.board.heard == set()
 
 
+async def test_a_node_that_stops_listening_still_publishes_and_can_listen_again(node):
+    a, hub = await node(), await node()
+    await ping(a, hub)
+    await a.listen(False)
+    await a.advertise(a.record(1), ["h100"])
+    await until(lambda: a.record(1) in hub.board.heard)
+    await a.listen(True)
+    for sequence in range(20):  # until the hub has heard of the subscription
+        await hub.advertise(hub.record(sequence), ["h100"])
+        await trio.sleep(0.1)
+        if hub.record(sequence) in a.board.heard:
+            return
+    pytest.fail("it never heard again")
+
+
 async def test_the_dht_gives_a_latecomer_the_newest_record_of_everyone(node):
     first, *others = providers = [await node() for _ in range(4)]
     for provider in others:
