@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+PYTEST := $(BIN)/pytest -n 3 --dist loadfile
 PACKAGES := cli examples gpu ledger market peer protocol sdk simulations
 
 .PHONY: install demo test test-anvil lint bench contracts wheel-check pins
