@@ -1,6 +1,6 @@
 """The buyer's money: a channel for each provider, topped up ahead of need, and vouchers drawn on it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -104,10 +104,10 @@ class Funds:
         return sum(account.due for account in self._accounts.values() if account.peer == peer)
 
     def new_hosts_at(self, limit: int) -> set[str]:
-        paid = {
-            account.peer for account in self._accounts.values() if account.due and self.is_new(account.peer)
-        }
-        return {peer for peer in paid if self.spent_at(peer) >= limit}
+        spent = Counter[str]()
+        for account in self._accounts.values():
+            spent[account.peer] += account.due
+        return {peer for peer, due in spent.items() if due and due >= limit and self.is_new(peer)}
 
     def look_ahead(self, deal: Deal) -> str | None:
         """Top up in the background. Returns why the last try failed, while one is still needed."""

@@ -104,7 +104,8 @@ class DiskFiles:
         return DiskLog(path)
 
     async def remove(self, path: Path, keep: Collection[str] = ()) -> None:
-        await _in_thread(lambda: _remove(path, keep))
+        if os.path.lexists(path):  # most jobs leave no checkpoint, and need no thread
+            await _in_thread(lambda: _remove(path, keep))
 
     async def scan(self, root: Path) -> Manifest:
         with _file_errors(), os.scandir(root) as listing:

@@ -72,10 +72,11 @@ def money_routes(api: FastAPI, agent: Agent, unlock: Unlock) -> None:
             },
         )
 
+    def unsettled() -> list[Account]:
+        return [a for a in accounts.values() if a.balance > a.claimed or a.deposit]
+
     async def refresh() -> None:
-        await agent.paying().sightings.refresh_all(
-            [a for a in accounts.values() if a.balance > a.claimed or a.deposit]
-        )
+        await agent.paying().sightings.refresh_all(unsettled())
         await agent.ledger.flush()
 
     @api.get("/v1/wallet")
@@ -106,7 +107,7 @@ def money_routes(api: FastAPI, agent: Agent, unlock: Unlock) -> None:
     @api.get("/v1/channels")
     async def channels() -> list[ChannelView]:
         stale = False
-        if any(account.balance > account.claimed or account.deposit for account in accounts.values()):
+        if unsettled():
             try:
                 await refresh()
             except ChainError:
