@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -n 3 --dist loadfile
+PYTEST := $(BIN)/pytest --dist loadfile
 PACKAGES := cli examples gpu ledger market peer protocol sdk simulations
 
 .PHONY: install demo test test-anvil lint bench contracts wheel-check pins
@@ -10,11 +10,12 @@ install: .venv/installed
 demo: .venv/installed
 	$(BIN)/meshctl demo
 
+# A third worker on two cores can starve the DHT tests past their deadlines.
 test: .venv/installed-dev
-	$(PYTEST)
+	$(PYTEST) -n 2
 
 test-anvil: .venv/installed-dev
-	MESHPEER_TEST_CHAIN=anvil $(PYTEST) tests/cli
+	MESHPEER_TEST_CHAIN=anvil $(PYTEST) -n 3 tests/cli
 
 lint: .venv/installed-dev build/view
 	$(BIN)/ruff check .
