@@ -6,22 +6,26 @@ import click
 
 from meshpeer.cli.daemon import run_node, start_logging
 from meshpeer.cli.host_setup import provider_settings
-from meshpeer.cli.render import facts, gpu_name, json_option, report, table, usdc
+from meshpeer.cli.render import facts, gpu_name, json_option, report, table, tally, usdc
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.money import format_eth
-from meshpeer.protocol.text import counted, printable
+from meshpeer.protocol.text import counted, format_bytes, printable, short_id
 from meshpeer.sdk.client import Client, NotRunning
 from meshpeer.sdk.home import Home
 from meshpeer.sdk.jobs import Json
 
 
 @click.command()
-def run() -> None:
+@click.option("--relay", is_flag=True, help="Also relay for hosts behind NAT.")
+def run(relay: bool) -> None:
     """Sell GPUs until SIGTERM or Ctrl-C."""
     from meshpeer.peer.hosting import run_provider
+    from meshpeer.peer.settings import RelaySettings
 
     home = Home()
     settings = provider_settings(home)
+    if relay and not settings.relay:
+        settings = settings.model_copy(update={"relay": RelaySettings()})
     if home.lock("provider") is None:
         raise MeshError(f"A provider is already running in {home.path}. See `meshpeer status`.")
     start_logging()
@@ -48,11 +52,30 @@ def _gpu_row(gpu: Json) -> tuple[object, ...]:
     )
 
 
+def _reached(status: Json) -> str:
+    if status["reachable"]:
+        return "directly, from the internet"
+    if relays := status["relays"]:
+        return f"through {counted(len(relays), 'relay')}: {', '.join(map(short_id, relays))}"
+    unknown = "; no peer on the internet has tried" if status["reachable"] is None else " only"
+    return f"on its own network{unknown}"
+
+
+def _relaying(relay: Json | None) -> str | None:
+    if relay is None:
+        return None
+    hosts, circuits = counted(relay["hosts"], "host"), counted(relay["circuits"], "circuit")
+    return f"for {hosts}, on {circuits}; {format_bytes(relay['bytes'])} carried"
+
+
 def _status_text(status: Json) -> str:
     head = facts(
-        ("network", status["network"]),
+        ("network", status["network"] + " (closed)" * status["closed"]),
         *(("address", addr) for addr in status["addrs"]),
-        ("runtime", status["runtime"]),
+        ("reached", _reached(status)),
+        ("connections", tally(status["connections"])),
+        ("relaying", _relaying(status["relaying"])),
+        ("runtime", status["runtime"] if status["gpus"] else None),
         ("driver", status["driver"]),
         (
             "gas",
@@ -61,16 +84,21 @@ def _status_text(status: Json) -> str:
             else f"{format_eth(status['gas_wei'])} at {status['gas_address']}",
         ),
         ("providers known", status["providers_known"]),
-        (
-            "answers",
-            ", ".join(f"{n} {kind.replace('_', ' ')}" for kind, n in status["answers"].items()) or None,
-        ),
+        ("answers", tally(status["answers"])),
     )
     gpus = table(
         ("GPU", "MODEL", "PRICE", "BUSY", "USED", "TEMP", "POWER", "STATE"), map(_gpu_row, status["gpus"])
     )
     advice = "".join(f"\n- {printable(line)}" for line in status["advice"])
-    return f"{head}\n\n{gpus}" + (f"\n\nWhat keeps jobs away, or soon will:{advice}" if advice else "")
+    leases = [(x["id"][:8], short_id(x["buyer"]), x["state"], x["path"] or "") for x in status["leases"]]
+    parts = (
+        head,
+        status["gpus"] and gpus,
+        leases and table(("LEASE", "BUYER", "STATE", "PATH"), leases),
+        f"Invitation, for `meshctl join` or `meshpeer init`:\n{status['invitation']}",
+        advice and f"What keeps jobs away, or soon will:{advice}",
+    )
+    return "\n\n".join(part for part in parts if part)
 
 
 @click.command()

@@ -35,18 +35,20 @@ def provider_settings(home: Home) -> "ProviderSettings":
 @click.option(
     "--runtime", type=click.Choice(["docker", "process"]), help="Default: docker, or process if free."
 )
-@click.option("--listen", metavar="MULTIADDR", multiple=True, help="Default: /ip4/0.0.0.0/tcp/4801.")
+@click.option("--listen", metavar="MULTIADDR", multiple=True, help="Default: port 4801, everywhere.")
+@click.option("--relay", is_flag=True, help="Relay for hosts behind NAT. Alone, it needs no GPU.")
 @click.option(
     "--x402", type=click.IntRange(1, 65535), metavar="PORT", help="Also sell to x402 clients over HTTP."
 )
 @click.option("--simulate", metavar="SPEC", help="Pretend to have these GPUs (devnet only).")
 @click.option("--force", is_flag=True, help="Replace the config. Keys and the ledger are kept.")
 @json_option
-def init(network: str, x402: int | None, force: bool, as_json: bool, **given: Any) -> None:
-    """Write the config and make this host's keys.
+def init(network: str, x402: int | None, relay: bool, force: bool, as_json: bool, **given: Any) -> None:
+    """Write the config and make this host's keys. Give the network's name, or an invitation.
 
     \b
       meshpeer init my-lab --allow 12D3KooW...
+      meshpeer init meshpeer:eNqLVs... --relay
       meshpeer init base --rpc URL --price 2.50 --payout 0x...
     """
     from meshpeer.ledger.eip712 import checksummed
@@ -57,23 +59,26 @@ def init(network: str, x402: int | None, force: bool, as_json: bool, **given: An
     home = Home()
     if home.provider_file.exists() and not force:
         raise InputError(f"{home.provider_file} exists. Edit it, or replace it with --force.")
-    joined = describe_network(network, **{key: given.pop(key) for key in ("peers", "chain", "rpc", "token")})
+    where = {key: given.pop(key) for key in ("peers", "members", "no_mdns", "chain", "rpc", "token")}
+    joined = describe_network(network, **where, hosting=True)
     chain, given["x402"] = joined.chain, x402 and {"port": x402}
-    if chain and not given["price"]:
+    sell = not relay or bool(given["simulate"] or given["price"] or given["allow"])
+    if chain and sell and not given["price"]:
         raise InputError("A network with a chain needs a price. Give one, as in --price 2.50.")
-    fields = {"price": "0", "runtime": "docker" if chain else "process"} | {
+    fields = {"price": "0", "runtime": "docker" if chain and sell else "process"} | {
         key: value for key, value in given.items() if value
     }
-    settings = check(ProviderSettings, fields | {"network": joined})
-    gpus = find_gpus(settings.simulate).devices
+    relaying: Json = {"relay": {}, "sell": sell} if relay else {}
+    settings = check(ProviderSettings, fields | relaying | {"network": joined})
+    gpus = find_gpus(settings.simulate).devices if sell else ()
     keys = keys_of(home.path, settings.network, "provider")
-    if chain and chain.is_play:
+    if chain and chain.is_play and sell:
         DevChain(chain.rpc_url).give_gas(keys.authorizer.address)
     save(settings, home.provider_file)
     made = {
         "config": str(home.provider_file),
         "id": keys.identity.id,
-        "gas_address": checksummed(keys.authorizer.address) if chain else None,
+        "gas_address": checksummed(keys.authorizer.address) if chain and sell else None,
         "gpus": len(gpus),
         "simulated": bool(settings.simulate),
     }
@@ -88,6 +93,8 @@ def init(network: str, x402: int | None, force: bool, as_json: bool, **given: An
         else ""
     )
     text = f"Wrote {home.provider_file}, for {found}.\n{unlisted}{gas}"
+    text = text if sell else f"Wrote {home.provider_file}, for a relay that sells nothing.\n"
+    text += f"This host's id is {made['id']}.\n"
     text += "Next: `meshpeer doctor`, then `meshpeer run`."
     report(as_json, made, lambda _: text)
 
@@ -137,10 +144,13 @@ def benchmark(as_json: bool) -> None:
 def doctor(as_json: bool) -> int:
     """Try the GPUs, runtime, chain, reachability and clock. Exits 1 if one fails."""
     from meshpeer.peer.doctor import Doctor, Finding
+    from meshpeer.peer.probes import Summary
 
     home, findings = Home(), list[Finding]()
     settings, client = provider_settings(home), Client(home.socket("provider"))
-    running = None if home.lock("provider") is not None else lambda: client.call("GET", "/v1/probe")
+    running = (
+        None if home.lock("provider") is not None else lambda: Summary(**client.call("GET", "/v1/probe"))
+    )
 
     def tell(finding: Finding) -> None:
         findings.append(finding)

@@ -62,6 +62,7 @@ def _status_text(job: Json) -> str:
         ("command", shlex.join(job["command"])),
         ("state", job["state"]),
         ("reason", job["reason"]),
+        ("path", job["path"]),
         ("exit code", job["exit_code"]),
         ("cost", usdc(job["cost"])),
         ("budget", None if job["budget"] is None else usdc(job["budget"])),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from meshpeer.cli.render import facts, json_option, note, report, table, usdc
+from meshpeer.cli.render import facts, json_option, note, report, table, tally, usdc
 from meshpeer.protocol.text import counted, short_id
 from meshpeer.sdk import InputError, Mesh
 from meshpeer.sdk.home import Home
@@ -20,6 +20,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def network_options(command: F) -> F:
     for option in (
+        click.option("--no-mdns", is_flag=True, help="Do not look for peers on the LAN."),
+        click.option("--member", "members", metavar="ID", multiple=True, help="Talk only to these peers."),
         click.option("--token", metavar="ADDRESS", help="USDC, on a chain other than Base."),
         click.option(
             "--rpc", metavar="URL", multiple=True, help="A node of the chain. Repeat it for fallbacks."
@@ -32,21 +34,42 @@ def network_options(command: F) -> F:
 
 
 def describe_network(
-    name: str, peers: tuple[str, ...], chain: str | None, rpc: tuple[str, ...], token: str | None
+    name: str,
+    peers: tuple[str, ...],
+    members: tuple[str, ...],
+    no_mdns: bool,
+    chain: str | None,
+    rpc: tuple[str, ...],
+    token: str | None,
+    *,
+    hosting: bool = False,
 ) -> "NetworkSettings":
-    """A network named after a chain is on it."""
+    """`name` may be an invitation. A network named after a chain is on it."""
     from meshpeer.peer.chains import KNOWN, check_chain, describe_chain
+    from meshpeer.peer.invitation import read_invitation
     from meshpeer.peer.settings import NetworkSettings, check
 
-    fields: Json = {"name": name, "peers": peers}
-    network, chain = check(NetworkSettings, fields), chain or (name if name in KNOWN else None)
+    if invited := read_invitation(name):
+        name, peers = invited.name, invited.peers + peers
+        members += invited.members if hosting else ()  # or this host would be a way in
+        chain, rpc, token = invited.chain_options(chain, rpc, token)
+    else:
+        chain = chain or (name if name in KNOWN else None)
+    given = {"peers": peers, "members": members} | ({"mdns": False} if no_mdns else {})
+    fields: Json = {"name": name} | {key: value for key, value in given.items() if value != ()}
+    network = check(NetworkSettings, fields)
     if not (chain or rpc):
         if token:
             raise InputError("--token needs its chain. Give --rpc URL.")
         return network
     found = describe_chain(chain, rpc, token)
+    if invited and found.chain_id != invited.chain_id:
+        wanted = f"is on chain {invited.chain_id}" if invited.chain_id else "is free"
+        raise InputError(f"The invitation's network {wanted}, and that node is on chain {found.chain_id}.")
     network = check(NetworkSettings, fields | {"chain": found})
     check_chain(found)
+    if invited and not found.is_play and found.token not in (known.token for known in KNOWN.values()):
+        note(f"this network pays in the token at {found.token}, which is not one that we know as USDC")
     return network
 
 
@@ -55,9 +78,11 @@ def describe_network(
 @network_options
 @json_option
 def join(network: str, as_json: bool, **where: Any) -> None:
-    """Buy on a network from now on.
+    """Buy on a network from now on. Give its name, or an invitation from `meshpeer status`.
 
     \b
+      meshctl join meshpeer:eNqLVs...
+      meshctl join my-lab          (its hosts are on this LAN)
       meshctl join my-lab --peer /ip4/192.0.2.7/tcp/4801/p2p/12D3KooW...
       meshctl join base --peer /ip4/192.0.2.7/tcp/4801/p2p/12D3KooW... --rpc URL
     """
@@ -69,8 +94,13 @@ def join(network: str, as_json: bool, **where: Any) -> None:
     settings = describe_network(network, **where)
     home = Home()
     before = load(NetworkSettings, home.network_file) if home.network_file.exists() else None
-    if before and before.name == network and before.chain:
-        settings = settings.model_copy(update={"chain": before.chain.renewed(settings.chain)})
+    if before and before.name == settings.name:
+        kept = before.model_dump(
+            include={"members", "mdns", "dial"} - settings.model_fields_set, exclude_unset=True
+        )
+        settings = settings.model_copy(
+            update=kept | {"chain": (before.chain and before.chain.renewed(settings.chain)) or settings.chain}
+        )
     switch_network(home, settings)
     buyer = enrol(home, settings)
     with Mesh() as mesh:
@@ -80,9 +110,9 @@ def join(network: str, as_json: bool, **where: Any) -> None:
         switch_network(home, before or settings)
         raise InputError(f"Not joined: {status['problem']}. Check the name and the chain.")
     report(as_json, status, _agent_text)
-    note(f"your id, for hosts that keep an allow list, is {buyer}")
-    if not settings.chain and any(home.path.glob(f"networks/{network}.*/buyer/wallet.json")):
-        note(f"your wallet is on a network {network} that has a chain: join with its --chain or --rpc")
+    note(f"your id, for hosts that keep a list of buyers or members, is {buyer}")
+    if not settings.chain and any(home.path.glob(f"networks/{settings.name}.*/buyer/wallet.json")):
+        note(f"your wallet is on a network {settings.name} that has a chain: join with its --chain or --rpc")
     if settings.chain and not wallet_keys(home.path, settings):
         note("next, make a wallet for this network: `meshctl wallet create`, or `import`")
 
@@ -90,7 +120,8 @@ def join(network: str, as_json: bool, **where: Any) -> None:
 def _agent_text(status: Json) -> str:
     if not status["running"]:
         return "The agent is not running."
-    return facts(*((key.replace("_", " "), value) for key, value in status.items() if key != "running"))
+    shown = status | {"running": None, "tasks": None, "connections": tally(status["connections"])}
+    return facts(*((key.replace("_", " "), value) for key, value in shown.items()))
 
 
 _STOPPED = {"running": False, "id": None, "pid": None}

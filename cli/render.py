@@ -102,3 +102,7 @@ def run_program(group: click.Group, name: str) -> None:
     except BrokenPipeError:
         os._exit(PIPE_CLOSED)
     sys.exit(code or 0)
+
+
+def tally(counts: dict[str, int]) -> str | None:
+    return ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in counts.items() if count) or None

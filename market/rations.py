@@ -14,14 +14,14 @@ class Rate:
 class Rations:
     """Token buckets, each kept as the time at which it will be full again."""
 
-    def __init__(self, each: Rate, everyone: Rate) -> None:
+    def __init__(self, each: Rate, everyone: Rate | None = None) -> None:
         self._each = each
         self._everyone = everyone
         self._full_ms: dict[str, int] = {}
 
     def _buckets(self, buyer: str, known: bool) -> list[tuple[str, Rate]]:
         """Strangers cannot use up the share of a buyer who is known."""
-        return [(buyer, self._each)] + ([] if known else [("", self._everyone)])
+        return [(buyer, self._each)] + ([] if known or not self._everyone else [("", self._everyone)])
 
     def has(self, buyer: str, now_ms: int, *, known: bool) -> bool:
         return all(
@@ -37,7 +37,7 @@ class Rations:
                 max(self._full_ms.get(key, now_ms), now_ms) + min(rations, rate.burst) * rate.every_ms
             )
 
-    def take(self, buyer: str, now_ms: int, *, known: bool) -> bool:
+    def take(self, buyer: str, now_ms: int, *, known: bool = False) -> bool:
         if enough := self.has(buyer, now_ms, known=known):
             self.spend(buyer, now_ms, known=known)
         return enough

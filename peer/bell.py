@@ -1,6 +1,6 @@
 """Waiting, for a change or for tasks, without polling."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 import trio
 
@@ -46,3 +46,20 @@ async def together(runners: Sequence[Runner], *, first_wins: bool = False) -> No
             nursery.start_soon(run, runner)
     if errors:
         raise errors[0]
+
+
+async def stagger(attempts: Iterable[Callable[[], Awaitable[bool]]], every_s: float) -> bool:
+    """Start each when the one before it has failed or had its time, until one succeeds."""
+
+    async def run(attempt: Callable[[], Awaitable[bool]], failed: trio.Event) -> None:
+        if await attempt():
+            nursery.cancel_scope.cancel()
+        failed.set()
+
+    async with trio.open_nursery() as nursery:
+        for attempt in attempts:
+            nursery.start_soon(run, attempt, failed := trio.Event())
+            with trio.move_on_after(every_s):
+                await failed.wait()
+            await trio.lowlevel.checkpoint_if_cancelled()
+    return nursery.cancel_scope.cancel_called

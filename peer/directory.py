@@ -19,7 +19,10 @@ from meshpeer.protocol.errors import PeerFault
 from meshpeer.protocol.records import Contact, Record, check_dates, open_record
 from meshpeer.protocol.signed import Mesh, Signed
 
-MIGRATIONS = [["CREATE TABLE records (peer TEXT PRIMARY KEY, record BLOB NOT NULL)"]]
+MIGRATIONS = [
+    ["CREATE TABLE records (peer TEXT PRIMARY KEY, record BLOB NOT NULL)"],
+    ["ALTER TABLE records ADD COLUMN inside INTEGER NOT NULL DEFAULT 0"],
+]
 
 FORGET_AFTER_MS = 30 * 86_400_000
 SAME_TIME_MS = 60_000
@@ -36,7 +39,7 @@ class Listing(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _open(mesh: Mesh, signed: Signed) -> tuple[Listing, bytes]:
+def open_listing(mesh: Mesh, signed: Signed) -> tuple[Listing, bytes]:
     """Gossip, the DHT and each pull bring the same record."""
     return Listing(signed, open_record(mesh, signed)), pack(signed)
 
@@ -52,9 +55,13 @@ class Directory:
         self.reported_crowd = 0
         self._behind_ms: dict[str, int] = {}  # how far a provider's clock is behind ours
         world.db.migrate("directory", MIGRATIONS)
-        stored = (unpack(Signed, row["record"]) for row in world.db.all("SELECT record FROM records"))
+        rows = [row for row in world.db.all("SELECT * FROM records") if world.network.admits(row["peer"])]
+        stored = (unpack(Signed, row["record"]) for row in rows)
         self.listings = {signed.signer: Listing(signed, unpack(Record, signed.body)) for signed in stored}
         self._ids = sorted(self.listings)
+        self._bytes = sum(len(listing.signed.body) for listing in self.listings.values())
+        self._vouched = {row["peer"] for row in rows if row["inside"]}
+        world.network.insiders.update(self._vouched)
 
     @property
     def narrow(self) -> bool:
@@ -74,7 +81,9 @@ class Directory:
         return max(listing.record.expires_ms + behind_ms - self._world.clock.now_ms(), 0)
 
     def _has_room_for(self, peer: str) -> bool:
-        return bisect_left(self._ids, peer) < FEW if self.narrow else len(self._ids) < limits.RECORDS
+        if self.narrow:
+            return bisect_left(self._ids, peer) < FEW
+        return len(self._ids) < limits.RECORDS and self._bytes < limits.RECORDS_BYTES
 
     def add(self, signed: Signed, left_ms: int = 0) -> None:
         """Raises PeerFault for a forged or malformed record. An old one is ignored.
@@ -83,10 +92,12 @@ class Directory:
         """
         peer, now_ms = signed.signer, self._world.clock.now_ms()
         known = self.listings.get(peer)
-        if not (known or peer == self._own or self._has_room_for(peer)):
+        if not (
+            known or peer == self._own or (self._has_room_for(peer) and self._world.network.admits(peer))
+        ):
             return
         same = known is not None and known.signed.signature == signed.signature
-        listing, packed = (known, b"") if known and same else _open(self._world.mesh, signed)
+        listing, packed = (known, b"") if known and same else open_listing(self._world.mesh, signed)
         record = listing.record
         check_dates(record, now_ms)
         if known and not same and known.record.sequence >= record.sequence:
@@ -95,27 +106,48 @@ class Directory:
         if left_ms > self.left_ms(listing) + SAME_TIME_MS:
             self._behind_ms[peer] = min(now_ms + left_ms - record.expires_ms, limits.CLOCK_SKEW_MS)
             self.changed.ring()
-        if same or not self.left_ms(listing):
+        grown = len(signed.body) - (len(known.signed.body) if known else 0)
+        swollen = known and grown > 0 and self._bytes > 2 * limits.RECORDS_BYTES and peer != self._own
+        if same or swollen or not self.left_ms(listing):
             return
+        self._bytes += grown
         if not known:
             insort(self._ids, peer)
         self.listings[peer] = listing
         self.unreachable.discard(peer)
-        self._world.db.write("INSERT OR REPLACE INTO records VALUES (?, ?)", peer, packed)
+        self._world.db.write(
+            "INSERT OR REPLACE INTO records VALUES (?, ?, ?)", peer, packed, peer in self._vouched
+        )
         if not known and self.narrow:
             for extra in self._ids[:FEW:-1]:
                 if extra != self._own:
                     self._forget(extra)
         self.changed.ring()
 
+    def vouch(self, peer: str) -> None:
+        """It is on a private network with us, so the private addresses in its records may be dialled."""
+        if peer in self.listings and peer not in self._vouched:
+            self._vouched.add(peer)
+            self._world.network.insiders.add(peer)
+            self.unreachable.discard(peer)
+            self._world.db.write("UPDATE records SET inside = 1 WHERE peer = ?", peer)
+            self.changed.ring()
+
     def inspect(self, data: bytes) -> tuple[str, int]:
-        signed, record = _open(self._world.mesh, unpack(Signed, data))[0]
+        (signed, record), packed = open_listing(self._world.mesh, unpack(Signed, data))
+        if len(data) > len(packed) + limits.KIB or not self._world.network.admits(signed.signer):
+            raise PeerFault("the record is padded, or is not a member's")
         check_dates(record, self._world.clock.now_ms())
         return signed.signer, record.sequence
 
-    def hear(self, data: bytes) -> None:
+    def hear(self, data: bytes, teller: str | None = None) -> None:
         with suppress(PeerFault):
-            self.add(unpack(Signed, data))
+            self.add(signed := unpack(Signed, data))
+            if teller in self._world.network.insiders:
+                self.vouch(signed.signer)
+
+    def relays(self) -> list[Listing]:
+        return [each for peer, each in self.listings.items() if each.record.relay and self.is_current(peer)]
 
     def after(self, peer: str) -> Iterator[Listing]:
         """Those that have not expired, in order of id."""
@@ -146,7 +178,10 @@ class Directory:
                 self._forget(peer)
 
     def _forget(self, peer: str) -> None:
-        del self.listings[peer], self._ids[bisect_left(self._ids, peer)]
+        self._bytes -= len(self.listings.pop(peer).signed.body)
+        del self._ids[bisect_left(self._ids, peer)]
+        self._vouched.discard(peer)
+        self._world.network.insiders.discard(peer)
         self._behind_ms.pop(peer, None)
         self.unreachable.discard(peer)
         self._world.db.write("DELETE FROM records WHERE peer = ?", peer)

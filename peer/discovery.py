@@ -1,23 +1,24 @@
 """Keeping the directory full: gossip for changes, bulk pulls for a start, the DHT for the rest."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 
 import trio
 
 from meshpeer.gpu.catalogue import FAMILIES, OTHER
 from meshpeer.market.rations import Rate, Rations
-from meshpeer.peer.bell import Bell
+from meshpeer.peer.bell import Bell, stagger
 from meshpeer.peer.directory import Directory
 from meshpeer.peer.link import Link, Links
 from meshpeer.peer.world import World, monotonic_ms
 from meshpeer.protocol import limits
-from meshpeer.protocol.codec import digest
+from meshpeer.protocol.codec import digest, pack
 from meshpeer.protocol.errors import LinkLost, PeerError, PeerFault, Refused
-from meshpeer.protocol.messages import ListRecords, Probe, Probed, Records
-from meshpeer.protocol.records import Contact
+from meshpeer.protocol.messages import ListRecords, Records
+from meshpeer.protocol.records import Contact, GpuKind
 from meshpeer.protocol.signed import Mesh
 
 PULL_FROM = 3
@@ -25,11 +26,18 @@ PULL_TRIES = 24
 FIRST_PULL_S = 3
 REFRESH_S, SLOWEST_REFRESH_S = 60, 1800
 RETRY_S = 0.25
+NEXT_PULL_S = 0.5  # a dead peer takes seconds to fail
+LAN_S = 1.5  # for the first answer to mDNS
+NEW_RECORDS_OF_SOURCE = Rate(200, 1000)
 OTHER_NETWORK = "that peer is on network"
 
 
 def topic(mesh: Mesh, family: str) -> str:
     return f"meshpeer/1/{mesh.id}/{family}"
+
+
+def topics_of(mesh: Mesh, gpus: Iterable[GpuKind]) -> list[str]:
+    return sorted({topic(mesh, gpu.family) for gpu in gpus}) or [topic(mesh, OTHER)]
 
 
 class Discovery:
@@ -45,7 +53,8 @@ class Discovery:
         self._wanted = trio.Event()
         self._pulled = Bell()
         self._pulls = 0
-        self._probes = Rations(Rate(10, 10_000), Rate(100, 1000))
+        self._refused = False
+        self._newcomers = Rations(NEW_RECORDS_OF_SOURCE)
 
     async def run(self) -> None:
         topics = [topic(self._world.mesh, family) for family in (*FAMILIES, OTHER)]
@@ -54,6 +63,10 @@ class Discovery:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._search)
             nursery.start_soon(self._gossip_unless_narrow)
+            if self._world.network.lan:
+                nursery.start_soon(self._greet_neighbours)
+                with trio.move_on_after(0 if self.likeliest(1) else LAN_S):
+                    await self.joined.wait()
             while True:
                 self.directory.forget_old()
                 keepers, answered = self.directory.keepers, await self._pull_from_several()
@@ -74,47 +87,61 @@ class Discovery:
             await self._pulled.until(lambda: not directory.narrow)
             await self._world.network.listen(True)
 
+    async def _greet_neighbours(self) -> None:
+        network, greeted = self._world.network, set[Contact]()
+        while True:
+            await network.changed.until(lambda: set(network.neighbours.values()) - greeted)
+            greeted.intersection_update(network.neighbours.values())
+            for contact in [each for each in network.neighbours.values() if each not in greeted]:
+                greeted.add(contact)
+                if not (self.directory.is_current(contact.peer) and contact.peer in network.insiders):
+                    with trio.move_on_after(LAN_S):  # the next round of pulls tries a slow one again
+                        await self._pull_from_one(iter([contact]))
+
     async def warm(self) -> None:
         """Wait for the first look at the network."""
         with trio.move_on_after(FIRST_PULL_S):
             await self._pulled.until(lambda: self._pulls)
 
-    async def refresh(self) -> None:
+    def refresh_soon(self) -> None:
         self._wanted.set()
+
+    async def refresh(self) -> None:
+        self.refresh_soon()
         with trio.move_on_after(FIRST_PULL_S):
             await self._pulled.wait()
 
     async def answer(self, link: Link, request: ListRecords) -> None:
         if request.mesh != self._world.mesh.id:
             raise Refused(f"{OTHER_NETWORK} {self._world.mesh.id}, not {request.mesh}")
-        if request.own:
-            self.directory.add(request.own, request.own_left_ms)
+        directory, network, own = self.directory, self._world.network, request.own
+        if own and own.signer == link.peer and self._has_ration_for(link):
+            directory.add(own, request.own_left_ms)
         self.joined.set()
-        directory = self.directory
         page = list(islice(directory.after(request.after), limits.RECORDS_IN_PAGE))
-        records, left_ms = tuple(entry.signed for entry in page), tuple(map(directory.left_ms, page))
-        await link.send(Records(records=records, left_ms=left_ms, crowd=directory.crowd))
+        await link.send(
+            Records(
+                records=tuple(entry.signed for entry in page),
+                left_ms=tuple(map(directory.left_ms, page)),
+                crowd=directory.crowd,
+                inside=tuple(entry.signed.signer in network.insiders for entry in page),
+            )
+        )
+        if own and link.peer not in network.insiders and network.is_near(link.peer):
+            await self._introduce(link.peer)
 
-    async def answer_probe(self, link: Link, probe: Probe) -> None:
-        if not self._probes.take(link.peer, monotonic_ms(), known=False):
-            raise Refused("it has answered too many probes lately")
-        reached = await self._world.network.dial_back(link.peer, probe.addrs)
-        await link.send(Probed(now_ms=self._world.clock.now_ms(), reached=reached))
+    def _has_ration_for(self, link: Link) -> bool:
+        return link.peer in self.directory.listings or self._newcomers.take(
+            link.stream.source, monotonic_ms()
+        )
 
-    async def probe(self) -> list[tuple[int, bool]]:
-        """From a few peers: how far our clock is ahead of theirs, and whether they can reach us."""
-        answers, clock = [], self._world.clock
-
-        async def ask(contact: Contact) -> None:
-            with suppress(PeerError):
-                request = Probe(addrs=self._world.network.addrs)
-                probed = await self._links.request(contact, request, Probed, within_s=limits.SILENCE_S)
-                answers.append((clock.now_ms() - probed.now_ms, probed.reached))
-
-        async with trio.open_nursery() as nursery:
-            for contact in self._likeliest(2 * PULL_FROM):
-                nursery.start_soon(ask, contact)
-        return answers
+    async def _introduce(self, peer: str) -> None:
+        """Its record in our gossip tells those who trust us that it is really on a private network."""
+        network, listing = self._world.network, self.directory.listings.get(peer)
+        if listing and await network.dial_back(peer, listing.record.addrs):
+            self.directory.vouch(peer)
+            gpus = (offer.gpu for offer in listing.record.offers)
+            await network.tell(pack(listing.signed), topics_of(self._world.mesh, gpus))
 
     @property
     def _period_s(self) -> float:
@@ -131,9 +158,10 @@ class Discovery:
                 await self._world.network.search(self.directory.is_current)
             await trio.sleep(5 * self._period_s)
 
-    def _likeliest(self, count: int) -> list[Contact]:
+    def likeliest(self, count: int) -> list[Contact]:
         """At random among those likely to be up. In a crowd, keepers come first, and one of the others."""
-        directory, firsts = self.directory, {contact.peer: contact for contact in self._first_contacts}
+        told = (*self._first_contacts, *self._world.network.neighbours.values())
+        directory, firsts = self.directory, {contact.peer: contact for contact in told}
         salt, keepers = self._world.clock.random(8), set(directory.keepers)
 
         def rank(peer: str) -> tuple[bool, bool, bytes]:
@@ -141,7 +169,7 @@ class Discovery:
             return peer in directory.unreachable, not likely, digest(salt + peer.encode())
 
         def contact(peer: str) -> Contact:
-            given = (addr for first in self._first_contacts if first.peer == peer for addr in first.addrs)
+            given = (addr for first in told if first.peer == peer for addr in first.addrs)
             return Contact(peer, tuple(dict.fromkeys((*given, *directory.contact(peer).addrs))))
 
         others = [peer for peer in {**directory.listings, **firsts} if peer != self._world.identity.id]
@@ -152,45 +180,67 @@ class Discovery:
 
     async def _pull_from_several(self) -> bool:
         """One peer could hide its rivals."""
-        candidates = iter(self._likeliest(PULL_TRIES))
-        answered = False
+        candidates, answered = iter(self.likeliest(PULL_TRIES)), list[bool]()
 
-        async def pull_from_one() -> None:
-            nonlocal answered
-            for contact in candidates:
-                try:
-                    await self._pull(contact)
-                except PeerError as error:
-                    self.problem = None if answered else str(error)
-                    if isinstance(error, LinkLost):
-                        self.directory.unreachable.add(contact.peer)
-                else:
-                    answered, self.problem = True, None
-                    self.joined.set()
-                    self._announce_pull()
-                    return
+        async def pull() -> None:
+            answered.append(await self._pull_from_one(candidates))
 
         async with trio.open_nursery() as nursery:
             for _ in range(1 if self.directory.narrow else PULL_FROM):
-                nursery.start_soon(pull_from_one)
-        return answered
+                nursery.start_soon(pull)
+        if any(answered):
+            self.problem = None
+        return any(answered)
 
-    async def _pull(self, contact: Contact) -> None:
-        after = ""
-        for _ in range(limits.RECORDS // limits.RECORDS_IN_PAGE):
-            own = None if after else self.directory.listings.get(self._world.identity.id)
-            request = ListRecords(
-                mesh=self._world.mesh.id,
-                after=after,
-                own=own.signed if own else None,
-                own_left_ms=self.directory.left_ms(own) if own else 0,
-            )
-            page = await self._links.request(contact, request, Records, within_s=limits.SILENCE_S)
-            self.directory.unreachable.discard(contact.peer)
-            for signed, left_ms in zip(page.records, page.left_ms, strict=False):
-                with suppress(PeerFault):
-                    self.directory.add(signed, left_ms)
-            self.directory.reported_crowd = page.crowd
-            if len(page.records) < limits.RECORDS_IN_PAGE or self.directory.narrow:
-                return
-            after = page.records[-1].signer
+    async def _pull_from_one(self, candidates: Iterator[Contact]) -> bool:
+        """The first to answer gives the rest of its pages."""
+        begun: list[tuple[Contact, str | None]] = []
+
+        async def begin(contact: Contact) -> bool:
+            try:
+                begun.append((contact, await self._pull_page(contact, "")))
+            except PeerError as error:
+                # A refusal says more than another peer's silence.
+                self.problem = self.problem if self._refused and isinstance(error, LinkLost) else str(error)
+                self._refused |= isinstance(error, Refused)
+                if isinstance(error, LinkLost):
+                    self.directory.unreachable.add(contact.peer)
+            return bool(begun)
+
+        if not await stagger((partial(begin, contact) for contact in candidates), NEXT_PULL_S):
+            return False
+        contact, after = begun[0]
+        with suppress(PeerError):
+            for _ in range(limits.RECORDS // limits.RECORDS_IN_PAGE):
+                if after is None:
+                    break
+                after = await self._pull_page(contact, after)
+        self.problem, self._refused = None, False
+        self.joined.set()
+        self._announce_pull()
+        return True
+
+    async def _pull_page(self, contact: Contact, after: str) -> str | None:
+        """Returns where the next begins."""
+        directory = self.directory
+        own = None if after else directory.listings.get(self._world.identity.id)
+        request = ListRecords(
+            mesh=self._world.mesh.id,
+            after=after,
+            own=own.signed if own else None,
+            own_left_ms=directory.left_ms(own) if own else 0,
+        )
+        page = await self._links.request(contact, request, Records, within_s=limits.SILENCE_S)
+        directory.unreachable.discard(contact.peer)
+        trusted = contact.peer in self._world.network.insiders
+        for signed, left_ms, inside in zip(page.records, page.left_ms, page.inside, strict=False):
+            with suppress(PeerFault):
+                directory.add(signed, left_ms)
+            if trusted and (inside or signed.signer == contact.peer):
+                directory.vouch(signed.signer)
+        directory.reported_crowd = page.crowd
+        return (
+            None
+            if len(page.records) < limits.RECORDS_IN_PAGE or directory.narrow
+            else page.records[-1].signer
+        )

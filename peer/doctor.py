@@ -5,7 +5,6 @@ import statistics
 import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,9 +18,10 @@ from meshpeer.ledger.database import Database
 from meshpeer.ledger.store import Ledger
 from meshpeer.peer import node
 from meshpeer.peer.chains import check_chain
-from meshpeer.peer.discovery import Discovery
+from meshpeer.peer.discovery import LAN_S, Discovery
 from meshpeer.peer.hosting import by_kind, open_runtime
 from meshpeer.peer.link import Links
+from meshpeer.peer.probes import Probes, Summary, summarise
 from meshpeer.peer.runtimes.docker.runtime import DockerRuntime
 from meshpeer.peer.settings import ProviderSettings
 from meshpeer.peer.web.server import Public
@@ -32,8 +32,6 @@ from meshpeer.protocol.text import counted, format_ops
 
 MOST_SKEW_S = 60
 NO_PEER = "No peer answered, so this was not tried. List a running provider in `network.peers`."
-
-Probes = list[tuple[int, bool]]
 
 
 class Finding(NamedTuple):
@@ -47,20 +45,22 @@ class Untried(MeshError):
 
 
 class Doctor:
-    def __init__(self, home: Path, settings: ProviderSettings, running: Callable[[], Probes] | None) -> None:
+    def __init__(self, home: Path, settings: ProviderSettings, running: Callable[[], Summary] | None) -> None:
         """`running` asks a live provider, which holds the port and may lease its GPUs at any time."""
         self._home = home
         self._settings = settings
         self._running = running
         self._keys = node.keys_of(home, settings.network, "provider")
         self._gpus: list[Gpu] = []
-        self._probes: Probes | None = None
+        self._probes: Summary | None = None
 
     async def examine(self, tell: Callable[[Finding], None]) -> None:
         checks: dict[str, Callable[[], Awaitable[str]]] = {
-            "gpu": self._gpu,
-            "runtime": self._runtime,
-            "chain": self._chain,
+            **(
+                {"gpu": self._gpu, "runtime": self._runtime, "chain": self._chain}
+                if self._settings.sell
+                else {}
+            ),
             "reachability": self._reachability,
             "clock": self._clock,
         }
@@ -141,34 +141,41 @@ class Doctor:
         await trio.to_thread.run_sync(check_chain, settings.network.chain)  # the fallbacks too
         return f"the contracts answer, and the hot key has {format_eth(gas.balance_wei)} for gas"
 
-    async def _probe(self) -> Probes:
+    async def _probe(self) -> Summary:
         if self._probes is None:
-            self._probes, settings = [], self._settings
-            if self._running:
-                self._probes = self._running()
-            else:
-                opening = partial(node.open_world, self._home, settings.network, "provider")
-                async with opening(settings.listen, settings.announce) as (world, _):
-                    self._probes = await Discovery(
-                        world, Links(world.network), settings.network.contacts
-                    ).probe()
-        if not self._probes:
+            self._probes = summarise([])
+            self._probes = self._running() if self._running else await self._probe_alone()
+        if not self._probes.asked:
             raise Untried(NO_PEER)
         return self._probes
+
+    async def _probe_alone(self) -> Summary:
+        network = self._settings.network
+        async with node.open_world(self._home, network, self._settings) as (world, _, net):
+            with trio.move_on_after(LAN_S if net.lan and not network.peers else 0):
+                await net.changed.until(lambda: net.neighbours)
+            links = Links(net)
+            return summarise(await Probes(world, links, Discovery(world, links, network.contacts)).ask())
 
     async def _reachability(self) -> str:
         if x402 := self._settings.x402:
             Public(x402.address, x402.port, x402.tls_cert, x402.tls_key).check_tls()
-        probes = await self._probe()
-        if not (reached := sum(reached for _, reached in probes)):
-            raise MeshError(
-                f"None of {counted(len(probes), 'peer')} could connect back. Open or forward the port in "
-                "`listen`, and put this host's public address in `announce`."
+        _, asked, reached, relays = await self._probe()
+        if reached:
+            return f"{reached} of {counted(asked, 'peer')} connected back"
+        if relays and not self._settings.relay:
+            return f"no peer could connect back, so buyers come through a relay ({relays} found)"
+        raise MeshError(
+            f"None of {counted(asked, 'peer')} could connect back. Open or forward the port in `listen`"
+            + (
+                "."
+                if self._settings.relay
+                else ", or run `meshpeer run --relay` on a machine that they can reach."
             )
-        return f"{reached} of {counted(len(probes), 'peer')} connected back"
+        )
 
     async def _clock(self) -> str:
-        skew_s = statistics.median(skew_ms for skew_ms, _ in await self._probe()) / 1000
+        skew_s = statistics.median((await self._probe()).ahead_ms) / 1000
         if abs(skew_s) > MOST_SKEW_S:
             raise MeshError(f"It is {skew_s:+.0f} s from its peers'. Run `timedatectl set-ntp true`.")
         return f"within {int(abs(skew_s)) + 1} s of its peers'"

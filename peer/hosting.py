@@ -1,5 +1,6 @@
 """Wiring a provider to the real machine: its GPUs, their benchmarks, and its runtime."""
 
+import gc
 import json
 import logging
 import os
@@ -12,7 +13,7 @@ from pathlib import Path
 import psutil
 import trio
 
-from meshpeer.gpu.backend import Gpu, Gpus
+from meshpeer.gpu.backend import Gpu, Gpus, SimulatedGpus
 from meshpeer.gpu.proof.benchmark import measure
 from meshpeer.gpu.proof.exam import Verdict
 from meshpeer.gpu.proof.plan import simulated_claim
@@ -99,14 +100,18 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
     from meshpeer.peer.provider.premises import Premises
     from meshpeer.peer.provider.provider import Provider
     from meshpeer.peer.provider.stock import Stock
+    from meshpeer.peer.reach import Reach
     from meshpeer.peer.web.provider_api import metrics_app, provider_api
     from meshpeer.peer.web.server import Public, serve
     from meshpeer.peer.web.x402_api import x402_api
 
-    gpus, network = node.find_gpus(settings.simulate), settings.network
+    gpus, network = (
+        node.find_gpus(settings.simulate) if settings.sell else SimulatedGpus([]),
+        settings.network,
+    )
     policy = _with_stand_ins(settings.policy, node.keys_of(home, network, "provider").identity)
     with suppress(ChainDown):  # jobs are taken up all the same, and each node is checked when it answers
-        if network.chain:
+        if network.chain and settings.payout_address:
             await trio.to_thread.run_sync(check_chain, network.chain)
     stored, paid = Benchmarks(home, gpus), by_kind(gpus.devices) if settings.charges else {}
     stock = Stock(
@@ -114,8 +119,7 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
     )
     stock.draining = draining
     async with AsyncExitStack() as stack:
-        opening = node.open_world(home, network, "provider", settings.listen, settings.announce)
-        world, keys = await stack.enter_async_context(opening)
+        world, keys, net = await stack.enter_async_context(node.open_world(home, network, settings))
         runtime = await stack.enter_async_context(
             open_runtime(settings, world.identity.id, world.folder, len(gpus.devices))
         )
@@ -132,6 +136,7 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
         provider = Provider(premises, machine, network.contacts)
         nursery = await stack.enter_async_context(trio.open_nursery())
         await nursery.start(provider.run)
+        nursery.start_soon(Reach(world, net, provider.discovery, provider.probes).run)
         if settings.metrics_port:
             await nursery.start(serve, metrics_app(provider), settings.metrics_port)
         if till and (x402 := settings.x402):
@@ -139,8 +144,16 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
             public = Public(x402.address, x402.port, x402.tls_cert, x402.tls_key)
             await nursery.start(serve, x402_api(counter, x402.longest_job), public)
             log.info("selling over x402 at %s/v1/jobs", public.url)
-        await nursery.start(serve, provider_api(provider), socket)
-        log.info("selling on %s at %s/p2p/%s", world.mesh.name, world.network.addrs[0], world.identity.id)
+        await nursery.start(serve, provider_api(provider, net, network), socket)
+        doing = " and ".join(["selling"] * settings.sell + ["relaying"] * bool(settings.relay)) or "listening"
+        log.info(
+            "%s on %s at %s/p2p/%s",
+            doing,
+            world.mesh.name,
+            (*net.addrs, *settings.listen)[0],
+            world.identity.id,
+        )
+        gc.freeze()  # as in the agent
         await node.signalled()
         log.info("stopping")
         await race(provider.leave, node.signalled)

@@ -9,7 +9,7 @@ from meshpeer.peer.bell import Bell
 from meshpeer.peer.world import LogFile
 from meshpeer.protocol.log_frames import STDERR, STDOUT, frame, read_frames
 
-BATCH_BYTES, BATCH_FRAMES = 512 * 1024, 2000
+PIECE_BYTES, BATCH_BYTES, BATCH_FRAMES = 64_000, 512_000, 2000
 
 
 class OutputHashes:
@@ -51,11 +51,11 @@ class JobLog:
         for kind, data in read_frames(read):
             yield kind, data, offset
 
-    def batch(self, offset: int) -> tuple[list[tuple[int, bytes]], int]:
-        """As many frames as are worth one write, and the offset that follows them."""
+    def batch(self, offset: int, size: int = BATCH_BYTES) -> tuple[list[tuple[int, bytes]], int]:
+        """Frames until they make up `size`, and the offset that follows them."""
         frames, end = [], offset
         for kind, data, end in islice(self.frames(offset), BATCH_FRAMES):
             frames.append((kind, data))
-            if end - offset >= BATCH_BYTES:
+            if end - offset >= size:
                 break
         return frames, end

@@ -1,4 +1,4 @@
-"""Messages over streams, and a pool of idle streams, since a new one costs three round trips."""
+"""Messages over streams, and a pool of idle streams, which cost both ends less than new ones."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
@@ -7,13 +7,13 @@ import trio
 
 from meshpeer.peer.world import Network, Stream
 from meshpeer.protocol import limits
-from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault, Refused
+from meshpeer.protocol.errors import Cut, LinkLost, MeshError, PeerFault, Refused
 from meshpeer.protocol.messages import Message, Refusal, decode, encode
 from meshpeer.protocol.records import Contact
 
 R = TypeVar("R", bound=Message)
 
-IDLE_LINKS_OF_PEER = 16
+IDLE_LINKS_OF_PEER, IDLE_PEERS = 16, 1000
 
 
 class Silence(LinkLost):
@@ -26,18 +26,25 @@ class Link:
     def __init__(self, stream: Stream) -> None:
         self.peer = stream.peer
         self.sound = True
-        self._stream = stream
+        self.stream = stream
+        self._lender: trio.Event | None = None
+
+    def borrow(self, other: "Link", returned: trio.Event) -> None:
+        """Go on over the stream of another link to the same peer, until we close."""
+        self.close()
+        self.stream, self.sound, self._lender, other.sound = other.stream, True, returned, False
+        self.stream.favour(True)
 
     async def send(self, *messages: Message) -> None:
         try:
-            await self._stream.send([encode(message) for message in messages])
+            await self.stream.send([encode(message) for message in messages])
         except BaseException:
             self.close()  # a part of a frame may have gone out
             raise
 
     async def receive(self, *kinds: type[R], within_s: float = limits.REPLY_S) -> R:
         with trio.move_on_after(within_s) as waiting:
-            message = decode(await self._stream.receive())
+            message = decode(await self.stream.receive())
         if waiting.cancelled_caught:
             raise Silence(f"no answer in {within_s:.0f} s")
         if isinstance(message, kinds):
@@ -48,7 +55,9 @@ class Link:
 
     def close(self) -> None:
         self.sound = False
-        self._stream.close()
+        self.stream.close()
+        if self._lender:
+            self._lender.set()
 
 
 class Links:
@@ -61,16 +70,19 @@ class Links:
     ) -> tuple[Link, R]:
         """Start a conversation. The caller then gives the link back, or closes it."""
         while True:
-            idle = self._idle.get(contact.peer)
+            idle = self._idle.get(contact.peer, [])
+            while idle and idle[-1].stream.stale:
+                idle.pop().close()
             reused = bool(idle)
             link = idle.pop() if idle else Link(await self._network.open(contact))
+            link.stream.favour(True)
             try:
                 await link.send(request)
                 return link, await link.receive(*kinds, within_s=within_s)
             except BaseException as error:
                 link.close()
                 # An idle stream may have died unseen. Every request is safe to repeat.
-                if not (reused and type(error) is LinkLost):
+                if not (reused and type(error) in (LinkLost, Cut)):
                     raise
 
     async def request(
@@ -81,11 +93,23 @@ class Links:
         return reply
 
     def give_back(self, link: Link) -> None:
-        idle = self._idle.setdefault(link.peer, [])
+        link.stream.favour(False)
+        idle = self._idle[link.peer] = self._idle.pop(link.peer, [])
+        if len(self._idle) > IDLE_PEERS:
+            self._forget(next(iter(self._idle)))
         if link.sound and len(idle) < IDLE_LINKS_OF_PEER:
             idle.append(link)
         else:
             link.close()
+
+    def _forget(self, peer: str) -> None:
+        for link in self._idle.pop(peer, ()):
+            link.close()
+
+    async def doubt(self, peer: str) -> None:
+        """It has gone silent, so what is idle may be on a dead connection."""
+        self._forget(peer)
+        await self._network.doubt(peer)
 
 
 Handler = Callable[[Link, Any], Awaitable[None]]
@@ -98,6 +122,7 @@ async def answer_requests(stream: Stream, handlers: Mapping[type[Message], Handl
         while link.sound:
             request = await link.receive(*handlers, within_s=limits.IDLE_LINK_S)
             await handlers[type(request)](link, request)
+            link.stream.favour(False)
     except LinkLost:
         pass
     except MeshError as error:

@@ -1,13 +1,15 @@
 """Where the real adapters are wired in: for any node, and for the agent. `hosting.py` adds a provider's."""
 
+import gc
 import logging
 import os
 import resource
 import signal
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -29,7 +31,11 @@ from meshpeer.peer.provider.till import Till
 from meshpeer.peer.settings import NetworkSettings, ProviderSettings
 from meshpeer.peer.transfer.disk import DiskFiles
 from meshpeer.peer.world import World
+from meshpeer.protocol.addresses import is_loopback
 from meshpeer.protocol.errors import InputError
+
+if TYPE_CHECKING:
+    from meshpeer.peer.net.network import Libp2pNetwork, Setup
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +90,7 @@ def open_wallet(home: Path, network: NetworkSettings, db: Database) -> Wallet | 
 def open_till(
     settings: ProviderSettings, keys: Keys, ledger: Ledger, db: Database, policy: Policy
 ) -> Till | None:
-    if (on := settings.network.chain) is None:
+    if (on := settings.network.chain) is None or not settings.payout_address:
         return None
     chain = EvmChain(on.access, on.asset, keys.authorizer, db)
     return Till(ledger, chain, SystemClock(), on.asset, keys.authorizer.address, policy)
@@ -102,18 +108,38 @@ def find_gpus(simulated: str | None) -> Gpus:
     raise InputError(f"No known card is a {simulated!r}, so it cannot be simulated. Try h100:8.")
 
 
+def _setup(network: NetworkSettings, host: ProviderSettings | None) -> "Setup":
+    from meshpeer.peer.net.gate import Rules
+    from meshpeer.peer.net.network import Setup
+    from meshpeer.peer.net.relay import Quotas
+
+    rules = Rules(network.contacts, frozenset(network.members), network.dial)
+    # A network on this machine alone has no business on the LAN.
+    addrs = host.listen if host else [addr for contact in network.contacts for addr in contact.addrs]
+    mdns = network.mdns and not (addrs and all(map(is_loopback, addrs)))
+    if host is None:
+        return Setup(rules=rules, mdns=mdns)
+    ipv6 = (
+        () if "listen" in host.model_fields_set else [addr.replace("ip4/0.0.0.0", "ip6/::") for addr in addrs]
+    )
+    relay = Quotas(on.hosts, on.circuits, on.host_rate, on.daily) if (on := host.relay) else None
+    return Setup(host.listen, ipv6, host.announce, rules, mdns, relay)
+
+
 @asynccontextmanager
 async def open_world(
-    home: Path, network: NetworkSettings, role: str, listen: Sequence[str] = (), announce: Sequence[str] = ()
-) -> AsyncIterator[tuple[World, Keys]]:
+    home: Path, network: NetworkSettings, host: ProviderSettings | None = None
+) -> AsyncIterator[tuple[World, Keys, "Libp2pNetwork"]]:
+    """With no `host`, the agent's."""
     from meshpeer.peer.net.network import open_network  # most of a second, which the short commands skip
 
+    role = "provider" if host else "buyer"
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):  # each live job and each peer holds a descriptor
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65_536) if hard > 0 else 65_536, hard))
     keys, mesh, folder = keys_of(home, network, role), network.mesh, state_folder(home, network, role)
     with closing(open_database(home, network, role)) as db:
-        async with open_network(keys.identity, mesh.id, listen, announce) as net:
+        async with open_network(keys.identity, mesh.id, _setup(network, host)) as net:
             yield (
                 World(
                     mesh,
@@ -126,6 +152,7 @@ async def open_world(
                     trio.to_thread.run_sync,
                 ),
                 keys,
+                net,
             )
 
 
@@ -146,7 +173,7 @@ async def run_agent(
     from meshpeer.peer.web.agent_api import agent_api
     from meshpeer.peer.web.server import serve
 
-    async with open_world(home, network, "buyer") as (world, _):
+    async with open_world(home, network) as (world, _, net):
         wallet, keystore = open_wallet(home, network, world.db), keystore_of(home, network)
 
         async def unlock(passphrase: str) -> None:
@@ -155,7 +182,8 @@ async def run_agent(
 
         async with open_agent(world, wallet, preferences, network.contacts) as agent:
             stop = trio.Event()
-            await agent.floor.nursery.start(serve, agent_api(agent, stop.set, unlock), socket)
+            await agent.floor.nursery.start(serve, agent_api(agent, stop.set, unlock, net.traffic), socket)
+            gc.freeze()  # or each full collection would stop the loop to walk our imports
             ready()
             await race(stop.wait, signalled)
         await world.db.flush()

@@ -3,7 +3,7 @@
 import re
 import tomllib
 from decimal import Decimal
-from ipaddress import IPv4Address, IPv4Network, ip_address
+from ipaddress import IPv4Address, IPv4Network, ip_address, ip_network
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
@@ -29,6 +29,7 @@ from meshpeer.peer.buyer.preferences import Preferences
 from meshpeer.peer.keys import write_private
 from meshpeer.peer.provider.policy import Policy
 from meshpeer.protocol import limits
+from meshpeer.protocol.addresses import parse_endpoint
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import InputError
 from meshpeer.protocol.identity import is_peer_id
@@ -39,10 +40,6 @@ from meshpeer.protocol.signed import Mesh, Token
 from meshpeer.protocol.text import did_you_mean, parse_bytes, parse_duration_ms, printable
 
 DEVELOPMENT_CHAINS = (31337, 1337)
-
-_TCP = r"/tcp/(6553[0-5]|655[0-2]\d|65[0-4]\d\d|6[0-4]\d{3}|[1-5]?\d{1,4})"
-_IP = r"/ip4/((25[0-5]|2[0-4]\d|1?\d?\d)\.){3}(25[0-5]|2[0-4]\d|1?\d?\d)|/ip6/[0-9a-fA-F:]+"
-_HOST = rf"{_IP}|/dns[46]?/[\w.-]+"
 
 
 def _shaped(pattern: str, example: str) -> AfterValidator:
@@ -58,6 +55,21 @@ def _peer(text: str) -> str:
     if not is_peer_id(text.rpartition("/")[2]):
         raise ValueError(f"{text!r} has no whole peer id: 52 characters, starting 12D3KooW")
     return text
+
+
+def _peer_address(text: str) -> str:
+    if parse_endpoint(text.rpartition("/p2p/")[0]) is None:
+        raise ValueError(f"{text!r} should look like /ip4/192.0.2.7/tcp/4801/p2p/12D3KooW...")
+    return _peer(text)
+
+
+def _own_address(example: str, *, names: bool) -> AfterValidator:
+    def check(text: str) -> str:
+        if not ((endpoint := parse_endpoint(text)) and not endpoint.relay and (names or endpoint.ip)):
+            raise ValueError(f"{text!r} should look like {example}")
+        return text
+
+    return AfterValidator(check)
 
 
 def evm_address(text: str) -> str:
@@ -93,11 +105,12 @@ Duration = Annotated[
     PlainValidator(lambda value: parse_duration_ms(str(value))),
     PlainSerializer(lambda ms: f"{ms / 1000:g}s"),
 ]
-PeerAddr = Annotated[
-    str,
-    _shaped(rf"({_HOST}){_TCP}/p2p/\w+", "/ip4/192.0.2.7/tcp/4801/p2p/12D3KooW..."),
-    AfterValidator(_peer),
+ByteRate = Annotated[
+    int,
+    PlainValidator(lambda value: parse_bytes(re.sub(r"\s*/\s*s$", "", str(value)))),
+    PlainSerializer(lambda n: f"{n / 1000:f}kB/s"),
 ]
+PeerAddr = Annotated[str, AfterValidator(_peer_address)]
 
 
 class Settings(BaseModel):
@@ -147,6 +160,9 @@ class ChainSettings(Settings):
 class NetworkSettings(Settings):
     name: Annotated[str, _shaped(r"[a-z0-9][a-z0-9-]{0,39}", "my-lab: lower case, digits and dashes")]
     peers: tuple[PeerAddr, ...] = ()
+    members: tuple[Annotated[str, AfterValidator(_peer)], ...] = Field(default=(), max_length=1000)
+    mdns: bool = True
+    dial: tuple[Annotated[str, AfterValidator(lambda text: str(ip_network(text, False)))], ...] = ()
     chain: ChainSettings | None = None
 
     @model_validator(mode="after")
@@ -167,7 +183,7 @@ class NetworkSettings(Settings):
 
     @property
     def contacts(self) -> list[Contact]:
-        return [Contact(peer, (addr,)) for addr, _, peer in (text.partition("/p2p/") for text in self.peers)]
+        return [Contact(peer, (addr,)) for addr, _, peer in (text.rpartition("/p2p/") for text in self.peers)]
 
 
 def _gpu_spec(text: str) -> str:
@@ -214,6 +230,13 @@ class X402Settings(Settings):
         return self
 
 
+class RelaySettings(Settings):
+    hosts: Annotated[int, Field(ge=1, le=limits.CONNECTIONS // 2)] = 128
+    circuits: Annotated[int, Field(ge=1, le=4096)] = 512
+    host_rate: Annotated[ByteRate, Field(ge=limits.LEAST_RELAYED_BYTES_A_SECOND)] = 25 * 10**6
+    daily: Annotated[Size, Field(gt=0)] = 100 * 10**9
+
+
 class BuyerSettings(Settings):
     budget: Usdc | None = Preferences.budget
     new_host_limit: Usdc = Preferences.new_host_limit
@@ -238,10 +261,10 @@ class ProviderSettings(Settings):
     allow: tuple[BuyerId, ...] = ()
     deny: tuple[BuyerId, ...] = ()
     file_cache: Size = 100 * 10**9
-    listen: tuple[Annotated[str, _shaped(rf"({_IP}){_TCP}", "/ip4/0.0.0.0/tcp/4801")], ...] = Field(
+    listen: tuple[Annotated[str, _own_address("/ip4/0.0.0.0/tcp/4801", names=False)], ...] = Field(
         default=("/ip4/0.0.0.0/tcp/4801",), min_length=1, max_length=8
     )
-    announce: tuple[Annotated[str, _shaped(rf"({_HOST}){_TCP}", "/ip4/192.0.2.7/tcp/4801")], ...] = Field(
+    announce: tuple[Annotated[str, _own_address("/ip4/192.0.2.7/tcp/4801", names=True)], ...] = Field(
         default=(), max_length=16
     )
     job_path: str | None = None  # the PATH that jobs get
@@ -249,6 +272,8 @@ class ProviderSettings(Settings):
     simulate: str | None = None
     docker: DockerSettings = DockerSettings()
     x402: X402Settings | None = None
+    relay: RelaySettings | None = None
+    sell: bool = True
     network: NetworkSettings
 
     @model_validator(mode="after")
@@ -257,7 +282,7 @@ class ProviderSettings(Settings):
             raise ValueError(
                 "a price above 0 needs a chain (--chain or --rpc); for a free pool set the price to 0"
             )
-        if self.network.chain and not self.payout_address:
+        if self.network.chain and self.sell and not self.payout_address:
             raise ValueError("a network with a chain needs a payout_address (--payout)")
         traps = (CHANNELS, COLLECTOR, self.network.chain and self.network.chain.token)
         if self.payout_address and (self.payout_address in traps or int(self.payout_address, 16) < 2**64):

@@ -13,6 +13,7 @@ import trio
 
 from meshpeer.gpu.backend import Gpu
 from meshpeer.ledger.database import Database
+from meshpeer.peer.bell import Bell
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.identity import Identity
 from meshpeer.protocol.manifest import Entry, Manifest
@@ -33,9 +34,21 @@ def monotonic_ms() -> int:
 
 
 class Stream(Protocol):
-    """Ordered frames to one authenticated peer. A failure is a LinkLost or a PeerFault."""
+    """Ordered frames to one authenticated peer. A failure is a PeerError."""
 
     peer: str
+    source: str  # where it comes from, for limits that a new identity does not escape
+
+    @property
+    def path(self) -> str:
+        """Direct or relayed, in words."""
+
+    @property
+    def stale(self) -> bool:
+        """It has ended, or a new one would take a better path."""
+
+    def favour(self, favoured: bool) -> None:
+        """While it carries a lease, or an answer that we asked for, it is spared the limits on strangers."""
 
     async def send(self, frames: Sequence[bytes]) -> None: ...
 
@@ -48,18 +61,42 @@ class RecordSink(Protocol):
     def inspect(self, data: bytes) -> tuple[str, int]:
         """A record's signer and sequence number. Raises PeerFault for a bad one."""
 
-    def hear(self, data: bytes) -> None: ...
+    def hear(self, data: bytes, teller: str | None = None) -> None:
+        """`teller` is who put it into gossip."""
+
+    def contact(self, peer: str) -> Contact:
+        """With the addresses that the peer has signed."""
 
 
 class Network(Protocol):
-    addrs: tuple[str, ...]
+    changed: Bell  # rings for `addrs`, `relaying` and `neighbours`
+    lan: bool  # whether it looks for neighbours
+    neighbours: dict[str, Contact]
+    insiders: set[str]  # whose private addresses may be dialled
+
+    @property
+    def addrs(self) -> tuple[str, ...]: ...
+
+    @property
+    def relaying(self) -> bool: ...
+
+    def admits(self, peer: str) -> bool: ...
+
+    def is_near(self, peer: str) -> bool:
+        """Whether it is connected from a private network."""
 
     async def open(self, contact: Contact) -> Stream: ...
 
+    async def shorten(self, contact: Contact) -> None:
+        """If the peer is reached through a relay, try once for a direct connection."""
+
+    async def doubt(self, peer: str) -> None:
+        """It has gone silent. If its connection does not answer, `open` makes another."""
+
     def serve(self, handler: Callable[[Stream], Awaitable[None]]) -> None: ...
 
-    async def dial_back(self, peer: str, addrs: Sequence[str]) -> bool:
-        """Whether a connected peer also takes new connections at one of these."""
+    async def dial_back(self, peer: str, addrs: Sequence[str]) -> str | None:
+        """Where a connected peer also takes new connections, on one of these ports."""
 
     async def subscribe(self, topics: Sequence[str], sink: RecordSink) -> None:
         """Hear gossip. The sink also judges what this node forwards and keeps for the DHT."""
@@ -67,7 +104,11 @@ class Network(Protocol):
     async def listen(self, listening: bool) -> None:
         """Leave the topics, or join them again."""
 
-    async def advertise(self, record: bytes, topics: Sequence[str]) -> None: ...
+    async def tell(self, record: bytes, topics: Sequence[str]) -> None:
+        """Put anyone's record into gossip."""
+
+    async def advertise(self, record: bytes, topics: Sequence[str]) -> None:
+        """Put our own into gossip and the DHT."""
 
     async def search(self, known: Callable[[str], bool]) -> None:
         """Walk the DHT, and hand the records of providers not yet known to the sink as they arrive."""
@@ -150,6 +191,8 @@ class Source(Protocol):
 
 
 class Sink(Protocol):
+    held: int  # bytes of the first file, left by a sink that was closed in the middle of it
+
     async def write(self, data: bytes) -> None:
         """Raises PeerFault where a finished file does not match its hash."""
 

@@ -33,6 +33,17 @@ class LinkLost(PeerError):
     """The peer cannot be reached, or fell silent."""
 
 
+class Cut(LinkLost):
+    """The connection failed. The peer did not choose to end the conversation."""
+
+    def __init__(self, reason: str = "the connection was lost") -> None:
+        super().__init__(reason)
+
+
+class RelayLost(LinkLost):
+    """A relay of the peer's does not answer, so the peer itself may be well."""
+
+
 class ChainError(MeshError):
     """The chain cannot be reached, or rejected a transaction."""
 

@@ -1,10 +1,11 @@
-"""Every bound that a peer can run into. docs/protocol.md lists them."""
+"""Every bound that a peer can run into. docs/protocol.md and docs/networking.md list them."""
 
 KIB = 1024
 MIB = 1024 * KIB
 GIB = 1024 * MIB
 
 FRAME_BYTES = 2 * MIB
+REQUEST_BYTES = 32 * KIB  # any message but a lease's, or the answer to a request of ours
 CHUNK_BYTES = MIB
 SIGNED_BYTES = 16 * KIB
 BID_BYTES = 4 * KIB  # it must fit inside an award
@@ -25,9 +26,21 @@ GPUS = 1024
 
 RECORD_LIFE_MS = 24 * 3_600_000
 CLOCK_SKEW_MS = 2 * 3_600_000
-RECORDS = 20_000
+RECORDS, RECORDS_BYTES = 20_000, 32 * MIB
 RECORDS_IN_PAGE = 100
+RELAYS_IN_ANSWER = 8
+
+CONNECTIONS, CONNECTIONS_OF_PEER = 1000, 4
+HANDSHAKES, HANDSHAKES_OF_SOURCE, HANDSHAKE_S = 512, 64, 10
 STREAMS_OF_PEER = 256
+HELD_BYTES, RELAY_HELD_BYTES = 64 * MIB, 256 * MIB  # unread or unsent, outside leases
+DIAL_S = 5
+PING_AFTER_S, PONG_S = 10, 15
+IDLE_CIRCUIT_S = 60
+NEIGHBOURS = 256
+RELAYED_HOSTS_OF_SOURCE = 32
+CIRCUITS_TO_HOST, CIRCUITS_OF_SOURCE_TO_HOST = 128, 16
+LEAST_RELAYED_BYTES_A_SECOND = 64_000
 
 BID_LIFE_MS = 10_000
 RECEIPT_EVERY_MS = 5_000
@@ -48,6 +61,7 @@ HEARTBEAT_S, SILENCE_S = 5.5, 12  # two missed, and a margin
 # A young job has little to lose by moving, so its host is given up sooner.
 YOUNG_MS, YOUNG_HEARTBEAT_S, YOUNG_SILENCE_S = 60_000, 2.6, 4.5
 IDLE_LINK_S = 600
+RETURNS, RETURN_S = 20, 60  # of a buyer whose upload was cut
 WAIT_FOR_ROOM_MS = 20_000
 SLOWEST_BYTES_A_SECOND = 125_000
 
@@ -55,6 +69,11 @@ SLOWEST_BYTES_A_SECOND = 125_000
 def staging_s(size_bytes: int, entries: int) -> float:
     """How long a folder may take to cross: a link of 1 Mbit/s and a slow disk still make it."""
     return 2 * REPLY_S + size_bytes / SLOWEST_BYTES_A_SECOND + entries / 100
+
+
+def reread_s(size_bytes: int) -> float:
+    """For a slow disk to read what a cut transfer had already moved."""
+    return size_bytes / (20 * MIB)
 
 
 def saving_grace_s(paid_ms: int) -> float:

@@ -6,8 +6,10 @@ from pydantic import AfterValidator, Field, model_validator
 
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import Count, Model, Text, unpack
+from meshpeer.protocol.errors import Cut, PeerError, PeerFault
 
 NAME_BYTES = 255  # what Linux's file systems take
+PARTS = "parts"  # in a store of contents: the beginnings of files whose transfer was cut
 
 
 def check_path(path: bytes) -> bytes:
@@ -64,3 +66,12 @@ class Manifest(Model):
 
 def unpack_manifest(data: bytes) -> Manifest:
     return unpack(Manifest, data, limits.MANIFEST_ENTRIES)
+
+
+def mismatch(*, resumed: bool) -> PeerError:
+    """A part that was kept may be another sender's, or spoilt by a power cut. It is gone, so try again."""
+    return (
+        Cut("the part of a file that was kept is damaged")
+        if resumed
+        else PeerFault("a file does not match its hash")
+    )

@@ -12,7 +12,7 @@ from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.protocol.records import Multiaddr, Need
 from meshpeer.protocol.signed import Signature, Signed
 
-PROTOCOL = "/meshpeer/trade/2"
+PROTOCOL = "/meshpeer/trade/3"
 
 _KINDS: dict[str, type["Message"]] = {}
 
@@ -61,6 +61,7 @@ class Records(Message):
     records: Annotated[tuple[Signed, ...], Field(max_length=limits.RECORDS_IN_PAGE)]
     left_ms: tuple[Count, ...]  # of each one's life, so that clocks need not agree
     crowd: Count  # how many providers the sender knows of
+    inside: tuple[bool, ...]  # whether each one's host was met on a private network
 
 
 class Ask(Message):
@@ -140,7 +141,14 @@ class Probe(Message):
 
 class Probed(Message):
     now_ms: Count
-    reached: bool
+    reached: Multiaddr | None
+    relays: Annotated[tuple[Signed, ...], Field(max_length=limits.RELAYS_IN_ANSWER)] = ()  # their records
+
+
+class Punch(Message):
+    """Call me here, as I call you."""
+
+    addr: Multiaddr
 
 
 class Folder(Message):
@@ -151,6 +159,7 @@ class Folder(Message):
 
 class Want(Message):
     wanted: bytes  # one byte, 0 or 1, for each distinct content in the manifest
+    held: Count = 0  # bytes of the first that is wanted, from a transfer that was cut
 
 
 class Chunk(Message):
@@ -175,6 +184,10 @@ class Resume(Message):
 
 class Started(Message):
     """Billing begins."""
+
+
+class Unstarted(Message):
+    """To `Resume`: the lease is still being staged, so send again what is missing."""
 
 
 class Output(Message):

@@ -75,6 +75,7 @@ class Record(Model):
     runtimes: Annotated[tuple[Name, ...], Field(max_length=8)]
     terms: Terms | None
     internet: bool = True  # whether jobs can reach it
+    relay: bool = False
 
 
 class Need(Model):

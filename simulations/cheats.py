@@ -65,5 +65,8 @@ async def flood(sim: Simulation, count: int, random: Random) -> None:
     offers = tuple(offer.model_copy(update={"price": offer.price // 10}) for offer in record.offers)
     for _ in range(count):
         ghost = Identity(random.randbytes(32))
-        sim.ether.gossip(ghost.id, pack(seal(MESH, ghost, record.model_copy(update={"offers": offers}))))
+        forged = sim.ether.records[ghost.id] = pack(
+            seal(MESH, ghost, record.model_copy(update={"offers": offers}))
+        )
+        sim.ether.gossip(ghost.id, forged)
         await trio.sleep(0.01)

@@ -81,7 +81,7 @@ class Mischief:
     async def _cut(self) -> None:
         if node := self._victim():
             for stream in list(node.network.streams):
-                stream.close()
+                stream.cut()
 
     async def _crash(self) -> None:
         async def at_some_write(node: SimNode[Any]) -> None:

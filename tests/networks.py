@@ -6,7 +6,7 @@ import sys
 import pytest
 from hypothesis import settings
 from site_with_docker import Site
-from support import Buyer, chain_node, missing
+from support import Buyer, chain_node
 
 from meshpeer.simulations.dev_chain import DevChain
 
@@ -67,7 +67,5 @@ def buyer(tmp_path):
 @pytest.fixture(scope="session")
 def site():
     """A real Docker engine and registries, in network namespaces of their own."""
-    if lacking := Site.lacking():
-        missing(f"Docker tests need {lacking}")
     with Site() as built:
         yield built

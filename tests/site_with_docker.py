@@ -10,12 +10,11 @@ import os
 import shutil
 import subprocess
 import tarfile
-import tempfile
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import suppress
 
 import bcrypt
 import docker
+from namespaces import Namespaces
 from support import eventually
 
 from meshpeer.peer.runtimes.docker.runtime import open_docker
@@ -24,44 +23,14 @@ from meshpeer.peer.settings import DockerSettings
 INTERNET, PRIVATE_LAN, PUBLIC_LAN, HOST = "198.51.100.7", "192.168.77.2", "203.0.113.2", "192.168.77.1"
 OPEN, PRIVATE = f"{INTERNET}:5000", f"{INTERNET}:5001"
 IMAGE, LOGIN = f"{OPEN}/tools/busybox:1", "alice:wonderland"
-PROGRAMS = ("dockerd", "docker-registry", "busybox", "ip", "nft", "iptables", "nsenter", "unshare")
 
 
-class Site(ExitStack):
-    @staticmethod
-    def lacking():
-        return ", ".join(
-            [name for name in PROGRAMS if not shutil.which(name)] + ["root"] * bool(os.geteuid())
-        )
-
-    def __enter__(self):
-        super().__enter__()
-        try:
-            self._build()
-        except BaseException:
-            self.close()
-            raise
-        return self
-
-    def _spawn(self, *command):
-        log = self.enter_context((self.folder / "log").open("ab"))
-        process = self.enter_context(
-            subprocess.Popen(command, stdout=log, stderr=log, env={"PATH": os.environ["PATH"]})
-        )
-        self.callback(process.terminate)
-        return process
-
-    def _namespace(self):
-        """It has its own mounts too, so that none of the engine's outlives it."""
-        pid = self._spawn("unshare", "--net", "--mount", "--propagation", "slave", "sleep", "infinity").pid
-        eventually(lambda: Path(f"/proc/{pid}/comm").read_text() == "sleep\n")
-        return pid, ("nsenter", f"--net=/proc/{pid}/ns/net")
+class Site(Namespaces):
+    PROGRAMS = (*Namespaces.PROGRAMS, "dockerd", "docker-registry", "busybox", "iptables")
 
     def _build(self):
-        self.folder = Path(
-            self.enter_context(tempfile.TemporaryDirectory(prefix="mp", ignore_cleanup_errors=True))
-        )
-        (host, self.inside), (lan, self.lan), (net, internet) = (self._namespace() for _ in range(3))
+        made = [self.namespace() for _ in range(3)]
+        (host, self.inside), (lan, self.lan), (net, internet) = ((each.pid, each.inside) for each in made)
         for inside, script in [
             (
                 self.inside,
@@ -75,12 +44,12 @@ class Site(ExitStack):
             ),
             (internet, f"addr add 192.0.2.1/30 dev eth; addr add {INTERNET}/32 dev lo; link set eth up"),
         ]:
-            commands = f"link set lo up; {script}".replace("; ", "\n")
+            commands = script.replace("; ", "\n")
             subprocess.run([*inside, "ip", "-batch", "-"], input=commands.encode(), check=True)
         (self.folder / "www").mkdir()
         (self.folder / "www/index.html").write_text("reached")
         for inside in (self.inside, self.lan, internet):
-            self._spawn(*inside, "busybox", "httpd", "-f", "-p", "8000", "-h", self.folder / "www")
+            self.spawn(*inside, "busybox", "httpd", "-f", "-p", "8000", "-h", self.folder / "www")
         user, password = LOGIN.split(":")
         (self.folder / "users").write_bytes(
             f"{user}:".encode() + bcrypt.hashpw(password.encode(), bcrypt.gensalt(4))
@@ -92,7 +61,7 @@ class Site(ExitStack):
             storage = {"filesystem": {"rootdirectory": f"{self.folder}/registry-{address[-1]}"}}
             config = {"version": "0.1", "http": {"addr": address}, "storage": storage, "auth": auth}
             (path := self.folder / f"registry-{address[-1]}.yml").write_text(json.dumps(config))
-            self._spawn(*internet, "docker-registry", "serve", path)
+            self.spawn(*internet, "docker-registry", "serve", path)
         self.url = f"unix://{self.folder}/docker.sock"
         config = {
             "hosts": [self.url],
@@ -101,7 +70,7 @@ class Site(ExitStack):
             **{key: f"{self.folder}/{key}" for key in ("data-root", "exec-root", "pidfile")},
         }
         (self.folder / "daemon.json").write_text(json.dumps(config))
-        self._spawn(
+        self.spawn(
             *self.inside,
             f"--mount=/proc/{host}/ns/mnt",
             "dockerd",

@@ -36,12 +36,12 @@ def missing(what):
 
 
 @contextmanager
-def chain_node(kind, *options, inside=()):
+def chain_node(kind, *options, inside=(), host="127.0.0.1"):
     (port,) = free_ports(1)
     if kind == "embedded":
         command = [sys.executable, "-m", "meshpeer.simulations.embedded_chain", str(port)]
     elif shutil.which("anvil"):
-        command = ["anvil", "--host", "127.0.0.1", "--port", str(port), "--silent", *options]
+        command = ["anvil", "--host", host, "--port", str(port), "--silent", *options]
     else:
         missing("anvil is not on PATH")
     with subprocess.Popen([*inside, *command]) as node:
@@ -49,7 +49,7 @@ def chain_node(kind, *options, inside=()):
             eventually(
                 lambda: f":{port:04X} 00000000:0000 0A" in Path(f"/proc/{node.pid}/net/tcp").read_text(), 60
             )
-            yield f"http://127.0.0.1:{port}"
+            yield f"http://{host}:{port}"
         finally:
             node.kill()
 

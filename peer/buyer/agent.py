@@ -30,7 +30,7 @@ from meshpeer.peer.link import Links
 from meshpeer.peer.world import World
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError, InputError, MeshError
-from meshpeer.protocol.manifest import Manifest
+from meshpeer.protocol.manifest import PARTS, Manifest
 from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.records import Contact
 
@@ -57,7 +57,14 @@ class Agent:
         proofs = Proofs(world)
         directory, seen = self.discovery.directory, Experiences(world.db, world.clock)
         self.floor = Floor(
-            world, links, directory, seen, proofs, Shortlister(directory, seen, proofs), nursery
+            world,
+            links,
+            directory,
+            seen,
+            proofs,
+            Shortlister(directory, seen, proofs),
+            self.discovery.refresh_soon,
+            nursery,
         )
         self.funds = Funds(self.floor, self.ledger, wallet) if wallet else None
         idle_ms = preferences.idle_refund_ms
@@ -199,6 +206,7 @@ class Agent:
         while True:
             with suppress(FileError):
                 await self.world.files.prune(self._desk.snapshots, KEEP_SNAPSHOTS_S)
+                await self.world.files.prune(self._desk.results / PARTS, 86_400)
             await trio.sleep(86_400)
 
     async def _see_through(self, live: LiveJob) -> None:

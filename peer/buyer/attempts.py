@@ -149,7 +149,7 @@ class Attempts:
             )
 
     def _requeue(self, live: LiveJob, failure: str) -> None:
-        live.job.state, live.job.reason = "queued", failure
+        live.job.state, live.job.reason, live.path = "queued", failure, None
         self._desk.store.save(live.job)
         live.tell(
             "retrying", f"{failure}; starting again{' from its checkpoint' if live.job.checkpoint_ms else ''}"

@@ -1,7 +1,7 @@
 """One round of an auction: ask the likeliest hosts, and name winners until one takes the award."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ from meshpeer.protocol.messages import Ask, Busy, Quote
 from meshpeer.protocol.records import Offer
 from meshpeer.protocol.signed import Signed, unseal
 
-ASKED_AT_ONCE = 8
+ASKED_AT_ONCE, ASK_OTHERS_AFTER_S = 8, 0.1  # so that dead hosts do not keep live ones from being asked
 DEADLINE_S = 1.0  # for a better bid
 ANSWER_S = 8.0  # for any bid at all
 
@@ -39,6 +39,7 @@ class Floor:
     experiences: Experiences
     proofs: Proofs
     shortlister: Shortlister
+    refresh_soon: Callable[[], None]  # the directory
     nursery: trio.Nursery  # a late answer is still read, so that its stream can be used again
 
 
@@ -63,6 +64,8 @@ class Auction:
         self._folder = folder
         self._attempt = attempt
         self._silent: dict[str, float] = {}
+        self._asked_at = trio.current_time()
+        self._at_once = ASKED_AT_ONCE
         self._answered = Bell()
         self._deadline = trio.current_time() + DEADLINE_S
         listed = floor.shortlister.draw_up(demand, folder, shunned, attempt)
@@ -101,15 +104,20 @@ class Auction:
             self._ask_more(min(costs.values(), default=math.inf))
             if not self._silent or (late and self.busy):
                 return None
-            with trio.move_on_at(math.inf if late else self._deadline):
-                await self._answered.wait()
+            await self._wait(math.inf if late else self._deadline)
+
+    async def _wait(self, until: float) -> None:
+        widen_at = self._asked_at + ASK_OTHERS_AFTER_S if self._unasked else math.inf
+        with trio.move_on_at(min(until, widen_at)):
+            await self._answered.wait()
+        if trio.current_time() >= widen_at:
+            self._asked_at, self._at_once = trio.current_time(), self._at_once + ASKED_AT_ONCE
 
     async def all_bids(self) -> list[Entrant]:
         """Hear everyone out, for a quote. The best comes first."""
         while self._ask_more() or self._silent:
-            with trio.move_on_at(self._deadline if self.bids else math.inf) as waiting:
-                await self._answered.wait()
-            if waiting.cancelled_caught:
+            await self._wait(self._deadline if self.bids else math.inf)
+            if self.bids and trio.current_time() >= self._deadline:
                 break
         return sorted(self.bids.values(), key=lambda e: self.cost(e.signed.signer, e.bid.offer))
 
@@ -130,7 +138,7 @@ class Auction:
     def _ask_more(self, to_beat: float = math.inf) -> bool:
         asked = False
         alone = not (self._silent or self.bids)
-        while self._unasked and len(self._silent) < ASKED_AT_ONCE:
+        while self._unasked and len(self._silent) < self._at_once:
             cost, peer = self._unasked[-1]
             if cost >= to_beat and not alone:
                 break

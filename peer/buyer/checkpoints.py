@@ -9,7 +9,7 @@ from meshpeer.peer.bell import Bell
 from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.jobs import Job, LiveJob
 from meshpeer.peer.link import Link
-from meshpeer.peer.transfer.exchange import receive_folder, send_folder
+from meshpeer.peer.transfer.exchange import Shipment, receive_folder
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack
 from meshpeer.protocol.errors import FileError, InputError, LinkLost, PeerError, Refused
@@ -120,7 +120,9 @@ async def restore(desk: Desk, live: LiveJob, link: Link) -> None:
         store = desk.checkpoints(live.job.id)
         await link.send(Restore())
         try:
-            await send_folder(link, desk.floor.world.files, manifest, store, store, live.progress("restored"))
+            await Shipment(
+                link, desk.floor.world.files, manifest, store, store, live.progress("restored")
+            ).complete()
         except Refused as error:
             raise Unrestored(f"it could not restore the checkpoint: {error}") from None
 

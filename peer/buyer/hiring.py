@@ -115,6 +115,8 @@ class Hiring:
         self, auction: Auction, entrant: Entrant, live: LiveJob, attempt: int, max_cost: int
     ) -> tuple[Deal, Link] | None:
         world, peer, bid = self._floor.world, entrant.signed.signer, entrant.bid
+        contact = self._floor.directory.contact(peer)
+        await world.network.shorten(contact)  # or the whole lease would go through a relay
         channel, spec, prepay = None, live.job.spec, 0
         timeout_ms = spec.timeout_ms or limits.DURATION_MS
         if bid.offer.price:
@@ -138,9 +140,8 @@ class Hiring:
         await self._ledger.flush()
         reply: Done | Busy | Refunded
         try:
-            contact, hire = self._floor.directory.contact(peer), Hire(award=deal.signed)
             link, reply = await self._floor.links.begin(
-                contact, hire, Done, Busy, Refunded, within_s=ANSWER_S
+                contact, Hire(award=deal.signed), Done, Busy, Refunded, within_s=ANSWER_S
             )
         except PeerError as error:
             auction.turn_down(error)

@@ -63,6 +63,7 @@ class LiveJob:
     prepared: trio.Event = field(default_factory=trio.Event)  # the user may leave now
     ended: trio.Event = field(default_factory=trio.Event)
     held_back: tuple[str, str] | None = None  # why it is paused for money, and what would help
+    path: str | None = None
     nudges: int = 0
     nudged: Bell = field(default_factory=Bell)
     _untold: list[bytes] = field(default_factory=list)

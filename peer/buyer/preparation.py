@@ -10,7 +10,7 @@ from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.funds import START_ABOVE_MS, Funds
 from meshpeer.peer.buyer.jobs import LiveJob
 from meshpeer.peer.link import Link
-from meshpeer.peer.transfer.exchange import send_folder
+from meshpeer.peer.transfer.exchange import Shipment
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault
 from meshpeer.protocol.messages import (
@@ -26,12 +26,26 @@ async def prepare(desk: Desk, live: LiveJob, deal: Deal, link: Link) -> None:
         await desk.floor.proofs.demand(link, deal, live)
         desk.funds.draw(Tally.start(deal), desk.new_host_limit(live.job.spec))
         await _fund(desk.funds, live, deal)
+
+
+async def deliver(desk: Desk, live: LiveJob, deal: Deal, link: Link) -> Shipment | None:
+    """Returns the upload if it is still to be confirmed: `Start` can go behind it, a round trip sooner."""
+    spec, upload = live.job.spec, None
+    if live.inputs and spec.dir:
+        files, progress = desk.floor.world.files, live.progress("uploaded")
+        upload = Shipment(link, files, live.inputs, Path(spec.dir), desk.snapshots, progress)
     if deal.bid.runtime == "container":
-        await _pull(live, link)
-    if live.inputs and live.job.spec.dir:
-        root, progress = Path(live.job.spec.dir), live.progress("uploaded")
-        await send_folder(link, desk.floor.world.files, live.inputs, root, desk.snapshots, progress)
+        await link.send(Pull(image=spec.image, login=spec.registry_login))
+        if upload and upload.is_brief:
+            await upload.offer()
+        await _await_image(live, link)
+    if upload:
+        await upload.send()
+        if not (live.job.checkpoint_ms or deal.award.prepay):  # no money goes to a host that may yet say no
+            return upload
+        await upload.confirm()
     await restore(desk, live, link)
+    return None
 
 
 async def _fund(funds: Funds, live: LiveJob, deal: Deal) -> None:
@@ -46,9 +60,8 @@ async def _fund(funds: Funds, live: LiveJob, deal: Deal) -> None:
             raise
 
 
-async def _pull(live: LiveJob, link: Link) -> None:
+async def _await_image(live: LiveJob, link: Link) -> None:
     spec, show = live.job.spec, live.progress("pulled")
-    await link.send(Pull(image=spec.image, login=spec.registry_login))
     with trio.move_on_after(limits.PULL_S + limits.REPLY_S):
         while True:
             match await link.receive(Pulling, BadImage, Done):

@@ -9,17 +9,20 @@ from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.jobs import LiveJob
 from meshpeer.peer.link import Link
 from meshpeer.protocol import limits
-from meshpeer.protocol.errors import ChainError, LinkLost, PeerError
-from meshpeer.protocol.messages import Abandon, Done, Resume, Started
+from meshpeer.protocol.addresses import is_relayed
+from meshpeer.protocol.errors import ChainError, LinkLost, PeerError, RelayLost
+from meshpeer.protocol.messages import Abandon, Done, Resume, Started, Unstarted
 
 LEAST_S, MOST_S = 3, 300
+RELAYED_S = 10  # two connections are made, not one
+NEW_RELAY_S = 60  # for a host to notice that its relay is dead, and to take another
 ABANDON_EVERY_S = 5
 COLLECT_S = 60  # for a host that holds outputs which are already paid for
 
 
-def _patience_s(tally: Tally, host_restarting: bool) -> float:
+def _patience_s(tally: Tally, least_s: float) -> float:
     """A tenth of the work that would be lost. Of a prepaid job we may not know how much that is."""
-    least_s = limits.RESTART_S if host_restarting else COLLECT_S if tally.ending else LEAST_S
+    least_s = max(least_s, COLLECT_S if tally.ending else LEAST_S)
     return MOST_S if tally.deal.award.prepay else min(max(tally.billed_ms / 10_000, least_s), MOST_S)
 
 
@@ -33,14 +36,32 @@ async def _is_offline(desk: Desk, tally: Tally) -> bool:
     return True
 
 
-async def redial(desk: Desk, live: LiveJob, tally: Tally, outputs_seen: int, host_restarting: bool) -> Link:
-    floor, host, patience_s = desk.floor, tally.deal.provider, _patience_s(tally, host_restarting)
+async def redial(
+    desk: Desk, live: LiveJob, tally: Tally, outputs_seen: int, least_s: float
+) -> tuple[Link, bool]:
+    """Also returns whether the job has started."""
+    floor, host, network = desk.floor, tally.deal.provider, desk.floor.world.network
+    relayed = is_relayed(floor.directory.contact(host).addrs)
+    patience_s = _patience_s(tally, max(least_s, RELAYED_S * relayed))
     resume = Resume(lease=tally.deal.lease, outputs_seen=outputs_seen, receipts_seen=tally.count)
-    deadline = trio.current_time() + patience_s
+    began, live.path = trio.current_time(), None
+    deadline = began + patience_s
     while trio.current_time() < deadline:
-        with trio.move_on_at(deadline), suppress(LinkLost):
-            contact = floor.directory.contact(host)
-            return (await floor.links.begin(contact, resume, Started, within_s=limits.SILENCE_S))[0]
+        try:
+            with trio.move_on_at(deadline):
+                await floor.links.doubt(host)
+                contact = floor.directory.contact(host)
+                answer: Started | Unstarted
+                link, answer = await floor.links.begin(
+                    contact, resume, Started, Unstarted, within_s=limits.SILENCE_S
+                )
+                floor.nursery.start_soon(network.shorten, contact)  # the lease moves over at its next receipt
+                return link, isinstance(answer, Started)
+        except RelayLost:
+            deadline = max(deadline, began + NEW_RELAY_S)
+            floor.refresh_soon()
+        except LinkLost:
+            pass
         with live.interruptible():
             if await _is_offline(desk, tally):
                 deadline = trio.current_time() + patience_s

@@ -13,15 +13,16 @@ from meshpeer.peer.buyer.allowance import Allowance
 from meshpeer.peer.buyer.checkpoints import Copier
 from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.jobs import Interrupted, LiveJob
+from meshpeer.peer.buyer.launch import Launch
 from meshpeer.peer.buyer.preparation import prepare
 from meshpeer.peer.buyer.redial import redial
-from meshpeer.peer.buyer.stopwatch import JITTER_S, Stopwatch
+from meshpeer.peer.buyer.stopwatch import Stopwatch
 from meshpeer.peer.job_log import OutputHashes
 from meshpeer.peer.link import Link, Silence
 from meshpeer.peer.transfer.exchange import receive_folder
 from meshpeer.protocol import limits
 from meshpeer.protocol.deals import Ending
-from meshpeer.protocol.errors import Breach, FileError, LinkLost, MeshError, PeerError, PeerFault
+from meshpeer.protocol.errors import Breach, FileError, LinkLost, MeshError, PeerFault, Refused
 from meshpeer.protocol.log_frames import EVENT
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import (
@@ -37,8 +38,6 @@ from meshpeer.protocol.messages import (
     Payment,
     Release,
     Saved,
-    Start,
-    Started,
     Stop,
 )
 from meshpeer.protocol.money import format_usdc
@@ -82,37 +81,24 @@ class Rental:
         self._desk.ledger.start_lease(self._deal.lease, now_ms)
 
     async def begin(self, link: Link) -> Ending:
+        self._live.path = link.stream.path
         try:
             with self._live.interruptible():
                 await prepare(self._desk, self._live, self._deal, link)
-            spec = self._live.job.spec
-            self._bill_due = trio.current_time() + UNBILLED_S
-            self._mark_start()  # stands in for the host's report, should a crash or a cut lose that
-            ahead = self._funds.prepay(self._deal) if self._funds and self._deal.award.prepay else None
-            await self._desk.ledger.flush()
+        except BaseException:
+            link.close()
+            raise
+        launch = Launch(self._desk, self._live, self._deal, self._mark_start)
+        link = await launch.run(link)
+        self._bill_due, self.was_away = trio.current_time() + UNBILLED_S, launch.was_cut
+        try:
             with suppress(LinkLost, FileError):
-                await link.send(Start(command=tuple(spec.command), env=spec.environment, prepayment=ahead))
-                await self._await_start(link)
-                self._mark_start()
-                return await self._attend(link, resumed=False)
+                return await self._attend(link, resumed=launch.was_cut)
         except BaseException:
             link.close()
             raise
         link.close()
         return await self._ride_out()
-
-    async def _await_start(self, link: Link) -> None:
-        try:
-            await link.receive(Started, within_s=self._deal.bid.start_ms / 1000 + JITTER_S)
-        except LinkLost as error:
-            if not isinstance(error, Silence):
-                raise  # the job may be running
-            within = format_duration(self._deal.bid.start_ms)
-            self._desk.ledger.start_lease(self._deal.lease, None)
-            raise Breach(f"it did not start the job within the {within} that it bid") from None
-        except PeerError:
-            self._desk.ledger.start_lease(self._deal.lease, None)
-            raise
 
     async def take_up(self, started_ms: int) -> Ending:
         """Carry on after the agent's restart, from what is on disk."""
@@ -141,9 +127,11 @@ class Rental:
         fruitless, waited_s, self.was_away = 0, 0, True
         while True:
             before = self._progress
-            link = await redial(
-                self._desk, self._live, self._tally, self._hashes.pieces, self._host_restarting
-            )
+            least_s = limits.RESTART_S if self._host_restarting else 0
+            link, started = await redial(self._desk, self._live, self._tally, self._hashes.pieces, least_s)
+            if not started:
+                link.close()
+                raise Refused("the lease is not running")
             try:
                 self._host_restarting = False
                 if self._payment:  # it may have been lost with the link
@@ -167,6 +155,7 @@ class Rental:
                     await trio.sleep(DISK_RETRY_S)
 
     async def _attend(self, link: Link, *, resumed: bool) -> Ending:
+        self._live.path = link.stream.path
         self._set_state(frozen=False)
         if self._deal.award.prepay:
             self._bill_due = trio.current_time() + UNBILLED_S
@@ -273,6 +262,8 @@ class Rental:
                 self._set_state(frozen=False)
                 earned_s = 10 * (self._tally.billed_ms - billed_ms) / 1000
                 self._bill_due = min(self._bill_due + earned_s, trio.current_time() + UNBILLED_S)
+                if link.stream.stale and not self._tally.ending:
+                    raise LinkLost("a direct path has opened")
             elif message.frozen:
                 self._host_restarting = message.restarting
                 self._set_state(frozen=True)

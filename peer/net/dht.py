@@ -1,6 +1,7 @@
 """Records in the Kademlia DHT: each under its provider's id, with index keys that list the providers."""
 
 import hashlib
+import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -10,9 +11,11 @@ import trio
 from libp2p.kad_dht import common, kad_dht, peer_routing, provider_store, value_store
 from libp2p.kad_dht.utils import sort_peer_ids_by_distance
 from libp2p.peer.id import ID
+from libp2p.peer.peerinfo import PeerInfo
 from libp2p.records.validator import Validator
 
 from meshpeer.peer.world import RecordSink
+from meshpeer.protocol import limits
 from meshpeer.protocol.errors import PeerFault
 
 PROTOCOL = "/meshpeer/kad/1.0.0"
@@ -21,7 +24,7 @@ QUERY_S = 2  # the library waits 10 s for each silent peer
 SHARDS = 4
 EPOCH_S = 3600
 PEERS_ASKED = 4
-QUERIES_SERVED = 256  # past the library's 12, one honest search gets a server dropped as dead
+VALUES_KEPT = 1000
 
 
 def install() -> None:
@@ -57,7 +60,12 @@ class RecordDht:
         install()
         mode = kad_dht.DHTMode.SERVER if server else kad_dht.DHTMode.CLIENT
         self.kad: Any = kad_dht.KadDHT(host, mode, strict_validation=True)
-        self.kad._inbound_limiter.total_tokens = QUERIES_SERVED
+        self.kad._inbound_limiter.total_tokens = (
+            math.inf
+        )  # it turns all away past 12; streams have our limits
+        vars(self.kad.value_store)["put_record"] = self._store
+        self._list = self.kad.provider_store.add_provider
+        vars(self.kad.provider_store)["add_provider"] = self._list_if_current
         self._host = host
         self._mesh_id = mesh_id
         routing: Any = self.kad.peer_routing
@@ -70,6 +78,24 @@ class RecordDht:
         serving = filter(self.kad.routing_table.peer_in_table, self._host.get_connected_peers())
         return sort_peer_ids_by_distance(key, list(serving))[:count]
 
+    def _store(self, key: bytes, record: Any) -> None:
+        """Without the library's signature, which a stranger could pad: the value has its own."""
+        store = self.kad.value_store.store
+        store.pop(key, None)
+        bare = type(record)(key=key, value=record.value, timeReceived=record.timeReceived)
+        store[key] = bare, time.time() + limits.RECORD_LIFE_MS / 1000
+        if len(store) > VALUES_KEPT:
+            del store[next(iter(store))]
+
+    def _list_if_current(self, key: bytes, provider: PeerInfo) -> None:
+        """The library would keep any key for two days."""
+        epoch, index = int(time.time()) // EPOCH_S, self.kad.provider_store.providers
+        current = {self._index_key(epoch + step, shard) for step in range(-2, 3) for shard in range(SHARDS)}
+        for old in index.keys() - current:
+            del index[old]
+        if key in current:
+            self._list(key, PeerInfo(provider.peer_id, []))
+
     def judge_by(self, sink: RecordSink) -> None:
         self.kad.register_validator("meshpeer", RecordValidator(sink))
 
@@ -78,6 +104,7 @@ class RecordDht:
 
     async def _meet_neighbours(self) -> None:
         """Connecting does not fill the routing table."""
+        await self._host.identified()
         for peer in self._host.get_connected_peers():
             await self.kad.add_peer(peer)
 

@@ -1,44 +1,107 @@
 """Records over GossipSub, on one topic for each class of GPU."""
 
-import logging
 import time
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+import trio
 from libp2p.peer.id import ID
 from libp2p.pubsub import gossipsub, pubsub
+from libp2p.pubsub.pb import rpc_pb2
 from libp2p.pubsub.pubsub import Pubsub
 from libp2p.pubsub.rpc_queue import RpcQueue
+from libp2p.utils.varint import read_varint_prefixed_bytes_limited
 
-from meshpeer.peer.world import RecordSink
+from meshpeer.market.rations import Rate, Rations
+from meshpeer.peer.world import RecordSink, monotonic_ms
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import PeerFault
 
-log = logging.getLogger(__name__)
+QUEUED_MESSAGES = 256  # for one peer; the library drops all past 32
+MESSAGES_OF_SOURCE = Rate(300, 50)  # that are new to us, or that it asks us for
+ORDERS_IN_MESSAGE = 64
 
-QUEUED_MESSAGES = 512  # for one peer; the library drops all past 32
 
-
-def new_router() -> gossipsub.GossipSub:
-    return gossipsub.GossipSub(
+def _router() -> gossipsub.GossipSub:
+    router: Any = gossipsub.GossipSub(
         [gossipsub.PROTOCOL_ID_V11],
         degree=4,  # each copy of a message costs a node milliseconds
         degree_low=3,
         degree_high=8,
-        heartbeat_interval=2,  # the mesh forms on heartbeats, which are 120 s apart by default
-        max_messages_per_topic_per_second=200,  # the default of 10 drops honest bursts
+        heartbeat_interval=1,  # the mesh forms on heartbeats, which are 120 s apart by default
+        max_messages_per_topic_per_second=1000,  # the default of 10 drops honest bursts
         adaptive_gossip_enabled=False,
         eclipse_protection_enabled=False,  # it wants three IP addresses in each mesh, which a LAN may lack
     )
+    router.scorer = None  # by default it weighs nothing, and remembers peers that have gone
+    router.recent_message_deliveries = defaultdict(partial(deque, maxlen=0))  # never read, and never cleared
+    return cast(gossipsub.GossipSub, router)
 
 
 class RecordGossip(Pubsub):
-    def __init__(self, host: Any, router: gossipsub.GossipSub) -> None:
-        vars(pubsub)["RpcQueue"] = partial(RpcQueue, QUEUED_MESSAGES)
-        super().__init__(host, router, max_inbound_rpc_size=16 * limits.SIGNED_BYTES)
+    router: Any
+
+    def __init__(self, host: Any) -> None:
+        vars(pubsub)["RpcQueue"] = partial(RpcQueue, QUEUED_MESSAGES, limits.REQUEST_BYTES)
+        super().__init__(host, _router(), allowed_topics=frozenset())
         self.counter = time.time_ns()  # in seconds, a quick restart would repeat message ids
         self._sink: RecordSink | None = None
+        self._rations = Rations(MESSAGES_OF_SOURCE)
+        self._listening = trio.Event()
+
+    async def stream_handler(self, stream: Any) -> None:
+        """One message at a time, where the library would start a task for each."""
+        peer, party = stream.muxed_conn.peer_id, stream.muxed_conn.connection.party
+        rationed = partial(self._within_ration, party.source)
+        await self._listening.wait()
+        try:
+            while True:
+                rpc = rpc_pb2.RPC.FromString(
+                    await read_varint_prefixed_bytes_limited(stream, limits.REQUEST_BYTES)
+                )
+                for subscription in rpc.subscriptions[:ORDERS_IN_MESSAGE]:
+                    self.handle_subscription(peer, subscription)
+                for message in rpc.publish[:ORDERS_IN_MESSAGE]:
+                    if self._is_wanted(message) and rationed():
+                        await party.take_turn()
+                        await self.push_msg(peer, message)
+                if rpc.HasField("control"):
+                    await self._obey(rpc.control, peer, rationed)
+        finally:
+            self._handle_dead_peer(peer)
+
+    def _within_ration(self, source: str) -> bool:
+        return self._rations.take(source, monotonic_ms())
+
+    def _is_wanted(self, message: Any) -> bool:
+        ours = set(message.topicIDs) <= (self.allowed_topics or set()) and len(message.seqno) <= 8
+        return ours and self._is_subscribed_to_msg(message) and not self._is_msg_seen(message)
+
+    async def _obey(self, control: Any, peer: ID, rationed: Callable[[], bool]) -> None:
+        """The library keeps state for any topic that it is told of, and sends all that it is asked for."""
+        router = self.router
+
+        def ours(orders: Any) -> list[Any]:
+            return [order for order in orders[:ORDERS_IN_MESSAGE] if order.topicID in self.topic_ids]
+
+        for order in ours(control.ihave):
+            del order.messageIDs[QUEUED_MESSAGES:]
+            await router.handle_ihave(order, peer)
+        for order in control.iwant[:1]:
+            wanted = [name for name in order.messageIDs[:QUEUED_MESSAGES] if rationed()]
+            await router.handle_iwant(rpc_pb2.ControlIWant(messageIDs=wanted), peer)
+        for order in ours(control.graft):
+            await router.handle_graft(order, peer)
+        for order in ours(control.prune):  # without its list of peers to dial
+            await router.handle_prune(rpc_pb2.ControlPrune(topicID=order.topicID), peer)
+
+    def _handle_dead_peer(self, peer_id: ID) -> None:
+        super()._handle_dead_peer(peer_id)
+        self.router.remove_peer(peer_id)  # which the library skips for a peer that only ever called us
+        for waiting in self.router.back_off.values():
+            waiting.pop(peer_id, None)
 
     async def listen(self, topics: Sequence[str], sink: RecordSink) -> None:
         def sound(forwarder: ID, message: Any) -> bool:
@@ -53,6 +116,7 @@ class RecordGossip(Pubsub):
         for topic in topics:
             self.set_topic_validator(topic, sound, is_async_validator=False)
         await self.set_listening(True)
+        self._listening.set()
 
     async def set_listening(self, listening: bool) -> None:
         for topic in sorted(self.allowed_topics or ()):
@@ -61,10 +125,4 @@ class RecordGossip(Pubsub):
     def notify_subscriptions(self, publish_message: Any) -> None:
         """Straight to the sink: a subscription's queue drops all past 32 messages."""
         if self._sink:
-            self._sink.hear(publish_message.data)
-
-    async def push_msg(self, msg_forwarder: ID, msg: Any) -> None:
-        try:
-            await super().push_msg(msg_forwarder, msg)
-        except Exception:  # a malformed key in a stranger's message would end the whole service
-            log.debug("dropped a gossip message", exc_info=True)
+            self._sink.hear(publish_message.data, str(ID(publish_message.from_id)))

@@ -1,169 +1,203 @@
-"""A py-libp2p host with safe settings, and dialling that tries every address."""
+"""Our connections, in the shape that libp2p's identify, ping, Kademlia and GossipSub expect of a host."""
 
-import ipaddress
-import logging
-import re
-import socket
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, cast
 
-import psutil
 import trio
-from libp2p import new_host
-from libp2p.crypto import ed25519, x25519
-from libp2p.custom_types import TProtocol
-from libp2p.network.config import ConnectionConfig, RetryConfig
-from libp2p.network.exceptions import SwarmException
+from libp2p.connection_types import ConnectionType
+from libp2p.host.basic_host import BasicHost
+from libp2p.host.exceptions import StreamFailure
+from libp2p.identity.identify_push.identify_push import ID_PUSH
+from libp2p.network.stream.exceptions import StreamEOF, StreamReset
+from libp2p.network.swarm import Swarm
 from libp2p.peer.id import ID
-from libp2p.peer.peerstore import PeerStoreError
-from libp2p.security.noise import transport as noise
-from libp2p.stream_muxer.yamux import yamux
+from libp2p.peer.peerstore import PeerStore, PeerStoreError
 from multiaddr import Multiaddr
 
-from meshpeer.peer.net import transport
-from meshpeer.protocol.errors import MeshError
-from meshpeer.protocol.identity import Identity
+from meshpeer.peer.net import multistream, muxer
+from meshpeer.peer.net.connections import Connection, Connections, connection_of
+from meshpeer.peer.net.dialler import Dialler
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import LinkLost, PeerError
+from meshpeer.protocol.records import Contact
 
-log = logging.getLogger(__name__)
-
-CONNECTIONS = 1000
-DIAL_S = 5
-NEXT_ADDRESS_S = 0.25
-ADDRESSES_TRIED = 16
+ADDRESSES_KEPT, ADDRESS_BYTES, PROTOCOLS_KEPT = 8, 300, 32
+IDENTIFY_S = 1
 
 
-@asynccontextmanager
-async def open_host(identity: Identity, listen: Sequence[str], announce: Sequence[str]) -> AsyncIterator[Any]:
-    transport.install()
-    keys = ed25519.create_new_key_pair(identity.seed)
-    addrs = [_free(Multiaddr(addr)) for addr in listen]
-    host: Any = new_host(
-        key_pair=keys,
-        # Noise alone: by default the library also accepts plaintext.
-        sec_opt={noise.PROTOCOL_ID: noise.Transport(keys, x25519.create_new_key_pair().private_key)},
-        muxer_opt={TProtocol(yamux.PROTOCOL_ID): transport.Muxer},
-        transports=[transport.Tcp()],
-        connection_config=ConnectionConfig(
-            max_connections=CONNECTIONS, high_watermark=CONNECTIONS, min_connections=0, low_watermark=0
-        ),
-        addrs_factory=lambda bound: [Multiaddr(addr) for addr in announce] or _expand(bound),
-        disable_identify_address_discovery=True,
-    )
-    swarm = host.get_network()
-    swarm.set_resource_manager(None)  # its caps are below ours, and it sheds load by refusing everyone
-    swarm.retry_config = RetryConfig(max_retries=0)
-    swarm.auto_connector.start = trio.lowlevel.checkpoint  # or it dials every peer that it hears of
-    swarm.dial_peer = Dialler(swarm).dial
-    _drop_dead_arrivals(swarm)
+class Peers(PeerStore):
+    """The library's keeps all that a peer says of itself or of others."""
 
-    async def guarded(stream: Any) -> None:
-        # An error in any protocol's handler would end the process.
+    def add_addrs(self, peer_id: ID, addrs: Sequence[Multiaddr], ttl: int = 0) -> None:
+        short = [addr for addr in addrs[:ADDRESSES_KEPT] if len(addr.to_bytes()) <= ADDRESS_BYTES]
+        super().add_addrs(peer_id, short, ttl)
+        if known := self.peer_data_map.get(peer_id):
+            del known.addrs[ADDRESSES_KEPT:]
+
+    def add_protocols(self, peer_id: ID, protocols: Sequence[str]) -> None:
+        super().add_protocols(peer_id, [name[:128] for name in protocols[:PROTOCOLS_KEPT]])
+        self._enforce_peer_limit()
+
+    def add_pubkey(self, peer_id: ID, pubkey: Any) -> None:
+        """An id holds its key."""
+
+    def _enforce_peer_limit(self) -> None:
+        """The oldest go. The library would sort them all, and begin with this node's own keys."""
+        while len(self.peer_data_map) > self.max_peers:
+            del self.peer_data_map[next(iter(self.peer_data_map))]
+
+    def consume_peer_record(self, envelope: Any, ttl: int) -> bool:
+        """Our own records do this job, and each of these that we passed on would cost a signature check."""
+        return True
+
+
+class Peer:
+    """A connection, as the library sees it."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection, self.peer_id = connection, ID.from_base58(connection.peer)
+
+    @property
+    def muxed_conn(self) -> "Peer":
+        return self
+
+    @property
+    def is_closed(self) -> bool:
+        return self.connection.closed.is_set()
+
+    def get_connection_type(self) -> ConnectionType:
+        return ConnectionType.RELAYED if self.connection.relay else ConnectionType.DIRECT
+
+    def get_transport_addresses(self) -> list[Multiaddr]:
+        return []
+
+
+class LibraryStream:
+    """Each of those protocols reads a length and then that much, so a limit on one read limits a message."""
+
+    metric_send_channel = None
+
+    def __init__(self, stream: muxer.Stream, protocol: str) -> None:
+        self.muxed_conn = Peer(connection_of(stream))
+        self._stream, self._protocol = stream, protocol
+        self._writing = trio.Lock()
+
+    def get_protocol(self) -> str:
+        return self._protocol
+
+    def get_remote_address(self) -> tuple[str, int] | None:
+        socket = self.muxed_conn.connection.socket
+        return (str(socket.ip), socket.port) if socket else None
+
+    async def read(self, n: int | None = None) -> bytes:
+        if n is None or n > limits.REQUEST_BYTES:
+            self._stream.close()
+            raise StreamReset
         try:
-            await host._swarm_stream_handler(stream)
-        except Exception:
-            log.debug("a stream handler failed", exc_info=True)
-            await stream.reset()
+            return await self._stream.read(n)
+        except LinkLost:
+            raise (StreamReset if self._stream.failure else StreamEOF) from None
 
-    swarm.set_stream_handler(guarded)
-    async with host.run(addrs):
-        if len(host.get_transport_addrs()) < len(addrs):
-            raise MeshError(f"Cannot listen on {', '.join(listen)}.")
-        yield host
+    async def write(self, data: bytes) -> None:
+        with trio.move_on_after(limits.REPLY_S), suppress(LinkLost):
+            async with self._writing:
+                return await self._stream.write(data)
+        self._stream.close()
+        raise StreamReset
 
+    async def close_write(self) -> None:
+        self._stream.finish()
 
-def _drop_dead_arrivals(swarm: Any) -> None:
-    """The library lists a connection for ever if it closed while starting, so its peer seems to be up."""
-    announce = swarm.notify_connected
+    async def close(self) -> None:
+        self._stream.close(muxer.FIN)
 
-    async def announce_if_open(connection: Any) -> None:
-        if connection.is_closed:
-            swarm.remove_conn(connection)
-        else:
-            await announce(connection)
-
-    swarm.notify_connected = announce_if_open
+    async def reset(self) -> None:
+        self._stream.close()
 
 
-def is_tcp(addr: str) -> bool:
-    return re.fullmatch(r"/(ip[46]|dns[46]?)/[\w.:-]+/tcp/\d{1,5}", addr, re.ASCII) is not None
+class Host(BasicHost):
+    def __init__(self, keys: Any, connections: Connections, dialler: Dialler, addrs: Callable[[], list[str]]):
+        self.contact_of: Callable[[str], Contact] = lambda peer: Contact(peer, ())
+        self._connections, self._dialler, self._addrs = connections, dialler, addrs
+        self._parsed: tuple[list[str], list[Multiaddr]] = [], []
+        self._keys = keys
+        self._swarm: Any = Swarm(ID.from_pubkey(keys.public_key), Peers(), upgrader=cast(Any, None))
+        self._swarm.notifees.clear()  # it is never run, and only lists the connections
+        super().__init__(self._swarm, disable_identify_address_discovery=True)
+        self.multiselect.remove_handler(ID_PUSH)
+        for protocol, handler in list(self.multiselect.handlers.items()):
+            self.set_stream_handler(protocol, handler)
+        connections.watcher = self
+
+    def get_public_key(self) -> Any:
+        return self._keys.public_key
+
+    def get_private_key(self) -> Any:
+        return self._keys.private_key
+
+    def get_addrs(self) -> list[Multiaddr]:
+        if (addrs := self._addrs()) != self._parsed[0]:
+            self._parsed = addrs, [Multiaddr(f"{addr}/p2p/{self.get_id()}") for addr in addrs]
+        return list(self._parsed[1])
+
+    def set_stream_handler(self, protocol_id: Any, stream_handler: Any) -> None:
+        self.multiselect.add_handler(protocol_id, stream_handler)  # for identify to list
+        self._connections.handlers[protocol_id] = partial(_handle, protocol_id, stream_handler)
+
+    async def identified(self) -> None:
+        """Identify is asked of each peer as it connects."""
+        with trio.move_on_after(IDENTIFY_S):
+            while self._identify_inflight:
+                await trio.sleep(0.01)
+
+    def protocols_of(self, peer: str) -> list[str]:
+        with suppress(PeerStoreError):
+            return list(self.peerstore.get_protocols(ID.from_base58(peer)))
+        return []
+
+    async def new_stream(self, peer_id: ID, protocol_ids: Sequence[str]) -> Any:
+        hearsay, stream = [], None
+        with suppress(Exception):  # unknown; or a stranger wrote them, and the parser raises many kinds
+            if not self._connections.best(str(peer_id)):
+                hearsay = [str(addr).rsplit("/p2p/", 1)[0] for addr in self.peerstore.addrs(peer_id)]
+        try:
+            with trio.fail_after(limits.HANDSHAKE_S):
+                stream = (await self._dialler.dial(self.contact_of(str(peer_id)), hearsay)).open()
+                await multistream.select(stream, protocol_ids[0])
+            return LibraryStream(stream, protocol_ids[0])
+        except BaseException as error:
+            if stream:
+                stream.close()
+            if isinstance(error, PeerError | trio.TooSlowError):
+                raise StreamFailure(str(error)) from None
+            raise
+
+    async def connected(self, connection: Connection) -> None:
+        if not connection.closed.is_set():
+            peer = Peer(connection)
+            self._swarm.connections.setdefault(peer.peer_id, []).append(peer)
+            await self._swarm.notify_connected(peer)
+
+    async def disconnected(self, connection: Connection) -> None:
+        peer, listed = Peer(connection), self._swarm.connections
+        listed[peer.peer_id] = [each for each in listed.get(peer.peer_id, ()) if not each.is_closed]
+        if not listed[peer.peer_id]:
+            del listed[peer.peer_id]
+        await self._swarm._notify("disconnected", peer)
 
 
-def _free(addr: Multiaddr) -> Multiaddr:
-    """The library shares a busy port in silence, so try it first."""
-    ip, port = _ip(addr), int(addr.value_for_protocol("tcp"))
-    try:
-        socket.create_server(
-            (str(ip), port), family=socket.AF_INET6 if ip.version == 6 else socket.AF_INET
-        ).close()
-    except OSError as error:
-        cause = str(error.strerror).partition(" (")[0]
-        raise MeshError(f"Cannot listen on {addr}: {cause}. Change `listen` in the config.") from None
-    return addr
+async def _handle(protocol: str, handler: Any, stream: muxer.Stream) -> None:
+    await handler(LibraryStream(stream, protocol))
+    stream.close(muxer.FIN)
 
 
-def _ip(addr: Multiaddr) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
-    return ipaddress.ip_address(str(addr).split("/")[2])
-
-
-def _expand(bound: list[Multiaddr]) -> list[Multiaddr]:
-    """Nobody can dial 0.0.0.0, so name the interfaces, loopback last."""
-    addrs = []
-    for addr in bound:
-        ips = [_ip(addr)]
-        if ips[0].is_unspecified:
-            family = socket.AF_INET6 if ips[0].version == 6 else socket.AF_INET
-            found = (
-                a for interface in psutil.net_if_addrs().values() for a in interface if a.family == family
-            )
-            ips = sorted((ipaddress.ip_address(a.address) for a in found), key=lambda ip: ip.is_loopback)
-        port = addr.value_for_protocol("tcp")
-        addrs += [Multiaddr(f"/ip{ip.version}/{ip}/tcp/{port}") for ip in ips if not ip.is_link_local]
-    return addrs[:ADDRESSES_TRIED]
-
-
-class Dialler:
-    """The library tries one address, idles 250 ms after a success, and bans a peer for 60 s on a failure."""
-
-    def __init__(self, swarm: Any) -> None:
-        self._swarm = swarm
-        self._dialling: dict[ID, trio.Event] = {}
-
-    def _connections(self, peer: ID) -> list[Any]:
-        return [conn for conn in self._swarm.get_connections(peer) if not conn.muxed_conn.is_closed]
-
-    async def dial(self, peer: ID, preferred: Sequence[str] = ()) -> list[Any]:
-        while not self._connections(peer) and peer in self._dialling:
-            await self._dialling[peer].wait()
-        if not self._connections(peer):
-            self._dialling[peer] = trio.Event()
-            try:
-                await self._race(peer, preferred)
-            finally:
-                self._dialling.pop(peer).set()
-        if connections := self._connections(peer):
-            return connections
-        raise SwarmException(f"no address of {peer} answers")
-
-    async def _race(self, peer: ID, preferred: Sequence[str]) -> None:
-        addrs = list(preferred)
-        with suppress(PeerStoreError, ValueError):
-            addrs += map(str, self._swarm.peerstore.addrs(peer))
-        plain = (addr.partition("/p2p/")[0] for addr in addrs)
-        dialable = list(dict.fromkeys(filter(is_tcp, plain)))[:ADDRESSES_TRIED]
-
-        async def attempt(addr: str, failed: trio.Event) -> None:
-            try:
-                await self._swarm.dial_addr(Multiaddr(addr), peer)
-            except Exception:  # a stranger wrote the address
-                failed.set()
-            else:
-                nursery.cancel_scope.cancel()
-
-        with trio.move_on_after(DIAL_S):
-            async with trio.open_nursery() as nursery:
-                for text in dialable:
-                    failed = trio.Event()
-                    nursery.start_soon(attempt, text, failed)
-                    with trio.move_on_after(NEXT_ADDRESS_S):
-                        await failed.wait()
+def run_service(service: Any, connections: Connections) -> None:
+    """Under the library's manager, one task's error ends them all, and each start scans all the rest."""
+    spawn = connections.spawn
+    service._manager = SimpleNamespace(
+        is_running=True, run_task=spawn, run_daemon_task=spawn, wait_finished=trio.sleep_forever
+    )
+    spawn(service.run)

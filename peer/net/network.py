@@ -1,123 +1,228 @@
 """The Network interface, on libp2p."""
 
 import logging
+import socket
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import trio
-from libp2p.peer.id import ID
-from libp2p.tools.anyio_service import background_trio_service
-from multiaddr import Multiaddr
+from libp2p.crypto import ed25519, x25519
+from libp2p.security.noise.transport import Transport as Noise
 
+from meshpeer.peer.bell import Bell, stagger
+from meshpeer.peer.net import circuit, muxer, punch, sockets
+from meshpeer.peer.net.addresses import OwnAddresses
+from meshpeer.peer.net.connections import Connection, Connections
 from meshpeer.peer.net.dht import RecordDht
-from meshpeer.peer.net.gossip import RecordGossip, new_router
-from meshpeer.peer.net.host import is_tcp, open_host
+from meshpeer.peer.net.dialler import Dialler
+from meshpeer.peer.net.gate import Gate, Rules
+from meshpeer.peer.net.gossip import RecordGossip
+from meshpeer.peer.net.host import Host, run_service
+from meshpeer.peer.net.mdns import Mdns
+from meshpeer.peer.net.relay import Quotas, Relay
 from meshpeer.peer.net.stream import FramedStream
 from meshpeer.peer.world import RecordSink, Stream
 from meshpeer.protocol import limits
-from meshpeer.protocol.errors import LinkLost
+from meshpeer.protocol.addresses import is_relayed, parse_endpoint
+from meshpeer.protocol.errors import LinkLost, MeshError, PeerError
 from meshpeer.protocol.identity import Identity
 from meshpeer.protocol.messages import PROTOCOL
 from meshpeer.protocol.records import Contact
 
 log = logging.getLogger(__name__)
 
-ADDRESS_LIFE_S = 3600
-DIALLED_BACK = 2
+
+@dataclass(frozen=True)
+class Setup:
+    listen: Sequence[str] = ()  # a node that listens also serves the DHT
+    listen_if_able: Sequence[str] = ()
+    announce: Sequence[str] = ()
+    rules: Rules = field(default_factory=Rules)
+    mdns: bool = False
+    relay: Quotas | None = None
 
 
 class Libp2pNetwork:
-    def __init__(self, host: Any, dht: RecordDht, gossip: RecordGossip, nursery: trio.Nursery) -> None:
-        self.host = host
-        self.addrs = tuple(str(addr).partition("/p2p/")[0] for addr in host.get_addrs())
-        self._dht = dht
-        self._gossip = gossip
-        self._nursery = nursery
+    def __init__(
+        self,
+        identity: Identity,
+        mesh_id: str,
+        setup: Setup,
+        listeners: list[socket.socket],
+        nursery: trio.Nursery,
+    ) -> None:
+        keys, self.gate = ed25519.create_new_key_pair(identity.seed), Gate(identity.id, setup.rules)
+        self.changed = Bell()
+        self.insiders, self.neighbours, self.lan = self.gate.insiders, self.gate.neighbours, setup.mdns
+        self.own = OwnAddresses(self.gate, listeners, setup.announce, self.changed.ring)
+        self.connections = Connections(
+            Noise(keys, x25519.create_new_key_pair().private_key), self.gate, nursery
+        )
+        self.relay = Relay(self.connections, setup.relay) if setup.relay else None
+        self._dialler = Dialler(self.connections)
+        self.host = Host(keys, self.connections, self._dialler, self.own.direct)
+        self.dht = RecordDht(self.host, mesh_id, server=bool(listeners))
+        self.gossip = RecordGossip(self.host)
+        self._handler: Callable[[Stream], Awaitable[None]] | None = None
+        self._serving = trio.Event()
         self._sink: RecordSink | None = None
+        if listeners:
+            self._offer(PROTOCOL, self._converse)
+            self._offer(circuit.STOP, partial(circuit.be_called, self.connections))
+            self._offer(punch.PROTOCOL, partial(punch.be_punched, self.connections))
+        if self.relay:
+            self._offer(circuit.HOP, self.relay.serve)
+
+    def _offer(self, protocol: str, handler: Callable[[muxer.Stream], Awaitable[None]]) -> None:
+        self.host.set_stream_handler(protocol, None)  # for identify to list
+        self.connections.handlers[protocol] = handler
+
+    @property
+    def addrs(self) -> tuple[str, ...]:
+        return self.own.all()
+
+    @property
+    def relaying(self) -> bool:
+        return bool(self.relay) and self.own.reachable is not False
+
+    def traffic(self) -> dict[str, Any]:
+        paths = Counter("relayed" if each.relay else "direct" for each in self.connections)
+        return {
+            "connections": {kind: paths[kind] for kind in ("direct", "relayed")},
+            "tasks": trio.lowlevel.current_statistics().tasks_living,
+        }
 
     async def open(self, contact: Contact) -> Stream:
-        peer, addrs = ID.from_base58(contact.peer), []
-        for addr in filter(is_tcp, contact.addrs):
-            with suppress(Exception):  # a stranger wrote it, and the parser raises many kinds
-                addrs.append(Multiaddr(addr))
+        connection = await self._dialler.dial(contact)
+        return await FramedStream.open(connection, PROTOCOL, partial(self._mismatch, contact.peer))
+
+    async def _mismatch(self, peer: str) -> str:
+        stem, _, ours = PROTOCOL.rpartition("/")
+        await self.host.identified()
+        versions = (name.removeprefix(f"{stem}/") for name in self.host.protocols_of(peer))
+        if not (theirs := max((int(v) for v in versions if v.isascii() and v.isdigit()), default=0)):
+            return "it is not a meshpeer host"
+        older = "that host" if theirs < int(ours) else "meshpeer here"
+        return f"it speaks version {theirs} of the protocol, and this node version {ours}: upgrade {older}"
+
+    async def doubt(self, peer: str) -> None:
+        while (connection := self.connections.best(peer)) and not await connection.check():
+            if connection.relay:
+                self.connections.spawn(connection.relay.check)
+
+    async def shorten(self, contact: Contact) -> None:
+        if not ((relayed := self.connections.best(contact.peer)) and relayed.relay):
+            return
+        if relayed.upgrade is None:
+            relayed.upgrade = trio.Event()
+            self.connections.spawn(self._upgrade, contact, relayed, relayed.upgrade)
+        await relayed.upgrade.wait()
+
+    async def _upgrade(self, contact: Contact, relayed: Connection, done: trio.Event) -> None:
+        direct = tuple(addr for addr in contact.addrs if not is_relayed([addr]))
+
+        async def works(attempt: Callable[[], Awaitable[object]]) -> bool:
+            with suppress(PeerError):
+                await attempt()
+                return True
+            return False
+
+        dial = partial(self._dialler.dial_anew, Contact(contact.peer, direct))
         try:
-            await self.host.get_network().dial_peer(peer, contact.addrs)
-            self.host.get_peerstore().add_addrs(peer, addrs, ADDRESS_LIFE_S)
-            return FramedStream(await self.host.new_stream(peer, [PROTOCOL]), self._nursery)
-        except Exception:  # the library lets many kinds through from a peer that misbehaves
-            raise LinkLost(f"no answer at {', '.join(contact.addrs[:2]) or 'any known address'}") from None
+            with trio.move_on_after(punch.KNOCK_S + 0.5 + 10 * min(relayed.rtt_s, 0.4)):
+                await stagger(
+                    [partial(works, dial), partial(works, partial(punch.punch, self.connections, relayed))], 0
+                )
+        finally:
+            done.set()
+
+    async def hold_relay(self, contact: Contact) -> None:
+        """Be reachable through it, until it is lost."""
+        direct = [each for each in map(parse_endpoint, contact.addrs) if each and not each.relay]
+        relay = self.connections.best(contact.peer)
+        if not (relay and relay.socket):
+            with trio.move_on_after(limits.DIAL_S):
+                relay = await self._dialler.dial_anew(Contact(contact.peer, tuple(map(str, direct))))
+        if not (relay and relay.socket):
+            raise LinkLost("no answer")
+        await circuit.reserve(relay)
+        try:
+            self.own.add_relay(contact.peer, direct)
+            await relay.closed.wait()
+        finally:
+            self.own.drop_relay(contact.peer)
+            if not relay.party.favours:  # it carries nothing, so give the place up
+                relay.close()
 
     def serve(self, handler: Callable[[Stream], Awaitable[None]]) -> None:
-        streams: Counter[str] = Counter()
+        self._handler = handler
+        self._serving.set()
 
-        async def converse(stream: FramedStream, done: trio.Event) -> None:
-            streams[stream.peer] += 1
+    async def _converse(self, raw: muxer.Stream) -> None:
+        with closing(FramedStream(raw)) as stream:
+            if self._handler is None:  # the provider is still taking its leases up
+                with trio.fail_after(limits.REPLY_S):
+                    await self._serving.wait()
+            assert self._handler
             try:
-                if streams[stream.peer] <= limits.STREAMS_OF_PEER:
-                    await handler(stream)
+                await self._handler(stream)
             except Exception:
                 log.exception("a conversation with %s failed", stream.peer)
-            finally:
-                streams[stream.peer] -= 1
-                if not streams[stream.peer]:
-                    del streams[stream.peer]
-                stream.close()
-                done.set()
 
-        async def accept(raw: Any) -> None:
-            # In our own nursery, so that the library cannot cancel a handler in the middle of a deal.
-            done = trio.Event()
-            self._nursery.start_soon(converse, FramedStream(raw, self._nursery), done)
-            await done.wait()
+    def is_near(self, peer: str) -> bool:
+        connection = self.connections.best(peer)
+        return bool(connection and connection.socket and self.gate.is_inside(connection.socket.ip))
 
-        self.host.set_stream_handler(PROTOCOL, accept)
+    def admits(self, peer: str) -> bool:
+        return self.gate.admits(peer)
 
-    async def dial_back(self, peer: str, addrs: Sequence[str]) -> bool:
-        # Only at the IP address that it came from, or anyone could scan our network through us.
-        connections = self.host.get_network().get_connections(ID.from_base58(peer))
-        seen = {remote[0] for conn in connections if (remote := conn.muxed_conn.get_remote_address())}
-        ports = {int(addr.split("/")[4]) for addr in filter(is_tcp, addrs) if addr.split("/")[2] in seen}
-        for port in sorted(ports)[:DIALLED_BACK]:
-            with trio.move_on_after(2), suppress(OSError):
-                await (await trio.open_tcp_stream(min(seen), port)).aclose()
-                return True
-        return False
+    async def dial_back(self, peer: str, addrs: Sequence[str]) -> str | None:
+        return await self._dialler.dial_back(peer, addrs)
 
     async def subscribe(self, topics: Sequence[str], sink: RecordSink) -> None:
-        self._sink = sink
-        self._dht.judge_by(sink)
-        await self._gossip.listen(topics, sink)
+        self._sink, self.host.contact_of = sink, sink.contact
+        self.dht.judge_by(sink)
+        await self.gossip.listen(topics, sink)
 
     async def listen(self, listening: bool) -> None:
-        await self._gossip.set_listening(listening)
+        await self.gossip.set_listening(listening)
+
+    async def tell(self, record: bytes, topics: Sequence[str]) -> None:
+        await self.gossip.publish(list(topics), record)
 
     async def advertise(self, record: bytes, topics: Sequence[str]) -> None:
         if topics:
-            await self._gossip.publish(list(topics), record)
-        await self._dht.publish(record)
+            await self.tell(record, topics)
+        await self.dht.publish(record)
 
     async def search(self, known: Callable[[str], bool]) -> None:
         assert self._sink, "subscribe first"
-        await self._dht.search(known, self._sink)
+        await self.dht.search(known, self._sink)
 
 
 @asynccontextmanager
-async def open_network(
-    identity: Identity, mesh_id: str, listen: Sequence[str] = (), announce: Sequence[str] = ()
-) -> AsyncIterator[Libp2pNetwork]:
-    """A node that listens also serves the DHT."""
+async def open_network(identity: Identity, mesh_id: str, setup: Setup) -> AsyncIterator[Libp2pNetwork]:
     logging.getLogger("libp2p").setLevel(logging.CRITICAL)  # it reports every peer that leaves as an error
-    async with open_host(identity, listen, announce) as host:
-        dht, router = RecordDht(host, mesh_id, server=bool(listen)), new_router()
-        gossip = RecordGossip(host, router)
-        async with (
-            background_trio_service(gossip),
-            background_trio_service(router),
-            background_trio_service(dht.kad),
-            trio.open_nursery() as nursery,
-        ):
-            await gossip.wait_until_ready()
-            yield Libp2pNetwork(host, dht, gossip, nursery)
-            nursery.cancel_scope.cancel()
+    async with AsyncExitStack() as stack:
+        listeners = [stack.enter_context(sockets.listen(addr)) for addr in setup.listen]
+        for addr in setup.listen_if_able:
+            with suppress(MeshError):
+                listeners.append(stack.enter_context(sockets.listen(addr)))
+        nursery = await stack.enter_async_context(trio.open_nursery())
+        stack.callback(nursery.cancel_scope.cancel)
+        network = Libp2pNetwork(identity, mesh_id, setup, listeners, nursery)
+        for service in (network.gossip, network.gossip.router, network.dht.kad):
+            run_service(service, network.connections)
+        await network.gossip.wait_until_ready()
+        for listener in listeners:
+            nursery.start_soon(network.connections.accept_from, listener)
+        if listeners:
+            nursery.start_soon(network.own.watch)
+        if setup.mdns:
+            mdns = Mdns(identity.id, mesh_id, network.gate, network.changed.ring)
+            nursery.start_soon(mdns.run, network.own.listening if listeners else None)
+        yield network

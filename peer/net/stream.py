@@ -1,28 +1,50 @@
-"""Length-prefixed frames on a libp2p stream."""
+"""Length-prefixed frames on a stream."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Self
 
 import trio
-from libp2p.exceptions import BaseLibp2pError
 
-from meshpeer.peer.net.transport import PatientStream
+from meshpeer.peer.net import multistream, muxer
+from meshpeer.peer.net.connections import Connection, connection_of
 from meshpeer.protocol import limits
-from meshpeer.protocol.errors import LinkLost, PeerFault
+from meshpeer.protocol.errors import PeerFault, Refused
 
-_LOST = "the connection was lost"
+WhyNot = Callable[[], Awaitable[str]]
 
 
 class FramedStream:
-    def __init__(self, stream: Any, nursery: trio.Nursery) -> None:
-        self.peer = str(stream.muxed_conn.peer_id)
+    def __init__(self, stream: muxer.Stream) -> None:
+        self.connection = connection_of(stream)
+        self.peer, self.source = self.connection.peer, self.connection.party.source
         self._stream = stream
-        self._muxed: PatientStream = stream.muxed_stream
-        self._nursery = nursery
         self._sending = trio.Lock()
-        self._buffer = bytearray()
-        self._closed = False
+        self._size: int | None = None  # of the frame that a cancelled `receive` was waiting for
+        self._proposed: tuple[str, WhyNot | None] | None = None
+
+    @classmethod
+    async def open(cls, connection: Connection, protocol: str, why_not: WhyNot | None = None) -> Self:
+        """It takes no round trip: the peer's yes is read with its first frame."""
+        stream = connection.open()
+        try:
+            await multistream.propose(stream, protocol)
+        except BaseException:
+            stream.close()
+            raise
+        opened = cls(stream)
+        opened._proposed = protocol, why_not
+        return opened
+
+    @property
+    def path(self) -> str:
+        return self.connection.path
+
+    @property
+    def stale(self) -> bool:
+        return bool(self._stream.failure) or self.connection.superseded
+
+    def favour(self, favoured: bool) -> None:
+        self._stream.favoured = favoured
 
     async def send(self, frames: Sequence[bytes]) -> None:
         data = b"".join(part for frame in frames for part in (len(frame).to_bytes(4), frame))
@@ -31,43 +53,24 @@ class FramedStream:
         except trio.WouldBlock:
             await self._sending.acquire()
         try:
-            if self._closed:
-                raise LinkLost(_LOST)
-            await self._muxed.write(data)
-        except BaseLibp2pError:
-            raise LinkLost(_LOST) from None
+            await self._stream.write(data)
         finally:
             self._sending.release()
         await trio.lowlevel.cancel_shielded_checkpoint()
 
     async def receive(self) -> bytes:
-        await self._fill(4)
-        size = int.from_bytes(self._buffer[:4])
-        if size > limits.FRAME_BYTES:
-            raise PeerFault(f"a message of {size} bytes, over the limit of {limits.FRAME_BYTES}")
-        await self._fill(4 + size)
-        frame = bytes(memoryview(self._buffer)[4 : 4 + size])
-        del self._buffer[: 4 + size]
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if self._proposed:
+            (protocol, why_not), self._proposed = self._proposed, None
+            if await multistream.answer_to_proposal(self._stream) != protocol:
+                raise Refused(await why_not() if why_not else f"it does not speak {protocol}")
+        if self._size is None:
+            self._size = int.from_bytes(await self._stream.read(4))
+        most = limits.FRAME_BYTES if self._stream.favoured or self._stream.failure else limits.REQUEST_BYTES
+        if self._size > most:
+            raise PeerFault(f"a message of {self._size} bytes, over the limit of {most}")
+        frame, self._size = await self._stream.read(self._size), None
         return frame
 
-    async def _fill(self, size: int) -> None:
-        while len(self._buffer) < size:
-            try:
-                data = b"" if self._closed else await self._muxed.take()
-            except BaseLibp2pError:
-                data = b""
-            if not data:  # a killed peer looks like a clean end, so no message relies on the end
-                raise LinkLost(_LOST)
-            self._buffer += data
-
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            self._muxed.wake_reader()
-            with suppress(RuntimeError):  # the whole network is closing
-                self._nursery.start_soon(self._reset)
-
-    async def _reset(self) -> None:
-        self._muxed.conn.stream_buffers.get(self._muxed.stream_id, bytearray()).clear()
-        with trio.move_on_after(limits.REPLY_S), suppress(BaseLibp2pError):
-            await self._stream.reset()
+        self._stream.close()

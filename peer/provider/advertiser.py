@@ -5,7 +5,7 @@ from functools import partial
 import trio
 
 from meshpeer.peer.bell import race
-from meshpeer.peer.discovery import Discovery, topic
+from meshpeer.peer.discovery import Discovery, topics_of
 from meshpeer.peer.provider.premises import Premises
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import pack
@@ -22,8 +22,8 @@ class Advertiser:
         self._world = premises.world
         self._discovery = discovery
         self._machine = machine
-        families = {gpu.kind.family for gpu in premises.stock.devices}
-        self._topics = sorted(topic(self._world.mesh, family) for family in families)
+        self._left = False
+        self._topics = topics_of(self._world.mesh, (gpu.kind for gpu in premises.stock.devices))
         self._renew(premises.stock.offers)
 
     @property
@@ -45,6 +45,7 @@ class Advertiser:
             runtimes=(self._premises.runtime.name,),
             terms=self._premises.terms,
             internet=self._premises.runtime.internet,
+            relay=world.network.relaying and not self._left,
         )
         signed = seal(world.mesh, world.identity, record)
         self._discovery.directory.add(signed)
@@ -55,19 +56,29 @@ class Advertiser:
         await self._world.db.flush()
         await self._world.network.advertise(pack(signed), self._topics)
 
-    async def run(self) -> None:
-        stock, joined = self._premises.stock, self._discovery.joined
-        while True:
-            offers, heard = stock.offers, joined.is_set()
-            if heard:
-                await self._publish(offers)
-            else:
-                self._renew(offers)
-            with trio.move_on_after(self._life_ms / 3000):
-                await race(partial(self._until_not, offers), trio.sleep_forever if heard else joined.wait)
+    @property
+    def _news(self) -> tuple[object, ...]:
+        network = self._world.network
+        return self._premises.stock.offers, network.addrs, network.relaying
 
-    async def _until_not(self, offers: tuple[Offer, ...]) -> None:
-        await self._premises.stock.changed.until(lambda: self._premises.stock.offers != offers)
+    async def run(self) -> None:
+        """News does not wait for the DHT to take the record before it."""
+        bells = self._premises.stock.changed, self._world.network.changed
+        while not self._left:
+            changed = partial(self._is_not, self._news)
+            with trio.move_on_after(self._life_ms / 3000):
+                await race(self._announce, *(partial(bell.until, changed) for bell in bells))
+
+    def _is_not(self, news: tuple[object, ...]) -> bool:
+        return self._news != news
+
+    async def _announce(self) -> None:
+        if not self._discovery.joined.is_set():
+            self._renew(self._premises.stock.offers)
+            await self._discovery.joined.wait()
+        await self._publish(self._premises.stock.offers)
+        await trio.sleep_forever()
 
     async def withdraw(self) -> None:
+        self._left = True
         await self._publish(())

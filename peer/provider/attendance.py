@@ -5,9 +5,10 @@ from pathlib import Path
 import trio
 
 from meshpeer.peer.bell import race
+from meshpeer.peer.job_log import BATCH_BYTES, PIECE_BYTES
 from meshpeer.peer.link import Link
 from meshpeer.peer.provider.lease import Lease
-from meshpeer.peer.transfer.exchange import send_folder
+from meshpeer.peer.transfer.exchange import Shipment
 from meshpeer.peer.world import Files
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import PeerFault
@@ -26,7 +27,7 @@ from meshpeer.protocol.messages import (
     Stop,
 )
 
-BATCH_RECEIPTS = 100
+BATCH_RECEIPTS, BATCH_S = 100, 0.2
 
 
 class Attendance:
@@ -57,7 +58,7 @@ class Attendance:
                 case Fetch():
                     if not lease.paid.ending:
                         raise PeerFault("a request for outputs before the last receipt was paid")
-                    await send_folder(self._link, self._files, lease.outputs, self._outputs, None)
+                    await Shipment(self._link, self._files, lease.outputs, self._outputs, None).complete()
                 case Release():
                     lease.stop("cancelled")
                     lease.released.set()
@@ -65,8 +66,9 @@ class Attendance:
 
     async def _speak(self, outputs_seen: int, receipts_sent: int) -> None:
         lease, offset, warned, told = self._lease, 0, False, Saved(digest=None)
+        size = PIECE_BYTES
         while not (lease.issued.ending and receipts_sent >= lease.issued.count):
-            pieces, offset = lease.log.batch(offset)
+            pieces, offset = lease.log.batch(offset, size)
             messages: list[Message] = [
                 Output(stream=stream, data=data) for stream, data in pieces[outputs_seen:]
             ]
@@ -91,5 +93,8 @@ class Attendance:
                     await lease.changed.wait()
                     continue
                 messages.append(Heartbeat(frozen=lease.meter.state == "frozen", restarting=lease.restarting))
+            began = trio.current_time()
             await self._link.send(*messages)
+            # A receipt waits for the batch in front of it, so on a slow link that is one piece.
+            size = min(2 * size, BATCH_BYTES) if trio.current_time() - began < BATCH_S else PIECE_BYTES
         await trio.sleep_forever()

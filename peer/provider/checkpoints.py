@@ -11,7 +11,7 @@ from pathlib import Path
 import trio
 
 from meshpeer.peer.link import Link
-from meshpeer.peer.transfer.exchange import send_folder
+from meshpeer.peer.transfer.exchange import Shipment
 from meshpeer.peer.world import Files, Look
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack
@@ -184,5 +184,5 @@ class Checkpoints:
                 self._collected = True  # even if this fails, or no newer one would ever be made
                 if held == self.news.digest:
                     return await link.send(Done())
-                return await send_folder(link, self._files, self._latest, self._store, self._store)
+                return await Shipment(link, self._files, self._latest, self._store, self._store).complete()
         raise LinkLost("a newer checkpoint took its place")

@@ -13,7 +13,7 @@ from meshpeer.gpu.backend import Gpu
 from meshpeer.ledger.receipts import Deal, Tally, check_countersignature
 from meshpeer.market.meter import Meter
 from meshpeer.peer.bell import Bell, race
-from meshpeer.peer.job_log import JobLog, OutputHashes
+from meshpeer.peer.job_log import PIECE_BYTES, JobLog, OutputHashes
 from meshpeer.peer.provider.checkpoints import Checkpoints
 from meshpeer.peer.provider.premises import Premises
 from meshpeer.peer.world import Running, monotonic_ms
@@ -191,6 +191,11 @@ class Lease:
         self._set(self.meter.to("stopped", monotonic_ms()))
 
     def _record(self, stream: int, data: bytes) -> None:
+        """In pieces that cross a slow link well within a heartbeat."""
+        for at in range(0, len(data), PIECE_BYTES):
+            self._record_piece(stream, data[at : at + PIECE_BYTES])
+
+    def _record_piece(self, stream: int, data: bytes) -> None:
         if not self._log_is_whole:
             return
         try:

@@ -14,6 +14,7 @@ from meshpeer.peer.bell import Bell, race
 from meshpeer.peer.discovery import Discovery
 from meshpeer.peer.job_log import JobLog
 from meshpeer.peer.link import Link, Links, answer_requests
+from meshpeer.peer.probes import Probes
 from meshpeer.peer.provider.advertiser import Advertiser
 from meshpeer.peer.provider.attendance import Attendance
 from meshpeer.peer.provider.bidding import Bidding
@@ -52,15 +53,15 @@ SURVEY_EVERY_S, IDLE_SURVEY_EVERY_S = 2, 10
 class Provider:
     def __init__(self, premises: Premises, machine: Machine, first_contacts: Sequence[Contact]) -> None:
         self.premises = premises
-        self.discovery = Discovery(
-            premises.world, Links(premises.world.network), first_contacts, selling=True
-        )
+        links = Links(premises.world.network)
+        self.discovery = Discovery(premises.world, links, first_contacts, selling=True)
+        self.probes = Probes(premises.world, links, self.discovery)
         self.bidding = Bidding(premises)
         self.deals: dict[str, Deal] = {}  # from the award until the lease is let go
         self.leases: dict[str, Lease] = {}  # from the start
         self._lending = Lending(premises.till, self.deals, self.leases) if premises.till else None
         self._evicting = False
-        self._lease_ended = Bell()
+        self._lease_changed = Bell()
         self._world = premises.world
         self._staging = Staging(premises)
         self._advertiser = Advertiser(premises, self.discovery, machine)
@@ -81,7 +82,7 @@ class Provider:
         """Until no job runs, and no buyer is collecting."""
         stock = self.premises.stock
         while self._links or stock.holders:
-            await race(self._lease_ended.wait, stock.changed.wait)
+            await race(self._lease_changed.wait, stock.changed.wait)
 
     def drain(self, draining: bool, *, evict: bool = False) -> None:
         for lease in self.leases.values() if evict else ():
@@ -160,14 +161,14 @@ class Provider:
         while True:
             try:
                 await premises.runtime.tidy()
-                await self._lease_ended.until(lambda: not self._staging.receiving)
+                await self._lease_changed.until(lambda: not self._staging.receiving)
                 await world.files.prune(
                     world.folder / "inputs", KEEP_INPUTS_S, premises.policy.file_cache_bytes
                 )
             except MeshError as error:
                 log.warning("cannot clear the caches: %s", error)
             with trio.move_on_after(86_400):
-                await self._lease_ended.wait()
+                await self._lease_changed.wait()
             await trio.sleep(TIDY_EVERY_S)
 
     async def _serve(self, stream: Stream) -> None:
@@ -175,7 +176,7 @@ class Provider:
             stream,
             {
                 ListRecords: self.discovery.answer,
-                Probe: self.discovery.answer_probe,
+                Probe: self.probes.answer,
                 Ask: self.bidding.bid,
                 Hire: self._hire,
                 Resume: self._resume,
@@ -195,6 +196,7 @@ class Provider:
                 return await link.send(Refunded())
 
         async def stage(gpus: list[Gpu]) -> Task:
+            link.stream.favour(True)
             await link.send(Done())
             return await self._staging.stage(link, deal, gpus, partial(self._require_funds, deal))
 
@@ -262,6 +264,7 @@ class Provider:
     def _launch(self, lease: Lease) -> None:
         self.leases[lease.deal.lease] = lease
         self._nursery.start_soon(self._see_through, lease)
+        self._lease_changed.ring()
 
     async def _see_through(self, lease: Lease) -> None:
         deal = lease.deal
@@ -291,7 +294,7 @@ class Provider:
         del self.deals[deal.lease]
         self.premises.finish(deal)
         self.premises.ledger.end_lease(deal.lease, self._world.clock.now_ms(), reason)
-        self._lease_ended.ring()
+        self._lease_changed.ring()
         await self._world.db.flush()
 
     async def _attend(self, link: Link, lease: Lease, outputs_seen: int = 0, receipts_seen: int = 0) -> None:
@@ -299,6 +302,7 @@ class Provider:
         if earlier := self._links.get(name):
             earlier.close()
         self._links[name] = link
+        link.stream.favour(True)
         try:
             await Attendance(link, lease, self._world.files, outputs).run(outputs_seen, receipts_seen)
         except LinkLost:
@@ -310,7 +314,10 @@ class Provider:
         finally:
             if self._links.get(name) is link:
                 del self._links[name]
-            self._lease_ended.ring()
+            self._lease_changed.ring()
+
+    def path_of(self, lease: str) -> str | None:
+        return link.stream.path if (link := self._links.get(lease)) else None
 
     def _deal_of(self, buyer: str, lease: str) -> Deal:
         deal = self.deals.get(lease)
@@ -324,12 +331,18 @@ class Provider:
         return lease
 
     async def _resume(self, link: Link, resume: Resume) -> None:
-        await self._attend(
-            link, self._lease_of(link.peer, resume.lease), resume.outputs_seen, resume.receipts_seen
-        )
+        name = resume.lease
+        if await self._staging.let_back_in(link, self._deal_of(link.peer, name)):
+            return
+        await self._lease_changed.until(
+            lambda: name in self.leases or name not in self.deals
+        )  # it may be starting
+        await self._attend(link, self._lease_of(link.peer, name), resume.outputs_seen, resume.receipts_seen)
 
     async def _send_checkpoint(self, link: Link, request: FetchCheckpoint) -> None:
-        await self._lease_of(link.peer, request.lease).checkpoints.send(link, request.held)
+        lease = self._lease_of(link.peer, request.lease)
+        link.stream.favour(True)
+        await lease.checkpoints.send(link, request.held)
 
     async def _abandon(self, link: Link, request: Abandon) -> None:
         lease = self._lease_of(link.peer, request.lease)

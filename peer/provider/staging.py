@@ -1,7 +1,7 @@
 """From the award to the start: challenge, image and files. None of it is billed, so all of it is bounded."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import trio
 
@@ -16,7 +16,7 @@ from meshpeer.peer.provider.premises import Premises
 from meshpeer.peer.transfer.exchange import receive_folder
 from meshpeer.peer.world import Task, UnusableImage, monotonic_ms
 from meshpeer.protocol import limits
-from meshpeer.protocol.errors import MeshError, PeerFault, Refused
+from meshpeer.protocol.errors import Cut, LinkLost, MeshError, PeerFault, Refused
 from meshpeer.protocol.messages import (
     BadImage,
     Challenge,
@@ -30,6 +30,7 @@ from meshpeer.protocol.messages import (
     Restore,
     Seed,
     Start,
+    Unstarted,
 )
 
 CHALLENGES_OF_BUYER, CHALLENGES_OF_STRANGERS = Rate(10, 600_000), Rate(20, 120_000)
@@ -43,6 +44,8 @@ class Staging:
         self._funding: dict[
             bytes | None, float
         ] = {}  # until when a channel's leases may wait for its deposit
+        self._doors: dict[str, tuple[Link, trio.MemorySendChannel[tuple[Link, trio.Event]]]] = {}
+        self._sent_to: set[str] = set()  # the leases whose files have begun to arrive
         self._challenges = Rations(CHALLENGES_OF_BUYER, CHALLENGES_OF_STRANGERS)
 
     @asynccontextmanager
@@ -56,6 +59,45 @@ class Staging:
             self._funding[deal.channel] = trio.current_time() + limits.FUNDING_S
 
     async def stage(
+        self, link: Link, deal: Deal, gpus: list[Gpu], funded: Callable[[], Awaitable[None]]
+    ) -> Task:
+        """A buyer that is cut off while it sends files may come back, and go on with what is missing."""
+        door, knocks = trio.open_memory_channel[tuple[Link, trio.Event]](0)
+        self._doors[deal.lease] = link, door
+        try:
+            for _ in range(limits.RETURNS):
+                try:
+                    return await self._stage(link, deal, gpus, funded)
+                except LinkLost as error:
+                    cut_off = isinstance(error, Cut | Silence) and deal.lease in self._sent_to
+                    if not (cut_off or door.statistics().tasks_waiting_send):
+                        raise
+                    with trio.move_on_after(limits.RETURN_S) as waiting:
+                        link.borrow(*await knocks.receive())
+                    if waiting.cancelled_caught:
+                        raise
+                    with suppress(LinkLost):
+                        await link.send(Unstarted())
+            raise Refused("the upload was cut too often")
+        finally:
+            del self._doors[deal.lease]
+            self._sent_to.discard(deal.lease)
+            knocks.close()
+
+    async def let_back_in(self, link: Link, deal: Deal) -> bool:
+        """Returns when the conversation has ended; or False at once, if staging is over."""
+        if deal.lease in self._doors:
+            earlier, door = self._doors[deal.lease]
+            earlier.close()
+            if door.statistics().tasks_waiting_send > 1:
+                raise LinkLost("the buyer is at the door already")
+            with suppress(trio.BrokenResourceError):
+                await door.send((link, returned := trio.Event()))
+                await returned.wait()
+                return True
+        return False
+
+    async def _stage(
         self, link: Link, deal: Deal, gpus: list[Gpu], funded: Callable[[], Awaitable[None]]
     ) -> Task:
         """Each step comes at most once, in order."""
@@ -149,6 +191,7 @@ class Staging:
         store = premises.world.folder / "inputs" / deal.buyer  # a shared one would tell what others have sent
         room = premises.runtime.disk_bytes(deal.bid.offer.count)
         self.receiving += 1
+        self._sent_to.add(deal.lease)
         try:
             manifest = await receive_folder(link, files, offer, store, durable=False, room_bytes=room)
             await files.checkout(store, manifest, premises.folder(deal) / into)

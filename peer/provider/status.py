@@ -1,6 +1,6 @@
 """A provider's status, with the answer to "why am I getting no jobs?"."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from meshpeer.gpu.proof.plan import implausible
@@ -10,7 +10,7 @@ from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.text import counted
 
 
-def describe(provider: Provider) -> dict[str, Any]:
+def describe(provider: Provider, first_advice: Iterable[str] = ()) -> dict[str, Any]:
     premises = provider.premises
     world, stock = premises.world, premises.stock
     return {
@@ -26,7 +26,7 @@ def describe(provider: Provider) -> dict[str, Any]:
         "cuda": premises.gpus.cuda,
         "providers_known": len(provider.discovery.directory.selling()),
         "answers": dict(provider.bidding.answers),
-        "advice": list(_advice(provider)),
+        "advice": [*first_advice, *_advice(provider)],
         "gpus": [
             {
                 "handle": gpu.handle,
@@ -48,6 +48,7 @@ def describe(provider: Provider) -> dict[str, Any]:
                 "buyer": deal.buyer,
                 "state": lease.meter.state if (lease := provider.leases.get(name)) else "staging",
                 "billed_ms": lease.issued.billed_ms if lease else 0,
+                "path": provider.path_of(name),
             }
             for name, deal in provider.deals.items()
         ],
@@ -62,7 +63,9 @@ def _advice(provider: Provider) -> Iterator[str]:
         yield "This host is draining. Take jobs again with `meshpeer drain --undo`."
     yield from premises.till.lookout.warnings if premises.till else ()
     if not discovery.joined.is_set():
-        yield f"No peer was reached: {discovery.problem or 'none is listed in `network.peers`'}."
+        yield f"No peer was reached: {discovery.problem or 'none is on this LAN, or in `network.peers`'}."
+    if not stock.devices:
+        return
     if not policy.allow and (premises.runtime.name == "process" or not any(o.price for o in stock.offers)):
         yield "Nobody may run a job: free and unconfined jobs need their buyers' ids in `allow`."
     for gpu in stock.devices:

@@ -82,7 +82,7 @@ class DiskSource:
 
 class DiskSink:
     def __init__(self, intake: blobs.Intake) -> None:
-        self._intake = intake
+        self._intake, self.held = intake, intake.held
 
     async def write(self, data: bytes) -> None:
         await _in_thread(lambda: self._intake.write(data))

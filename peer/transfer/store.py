@@ -15,8 +15,8 @@ from blake3 import blake3
 
 from meshpeer.peer.transfer.confine import Confined
 from meshpeer.protocol import limits
-from meshpeer.protocol.errors import FileError, PeerFault
-from meshpeer.protocol.manifest import Entry, Manifest
+from meshpeer.protocol.errors import FileError
+from meshpeer.protocol.manifest import PARTS, Entry, Manifest, mismatch
 from meshpeer.protocol.text import format_bytes
 
 SPARE_DISK_BYTES = 256 * limits.MIB  # the ledger must always have room
@@ -81,8 +81,8 @@ def take_in(file: FileIO, most: int, store: Path | None) -> tuple[int, bytes]:
 
 def retain(store: Path, manifest: Manifest) -> None:
     wanted = {entry.digest.hex() for entry in manifest.entries}
-    for blob in store.glob("*"):
-        if blob.name not in wanted:
+    for blob in store.rglob("*"):
+        if blob.name not in wanted and blob.name != PARTS:
             blob.unlink(missing_ok=True)
 
 
@@ -129,20 +129,30 @@ class Intake:
     """Cuts joined contents back into files. One gets its name only when it is whole and sound."""
 
     def __init__(self, store: Path, contents: Sequence[Entry], durable: bool) -> None:
-        _make_room(store, sum(entry.size for entry in contents))
-        self._store = store
+        self._store, self._partial = store, _partial(store)
+        part = _blob(store / PARTS, contents[0].digest) if contents else ""
+        self.held = 0
+        with suppress(FileNotFoundError):
+            self.held = size if (size := os.stat(part).st_size) < contents[0].size else 0
+        _make_room(store, sum(entry.size for entry in contents) - self.held)
         # For many files, one flush of the whole disk is far cheaper than one for each.
         self._sync_each, self._sync_all = (
             durable and len(contents) <= FEW_FILES,
             durable and len(contents) > FEW_FILES,
         )
         self._waiting = list(reversed(contents))
-        self._partial = _partial(store)
         self._file: BinaryIO | None = None
         self._hasher = blake3()
         self._left = 0
+        if self.held:
+            os.rename(part, self._partial)  # so that no other transfer takes it too
+            self._file, self._left = open(self._partial, "r+b"), contents[0].size - self.held  # noqa: SIM115
+        self._resuming = self._unhashed = bool(self.held)
 
     def write(self, data: bytes) -> None:
+        while self._unhashed and self._file:
+            self._hasher.update(kept := self._file.read(limits.CHUNK_BYTES))
+            self._unhashed = bool(kept)
         view = memoryview(data)
         while view:
             if self._file is None:
@@ -158,7 +168,8 @@ class Intake:
 
     def _finish(self, file: BinaryIO, entry: Entry) -> None:
         if self._hasher.digest() != entry.digest:
-            raise PeerFault("a file does not match its hash")
+            raise mismatch(resumed=self._resuming)
+        self._resuming = False
         if self._sync_each:
             file.flush()
             os.fsync(file.fileno())
@@ -173,9 +184,13 @@ class Intake:
 
     def close(self) -> None:
         if self._file:
+            with suppress(OSError), self._file:
+                if self._left:
+                    self._file.flush()
+                    (self._store / PARTS).mkdir(exist_ok=True)
+                    os.replace(self._partial, _blob(self._store / PARTS, self._waiting[-1].digest))
             with suppress(OSError):
                 os.unlink(self._partial)
-                self._file.close()
 
 
 def checkout(store: Path, manifest: Manifest, root: Path) -> None:

@@ -36,7 +36,9 @@ class Submission(JobSpec):
     id: Annotated[str, Field(pattern=r"^[0-9a-f]{12}$")] | None = Field(default=None, exclude=True)
 
 
-def agent_api(agent: Agent, stop: Callable[[], None], unlock: Unlock) -> FastAPI:
+def agent_api(
+    agent: Agent, stop: Callable[[], None], unlock: Unlock, traffic: Callable[[], dict[str, Any]]
+) -> FastAPI:
     api = new_api("meshpeer agent", list(Submission.model_fields))
     _job_routes(api, agent)
     _market_routes(api, agent)
@@ -51,6 +53,7 @@ def agent_api(agent: Agent, stop: Callable[[], None], unlock: Unlock) -> FastAPI
             providers=len(agent.discovery.directory.selling()),
             live_jobs=len(agent.live),
             problem=agent.discovery.problem,
+            **traffic(),
         )
 
     @api.post("/v1/agent/stop", response_model=AgentView)
@@ -65,7 +68,8 @@ def agent_api(agent: Agent, stop: Callable[[], None], unlock: Unlock) -> FastAPI
 
 def _job_routes(api: FastAPI, agent: Agent) -> None:
     def view(job: Job) -> JobView:
-        return JobView.of(job, agent.ledger.leases_of(job.id))
+        live = agent.live.get(job.id)
+        return JobView.of(job, agent.ledger.leases_of(job.id), live.path if live else None)
 
     def log_response(job: Job, follow: bool) -> Response:
         async def frames() -> AsyncIterator[bytes]:

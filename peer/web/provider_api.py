@@ -9,19 +9,29 @@ from prometheus_client import CollectorRegistry, make_asgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from meshpeer.peer import network_status
+from meshpeer.peer.net.network import Libp2pNetwork
+from meshpeer.peer.probes import summarise
 from meshpeer.peer.provider.earnings import Earnings, report
 from meshpeer.peer.provider.provider import Provider
 from meshpeer.peer.provider.status import describe
+from meshpeer.peer.settings import NetworkSettings
 from meshpeer.peer.statement import Question
 from meshpeer.peer.web.server import new_api
 
 
-def provider_api(provider: Provider) -> FastAPI:
+def provider_api(provider: Provider, network: Libp2pNetwork, settings: NetworkSettings) -> FastAPI:
     api, premises = new_api("meshpeer provider", []), provider.premises
 
     @api.get("/v1/status")
     async def status() -> dict[str, Any]:
-        return {"running": True, "pid": os.getpid(), **describe(provider)}
+        own, directory = premises.world.identity.id, provider.discovery.directory
+        return {
+            "running": True,
+            "pid": os.getpid(),
+            **describe(provider, network_status.advice(network)),
+            **network_status.describe_host(network, own, directory, settings),
+        }
 
     @api.post("/v1/drain")
     async def drain(draining: bool = True, wait: bool = False, evict: bool = False) -> dict[str, Any]:
@@ -31,8 +41,8 @@ def provider_api(provider: Provider) -> FastAPI:
         return await status()
 
     @api.get("/v1/probe")
-    async def probe() -> list[tuple[int, bool]]:
-        return await provider.discovery.probe()
+    async def probe() -> dict[str, Any]:
+        return summarise(await provider.probes.ask(), len(network.own.relays))._asdict()
 
     @api.get("/v1/earnings")
     async def earnings(question: Annotated[Question, Query()]) -> Earnings:

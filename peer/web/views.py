@@ -70,6 +70,7 @@ class JobView(BaseModel):
     reason: str | None
     cost: int
     url: str | None = None
+    path: str | None  # to its host, while it has one
     command: list[str]
     gpu: str
     budget: int | None
@@ -80,7 +81,7 @@ class JobView(BaseModel):
     attempts: list[AttemptView]
 
     @classmethod
-    def of(cls, job: Job, leases: list[LeaseRow]) -> Self:
+    def of(cls, job: Job, leases: list[LeaseRow], path: str | None = None) -> Self:
         attempts = [
             AttemptView.of(
                 row.deal.provider,
@@ -102,6 +103,7 @@ class JobView(BaseModel):
             exit_code=job.exit_code,
             reason=job.reason,
             cost=sum(row.cost for row in leases),
+            path=None if job.ended_ms else path,
             command=job.spec.command,
             gpu=job.spec.gpu,
             budget=job.spec.budget,
@@ -127,3 +129,5 @@ class AgentView(BaseModel):
     providers: int
     live_jobs: int
     problem: str | None
+    connections: dict[str, int]
+    tasks: int

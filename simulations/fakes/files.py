@@ -8,8 +8,8 @@ import trio
 from meshpeer.peer.world import Look
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest
-from meshpeer.protocol.errors import FileError, PeerFault
-from meshpeer.protocol.manifest import Entry, Manifest
+from meshpeer.protocol.errors import FileError
+from meshpeer.protocol.manifest import PARTS, Entry, Manifest, mismatch
 
 
 class SimLog:
@@ -57,7 +57,9 @@ class SimSink:
         self._files = files
         self._store = store
         self._waiting = list(reversed(contents))
-        self._buffer = b""
+        self._buffer = files.data.pop(store / PARTS / contents[0].digest.hex(), b"") if contents else b""
+        self.held = len(self._buffer)
+        self._resuming = bool(self.held)
 
     async def write(self, data: bytes) -> None:
         self._files.require_room()
@@ -66,11 +68,14 @@ class SimSink:
             entry = self._waiting.pop()
             content, self._buffer = self._buffer[: entry.size], self._buffer[entry.size :]
             if digest(content) != entry.digest:
-                raise PeerFault("a file does not match its hash")
+                self._buffer = b""
+                raise mismatch(resumed=self._resuming)
+            self._resuming = False
             self._files.data[self._store / entry.digest.hex()] = content
 
     def close(self) -> None:
-        pass
+        if self._buffer and self._waiting:
+            self._files.data[self._store / PARTS / self._waiting[-1].digest.hex()] = self._buffer
 
 
 class SimFiles:
@@ -133,7 +138,8 @@ class SimFiles:
         return await self.snapshot(root, store)
 
     async def retain(self, store: Path, manifest: Manifest) -> None:
-        await self.remove(store, [entry.digest.hex() for entry in manifest.contents])
+        names = [entry.digest.hex() for entry in manifest.contents]
+        await self.remove(store, [*names, *(f"{PARTS}/{name}" for name in names)])
 
     async def missing(self, store: Path, contents: Sequence[Entry]) -> list[bool]:
         return [store / entry.digest.hex() not in self.data for entry in contents]

@@ -10,7 +10,7 @@ import trio
 from meshpeer.peer.bell import Bell
 from meshpeer.peer.world import RecordSink, Stream
 from meshpeer.protocol import limits
-from meshpeer.protocol.errors import LinkLost, PeerFault
+from meshpeer.protocol.errors import Cut, LinkLost, PeerFault
 from meshpeer.protocol.records import Contact
 
 WINDOW_BYTES = 4 * limits.MIB
@@ -48,25 +48,34 @@ class Ether:
         return until
 
     def gossip(self, sender: str, record: bytes, topics: Sequence[str] | None = None) -> None:
-        self.records[sender] = record
         for node in list(self.listeners.values()):
             wanted = topics is None or any(topic in node.topics for topic in topics)
             if node.sink and wanted and not self.blocked_until(sender, node.id):
-                node.sink.hear(record)
+                node.sink.hear(record, sender)
 
 
 class SimStream:
     other: "SimStream"
 
     def __init__(self, node: "SimNetwork", peer: str) -> None:
-        self.peer = peer
+        self.peer = self.source = peer
+        self.path, self.stale = "direct", False
         self._node = node
+        self._favoured = False
+        self._failure: type[LinkLost] = LinkLost
         self._inbox: deque[tuple[float, bytes | None]] = deque()
         self._unread = 0
         self._closed = False
         self._changed = Bell()  # for a sender that waits for room
         self._asleep: trio.CancelScope | None = None
         node.streams[self] = None
+
+    def favour(self, favoured: bool) -> None:
+        self._favoured = favoured
+
+    def cut(self) -> None:
+        self._failure = self.other._failure = Cut
+        self.close()
 
     def _post(self, frame: bytes | None) -> None:
         ether, sender = self._node.ether, self._node.id
@@ -84,7 +93,7 @@ class SimStream:
         other = self.other
         await other._changed.until(lambda: other._unread < WINDOW_BYTES or self._closed or other._closed)
         if self._closed or (other._closed and other._unread >= WINDOW_BYTES):
-            raise LinkLost("the connection was lost")
+            raise self._failure("the connection was lost")
         for frame in frames:
             for arriving in self._node.ether.wire(self._node.id, self.peer, frame):
                 self._post(arriving)
@@ -97,8 +106,8 @@ class SimStream:
             self._asleep = None
         await trio.lowlevel.checkpoint_if_cancelled()
         if self._closed or (frame := self._inbox[0][1]) is None:
-            raise LinkLost("the connection was lost")
-        if len(frame) > limits.FRAME_BYTES:
+            raise self._failure("the connection was lost")
+        if len(frame) > (limits.FRAME_BYTES if self._favoured else limits.REQUEST_BYTES):
             raise PeerFault(f"a message of {len(frame)} bytes, over the limit")
         self._inbox.popleft()
         self._unread -= len(frame)
@@ -122,6 +131,9 @@ class SimNetwork:
         self.addrs: tuple[str, ...] = (f"/sim/{peer[-8:]}",)
         self.streams: dict[SimStream, None] = {}  # a dict, for its order
         self.online = True
+        self.changed, self.lan, self.relaying = Bell(), False, False
+        self.neighbours: dict[str, Contact] = {}
+        self.insiders: set[str] = set()
         self._nursery = nursery
         self._handler: Callable[[Stream], Awaitable[None]] | None = None
         self.topics: Sequence[str] = ()
@@ -132,7 +144,7 @@ class SimNetwork:
         self.online = False
         self.ether.listeners.pop(self.id, None)
         for stream in list(self.streams):
-            stream.close()
+            stream.cut()
 
     async def open(self, contact: Contact) -> Stream:
         ether = self.ether
@@ -160,9 +172,21 @@ class SimNetwork:
     def serve(self, handler: Callable[[Stream], Awaitable[None]]) -> None:
         self._handler = handler
 
-    async def dial_back(self, peer: str, addrs: Sequence[str]) -> bool:
+    async def dial_back(self, peer: str, addrs: Sequence[str]) -> str | None:
         node = self.ether.nodes[peer]
-        return node.online and any(addr in node.addrs for addr in addrs)
+        return next((addr for addr in addrs if node.online and addr in node.addrs), None)
+
+    def admits(self, peer: str) -> bool:
+        return True
+
+    def is_near(self, peer: str) -> bool:
+        return False
+
+    async def shorten(self, contact: Contact) -> None:
+        """Every path here is direct."""
+
+    async def doubt(self, peer: str) -> None:
+        """Every stream here is a connection of its own."""
 
     async def subscribe(self, topics: Sequence[str], sink: RecordSink) -> None:
         self.topics, self.sink = topics, sink
@@ -173,10 +197,14 @@ class SimNetwork:
         if listening and self.online:
             self.ether.listeners[self.id] = self
 
+    async def tell(self, record: bytes, topics: Sequence[str]) -> None:
+        self.ether.gossip(self.id, record, topics)
+
     async def advertise(self, record: bytes, topics: Sequence[str]) -> None:
         await trio.sleep(self.ether.latency_s)
         if self.online:
-            self.ether.gossip(self.id, record, topics)
+            self.ether.records[self.id] = record
+            await self.tell(record, topics)
 
     async def search(self, known: Callable[[str], bool]) -> None:
         await trio.sleep(4 * OPENING_TRIPS * self.ether.latency_s)

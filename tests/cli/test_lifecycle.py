@@ -148,7 +148,7 @@ def test_keys_and_sockets_are_private(shared):
 def test_racing_commands_share_one_agent_in_a_deep_home(tmp_path):
     buyer = Buyer(tmp_path / ("deep" * 30))
     assert "meshctl devnet up" in buyer.ctl("ps", code=1).stderr
-    buyer.ctl("join", "lab")
+    buyer.ctl("join", "lab", "--no-mdns")
     buyer.ctl("agent", "stop")
     assert buyer.json("agent", "status", code=1)["pid"] is None
     starts = [buyer.spawn("agent", "start", "--json") for _ in range(3)]

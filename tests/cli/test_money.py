@@ -39,18 +39,21 @@ def test_base_is_known_and_checked(buyer, tmp_path, name):
     known = KNOWN[name]
     with chain_node("anvil", "--chain-id", str(known.chain_id)) as url, chain_node("anvil") as other:
         chain = DevChain(url)
-        assert "lacks the contract of x402's channels" in buyer.ctl("join", name, "--rpc", url, code=1).stderr
+        assert (
+            "lacks the contract of x402's channels"
+            in buyer.ctl("join", name, "--no-mdns", "--rpc", url, code=1).stderr
+        )
         chain.install()
         chain.call("anvil_setCode", known.token, compiled("token")["code"])
-        assert "EIP-712 name" in buyer.ctl("join", name, "--rpc", url, code=1).stderr
+        assert "EIP-712 name" in buyer.ctl("join", name, "--no-mdns", "--rpc", url, code=1).stderr
         chain.call("anvil_setCode", known.token, usdc_named(known.token_name, tmp_path))
         assert (
             f"is chain 31337, not {known.chain_id}"
-            in buyer.ctl("join", name, "--rpc", url, "--rpc", other, code=1).stderr
+            in buyer.ctl("join", name, "--no-mdns", "--rpc", url, "--rpc", other, code=1).stderr
         )
-        assert "play money" in buyer.ctl("join", "devnet", "--rpc", url, code=2).stderr
+        assert "play money" in buyer.ctl("join", "devnet", "--no-mdns", "--rpc", url, code=2).stderr
         assert "not a development chain" in buyer.ctl("devnet", "up", "--chain", url, code=2).stderr
-        assert "meshctl wallet create" in buyer.ctl("join", "ours", "--rpc", url).stderr
+        assert "meshctl wallet create" in buyer.ctl("join", "ours", "--no-mdns", "--rpc", url).stderr
         found = load(NetworkSettings, buyer.home / "network.toml").chain
         assert (found.token, found.confirmations) == (known.token, 5)
         assert "needs a limit" in buyer.ctl("run", "true", code=2).stderr
@@ -58,6 +61,7 @@ def test_base_is_known_and_checked(buyer, tmp_path, name):
         init = [
             "init",
             name,
+            "--no-mdns",
             "--rpc",
             url,
             "--price",
@@ -74,10 +78,12 @@ def test_any_chain_by_url_and_a_wallet_for_it(buyer, tmp_path):
     key = Account.from_key(os.urandom(32))
     with chain_node("anvil", "--chain-id", "424242") as url:
         DevChain(url).install()
-        assert "--token" in buyer.ctl("join", "lab", "--rpc", url, code=2).stderr
-        assert "Did you mean base" in buyer.ctl("join", "lab", "--chain", "bsae", code=2).stderr
-        buyer.ctl("join", "lab", "--rpc", url, "--token", TOKEN)
-        assert "wallet create" in buyer.ctl("join", "lab").stderr  # joining again keeps the chain
+        assert "--token" in buyer.ctl("join", "lab", "--no-mdns", "--rpc", url, code=2).stderr
+        assert "Did you mean base" in buyer.ctl("join", "lab", "--no-mdns", "--chain", "bsae", code=2).stderr
+        buyer.ctl("join", "lab", "--no-mdns", "--rpc", url, "--token", TOKEN)
+        assert (
+            "wallet create" in buyer.ctl("join", "lab", "--no-mdns").stderr
+        )  # joining again keeps the chain
         for text, said in [
             ("0x12", "64 hex digits"),
             ("word " * 12, "seed phrase"),

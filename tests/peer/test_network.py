@@ -10,16 +10,15 @@ import trio
 from libp2p import new_host
 from libp2p.crypto.ed25519 import create_new_key_pair
 from libp2p.exceptions import BaseLibp2pError
-from libp2p.network.connection.swarm_connection import SwarmConn
-from libp2p.peer.id import ID
 from libp2p.peer.peerinfo import info_from_p2p_addr
 from libp2p.pubsub.pb import rpc_pb2
 from libp2p.security.insecure.transport import PLAINTEXT_PROTOCOL_ID, InsecureTransport
 from libp2p.utils.varint import encode_varint_prefixed
 from multiaddr import Multiaddr
 
-from meshpeer.peer.net import dht, host
-from meshpeer.peer.net.network import open_network
+from meshpeer.peer.net import dht
+from meshpeer.peer.net.gate import Rules
+from meshpeer.peer.net.network import Setup, open_network
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault
 from meshpeer.protocol.identity import Identity
@@ -41,11 +40,15 @@ class Board:
             raise PeerFault("not a record")
         return peer, int(sequence)
 
-    def hear(self, data):
+    def hear(self, data, teller=None):
         self.heard.add(data)
+
+    def contact(self, peer):
+        return Contact(peer, ())
 
 
 async def echo(stream):
+    stream.favour(True)
     while True:
         try:
             frame = await stream.receive()
@@ -63,10 +66,12 @@ async def until(condition, within_s=15):
             await trio.sleep(0.02)
 
 
-async def start(nursery, opener, *, listen=LOOPBACK, handler=echo, topics=("h100",), identity=None):
+async def start(nursery, opener, *, listen=LOOPBACK, handler=echo, topics=("h100",), identity=None, **setup):
     async def live(task_status):
         who, stop, stopped = identity or Identity(os.urandom(32)), trio.Event(), trio.Event()
-        async with opener(who, "lab", [listen] if listen else []) as node:
+        async with opener(
+            who, "lab", Setup([listen] if listen else [], **{"rules": Rules(dial=["127.0.0.0/8"])} | setup)
+        ) as node:
             node.identity, node.contact, node.board = who, Contact(who.id, node.addrs), Board()
             node.stop = lambda: stop.set() or stopped.wait()
             node.record = lambda sequence: f"{who.id}:{sequence}".encode()
@@ -98,6 +103,7 @@ async def node(request, nursery):
 
 async def ping(a, b):
     stream = await a.open(b.contact)
+    stream.favour(True)
     await stream.send([b"ping"])
     assert await stream.receive() == b"ping"
     return stream
@@ -107,6 +113,7 @@ async def test_frames_arrive_whole_in_order_and_from_a_known_peer(node):
     peers = []
     a, b = await node(listen=None), await node(handler=lambda s: peers.append(s.peer) or echo(s))
     stream, frames = await a.open(b.contact), [b"", b"x", os.urandom(limits.FRAME_BYTES), b"y"]
+    stream.favour(True)
     await stream.send(frames)
     assert [await stream.receive() for _ in frames] == frames
     assert (stream.peer, peers) == (b.identity.id, [a.identity.id])
@@ -186,30 +193,7 @@ async def test_a_peer_is_dialled_back_only_where_it_listens(node):
     await ping(hidden, b)
     assert await b.dial_back(a.identity.id, a.addrs)
     assert not await b.dial_back(hidden.identity.id, ["/ip4/127.0.0.1/tcp/1"])
-    assert not await b.dial_back(a.identity.id, [a.addrs[0].replace("127.0.0.1", "127.0.0.2") + "0"])
-
-
-async def test_inbound_slots_are_released(real, monkeypatch):
-    monkeypatch.setattr(host, "CONNECTIONS", 3)
-    server, client = await real(), await real(listen=None)
-    for _ in range(8):
-        await ping(client, server)
-        await client.host.disconnect(ID.from_base58(server.identity.id))
-    await until(lambda: server.host.get_network()._inbound_limiter.borrowed_tokens == 0)
-
-
-async def test_a_connection_that_closes_as_it_starts_is_not_kept(real, monkeypatch):
-    async def close_at_once(connection):
-        await connection.close()
-        connection.event_started.set()
-
-    a, b = await real(), await real()
-    with monkeypatch.context() as patch:
-        patch.setattr(SwarmConn, "start", close_at_once)
-        with pytest.raises(LinkLost):
-            await a.open(b.contact)
-        await until(lambda: a.host.get_connected_peers() == b.host.get_connected_peers() == [], 3)
-    await ping(a, b)
+    assert not await b.dial_back(a.identity.id, b.addrs)  # the port is open, and another peer's
 
 
 async def test_errors_in_handlers_leave_the_node_running(real):
@@ -243,6 +227,7 @@ async def test_plaintext_is_refused(real):
 
 async def test_a_slow_reader_only_slows_the_writer(real):
     async def doze(stream):
+        stream.favour(True)
         await trio.sleep(5.5)
         sizes = [len(await stream.receive()) for _ in range(8)]
         await stream.send([str(sum(sizes)).encode()])
@@ -288,7 +273,9 @@ async def test_a_busy_port_is_an_error():
         socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken,
         pytest.raises(MeshError, match="in use"),
     ):
-        async with open_network(Identity(bytes(32)), "lab", [f"/ip4/127.0.0.1/tcp/{taken.getsockname()[1]}"]):
+        async with open_network(
+            Identity(bytes(32)), "lab", Setup([f"/ip4/127.0.0.1/tcp/{taken.getsockname()[1]}"])
+        ):
             pass
 
 
@@ -298,8 +285,8 @@ async def test_the_dht_is_our_own_and_takes_only_sound_newer_records(real):
     await ping(agent, server)
     await agent.search(lambda peer: False)
     assert not any("/ipfs/kad" in str(protocol) for protocol in server.host.get_mux().get_protocols())
-    assert not server._dht.kad.routing_table.peer_in_table(agent.host.get_id())
-    store, key = peer._dht.kad.value_store, f"/meshpeer/{peer.identity.id}".encode()
+    assert not server.dht.kad.routing_table.peer_in_table(agent.host.get_id())
+    store, key = peer.dht.kad.value_store, f"/meshpeer/{peer.identity.id}".encode()
     for name, value, taken in [
         (key, peer.record(5), True),
         (key, peer.record(4), False),
@@ -308,12 +295,12 @@ async def test_the_dht_is_our_own_and_takes_only_sound_newer_records(real):
         (b"/other/key", peer.record(9), False),
     ]:
         assert await store._store_at_peer(server.host.get_id(), name, value) == taken
-    assert server._dht.kad.value_store.get(key).value == peer.record(5)
+    assert server.dht.kad.value_store.get(key).value == peer.record(5)
 
 
 async def test_the_index_holds_more_than_twenty_providers_and_forgets_old_epochs(real, monkeypatch):
     server, late = await real(), await real(listen=None)
-    expected, index = set(), server._dht.kad.provider_store
+    expected, index = set(), server.dht.kad.provider_store
     for number in range(24):
         provider = await real(identity=Identity(bytes([number]) * 32), topics=())
         await ping(provider, server)
@@ -336,15 +323,8 @@ async def test_a_burst_of_gossip_is_not_dropped(real):
     await ping(b, hub)
     await a.advertise(a.record(0), ["h100"])
     await until(
-        lambda: b.board.heard and a._gossip.router.mesh["h100"] and len(hub._gossip.router.mesh["h100"]) == 2
+        lambda: b.board.heard and a.gossip.router.mesh["h100"] and len(hub.gossip.router.mesh["h100"]) == 2
     )
     for sequence in range(1, 60):
-        await a._gossip.publish("h100", a.record(sequence))
+        await a.gossip.publish("h100", a.record(sequence))
     await until(lambda: len(b.board.heard) == 60)
-
-
-async def test_a_node_dials_nobody_unasked(real):
-    a, b = await real(), await real()
-    a.host.get_peerstore().add_addrs(b.host.get_id(), b.host.get_addrs(), 60)
-    await a.host.get_network().auto_connector.maybe_connect()
-    assert a.host.get_connected_peers() == []

@@ -8,6 +8,7 @@ from meshpeer.gpu.backend import GpuState
 from meshpeer.gpu.proof.reference import NumpyKernel
 from meshpeer.gpu.spec import parse_spec
 from meshpeer.market.pricing import PriceList
+from meshpeer.peer.probes import summarise
 from meshpeer.peer.provider.policy import Policy
 from meshpeer.peer.provider.status import describe
 from meshpeer.protocol.codec import unpack
@@ -222,7 +223,7 @@ async def test_a_draining_host_finishes_its_jobs_and_takes_no_more(sim):
 async def test_a_probe_shows_how_far_a_clock_is_off(sim):
     _, first, second = await market(sim, PRICE, PRICE)
     second.clock.skew_ms = 90_000
-    assert await second.role.discovery.probe() == [(pytest.approx(90_000, abs=50), True)]
+    assert summarise(await second.role.probes.ask()) == ([pytest.approx(90_000, abs=50)], 1, 1, 0)
     assert first.role.discovery.joined.is_set()
 
 

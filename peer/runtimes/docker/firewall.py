@@ -2,40 +2,25 @@
 
 import ipaddress
 import logging
-import socket
 import subprocess
 from contextlib import suppress
 
 import psutil
 import trio
 
+from meshpeer.peer.interfaces import own_interfaces
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
+from meshpeer.protocol.addresses import PRIVATE
 
 log = logging.getLogger(__name__)
-
-OFF_LIMITS = (
-    *(
-        "0.0.0.0/8",
-        "127.0.0.0/8",
-        "10.0.0.0/8",
-        "172.16.0.0/12",
-        "192.168.0.0/16",
-        "198.18.0.0/15",
-        "224.0.0.0/3",
-    ),
-    "169.254.0.0/16",  # most clouds' metadata
-    "100.64.0.0/10",  # carrier NAT, Tailscale, and Alibaba's metadata
-    "192.0.0.0/24",  # Oracle's metadata
-    "168.63.129.16/32",  # Azure's host agent
-)
 
 
 def forbidden_networks(extra: tuple[str, ...]) -> list[ipaddress.IPv4Network]:
     """With this machine's own subnets, since an operator's LAN may have public addresses."""
-    interfaces = (a for addresses in psutil.net_if_addrs().values() for a in addresses)
-    own = [f"{a.address}/{a.netmask or 32}" for a in interfaces if a.family == socket.AF_INET]
-    named = (ipaddress.IPv4Network(text, strict=False) for text in (*OFF_LIMITS, *extra, *own))
-    return list(ipaddress.collapse_addresses(named))
+    named = (ipaddress.ip_network(text, strict=False) for text in (*PRIVATE, *extra, *own_interfaces()))
+    return list(
+        ipaddress.collapse_addresses(each for each in named if isinstance(each, ipaddress.IPv4Network))
+    )
 
 
 def ruleset(bridge: str, forbidden: list[ipaddress.IPv4Network]) -> str:

@@ -1,0 +1,138 @@
+"""Reaching a peer: at each of its addresses that we may dial, directly for preference."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import closing, suppress
+from functools import partial
+
+import trio
+
+from meshpeer.peer.bell import stagger
+from meshpeer.peer.net import circuit, sockets
+from meshpeer.peer.net.connections import Connection, Connections
+from meshpeer.protocol import limits
+from meshpeer.protocol.addresses import Endpoint, Ip, parse_endpoint
+from meshpeer.protocol.errors import LinkLost, PeerError, Refused, RelayLost
+from meshpeer.protocol.records import Contact
+from meshpeer.protocol.text import short_id
+
+NEXT_ADDRESS_S = 0.25
+ADDRESSES_TRIED = 24
+PORTS_DIALLED_BACK, DIAL_BACK_S = 2, 3
+NAME_LOOKUPS = 8
+
+
+class Barred(LinkLost):
+    pass
+
+
+class Dialler:
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
+        self._gate = connections.gate
+        self._dialling: dict[Contact, trio.Event] = {}
+        self._lookups = trio.CapacityLimiter(NAME_LOOKUPS)
+
+    async def dial(self, contact: Contact, hearsay: Sequence[str] = ()) -> Connection:
+        """The contact's addresses are the peer's own word, or the user's. `hearsay` is anyone's."""
+        if not self._gate.admits(contact.peer):
+            raise Refused("it is not in `network.members`")
+        with trio.move_on_after(limits.DIAL_S):
+            while contact in self._dialling and not self._connections.best(contact.peer):
+                await self._dialling[contact].wait()
+            if connection := self._connections.best(contact.peer):
+                return connection
+            self._dialling[contact] = trio.Event()
+            try:
+                return await self.dial_anew(contact, hearsay)
+            finally:
+                self._dialling.pop(contact).set()
+        raise self._no_answer(contact)
+
+    async def dial_anew(self, contact: Contact, hearsay: Sequence[str] = ()) -> Connection:
+        peer, gate = contact.peer, self._gate
+        made: list[Connection] = []
+        failures: list[PeerError] = []
+
+        async def attempt(addr: str, endpoint: Endpoint) -> bool:
+            trusted = addr in contact.addrs and gate.trusts(peer, addr)
+            try:
+                made.append(await self._through(endpoint, peer, trusted=trusted))
+            except PeerError as error:
+                failures.append(error)
+            return bool(made)
+
+        addrs = list(dict.fromkeys((*contact.addrs, *hearsay)))[:ADDRESSES_TRIED]
+        parsed = [(addr, endpoint) for addr in addrs if (endpoint := parse_endpoint(addr))]
+        direct, relayed = (
+            [partial(attempt, addr, endpoint) for addr, endpoint in parsed if bool(endpoint.relay) == wanted]
+            for wanted in (False, True)
+        )
+        lanes: list[Callable[[], Awaitable[bool]]] = [
+            partial(stagger, lane, NEXT_ADDRESS_S) for lane in (direct, relayed)
+        ]
+        if await stagger(lanes, NEXT_ADDRESS_S):
+            return made[0]
+        if refusal := next((error for error in failures if isinstance(error, Refused)), None):
+            raise refusal
+        if failures and all(isinstance(error, Barred) for error in failures):
+            raise LinkLost("it has only private addresses, and no relay")
+        raise self._no_answer(contact)
+
+    async def _through(self, endpoint: Endpoint, peer: str, *, trusted: bool) -> Connection:
+        if endpoint.relay is None:
+            return await self._directly(endpoint, peer, trusted=trusted)
+        try:
+            relay = self._connections.best(endpoint.relay)
+            if not (relay and relay.socket):
+                relay = await self._directly(endpoint, endpoint.relay, trusted=trusted)
+        except Refused as refusal:  # a relay's no is not the peer's
+            raise LinkLost(f"its relay: {refusal}") from None
+        return await self._connections.establish(await circuit.connect(relay, peer), peer)
+
+    async def _directly(self, endpoint: Endpoint, peer: str, *, trusted: bool) -> Connection:
+        """The name is looked up once, and what is checked is what is dialled."""
+        found = await sockets.resolve(endpoint, self._lookups)
+        if not (ips := [ip for ip in found if self._gate.may_dial(ip, trusted=trusted)]):
+            raise Barred if found else LinkLost("its name is unknown")
+        made: list[sockets.Socket] = []
+
+        async def attempt(ip: Ip) -> bool:
+            with suppress(LinkLost):
+                made.append(await sockets.connect(ip, endpoint.port))
+            return bool(made)
+
+        try:
+            if not await stagger([partial(attempt, ip) for ip in ips], NEXT_ADDRESS_S):
+                raise LinkLost("no answer")
+            socket = made.pop()
+        finally:
+            for spare in made:
+                spare.close()
+        connection = await self._connections.establish(socket, peer)
+        self._gate.met(peer, socket.ip)
+        return connection
+
+    async def dial_back(self, peer: str, addrs: Sequence[str]) -> str | None:
+        """Only at the IP address that it came from, or anyone could scan our network through us."""
+        if not ((connection := self._connections.best(peer)) and connection.socket):
+            return None
+        ip, endpoints = connection.socket.ip, filter(None, map(parse_endpoint, addrs))
+        ports = list(dict.fromkeys(each.port for each in endpoints if not each.relay))[:PORTS_DIALLED_BACK]
+        for port in ports if self._gate.may_dial(ip, trusted=True) else ():
+            with (
+                trio.move_on_after(DIAL_BACK_S),
+                suppress(PeerError),
+                closing(await sockets.connect(ip, port)) as socket,
+            ):
+                await self._connections.secure(socket, peer)  # behind one NAT, the port may be another host's
+                self._gate.met(peer, ip)
+                return str(Endpoint.at(ip, port))
+        return None
+
+    def _no_answer(self, contact: Contact) -> LinkLost:
+        relays = {each.relay for each in map(parse_endpoint, contact.addrs) if each and each.relay}
+        if lost := sorted(relay for relay in relays if not self._connections.best(relay)):
+            return RelayLost(f"its relay {short_id(lost[0])} does not answer")
+        if relays:
+            return LinkLost("its relays cannot reach it")
+        return LinkLost(f"no answer at {', '.join(contact.addrs[:2]) or 'any known address'}")

@@ -1,0 +1,68 @@
+"""Whom a node talks to, and where it may dial."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from ipaddress import ip_network
+
+import trio
+
+from meshpeer.peer.interfaces import Interface, own_interfaces
+from meshpeer.protocol import limits
+from meshpeer.protocol.addresses import Ip, is_metadata, is_private
+from meshpeer.protocol.records import Contact
+
+LOOK_AGAIN_S = 5
+
+
+@dataclass(frozen=True)
+class Rules:
+    contacts: Sequence[Contact] = ()  # the user gave these, so they may be private
+    members: frozenset[str] = frozenset()  # none: the network is open
+    dial: Sequence[str] = ()  # private ranges that anyone's record may name
+
+
+class Gate:
+    def __init__(self, own: str, rules: Rules) -> None:
+        self.insiders: set[str] = set()  # met on a private network, by us or by another insider
+        self.neighbours: dict[str, Contact] = {}  # announced on a LAN
+        self._given = {(contact.peer, addr) for contact in rules.contacts for addr in contact.addrs}
+        self._members = rules.members | {own} if rules.members else frozenset()
+        self._open = [ip_network(text) for text in rules.dial]
+        self._interfaces: list[Interface] = []
+        self._looked_at = -float("inf")
+
+    @property
+    def interfaces(self) -> list[Interface]:
+        if trio.current_time() > self._looked_at + LOOK_AGAIN_S:
+            self._interfaces, self._looked_at = own_interfaces(), trio.current_time()
+        return self._interfaces
+
+    def admits(self, peer: str) -> bool:
+        return not self._members or peer in self._members
+
+    def is_on_link(self, ip: Ip) -> bool:
+        return any(ip in interface.network for interface in self.interfaces)
+
+    def is_inside(self, ip: Ip) -> bool:
+        """With our own subnets, since a LAN behind a firewall may have public addresses."""
+        return is_private(ip) or self.is_on_link(ip)
+
+    def was_named(self, peer: str) -> bool:
+        return any(peer == named for named, _ in self._given)
+
+    def trusts(self, peer: str, addr: str = "") -> bool:
+        """Whether an address that this peer gives for itself may be a private one."""
+        announced = self.neighbours[peer].addrs if peer in self.neighbours else ()
+        return (
+            peer in self.insiders or peer in self._members or addr in announced or (peer, addr) in self._given
+        )
+
+    def may_dial(self, ip: Ip, *, trusted: bool) -> bool:
+        if is_metadata(ip) or ip.is_unspecified or ip.is_multicast:
+            return False
+        return trusted or not self.is_inside(ip) or any(ip in network for network in self._open)
+
+    def met(self, peer: str, ip: Ip) -> None:
+        """Only for a call of ours: one that comes in through a proxy merely looks private."""
+        if self.is_inside(ip) and len(self.insiders) < limits.RECORDS:
+            self.insiders.add(peer)

@@ -1,0 +1,86 @@
+"""Finding peers on a LAN. Hosts announce themselves, and everyone listens."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import islice
+
+import trio
+from zeroconf import IPVersion, ServiceBrowser, ServiceInfo, ServiceStateChange, Zeroconf
+
+from meshpeer.peer.net.gate import Gate
+from meshpeer.protocol import limits
+from meshpeer.protocol.addresses import Endpoint, plain_ip
+from meshpeer.protocol.codec import digest
+from meshpeer.protocol.identity import is_peer_id
+from meshpeer.protocol.records import Contact
+
+log = logging.getLogger(__name__)
+
+LOOK_AGAIN_S = 10  # for interfaces that have come or gone
+ADDRESSES_OF_NEIGHBOUR = 8
+
+
+class Mdns:
+    def __init__(self, own: str, mesh_id: str, gate: Gate, changed: Callable[[], None]) -> None:
+        self._own, self._gate, self._changed = own, gate, changed
+        # A service type holds 15 characters, so the network is named by its hash.
+        self._service = f"_mp-{digest(mesh_id.encode()).hex()[:12]}._tcp.local."
+
+    async def run(self, listening: Callable[[], Sequence[Endpoint]] | None) -> None:
+        """A host speaks only on the interfaces where it listens."""
+
+        def look() -> list[Endpoint]:
+            anywhere = [Endpoint.at(interface.ip, 0) for interface in self._gate.interfaces]
+            found = listening() if listening else anywhere
+            return [each for each in found if each.ip and not (each.ip.is_loopback or each.ip.is_link_local)]
+
+        while True:
+            endpoints = look()
+            zeroconf = await trio.to_thread.run_sync(
+                self._start, endpoints, trio.lowlevel.current_trio_token()
+            )
+            try:
+                while look() == endpoints:
+                    await trio.sleep(LOOK_AGAIN_S)
+            finally:
+                with trio.CancelScope(shield=True):
+                    if zeroconf:
+                        await trio.to_thread.run_sync(zeroconf.close)
+
+    def _start(self, endpoints: list[Endpoint], token: trio.lowlevel.TrioToken) -> Zeroconf | None:
+        def heard(zeroconf: Zeroconf, service_type: str, name: str, state_change: ServiceStateChange) -> None:
+            info = ServiceInfo(service_type, name)
+            if state_change is not ServiceStateChange.Removed:
+                info.request(zeroconf, 1000)
+            with suppress(trio.RunFinishedError):
+                token.run_sync_soon(self._hear, name.partition(".")[0], info.parsed_addresses(), info.port)
+
+        hosts, zeroconf = list(dict.fromkeys(each.host for each in endpoints)), None
+        if not hosts:
+            return None
+        try:
+            zeroconf = Zeroconf(
+                hosts, ip_version=IPVersion.All if ":" in "".join(hosts) else IPVersion.V4Only
+            )
+            ServiceBrowser(zeroconf, self._service, handlers=[heard])
+            if port := endpoints[0].port:
+                ours = [each.host for each in endpoints if each.port == port]
+                name, server = f"{self._own}.{self._service}", f"{self._own}.local."
+                info = ServiceInfo(self._service, name, port, server=server, parsed_addresses=ours)
+                zeroconf.register_service(info, cooperating_responders=True)  # an id needs no probing
+        except Exception as error:  # the node does without
+            log.warning("mDNS is not working: %s", error)
+        return zeroconf
+
+    def _hear(self, peer: str, hosts: list[str], port: int | None) -> None:
+        neighbours, near = self._gate.neighbours, filter(self._gate.is_on_link, map(plain_ip, hosts))
+        addrs = tuple(
+            str(Endpoint.at(ip, port or 0))
+            for ip in islice(near, ADDRESSES_OF_NEIGHBOUR)
+            if not ip.is_loopback
+        )
+        neighbours.pop(peer, None)
+        if addrs and port and peer != self._own and is_peer_id(peer) and len(neighbours) < limits.NEIGHBOURS:
+            neighbours[peer] = Contact(peer, addrs)
+            self._changed()

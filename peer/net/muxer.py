@@ -1,0 +1,269 @@
+"""yamux: many streams on one connection.
+
+The library's takes any number of streams and ignores its own receive windows, so a peer could fill our
+memory. It also resets a stream whose reader is slow, and never notices a dead connection.
+"""
+
+import math
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+
+import trio
+
+from meshpeer.peer.bell import Bell, race
+from meshpeer.peer.net.wire import Secured
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import Cut, LinkLost
+
+PROTOCOL = "/yamux/1.0.0"
+HEADER = struct.Struct("!BBHII")
+DATA, WINDOW, PING, GO_AWAY = range(4)
+SYN, ACK, FIN, RST = 1, 2, 4, 8
+
+FIRST_WINDOW_BYTES, WINDOW_BYTES = 256 * limits.KIB, 16 * limits.MIB
+FRAME_DATA_BYTES = 65_000  # any more spills into a second Noise message
+QUEUED_BYTES = 16 * limits.KIB
+STREAM_BYTES = 8 * limits.KIB  # what a stream and its task cost, empty
+LEAST_EPOCH_S = 0.02
+
+
+class Stream:
+    def __init__(self, muxer: "Muxer", number: int) -> None:
+        self.muxer = muxer
+        self.number = number
+        self.failure: LinkLost | None = None  # what was received before it can still be read
+        self.finished = False  # the peer has no more to say
+        self._favoured = False
+        self._buffer = bytearray()
+        self._unsent = 0
+        self._allowance = self._credit = self._window = FIRST_WINDOW_BYTES  # ours; the peer's; its most
+        self._granted_at = trio.current_time()
+        self._changed = Bell()
+
+    @property
+    def favoured(self) -> bool:
+        return self._favoured
+
+    @favoured.setter
+    def favoured(self, favoured: bool) -> None:
+        favoured = favoured and self.number in self.muxer.streams
+        self.muxer.party.favours += favoured - self._favoured
+        self.muxer.party.was_favoured |= favoured
+        self._favoured = favoured
+
+    @property
+    def weight(self) -> int:
+        return 0 if self._favoured else STREAM_BYTES + len(self._buffer) + self._unsent
+
+    def push(self, data: memoryview) -> int:
+        sent = 0
+        while self._can_send() and sent < len(data) and len(self.muxer.wire.unsent) < QUEUED_BYTES:
+            size = min(len(data) - sent, self._allowance, FRAME_DATA_BYTES)
+            self._allowance -= size
+            self.muxer.send(DATA, 0, self.number, size, data[sent : sent + size])
+            sent += size
+        return sent
+
+    def _can_send(self) -> bool:
+        if self.failure:
+            raise type(self.failure)(*self.failure.args)
+        return self._allowance > 0
+
+    async def writable(self) -> None:
+        await self._changed.until(self._can_send)
+        if self.muxer.wire.unsent:
+            await self.muxer.wire.flush()
+
+    async def write(self, data: bytes) -> None:
+        view = memoryview(data)
+        try:
+            while view := view[self.push(view) :]:
+                if not self._unsent:
+                    self._unsent = len(data)
+                    self.muxer.took_on(self.weight)
+                await self.writable()
+        finally:
+            self._unsent = 0
+
+    async def wait_for(self, size: int) -> None:
+        """The bytes stay here, where they are counted, until all have come."""
+        while len(self._buffer) < size:
+            self._can_send()
+            if self.finished:
+                raise LinkLost("the peer ended the stream")
+            if self._credit + len(self._buffer) < size:
+                self._grant(max(self._window, 2 * size))
+            await self._changed.wait()
+
+    def take(self, size: int) -> bytes:
+        with memoryview(self._buffer) as view:
+            data = bytes(view[:size])
+        del self._buffer[:size]
+        if self._credit + len(self._buffer) < self._window // 2 and not self.failure:
+            # The window grows only while the reader keeps up, so on a slow link little is in flight.
+            keen = trio.current_time() - self._granted_at < max(4 * self.muxer.rtt_s, LEAST_EPOCH_S)
+            self._grant(2 * self._window if keen else self._window)
+        return data
+
+    def _grant(self, window: int) -> None:
+        self._window, self._granted_at = min(window, WINDOW_BYTES), trio.current_time()
+        more = self._window - self._credit - len(self._buffer)
+        self._credit += more
+        self.muxer.tell(WINDOW, 0, self.number, more)
+
+    async def read(self, size: int) -> bytes:
+        await self.wait_for(size)
+        if not self._favoured:
+            await self.muxer.party.take_turn()
+            await self.wait_for(size)  # it may have been closed meanwhile
+        return self.take(size)
+
+    async def pull(self, most: int) -> bytes:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        await self.wait_for(1)
+        return self.take(most)
+
+    def receive(self, data: memoryview) -> None:
+        self._credit -= len(data)
+        if self._credit < 0:
+            raise Cut
+        self._buffer += data
+        if not self._favoured:
+            self.muxer.took_on(len(data))
+        self._changed.ring()
+
+    def hear(self, flags: int, allowance: int) -> None:
+        self._allowance += allowance
+        self.finished |= bool(flags & FIN)
+        if flags & RST:
+            self.fail(LinkLost("the connection was lost"))
+        self._changed.ring()
+
+    def fail(self, failure: LinkLost) -> None:
+        self.failure = self.failure or failure
+        if not self._buffer:
+            self.favoured = False
+            self.muxer.streams.pop(self.number, None)
+        self._changed.ring()
+
+    def finish(self) -> None:
+        if not self.failure:
+            self.muxer.tell(WINDOW, FIN, self.number, 0)
+
+    def close(self, flag: int = RST) -> None:
+        if not self.failure:
+            self.muxer.tell(WINDOW, flag, self.number, 0)
+        self._buffer.clear()
+        self.fail(LinkLost("the connection was lost"))
+
+
+class Muxer:
+    def __init__(self, secured: Secured, *, caller: bool, took_on: Callable[[int], None]) -> None:
+        self.wire, self.party, self.peer = secured.wire, secured.wire.party, secured.peer
+        self.streams: dict[int, Stream] = {}
+        self.closed = trio.Event()
+        self.caller, self.took_on = caller, took_on
+        self._secured = secured
+        self._next = 1 if caller else 2
+        self._least_rtt_s = math.inf  # later pings may wait behind a transfer
+        self._pings = 0
+        self._pinged_at = 0.0
+        self._ponged = Bell()
+
+    @property
+    def rtt_s(self) -> float:
+        return 0 if self._least_rtt_s == math.inf else self._least_rtt_s
+
+    @property
+    def quiet_s(self) -> float:
+        return trio.current_time() - self.wire.heard_at
+
+    @property
+    def weight(self) -> int:
+        return len(self.wire.unsent) + sum(stream.weight for stream in self.streams.values())
+
+    def send(self, kind: int, flags: int, number: int, size: int, data: memoryview | bytes = b"") -> None:
+        self._secured.put(HEADER.pack(0, kind, flags, number, size) + data)
+
+    def tell(self, kind: int, flags: int, number: int, size: int) -> None:
+        """The reading task finds out if this fails."""
+        with suppress(LinkLost):
+            self.send(kind, flags, number, size)
+        if self.wire.unsent:
+            self.took_on(2 * HEADER.size)
+
+    def open(self) -> Stream:
+        if self.closed.is_set():
+            raise Cut
+        stream = self.streams[self._next] = Stream(self, self._next)
+        self._next += 2
+        self.tell(WINDOW, SYN, stream.number, 0)
+        return stream
+
+    async def answers(self, within_s: float) -> bool:
+        self._pings, self._pinged_at = self._pings + 1, (asked_at := trio.current_time())
+        self.tell(PING, SYN, 0, self._pings % 2**32)
+        with trio.move_on_after(within_s):
+            await self._ponged.until(lambda: self.wire.heard_at >= asked_at or self.closed.is_set())
+        return self.wire.heard_at >= asked_at and not self.closed.is_set()
+
+    def close(self) -> None:
+        self.closed.set()
+        for stream in list(self.streams.values()):
+            stream.fail(Cut())
+        self.wire.close()
+        self._ponged.ring()
+
+    async def run(self, accept: Callable[[Stream], None]) -> None:
+        try:
+            with suppress(LinkLost):
+                await race(lambda: self._read(accept), self.wire.keep_flushing, self._keep_alive)
+        finally:
+            self.close()
+
+    async def _keep_alive(self) -> None:
+        """Which also keeps a NAT's mapping. The far end's ping counts, so the two seldom both send one."""
+        while await self.answers(limits.PONG_S):
+            while (left_s := limits.PING_AFTER_S + self.caller - self.quiet_s) > 0:
+                await trio.sleep(left_s)
+
+    async def _read(self, accept: Callable[[Stream], None]) -> None:
+        while not self.closed.is_set():
+            _, kind, flags, number, size = HEADER.unpack(await self._secured.read(HEADER.size))
+            await self.party.pace()
+            if kind == PING:
+                self._hear_ping(flags, size)
+                continue
+            if kind not in (DATA, WINDOW):
+                return
+            if flags & SYN:
+                self._accept(number, accept)
+                await trio.lowlevel.checkpoint()  # so that its task's work falls in this turn
+            left = size if kind == DATA else 0
+            while left:
+                left -= len(data := await self._secured.read_some(left))
+                if stream := self.streams.get(number):
+                    stream.receive(data)
+            if (kind == WINDOW or flags) and (stream := self.streams.get(number)):
+                stream.hear(flags, size if kind == WINDOW else 0)
+
+    def _hear_ping(self, flags: int, value: int) -> None:
+        if flags & SYN:
+            return self.tell(PING, ACK, 0, value)
+        if value == self._pings:
+            self._least_rtt_s = min(self._least_rtt_s, trio.current_time() - self._pinged_at)
+        return self._ponged.ring()
+
+    def _accept(self, number: int, accept: Callable[[Stream], None]) -> None:
+        if number in self.streams or number % 2 == self.caller:
+            raise Cut
+        theirs = (
+            each for each in self.streams.values() if each.number % 2 == number % 2 and not each.favoured
+        )
+        if len(self.streams) >= limits.STREAMS_OF_PEER and len(list(theirs)) >= limits.STREAMS_OF_PEER:
+            return self.tell(WINDOW, RST, number, 0)
+        self.streams[number] = stream = Stream(self, number)
+        self.tell(WINDOW, ACK, number, 0)
+        self.took_on(STREAM_BYTES)
+        return accept(stream)

@@ -1,0 +1,92 @@
+"""The multiaddrs that we dial, and which IP addresses are not the internet's."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from typing import NamedTuple
+
+Ip = IPv4Address | IPv6Address
+
+METADATA = (
+    "169.254.0.0/16",  # most clouds'
+    "100.100.100.200/32",  # Alibaba's
+    "192.0.0.0/24",  # Oracle's
+    "168.63.129.16/32",  # Azure's host agent
+    "fd00:ec2::/32",  # AWS's, over IPv6
+    "fe80::/10",
+)
+PRIVATE = (
+    *METADATA,
+    *("0.0.0.0/8", "127.0.0.0/8", "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "198.18.0.0/15"),
+    "100.64.0.0/10",  # carrier NAT, and Tailscale
+    "224.0.0.0/3",
+    *("::/8", "fc00::/6", "2002::/16"),  # with every form that wraps an IPv4 address
+)
+_METADATA, _PRIVATE = (tuple(map(ip_network, networks)) for networks in (METADATA, PRIVATE))
+_FORM = re.compile(
+    r"/(ip[46]|dns[46]?)/([\w.:-]{1,253})/tcp/(\d{1,5})(?:/p2p/(12D3KooW[1-9A-HJ-NP-Za-km-z]{44})/p2p-circuit)?",
+    re.ASCII,
+)
+
+
+class Endpoint(NamedTuple):
+    kind: str  # ip4, ip6, dns, dns4 or dns6
+    host: str
+    port: int
+    relay: str | None = None  # the peer that listens here, and passes the connection on
+
+    @classmethod
+    def at(cls, ip: Ip, port: int) -> "Endpoint":
+        return cls(f"ip{ip.version}", str(ip), port)
+
+    @property
+    def ip(self) -> Ip | None:
+        return ip_address(self.host) if self.kind.startswith("ip") else None
+
+    def __str__(self) -> str:
+        circuit = f"/p2p/{self.relay}/p2p-circuit" if self.relay else ""
+        return f"/{self.kind}/{self.host}/tcp/{self.port}{circuit}"
+
+
+def parse_endpoint(text: str) -> Endpoint | None:
+    if (found := _FORM.fullmatch(text)) and int(found[3]) < 2**16:
+        endpoint = Endpoint(found[1], found[2], int(found[3]), found[4])
+        with suppress(ValueError):
+            if endpoint.kind == (f"ip{ip.version}" if (ip := endpoint.ip) else endpoint.kind):
+                return endpoint
+    return None
+
+
+def is_relayed(addrs: Iterable[str]) -> bool:
+    return any(addr.endswith("/p2p-circuit") for addr in addrs)
+
+
+def plain_ip(text: str) -> Ip:
+    """As a socket names it: perhaps with a zone, or IPv4 in IPv6's clothes."""
+    ip = ip_address(text.partition("%")[0])
+    return (ip.ipv4_mapped or ip) if isinstance(ip, IPv6Address) else ip
+
+
+def is_private(ip: Ip) -> bool:
+    return any(ip in network for network in _PRIVATE)
+
+
+def is_public(addr: str) -> bool:
+    """A name is taken to be."""
+    endpoint = parse_endpoint(addr)
+    return endpoint is not None and not (endpoint.ip and is_private(endpoint.ip))
+
+
+def is_loopback(addr: str) -> bool:
+    endpoint = parse_endpoint(addr)
+    return endpoint is not None and (endpoint.ip.is_loopback if endpoint.ip else endpoint.host == "localhost")
+
+
+def is_metadata(ip: Ip) -> bool:
+    return any(ip in network for network in _METADATA)
+
+
+def source_of(ip: Ip) -> str:
+    """What a limit counts as one sender. Anyone with an IPv6 address has at least its /64."""
+    return str(ip if ip.version == 4 else ip_network((ip, 64), strict=False))
