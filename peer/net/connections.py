@@ -128,6 +128,7 @@ class Connections:
         """The caller closes the pipe if this fails."""
         wire = Wire(pipe, Party(self._turnstile, _source(pipe)))
         if not callee:
+            wire.party.answer_for_this_task()
             await wire.party.take_turn()
         await (multistream.select(wire, NOISE) if callee else multistream.choose(wire, [NOISE]))
         secured = await secure(self._noise, wire, callee and ID.from_base58(callee))
@@ -178,6 +179,7 @@ class Connections:
         return connection
 
     async def _run(self, connection: Connection) -> None:
+        connection.party.answer_for_this_task()
         carrier = connection.relay.party if connection.relay else Party(self._turnstile, "")
         carrier.favours += 1  # what it carries waits its own turn
         try:

@@ -1,9 +1,11 @@
 """Sharing the event loop among peers, so that a flood slows only its sender.
 
-One connection has the turn at a time. It keeps it until the loop is idle, or for a slice, and is charged the
-time that went by, which covers whatever work its bytes caused. The next turn goes to the address that has
-had the least lately. Connections that carry a lease do not queue.
+One connection has the turn at a time, until the loop is idle or for a slice. While others wait, each is
+charged the time that its tasks really take, and the next turn goes to the address that has had the least
+lately. Connections that carry a lease do not queue.
 """
+
+from contextvars import ContextVar
 
 import trio
 from trio.testing import wait_all_tasks_blocked
@@ -11,27 +13,32 @@ from trio.testing import wait_all_tasks_blocked
 from meshpeer.peer.bell import Bell
 
 SLICE_S = 0.005
-MOST_CHARGED_S = 0.02  # a longer turn was more likely a pause of ours
+MOST_CHARGED_S = 0.02  # a longer step was more likely a pause of ours
 SHARE_ONE_IN = 100  # a sender that takes less of our time than this stays at the front
-FORGIVEN_S, LONGEST_DEBT_S = 10, 600
+FORGIVEN_S, LONGEST_DEBT_S = 5, 600
 REMEMBERED_SOURCES = 10_000
 FRAMES_AT_ONCE = 64
+
+_CAUSE: ContextVar["Party"] = ContextVar("cause")
 
 
 class Party:
     """The far end of one connection."""
 
     def __init__(self, turnstile: "Turnstile", source: str) -> None:
-        self.source = source
+        self.turnstile, self.source = turnstile, source
         self.favours = 0
         self.was_favoured = False
         self.clear_at = 0.0  # when its debt of time will have run out
         self.queue = trio.lowlevel.ParkingLot()
-        self._turnstile = turnstile
         self._frames = 0
 
+    def answer_for_this_task(self) -> None:
+        """And for those that it starts."""
+        _CAUSE.set(self)
+
     async def take_turn(self) -> None:
-        if not self._turnstile.let_in(self):
+        if not self.turnstile.let_in(self):
             await self.queue.park()
 
     async def pace(self) -> None:
@@ -43,10 +50,10 @@ class Party:
             await trio.lowlevel.checkpoint()
 
 
-class Turnstile:
+class Turnstile(trio.abc.Instrument):
     def __init__(self) -> None:
         self._holder: Party | None = None
-        self._began = 0.0
+        self._began = self._step_began = 0.0
         self._taken = Bell()
         self._waiting: dict[str, dict[Party, None]] = {}  # by source
         self._clear_at: dict[str, float] = {}
@@ -64,34 +71,31 @@ class Turnstile:
     async def run(self) -> None:
         while True:
             await self._taken.until(lambda: self._holder)
-            with trio.move_on_at(self._began + SLICE_S):
-                await wait_all_tasks_blocked()
-            self._pass_on()
+            await self._see_turn_out()
+            if self._holder:
+                trio.lowlevel.add_instrument(self)
+                try:
+                    while self._holder:
+                        await self._see_turn_out()
+                finally:
+                    trio.lowlevel.remove_instrument(self)
 
-    def _pass_on(self) -> None:
-        now, last = trio.current_time(), self._holder
-        assert last
-        took_s = min(now - self._began, MOST_CHARGED_S)
-
-        def charged(clear_at: float) -> float:
-            return min(max(clear_at, now) + took_s * SHARE_ONE_IN, now + LONGEST_DEBT_S)
-
-        if len(self._clear_at) > REMEMBERED_SOURCES:
-            self._clear_at = dict(sorted(self._clear_at.items(), key=lambda pair: -pair[1])[:1000])
-        self._clear_at[last.source] = charged(self._clear_at.get(last.source, 0))
-        last.clear_at = charged(last.clear_at)
-        self._holder, self._began = self._next(now), now
+    async def _see_turn_out(self) -> None:
+        with trio.move_on_at(self._began + SLICE_S):
+            await wait_all_tasks_blocked()
+        self._began = trio.current_time()
+        self._holder = self._next(self._began)
         if self._holder:
             self._holder.queue.unpark()
 
     def _next(self, now: float) -> Party | None:
         def standing(source: str) -> float:
             """What it is about to ask for counts too, which tells a flood apart as it begins."""
-            return (
-                max(self._clear_at.get(source, 0), now + FORGIVEN_S)
-                + len(self._waiting[source]) * SLICE_S * SHARE_ONE_IN
-            )
+            clear_at = max(self._clear_at.get(source, 0), now + FORGIVEN_S)
+            return clear_at + len(self._waiting[source]) * SLICE_S * SHARE_ONE_IN
 
+        if len(self._clear_at) > REMEMBERED_SOURCES:
+            self._clear_at = dict(sorted(self._clear_at.items(), key=lambda pair: -pair[1])[:1000])
         while self._waiting:
             parties = self._waiting[source := min(self._waiting, key=standing)]
             party = min(parties, key=lambda each: each.clear_at)
@@ -102,3 +106,13 @@ class Turnstile:
             if party.queue:  # or its tasks were cancelled
                 return party
         return None
+
+    def before_task_step(self, task: trio.lowlevel.Task) -> None:
+        self._step_began = trio.current_time()
+
+    def after_task_step(self, task: trio.lowlevel.Task) -> None:
+        if (party := task.context.get(_CAUSE)) and party.turnstile is self and not party.favours:
+            now = trio.current_time()
+            owed_s, latest = min(now - self._step_began, MOST_CHARGED_S) * SHARE_ONE_IN, now + LONGEST_DEBT_S
+            party.clear_at = min(max(party.clear_at, now) + owed_s, latest)
+            self._clear_at[party.source] = min(max(self._clear_at.get(party.source, 0), now) + owed_s, latest)
