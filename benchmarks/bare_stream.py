@@ -21,7 +21,7 @@ def bare_host():
     return new_host(key_pair=keys, sec_opt={noise.PROTOCOL_ID: security})
 
 
-async def receive(size, port):
+async def receive(size, address):
     async def drain(stream):
         left = size
         while left > 0:
@@ -30,7 +30,7 @@ async def receive(size, port):
 
     host = bare_host()
     host.set_stream_handler(PROTOCOL, drain)
-    async with host.run([Multiaddr(f"/ip4/127.0.0.1/tcp/{port}")]):
+    async with host.run([Multiaddr(address)]):
         print(host.get_addrs()[0], flush=True)
         await trio.sleep_forever()
 

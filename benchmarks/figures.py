@@ -39,3 +39,16 @@ def row(name, ours, theirs, yardstick, unit, scale, target):
 
 def command(*words):
     return partial(timed, partial(subprocess.run, words, check=True, capture_output=True))
+
+
+def limit_row(name, value, unit, limit, *, at_least=False):
+    met = value >= limit if at_least else value <= limit
+    return (
+        name,
+        f"{value:,.2f} {unit}",
+        "",
+        "",
+        "",
+        f"{'>=' if at_least else '<='} {limit}",
+        "met" if met else "MISSED",
+    )

@@ -59,9 +59,9 @@ def upload(mesh, scratch, files, size):
 
 def bare_stream(size):
     script = [sys.executable, str(HERE / "bare_stream.py")]
-    port = str(free_ports(1)[0])
+    listen = f"/ip4/127.0.0.1/tcp/{free_ports(1)[0]}"
     with subprocess.Popen(
-        [*script, "receive", str(size), port], stdout=subprocess.PIPE, text=True
+        [*script, "receive", str(size), listen], stdout=subprocess.PIPE, text=True
     ) as receiver:
         try:
             address = receiver.stdout.readline().strip()

@@ -60,7 +60,7 @@ def init(network: str, x402: int | None, relay: bool, force: bool, as_json: bool
     if home.provider_file.exists() and not force:
         raise InputError(f"{home.provider_file} exists. Edit it, or replace it with --force.")
     where = {key: given.pop(key) for key in ("peers", "members", "no_mdns", "chain", "rpc", "token")}
-    joined = describe_network(network, **where, hosting=True)
+    joined = describe_network(network, **where)
     chain, given["x402"] = joined.chain, x402 and {"port": x402}
     sell = not relay or bool(given["simulate"] or given["price"] or given["allow"])
     if chain and sell and not given["price"]:

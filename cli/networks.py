@@ -41,8 +41,6 @@ def describe_network(
     chain: str | None,
     rpc: tuple[str, ...],
     token: str | None,
-    *,
-    hosting: bool = False,
 ) -> "NetworkSettings":
     """`name` may be an invitation. A network named after a chain is on it."""
     from meshpeer.peer.chains import KNOWN, check_chain, describe_chain
@@ -51,7 +49,7 @@ def describe_network(
 
     if invited := read_invitation(name):
         name, peers = invited.name, invited.peers + peers
-        members += invited.members if hosting else ()  # or this host would be a way in
+        members += invited.members
         chain, rpc, token = invited.chain_options(chain, rpc, token)
     else:
         chain = chain or (name if name in KNOWN else None)

@@ -5,6 +5,7 @@ agents do, and the keepers: the providers with the lowest ids. The others keep t
 them who the keepers are, and when they have become one.
 """
 
+import heapq
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterator
 from contextlib import suppress
@@ -170,11 +171,18 @@ class Directory:
         listing = self.listings.get(peer)
         return listing.contact if listing else Contact(peer, ())
 
-    def forget_old(self) -> None:
+    def forget_old(self, sparing: int = 0) -> None:
+        """While no peer answers, the latest few are spared as the way back in."""
         crowded = len(self._ids) > (FEW if self._own else limits.RECORDS // 2)
         horizon_ms, behind = self._world.clock.now_ms() - (0 if crowded else FORGET_AFTER_MS), self._behind_ms
+        spared = heapq.nlargest(
+            sparing, self.listings, key=lambda peer: self.listings[peer].record.expires_ms
+        )
         for peer, listing in list(self.listings.items()):
-            if listing.record.expires_ms + behind.get(peer, 0) < horizon_ms and peer != self._own:
+            if listing.record.expires_ms + behind.get(peer, 0) < horizon_ms and peer not in (
+                self._own,
+                *spared,
+            ):
                 self._forget(peer)
 
     def _forget(self, peer: str) -> None:

@@ -54,12 +54,13 @@ class Discovery:
         self._pulled = Bell()
         self._pulls = 0
         self._refused = False
+        self._introductions = Rations(NEW_RECORDS_OF_SOURCE)
         self._newcomers = Rations(NEW_RECORDS_OF_SOURCE)
 
     async def run(self) -> None:
         topics = [topic(self._world.mesh, family) for family in (*FAMILIES, OTHER)]
         await self._world.network.subscribe(topics, self.directory)
-        retry_s = RETRY_S
+        retry_s, answered = RETRY_S, False
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._search)
             nursery.start_soon(self._gossip_unless_narrow)
@@ -68,7 +69,7 @@ class Discovery:
                 with trio.move_on_after(0 if self.likeliest(1) else LAN_S):
                     await self.joined.wait()
             while True:
-                self.directory.forget_old()
+                self.directory.forget_old(sparing=0 if answered else PULL_TRIES)
                 keepers, answered = self.directory.keepers, await self._pull_from_several()
                 if self.directory.keepers != keepers and not self.directory.narrow:
                     await self._pull_from_several()  # only now do we know who has all of the records
@@ -127,7 +128,12 @@ class Discovery:
                 inside=tuple(entry.signed.signer in network.insiders for entry in page),
             )
         )
-        if own and link.peer not in network.insiders and network.is_near(link.peer):
+        if (
+            own
+            and link.peer not in network.insiders
+            and network.is_near(link.peer)
+            and self._introductions.take(link.stream.source, monotonic_ms())
+        ):
             await self._introduce(link.peer)
 
     def _has_ration_for(self, link: Link) -> bool:
@@ -138,7 +144,7 @@ class Discovery:
     async def _introduce(self, peer: str) -> None:
         """Its record in our gossip tells those who trust us that it is really on a private network."""
         network, listing = self._world.network, self.directory.listings.get(peer)
-        if listing and await network.dial_back(peer, listing.record.addrs):
+        if listing and await network.dial_back(peer, listing.record.addrs) and peer in network.insiders:
             self.directory.vouch(peer)
             gpus = (offer.gpu for offer in listing.record.offers)
             await network.tell(pack(listing.signed), topics_of(self._world.mesh, gpus))

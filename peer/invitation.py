@@ -69,12 +69,12 @@ def _holds_no_secret(url: str) -> bool:
 
 def read_invitation(text: str) -> Invitation | None:
     """None if it is not meant as one. Mail and chat may have wrapped it, or put quotes around it."""
-    word = "".join(text.split()).strip("'\"`<>.")
-    if not word.lower().startswith(PREFIX):
+    word = re.sub(rf"^{PREFIX}", "", bare := "".join(text.split()).strip("'\"`<>()[].,"), flags=re.IGNORECASE)
+    if word == bare and not word.startswith("eN"):  # a double click may have left the prefix behind
         return None
     try:
         unpacking = zlib.decompressobj()
-        data = unpacking.decompress(base64.urlsafe_b64decode(word[len(PREFIX) :] + "==="), UNPACKED_BYTES)
+        data = unpacking.decompress(base64.urlsafe_b64decode(word + "==="), UNPACKED_BYTES)
         if unpacking.eof:
             return unpack(Invitation, data)
     except (ValueError, zlib.error, PeerFault):

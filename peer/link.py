@@ -1,6 +1,7 @@
 """Messages over streams, and a pool of idle streams, which cost both ends less than new ones."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from itertools import count
 from typing import Any, TypeVar
 
 import trio
@@ -69,6 +70,7 @@ class Links:
         self, contact: Contact, request: Message, *kinds: type[R], within_s: float = limits.REPLY_S
     ) -> tuple[Link, R]:
         """Start a conversation. The caller then gives the link back, or closes it."""
+        tries = count()
         while True:
             idle = self._idle.get(contact.peer, [])
             while idle and idle[-1].stream.stale:
@@ -81,8 +83,10 @@ class Links:
                 return link, await link.receive(*kinds, within_s=within_s)
             except BaseException as error:
                 link.close()
-                # An idle stream may have died unseen. Every request is safe to repeat.
-                if not (reused and type(error) in (LinkLost, Cut)):
+                # An idle stream, or its connection, may have died unseen. Every request is safe to repeat.
+                if not (
+                    type(error) in (LinkLost, Cut) and (reused or (type(error) is Cut and not next(tries)))
+                ):
                     raise
 
     async def request(

@@ -113,9 +113,11 @@ def _setup(network: NetworkSettings, host: ProviderSettings | None) -> "Setup":
     from meshpeer.peer.net.network import Setup
     from meshpeer.peer.net.relay import Quotas
 
-    rules = Rules(network.contacts, frozenset(network.members), network.dial)
+    told = [addr for contact in network.contacts for addr in contact.addrs]
+    loopback = any(map(is_loopback, [*told, *(host.listen if host else ())]))
+    rules = Rules(network.contacts, frozenset(network.members), network.dial, loopback)
     # A network on this machine alone has no business on the LAN.
-    addrs = host.listen if host else [addr for contact in network.contacts for addr in contact.addrs]
+    addrs = host.listen if host else told
     mdns = network.mdns and not (addrs and all(map(is_loopback, addrs)))
     if host is None:
         return Setup(rules=rules, mdns=mdns)

@@ -14,7 +14,7 @@ from meshpeer.peer.discovery import Discovery
 from meshpeer.peer.net.network import Libp2pNetwork
 from meshpeer.peer.probes import Answer, Probes
 from meshpeer.peer.world import World
-from meshpeer.protocol.addresses import is_public
+from meshpeer.protocol.addresses import is_public, is_public_ip
 from meshpeer.protocol.errors import PeerError
 from meshpeer.protocol.records import Contact
 from meshpeer.protocol.text import short_id
@@ -64,7 +64,7 @@ class Reach:
             with suppress(PeerError):
                 self._suggested.append(open_listing(self._world.mesh, signed)[0])
         far = [answer.probed.reached for answer in answers if not answer.near]
-        seen = Counter(addr for addr in far if addr and is_public(addr))
+        seen = Counter(addr for addr in far if addr and is_public_ip(addr))
         reachable = 2 * seen.total() > len(far) if far else self._own.reachable
         if reachable != self._own.reachable:
             log.info("this host %s be called from the internet", "can" if reachable else "cannot")
@@ -72,8 +72,10 @@ class Reach:
 
     @property
     def _needs_relays(self) -> bool:
-        """A host with no public address does not wait to be told."""
-        return not self._own.reachable and (self._probed or not any(map(is_public, self._own.direct())))
+        """A host with no public address does not wait to be told. Many buyers have no IPv6."""
+        return not self._own.reachable_by_ipv4 and (
+            self._probed or not any(map(is_public, self._own.direct()))
+        )
 
     def _candidate(self) -> Contact | None:
         now, known = trio.current_time(), [*self._suggested, *self._discovery.directory.relays()]
@@ -103,7 +105,7 @@ class Reach:
             try:
                 await race(
                     partial(self._network.hold_relay, relay),
-                    partial(changed.until, lambda: self._own.reachable),
+                    partial(changed.until, lambda: self._own.reachable_by_ipv4),
                 )
             except PeerError as error:
                 log.debug("relay %s: %s", short_id(relay.peer), error)

@@ -29,7 +29,7 @@ from meshpeer.peer.buyer.preferences import Preferences
 from meshpeer.peer.keys import write_private
 from meshpeer.peer.provider.policy import Policy
 from meshpeer.protocol import limits
-from meshpeer.protocol.addresses import parse_endpoint
+from meshpeer.protocol.addresses import PORT, parse_endpoint
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import InputError
 from meshpeer.protocol.identity import is_peer_id
@@ -55,6 +55,11 @@ def _peer(text: str) -> str:
     if not is_peer_id(text.rpartition("/")[2]):
         raise ValueError(f"{text!r} has no whole peer id: 52 characters, starting 12D3KooW")
     return text
+
+
+def _member(text: str) -> str:
+    """A whole address will do."""
+    return _peer(text.strip().rpartition("/")[2])
 
 
 def _peer_address(text: str) -> str:
@@ -160,7 +165,7 @@ class ChainSettings(Settings):
 class NetworkSettings(Settings):
     name: Annotated[str, _shaped(r"[a-z0-9][a-z0-9-]{0,39}", "my-lab: lower case, digits and dashes")]
     peers: tuple[PeerAddr, ...] = ()
-    members: tuple[Annotated[str, AfterValidator(_peer)], ...] = Field(default=(), max_length=1000)
+    members: tuple[Annotated[str, AfterValidator(_member)], ...] = Field(default=(), max_length=1000)
     mdns: bool = True
     dial: tuple[Annotated[str, AfterValidator(lambda text: str(ip_network(text, False)))], ...] = ()
     chain: ChainSettings | None = None
@@ -262,7 +267,7 @@ class ProviderSettings(Settings):
     deny: tuple[BuyerId, ...] = ()
     file_cache: Size = 100 * 10**9
     listen: tuple[Annotated[str, _own_address("/ip4/0.0.0.0/tcp/4801", names=False)], ...] = Field(
-        default=("/ip4/0.0.0.0/tcp/4801",), min_length=1, max_length=8
+        default=(f"/ip4/0.0.0.0/tcp/{PORT}",), min_length=1, max_length=8
     )
     announce: tuple[Annotated[str, _own_address("/ip4/192.0.2.7/tcp/4801", names=True)], ...] = Field(
         default=(), max_length=16

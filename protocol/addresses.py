@@ -7,6 +7,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import NamedTuple
 
 Ip = IPv4Address | IPv6Address
+PORT = 4801
 
 METADATA = (
     "169.254.0.0/16",  # most clouds'
@@ -21,9 +22,10 @@ PRIVATE = (
     *("0.0.0.0/8", "127.0.0.0/8", "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "198.18.0.0/15"),
     "100.64.0.0/10",  # carrier NAT, and Tailscale
     "224.0.0.0/3",
-    *("::/8", "fc00::/6", "2002::/16"),  # with every form that wraps an IPv4 address
+    *("::/8", "fc00::/6", "2002::/16"),  # with the forms that wrap an IPv4 address
 )
 _METADATA, _PRIVATE = (tuple(map(ip_network, networks)) for networks in (METADATA, PRIVATE))
+_NAT64 = ip_network("64:ff9b::/96")
 _FORM = re.compile(
     r"/(ip[46]|dns[46]?)/([\w.:-]{1,253})/tcp/(\d{1,5})(?:/p2p/(12D3KooW[1-9A-HJ-NP-Za-km-z]{44})/p2p-circuit)?",
     re.ASCII,
@@ -68,8 +70,12 @@ def plain_ip(text: str) -> Ip:
     return (ip.ipv4_mapped or ip) if isinstance(ip, IPv6Address) else ip
 
 
+def _translated(ip: Ip) -> Ip:
+    return IPv4Address(ip.packed[-4:]) if ip in _NAT64 else ip
+
+
 def is_private(ip: Ip) -> bool:
-    return any(ip in network for network in _PRIVATE)
+    return any(_translated(ip) in network for network in _PRIVATE)
 
 
 def is_public(addr: str) -> bool:
@@ -78,13 +84,19 @@ def is_public(addr: str) -> bool:
     return endpoint is not None and not (endpoint.ip and is_private(endpoint.ip))
 
 
+def is_public_ip(addr: str) -> bool:
+    """What we may repeat on a stranger's word."""
+    endpoint = parse_endpoint(addr)
+    return bool(endpoint and endpoint.ip and not (endpoint.relay or is_private(endpoint.ip)))
+
+
 def is_loopback(addr: str) -> bool:
     endpoint = parse_endpoint(addr)
     return endpoint is not None and (endpoint.ip.is_loopback if endpoint.ip else endpoint.host == "localhost")
 
 
 def is_metadata(ip: Ip) -> bool:
-    return any(ip in network for network in _METADATA)
+    return any(_translated(ip) in network for network in _METADATA)
 
 
 def source_of(ip: Ip) -> str:

@@ -61,7 +61,8 @@ HEARTBEAT_S, SILENCE_S = 5.5, 12  # two missed, and a margin
 # A young job has little to lose by moving, so its host is given up sooner.
 YOUNG_MS, YOUNG_HEARTBEAT_S, YOUNG_SILENCE_S = 60_000, 2.6, 4.5
 IDLE_LINK_S = 600
-RETURNS, RETURN_S = 20, 60  # of a buyer whose upload was cut
+# Of a buyer whose upload was cut: how many, the wait for each, and the time for all beyond the upload's own.
+RETURNS, RETURN_S, RETURNS_S = 20, 60, 600
 WAIT_FOR_ROOM_MS = 20_000
 SLOWEST_BYTES_A_SECOND = 125_000
 

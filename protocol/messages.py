@@ -155,6 +155,7 @@ class Folder(Message):
     """A manifest follows, in chunks."""
 
     manifest_bytes: Annotated[int, Field(gt=0, le=limits.MANIFEST_BYTES)]
+    digest: Bytes32
 
 
 class Want(Message):

@@ -13,7 +13,8 @@ from meshpeer.sdk.client import Client
 from meshpeer.sdk.home import Home
 from meshpeer.simulations.dev_chain import DevChain
 
-CORE, PAYOUT = "203.0.113.1", "0x" + "77" * 20
+CORE, BLOCKS = "203.0.113.1", ("198.51.100", "192.0.2")  # set aside for documentation
+SELLING = ("--simulate", "t4:2", "--runtime", "process", "--price", "2", "--payout", "0x" + "77" * 20)
 # Like a home router, it drops what it did not ask for. A strict one picks a new port for each destination.
 NAT = """
 table ip nat {{
@@ -54,7 +55,7 @@ class Internet(Namespaces):
     PROGRAMS = (*Namespaces.PROGRAMS, "tc", "vde_switch", "wirefilter")
 
     def _build(self):
-        self._numbers, self.core = itertools.count(1), self.namespace()
+        self._numbers, self._homes, self.core = itertools.count(1), itertools.count(1), self.namespace()
         self.core.ip(f"addr add {CORE}/32 dev lo")
         self.core.run("sysctl", "-q", "net.ipv4.ip_forward=1", "net.ipv6.conf.all.forwarding=1")
         self.core.run(
@@ -64,19 +65,20 @@ class Internet(Namespaces):
     def machine(self, round_trip_ms=0, mbit_s=None):
         """On a subnet of its own, with an IPv4 and an IPv6 address."""
         made, n = self.namespace(), next(self._numbers)
-        made.ip4, made.ip6, made.link = f"198.51.100.{4 * n + 2}", f"2001:db8:{n}::2", f"to{n}"
+        block, at = BLOCKS[n // 64], 4 * (n % 64)
+        made.ip4, made.ip6, made.link = f"{block}.{at + 2}", f"2001:db8:{n}::2", f"to{n}"
         if round_trip_ms:
             self._delayed_link(made, round_trip_ms / 2)
         else:
             self.core.ip(f"link add {made.link} type veth peer wan netns {made.pid}")
         for end, link, host in ((self.core, made.link, 1), (made, "wan", 2)):
-            end.ip(f"addr add 198.51.100.{4 * n + host}/30 dev {link}; link set {link} up")
+            end.ip(f"addr add {block}.{at + host}/30 dev {link}; link set {link} up")
             end.ip(f"addr add 2001:db8:{n}::{host}/64 dev {link} nodad")
             if mbit_s:
                 end.run(
                     *f"tc qdisc add dev {link} root tbf rate {mbit_s}mbit burst 32k latency 100ms".split()
                 )
-        made.ip(f"route add default via 198.51.100.{4 * n + 1}; route add ::/0 via 2001:db8:{n}::1")
+        made.ip(f"route add default via {block}.{at + 1}; route add ::/0 via 2001:db8:{n}::1")
         return made
 
     def _delayed_link(self, made, one_way_ms):
@@ -120,6 +122,10 @@ class Internet(Namespaces):
         for way in ("iifname", "oifname"):
             self.core.run("nft", "add", "rule", "inet", "cuts", "lost", way, machine.link, "drop")
 
+    def reset_connections(self):
+        """Whoever sends next is told that its connection is gone. The other end is told nothing."""
+        self.core.run("nft", "add rule inet cuts lost tcp flags != syn reject with tcp reset")
+
     def heal(self):
         self.core.run("nft", "flush", "chain", "inet", "cuts", "lost")
 
@@ -130,7 +136,7 @@ class Internet(Namespaces):
         return url
 
     def _home(self):
-        return self.folder / f"home-{next(self._numbers)}"
+        return self.folder / f"home-{next(self._homes)}"
 
     def node(self, machine, *init):
         made = Node(self._home(), machine.inside)
@@ -143,3 +149,13 @@ class Internet(Namespaces):
         made.machine = machine
         self.callback(made.ctl, "agent", "stop")
         return made
+
+    def market(self, **link):
+        """A buyer on such a link, and a host. A paid job has run, so the channel is funded."""
+        buyer, chain = self.buyer(self.machine(**link)), ("devnet", "--rpc", self.chain())
+        host = self.node(
+            self.machine(), *chain, *SELLING, "--allow", buyer.json("join", *chain)["id"]
+        ).start()
+        buyer.ctl("join", host.until()["invitation"])
+        buyer.ctl("run", "true")
+        return buyer, host

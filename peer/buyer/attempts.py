@@ -17,7 +17,7 @@ from meshpeer.peer.buyer.outcome import Outcome, judge
 from meshpeer.peer.buyer.proofs import Unproven
 from meshpeer.peer.buyer.redial import abandon
 from meshpeer.peer.buyer.refunds import Refunds
-from meshpeer.peer.buyer.rental import Rental
+from meshpeer.peer.buyer.rental import NeverStarted, Rental
 from meshpeer.peer.discovery import Discovery
 from meshpeer.peer.link import Link
 from meshpeer.protocol import limits
@@ -78,6 +78,9 @@ class Attempts:
                 seen.note(deal.provider, "fraud")
                 tries.false_start(failure := f"host {short_id(deal.provider)} was refused: {error}")
                 live.tell("retrying", failure)
+            except NeverStarted:
+                self._ledger.decline_lease(deal.lease, self._world.clock.now_ms(), "the agent restarted")
+                self.end_lease(deal, "the agent restarted")
             except ChainDown as error:
                 if self._ledger.leases_of(job.id)[-1].started_ms is not None:
                     raise

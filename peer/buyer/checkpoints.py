@@ -13,7 +13,7 @@ from meshpeer.peer.transfer.exchange import Shipment, receive_folder
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack
 from meshpeer.protocol.errors import FileError, InputError, LinkLost, PeerError, Refused
-from meshpeer.protocol.manifest import Manifest
+from meshpeer.protocol.manifest import PARTS, Manifest
 from meshpeer.protocol.messages import Done, FetchCheckpoint, Folder, Restore, Saved
 
 RETRY_S, LAST_TRIES = 2, 5
@@ -141,6 +141,7 @@ def checkpoint_of(desk: Desk, job: Job) -> Manifest:
 async def inherit(desk: Desk, job: Job, earlier: Job) -> None:
     files, manifest = desk.floor.world.files, checkpoint_of(desk, earlier)
     theirs, contents = desk.checkpoints(earlier.id), manifest.contents
+    await files.remove(desk.checkpoints(job.id) / PARTS)  # of a copy that a restart cut short
     with (
         closing(files.source(theirs, theirs, contents)) as source,
         closing(files.sink(desk.checkpoints(job.id), contents, durable=True)) as sink,

@@ -6,9 +6,9 @@ import trio
 
 from meshpeer.ledger.receipts import Deal, Tally
 from meshpeer.peer.buyer.desk import Desk
-from meshpeer.peer.buyer.jobs import LiveJob
+from meshpeer.peer.buyer.jobs import Interrupted, LiveJob
 from meshpeer.peer.buyer.preparation import deliver
-from meshpeer.peer.buyer.redial import redial
+from meshpeer.peer.buyer.redial import abandon, redial
 from meshpeer.peer.buyer.stopwatch import JITTER_S
 from meshpeer.peer.link import Link, Silence
 from meshpeer.protocol import limits
@@ -30,7 +30,12 @@ class Launch:
 
     async def run(self, link: Link) -> Link:
         """Returns the link on which the host said that the job has started."""
-        began, job = trio.current_time(), self._live.job
+        began, job, inputs = trio.current_time(), self._live.job, self._live.inputs
+        size = (inputs.size if inputs else 0) + (job.checkpoint_bytes or 0)
+        pull_s = limits.PULL_S * (self._deal.bid.runtime == "container")
+        latest = (
+            began + pull_s + limits.staging_s(size, 0) + limits.RETURNS_S
+        )  # or a host could string us along
         for _ in range(limits.RETURNS):
             try:
                 await self._start(link)
@@ -41,7 +46,7 @@ class Launch:
                     if isinstance(error, PeerError) or not self._due:
                         self._unmark()
                     raise
-                if not (self._marked or self._live.inputs or job.checkpoint_ms):
+                if not self._marked and (trio.current_time() > latest or not (inputs or job.checkpoint_ms)):
                     raise
                 cut, self.was_cut = error, True
             try:
@@ -55,7 +60,10 @@ class Launch:
                 raise cut from None
             if started and self._marked:
                 return link
-            self._unmark()
+            if not self._prepayment:  # which counts as spent, whatever the host says
+                self._unmark()
+            if trio.current_time() > latest:
+                break
             self._live.path = link.stream.path
             self._live.tell("resuming", "the link to the host was cut; sending what it still lacks")
         link.close()
@@ -75,10 +83,16 @@ class Launch:
         if desk.funds and deal.award.prepay and not self._prepayment:
             self._prepayment = desk.funds.prepay(deal)
         await desk.ledger.flush()
+        if upload and self._live.job.cancelling:
+            raise Interrupted("cancelled")
         await link.send(Start(command=tuple(spec.command), env=spec.environment, prepayment=self._prepayment))
         if upload:
-            with self._live.interruptible():
-                await upload.confirm()
+            try:
+                with self._live.interruptible():
+                    await upload.confirm()
+            except Interrupted:
+                desk.floor.nursery.start_soon(abandon, desk, deal, 0)  # the job may be starting
+                raise
             self._mark_start()
             self._due = True
         try:

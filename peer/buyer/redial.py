@@ -20,15 +20,19 @@ ABANDON_EVERY_S = 5
 COLLECT_S = 60  # for a host that holds outputs which are already paid for
 
 
-def _patience_s(tally: Tally, least_s: float) -> float:
+def _is_prepaid(desk: Desk, deal: Deal) -> bool:
+    return bool(deal.award.prepay and deal.channel and desk.ledger.accounts[deal.channel].signed)
+
+
+def _patience_s(tally: Tally, least_s: float, prepaid: bool) -> float:
     """A tenth of the work that would be lost. Of a prepaid job we may not know how much that is."""
     least_s = max(least_s, COLLECT_S if tally.ending else LEAST_S)
-    return MOST_S if tally.deal.award.prepay else min(max(tally.billed_ms / 10_000, least_s), MOST_S)
+    return MOST_S if prepaid else min(max(tally.billed_ms / 10_000, least_s), MOST_S)
 
 
 async def _is_offline(desk: Desk, tally: Tally) -> bool:
     """A prepaid job is not given up while the chain is silent too, since the fault is then likely ours."""
-    if not (desk.funds and tally.deal.award.prepay):
+    if not (desk.funds and _is_prepaid(desk, tally.deal)):
         return False
     with trio.move_on_after(limits.SILENCE_S), suppress(ChainError):
         await desk.funds.sightings.refresh_all([])
@@ -42,7 +46,8 @@ async def redial(
     """Also returns whether the job has started."""
     floor, host, network = desk.floor, tally.deal.provider, desk.floor.world.network
     relayed = is_relayed(floor.directory.contact(host).addrs)
-    patience_s = _patience_s(tally, max(least_s, RELAYED_S * relayed))
+    prepaid = _is_prepaid(desk, tally.deal)
+    patience_s = _patience_s(tally, max(least_s, RELAYED_S * relayed), prepaid)
     resume = Resume(lease=tally.deal.lease, outputs_seen=outputs_seen, receipts_seen=tally.count)
     began, live.path = trio.current_time(), None
     deadline = began + patience_s
@@ -65,17 +70,18 @@ async def redial(
         with live.interruptible():
             if await _is_offline(desk, tally):
                 deadline = trio.current_time() + patience_s
-            await trio.sleep(10 if tally.deal.award.prepay else min(patience_s / 10, 1))
+            await trio.sleep(10 if prepaid else min(patience_s / 10, 1))
     floor.directory.unreachable.add(host)
     raise LinkLost("the host stopped answering")
 
 
-async def abandon(desk: Desk, deal: Deal) -> None:
+async def abandon(desk: Desk, deal: Deal, after_s: float = ABANDON_EVERY_S) -> None:
     """Tell a host that comes back late, so that its GPUs need not wait out the hold."""
     floor = desk.floor
     with trio.move_on_after(limits.HOLD_MS / 1000), suppress(PeerError):
         while True:
-            await trio.sleep(ABANDON_EVERY_S)
+            await trio.sleep(after_s)
+            after_s = ABANDON_EVERY_S
             with suppress(LinkLost):
                 await floor.links.request(
                     floor.directory.contact(deal.provider), Abandon(lease=deal.lease), Done

@@ -49,6 +49,10 @@ DISK_RETRY_S = 5
 UNBILLED_S = 3600  # the longest with no time billed: hashing the largest outputs takes minutes
 
 
+class NeverStarted(Refused):
+    """The agent restarted between storing the start and sending it."""
+
+
 class Rental:
     """Its methods return the job's ending, or raise a PeerError where the host failed."""
 
@@ -65,7 +69,7 @@ class Rental:
         self._stirred_ms = self._tally.billed_ms
         live.held_back = None
         self._hashes = OutputHashes()
-        self._to_download = math.inf
+        self._to_download = 0, 0
         self.was_away = False  # so that a job which went unpaid may be our own fault
         self._host_restarting = False
         self._bill_due = trio.current_time() + UNBILLED_S
@@ -117,13 +121,13 @@ class Rental:
             self._live.tell("awarded", lease=self._deal.lease)
         self._live.tell("resuming", "the agent restarted, and is taking the job up", lease=self._deal.lease)
         self._allowance.draw(self._tally)
-        return await self._ride_out()
+        return await self._ride_out(restarted=True)
 
     @property
     def _progress(self) -> tuple[float, ...]:
-        return self._tally.count, self._hashes.pieces, self._to_download
+        return self._tally.count, self._hashes.pieces, *self._to_download
 
-    async def _ride_out(self) -> Ending:
+    async def _ride_out(self, *, restarted: bool = False) -> Ending:
         fruitless, waited_s, self.was_away = 0, 0, True
         while True:
             before = self._progress
@@ -131,7 +135,8 @@ class Rental:
             link, started = await redial(self._desk, self._live, self._tally, self._hashes.pieces, least_s)
             if not started:
                 link.close()
-                raise Refused("the lease is not running")
+                unspent = not (self._tally.count or self._deal.award.prepay or not restarted)
+                raise (NeverStarted if unspent else Refused)("the lease is not running")
             try:
                 self._host_restarting = False
                 if self._payment:  # it may have been lost with the link
@@ -307,7 +312,7 @@ class Rental:
         show = self._live.progress("downloaded")
 
         def progress(done: int, total: int) -> None:
-            self._to_download = total
+            self._to_download = total, done // limits.MIB  # a file or a megabyte more is progress
             show(done, total)
 
         await link.send(Fetch())

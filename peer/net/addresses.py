@@ -9,7 +9,6 @@ from meshpeer.peer.net.gate import Gate
 from meshpeer.protocol.addresses import Endpoint, is_loopback, is_private, plain_ip
 
 DIRECT, OF_RELAY = 10, 3  # with two relays, that fills a record
-LONGEST = 250
 LOOK_AGAIN_S = 30
 
 
@@ -53,11 +52,12 @@ class OwnAddresses:
         self.reachable, self._seen = reachable, self._seen if seen is None else seen
         self._changed()
 
-    def add_relay(self, peer: str, endpoints: Sequence[Endpoint]) -> None:
-        ranked = sorted(endpoints, key=_widest_first)
-        alike = (each for each in ranked if _widest_first(each) == _widest_first(ranked[0]))
-        addrs = (str(each._replace(relay=peer)) for each in alike)
-        self.relays[peer] = [addr for addr in addrs if len(addr) <= LONGEST][:OF_RELAY]
+    @property
+    def reachable_by_ipv4(self) -> bool:
+        return bool(self.reachable) and any(addr.startswith("/ip4/") for addr in self._seen)
+
+    def add_relay(self, peer: str, addrs: Sequence[str]) -> None:
+        self.relays[peer] = [f"{addr}/p2p/{peer}/p2p-circuit" for addr in dict.fromkeys(addrs)][:OF_RELAY]
         self._changed()
 
     def drop_relay(self, peer: str) -> None:

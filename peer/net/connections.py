@@ -40,7 +40,8 @@ class Connection(muxer.Muxer):
         self.punched = False
         self.doubted_at = -math.inf  # when it was last slow to answer a ping
         self.successor: Connection | None = None
-        self.reserved = False  # it carries a reservation at a relay, ours or the peer's
+        self.reserved = False  # we have a place at this relay
+        self.guest = False  # it has a place at ours
         self.upgrade: trio.Event | None = None  # the one try at a direct connection in its place
 
     @property
@@ -166,7 +167,7 @@ class Connections:
         if len(alike) >= limits.CONNECTIONS_OF_PEER:
             min(alike, key=lambda each: (each.party.favours > 0, each.wire.heard_at)).close()
         elif len(everyone := list(self)) >= limits.CONNECTIONS:
-            spare = [each for each in everyone if not (each.party.favours or each.reserved)]
+            spare = [each for each in everyone if not (each.party.favours or each.reserved or each.guest)]
             if not spare:
                 raise LinkLost("this node has too many connections")
             crowd = Counter(each.party.source for each in spare)
@@ -185,7 +186,7 @@ class Connections:
         try:
             if self.watcher:
                 self.spawn(self.watcher.connected, connection)
-            if connection.relay and connection.caller:
+            if connection.relay:
                 self.spawn(connection.close_when_idle)
             await connection.run(lambda stream: self.spawn(self._serve, stream))
         finally:

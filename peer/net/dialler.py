@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing, suppress
 from functools import partial
+from itertools import islice
 
 import trio
 
@@ -10,7 +11,7 @@ from meshpeer.peer.bell import stagger
 from meshpeer.peer.net import circuit, sockets
 from meshpeer.peer.net.connections import Connection, Connections
 from meshpeer.protocol import limits
-from meshpeer.protocol.addresses import Endpoint, Ip, parse_endpoint
+from meshpeer.protocol.addresses import Endpoint, Ip, is_private, parse_endpoint
 from meshpeer.protocol.errors import LinkLost, PeerError, Refused, RelayLost
 from meshpeer.protocol.records import Contact
 from meshpeer.protocol.text import short_id
@@ -75,7 +76,7 @@ class Dialler:
         if refusal := next((error for error in failures if isinstance(error, Refused)), None):
             raise refusal
         if failures and all(isinstance(error, Barred) for error in failures):
-            raise LinkLost("it has only private addresses, and no relay")
+            raise LinkLost("it has only private addresses, which `network.dial` does not list, and no relay")
         raise self._no_answer(contact)
 
     async def _through(self, endpoint: Endpoint, peer: str, *, trusted: bool) -> Connection:
@@ -92,7 +93,7 @@ class Dialler:
     async def _directly(self, endpoint: Endpoint, peer: str, *, trusted: bool) -> Connection:
         """The name is looked up once, and what is checked is what is dialled."""
         found = await sockets.resolve(endpoint, self._lookups)
-        if not (ips := [ip for ip in found if self._gate.may_dial(ip, trusted=trusted)]):
+        if not (ips := [ip for ip in found if self._gate.may_dial(ip, endpoint.port, trusted=trusted)]):
             raise Barred if found else LinkLost("its name is unknown")
         made: list[sockets.Socket] = []
 
@@ -116,9 +117,14 @@ class Dialler:
         """Only at the IP address that it came from, or anyone could scan our network through us."""
         if not ((connection := self._connections.best(peer)) and connection.socket):
             return None
-        ip, endpoints = connection.socket.ip, filter(None, map(parse_endpoint, addrs))
-        ports = list(dict.fromkeys(each.port for each in endpoints if not each.relay))[:PORTS_DIALLED_BACK]
-        for port in ports if self._gate.may_dial(ip, trusted=True) else ():
+        ip, direct = (
+            connection.socket.ip,
+            [each for each in map(parse_endpoint, addrs) if each and not each.relay],
+        )
+        # Behind a proxy of ours, every caller seems to come from a private address that is not its own.
+        ports = (each.port for each in direct if each.ip == ip or not is_private(ip))
+        allowed = (port for port in dict.fromkeys(ports) if self._gate.may_dial(ip, port, trusted=True))
+        for port in islice(allowed, PORTS_DIALLED_BACK):
             with (
                 trio.move_on_after(DIAL_BACK_S),
                 suppress(PeerError),

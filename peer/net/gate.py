@@ -8,10 +8,11 @@ import trio
 
 from meshpeer.peer.interfaces import Interface, own_interfaces
 from meshpeer.protocol import limits
-from meshpeer.protocol.addresses import Ip, is_metadata, is_private
+from meshpeer.protocol.addresses import PORT, Ip, is_metadata, is_private
 from meshpeer.protocol.records import Contact
 
 LOOK_AGAIN_S = 5
+STAND_INS = ip_network("198.18.0.0/15")  # what some VPN clients answer for any name
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Rules:
     contacts: Sequence[Contact] = ()  # the user gave these, so they may be private
     members: frozenset[str] = frozenset()  # none: the network is open
     dial: Sequence[str] = ()  # private ranges that anyone's record may name
+    loopback: bool = False  # the network is, at least in part, on this machine
 
 
 class Gate:
@@ -27,6 +29,7 @@ class Gate:
         self.neighbours: dict[str, Contact] = {}  # announced on a LAN
         self._given = {(contact.peer, addr) for contact in rules.contacts for addr in contact.addrs}
         self._members = rules.members | {own} if rules.members else frozenset()
+        self._loopback = rules.loopback
         self._open = [ip_network(text) for text in rules.dial]
         self._interfaces: list[Interface] = []
         self._looked_at = -float("inf")
@@ -57,12 +60,17 @@ class Gate:
             peer in self.insiders or peer in self._members or addr in announced or (peer, addr) in self._given
         )
 
-    def may_dial(self, ip: Ip, *, trusted: bool) -> bool:
+    def may_dial(self, ip: Ip, port: int, *, trusted: bool) -> bool:
         if is_metadata(ip) or ip.is_unspecified or ip.is_multicast:
             return False
-        return trusted or not self.is_inside(ip) or any(ip in network for network in self._open)
+        if any(ip in network for network in self._open):
+            return True
+        if is_private(ip):
+            return trusted and (self._loopback or not ip.is_loopback)
+        # Others in a data centre's subnet may be honest hosts, and our own port is no use for a scan.
+        return trusted or port == PORT or not self.is_on_link(ip)
 
     def met(self, peer: str, ip: Ip) -> None:
         """Only for a call of ours: one that comes in through a proxy merely looks private."""
-        if self.is_inside(ip) and len(self.insiders) < limits.RECORDS:
+        if is_private(ip) and ip not in STAND_INS and len(self.insiders) < limits.RECORDS:
             self.insiders.add(peer)

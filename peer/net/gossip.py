@@ -1,7 +1,7 @@
 """Records over GossipSub, on one topic for each class of GPU."""
 
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
@@ -50,13 +50,16 @@ class RecordGossip(Pubsub):
         self._sink: RecordSink | None = None
         self._rations = Rations(MESSAGES_OF_SOURCE)
         self._listening = trio.Event()
+        self._inbound: Counter[ID] = Counter()
+        self._greeting: set[ID] = set()
 
     async def stream_handler(self, stream: Any) -> None:
         """One message at a time, where the library would start a task for each."""
         peer, party = stream.muxed_conn.peer_id, stream.muxed_conn.connection.party
         rationed = partial(self._within_ration, party.source)
-        await self._listening.wait()
+        self._inbound[peer] += 1
         try:
+            await self._listening.wait()
             while True:
                 rpc = rpc_pb2.RPC.FromString(
                     await read_varint_prefixed_bytes_limited(stream, limits.REQUEST_BYTES)
@@ -70,7 +73,22 @@ class RecordGossip(Pubsub):
                 if rpc.HasField("control"):
                     await self._obey(rpc.control, peer, rationed)
         finally:
-            self._handle_dead_peer(peer)
+            self._inbound[peer] -= 1
+            if not self._inbound[peer]:
+                del self._inbound[peer]
+                self._forget_all_subscriptions(peer)
+            ours: Any = self.peers.get(peer)
+            if ours is None or ours.muxed_conn.is_closed:
+                self._handle_dead_peer(peer)
+
+    async def _handle_new_peer(self, peer_id: ID) -> None:
+        """Two connections at once would each open a stream, and the task of one would wait for ever."""
+        if peer_id not in self._greeting:
+            self._greeting.add(peer_id)
+            try:
+                await super()._handle_new_peer(peer_id)
+            finally:
+                self._greeting.remove(peer_id)
 
     def _within_ration(self, source: str) -> bool:
         return self._rations.take(source, monotonic_ms())
@@ -97,7 +115,14 @@ class RecordGossip(Pubsub):
         for order in ours(control.prune):  # without its list of peers to dial
             await router.handle_prune(rpc_pb2.ControlPrune(topicID=order.topicID), peer)
 
+    def _forget_all_subscriptions(self, peer_id: ID) -> None:
+        """A peer that is back on another connection will not say them again."""
+        if peer_id not in self._inbound:
+            super()._forget_all_subscriptions(peer_id)
+
     def _handle_dead_peer(self, peer_id: ID) -> None:
+        if ours := self.peers.get(peer_id):
+            self.manager.run_task(ours.reset)
         super()._handle_dead_peer(peer_id)
         self.router.remove_peer(peer_id)  # which the library skips for a peer that only ever called us
         for waiting in self.router.back_off.values():

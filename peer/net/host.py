@@ -140,7 +140,10 @@ class Host(BasicHost):
 
     def get_addrs(self) -> list[Multiaddr]:
         if (addrs := self._addrs()) != self._parsed[0]:
-            self._parsed = addrs, [Multiaddr(f"{addr}/p2p/{self.get_id()}") for addr in addrs]
+            self._parsed = addrs, []
+            for addr in addrs:
+                with suppress(ValueError):  # it is stricter about names than resolvers are
+                    self._parsed[1].append(Multiaddr(f"{addr}/p2p/{self.get_id()}"))
         return list(self._parsed[1])
 
     def set_stream_handler(self, protocol_id: Any, stream_handler: Any) -> None:

@@ -38,6 +38,7 @@ class Stream:
         self._buffer = bytearray()
         self._unsent = 0
         self._allowance = self._credit = self._window = FIRST_WINDOW_BYTES  # ours; the peer's; its most
+        self.most_window = WINDOW_BYTES
         self._granted_at = trio.current_time()
         self._changed = Bell()
 
@@ -55,6 +56,11 @@ class Stream:
     @property
     def weight(self) -> int:
         return 0 if self._favoured else STREAM_BYTES + len(self._buffer) + self._unsent
+
+    @property
+    def outstanding(self) -> int:
+        """What has come and is unread, or may still come."""
+        return self._credit + len(self._buffer)
 
     def push(self, data: memoryview) -> int:
         sent = 0
@@ -92,7 +98,7 @@ class Stream:
             self._can_send()
             if self.finished:
                 raise LinkLost("the peer ended the stream")
-            if self._credit + len(self._buffer) < size:
+            if self.outstanding < size:
                 self._grant(max(self._window, 2 * size))
             await self._changed.wait()
 
@@ -100,17 +106,17 @@ class Stream:
         with memoryview(self._buffer) as view:
             data = bytes(view[:size])
         del self._buffer[:size]
-        if self._credit + len(self._buffer) < self._window // 2 and not self.failure:
+        if self.outstanding < self._window // 2 and not self.failure:
             # The window grows only while the reader keeps up, so on a slow link little is in flight.
             keen = trio.current_time() - self._granted_at < max(4 * self.muxer.rtt_s, LEAST_EPOCH_S)
             self._grant(2 * self._window if keen else self._window)
         return data
 
     def _grant(self, window: int) -> None:
-        self._window, self._granted_at = min(window, WINDOW_BYTES), trio.current_time()
-        more = self._window - self._credit - len(self._buffer)
-        self._credit += more
-        self.muxer.tell(WINDOW, 0, self.number, more)
+        self._window, self._granted_at = min(window, self.most_window), trio.current_time()
+        if (more := self._window - self.outstanding) > 0:
+            self._credit += more
+            self.muxer.tell(WINDOW, 0, self.number, more)
 
     async def read(self, size: int) -> bytes:
         await self.wait_for(size)
@@ -140,8 +146,10 @@ class Stream:
             self.fail(LinkLost("the connection was lost"))
         self._changed.ring()
 
-    def fail(self, failure: LinkLost) -> None:
+    def fail(self, failure: LinkLost, *, readable: bool = True) -> None:
         self.failure = self.failure or failure
+        if not readable:
+            self._buffer.clear()
         if not self._buffer:
             self.favoured = False
             self.muxer.streams.pop(self.number, None)
@@ -154,8 +162,7 @@ class Stream:
     def close(self, flag: int = RST) -> None:
         if not self.failure:
             self.muxer.tell(WINDOW, flag, self.number, 0)
-        self._buffer.clear()
-        self.fail(LinkLost("the connection was lost"))
+        self.fail(LinkLost("the connection was lost"), readable=False)
 
 
 class Muxer:
@@ -168,7 +175,7 @@ class Muxer:
         self._next = 1 if caller else 2
         self._least_rtt_s = math.inf  # later pings may wait behind a transfer
         self._pings = 0
-        self._pinged_at = 0.0
+        self._pinged_at = self._said_at = -math.inf
         self._ponged = Bell()
 
     @property
@@ -176,14 +183,11 @@ class Muxer:
         return 0 if self._least_rtt_s == math.inf else self._least_rtt_s
 
     @property
-    def quiet_s(self) -> float:
-        return trio.current_time() - self.wire.heard_at
-
-    @property
     def weight(self) -> int:
         return len(self.wire.unsent) + sum(stream.weight for stream in self.streams.values())
 
     def send(self, kind: int, flags: int, number: int, size: int, data: memoryview | bytes = b"") -> None:
+        self._said_at = trio.current_time()
         self._secured.put(HEADER.pack(0, kind, flags, number, size) + data)
 
     def tell(self, kind: int, flags: int, number: int, size: int) -> None:
@@ -201,9 +205,13 @@ class Muxer:
         self.tell(WINDOW, SYN, stream.number, 0)
         return stream
 
+    def _ping(self) -> float:
+        self._pings, self._pinged_at = self._pings + 1, trio.current_time()
+        self.tell(PING, SYN, 0, self._pings)
+        return self._pinged_at
+
     async def answers(self, within_s: float) -> bool:
-        self._pings, self._pinged_at = self._pings + 1, (asked_at := trio.current_time())
-        self.tell(PING, SYN, 0, self._pings % 2**32)
+        asked_at = self._ping()
         with trio.move_on_after(within_s):
             await self._ponged.until(lambda: self.wire.heard_at >= asked_at or self.closed.is_set())
         return self.wire.heard_at >= asked_at and not self.closed.is_set()
@@ -211,7 +219,7 @@ class Muxer:
     def close(self) -> None:
         self.closed.set()
         for stream in list(self.streams.values()):
-            stream.fail(Cut())
+            stream.fail(Cut(), readable=stream.favoured)  # nothing counts what a closed connection holds
         self.wire.close()
         self._ponged.ring()
 
@@ -223,10 +231,19 @@ class Muxer:
             self.close()
 
     async def _keep_alive(self) -> None:
-        """Which also keeps a NAT's mapping. The far end's ping counts, so the two seldom both send one."""
-        while await self.answers(limits.PONG_S):
-            while (left_s := limits.PING_AFTER_S + self.caller - self.quiet_s) > 0:
-                await trio.sleep(left_s)
+        """Which also keeps a NAT's mapping. One end is a second earlier, so that the two seldom both ping."""
+        after_s = limits.PING_AFTER_S - self.caller
+        self._ping()
+        while True:
+            heard_at, unanswered = self.wire.heard_at, self._pinged_at > self.wire.heard_at
+            # Our silence counts too, since a sender's own ping may be stuck behind what it is sending.
+            due = self._pinged_at + limits.PONG_S if unanswered else min(heard_at, self._said_at) + after_s
+            if trio.current_time() < due:
+                await trio.sleep_until(min(due, trio.current_time() + after_s))
+            elif unanswered:
+                return
+            else:
+                self._ping()
 
     async def _read(self, accept: Callable[[Stream], None]) -> None:
         while not self.closed.is_set():

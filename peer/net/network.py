@@ -27,7 +27,7 @@ from meshpeer.peer.net.relay import Quotas, Relay
 from meshpeer.peer.net.stream import FramedStream
 from meshpeer.peer.world import RecordSink, Stream
 from meshpeer.protocol import limits
-from meshpeer.protocol.addresses import is_relayed, parse_endpoint
+from meshpeer.protocol.addresses import Endpoint, is_public_ip, is_relayed
 from meshpeer.protocol.errors import LinkLost, MeshError, PeerError
 from meshpeer.protocol.identity import Identity
 from meshpeer.protocol.messages import PROTOCOL
@@ -123,15 +123,13 @@ class Libp2pNetwork:
         await relayed.upgrade.wait()
 
     async def _upgrade(self, contact: Contact, relayed: Connection, done: trio.Event) -> None:
-        direct = tuple(addr for addr in contact.addrs if not is_relayed([addr]))
-
         async def works(attempt: Callable[[], Awaitable[object]]) -> bool:
             with suppress(PeerError):
                 await attempt()
                 return True
             return False
 
-        dial = partial(self._dialler.dial_anew, Contact(contact.peer, direct))
+        dial = partial(self._dialler.dial_anew, _directly(contact))
         try:
             with trio.move_on_after(punch.KNOCK_S + 0.5 + 10 * min(relayed.rtt_s, 0.4)):
                 await stagger(
@@ -142,16 +140,17 @@ class Libp2pNetwork:
 
     async def hold_relay(self, contact: Contact) -> None:
         """Be reachable through it, until it is lost."""
-        direct = [each for each in map(parse_endpoint, contact.addrs) if each and not each.relay]
         relay = self.connections.best(contact.peer)
-        if not (relay and relay.socket):
+        if not (relay and relay.socket and relay.caller and not relay.punched):
             with trio.move_on_after(limits.DIAL_S):
-                relay = await self._dialler.dial_anew(Contact(contact.peer, tuple(map(str, direct))))
-        if not (relay and relay.socket):
+                relay = await self._dialler.dial_anew(_directly(contact))
+        if not (relay and relay.socket and relay.caller):
             raise LinkLost("no answer")
         await circuit.reserve(relay)
+        # These go out over our signature, so none may lead where the relay could not send a peer itself.
+        called = str(Endpoint.at(relay.socket.ip, relay.socket.port))
         try:
-            self.own.add_relay(contact.peer, direct)
+            self.own.add_relay(contact.peer, [called, *filter(is_public_ip, contact.addrs)])
             await relay.closed.wait()
         finally:
             self.own.drop_relay(contact.peer)
@@ -202,6 +201,10 @@ class Libp2pNetwork:
     async def search(self, known: Callable[[str], bool]) -> None:
         assert self._sink, "subscribe first"
         await self.dht.search(known, self._sink)
+
+
+def _directly(contact: Contact) -> Contact:
+    return Contact(contact.peer, tuple(addr for addr in contact.addrs if not is_relayed([addr])))
 
 
 @asynccontextmanager

@@ -51,8 +51,12 @@ async def _knock(local: tuple[Ip, int], ip: Ip, port: int, within_s: float) -> s
         """For a peer whose NAT has given it another port."""
         with suppress(OSError), sockets.shared_port(ip, local) as listener:
             listener.listen()
-            await trio.lowlevel.wait_readable(listener)
-            made.append(sockets.Socket(listener.accept()[0]))
+            while not made:
+                await trio.lowlevel.wait_readable(listener)
+                if (caller := sockets.Socket(listener.accept()[0])).ip == ip:
+                    made.append(caller)
+                else:
+                    caller.close()
         if not made:
             await trio.sleep_forever()
 
@@ -73,7 +77,7 @@ async def _meet(connections: Connections, relayed: Connection, theirs: Punch, *,
     if not (
         endpoint
         and endpoint.ip
-        and gate.may_dial(ip := plain_ip(endpoint.host), trusted=gate.trusts(relayed.peer))
+        and gate.may_dial(ip := plain_ip(endpoint.host), endpoint.port, trusted=gate.trusts(relayed.peer))
     ):
         raise LinkLost("it named an address that we may not dial")
     socket = await _knock(relayed.relay.socket.local, ip, endpoint.port, KNOCK_S + relayed.rtt_s)

@@ -15,11 +15,11 @@ from meshpeer.peer.bell import race
 from meshpeer.peer.net import circuit
 from meshpeer.peer.net.circuit import pb
 from meshpeer.peer.net.connections import Connection, Connections, connection_of
-from meshpeer.peer.net.muxer import FIN, Stream
+from meshpeer.peer.net.muxer import FIN, FIRST_WINDOW_BYTES, Stream
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost
 
-PIECE_BYTES = 4 * 65_000
+PIECE_BYTES, WINDOW_BYTES = 4 * 65_000, 4 * limits.MIB
 BURST_S = 0.25
 
 
@@ -46,11 +46,10 @@ class Allowance:
 
 class Relay:
     def __init__(self, connections: Connections, quotas: Quotas) -> None:
-        self.circuits = 0
+        self.circuits: dict[Stream, tuple[str, str]] = {}  # each with its caller's address and its host
         self.carried_bytes = 0
         self._quotas = quotas
         self._hosts: dict[str, tuple[Connection, Allowance]] = {}
-        self._open: Counter[tuple[str, str]] = Counter()  # by caller's address and host; "" stands for any
         self._today = Allowance(quotas.bytes_a_day / 86_400, 86_400)
         connections.held_bytes = limits.RELAY_HELD_BYTES
 
@@ -75,14 +74,15 @@ class Relay:
         return stream.close(FIN)
 
     def _reserve(self, host: Connection) -> int:
-        _, allowance = self._hosts.pop(
-            host.peer, (None, Allowance(self._quotas.host_bytes_a_second, BURST_S))
+        earlier, allowance = self._hosts.pop(
+            host.peer, (host, Allowance(self._quotas.host_bytes_a_second, BURST_S))
         )
+        earlier.guest = False
         full = self.hosts >= self._quotas.hosts
         alike = sum(other.party.source == host.party.source for other, _ in self._hosts.values())
         if full or alike >= limits.RELAYED_HOSTS_OF_SOURCE:
             return int(pb.RESERVATION_REFUSED)
-        self._hosts[host.peer], host.reserved = (host, allowance), True
+        self._hosts[host.peer], host.guest = (host, allowance), True
         return int(pb.OK)
 
     async def _connect(self, near: Stream, peer: str) -> int | None:
@@ -90,16 +90,9 @@ class Relay:
         if peer not in self._hosts:
             return int(pb.NO_RESERVATION)
         (host, allowance), source = self._hosts[peer], near.muxer.party.source
-        most = {
-            (source, peer): limits.CIRCUITS_OF_SOURCE_TO_HOST,
-            (source, ""): max(self._quotas.circuits // 4, 1),
-            ("", peer): limits.CIRCUITS_TO_HOST,
-            ("", ""): self._quotas.circuits,
-        }
-        if any(self._open[key] >= count for key, count in most.items()):
+        if not self._make_room(source, peer):
             return int(pb.RESOURCE_LIMIT_EXCEEDED)
-        self._open.update(most.keys())
-        self.circuits += 1
+        self.circuits[near] = source, peer
         try:
             caller = pb.PeerId(id=ID.from_base58(near.muxer.peer).to_bytes())
             try:
@@ -115,9 +108,24 @@ class Relay:
             finally:
                 far.close()
         finally:
-            self.circuits -= 1
-            self._open -= Counter(most.keys())
+            self.circuits.pop(near, None)
         return None
+
+    def _make_room(self, source: str, host: str) -> bool:
+        """When full, an address that holds more than the newcomer's gives up its newest circuit."""
+        to_host = {stream: ends for stream, ends in self.circuits.items() if ends[1] == host}
+        if sum(ends == (source, host) for ends in to_host.values()) >= limits.CIRCUITS_OF_SOURCE_TO_HOST:
+            return False
+        if len(to_host) < limits.CIRCUITS_TO_HOST and len(self.circuits) < self._quotas.circuits:
+            return True
+        rivals = to_host if len(to_host) >= limits.CIRCUITS_TO_HOST else self.circuits
+        held = Counter(caller for caller, _ in rivals.values())
+        newest = max(reversed(rivals), key=lambda stream: held[rivals[stream][0]])
+        if held[rivals[newest][0]] <= held[source] + 1:
+            return False
+        del self.circuits[newest]
+        newest.close()
+        return True
 
     async def _carry(self, source: Stream, sink: Stream, allowance: Allowance) -> None:
         """Past a quota a circuit slows and is never cut, so that a job's heartbeats and payments go on."""
@@ -128,6 +136,9 @@ class Relay:
             await sink.write(data := source.take(piece))
             self.carried_bytes += len(data)
             owed_s = max(allowance.spend(len(data)), self._today.spend(len(data)))
-            piece = limits.LEAST_RELAYED_BYTES_A_SECOND if owed_s > 1 else PIECE_BYTES
-            if owed_s > 0:
+            spent = owed_s > 1
+            piece = limits.LEAST_RELAYED_BYTES_A_SECOND if spent else PIECE_BYTES
+            source.most_window = FIRST_WINDOW_BYTES if spent else WINDOW_BYTES
+            # What was let in at full speed goes on at full speed, or a payment would wait minutes behind it.
+            if owed_s > 0 and source.outstanding <= source.most_window:
                 await trio.sleep(min(owed_s, len(data) / limits.LEAST_RELAYED_BYTES_A_SECOND))

@@ -60,9 +60,10 @@ class Wire:
         async with self._flushing:
             while self.unsent:
                 await self._pipe.writable()
-                with memoryview(self.unsent) as view:
-                    sent = self._pipe.push(view)
-                self.unsent = self.unsent[sent:]
+                sent = self._pipe.push(
+                    memoryview(bytes(self.unsent))
+                )  # an error's traceback would pin a view
+                del self.unsent[:sent]
 
     async def keep_flushing(self) -> None:
         while True:

@@ -66,7 +66,7 @@ class Attendance:
 
     async def _speak(self, outputs_seen: int, receipts_sent: int) -> None:
         lease, offset, warned, told = self._lease, 0, False, Saved(digest=None)
-        size = PIECE_BYTES
+        size, timed_at, timed_offset = PIECE_BYTES, trio.current_time(), 0
         while not (lease.issued.ending and receipts_sent >= lease.issued.count):
             pieces, offset = lease.log.batch(offset, size)
             messages: list[Message] = [
@@ -93,8 +93,9 @@ class Attendance:
                     await lease.changed.wait()
                     continue
                 messages.append(Heartbeat(frozen=lease.meter.state == "frozen", restarting=lease.restarting))
-            began = trio.current_time()
             await self._link.send(*messages)
-            # A receipt waits for the batch in front of it, so on a slow link that is one piece.
-            size = min(2 * size, BATCH_BYTES) if trio.current_time() - began < BATCH_S else PIECE_BYTES
+            # A receipt waits for the batch in front of it, so a batch is what crosses in a moment.
+            if (took_s := trio.current_time() - timed_at) > 1:
+                size = int(min(max((offset - timed_offset) / took_s * BATCH_S, PIECE_BYTES), BATCH_BYTES))
+                timed_at, timed_offset = trio.current_time(), offset
         await trio.sleep_forever()

@@ -330,14 +330,18 @@ class Provider:
             raise Refused("the lease is not running")
         return lease
 
+    async def _once_started(self, buyer: str, name: str) -> Lease:
+        """The runtime may be starting its job this moment."""
+        self._deal_of(buyer, name)
+        with trio.move_on_after(limits.SILENCE_S):
+            await self._lease_changed.until(lambda: name in self.leases or name not in self.deals)
+            return self._lease_of(buyer, name)
+        raise LinkLost("the job has not started yet")
+
     async def _resume(self, link: Link, resume: Resume) -> None:
-        name = resume.lease
-        if await self._staging.let_back_in(link, self._deal_of(link.peer, name)):
-            return
-        await self._lease_changed.until(
-            lambda: name in self.leases or name not in self.deals
-        )  # it may be starting
-        await self._attend(link, self._lease_of(link.peer, name), resume.outputs_seen, resume.receipts_seen)
+        if not await self._staging.let_back_in(link, self._deal_of(link.peer, resume.lease)):
+            lease = await self._once_started(link.peer, resume.lease)
+            await self._attend(link, lease, resume.outputs_seen, resume.receipts_seen)
 
     async def _send_checkpoint(self, link: Link, request: FetchCheckpoint) -> None:
         lease = self._lease_of(link.peer, request.lease)
@@ -345,7 +349,7 @@ class Provider:
         await lease.checkpoints.send(link, request.held)
 
     async def _abandon(self, link: Link, request: Abandon) -> None:
-        lease = self._lease_of(link.peer, request.lease)
+        lease = await self._once_started(link.peer, request.lease)
         lease.stop("unpaid")
         lease.released.set()
         await link.send(Done())

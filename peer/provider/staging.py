@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import trio
 
@@ -13,10 +14,11 @@ from meshpeer.market.rations import Rate, Rations
 from meshpeer.peer.bell import race
 from meshpeer.peer.link import Link, Silence
 from meshpeer.peer.provider.premises import Premises
+from meshpeer.peer.provider.returns import Returns
 from meshpeer.peer.transfer.exchange import receive_folder
 from meshpeer.peer.world import Task, UnusableImage, monotonic_ms
 from meshpeer.protocol import limits
-from meshpeer.protocol.errors import Cut, LinkLost, MeshError, PeerFault, Refused
+from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault, Refused
 from meshpeer.protocol.messages import (
     BadImage,
     Challenge,
@@ -44,8 +46,7 @@ class Staging:
         self._funding: dict[
             bytes | None, float
         ] = {}  # until when a channel's leases may wait for its deposit
-        self._doors: dict[str, tuple[Link, trio.MemorySendChannel[tuple[Link, trio.Event]]]] = {}
-        self._sent_to: set[str] = set()  # the leases whose files have begun to arrive
+        self._returns: dict[str, Returns] = {}
         self._challenges = Rations(CHALLENGES_OF_BUYER, CHALLENGES_OF_STRANGERS)
 
     @asynccontextmanager
@@ -62,46 +63,32 @@ class Staging:
         self, link: Link, deal: Deal, gpus: list[Gpu], funded: Callable[[], Awaitable[None]]
     ) -> Task:
         """A buyer that is cut off while it sends files may come back, and go on with what is missing."""
-        door, knocks = trio.open_memory_channel[tuple[Link, trio.Event]](0)
-        self._doors[deal.lease] = link, door
+        returns = self._returns[deal.lease] = Returns(link)
         try:
-            for _ in range(limits.RETURNS):
+            while True:
                 try:
-                    return await self._stage(link, deal, gpus, funded)
+                    return await self._stage(link, deal, gpus, funded, returns)
                 except LinkLost as error:
-                    cut_off = isinstance(error, Cut | Silence) and deal.lease in self._sent_to
-                    if not (cut_off or door.statistics().tasks_waiting_send):
+                    if not await returns.let_in(error):
                         raise
-                    with trio.move_on_after(limits.RETURN_S) as waiting:
-                        link.borrow(*await knocks.receive())
-                    if waiting.cancelled_caught:
-                        raise
-                    with suppress(LinkLost):
-                        await link.send(Unstarted())
-            raise Refused("the upload was cut too often")
+                with suppress(LinkLost):
+                    await link.send(Unstarted())
         finally:
-            del self._doors[deal.lease]
-            self._sent_to.discard(deal.lease)
-            knocks.close()
+            self._returns.pop(deal.lease).turn_away()
 
     async def let_back_in(self, link: Link, deal: Deal) -> bool:
-        """Returns when the conversation has ended; or False at once, if staging is over."""
-        if deal.lease in self._doors:
-            earlier, door = self._doors[deal.lease]
-            earlier.close()
-            if door.statistics().tasks_waiting_send > 1:
-                raise LinkLost("the buyer is at the door already")
-            with suppress(trio.BrokenResourceError):
-                await door.send((link, returned := trio.Event()))
-                await returned.wait()
-                return True
-        return False
+        """False if staging is over. Otherwise it returns when the conversation has ended."""
+        if (returns := self._returns.get(deal.lease)) is None:
+            return False
+        if not await returns.knock(link) and deal.lease in self._returns:
+            link.close()  # a later knock took its place
+        return not link.sound
 
     async def _stage(
-        self, link: Link, deal: Deal, gpus: list[Gpu], funded: Callable[[], Awaitable[None]]
+        self, link: Link, deal: Deal, gpus: list[Gpu], funded: Callable[[], Awaitable[None]], returns: Returns
     ) -> Task:
         """Each step comes at most once, in order."""
-        premises, folder, image = self._premises, self._premises.folder(deal), None
+        premises, folder = self._premises, self._premises.folder(deal)
         latest = trio.current_time() + limits.CHAIN_S
 
         async def following() -> Message:
@@ -122,19 +109,26 @@ class Staging:
         if premises.runtime.name == "container":
             if not isinstance(request, Pull):
                 raise PeerFault("a job with no image")
-            image, request = await self._pull(link, request), await following()
+            returns.image = returns.image or await self._pull(link, request)
+            await link.send(Done())
+            request = await following()
         if isinstance(request, Folder):
-            await self._receive(link, deal, request, "work")
+            await self._receive(link, deal, request, "work", returns)
             request = await following()
         if isinstance(request, Restore):
-            await self._receive(link, deal, await link.receive(Folder), "checkpoint")
+            await self._receive(link, deal, await link.receive(Folder), "checkpoint", returns)
             request = await following()
         if not isinstance(request, Start):
             raise PeerFault(f"an unexpected {type(request).__name__} message")
         if deal.award.prepay and premises.till:
             premises.till.take_prepayment(deal, request.prepayment)
         return Task(
-            deal.lease, request.command, {**request.env, "MESH_JOB": deal.award.job}, gpus, folder, image
+            deal.lease,
+            request.command,
+            {**request.env, "MESH_JOB": deal.award.job},
+            gpus,
+            folder,
+            returns.image,
         )
 
     async def _prove(self, link: Link, deal: Deal, gpus: list[Gpu]) -> None:
@@ -183,17 +177,25 @@ class Staging:
         except UnusableImage as error:
             await link.send(BadImage(reason=str(error)))
             raise
-        await link.send(Pulling(done=news.total, total=news.total), Done())
+        await link.send(Pulling(done=news.total, total=news.total))
         return image
 
-    async def _receive(self, link: Link, deal: Deal, offer: Folder, into: str) -> None:
+    async def _receive(self, link: Link, deal: Deal, offer: Folder, into: str, returns: Returns) -> None:
         premises, files = self._premises, self._premises.world.files
         store = premises.world.folder / "inputs" / deal.buyer  # a shared one would tell what others have sent
         room = premises.runtime.disk_bytes(deal.bid.offer.count)
+        returns.note_offer(into, offer)
         self.receiving += 1
-        self._sent_to.add(deal.lease)
         try:
-            manifest = await receive_folder(link, files, offer, store, durable=False, room_bytes=room)
+            manifest = await receive_folder(
+                link,
+                files,
+                offer,
+                store,
+                durable=False,
+                room_bytes=room,
+                progress=partial(returns.note_size, into),
+            )
             await files.checkout(store, manifest, premises.folder(deal) / into)
         finally:
             self.receiving -= 1

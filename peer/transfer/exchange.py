@@ -52,7 +52,7 @@ class Shipment:
     async def offer(self) -> None:
         packed, step, self._offered = self._packed, limits.CHUNK_BYTES, True
         chunks = (Chunk(data=packed[at : at + step]) for at in range(0, len(packed), step))
-        await self._link.send(Folder(manifest_bytes=len(packed)), *chunks)
+        await self._link.send(Folder(manifest_bytes=len(packed), digest=digest(packed)), *chunks)
 
     async def send(self) -> None:
         with trio.move_on_after(self._allowed_s):
@@ -112,8 +112,10 @@ async def receive_folder(
         packed = bytearray()
         while len(packed) < offer.manifest_bytes:
             packed += await _chunk(link, offer.manifest_bytes - len(packed))
-        if expected not in (None, digest(bytes(packed))):
+        if expected not in (None, found := digest(bytes(packed))):
             raise PeerFault("the outputs are not those in the receipt")
+        if offer.digest != found:
+            raise PeerFault("a manifest that does not match its hash")
         manifest = unpack_manifest(bytes(packed))
         if manifest.size > room_bytes:
             raise Refused(f"the files are over this lease's {format_bytes(room_bytes)} of disk")

@@ -59,7 +59,7 @@ class SimStream:
 
     def __init__(self, node: "SimNetwork", peer: str) -> None:
         self.peer = self.source = peer
-        self.path, self.stale = "direct", False
+        self.path = "direct"
         self._node = node
         self._favoured = False
         self._failure: type[LinkLost] = LinkLost
@@ -69,6 +69,11 @@ class SimStream:
         self._changed = Bell()  # for a sender that waits for room
         self._asleep: trio.CancelScope | None = None
         node.streams[self] = None
+
+    @property
+    def stale(self) -> bool:
+        ended = self._inbox and self._inbox[-1][1] is None and self._inbox[-1][0] <= trio.current_time()
+        return self._closed or bool(ended)
 
     def favour(self, favoured: bool) -> None:
         self._favoured = favoured

@@ -4,7 +4,7 @@ import os
 from types import SimpleNamespace
 
 import pytest
-from internet import PAYOUT, Internet
+from internet import SELLING, Internet
 from support import eventually
 
 from meshpeer.protocol.text import short_id
@@ -23,8 +23,7 @@ def mesh():
         allowed = [
             word for buyer in (strict, easy) for word in ("--allow", buyer.json("join", invitation)["id"])
         ]
-        selling = ("--simulate", "t4:2", "--price", "2", "--payout", PAYOUT, "--runtime", "process")
-        host = internet.node(internet.behind(internet.site()), invitation, *selling, *allowed).start()
+        host = internet.node(internet.behind(internet.site()), invitation, *SELLING, *allowed).start()
         host.until(lambda status: len(status["relays"]) == 2 and status["reachable"] is False)
         yield SimpleNamespace(internet=internet, relays=[first, second], host=host, strict=strict, easy=easy)
 
