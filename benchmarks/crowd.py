@@ -5,6 +5,7 @@ Each is a `meshpeer run` on a public address of its own. Half of the dead are si
 
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 from figures import limit_row, timed
@@ -30,9 +31,13 @@ def crowd():
             return chance.choice(live).status()["invitation"]
 
         (live := [provider("h100", "devnet")])[0].until()
-        while len(live) < PROVIDERS:
+
+        def grow(_):
             (new := provider("h100", invitation())).until()
             live.append(new)
+
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(grow, range(PROVIDERS - 1)))
         watcher.ctl("join", invitation())
         wins_s, sees_s, auctions_s = [], [], []
         with Mesh(watcher.home) as mesh:
@@ -69,6 +74,8 @@ def _new_buyer(internet, invitation, live):
     """From the start of `meshctl join`, which starts the agent."""
     buyer, began = internet.buyer(internet.machine()), time.perf_counter()
     buyer.ctl("join", invitation, "--no-mdns")
+    print("join", time.perf_counter() - began)
     with Mesh(buyer.home) as mesh:
         eventually(lambda: live <= {offer["provider"] for offer in mesh.offers()}, 120)
+    print("all", time.perf_counter() - began, flush=True)
     return time.perf_counter() - began

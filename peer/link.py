@@ -57,7 +57,7 @@ class Link:
     def close(self) -> None:
         self.sound = False
         self.stream.close()
-        if self._lender:
+        if self._lender is not None:
             self._lender.set()
 
 

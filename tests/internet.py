@@ -3,7 +3,7 @@
 import itertools
 import signal
 import subprocess
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from namespaces import Namespaces
 from support import Buyer, Host, chain_node, eventually
@@ -34,8 +34,8 @@ class Node(Host):
         return self
 
     def status(self):
-        with suppress(MeshError):
-            return Client(Home(self.home).socket("provider")).call("GET", "/v1/status")
+        with suppress(MeshError), closing(Client(Home(self.home).socket("provider"))) as client:
+            return client.call("GET", "/v1/status")
         assert self.process.poll() is None, (self.home / "log").read_text()
         return None
 

@@ -11,7 +11,8 @@ from support import Buyer, chain_node
 from meshpeer.simulations.dev_chain import DevChain
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
-settings.load_profile("seeded")
+settings.register_profile("long", deadline=None, database=None, max_examples=100_000)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 
 def pytest_collection_finish():

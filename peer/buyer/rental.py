@@ -15,14 +15,14 @@ from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.jobs import Interrupted, LiveJob
 from meshpeer.peer.buyer.launch import Launch
 from meshpeer.peer.buyer.preparation import prepare
-from meshpeer.peer.buyer.redial import redial
+from meshpeer.peer.buyer.redial import abandon, redial
 from meshpeer.peer.buyer.stopwatch import Stopwatch
 from meshpeer.peer.job_log import OutputHashes
 from meshpeer.peer.link import Link, Silence
 from meshpeer.peer.transfer.exchange import receive_folder
 from meshpeer.protocol import limits
 from meshpeer.protocol.deals import Ending
-from meshpeer.protocol.errors import Breach, FileError, LinkLost, MeshError, PeerFault, Refused
+from meshpeer.protocol.errors import Breach, FileError, LinkLost, MeshError, PeerError, PeerFault, Refused
 from meshpeer.protocol.log_frames import EVENT
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import (
@@ -196,6 +196,16 @@ class Rental:
         if link := self._last_link:
             with trio.move_on_after(1), suppress(LinkLost):
                 await link.send(Release())
+            self._desk.floor.nursery.start_soon(self._see_released, link)
+
+    async def _see_released(self, link: Link) -> None:
+        """Or a cut at this moment would leave the job's folder on the host for a day."""
+        try:
+            await link.receive(Done)
+        except PeerError:
+            link.close()
+            await abandon(self._desk, self._deal, 0)
+        else:
             self._desk.floor.links.give_back(link)
 
     def _set_state(self, *, frozen: bool) -> None:

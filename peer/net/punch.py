@@ -97,7 +97,9 @@ async def punch(connections: Connections, relayed: Connection) -> None:
 async def be_punched(connections: Connections, stream: Stream) -> None:
     relayed = connection_of(stream)
     with closing(Link(FramedStream(stream))) as link:
-        if relayed.relay is None or relayed.upgrade:  # once, or a peer could have us knock on any door
+        if (
+            relayed.relay is None or relayed.upgrade is not None
+        ):  # once, or a peer could have us knock on any door
             return
         relayed.upgrade = trio.Event()
         relayed.upgrade.set()

@@ -14,6 +14,7 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.errors import PeerFault
 from meshpeer.protocol.messages import (
     Bill,
+    Done,
     Extend,
     Fetch,
     Heartbeat,
@@ -62,7 +63,7 @@ class Attendance:
                 case Release():
                     lease.stop("cancelled")
                     lease.released.set()
-                    return
+                    return await self._link.send(Done())
 
     async def _speak(self, outputs_seen: int, receipts_sent: int) -> None:
         lease, offset, warned, told = self._lease, 0, False, Saved(digest=None)

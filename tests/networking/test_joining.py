@@ -11,6 +11,7 @@ import time
 import pytest
 import trio
 from internet import Internet
+from loopback import Board
 from support import eventually, missing
 
 from meshpeer.peer.link import Links
@@ -29,17 +30,6 @@ T4 = ("--simulate", "t4")
 def internet():
     with Internet() as built:
         yield built
-
-
-class Anything:
-    def inspect(self, data):
-        return "", 0
-
-    def hear(self, data, teller=None):
-        pass
-
-    def contact(self, peer):
-        return Contact(peer, ())
 
 
 def providers(buyer):
@@ -104,7 +94,9 @@ def test_a_stranger_cannot_send_a_node_into_its_own_network(internet):
         async with open_network(stranger, mesh.id, Setup()) as network:
             contact = Contact(relay.id, (f"/ip4/{relay.machine.ip4}/tcp/4801",))
             await Links(network).request(contact, ListRecords(mesh=mesh.id, own=record), Records)
-            await network.subscribe(["meshpeer/1/devnet/a100"], Anything())
+            board = Board()
+            board.inspect = lambda data: None
+            await network.subscribe(["meshpeer/1/devnet/a100"], board)
             while stranger.id not in await trio.to_thread.run_sync(providers, buyer):
                 await network.tell(pack(record), ["meshpeer/1/devnet/a100"])
 

@@ -8,80 +8,27 @@ from functools import partial
 import pytest
 import trio
 from libp2p import new_host
+from libp2p.crypto import x25519
 from libp2p.crypto.ed25519 import create_new_key_pair
 from libp2p.exceptions import BaseLibp2pError
+from libp2p.io.utils import read_exactly
+from libp2p.peer.id import ID
 from libp2p.peer.peerinfo import info_from_p2p_addr
 from libp2p.pubsub.pb import rpc_pb2
 from libp2p.security.insecure.transport import PLAINTEXT_PROTOCOL_ID, InsecureTransport
+from libp2p.security.noise import transport as noise
 from libp2p.utils.varint import encode_varint_prefixed
+from loopback import echo, ping, start, until
 from multiaddr import Multiaddr
 
-from meshpeer.peer.net import dht
-from meshpeer.peer.net.gate import Rules
+from meshpeer.peer.net import dht, network
 from meshpeer.peer.net.network import Setup, open_network
 from meshpeer.protocol import limits
-from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault
+from meshpeer.protocol.errors import LinkLost, MeshError, Refused
 from meshpeer.protocol.identity import Identity
+from meshpeer.protocol.messages import PROTOCOL
 from meshpeer.protocol.records import Contact
 from meshpeer.simulations.fakes.network import Ether, SimNetwork
-
-LOOPBACK = "/ip4/127.0.0.1/tcp/0"
-
-
-class Board:
-    """Records here are `peer:sequence`."""
-
-    def __init__(self):
-        self.heard = set()
-
-    def inspect(self, data):
-        peer, colon, sequence = data.decode(errors="replace").partition(":")
-        if not colon:
-            raise PeerFault("not a record")
-        return peer, int(sequence)
-
-    def hear(self, data, teller=None):
-        self.heard.add(data)
-
-    def contact(self, peer):
-        return Contact(peer, ())
-
-
-async def echo(stream):
-    stream.favour(True)
-    while True:
-        try:
-            frame = await stream.receive()
-            await stream.send([frame])
-        except LinkLost:
-            return
-        except PeerFault as fault:
-            await stream.send([str(fault).encode()])
-            await trio.sleep_forever()
-
-
-async def until(condition, within_s=15):
-    with trio.fail_after(within_s):
-        while not condition():
-            await trio.sleep(0.02)
-
-
-async def start(nursery, opener, *, listen=LOOPBACK, handler=echo, topics=("h100",), identity=None, **setup):
-    async def live(task_status):
-        who, stop, stopped = identity or Identity(os.urandom(32)), trio.Event(), trio.Event()
-        async with opener(
-            who, "lab", Setup([listen] if listen else [], **{"rules": Rules(dial=["127.0.0.0/8"])} | setup)
-        ) as node:
-            node.identity, node.contact, node.board = who, Contact(who.id, node.addrs), Board()
-            node.stop = lambda: stop.set() or stopped.wait()
-            node.record = lambda sequence: f"{who.id}:{sequence}".encode()
-            node.serve(handler)
-            await node.subscribe(topics, node.board)
-            task_status.started(node)
-            await stop.wait()
-        stopped.set()
-
-    return await nursery.start(live)
 
 
 @pytest.fixture
@@ -99,14 +46,6 @@ async def node(request, nursery):
         network.disconnect()
 
     return partial(start, nursery, open_fake if request.param == "fake" else open_network)
-
-
-async def ping(a, b):
-    stream = await a.open(b.contact)
-    stream.favour(True)
-    await stream.send([b"ping"])
-    assert await stream.receive() == b"ping"
-    return stream
 
 
 async def test_frames_arrive_whole_in_order_and_from_a_known_peer(node):
@@ -328,3 +267,35 @@ async def test_a_burst_of_gossip_is_not_dropped(real):
     for sequence in range(1, 60):
         await a.gossip.publish("h100", a.record(sequence))
     await until(lambda: len(b.board.heard) == 60)
+
+
+async def test_an_unmodified_host_of_the_library_gets_its_data_through_our_muxer(real):
+    server, keys, data = await real(), create_new_key_pair(), os.urandom(10**6)
+    stock = new_host(
+        key_pair=keys,
+        sec_opt={noise.PROTOCOL_ID: noise.Transport(keys, x25519.create_new_key_pair().private_key)},
+    )
+    async with stock.run([]):
+        await stock.connect(info_from_p2p_addr(Multiaddr(f"{server.addrs[0]}/p2p/{server.identity.id}")))
+        stream = await stock.new_stream(server.host.get_id(), [PROTOCOL])
+        await stream.write(framed := len(data).to_bytes(4) + data)
+        assert await read_exactly(stream, len(framed), retry_count=10**4) == framed
+
+
+@pytest.mark.parametrize(("theirs", "advice"), [(2, "upgrade that host"), (9, "upgrade meshpeer here")])
+async def test_another_version_is_named(real, monkeypatch, theirs, advice):
+    with monkeypatch.context() as patch:
+        patch.setattr(network, "PROTOCOL", f"/meshpeer/trade/{theirs}")
+        other = await real()
+    with pytest.raises(Refused, match=f"version {theirs} of the protocol.*{advice}"):
+        await ping(await real(), other)
+
+
+async def test_a_crowd_of_strangers_does_not_push_out_our_own_keys(real):
+    a, b = await real(), await real()
+    for _ in range(a.host.peerstore.max_peers + 9):
+        a.host.peerstore.add_addrs(ID(os.urandom(8)), a.host.get_addrs() * 99, 60)
+    assert len(a.host.peerstore.peer_ids()) == a.host.peerstore.max_peers
+    await ping(a, b)
+    await a.advertise(a.record(1), ["h100"])
+    await until(lambda: b.board.heard)
