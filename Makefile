@@ -3,16 +3,16 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --dist loadfile
 PACKAGES := cli examples gpu ledger market peer protocol sdk simulations
 
-.PHONY: install demo test test-anvil lint bench contracts wheel-check pins
+.PHONY: install demo test test-anvil lint fuzz bench bench-network contracts wheel-check pins
 
 install: .venv/installed
 
 demo: .venv/installed
 	$(BIN)/meshctl demo
 
-# A third worker on two cores can starve the DHT tests past their deadlines.
+# More workers than cores, since most tests wait for processes.
 test: .venv/installed-dev
-	$(PYTEST) -n 2
+	$(PYTEST) -n 3
 
 test-anvil: .venv/installed-dev
 	MESHPEER_TEST_CHAIN=anvil $(PYTEST) -n 3 tests/cli
@@ -25,6 +25,12 @@ lint: .venv/installed-dev build/view
 
 bench: .venv/installed-dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/run.py
+
+bench-network: .venv/installed-dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/network.py $(ONLY)
+
+fuzz: .venv/installed-dev
+	HYPOTHESIS_PROFILE=long $(BIN)/pytest -n 2 --timeout 0 tests/protocol/test_fuzz.py
 
 contracts: .venv/installed-dev
 	$(BIN)/python -m meshpeer.ledger.contracts.build

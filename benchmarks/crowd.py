@@ -63,7 +63,9 @@ def crowd():
     yield limit_row("its memory", rss / 1e6, "MB", 160)
     yield limit_row("a new buyer sees all 60, slowest of 5", max(sees_s), "s", 3)
     yield limit_row("a new provider has run a job, slowest of 20", max(wins_s), "s", 3)
-    yield limit_row("a job among dead hosts, slowest of 20", max(auctions_s), "s", 1.1)
+    yield limit_row(
+        "a job among dead hosts, slowest of 20", max(auctions_s), "s", 1.2
+    )  # an auction closes at 1 s
 
 
 def _run(mesh, gpus):
@@ -74,8 +76,6 @@ def _new_buyer(internet, invitation, live):
     """From the start of `meshctl join`, which starts the agent."""
     buyer, began = internet.buyer(internet.machine()), time.perf_counter()
     buyer.ctl("join", invitation, "--no-mdns")
-    print("join", time.perf_counter() - began)
     with Mesh(buyer.home) as mesh:
         eventually(lambda: live <= {offer["provider"] for offer in mesh.offers()}, 120)
-    print("all", time.perf_counter() - began, flush=True)
     return time.perf_counter() - began

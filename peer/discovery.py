@@ -26,6 +26,7 @@ PULL_TRIES = 24
 FIRST_PULL_S = 3
 REFRESH_S, SLOWEST_REFRESH_S = 60, 1800
 RETRY_S = 0.25
+SEARCH_AFTER_S = 2  # its many handshakes would slow a newcomer's first job
 NEXT_PULL_S = 0.5  # a dead peer takes seconds to fail
 LAN_S = 1.5  # for the first answer to mDNS
 NEW_RECORDS_OF_SOURCE = Rate(200, 1000)
@@ -159,6 +160,7 @@ class Discovery:
 
     async def _search(self) -> None:
         await self.joined.wait()
+        await trio.sleep(SEARCH_AFTER_S)
         while True:
             if not self.directory.narrow:
                 await self._world.network.search(self.directory.is_current)

@@ -8,7 +8,7 @@ lately. Connections that carry a lease do not queue.
 from contextvars import ContextVar
 
 import trio
-from trio.testing import wait_all_tasks_blocked
+from trio._core._generated_run import wait_all_tasks_blocked  # trio.testing, its public home, imports pytest
 
 from meshpeer.peer.bell import Bell
 

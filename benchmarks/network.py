@@ -1,0 +1,39 @@
+"""make bench-network [ONLY="slow_link crowd"]: real nodes in network namespaces. It needs root."""
+
+import os
+import statistics
+import sys
+import tempfile
+
+import abusers
+from crowd import crowd
+from figures import HEADER, limit_row
+from siege import besiege
+from slow_link import longest_unpaid, slow_link
+from soak import soak
+from support import Buyer
+
+from meshpeer.cli.render import table
+
+ABUSE_S = 60
+
+
+def abuse():
+    """All kinds at once, each from a process of its own."""
+    with tempfile.TemporaryDirectory() as scratch:
+        buyer, honest = Buyer(f"{scratch}/buyer"), Buyer(f"{scratch}/honest")
+        with buyer.devnet("--peers", "1", "--buyer", honest.home):
+            seen = besiege(buyer, honest, ABUSE_S, *([kind.__name__] for kind in abusers.KINDS))
+    assert seen.states == {("running", 1)}, seen.states
+    yield limit_row("abuse: connect and get a bid, median", statistics.median(seen.answers_s), "s", 1)
+    yield limit_row(f"the slowest of {len(seen.answers_s)}", max(seen.answers_s), "s", 1)
+    yield limit_row("longest unpaid", max(seen.unpaid_ms) / 1000, "s", 15)
+    half = len(seen.rss) // 2
+    yield limit_row("the provider's most memory, first half", max(seen.rss[:half]) / 1e6, "MB", 450)
+    yield limit_row("second half", max(seen.rss[half:]) / 1e6, "MB", 450)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (slow_link, longest_unpaid, crowd, abuse, soak)}
+    rows = [row for name in sys.argv[1:] or parts for row in parts[name]()]
+    print(f"{os.cpu_count()} cores. Median (quartiles).\n{table(HEADER, rows)}")
