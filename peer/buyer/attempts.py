@@ -61,6 +61,8 @@ class Attempts:
             last = attempts[-1] if attempts and attempts[-1].ended_ms is None else None
             if last and last.started_ms is None:
                 self._ledger.decline_lease(last.deal.lease, self._world.clock.now_ms(), "the agent restarted")
+                with trio.move_on_after(limits.DIAL_S if live.inputs or job.checkpoint_ms else 0):
+                    await abandon(self._desk, last.deal, 0)  # or it would wait for us, with half of our files
                 continue
             link, deal = (None, last.deal) if last else await self._hire(live, attempts, tries.shunned)
             rental, ending = Rental(self._desk, live, deal), None

@@ -95,6 +95,8 @@ class Provider:
         """Freeze the jobs that the next start can adopt; stop the others, and let their buyers collect."""
         premises = self.premises
         self.bidding.leaving = True
+        for returns in self._staging.returns.values():
+            returns.end(hang_up=False)
         for lease in self.leases.values():
             if premises.runtime.outlives:
                 lease.suspend()
@@ -349,6 +351,8 @@ class Provider:
         await lease.checkpoints.send(link, request.held)
 
     async def _abandon(self, link: Link, request: Abandon) -> None:
+        if returns := self._staging.returns.get(self._deal_of(link.peer, request.lease).lease):
+            returns.end(hang_up=True)
         lease = await self._once_started(link.peer, request.lease)
         lease.stop("unpaid")
         lease.released.set()

@@ -47,6 +47,12 @@ class Returns:
             self._knock[1].set()
         self._knock = None
 
+    def end(self, *, hang_up: bool) -> None:
+        self._left = -1
+        self._knocked.ring()
+        if hang_up:
+            self._link.close()
+
     async def let_in(self, error: LinkLost) -> bool:
         """Whether the buyer is back, on the same `Link`. One that hung up is not waited for."""
         self._link.close()
@@ -55,9 +61,11 @@ class Returns:
         if not (cut_off or self._knock) or self._left < 0 or trio.current_time() > self._until:
             return False
         with trio.move_on_after(limits.RETURN_S):
-            await self._knocked.until(lambda: self._knock and not self._knock[0].stream.stale)
-            assert self._knock
-            self._link.borrow(*self._knock)
-            self._knock = None
-            return True
+            await self._knocked.until(
+                lambda: self._left < 0 or (self._knock and not self._knock[0].stream.stale)
+            )
+            if self._knock and self._left >= 0:
+                self._link.borrow(*self._knock)
+                self._knock = None
+                return True
         return False

@@ -46,7 +46,7 @@ class Staging:
         self._funding: dict[
             bytes | None, float
         ] = {}  # until when a channel's leases may wait for its deposit
-        self._returns: dict[str, Returns] = {}
+        self.returns: dict[str, Returns] = {}
         self._challenges = Rations(CHALLENGES_OF_BUYER, CHALLENGES_OF_STRANGERS)
 
     @asynccontextmanager
@@ -63,7 +63,7 @@ class Staging:
         self, link: Link, deal: Deal, gpus: list[Gpu], funded: Callable[[], Awaitable[None]]
     ) -> Task:
         """A buyer that is cut off while it sends files may come back, and go on with what is missing."""
-        returns = self._returns[deal.lease] = Returns(link)
+        returns = self.returns[deal.lease] = Returns(link)
         try:
             while True:
                 try:
@@ -74,13 +74,13 @@ class Staging:
                 with suppress(LinkLost):
                     await link.send(Unstarted())
         finally:
-            self._returns.pop(deal.lease).turn_away()
+            self.returns.pop(deal.lease).turn_away()
 
     async def let_back_in(self, link: Link, deal: Deal) -> bool:
         """False if staging is over. Otherwise it returns when the conversation has ended."""
-        if (returns := self._returns.get(deal.lease)) is None:
+        if (returns := self.returns.get(deal.lease)) is None:
             return False
-        if not await returns.knock(link) and deal.lease in self._returns:
+        if not await returns.knock(link) and deal.lease in self.returns:
             link.close()  # a later knock took its place
         return not link.sound
 

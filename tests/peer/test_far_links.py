@@ -142,6 +142,26 @@ async def test_an_agent_that_restarts_before_its_upload_is_confirmed_loses_no_re
 
 
 @scene
+async def test_an_agent_that_restarts_in_an_upload_goes_on_at_the_same_host(sim):
+    buyer, host = await market(sim, gpus="h100")
+    buyer.files.data[Path("/in/data")], passed = os.urandom(9 * MIB), []
+
+    def crash_at_the_third(chunk):
+        passed.append(len(chunk.data))
+        if len(passed) == 3:
+            buyer.kill()
+        return [chunk]
+
+    tamper(sim, buyer, Chunk, crash_at_the_third)
+    job = submit(buyer, "true", dir="/in")
+    await buyer.down.wait()
+    began = trio.current_time()
+    await buyer.start()
+    assert (await wait(buyer, job)).state == "succeeded"
+    assert (sum(passed) < 10.1 * MIB, trio.current_time() - began < 10, holds(host)) == (True, True, False)
+
+
+@scene
 async def test_a_cancel_that_crosses_the_start_stops_the_job(sim):
     buyer, host = await market(sim)
     await run(buyer, "true")
