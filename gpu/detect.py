@@ -16,5 +16,6 @@ def detect() -> Gpus:
     if (amd := AmdGpus()).devices:
         return amd
     raise MeshError(
-        f"No GPU was found ({why}; no AMD card in /sys). Check that nvidia-smi or rocm-smi sees one."
+        f"No GPU was found ({why}; no AMD card in /sys). Check that nvidia-smi or rocm-smi sees one, "
+        "or set up a relay alone with `meshpeer init --relay`."
     )

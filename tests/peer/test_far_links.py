@@ -7,6 +7,7 @@ import pytest
 import trio
 from scenes import PRICE, market, run, scene, settle, stdout, submit, tamper, view, wait
 
+from meshpeer.peer import directory
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.manifest import PARTS
@@ -98,10 +99,10 @@ async def test_a_damaged_part_is_sent_again_and_nobody_is_blamed(sim):
 @scene
 async def test_a_host_waits_a_minute_for_a_buyer_that_was_cut_off_and_not_for_one_that_left(sim, how, held_s):
     buyer, host = await market(sim)
-    await run(buyer, "true")
+    await run(buyer, "sleep 1")
     buyer.files.data[Path("/in/data")] = bytes(MIB)
     stop_uploads(sim, buyer)
-    job = submit(buyer, "true", dir="/in")
+    job = submit(buyer, "sleep 1", dir="/in")
     await trio.sleep(2)
     assert holds(host)
     await (buyer.role.cancel(job) if how == "cancel" else buyer.crash())
@@ -122,14 +123,14 @@ async def test_a_return_may_not_bring_other_files(sim):
         Folder,
         lambda offer: [offer.model_copy(update={"digest": bytes(32)}) if passed else offer],
     )
-    assert "other files than before the cut" in (await run(buyer, "true", dir="/in", retries=0)).reason
+    assert "other files than before the cut" in (await run(buyer, "sleep 1", dir="/in", retries=0)).reason
     assert not holds(host)
 
 
 @scene
 async def test_an_agent_that_restarts_before_its_upload_is_confirmed_loses_no_retry(sim):
     buyer, _ = await market(sim)
-    await run(buyer, "true")
+    await run(buyer, "sleep 1")
     buyer.files.data[Path("/in/data")], wire = bytes(MIB), sim.ether.wire
     stop_uploads(sim, buyer)
     job = submit(buyer, "echo hi", dir="/in", retries=0)
@@ -153,7 +154,7 @@ async def test_an_agent_that_restarts_in_an_upload_goes_on_at_the_same_host(sim)
         return [chunk]
 
     tamper(sim, buyer, Chunk, crash_at_the_third)
-    job = submit(buyer, "true", dir="/in")
+    job = submit(buyer, "sleep 1", dir="/in")
     await buyer.down.wait()
     began = trio.current_time()
     await buyer.start()
@@ -164,7 +165,7 @@ async def test_an_agent_that_restarts_in_an_upload_goes_on_at_the_same_host(sim)
 @scene
 async def test_a_cancel_that_crosses_the_start_stops_the_job(sim):
     buyer, host = await market(sim)
-    await run(buyer, "true")
+    await run(buyer, "sleep 1")
     buyer.files.data[Path("/in/data")] = b"x"
     tamper(sim, buyer, Start, lambda start: sim.nursery.start_soon(buyer.role.cancel, job) or [start])
     job = submit(buyer, "sleep 1000", dir="/in")
@@ -180,7 +181,21 @@ async def test_dead_hosts_do_not_hold_an_auction_past_its_deadline(sim):
     sim.ether.partitions.append(
         Partition(frozenset(host.id for host in dead), trio.current_time() + 999, False)
     )
-    began, job = trio.current_time(), submit(buyer, "true")
+    began, job = trio.current_time(), submit(buyer, "sleep 1")
     while not (attempts := view(buyer, job).attempts):
         await trio.sleep(0.01)
     assert (attempts[0].provider, trio.current_time() - began) == (live.id, pytest.approx(1, abs=0.02))
+
+
+@scene
+async def test_in_a_crowd_a_host_that_was_long_away_still_knows_a_way_back_in(sim, monkeypatch):
+    monkeypatch.setattr(directory, "FEW", 3)
+    monkeypatch.setattr(directory, "KEEPERS", 2)
+    _, first, away, *_ = await market(sim, *[PRICE] * 6)
+    await trio.sleep(120)
+    await away.crash()
+    await trio.sleep(4 * 3600)
+    await first.crash()
+    await away.start()
+    await trio.sleep(10)
+    assert away.role.discovery.joined.is_set()

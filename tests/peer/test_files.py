@@ -2,14 +2,14 @@
 
 import os
 import subprocess
-from contextlib import closing
+from contextlib import closing, nullcontext
 from itertools import compress
 
 import pytest
 
 from meshpeer.peer.transfer.disk import DiskFiles
 from meshpeer.protocol.codec import pack
-from meshpeer.protocol.errors import FileError, PeerFault
+from meshpeer.protocol.errors import Cut, FileError, PeerFault
 from meshpeer.protocol.manifest import unpack_manifest
 from meshpeer.simulations.fakes.files import SimFiles
 
@@ -198,6 +198,22 @@ async def test_the_least_recently_used_contents_go_when_over_quota(tmp_path):
         os.utime(blob := tmp_path / "store" / entry.digest.hex(), (0, blob.stat().st_mtime - age))
     await files.prune(tmp_path / "store", 3600, 25_000)
     assert await files.missing(tmp_path / "store", contents) == [False, True, False]
+
+
+@pytest.mark.parametrize("start", [b"whole", b"wrong"])
+async def test_a_file_goes_on_from_the_part_that_was_kept_and_a_bad_part_is_dropped(files, tmp_path, start):
+    put(files, tmp_path / "in", {"a": b"whole file"})
+    manifest, store = await files.scan(tmp_path / "in"), tmp_path / "store"
+    with closing(files.sink(store, manifest.contents, durable=True)) as sink:
+        await sink.write(start)
+    await files.retain(store, manifest)
+    assert await files.missing(store, manifest.contents) == [True]
+    with closing(files.sink(store, manifest.contents, durable=True)) as sink:
+        assert sink.held == len(start)
+        with pytest.raises(Cut) if start == b"wrong" else nullcontext():
+            await sink.write(b" file")
+    assert await carry(files, tmp_path) == (10 if start == b"wrong" else 0)
+    assert get(files, tmp_path / "out") == {"a": b"whole file"}
 
 
 async def test_a_stored_hash_with_another_size_does_not_count_as_held(tmp_path):
