@@ -65,7 +65,10 @@ def _relaying(relay: Json | None) -> str | None:
     if relay is None:
         return None
     hosts, circuits = counted(relay["hosts"], "host"), counted(relay["circuits"], "circuit")
-    return f"for {hosts}, on {circuits}; {format_bytes(relay['bytes'])} carried"
+    limited = [f"{relay['refused']} refused when full"] * bool(relay["refused"]) + [
+        "slowed by `daily`"
+    ] * relay["slowed"]
+    return "; ".join([f"for {hosts}, on {circuits}", f"{format_bytes(relay['bytes'])} carried", *limited])
 
 
 def _status_text(status: Json) -> str:

@@ -94,7 +94,8 @@ def init(network: str, x402: int | None, relay: bool, force: bool, as_json: bool
     )
     text = f"Wrote {home.provider_file}, for {found}.\n{unlisted}{gas}"
     text = text if sell else f"Wrote {home.provider_file}, for a relay that sells nothing.\n"
-    text += f"This host's id is {made['id']}.\n"
+    closed = " Its network is closed, so the others must add it to their `members`." if joined.members else ""
+    text += f"This host's id is {made['id']}.{closed}\n"
     text += "Next: `meshpeer doctor`, then `meshpeer run`."
     report(as_json, made, lambda _: text)
 

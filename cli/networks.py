@@ -47,6 +47,9 @@ def describe_network(
     from meshpeer.peer.invitation import read_invitation
     from meshpeer.peer.settings import NetworkSettings, check
 
+    members = tuple(member for listed in members for member in listed.replace(",", " ").split())
+    if name.startswith("/"):
+        raise InputError("That is a peer's address. Give the network's name, and then --peer ADDRESS.")
     if invited := read_invitation(name):
         name, peers = invited.name, invited.peers + peers
         members += invited.members
@@ -71,6 +74,16 @@ def describe_network(
     return network
 
 
+def _rejoined(before: "NetworkSettings", given: "NetworkSettings", *, by_name: bool) -> "NetworkSettings":
+    """What is not given stays. `--member` adds to the list, and an invitation replaces it."""
+    changes = {key: getattr(given, key) for key in given.model_fields_set}
+    if by_name and given.members:
+        changes["members"] = tuple(dict.fromkeys(before.members + given.members))
+    if before.chain:
+        changes["chain"] = before.chain.renewed(given.chain)
+    return before.model_copy(update=changes)
+
+
 @click.command()
 @click.argument("network")
 @network_options
@@ -93,12 +106,7 @@ def join(network: str, as_json: bool, **where: Any) -> None:
     home = Home()
     before = load(NetworkSettings, home.network_file) if home.network_file.exists() else None
     if before and before.name == settings.name:
-        kept = before.model_dump(
-            include={"members", "mdns", "dial"} - settings.model_fields_set, exclude_unset=True
-        )
-        settings = settings.model_copy(
-            update=kept | {"chain": (before.chain and before.chain.renewed(settings.chain)) or settings.chain}
-        )
+        settings = _rejoined(before, settings, by_name=network == settings.name)
     switch_network(home, settings)
     buyer = enrol(home, settings)
     with Mesh() as mesh:

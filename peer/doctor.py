@@ -21,6 +21,7 @@ from meshpeer.peer.chains import check_chain
 from meshpeer.peer.discovery import LAN_S, Discovery
 from meshpeer.peer.hosting import by_kind, open_runtime
 from meshpeer.peer.link import Links
+from meshpeer.peer.network_status import examine
 from meshpeer.peer.probes import Probes, Summary, summarise
 from meshpeer.peer.runtimes.docker.runtime import DockerRuntime
 from meshpeer.peer.settings import ProviderSettings
@@ -31,7 +32,7 @@ from meshpeer.protocol.money import format_eth
 from meshpeer.protocol.text import counted, format_ops
 
 MOST_SKEW_S = 60
-NO_PEER = "No peer answered, so this was not tried. List a running provider in `network.peers`."
+NO_PEER = "No peer answered that could call back. This needs another host, in `network.peers` or on the LAN."
 
 
 class Finding(NamedTuple):
@@ -146,7 +147,8 @@ class Doctor:
             self._probes = summarise([])
             self._probes = self._running() if self._running else await self._probe_alone()
         if not self._probes.asked:
-            raise Untried(NO_PEER)
+            problem = self._probes.problem
+            raise Untried(f"No peer answered, so this was not tried: {problem}." if problem else NO_PEER)
         return self._probes
 
     async def _probe_alone(self) -> Summary:
@@ -155,12 +157,16 @@ class Doctor:
             with trio.move_on_after(LAN_S if net.lan and not network.peers else 0):
                 await net.changed.until(lambda: net.neighbours)
             links = Links(net)
-            return summarise(await Probes(world, links, Discovery(world, links, network.contacts)).ask())
+            return await examine(
+                net, Probes(world, links, Discovery(world, links, network.contacts)), running=False
+            )
 
     async def _reachability(self) -> str:
         if x402 := self._settings.x402:
             Public(x402.address, x402.port, x402.tls_cert, x402.tls_key).check_tls()
-        _, asked, reached, relays = await self._probe()
+        _, asked, reached, relays, problem = await self._probe()
+        if problem:
+            raise MeshError(problem)
         if reached:
             return f"{reached} of {counted(asked, 'peer')} connected back"
         if relays and not self._settings.relay:

@@ -144,7 +144,7 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
             public = Public(x402.address, x402.port, x402.tls_cert, x402.tls_key)
             await nursery.start(serve, x402_api(counter, x402.longest_job), public)
             log.info("selling over x402 at %s/v1/jobs", public.url)
-        await nursery.start(serve, provider_api(provider, net, network), socket)
+        await nursery.start(serve, provider_api(provider, net, settings), socket)
         doing = " and ".join(["selling"] * settings.sell + ["relaying"] * bool(settings.relay)) or "listening"
         log.info(
             "%s on %s at %s/p2p/%s",

@@ -11,7 +11,7 @@ from pydantic import Field
 from meshpeer.peer.chains import KNOWN, PLAY_TOKEN
 from meshpeer.peer.settings import DEVELOPMENT_CHAINS, NetworkSettings
 from meshpeer.protocol import limits
-from meshpeer.protocol.addresses import is_public
+from meshpeer.protocol.addresses import is_loopback, is_public
 from meshpeer.protocol.codec import Address, Model, Name, PeerId, pack, unpack
 from meshpeer.protocol.errors import InputError, PeerFault
 from meshpeer.protocol.records import Contact
@@ -57,10 +57,18 @@ def invite(network: NetworkSettings, contacts: Sequence[Contact]) -> str:
         peers=peers,
         chain_id=chain.chain_id if chain else None,
         token=chain.token if chain else None,
-        rpc_url=chain.rpc_url if chain and chain.is_play and _holds_no_secret(chain.rpc_url) else None,
+        rpc_url=chain.rpc_url if chain and chain.is_play and _can_be_shared(chain.rpc_url, peers) else None,
         members=tuple(dict.fromkeys([contacts[0].peer, *network.members])) if network.members else (),
     )
     return PREFIX + base64.urlsafe_b64encode(zlib.compress(pack(invitation), 9)).decode().rstrip("=")
+
+
+def _can_be_shared(url: str, peers: Sequence[str]) -> bool:
+    """A node on this machine's loopback is no use on another."""
+    here = re.match(r"http://(localhost|127\.|\[::1\])", url)
+    return _holds_no_secret(url) and (
+        not here or all(is_loopback(peer.partition("/p2p/")[0]) for peer in peers)
+    )
 
 
 def _holds_no_secret(url: str) -> bool:
@@ -69,7 +77,9 @@ def _holds_no_secret(url: str) -> bool:
 
 def read_invitation(text: str) -> Invitation | None:
     """None if it is not meant as one. Mail and chat may have wrapped it, or put quotes around it."""
-    word = re.sub(rf"^{PREFIX}", "", bare := "".join(text.split()).strip("'\"`<>()[].,"), flags=re.IGNORECASE)
+    word = re.sub(
+        rf"^.*{PREFIX}", "", bare := "".join(text.split()).strip("'\"`<>()[].,"), flags=re.IGNORECASE
+    )
     if word == bare and not word.startswith("eN"):  # a double click may have left the prefix behind
         return None
     try:

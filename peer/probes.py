@@ -1,7 +1,6 @@
 """Asking peers for the time, whether they can call us, and which relays they know."""
 
 import heapq
-from contextlib import suppress
 from typing import NamedTuple
 
 import trio
@@ -11,7 +10,7 @@ from meshpeer.peer.discovery import PULL_TRIES, Discovery
 from meshpeer.peer.link import Link, Links
 from meshpeer.peer.world import World, monotonic_ms
 from meshpeer.protocol import limits
-from meshpeer.protocol.addresses import is_relayed
+from meshpeer.protocol.addresses import is_public_ip, is_relayed
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import PeerError, Refused
 from meshpeer.protocol.messages import Probe, Probed
@@ -31,6 +30,12 @@ class Summary(NamedTuple):
     asked: int  # of those on the internet, if any answered
     reached: int
     relays: int
+    problem: str | None = None
+
+
+def seen_at(answers: list[Answer]) -> list[str]:
+    far = (answer.probed.reached for answer in answers if not answer.near)
+    return [addr for addr in far if addr and is_public_ip(addr)]
 
 
 def summarise(answers: list[Answer], relays_held: int | None = None) -> Summary:
@@ -46,6 +51,7 @@ class Probes:
     def __init__(self, world: World, links: Links, discovery: Discovery) -> None:
         self._world, self._links, self._discovery = world, links, discovery
         self._rations = Rations(OF_SOURCE)
+        self.problem: str | None = None  # why a peer gave no answer
 
     async def answer(self, link: Link, probe: Probe) -> None:
         if not self._rations.take(link.stream.source, monotonic_ms()):
@@ -60,14 +66,25 @@ class Probes:
     async def ask(self) -> list[Answer]:
         """Not through a relay, where the peer cannot see our address."""
         answers, network = list[Answer](), self._world.network
-        candidates = (each for each in self._discovery.likeliest(PULL_TRIES) if not is_relayed(each.addrs))
+        known = self._discovery.likeliest(PULL_TRIES)
+        callable_ = (
+            each for each in known if not is_relayed(each.addrs) or any(map(is_public_ip, each.addrs))
+        )
+        candidates = iter(sorted(callable_, key=lambda each: is_relayed(each.addrs)))
 
         async def ask_one() -> None:
             for contact in candidates:
-                with suppress(PeerError):
+                try:
                     await network.shorten(contact)  # it may have called us through one
                     request = Probe(addrs=network.addrs)
-                    probed = await self._links.request(contact, request, Probed, within_s=limits.SILENCE_S)
+                    link, probed = await self._links.begin(
+                        contact, request, Probed, within_s=limits.SILENCE_S
+                    )
+                except PeerError as error:
+                    self.problem = str(error)
+                    continue
+                self._links.give_back(link)
+                if link.stream.path.startswith("direct"):
                     ahead_ms = self._world.clock.now_ms() - probed.now_ms
                     answers.append(Answer(ahead_ms, network.is_near(contact.peer), probed))
                     break

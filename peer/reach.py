@@ -12,9 +12,9 @@ from meshpeer.peer.bell import race
 from meshpeer.peer.directory import Listing, open_listing
 from meshpeer.peer.discovery import Discovery
 from meshpeer.peer.net.network import Libp2pNetwork
-from meshpeer.peer.probes import Answer, Probes
+from meshpeer.peer.probes import Answer, Probes, seen_at
 from meshpeer.peer.world import World
-from meshpeer.protocol.addresses import is_public, is_public_ip
+from meshpeer.protocol.addresses import is_public
 from meshpeer.protocol.errors import PeerError
 from meshpeer.protocol.records import Contact
 from meshpeer.protocol.text import short_id
@@ -46,7 +46,9 @@ class Reach:
         wait_s = FIRST_PROBE_AGAIN_S
         while True:
             listening = self._own.listening()
-            self._judge(answers := await self._probes.ask())
+            answers = await self._probes.ask()
+            self._own.problem = await self._network.misannounced(seen_at(answers))
+            self._judge(answers)
             settled = len(answers) > 1 and (
                 self._own.reachable is not False or len(self._own.relays) == RELAYS
             )
@@ -64,8 +66,9 @@ class Reach:
             with suppress(PeerError):
                 self._suggested.append(open_listing(self._world.mesh, signed)[0])
         far = [answer.probed.reached for answer in answers if not answer.near]
-        seen = Counter(addr for addr in far if addr and is_public_ip(addr))
-        reachable = 2 * seen.total() > len(far) if far else self._own.reachable
+        seen = Counter(seen_at(answers))
+        called = self._network.connections.called_from_outside  # all that a lone relay has to go by
+        reachable = 2 * seen.total() > len(far) if far else called or self._own.reachable
         if reachable != self._own.reachable:
             log.info("this host %s be called from the internet", "can" if reachable else "cannot")
         self._own.found(reachable, [addr for addr, _ in seen.most_common(2) if reachable] if far else None)
@@ -108,7 +111,7 @@ class Reach:
                     partial(changed.until, lambda: self._own.reachable_by_ipv4),
                 )
             except PeerError as error:
-                log.debug("relay %s: %s", short_id(relay.peer), error)
+                self._own.relay_problem = f"{short_id(relay.peer)}: {error}"
             self._taken.remove(relay.peer)
             waited_s = (
                 self._retry.get(relay.peer, (0, 0))[1] if trio.current_time() < began + LAST_RETRY_S else 0

@@ -11,6 +11,7 @@ import tomli_w
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     PlainSerializer,
@@ -64,6 +65,8 @@ def _member(text: str) -> str:
 
 def _peer_address(text: str) -> str:
     if parse_endpoint(text.rpartition("/p2p/")[0]) is None:
+        if text.startswith("meshpeer:"):
+            raise ValueError("that is an invitation: give it in place of the network's name")
         raise ValueError(f"{text!r} should look like /ip4/192.0.2.7/tcp/4801/p2p/12D3KooW...")
     return _peer(text)
 
@@ -92,6 +95,14 @@ def rpc_url(text: str) -> str:
     return text
 
 
+def _rate(value: object) -> int:
+    """Links are sold in bits, and files are weighed in bytes, so a small b alone could be either."""
+    found = re.fullmatch(r"\s*([\d.]+\s*[kKmMgG]i?)(B(?:/s)?|(?i:bit/s|bits?|bps))\s*", str(value))
+    if not found:
+        raise InputError(f'{value!r} is not a rate. Write it as "25MB/s" or "200Mbit/s".')
+    return parse_bytes(f"{found[1]}B") // (1 if found[2] in ("B", "B/s") else 8)
+
+
 def _usdc(value: object) -> int:
     return parse_usdc(format(value, "f") if isinstance(value, Decimal) else str(value))
 
@@ -110,11 +121,7 @@ Duration = Annotated[
     PlainValidator(lambda value: parse_duration_ms(str(value))),
     PlainSerializer(lambda ms: f"{ms / 1000:g}s"),
 ]
-ByteRate = Annotated[
-    int,
-    PlainValidator(lambda value: parse_bytes(re.sub(r"\s*/\s*s$", "", str(value)))),
-    PlainSerializer(lambda n: f"{n / 1000:f}kB/s"),
-]
+ByteRate = Annotated[int, PlainValidator(_rate), PlainSerializer(lambda n: f"{n / 1000:f}kB/s")]
 PeerAddr = Annotated[str, AfterValidator(_peer_address)]
 
 
@@ -235,11 +242,17 @@ class X402Settings(Settings):
         return self
 
 
+def _switch(value: object) -> object:
+    return ({} if value else None) if isinstance(value, bool) else value
+
+
 class RelaySettings(Settings):
     hosts: Annotated[int, Field(ge=1, le=limits.CONNECTIONS // 2)] = 128
     circuits: Annotated[int, Field(ge=1, le=4096)] = 512
     host_rate: Annotated[ByteRate, Field(ge=limits.LEAST_RELAYED_BYTES_A_SECOND)] = 25 * 10**6
-    daily: Annotated[Size, Field(gt=0)] = 100 * 10**9
+    daily: Annotated[
+        Size, Field(gt=0), BeforeValidator(lambda value: re.sub(r"\s*/\s*day$", "", str(value)))
+    ] = 100 * 10**9
 
 
 class BuyerSettings(Settings):
@@ -269,15 +282,16 @@ class ProviderSettings(Settings):
     listen: tuple[Annotated[str, _own_address("/ip4/0.0.0.0/tcp/4801", names=False)], ...] = Field(
         default=(f"/ip4/0.0.0.0/tcp/{PORT}",), min_length=1, max_length=8
     )
-    announce: tuple[Annotated[str, _own_address("/ip4/192.0.2.7/tcp/4801", names=True)], ...] = Field(
-        default=(), max_length=16
-    )
+    announce: tuple[
+        Annotated[str, _own_address("/ip4/192.0.2.7/tcp/4801 or /dns/gpu.example.org/tcp/4801", names=True)],
+        ...,
+    ] = Field(default=(), max_length=16)
     job_path: str | None = None  # the PATH that jobs get
     metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
     simulate: str | None = None
     docker: DockerSettings = DockerSettings()
     x402: X402Settings | None = None
-    relay: RelaySettings | None = None
+    relay: Annotated[RelaySettings | None, BeforeValidator(_switch)] = None
     sell: bool = True
     network: NetworkSettings
 
@@ -340,7 +354,7 @@ def describe(errors: list[Any], keys: list[str]) -> str:
         return f"{error['loc'][-1]!r} belongs at the top of the file, above the first [section]."
     if error["type"] == "extra_forbidden":
         return printable(f"unknown key {where!r}.{did_you_mean(str(error['loc'][-1]), keys)}")
-    message = error["msg"].removeprefix("Value error, ")
+    message = error["msg"].removeprefix("Value error, ").replace("a valid tuple", "a list, in [ ]")
     return printable(f"{where:.80}: {message}" if where else message)
 
 

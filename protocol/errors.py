@@ -40,6 +40,15 @@ class Cut(LinkLost):
         super().__init__(reason)
 
 
+class NoRoute(LinkLost):
+    def __init__(self) -> None:
+        super().__init__("it has no relay, and only private addresses that `network.dial` does not list")
+
+
+class Misdirected(LinkLost):
+    """The address is wrong, not the peer."""
+
+
 class RelayLost(LinkLost):
     """A relay of the peer's does not answer, so the peer itself may be well."""
 

@@ -19,7 +19,7 @@ from meshpeer.peer.link import Links
 from meshpeer.peer.world import World, monotonic_ms
 from meshpeer.protocol import limits
 from meshpeer.protocol.deals import Bid
-from meshpeer.protocol.errors import LinkLost, PeerError, Refused
+from meshpeer.protocol.errors import LinkLost, NoRoute, PeerError, Refused
 from meshpeer.protocol.messages import Ask, Busy, Quote
 from meshpeer.protocol.records import Offer
 from meshpeer.protocol.signed import Signed, unseal
@@ -127,7 +127,9 @@ class Auction:
         self._deadline = trio.current_time() + DEADLINE_S
 
     def turn_down(self, error: PeerError) -> None:
-        if isinstance(error, LinkLost):
+        if isinstance(error, NoRoute):
+            self._turned_down.append("being behind NAT with no relay")
+        elif isinstance(error, LinkLost):
             self._turned_down.append("not answering")
         else:
             self._turned_down.append(f"{'refusing' if isinstance(error, Refused) else 'a bad bid'} ({error})")

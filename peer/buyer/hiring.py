@@ -98,10 +98,9 @@ class Hiring:
         if self._discovery.problem and all(
             x.signed.signer in directory.unreachable for x in directory.selling()
         ):
-            advice = (
-                "Start one with `meshctl devnet up`." if self._floor.world.mesh.is_devnet else "Is it up?"
-            )
-            return f"No peer of this network can be reached: {self._discovery.problem}. {advice}"
+            local = self._floor.world.mesh.is_devnet and not self._floor.world.network.lan
+            advice = " Start one with `meshctl devnet up`." if local else ""
+            return f"No peer of this network can be reached: {self._discovery.problem}.{advice}"
         return auction.explanation()
 
     def _say_queued(self, jobs: list[LiveJob], reason: str | None) -> None:

@@ -14,7 +14,7 @@ from meshpeer.protocol.errors import ChainError, LinkLost, PeerError, RelayLost
 from meshpeer.protocol.messages import Abandon, Done, Resume, Started, Unstarted
 
 LEAST_S, MOST_S = 3, 300
-RELAYED_S = 10  # two connections are made, not one
+RELAYED_S = 15  # two connections are checked and made, not one
 NEW_RELAY_S = 60  # for a host to notice that its relay is dead, and to take another
 ABANDON_EVERY_S = 5
 COLLECT_S = 60  # for a host that holds outputs which are already paid for
@@ -49,7 +49,7 @@ async def redial(
     prepaid = _is_prepaid(desk, tally.deal)
     patience_s = _patience_s(tally, max(least_s, RELAYED_S * relayed), prepaid)
     resume = Resume(lease=tally.deal.lease, outputs_seen=outputs_seen, receipts_seen=tally.count)
-    began, live.path = trio.current_time(), None
+    began, live.path = trio.current_time(), "lost; redialling"
     deadline = began + patience_s
     while trio.current_time() < deadline:
         try:
@@ -62,11 +62,11 @@ async def redial(
                 )
                 floor.nursery.start_soon(network.shorten, contact)  # the lease moves over at its next receipt
                 return link, isinstance(answer, Started)
-        except RelayLost:
-            deadline = max(deadline, began + NEW_RELAY_S)
-            floor.refresh_soon()
-        except LinkLost:
-            pass
+        except LinkLost as error:
+            live.path = f"lost; redialling: {error}"
+            if isinstance(error, RelayLost):
+                deadline = max(deadline, began + NEW_RELAY_S)
+                floor.refresh_soon()
         with live.interruptible():
             if await _is_offline(desk, tally):
                 deadline = trio.current_time() + patience_s

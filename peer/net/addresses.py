@@ -26,8 +26,10 @@ class OwnAddresses:
         changed: Callable[[], None],
     ) -> None:
         self.reachable: bool | None = None  # from the internet
+        self.problem: str | None = None  # with `announce`
+        self.relay_problem: str | None = None
         self.relays: dict[str, list[str]] = {}
-        self._gate, self._announce, self._changed = gate, announce, changed
+        self._gate, self.announce, self._changed = gate, announce, changed
         self._bound = [(plain_ip(name[0]), name[1]) for name in (each.getsockname() for each in listeners)]
         self._seen: list[str] = []
         self._listening = self.listening()
@@ -42,7 +44,7 @@ class OwnAddresses:
         return [each for each in found if not is_loopback(str(each))] or found
 
     def direct(self) -> list[str]:
-        return list(self._announce or dict.fromkeys([*self._seen, *map(str, self._listening)]))[:DIRECT]
+        return list(self.announce or dict.fromkeys([*self._seen, *map(str, self._listening)]))[:DIRECT]
 
     def all(self) -> tuple[str, ...]:
         return (*self.direct(), *(addr for addrs in self.relays.values() for addr in addrs))
@@ -54,7 +56,9 @@ class OwnAddresses:
 
     @property
     def reachable_by_ipv4(self) -> bool:
-        return bool(self.reachable) and any(addr.startswith("/ip4/") for addr in self._seen)
+        return (
+            bool(self.reachable) and not self.problem and any(addr.startswith("/ip4/") for addr in self._seen)
+        )
 
     def add_relay(self, peer: str, addrs: Sequence[str]) -> None:
         self.relays[peer] = [f"{addr}/p2p/{peer}/p2p-circuit" for addr in dict.fromkeys(addrs)][:OF_RELAY]

@@ -19,7 +19,7 @@ from meshpeer.peer.net.turnstile import Party, Turnstile
 from meshpeer.peer.net.wire import Pipe, Secured, Wire, secure
 from meshpeer.protocol import limits
 from meshpeer.protocol.addresses import plain_ip, source_of
-from meshpeer.protocol.errors import LinkLost, PeerError, Refused
+from meshpeer.protocol.errors import LinkLost, Misdirected, PeerError, Refused
 from meshpeer.protocol.text import short_id
 
 log = logging.getLogger(__name__)
@@ -93,6 +93,8 @@ class Connections:
         self.handlers: dict[str, Handler] = {}
         self.watcher: Watcher | None = None
         self.held_bytes = limits.HELD_BYTES
+        self.last_outsider: str | None = None
+        self.called_from_outside = False
         self._noise = noise
         self._nursery = nursery
         self._turnstile = Turnstile()
@@ -134,7 +136,7 @@ class Connections:
         await (multistream.select(wire, NOISE) if callee else multistream.choose(wire, [NOISE]))
         secured = await secure(self._noise, wire, callee and ID.from_base58(callee))
         if callee not in (None, secured.peer):
-            raise LinkLost("another peer answered")
+            raise Misdirected(f"the peer at that address is {secured.peer}, not {short_id(str(callee))}")
         return secured
 
     async def establish(self, pipe: Pipe, callee: str | None = None) -> Connection:
@@ -150,6 +152,7 @@ class Connections:
 
     async def _agree_on_muxer(self, secured: Secured, *, caller: bool) -> None:
         if not self.gate.admits(secured.peer):
+            self.last_outsider = secured.peer
             await secured.write(multistream.lines(multistream.HEADER, CLOSED))
             await multistream.answer_to_proposal(secured)  # closing with that unread could lose our answer
             raise Refused("it is not in `network.members`")
@@ -234,7 +237,8 @@ class Connections:
         async def greet() -> None:
             try:
                 with scope:
-                    await self.establish(pipe)
+                    if (socket := (await self.establish(pipe)).socket) and not self.gate.is_inside(socket.ip):
+                        self.called_from_outside = True
             finally:
                 self._end_greeting(source, scope)
 

@@ -11,8 +11,8 @@ from meshpeer.peer.bell import stagger
 from meshpeer.peer.net import circuit, sockets
 from meshpeer.peer.net.connections import Connection, Connections
 from meshpeer.protocol import limits
-from meshpeer.protocol.addresses import Endpoint, Ip, is_private, parse_endpoint
-from meshpeer.protocol.errors import LinkLost, PeerError, Refused, RelayLost
+from meshpeer.protocol.addresses import Endpoint, Ip, is_loopback, is_private, is_public, parse_endpoint
+from meshpeer.protocol.errors import LinkLost, Misdirected, NoRoute, PeerError, Refused, RelayLost
 from meshpeer.protocol.records import Contact
 from meshpeer.protocol.text import short_id
 
@@ -20,10 +20,7 @@ NEXT_ADDRESS_S = 0.25
 ADDRESSES_TRIED = 24
 PORTS_DIALLED_BACK, DIAL_BACK_S = 2, 3
 NAME_LOOKUPS = 8
-
-
-class Barred(LinkLost):
-    pass
+CHECK_RELAY_AFTER_S = 2  # of silence: our own address may have changed
 
 
 class Dialler:
@@ -75,8 +72,12 @@ class Dialler:
             return made[0]
         if refusal := next((error for error in failures if isinstance(error, Refused)), None):
             raise refusal
-        if failures and all(isinstance(error, Barred) for error in failures):
-            raise LinkLost("it has only private addresses, which `network.dial` does not list, and no relay")
+        if failures and all(isinstance(error, NoRoute) for error in failures):
+            raise NoRoute
+        if not relayed and (
+            wrong := next((each for each in failures if isinstance(each, Misdirected)), None)
+        ):
+            raise wrong
         raise self._no_answer(contact)
 
     async def _through(self, endpoint: Endpoint, peer: str, *, trusted: bool) -> Connection:
@@ -84,7 +85,8 @@ class Dialler:
             return await self._directly(endpoint, peer, trusted=trusted)
         try:
             relay = self._connections.best(endpoint.relay)
-            if not (relay and relay.socket):
+            quiet = relay and trio.current_time() > relay.wire.heard_at + CHECK_RELAY_AFTER_S
+            if not (relay and relay.socket) or (quiet and not await relay.check()):
                 relay = await self._directly(endpoint, endpoint.relay, trusted=trusted)
         except Refused as refusal:  # a relay's no is not the peer's
             raise LinkLost(f"its relay: {refusal}") from None
@@ -94,7 +96,7 @@ class Dialler:
         """The name is looked up once, and what is checked is what is dialled."""
         found = await sockets.resolve(endpoint, self._lookups)
         if not (ips := [ip for ip in found if self._gate.may_dial(ip, endpoint.port, trusted=trusted)]):
-            raise Barred if found else LinkLost("its name is unknown")
+            raise NoRoute if found else Misdirected(f"the name {endpoint.host} does not resolve")
         made: list[sockets.Socket] = []
 
         async def attempt(ip: Ip) -> bool:
@@ -112,6 +114,10 @@ class Dialler:
         connection = await self._connections.establish(socket, peer)
         self._gate.met(peer, socket.ip)
         return connection
+
+    async def resolve(self, addrs: Sequence[str]) -> set[Ip]:
+        endpoints = filter(None, map(parse_endpoint, addrs))
+        return {ip for endpoint in endpoints for ip in await sockets.resolve(endpoint, self._lookups)}
 
     async def dial_back(self, peer: str, addrs: Sequence[str]) -> str | None:
         """Only at the IP address that it came from, or anyone could scan our network through us."""
@@ -141,4 +147,8 @@ class Dialler:
             return RelayLost(f"its relay {short_id(lost[0])} does not answer")
         if relays:
             return LinkLost("its relays cannot reach it")
-        return LinkLost(f"no answer at {', '.join(contact.addrs[:2]) or 'any known address'}")
+        hidden = contact.addrs and not any(is_public(addr) or is_loopback(addr) for addr in contact.addrs)
+        hint = (
+            ", which is private: from outside its LAN it needs a relay or a forwarded port" if hidden else ""
+        )
+        return LinkLost(f"no answer at {', '.join(contact.addrs[:2]) or 'any known address'}{hint}")

@@ -111,8 +111,7 @@ class Libp2pNetwork:
 
     async def doubt(self, peer: str) -> None:
         while (connection := self.connections.best(peer)) and not await connection.check():
-            if connection.relay:
-                self.connections.spawn(connection.relay.check)
+            pass
 
     async def shorten(self, contact: Contact) -> None:
         if not ((relayed := self.connections.best(contact.peer)) and relayed.relay):
@@ -181,6 +180,16 @@ class Libp2pNetwork:
 
     async def dial_back(self, peer: str, addrs: Sequence[str]) -> str | None:
         return await self._dialler.dial_back(peer, addrs)
+
+    async def misannounced(self, seen: Sequence[str]) -> str | None:
+        """Peers call back where we came from, which says nothing of an `announce` that leads elsewhere."""
+        announced = await self._dialler.resolve(self.own.announce)
+        if self.own.announce and seen and not announced & await self._dialler.resolve(seen):
+            leads = ", ".join(sorted(map(str, announced))) or "nowhere"
+            return (
+                f"Peers reach this host at {seen[0]}, but `announce` leads to {leads}. Correct or remove it."
+            )
+        return None
 
     async def subscribe(self, topics: Sequence[str], sink: RecordSink) -> None:
         self._sink, self.host.contact_of = sink, sink.contact

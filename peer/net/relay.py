@@ -47,7 +47,7 @@ class Allowance:
 class Relay:
     def __init__(self, connections: Connections, quotas: Quotas) -> None:
         self.circuits: dict[Stream, tuple[str, str]] = {}  # each with its caller's address and its host
-        self.carried_bytes = 0
+        self.carried_bytes = self.refused = 0
         self._quotas = quotas
         self._hosts: dict[str, tuple[Connection, Allowance]] = {}
         self._today = Allowance(quotas.bytes_a_day / 86_400, 86_400)
@@ -57,6 +57,11 @@ class Relay:
     def hosts(self) -> int:
         self._hosts = {peer: held for peer, held in self._hosts.items() if not held[0].closed.is_set()}
         return len(self._hosts)
+
+    @property
+    def slowed(self) -> bool:
+        """The day's traffic is spent."""
+        return self._today.spend(0) > 0
 
     async def serve(self, stream: Stream) -> None:
         message, caller = await circuit.receive(stream, pb.HopMessage), connection_of(stream)
@@ -70,6 +75,7 @@ class Relay:
             return stream.close()
         else:
             answer.status = status
+        self.refused += answer.status in (pb.RESERVATION_REFUSED, pb.RESOURCE_LIMIT_EXCEEDED)
         await circuit.send(stream, answer)
         return stream.close(FIN)
 

@@ -11,16 +11,15 @@ from prometheus_client.registry import Collector
 
 from meshpeer.peer import network_status
 from meshpeer.peer.net.network import Libp2pNetwork
-from meshpeer.peer.probes import summarise
 from meshpeer.peer.provider.earnings import Earnings, report
 from meshpeer.peer.provider.provider import Provider
 from meshpeer.peer.provider.status import describe
-from meshpeer.peer.settings import NetworkSettings
+from meshpeer.peer.settings import ProviderSettings
 from meshpeer.peer.statement import Question
 from meshpeer.peer.web.server import new_api
 
 
-def provider_api(provider: Provider, network: Libp2pNetwork, settings: NetworkSettings) -> FastAPI:
+def provider_api(provider: Provider, network: Libp2pNetwork, settings: ProviderSettings) -> FastAPI:
     api, premises = new_api("meshpeer provider", []), provider.premises
 
     @api.get("/v1/status")
@@ -29,8 +28,8 @@ def provider_api(provider: Provider, network: Libp2pNetwork, settings: NetworkSe
         return {
             "running": True,
             "pid": os.getpid(),
-            **describe(provider, network_status.advice(network)),
-            **network_status.describe_host(network, own, directory, settings),
+            **describe(provider, network_status.advice(network, settings)),
+            **network_status.describe_host(network, own, directory, settings.network),
         }
 
     @api.post("/v1/drain")
@@ -42,7 +41,7 @@ def provider_api(provider: Provider, network: Libp2pNetwork, settings: NetworkSe
 
     @api.get("/v1/probe")
     async def probe() -> dict[str, Any]:
-        return summarise(await provider.probes.ask(), len(network.own.relays))._asdict()
+        return (await network_status.examine(network, provider.probes, running=True))._asdict()
 
     @api.get("/v1/earnings")
     async def earnings(question: Annotated[Question, Query()]) -> Earnings:

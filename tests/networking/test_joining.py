@@ -47,6 +47,7 @@ def test_on_a_lan_nothing_is_configured_and_a_closed_network_turns_outsiders_awa
     assert member.ctl("run", "echo", "hi").stdout == b"hi\n"
     assert "its network is closed" in outsider.json("join", "devnet")["problem"]
     assert "not among its members" in outsider.ctl("run", "true", code=125).stderr
+    assert "was turned away" in " ".join(host.status()["advice"])
 
 
 def test_a_name_and_ipv6_lead_in_and_a_restart_needs_no_first_contact(internet):
@@ -64,6 +65,16 @@ def test_a_name_and_ipv6_lead_in_and_a_restart_needs_no_first_contact(internet):
     buyer.ctl("agent", "stop")
     assert buyer.ctl("run", "echo", "hi").stdout == b"hi\n"
     assert "cut short" in buyer.ctl("join", invitation[:-9], code=2).stderr
+
+
+def test_a_wrong_announce_is_named_and_a_relay_stands_in(internet):
+    relay = internet.node(internet.machine(), "devnet", "--relay").start()
+    host = internet.node(internet.machine(), relay.until()["invitation"], *T4)
+    config, stale = host.home / "meshpeer.toml", f"/ip4/{relay.machine.ip4}/tcp/4801"
+    config.write_text(f'announce = ["{stale}"]\n{config.read_text()}')
+    status = host.start().until(lambda status: status["relays"])
+    assert f"`announce` leads to {relay.machine.ip4}" in status["advice"][0]
+    assert b"`announce` leads to" in host.ctl("doctor", code=1).stdout
 
 
 def test_a_stranger_cannot_send_a_node_into_its_own_network(internet):

@@ -60,7 +60,7 @@ def test_a_hole_is_punched_where_both_nats_allow_it(mesh, tmp_path):
     assert sum(relay.status()["relaying"]["bytes"] for relay in mesh.relays) < 10**6
 
 
-def test_a_job_falls_back_on_a_relay_and_outlives_it(mesh, tmp_path):
+def test_a_job_falls_back_on_a_relay_and_outlives_it_and_the_buyers_address(mesh, tmp_path):
     buyer, flag = mesh.strict, tmp_path / "flag"
     buyer.ctl("join", mesh.host.status()["invitation"])  # which leads through the relays
     job = start(buyer, flag)
@@ -77,5 +77,7 @@ def test_a_job_falls_back_on_a_relay_and_outlives_it(mesh, tmp_path):
     eventually(lambda: killed.status()["providers_known"])
     mesh.internet.cut_off(silenced.machine)
     eventually(lambda: relay_in_use() is killed)
-    finish(buyer, job, flag)
     mesh.internet.heal()
+    router = buyer.machine.ip4.rpartition(".")[0]
+    buyer.machine.ip(f"addr flush dev eth; addr add {router}.90/24 dev eth; route add default via {router}.1")
+    finish(buyer, job, flag)

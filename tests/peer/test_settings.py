@@ -1,7 +1,7 @@
 import pytest
 
 from meshpeer.peer.keys import load_keys
-from meshpeer.peer.settings import ProviderSettings, load, save
+from meshpeer.peer.settings import ProviderSettings, RelaySettings, check, load, save
 from meshpeer.protocol.errors import InputError, MeshError
 from meshpeer.protocol.signed import Mesh
 
@@ -69,3 +69,10 @@ def test_keys_last_and_serve_one_network_and_one_user(tmp_path):
     with pytest.raises(MeshError, match="chmod 600"):
         load_keys(tmp_path, devnet)
     assert path.read_text() == "{"
+
+
+@pytest.mark.parametrize("rate", ["25MB/s", "25 MB", "200Mbit/s", "200 mbps", "0.2Gbps"])
+def test_a_relays_rate_is_read_in_bits_or_bytes_and_never_guessed(rate):
+    assert check(RelaySettings, {"host_rate": rate, "daily": "1TB/day"}).host_rate == 25 * 10**6
+    with pytest.raises(InputError, match="200Mbit/s"):
+        check(RelaySettings, {"host_rate": "25Mb/s"})

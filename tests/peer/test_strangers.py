@@ -223,7 +223,7 @@ async def test_a_draining_host_finishes_its_jobs_and_takes_no_more(sim):
 async def test_a_probe_shows_how_far_a_clock_is_off(sim):
     _, first, second = await market(sim, PRICE, PRICE)
     second.clock.skew_ms = 90_000
-    assert summarise(await second.role.probes.ask()) == ([pytest.approx(90_000, abs=50)], 1, 1, 0)
+    assert summarise(await second.role.probes.ask()) == ([pytest.approx(90_000, abs=50)], 1, 1, 0, None)
     assert first.role.discovery.joined.is_set()
 
 
