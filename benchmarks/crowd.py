@@ -12,6 +12,7 @@ from figures import limit_row, timed
 from internet import Internet
 from support import eventually
 
+from meshpeer.peer.buyer.auction import DEADLINE_S
 from meshpeer.sdk import Mesh
 
 PROVIDERS, REPLACED = 60, 20
@@ -63,9 +64,7 @@ def crowd():
     yield limit_row("its memory", rss / 1e6, "MB", 160)
     yield limit_row("a new buyer sees all 60, slowest of 5", max(sees_s), "s", 3)
     yield limit_row("a new provider has run a job, slowest of 20", max(wins_s), "s", 3)
-    yield limit_row(
-        "a job among dead hosts, slowest of 20", max(auctions_s), "s", 1.2
-    )  # an auction closes at 1 s
+    yield limit_row("a job among dead hosts, slowest of 20", max(auctions_s), "s", DEADLINE_S + 0.2)
 
 
 def _run(mesh, gpus):

@@ -11,6 +11,7 @@ from internet import Internet
 from meshpeer.sdk import Mesh
 
 JOBS, RECONNECTIONS = 5000, 2000
+GROWTH = {"memory": ("MB", 5), "descriptors": ("", 2), "tasks": ("", 2)}
 
 
 def soak(jobs=JOBS, reconnections=RECONNECTIONS):
@@ -43,12 +44,5 @@ def soak(jobs=JOBS, reconnections=RECONNECTIONS):
                     samples.append(sample())
                     print(number, cuts, samples[-1], flush=True)
     for name in processes:
-        for what, unit, limit, first, last in zip(
-            ("memory", "descriptors", "tasks"),
-            ("MB", "", ""),
-            (5, 2, 2),
-            samples[0][name],
-            samples[-1][name],
-            strict=True,
-        ):
-            yield limit_row(f"soak: growth of the {name}'s {what}", last - first, unit, limit)
+        for what, first, last in zip(GROWTH, samples[0][name], samples[-1][name], strict=True):
+            yield limit_row(f"soak: growth of the {name}'s {what}", last - first, *GROWTH[what])

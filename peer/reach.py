@@ -67,7 +67,7 @@ class Reach:
                 self._suggested.append(open_listing(self._world.mesh, signed)[0])
         far = [answer.probed.reached for answer in answers if not answer.near]
         seen = Counter(seen_at(answers))
-        called = self._network.connections.called_from_outside  # all that a lone relay has to go by
+        called = self._network.reception.called_from_outside  # all that a lone relay has to go by
         reachable = 2 * seen.total() > len(far) if far else called or self._own.reachable
         if reachable != self._own.reachable:
             log.info("this host %s be called from the internet", "can" if reachable else "cannot")

@@ -33,9 +33,8 @@ class Launch:
         began, job, inputs = trio.current_time(), self._live.job, self._live.inputs
         size = (inputs.size if inputs else 0) + (job.checkpoint_bytes or 0)
         pull_s = limits.PULL_S * (self._deal.bid.runtime == "container")
-        latest = (
-            began + pull_s + limits.staging_s(size, 0) + limits.RETURNS_S
-        )  # or a host could string us along
+        # Or a host could string us along, with new deadlines at each return.
+        latest = began + pull_s + limits.staging_s(size, 0) + limits.RETURNS_S
         for _ in range(limits.RETURNS):
             try:
                 await self._start(link)

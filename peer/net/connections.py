@@ -2,7 +2,6 @@
 
 import logging
 import math
-import socket
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
@@ -18,7 +17,7 @@ from meshpeer.peer.net.sockets import Socket
 from meshpeer.peer.net.turnstile import Party, Turnstile
 from meshpeer.peer.net.wire import Pipe, Secured, Wire, secure
 from meshpeer.protocol import limits
-from meshpeer.protocol.addresses import plain_ip, source_of
+from meshpeer.protocol.addresses import source_of
 from meshpeer.protocol.errors import LinkLost, Misdirected, PeerError, Refused
 from meshpeer.protocol.text import short_id
 
@@ -27,7 +26,6 @@ log = logging.getLogger(__name__)
 NOISE = "/noise"
 CLOSED = "/meshpeer/closed"  # said in place of a muxer, so that an outsider learns why
 WEIGH_EVERY_BYTES = 4 * limits.MIB
-ACCEPTED_AT_ONCE = 64
 
 
 class Connection(muxer.Muxer):
@@ -94,12 +92,10 @@ class Connections:
         self.watcher: Watcher | None = None
         self.held_bytes = limits.HELD_BYTES
         self.last_outsider: str | None = None
-        self.called_from_outside = False
         self._noise = noise
         self._nursery = nursery
         self._turnstile = Turnstile()
         self._of_peer: dict[str, list[Connection]] = {}
-        self._greeting: dict[str, dict[trio.CancelScope, None]] = {}  # by source, the oldest first
         self._unweighed = 0
         self._heavier = Bell()
         nursery.start_soon(self._turnstile.run)
@@ -129,7 +125,7 @@ class Connections:
 
     async def secure(self, pipe: Pipe, callee: str | None) -> Secured:
         """The caller closes the pipe if this fails."""
-        wire = Wire(pipe, Party(self._turnstile, _source(pipe)))
+        wire = Wire(pipe, Party(self._turnstile, source_behind(pipe)))
         if not callee:
             wire.party.answer_for_this_task()
             await wire.party.take_turn()
@@ -210,46 +206,6 @@ class Connections:
             stream.close()
             raise
 
-    async def accept_from(self, listener: socket.socket) -> None:
-        """Many at a time, so that a flood does not keep an honest caller in the kernel's queue."""
-        while True:
-            await trio.lowlevel.wait_readable(listener)
-            try:
-                for _ in range(ACCEPTED_AT_ONCE):
-                    raw, (host, *_) = listener.accept()
-                    if len(self._greeting.get(source_of(plain_ip(host)), ())) >= limits.HANDSHAKES_OF_SOURCE:
-                        raw.close()
-                        continue
-                    with suppress(OSError):
-                        self.greet(Socket(raw))
-            except (BlockingIOError, ConnectionError):
-                pass
-            except OSError:  # out of descriptors
-                await trio.sleep(0.1)
-
-    def greet(self, pipe: Pipe) -> None:
-        source, scope = _source(pipe), trio.CancelScope()
-        if sum(map(len, self._greeting.values())) >= limits.HANDSHAKES:
-            most = max(self._greeting, key=lambda each: len(self._greeting[each]))
-            self._end_greeting(most, next(iter(self._greeting[most])))
-        self._greeting.setdefault(source, {})[scope] = None
-
-        async def greet() -> None:
-            try:
-                with scope:
-                    if (socket := (await self.establish(pipe)).socket) and not self.gate.is_inside(socket.ip):
-                        self.called_from_outside = True
-            finally:
-                self._end_greeting(source, scope)
-
-        self.spawn(greet)
-
-    def _end_greeting(self, source: str, scope: trio.CancelScope) -> None:
-        scope.cancel()
-        self._greeting.get(source, {}).pop(scope, None)
-        if not self._greeting.get(source):
-            self._greeting.pop(source, None)
-
     def _took_on(self, size: int) -> None:
         self._unweighed += size
         if self._unweighed > WEIGH_EVERY_BYTES:
@@ -275,7 +231,7 @@ class Connections:
                 weights[heaviest] = heaviest.weight
 
 
-def _source(pipe: Pipe) -> str:
+def source_behind(pipe: Pipe) -> str:
     """We cannot see who is behind a relay, which limits each address itself."""
     if isinstance(pipe, Socket):
         return source_of(pipe.ip)

@@ -60,9 +60,8 @@ class RecordDht:
         install()
         mode = kad_dht.DHTMode.SERVER if server else kad_dht.DHTMode.CLIENT
         self.kad: Any = kad_dht.KadDHT(host, mode, strict_validation=True)
-        self.kad._inbound_limiter.total_tokens = (
-            math.inf
-        )  # it turns all away past 12; streams have our limits
+        # The library turns all away past 12. Our limits on streams do that job fairly.
+        self.kad._inbound_limiter.total_tokens = math.inf
         vars(self.kad.value_store)["put_record"] = self._store
         self._list = self.kad.provider_store.add_provider
         vars(self.kad.provider_store)["add_provider"] = self._list_if_current

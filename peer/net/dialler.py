@@ -123,10 +123,8 @@ class Dialler:
         """Only at the IP address that it came from, or anyone could scan our network through us."""
         if not ((connection := self._connections.best(peer)) and connection.socket):
             return None
-        ip, direct = (
-            connection.socket.ip,
-            [each for each in map(parse_endpoint, addrs) if each and not each.relay],
-        )
+        ip = connection.socket.ip
+        direct = [each for each in map(parse_endpoint, addrs) if each and not each.relay]
         # Behind a proxy of ours, every caller seems to come from a private address that is not its own.
         ports = (each.port for each in direct if each.ip == ip or not is_private(ip))
         allowed = (port for port in dict.fromkeys(ports) if self._gate.may_dial(ip, port, trusted=True))

@@ -23,6 +23,7 @@ from meshpeer.peer.net.gate import Gate, Rules
 from meshpeer.peer.net.gossip import RecordGossip
 from meshpeer.peer.net.host import Host, run_service
 from meshpeer.peer.net.mdns import Mdns
+from meshpeer.peer.net.reception import Reception
 from meshpeer.peer.net.relay import Quotas, Relay
 from meshpeer.peer.net.stream import FramedStream
 from meshpeer.peer.world import RecordSink, Stream
@@ -62,6 +63,7 @@ class Libp2pNetwork:
         self.connections = Connections(
             Noise(keys, x25519.create_new_key_pair().private_key), self.gate, nursery
         )
+        self.reception = Reception(self.connections)
         self.relay = Relay(self.connections, setup.relay) if setup.relay else None
         self._dialler = Dialler(self.connections)
         self.host = Host(keys, self.connections, self._dialler, self.own.direct)
@@ -72,7 +74,7 @@ class Libp2pNetwork:
         self._sink: RecordSink | None = None
         if listeners:
             self._offer(PROTOCOL, self._converse)
-            self._offer(circuit.STOP, partial(circuit.be_called, self.connections))
+            self._offer(circuit.STOP, partial(circuit.be_called, self.reception))
             self._offer(punch.PROTOCOL, partial(punch.be_punched, self.connections))
         if self.relay:
             self._offer(circuit.HOP, self.relay.serve)
@@ -110,8 +112,9 @@ class Libp2pNetwork:
         return f"it speaks version {theirs} of the protocol, and this node version {ours}: upgrade {older}"
 
     async def doubt(self, peer: str) -> None:
-        while (connection := self.connections.best(peer)) and not await connection.check():
-            pass
+        while connection := self.connections.best(peer):
+            if await connection.check():
+                break
 
     async def shorten(self, contact: Contact) -> None:
         if not ((relayed := self.connections.best(contact.peer)) and relayed.relay):
@@ -231,7 +234,7 @@ async def open_network(identity: Identity, mesh_id: str, setup: Setup) -> AsyncI
             run_service(service, network.connections)
         await network.gossip.wait_until_ready()
         for listener in listeners:
-            nursery.start_soon(network.connections.accept_from, listener)
+            nursery.start_soon(network.reception.accept_from, listener)
         if listeners:
             nursery.start_soon(network.own.watch)
         if setup.mdns:

@@ -60,9 +60,8 @@ class Wire:
         async with self._flushing:
             while self.unsent:
                 await self._pipe.writable()
-                sent = self._pipe.push(
-                    memoryview(bytes(self.unsent))
-                )  # an error's traceback would pin a view
+                # A copy, since an error's traceback would pin a view.
+                sent = self._pipe.push(memoryview(bytes(self.unsent)))
                 del self.unsent[:sent]
 
     async def keep_flushing(self) -> None:

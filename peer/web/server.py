@@ -13,7 +13,9 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from hypercorn.config import Config
+from hypercorn.trio import run as hypercorn_run
 from hypercorn.trio import serve as run_hypercorn
+from hypercorn.trio.tcp_server import TCPServer
 from starlette.exceptions import HTTPException
 
 from meshpeer.peer.settings import describe
@@ -132,7 +134,23 @@ def _listen(where: Path | int | Public) -> socket.socket:
     return listener
 
 
+class _Conversation(TCPServer):
+    """Hypercorn's waits out the keep-alive after its client has gone, and holds a descriptor meanwhile."""
+
+    _hung_up = False
+
+    async def _read_data(self) -> None:
+        await super()._read_data()
+        self._hung_up = True
+        await self.idle_task.stop()
+
+    async def _idle_timeout(self) -> None:
+        if not self._hung_up:
+            await super()._idle_timeout()
+
+
 async def serve(app: Any, where: Path | int | Public, task_status: trio.TaskStatus[None]) -> None:
+    vars(hypercorn_run)["TCPServer"] = _Conversation
     config = Config()
     config.backlog = 1024
     config.keep_alive_max_requests = 2**62

@@ -81,9 +81,7 @@ def test_any_chain_by_url_and_a_wallet_for_it(buyer, tmp_path):
         assert "--token" in buyer.ctl("join", "lab", "--no-mdns", "--rpc", url, code=2).stderr
         assert "Did you mean base" in buyer.ctl("join", "lab", "--no-mdns", "--chain", "bsae", code=2).stderr
         buyer.ctl("join", "lab", "--no-mdns", "--rpc", url, "--token", TOKEN)
-        assert (
-            "wallet create" in buyer.ctl("join", "lab", "--no-mdns").stderr
-        )  # joining again keeps the chain
+        assert "wallet create" in buyer.ctl("join", "lab").stderr  # joining again keeps the chain
         for text, said in [
             ("0x12", "64 hex digits"),
             ("word " * 12, "seed phrase"),

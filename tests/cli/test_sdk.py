@@ -3,7 +3,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
+import psutil
 import pytest
+from support import eventually
 
 from meshpeer.sdk import InputError, JobFailed, Mesh, MeshError, NotFound
 from meshpeer.sdk.client import Client
@@ -94,3 +96,12 @@ def test_the_sdk_imports_only_the_standard_library():
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     loaded = {name.split(".")[0] for name in printed.split()}
     assert loaded - sys.stdlib_module_names == {"meshpeer"}
+
+
+def test_a_client_that_has_gone_costs_the_agent_nothing(shared):
+    agent = psutil.Process(shared.json("agent", "start")["pid"])
+    before = agent.num_fds()
+    for _ in range(50):
+        with Mesh(shared.home) as mesh:
+            mesh.agent()
+    eventually(lambda: agent.num_fds() < before + 25)

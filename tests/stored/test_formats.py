@@ -41,9 +41,7 @@ async def test_jobs_and_ledgers_open_whole(sim, release):
     assert bundle["cost"] <= held(host) == signed(buyer)
     others = [each for each in buyer.role.store.recent(9) if each.id != job.id]
     saved = [(view(buyer, j.id).cost, buyer.role.store.manifest(j.id, "checkpoint").size) for j in others]
-    assert (
-        saved == {"v1": [], "v2": [(17537, 2)], "v3": [(17537, 2)]}[release.name]
-    )  # a prepaid job that was cancelled
+    assert saved == ([] if release.name == "v1" else [(17537, 2)])  # a prepaid job that was cancelled
     assert buyer.role.bundle(buyer.role.find(job.id))["attempts"] == bundle["attempts"]
     assert [entry.path for entry in buyer.role.store.manifest(job.id, "outputs").entries] == [b"b"]
     assert (await run(buyer, "sleep 1")).state == "succeeded"
