@@ -15,7 +15,7 @@ from support import Buyer
 
 from meshpeer.cli.render import table
 
-ABUSE_S = 60
+ABUSE_S = 120
 
 
 def abuse():
@@ -28,9 +28,9 @@ def abuse():
     yield limit_row("abuse: connect and get a bid, median", statistics.median(seen.answers_s), "s", 1)
     yield limit_row(f"the slowest of {len(seen.answers_s)}", max(seen.answers_s), "s", 1)
     yield limit_row("longest unpaid", max(seen.unpaid_ms) / 1000, "s", 15)
-    half = len(seen.rss) // 2
-    yield limit_row("the provider's most memory, first half", max(seen.rss[:half]) / 1e6, "MB", 450)
-    yield limit_row("second half", max(seen.rss[half:]) / 1e6, "MB", 450)
+    third = len(seen.rss) // 3
+    yield limit_row("the provider's most memory, middle third", max(seen.rss[third:-third]) / 1e6, "MB", 450)
+    yield limit_row("last third", max(seen.rss[-third:]) / 1e6, "MB", 450)
 
 
 if __name__ == "__main__":

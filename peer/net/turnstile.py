@@ -1,10 +1,11 @@
 """Sharing the event loop among peers, so that a flood slows only its sender.
 
 One connection has the turn at a time, until the loop is idle or for a slice. While others wait, each is
-charged the time that its tasks really take, and the next turn goes to the address that has had the least
-lately. Connections that carry a lease do not queue.
+charged the processor time that its tasks really take, and addresses are served by start-time fair queueing.
+Connections that carry a lease do not queue.
 """
 
+import time
 from contextvars import ContextVar
 
 import trio
@@ -13,9 +14,9 @@ from trio._core._generated_run import wait_all_tasks_blocked  # trio.testing, it
 from meshpeer.peer.bell import Bell
 
 SLICE_S = 0.005
-MOST_CHARGED_S = 0.02  # a longer step was more likely a pause of ours
-SHARE_ONE_IN = 100  # a sender that takes less of our time than this stays at the front
-FORGIVEN_S, LONGEST_DEBT_S = 5, 600
+MOST_CHARGED_S = 0.01  # a longer step was more likely a garbage collection
+HEAD_START_S = 0.02  # for an address that has been quiet: enough for a handshake and a request
+MOST_SURCHARGE = 8  # on an address with many connections waiting
 REMEMBERED_SOURCES = 10_000
 FRAMES_AT_ONCE = 64
 
@@ -29,7 +30,6 @@ class Party:
         self.turnstile, self.source = turnstile, source
         self.favours = 0
         self.was_favoured = False
-        self.clear_at = 0.0  # when its debt of time will have run out
         self.queue = trio.lowlevel.ParkingLot()
         self._frames = 0
 
@@ -39,7 +39,10 @@ class Party:
 
     async def take_turn(self) -> None:
         if not self.turnstile.let_in(self):
-            await self.queue.park()
+            try:
+                await self.queue.park()
+            finally:
+                self.turnstile.leave(self)
 
     async def pace(self) -> None:
         """For the one task that reads the connection."""
@@ -56,7 +59,8 @@ class Turnstile(trio.abc.Instrument):
         self._began = self._step_began = 0.0
         self._taken = Bell()
         self._waiting: dict[str, dict[Party, None]] = {}  # by source
-        self._clear_at: dict[str, float] = {}
+        self._used_s: dict[str, float] = {}  # by source, on a clock that stands still while nobody waits
+        self._level_s = 0.0
 
     def let_in(self, party: Party) -> bool:
         """If not, the party is put in the queue."""
@@ -67,6 +71,13 @@ class Turnstile(trio.abc.Instrument):
             self._waiting.setdefault(party.source, {})[party] = None
             return False
         return True
+
+    def leave(self, party: Party) -> None:
+        """Unless another of its tasks still waits. Those of a flood are mostly cancelled, never let in."""
+        if not party.queue and (parties := self._waiting.get(party.source)):
+            parties.pop(party, None)
+            if not parties:
+                del self._waiting[party.source]
 
     async def run(self) -> None:
         while True:
@@ -84,35 +95,34 @@ class Turnstile(trio.abc.Instrument):
         with trio.move_on_at(self._began + SLICE_S):
             await wait_all_tasks_blocked()
         self._began = trio.current_time()
-        self._holder = self._next(self._began)
+        self._holder = self._next()
         if self._holder:
             self._holder.queue.unpark()
 
-    def _next(self, now: float) -> Party | None:
-        def standing(source: str) -> float:
-            """What it is about to ask for counts too, which tells a flood apart as it begins."""
-            clear_at = max(self._clear_at.get(source, 0), now + FORGIVEN_S)
-            return clear_at + len(self._waiting[source]) * SLICE_S * SHARE_ONE_IN
+    def _standing(self, source: str) -> float:
+        return max(self._used_s.get(source, -HEAD_START_S), self._level_s - HEAD_START_S)
 
-        if len(self._clear_at) > REMEMBERED_SOURCES:
-            self._clear_at = dict(sorted(self._clear_at.items(), key=lambda pair: -pair[1])[:1000])
+    def _next(self) -> Party | None:
+        if len(self._used_s) > REMEMBERED_SOURCES:
+            self._used_s = dict(sorted(self._used_s.items(), key=lambda pair: -pair[1])[:1000])
         while self._waiting:
-            parties = self._waiting[source := min(self._waiting, key=standing)]
-            party = min(parties, key=lambda each: each.clear_at)
-            if len(party.queue) <= 1:
-                del parties[party]
+            source = min(self._waiting, key=lambda each: (self._standing(each), len(self._waiting[each])))
+            parties = self._waiting[source]
+            del parties[party := next(iter(parties))]
+            if len(party.queue) > 1:
+                parties[party] = None
             if not parties:
                 del self._waiting[source]
             if party.queue:  # or its tasks were cancelled
+                self._level_s = max(self._level_s, self._standing(source))
                 return party
         return None
 
     def before_task_step(self, task: trio.lowlevel.Task) -> None:
-        self._step_began = trio.current_time()
+        self._step_began = time.thread_time()
 
     def after_task_step(self, task: trio.lowlevel.Task) -> None:
         if (party := task.context.get(_CAUSE)) and party.turnstile is self and not party.favours:
-            now = trio.current_time()
-            owed_s, latest = min(now - self._step_began, MOST_CHARGED_S) * SHARE_ONE_IN, now + LONGEST_DEBT_S
-            party.clear_at = min(max(party.clear_at, now) + owed_s, latest)
-            self._clear_at[party.source] = min(max(self._clear_at.get(party.source, 0), now) + owed_s, latest)
+            took_s = min(time.thread_time() - self._step_began, MOST_CHARGED_S)
+            surcharge = min(1 + len(self._waiting.get(party.source, ())), MOST_SURCHARGE)
+            self._used_s[party.source] = self._standing(party.source) + took_s * surcharge

@@ -14,6 +14,7 @@ from support import Buyer
 from meshpeer.peer.net import circuit, muxer
 from meshpeer.peer.net.network import open_network
 from meshpeer.peer.net.relay import Quotas
+from meshpeer.peer.net.turnstile import Party, Turnstile
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import Cut, LinkLost, PeerFault, RelayLost
 from meshpeer.protocol.records import Contact
@@ -170,3 +171,27 @@ def test_a_provider_under_every_abuse_stays_small_paid_and_answering(buyer, tmp_
     assert (seen.states, "Traceback" in seen.log) == ({("running", 1)}, False)
     assert len(seen.answers_s) > 1
     assert max(seen.rss) - seen.rss[0] < 300 * limits.MIB
+
+
+async def test_a_flood_takes_turns_behind_a_quiet_address_and_leaves_nothing_in_the_queue():
+    turnstile, served = Turnstile(), []
+
+    async def work(source, turns):
+        (party := Party(turnstile, source)).answer_for_this_task()
+        for _ in range(turns):
+            await party.take_turn()
+            sum(range(200_000))
+            served.append(source)
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(turnstile.run)
+        async with trio.open_nursery() as flood:
+            for _ in range(200):
+                flood.start_soon(work, "loud", 10**6)
+            await until(lambda: len(served) > 30)
+            before = len(served)
+            await work("quiet", 1)
+            assert served.index("quiet") - before < 20
+            flood.cancel_scope.cancel()
+        assert turnstile._waiting == {}
+        nursery.cancel_scope.cancel()
