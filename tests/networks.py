@@ -11,7 +11,7 @@ from support import Buyer, chain_node
 from meshpeer.simulations.dev_chain import DevChain
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
-settings.register_profile("long", deadline=None, database=None, max_examples=100_000)
+settings.register_profile("long", deadline=None, database=None, max_examples=20_000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 

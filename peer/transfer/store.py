@@ -226,14 +226,18 @@ def _create(store: Path, entry: Entry, parent: int, name: bytes) -> None:
 
 
 def prune(store: Path, unused_s: float, quota_bytes: int) -> None:
-    found = []
-    for blob in store.rglob("*"):
-        with suppress(FileNotFoundError):
-            if blob.is_file():
-                found.append((blob.stat(), blob))
+    found = []  # as little as will do for each, since a cache may hold millions
+    for folder, _, names in os.walk(store):
+        for name in names:
+            with suppress(FileNotFoundError):
+                info = os.stat(f"{folder}/{name}")
+                found.append((info.st_mtime, info.st_size, folder, name))
+    found.sort(reverse=True)
     horizon, kept = time.time() - unused_s, 0
-    for info, blob in sorted(found, key=lambda pair: -pair[0].st_mtime):
-        kept += max(info.st_size, 4096)  # a small file takes a whole block
+    for used, size, folder, name in found:
+        kept += max(size, 4096)  # a small file takes a whole block
         with suppress(FileNotFoundError):
-            if (info.st_mtime < horizon or kept > quota_bytes) and blob.stat().st_mtime == info.st_mtime:
-                blob.unlink()
+            if (used < horizon or kept > quota_bytes) and os.stat(
+                blob := f"{folder}/{name}"
+            ).st_mtime == used:
+                os.unlink(blob)
