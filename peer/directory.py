@@ -175,14 +175,12 @@ class Directory:
         """While no peer answers, the latest few are spared as the way back in."""
         crowded = len(self._ids) > (FEW if self._own else limits.RECORDS // 2)
         horizon_ms, behind = self._world.clock.now_ms() - (0 if crowded else FORGET_AFTER_MS), self._behind_ms
-        spared = heapq.nlargest(
+        latest = heapq.nlargest(
             sparing, self.listings, key=lambda peer: self.listings[peer].record.expires_ms
         )
+        spared = {self._own, *latest}
         for peer, listing in list(self.listings.items()):
-            if listing.record.expires_ms + behind.get(peer, 0) < horizon_ms and peer not in (
-                self._own,
-                *spared,
-            ):
+            if listing.record.expires_ms + behind.get(peer, 0) < horizon_ms and peer not in spared:
                 self._forget(peer)
 
     def _forget(self, peer: str) -> None:

@@ -1,7 +1,6 @@
 """Messages over streams, and a pool of idle streams, which cost both ends less than new ones."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from itertools import count
 from typing import Any, TypeVar
 
 import trio
@@ -70,7 +69,7 @@ class Links:
         self, contact: Contact, request: Message, *kinds: type[R], within_s: float = limits.REPLY_S
     ) -> tuple[Link, R]:
         """Start a conversation. The caller then gives the link back, or closes it."""
-        tries = count()
+        was_cut = False
         while True:
             idle = self._idle.get(contact.peer, [])
             while idle and idle[-1].stream.stale:
@@ -84,10 +83,11 @@ class Links:
             except BaseException as error:
                 link.close()
                 # An idle stream, or its connection, may have died unseen. Every request is safe to repeat.
-                if not (
-                    type(error) in (LinkLost, Cut) and (reused or (type(error) is Cut and not next(tries)))
-                ):
+                if reused and type(error) in (LinkLost, Cut):
+                    continue
+                if was_cut or type(error) is not Cut:
                     raise
+                was_cut = True
 
     async def request(
         self, contact: Contact, request: Message, *kinds: type[R], within_s: float = limits.REPLY_S

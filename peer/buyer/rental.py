@@ -135,7 +135,7 @@ class Rental:
             link, started = await redial(self._desk, self._live, self._tally, self._hashes.pieces, least_s)
             if not started:
                 link.close()
-                unspent = not (self._tally.count or self._deal.award.prepay or not restarted)
+                unspent = restarted and not (self._tally.count or self._deal.award.prepay)
                 raise (NeverStarted if unspent else Refused)("the lease is not running")
             try:
                 self._host_restarting = False

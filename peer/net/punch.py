@@ -97,9 +97,8 @@ async def punch(connections: Connections, relayed: Connection) -> None:
 async def be_punched(connections: Connections, stream: Stream) -> None:
     relayed = connection_of(stream)
     with closing(Link(FramedStream(stream))) as link:
-        if (
-            relayed.relay is None or relayed.upgrade is not None
-        ):  # once, or a peer could have us knock on any door
+        # Once, or a peer could have us knock on any door.
+        if relayed.relay is None or relayed.upgrade is not None:
             return
         relayed.upgrade = trio.Event()
         relayed.upgrade.set()

@@ -332,17 +332,18 @@ class Provider:
             raise Refused("the lease is not running")
         return lease
 
-    async def _once_started(self, buyer: str, name: str) -> Lease:
+    async def _once_started(self, deal: Deal) -> Lease:
         """The runtime may be starting its job this moment."""
-        self._deal_of(buyer, name)
+        name = deal.lease
         with trio.move_on_after(limits.SILENCE_S):
             await self._lease_changed.until(lambda: name in self.leases or name not in self.deals)
-            return self._lease_of(buyer, name)
+            return self._lease_of(deal.buyer, name)
         raise LinkLost("the job has not started yet")
 
     async def _resume(self, link: Link, resume: Resume) -> None:
-        if not await self._staging.let_back_in(link, self._deal_of(link.peer, resume.lease)):
-            lease = await self._once_started(link.peer, resume.lease)
+        deal = self._deal_of(link.peer, resume.lease)
+        if not await self._staging.let_back_in(link, deal):
+            lease = await self._once_started(deal)
             await self._attend(link, lease, resume.outputs_seen, resume.receipts_seen)
 
     async def _send_checkpoint(self, link: Link, request: FetchCheckpoint) -> None:
@@ -351,9 +352,10 @@ class Provider:
         await lease.checkpoints.send(link, request.held)
 
     async def _abandon(self, link: Link, request: Abandon) -> None:
-        if returns := self._staging.returns.get(self._deal_of(link.peer, request.lease).lease):
+        deal = self._deal_of(link.peer, request.lease)
+        if returns := self._staging.returns.get(deal.lease):
             returns.end(hang_up=True)
-        lease = await self._once_started(link.peer, request.lease)
+        lease = await self._once_started(deal)
         lease.stop("unpaid")
         lease.released.set()
         await link.send(Done())
