@@ -41,7 +41,12 @@ def _channels_text(found: list[Json]) -> str:
 @json_option
 @click.pass_context
 def channels(context: click.Context, as_json: bool) -> None:
-    """List your deposits with hosts, or take them back."""
+    """List your deposits with hosts, or take them back.
+
+    \b
+      meshctl channels
+      meshctl channels close --all
+    """
     if context.invoked_subcommand is None:
         with Mesh() as mesh:
             report(as_json, mesh.channels(), _channels_text)
@@ -71,7 +76,11 @@ def _show_closings(closings: list[Json], as_json: bool, if_none: str) -> None:
 @click.option("--all", "everything", is_flag=True, help="Every channel that is not closed.")
 @json_option
 def close(channel: str | None, everything: bool, as_json: bool) -> None:
-    """Take back what is unspent: from the host, or if it is gone, alone after the delay."""
+    """Take back what is unspent: from the host, or if it is gone, alone after the delay.
+
+    \b
+      meshctl channels close --all
+    """
     if everything == bool(channel):
         raise click.UsageError("Name a channel, or give --all.")
     with Mesh() as mesh:
@@ -84,7 +93,11 @@ def close(channel: str | None, everything: bool, as_json: bool) -> None:
 )
 @json_option
 def recover(days: int, as_json: bool) -> None:
-    """After a lost disk: find the wallet's deposits on the chain, and withdraw them."""
+    """After a lost disk: find the wallet's deposits on the chain, and withdraw them.
+
+    \b
+      meshctl channels recover --days 180
+    """
     with Mesh() as mesh:
         _show_closings(
             mesh.recover_channels(days), as_json, f"No lost channel was opened in {counted(days, 'day')}."

@@ -21,7 +21,11 @@ from meshpeer.sdk.home import Home
 @click.option("--out", metavar="DIR", help="Keep the trained model and the receipts here.")
 @json_option
 def demo(out: str | None, as_json: bool) -> None:
-    """See one paid job from auction to settlement. It touches nothing of yours."""
+    """See one paid job from auction to settlement. It touches nothing of yours.
+
+    \b
+      meshctl demo --out results
+    """
     import tempfile
 
     from meshpeer.simulations.devnet import Devnet
@@ -30,7 +34,7 @@ def demo(out: str | None, as_json: bool) -> None:
         signal.signal(number, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="meshpeer-demo-") as scratch:
         home = Home(scratch)
-        tour = Tour(Devnet(home), Mesh(scratch), Path(out or home.path / "results"), as_json)
+        tour = Tour(Devnet(home), Mesh(scratch, local=True), Path(out or home.path / "results"), as_json)
         try:
             outcome = tour.run()
         finally:

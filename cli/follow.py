@@ -6,12 +6,13 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from meshpeer.cli.board import Board
 from meshpeer.cli.render import note
 from meshpeer.protocol.text import format_bytes
 from meshpeer.sdk import Event, Output
 
 STDOUT_FD, STDERR_FD = 1, 2
-ALWAYS_SHOWN = ("left_out", "retrying", "offline", "warning", "paused", "resumed")
+ALWAYS_SHOWN = ("left_out", "retrying", "offline", "warning", "paused", "resumed", "reused")
 
 
 class TransferBar:
@@ -41,7 +42,7 @@ class TransferBar:
             self._bar = None
 
 
-def _write(fd: int, data: bytes) -> None:
+def write_all(fd: int, data: bytes) -> None:
     unwritten = memoryview(data)
     while unwritten:
         try:
@@ -54,21 +55,26 @@ def show_log(
     log: Iterable[Output | Event], *, news: bool, stdout_fd: int = STDOUT_FD
 ) -> dict[str, Any] | None:
     """Returns the job's final status, if the log reaches it."""
-    bar, status, mid_line = TransferBar(), None, False
+    bar, board, status, mid_line = TransferBar(), Board(), None, False
     shared_terminal = os.isatty(stdout_fd) and os.isatty(STDERR_FD)
     try:
         for item in log:
             if isinstance(item, Output):
                 fd = stdout_fd if item.stream == "stdout" else STDERR_FD
-                _write(fd, item.data)
+                write_all(fd, item.data)
                 if fd == STDERR_FD or shared_terminal:
                     mid_line = not item.data.endswith(b"\n")
                 continue
             if mid_line and news:
-                _write(STDERR_FD, b"\n")
+                write_all(STDERR_FD, b"\n")
                 mid_line = False
             if item.name == "ended":
                 status = item.fields["job"]
+            elif item.name == "trials" and news:
+                bar.close()
+                board.show(item.fields)
+            elif board.is_up and item.name not in (*ALWAYS_SHOWN, "queued"):
+                continue  # the news of each lease would bury the table
             elif item.name == "progress" and news:
                 bar.show(**item.fields)
             elif item.message and (news or item.name in ALWAYS_SHOWN):
@@ -76,4 +82,5 @@ def show_log(
                 note(item.message)
     finally:
         bar.close()
+        board.close()
     return status

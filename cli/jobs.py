@@ -4,22 +4,35 @@ import shlex
 
 import click
 
+from meshpeer.cli.completion import complete_folder, complete_gpu, complete_job
 from meshpeer.cli.follow import show_log
+from meshpeer.cli.job_options import checked_by
 from meshpeer.cli.render import facts, gpu_name, json_option, local_time, offers_table, report, table, usdc
-from meshpeer.cli.run import checked_by, exit_code, summary
+from meshpeer.cli.run import exit_code, summary
+from meshpeer.cli.sweep import trials_table
 from meshpeer.protocol.money import parse_usdc
 from meshpeer.protocol.text import counted, format_bytes, format_duration, short_id
 from meshpeer.sdk import Mesh, Output
 from meshpeer.sdk.jobs import Json
 
-job_argument = click.argument("job")
+job_argument = click.argument("job", shell_complete=complete_job)
 
 
 @click.command()
-@click.option("--gpu", metavar="SPEC", default="any", help="Only hosts that could run this.")
+@click.option(
+    "--gpu",
+    metavar="SPEC",
+    default="any",
+    shell_complete=complete_gpu,
+    help="Only hosts that could run this.",
+)
 @json_option
 def offers(gpu: str, as_json: bool) -> None:
-    """List the GPUs on the network, cheapest first."""
+    """List the GPUs on the network, cheapest first.
+
+    \b
+      meshctl offers --gpu h100:8
+    """
     with Mesh() as mesh:
 
         def render(found: list[Json]) -> str:
@@ -51,7 +64,11 @@ def _jobs_table(jobs: list[Json]) -> str:
 @click.option("--all", "-a", "everything", is_flag=True, help="Not only the last 100 and the unfinished.")
 @json_option
 def ps(everything: bool, as_json: bool) -> None:
-    """List jobs, newest first."""
+    """List jobs, newest first.
+
+    \b
+      meshctl ps --all
+    """
     with Mesh() as mesh:
         report(as_json, mesh.jobs(10**9 if everything else 100), _jobs_table)
 
@@ -62,6 +79,7 @@ def _status_text(job: Json) -> str:
         ("command", shlex.join(job["command"])),
         ("state", job["state"]),
         ("reason", job["reason"]),
+        ("url", job["url"] and f"{job['url']} ({counted(job['ready'], 'replica')} ready)"),
         ("path", job["path"]),
         ("exit code", job["exit_code"]),
         ("cost", usdc(job["cost"])),
@@ -85,26 +103,38 @@ def _status_text(job: Json) -> str:
         )
         for attempt in job["attempts"]
     ]
-    return f"{head}\n\n{table(('HOST', 'GPUS', 'PRICE', 'BILLED', 'COST', 'END'), rows)}" if rows else head
+    attempts = table(("HOST", "GPUS", "PRICE", "BILLED", "COST", "END"), rows) if rows else ""
+    return "\n\n".join(filter(None, (head, attempts, trials_table(job) if "trials" in job else "")))
 
 
 @click.command()
 @job_argument
 @json_option
 def status(job: str, as_json: bool) -> None:
-    """Show a job and its attempts."""
+    """Show a job and its attempts.
+
+    \b
+      meshctl status 3f2a
+    """
     with Mesh() as mesh:
-        report(as_json, mesh.job(job).status(), _status_text)
+        found = mesh.job(job).status()
+        report(as_json, mesh.sweep(job).table() if found["kind"] == "sweep" else found, _status_text)
 
 
 @click.command()
 @job_argument
 @click.option("--follow", "-f", is_flag=True, help="Go on until the job ends.")
+@click.option("--trial", type=click.IntRange(1), metavar="N", help="Of a sweep: a trial that has ended.")
 @json_option
-def logs(job: str, follow: bool, as_json: bool) -> None:
-    """Print a job's stdout and stderr, from the start."""
+def logs(job: str, follow: bool, trial: int | None, as_json: bool) -> None:
+    """Print a job's stdout and stderr, from the start.
+
+    \b
+      meshctl logs -f 3f2a
+      meshctl logs 3f2a --trial 7
+    """
     with Mesh() as mesh:
-        log = mesh.job(job).stream(follow=follow)
+        log = mesh.sweep(job).stream_trial(trial) if trial else mesh.job(job).stream(follow=follow)
         if not as_json:
             show_log((item for item in log if item[0] != "left_out"), news=False)
             return
@@ -119,7 +149,11 @@ def logs(job: str, follow: bool, as_json: bool) -> None:
 @job_argument
 @json_option
 def wait(job: str, as_json: bool) -> int:
-    """Wait for a job to end, and exit as `run` would."""
+    """Wait for a job to end, and exit as `run` would.
+
+    \b
+      meshctl wait 3f2a && echo done
+    """
     with Mesh() as mesh:
         result = mesh.job(job).wait()
     report(as_json, result.status, lambda _: summary(result))
@@ -130,7 +164,11 @@ def wait(job: str, as_json: bool) -> int:
 @job_argument
 @json_option
 def cancel(job: str, as_json: bool) -> None:
-    """Stop a job: SIGTERM, a grace period, then SIGKILL. Its outputs and checkpoint are kept."""
+    """Stop a job: SIGTERM, a grace period, then SIGKILL. Its outputs and checkpoint are kept.
+
+    \b
+      meshctl cancel 3f2a
+    """
     with Mesh() as mesh:
         result = mesh.job(job).cancel()
     report(as_json, result.status, lambda _: summary(result))
@@ -138,11 +176,17 @@ def cancel(job: str, as_json: bool) -> None:
 
 @click.command()
 @job_argument
-@click.option("--out", metavar="DIR", required=True, help="Where to put them.")
-@click.option("--checkpoint", is_flag=True, help="The last checkpoint of a job that did not succeed.")
+@click.option(
+    "--out", metavar="DIR", required=True, shell_complete=complete_folder, help="Where to put them."
+)
+@click.option("--checkpoint", is_flag=True, help="Its last checkpoint instead.")
 @json_option
 def fetch(job: str, out: str, checkpoint: bool, as_json: bool) -> None:
-    """Copy what a job wrote under $MESH_OUTPUT."""
+    """Copy what a job wrote under $MESH_OUTPUT. It may still be running.
+
+    \b
+      meshctl fetch 3f2a --out results
+    """
     with Mesh() as mesh:
         fetched = mesh.job(job).fetch(out, checkpoint=checkpoint)
     report(
@@ -158,6 +202,10 @@ def fetch(job: str, out: str, checkpoint: bool, as_json: bool) -> None:
 @click.option("--new-host-limit", metavar="USDC", callback=checked_by(parse_usdc), help="The new total.")
 @json_option
 def extend(job: str, budget: str | None, new_host_limit: str | None, as_json: bool) -> None:
-    """Raise a job's budget. One that is paused at it resumes."""
+    """Raise a job's budget. One that is paused at it resumes.
+
+    \b
+      meshctl extend 3f2a --budget 80
+    """
     with Mesh() as mesh:
         report(as_json, mesh.job(job).extend(budget, new_host_limit=new_host_limit), _status_text)

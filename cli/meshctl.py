@@ -2,21 +2,39 @@
 
 import click
 
-from meshpeer.cli import channels, demo, jobs, networks, receipts, run, wallet
+from meshpeer.cli import (
+    agents,
+    channels,
+    completion,
+    demo,
+    jobs,
+    networks,
+    receipts,
+    run,
+    shell,
+    sweep,
+    wallet,
+)
 from meshpeer.cli.render import HELP, run_program
 
 
 @click.group(
     context_settings=HELP,
     commands=[
-        *(demo.demo, networks.devnet, networks.join, networks.agent, run.run),
+        *(demo.demo, networks.devnet, networks.join, agents.agent, run.run, sweep.sweep),
+        *(shell.exec_, completion.completion),
         *(jobs.offers, jobs.ps, jobs.status, jobs.logs, jobs.wait, jobs.fetch, jobs.cancel, jobs.extend),
         *(wallet.wallet, channels.channels, receipts.receipts, receipts.verify),
     ],
 )
 @click.version_option(package_name="meshpeer")
 def meshctl() -> None:
-    """Run jobs on other people's GPUs, and pay by the second. Start with `meshctl demo`."""
+    """Run jobs on other people's GPUs, and pay by the second. Start with `meshctl demo`.
+
+    \b
+      meshctl devnet up
+      meshctl run --gpu h100 --dir . -- python train.py
+    """
 
 
 def main() -> None:

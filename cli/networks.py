@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from meshpeer.cli.render import facts, json_option, note, report, table, tally, usdc
-from meshpeer.protocol.text import counted, short_id
+from meshpeer.cli.agents import agent_text
+from meshpeer.cli.render import facts, json_option, note, report, table, usdc
+from meshpeer.protocol.text import short_id
 from meshpeer.sdk import InputError, Mesh
 from meshpeer.sdk.home import Home
 from meshpeer.sdk.jobs import Json
@@ -16,6 +17,13 @@ if TYPE_CHECKING:
     from meshpeer.peer.settings import NetworkSettings
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _require_own_agent() -> None:
+    if remote := Mesh().remote:
+        raise InputError(
+            f"You are using the agent at {remote}. Do this there, or run `meshctl agent disconnect`."
+        )
 
 
 def network_options(command: F) -> F:
@@ -102,6 +110,7 @@ def join(network: str, as_json: bool, **where: Any) -> None:
     from meshpeer.peer.settings import NetworkSettings, load
     from meshpeer.simulations.devnet import enrol, switch_network
 
+    _require_own_agent()
     settings = describe_network(network, **where)
     home = Home()
     before = load(NetworkSettings, home.network_file) if home.network_file.exists() else None
@@ -115,56 +124,12 @@ def join(network: str, as_json: bool, **where: Any) -> None:
     if status and OTHER_NETWORK in (status["problem"] or ""):
         switch_network(home, before or settings)
         raise InputError(f"Not joined: {status['problem']}. Check the name and the chain.")
-    report(as_json, status, _agent_text)
+    report(as_json, status, agent_text)
     note(f"your id, for hosts that keep a list of buyers or members, is {buyer}")
     if not settings.chain and any(home.path.glob(f"networks/{settings.name}.*/buyer/wallet.json")):
         note(f"your wallet is on a network {settings.name} that has a chain: join with its --chain or --rpc")
     if settings.chain and not wallet_keys(home.path, settings):
         note("next, make a wallet for this network: `meshctl wallet create`, or `import`")
-
-
-def _agent_text(status: Json) -> str:
-    if not status["running"]:
-        return "The agent is not running."
-    shown = status | {"running": None, "tasks": None, "connections": tally(status["connections"])}
-    return facts(*((key.replace("_", " "), value) for key, value in shown.items()))
-
-
-_STOPPED = {"running": False, "id": None, "pid": None}
-
-
-@click.group()
-def agent() -> None:
-    """The background process that owns your jobs. Any command starts it."""
-
-
-@agent.command("start")
-@json_option
-def start_agent(as_json: bool) -> None:
-    """Start the agent."""
-    with Mesh() as mesh:
-        report(as_json, mesh.agent(), _agent_text)
-
-
-@agent.command("status")
-@json_option
-def agent_status(as_json: bool) -> int:
-    """Show the agent. Exits 1 if it is not running."""
-    with Mesh() as mesh:
-        status = mesh.agent(start=False)
-    report(as_json, status or _STOPPED, _agent_text)
-    return 0 if status else 1
-
-
-@agent.command("stop")
-@json_option
-def stop_agent(as_json: bool) -> None:
-    """Stop the agent. Hosts freeze its jobs, unless prepaid, and hold them for five minutes."""
-    with Mesh() as mesh:
-        last = mesh.stop_agent()
-    report(as_json, _STOPPED, lambda _: "The agent has stopped." if last else "The agent was not running.")
-    if last and last["live_jobs"]:
-        note(f"{counted(last['live_jobs'], 'job')} unfinished: unless prepaid, start it within 5 minutes")
 
 
 def _devnet_text(status: Json) -> str:
@@ -187,7 +152,12 @@ def _devnet_text(status: Json) -> str:
 
 @click.group()
 def devnet() -> None:
-    """A private network on this machine, with simulated GPUs and play money."""
+    """A private network on this machine, with simulated GPUs and play money.
+
+    \b
+      meshctl devnet up
+      meshctl devnet down
+    """
 
 
 @devnet.command()
@@ -209,9 +179,14 @@ def up(
     payers: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """Start a chain and providers, and point this home at them."""
+    """Start a chain and providers, and point this home at them.
+
+    \b
+      meshctl devnet up --peers 5 --gpus h100:8,a100:2
+    """
     from meshpeer.simulations.devnet import Devnet
 
+    _require_own_agent()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a half-built devnet is taken down
     network = Devnet(Home())
     network.up(peers, gpus.split(","), chain, [Home(buyer) for buyer in buyers], runtime, payers)
@@ -221,7 +196,11 @@ def up(
 @devnet.command("status")
 @json_option
 def devnet_status(as_json: bool) -> None:
-    """Show the chain and the providers."""
+    """Show the chain and the providers.
+
+    \b
+      meshctl devnet status --json
+    """
     from meshpeer.simulations.devnet import Devnet
 
     report(as_json, Devnet(Home()).status(), _devnet_text)
@@ -230,7 +209,11 @@ def devnet_status(as_json: bool) -> None:
 @devnet.command()
 @json_option
 def down(as_json: bool) -> None:
-    """Cancel the devnet's jobs, and stop all of its processes."""
+    """Cancel the devnet's jobs, and stop all of its processes.
+
+    \b
+      meshctl devnet down
+    """
     from meshpeer.simulations.devnet import Devnet
 
     was_up = Devnet(Home()).down()

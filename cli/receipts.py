@@ -113,6 +113,8 @@ def _explain_bundle(bundle: Json) -> Iterator[str]:
         signed = counted(len(attempt["receipts"]), "receipt")
         yield f"- The host signed {signed} for {billed}. The buyer countersigned each."
         yield f"- {_ending(attempt['ending'])}"
+        if trials := attempt.get("trials"):
+            yield f"- The receipts cover the results of {counted(len(trials), 'trial')}."
         if (config := deal.award.channel) and attempt["receipts"]:
             yield f"- {attempt['payer']} owes {attempt['receiver']} {usdc(attempt['cost'])} for it."
             yield (
@@ -146,7 +148,12 @@ def _explain_sale(sale: Json) -> Iterator[str]:
 @click.argument("file", type=click.File("rb"))
 @json_option
 def verify(file: BinaryIO, as_json: bool) -> None:
-    """Check receipts offline, and say who signed what. Exits 0 only if they are sound."""
+    """Check receipts offline, and say who signed what. Exits 0 only if they are sound.
+
+    \b
+      meshctl receipts 3f2a --json > receipts.json
+      meshctl verify receipts.json
+    """
     from meshpeer.ledger.bundle import MAX_BYTES, check_bundle
 
     try:

@@ -14,6 +14,7 @@ from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.text import printable, short_id
 
 USAGE, MESH_FAILED, INTERRUPTED, PIPE_CLOSED = 2, 125, 130, 141
+RUNS_JOBS = "run", "wait", "sweep", "exec"
 HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
@@ -35,6 +36,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def facts(*rows: tuple[str, object]) -> str:
     return table((), [row for row in rows if row[1] is not None])
+
+
+def figure(value: object) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else "" if value is None else str(value)
 
 
 def usdc(units: int) -> str:
@@ -94,7 +99,7 @@ def run_program(group: click.Group, name: str) -> None:
     except InputError as error:
         code = fail(error, USAGE)
     except MeshError as error:
-        code = fail(error, MESH_FAILED if sys.argv[1:2] in (["run"], ["wait"]) and name == "meshctl" else 1)
+        code = fail(error, MESH_FAILED if name == "meshctl" and sys.argv[1] in RUNS_JOBS else 1)
     except OSError as error:
         code = fail(f"{error.filename or 'Error'}: {error.strerror or error}.", 1)
     try:

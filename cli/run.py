@@ -2,42 +2,20 @@
 
 import signal
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import click
 
+from meshpeer.cli.completion import complete_job
 from meshpeer.cli.follow import STDERR_FD, STDOUT_FD, show_log
-from meshpeer.cli.render import INTERRUPTED, MESH_FAILED, PIPE_CLOSED, json_option, note, report, usdc
-from meshpeer.protocol.money import parse_usdc
+from meshpeer.cli.job_options import checked_by, job_options, manner_options, options
+from meshpeer.cli.quote import show_quote
+from meshpeer.cli.render import INTERRUPTED, MESH_FAILED, PIPE_CLOSED, note, report, usdc
+from meshpeer.protocol import limits
 from meshpeer.protocol.text import format_duration, parse_duration_ms
-from meshpeer.sdk import AgentLost, InputError, Job, Mesh, MeshError, Result
-
-
-def checked_by(
-    parse: Callable[[str], object],
-) -> Callable[[click.Context, click.Parameter, str | None], object]:
-    """The SDK parses it again; checking here lets the error name the option."""
-
-    def check(context: click.Context, option: click.Parameter, value: str | None) -> object:
-        try:
-            if value is not None:
-                parse(value)
-        except InputError as error:
-            raise click.BadParameter(str(error)) from None
-        return value
-
-    return check
-
-
-def _variables(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
-    for pair in pairs:
-        if "=" not in pair:
-            raise click.BadParameter(
-                f"write {pair}=VALUE, or pass it from your environment with --secret {pair}."
-            )
-    return dict(pair.split("=", 1) for pair in pairs)
+from meshpeer.sdk import AgentLost, Job, Mesh, MeshError, Result
+from meshpeer.sdk.mesh import Attached
 
 
 def exit_code(result: Result) -> int:
@@ -48,7 +26,9 @@ def summary(result: Result) -> str:
     billed = format_duration(sum(attempt["billed_ms"] for attempt in result.status["attempts"]))
     bill = f" ({billed}, {usdc(result.cost)})" if result.status["attempts"] else ""
     reason = f": {result.reason}" if result.state == "failed" else ""
-    return f"job {result.id} {result.state}{bill}{reason}"
+    return (
+        f"{'sweep' if result.status['kind'] == 'sweep' else 'job'} {result.id} {result.state}{bill}{reason}"
+    )
 
 
 class Interruption:
@@ -71,82 +51,90 @@ class Interruption:
             self._job.cancel()
 
 
+def see_through(attached: Attached, *, quiet: bool, as_json: bool) -> tuple[Result, int]:
+    """Show a job's log to its end. Also returns the exit code for it."""
+    with attached as (job, log):
+        interruption = Interruption(job)
+        try:
+            ended = show_log(log, news=not quiet, stdout_fd=STDERR_FD if as_json else STDOUT_FD)
+        except BrokenPipeError:  # as a local command would, end when the reader has gone
+            job.cancel()
+            raise click.exceptions.Exit(PIPE_CLOSED) from None
+        except OSError as error:
+            job.cancel()
+            raise MeshError(
+                f"Cannot write the job's output ({error.strerror}), so job {job.id} was cancelled."
+            ) from None
+    if ended is None:
+        raise AgentLost
+    result = Result(job, ended)
+    return result, 128 + interruption.signal if interruption.signal and not result.completed else exit_code(
+        result
+    )
+
+
+def leave(job: Job, *, quiet: bool, as_json: bool) -> int:
+    told = ("left_out", "warning", "prepaid", "reused")
+    show_log((item for item in job.stream(follow=False) if item[0] in told), news=not quiet)
+    status = job.status()
+    if status["url"] and not quiet:
+        note(f"it will serve at {status['url']}")
+    report(as_json, status, lambda status: str(status["id"]))
+    if status["state"] == "failed" and not status["cost"] and status["exit_code"] is None:
+        raise MeshError(status["reason"])
+    return 0
+
+
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--gpu", metavar="SPEC", help="h100, h100-sxm:8, 80GB, a100-80gb:2. Default: one of any kind.")
-@click.option("--image", metavar="REF", help="Container image.")
-@click.option("--registry-login", metavar="NAME", help="A variable that holds USER:PASSWORD for the image.")
-@click.option("--dir", metavar="DIR", help="Upload as the working directory, less what is ignored.")
-@click.option("--out", metavar="DIR", help="Receives what the job writes under $MESH_OUTPUT.")
-@click.option("--env", metavar="K=V", multiple=True, callback=_variables, help="Set a variable.")
-@click.option("--secret", "secrets", metavar="NAME", multiple=True, help="Pass one from your environment.")
-@click.option("--max-price", metavar="USDC", callback=checked_by(parse_usdc), help="Most for a GPU-hour.")
-@click.option("--budget", metavar="USDC", callback=checked_by(parse_usdc), help="Most for all attempts.")
-@click.option("--timeout", metavar="8h", callback=checked_by(parse_duration_ms), help="Longest running time.")
-@click.option(
-    "--retries", type=click.IntRange(0, 100), metavar="N", help="After a host's failure. Default: 3."
+@job_options
+@options(
+    click.option(
+        "--nodes",
+        type=click.IntRange(1, limits.NODES),
+        metavar="N",
+        help="Hosts, each with --gpu, for torchrun.",
+    ),
+    click.option("--port", type=click.IntRange(1, 65_535), metavar="N", help="Serve it at a local URL."),
+    click.option(
+        "--ready", metavar="PATH", help="Answers once the service is ready. Default: the port is open."
+    ),
+    click.option("--replicas", metavar="N|MIN-MAX", help="Copies of the service. A range follows the load."),
+    click.option(
+        "--concurrency", type=click.IntRange(1), metavar="N", help="Requests for one replica. Default: 4."
+    ),
+    click.option(
+        "--prepay",
+        metavar="8h",
+        callback=checked_by(parse_duration_ms),
+        help="Pay ahead, so that the agent may go offline.",
+    ),
+    click.option(
+        "--resume", metavar="JOB", help="Start from that job's checkpoint.", shell_complete=complete_job
+    ),
 )
-@click.option(
-    "--prepay",
-    metavar="8h",
-    callback=checked_by(parse_duration_ms),
-    help="Pay ahead, so that the agent may go offline.",
-)
-@click.option(
-    "--new-host-limit",
-    metavar="USDC",
-    callback=checked_by(parse_usdc),
-    help="Most at an untried host. Default: 100.",
-)
-@click.option(
-    "--stall-timeout",
-    metavar="10m",
-    callback=checked_by(parse_duration_ms),
-    help="Move on after this long with no output or checkpoint.",
-)
-@click.option("--resume", metavar="JOB", help="Start from that job's checkpoint.")
-@click.option("--detach", is_flag=True, help="Print the job's id and return.")
-@click.option("--quiet", "-q", is_flag=True, help="Show only the job's output, and failures.")
-@json_option
-@click.argument("command", nargs=-1, required=True)
-def run(command: tuple[str, ...], detach: bool, quiet: bool, as_json: bool, **options: Any) -> int:
+@manner_options
+@click.argument("command", nargs=-1)
+def run(
+    command: tuple[str, ...], dry_run: bool, detach: bool, quiet: bool, as_json: bool, **given: Any
+) -> int:
     """Auction a job, run it, and pay for it.
 
     Exits with the job's exit code, or 125 where the mesh could not run or finish it.
 
     \b
       meshctl run --gpu h100 --dir . --out results --budget 5 -- python train.py
+      meshctl run -f job.yaml --dry-run
+      meshctl run --nodes 2 --gpu h100:8 --dir . -- torchrun train.py
+      meshctl run --port 8000 --replicas 1-4 --dir . -- python serve.py
     """
     with Mesh() as mesh:
+        if dry_run:
+            return show_quote(mesh.quote(command, **given), as_json)
         if detach:
-            job = mesh.submit(command, **options)
-            told = ("left_out", "warning", "prepaid")
-            show_log((item for item in job.stream(follow=False) if item[0] in told), news=not quiet)
-            status = job.status()
-            report(as_json, status, lambda status: str(status["id"]))
-            if (
-                status["state"] == "failed"
-                and not any(attempt["cost"] for attempt in status["attempts"])
-                and status["exit_code"] is None
-            ):
-                raise MeshError(status["reason"])
-            return 0
-        with mesh.attach(command, **options) as (job, log):
-            interruption = Interruption(job)
-            try:
-                ended = show_log(log, news=not quiet, stdout_fd=STDERR_FD if as_json else STDOUT_FD)
-            except BrokenPipeError:  # as a local command would, end when the reader has gone
-                job.cancel()
-                return PIPE_CLOSED
-            except OSError as error:
-                job.cancel()
-                raise MeshError(
-                    f"Cannot write the job's output ({error.strerror}), so job {job.id} was cancelled."
-                ) from None
-        if ended is None:
-            raise AgentLost
-    result = Result(job, ended)
+            return leave(mesh.submit(command, **given), quiet=quiet, as_json=as_json)
+        result, code = see_through(mesh.attach(command, **given), quiet=quiet, as_json=as_json)
     if not (quiet and result.completed):
         note(summary(result))
     if as_json:
-        report(True, ended, str)
-    return 128 + interruption.signal if interruption.signal and not result.completed else exit_code(result)
+        report(True, result.status, str)
+    return code

@@ -56,7 +56,12 @@ def _wallet_text(found: Json) -> str:
 @json_option
 @click.pass_context
 def wallet(context: click.Context, as_json: bool) -> None:
-    """Show your address and where your money is; or create, import or unlock the wallet."""
+    """Show your address and where your money is; or create, import or unlock the wallet.
+
+    \b
+      meshctl wallet
+      meshctl wallet create
+    """
     if context.invoked_subcommand is None:
         with Mesh() as mesh:
             report(as_json, mesh.wallet(), _wallet_text)
@@ -99,7 +104,11 @@ def _install(mesh: Mesh, network: "NetworkSettings", key: "EvmKey", passphrase: 
 @passphrase_option
 @json_option
 def create(passphrase_file: str | None, as_json: bool) -> None:
-    """Make a wallet for this network, as an encrypted keystore."""
+    """Make a wallet for this network, as an encrypted keystore.
+
+    \b
+      meshctl wallet create --passphrase-file ~/.mesh-pass
+    """
     from meshpeer.ledger.eip712 import EvmKey
 
     with Mesh() as mesh:
@@ -112,7 +121,11 @@ def create(passphrase_file: str | None, as_json: bool) -> None:
 @passphrase_option
 @json_option
 def import_(file: BinaryIO | None, passphrase_file: str | None, as_json: bool) -> None:
-    """Use a wallet that you have. FILE is a keystore or a private key; without it, the key is asked for."""
+    """Use a wallet that you have. FILE is a keystore or a private key; without it, the key is asked for.
+
+    \b
+      meshctl wallet import keystore.json
+    """
     from meshpeer.peer.keystore import FILE_BYTES, decrypt, parse_key
 
     with Mesh() as mesh:
@@ -130,7 +143,11 @@ def import_(file: BinaryIO | None, passphrase_file: str | None, as_json: bool) -
 @passphrase_option
 @json_option
 def unlock(passphrase_file: str | None, as_json: bool) -> None:
-    """Let the agent make deposits, until it stops."""
+    """Let the agent make deposits, until it stops.
+
+    \b
+      meshctl wallet unlock
+    """
     with Mesh() as mesh:
         mesh.unlock(_passphrase(passphrase_file))
     report(as_json, {"locked": False}, lambda _: "The wallet is unlocked until the agent stops.")

@@ -5,8 +5,11 @@ again, so no field can be changed alone.
 """
 
 import json
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Container, Sequence
 from typing import Any
+
+from blake3 import blake3
 
 from meshpeer.ledger import sale_receipt
 from meshpeer.ledger.accounts import check_voucher, follows
@@ -14,6 +17,7 @@ from meshpeer.ledger.eip712 import checksummed
 from meshpeer.ledger.receipts import Deal, Tally, check_countersignature
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import Model, Name, PeerId, digest, pack, unpack
+from meshpeer.protocol.deals import Verdict
 from meshpeer.protocol.errors import MeshError, PeerFault
 from meshpeer.protocol.identity import Identity, signed_by
 from meshpeer.protocol.messages import Payment
@@ -25,12 +29,14 @@ MAX_BYTES = 1024 * limits.MIB
 _MAX_RECEIPTS = limits.DURATION_MS // limits.RECEIPT_EVERY_MS
 
 Json = dict[str, Any]
+Vouched = dict[bytes, list[tuple[int, int]]]  # on each channel: a voucher, and the sum that it was to add
 
 
 class AttemptEvidence(Model):
     award: Signed
     receipts: tuple[tuple[Signed, Payment], ...]
     extension: Signed | None = None
+    verdicts: tuple[bytes, ...] = ()
 
 
 class Evidence(Model):
@@ -79,10 +85,16 @@ def _derive(raw: bytes, signature: bytes) -> Json:
     # The buyer's signature over the whole is what shows that nothing was taken out.
     if not signed_by(evidence.buyer, signing_bytes(evidence.mesh, "bundle", digest(raw)), signature):
         raise PeerFault("the buyer's signature does not cover this evidence")
-    vouched: dict[bytes, int] = {}
+    vouched: Vouched = defaultdict(list)
     attempts = [_attempt(evidence, attempt, vouched) for attempt in evidence.attempts]
     if len({attempt["lease"] for attempt in attempts}) != len(attempts):
         raise PeerFault("a lease is counted twice")
+    for payments in vouched.values():  # leases that ran together took turns on their channel
+        before = 0
+        for amount, due in sorted(payments, key=lambda payment: (payment[0], -payment[1])):
+            if amount < before + due:
+                raise PeerFault("a receipt is not covered by a voucher")
+            before = amount
     return {
         "format": FORMAT,
         "network": evidence.mesh.id,
@@ -95,24 +107,25 @@ def _derive(raw: bytes, signature: bytes) -> Json:
     }
 
 
-def _attempt(evidence: Evidence, attempt: AttemptEvidence, vouched: dict[bytes, int]) -> Json:
+def _attempt(evidence: Evidence, attempt: AttemptEvidence, vouched: Vouched) -> Json:
     deal = Deal.verified(evidence.mesh, attempt.award).extended(attempt.extension)
     if (deal.buyer, deal.award.job) != (evidence.buyer, evidence.job):
         raise PeerFault("an award is for another job")
     config, token, terms = deal.award.channel, evidence.mesh.token, deal.bid.terms
     if config and not (token and terms and follows(config, token, terms)):
         raise PeerFault("the channel does not pay the provider on its terms")
-    tally, receipts = Tally.start(deal), []
+    tally, receipts, sworn = Tally.start(deal), [], set()
     for signed, payment in attempt.receipts:
         before, tally = tally, tally.accept(signed)
         check_countersignature(deal, signed, payment.countersignature)
         voucher = payment.voucher
+        sworn.add(tally.trials)
         if deal.channel and config and token:
-            earlier = before.amount if deal.award.prepay else vouched.get(deal.channel, 0)
-            if voucher is None or voucher.amount < earlier + tally.amount - before.amount:
+            if voucher is None or voucher.amount < tally.amount:
                 raise PeerFault("a receipt is not covered by a voucher")
             check_voucher(token.chain_id, deal.channel, config, voucher)
-            vouched[deal.channel] = voucher.amount
+            if not deal.award.prepay:
+                vouched[deal.channel].append((voucher.amount, tally.amount - before.amount))
         receipts.append(
             {
                 "sequence": before.count,
@@ -136,7 +149,27 @@ def _attempt(evidence: Evidence, attempt: AttemptEvidence, vouched: dict[bytes, 
         "cost": tally.amount,
         "ending": sale_receipt.describe_ending(tally.ending),
         "receipts": receipts,
-    }
+    } | ({"trials": _trials(attempt.verdicts, sworn)} if attempt.verdicts else {})
+
+
+def covered(verdicts: Sequence[bytes], sworn: Container[bytes | None]) -> tuple[bytes, ...]:
+    """The verdicts up to the last that a receipt vouches for. A host that died never billed the rest."""
+    hasher, count = blake3(), 0
+    for position, verdict in enumerate(verdicts, 1):
+        if hasher.update(verdict).digest() in sworn:
+            count = position
+    return tuple(verdicts[:count])
+
+
+def _trials(verdicts: tuple[bytes, ...], sworn: Container[bytes | None]) -> list[Json]:
+    if covered(verdicts, sworn) != verdicts:
+        raise PeerFault("a trial is in no receipt")
+    opened = (unpack(Verdict, verdict) for verdict in verdicts)
+    return [
+        {"trial": each.number, "ran_ms": each.ran_ms, "ending": sale_receipt.describe_ending(each.ending)}
+        for each in opened
+        if each.ending
+    ]
 
 
 def _difference(given: object, derived: object, where: str) -> str | None:

@@ -103,12 +103,19 @@ class Tally:
     billed_ms: int = 0
     amount: int = 0
     ending: Ending | None = None
+    trials: bytes | None = None
 
     @classmethod
     def start(cls, deal: Deal) -> Self:
         return cls(deal, deal.signed.digest)
 
-    def draft(self, billed_ms: int, telemetry: tuple[GpuReading, ...], ending: Ending | None) -> Receipt:
+    def draft(
+        self,
+        billed_ms: int,
+        telemetry: tuple[GpuReading, ...],
+        ending: Ending | None,
+        trials: bytes | None = None,
+    ) -> Receipt:
         return Receipt(
             lease=self.deal.lease,
             sequence=self.count,
@@ -117,6 +124,7 @@ class Tally:
             amount=rent(self.deal.rate, billed_ms),
             channel=self.deal.channel,
             telemetry=telemetry,
+            trials=trials,
             ending=ending,
         )
 
@@ -128,6 +136,7 @@ class Tally:
             billed_ms=receipt.billed_ms,
             amount=receipt.amount,
             ending=receipt.ending,
+            trials=receipt.trials,
         )
 
     def accept(self, signed: Signed) -> Self:

@@ -1,7 +1,7 @@
 """The ledger on disk. Buyer and provider keep the same tables, each from its own side."""
 
 from dataclasses import fields, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from meshpeer.ledger.accounts import Account
@@ -22,7 +22,7 @@ def _open_books(mesh: Mesh, db: Database) -> None:
 
 
 def _migrations(mesh: Mesh) -> Migrations:
-    return [_FIRST, [*_SECOND, partial(_open_books, mesh)]]
+    return [_FIRST, [*_SECOND, partial(_open_books, mesh)], _THIRD]
 
 
 _FIRST = [
@@ -55,6 +55,10 @@ _SECOND = [
         billed_ms INTEGER NOT NULL, amount INTEGER NOT NULL, PRIMARY KEY (lease, day))""",
     "CREATE INDEX books_of_channel ON books (channel, amount)",
     "CREATE TABLE marks (name TEXT PRIMARY KEY, value INTEGER NOT NULL)",
+]
+_THIRD = [
+    """CREATE TABLE verdicts (
+        lease TEXT, position INTEGER, verdict BLOB NOT NULL, PRIMARY KEY (lease, position)) WITHOUT ROWID"""
 ]
 
 _COLUMNS = [field.name for field in fields(Account)]
@@ -92,10 +96,10 @@ class Ledger:
             self.accounts[account.id] = account
         return account
 
-    def add_lease(self, deal: Deal, peer: str, now_ms: int) -> None:
+    def add_lease(self, deal: Deal, peer: str, now_ms: int, member: str | None = None) -> None:
         self._db.write(
             "INSERT INTO leases (id, job, peer, award, awarded_ms) VALUES (?, ?, ?, ?, ?)",
-            *(deal.lease, deal.award.job, peer, pack(deal.signed), now_ms),
+            *(deal.lease, member or deal.award.job, peer, pack(deal.signed), now_ms),
         )
 
     def extend_lease(self, deal: Deal) -> None:
@@ -123,7 +127,7 @@ class Ledger:
         return self._deal(self._db.one("SELECT * FROM leases WHERE id = ?", lease))
 
     def _deal(self, row: Any) -> Deal:
-        return Deal.of(self._mesh, unpack(Signed, row["award"])).extended(_unpack(Signed, row["extension"]))
+        return _open_deal(self._mesh, row["award"], row["extension"])
 
     def last_receipt(self, lease: str) -> Receipt | None:
         row = self._db.one(
@@ -143,7 +147,9 @@ class Ledger:
         return [unpack(Signed, row["receipt"]) for row in self._db.all(sql, lease, sequence)]
 
     def leases_of(self, job: str) -> list[LeaseRow]:
-        rows = self._db.all("SELECT * FROM leases WHERE job = ? AND NOT declined ORDER BY rowid", job)
+        """With those of its members, whose ids are its own, a dash and a number."""
+        sql = "SELECT * FROM leases WHERE job >= ? AND job < ? AND NOT declined ORDER BY rowid"
+        rows = self._db.all(sql, job, job + ".")
         return [self._lease_row(row) for row in rows]
 
     def _lease_row(self, row: Any) -> LeaseRow:
@@ -166,6 +172,15 @@ class Ledger:
             "UPDATE leases SET paid_ms = ?, paid = ? WHERE id = ?", tally.billed_ms, tally.amount, lease
         )
 
+    def add_verdict(self, lease: str, position: int, verdict: bytes) -> None:
+        self._db.write("INSERT OR IGNORE INTO verdicts VALUES (?, ?, ?)", lease, position, verdict)
+
+    def verdicts(self, lease: str) -> list[bytes]:
+        return [
+            row[0]
+            for row in self._db.all("SELECT verdict FROM verdicts WHERE lease = ? ORDER BY position", lease)
+        ]
+
     def paid_receipts(self, lease: str) -> list[tuple[Signed, Payment]]:
         sql = "SELECT * FROM receipts WHERE lease = ? AND payment IS NOT NULL ORDER BY sequence"
         rows = self._db.all(sql, lease)
@@ -177,6 +192,12 @@ class Ledger:
             return Tally.start(deal), None
         signed = unpack(Signed, row["receipt"])
         return Tally.start(deal).after(signed, unpack(Receipt, signed.body)), unpack(Payment, row["payment"])
+
+
+@lru_cache(maxsize=1024)
+def _open_deal(mesh: Mesh, award: bytes, extension: bytes | None) -> Deal:
+    """Each of a job's leases looks at all the others, to see what is left of the budget."""
+    return Deal.of(mesh, unpack(Signed, award)).extended(_unpack(Signed, extension))
 
 
 def _pack(model: Model | None) -> bytes | None:

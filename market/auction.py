@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from meshpeer.market.matching import Demand, offer_miss
+from meshpeer.market.matching import Demand, machine_miss, offer_miss
 from meshpeer.protocol import limits
 from meshpeer.protocol.deals import Bid
 from meshpeer.protocol.errors import PeerFault
+from meshpeer.protocol.records import Machine
 
 T = TypeVar("T")
 
@@ -56,5 +57,6 @@ def check_bid(bid: Bid, demand: Demand, buyer: str, nonce: bytes, age_ms: int) -
         raise PeerFault("a bid for another number of GPUs")
     if demand.need.container and bid.runtime != "container":
         raise PeerFault("a bid to run the job without its image")
-    if miss := offer_miss(demand, bid.offer, bid.terms):
+    share = bid.machine or Machine(cpus=0, ram_bytes=0, disk_bytes=0)
+    if miss := offer_miss(demand, bid.offer, bid.terms) or machine_miss(demand.need, share):
         raise PeerFault(miss.reason)

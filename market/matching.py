@@ -1,12 +1,13 @@
 """Whether a host's offer meets a buyer's need, and if not, why."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from meshpeer.protocol.money import USDC, format_usdc
-from meshpeer.protocol.records import GpuKind, Need, Offer, Record, Terms
-from meshpeer.protocol.text import counted
+from meshpeer.protocol.records import GpuKind, Machine, Need, Offer, Record, Terms
+from meshpeer.protocol.text import counted, format_bytes
 
 # A host's terms decide how much of the buyer's money is locked, and for how long.
 MAX_LEAST_DEPOSIT = 10 * USDC
@@ -35,11 +36,39 @@ def gpu_miss(need: Need, gpu: GpuKind) -> Miss | None:
     return None
 
 
+def _version(text: str) -> list[int]:
+    return [*map(int, re.findall(r"[0-9]{1,4}", text)), 0, 0][:3]
+
+
+def machine_miss(need: Need, machine: Machine) -> Miss | None:
+    if need.regions and not any(f"{machine.region or ''}-".startswith(f"{each}-") for each in need.regions):
+        return Miss(7, f"another region ({machine.region or 'none stated'})")
+    if need.cuda and _version(machine.cuda or "") < _version(need.cuda):
+        return Miss(7, f"an older CUDA ({machine.cuda or 'none'})")
+    if machine.cpus < need.cpus:
+        return Miss(7, f"too few CPUs ({machine.cpus})")
+    if machine.ram_bytes < need.ram_bytes:
+        return Miss(7, f"too little RAM ({format_bytes(machine.ram_bytes)})")
+    if machine.disk_bytes < need.disk_bytes:
+        return Miss(7, f"too little disk ({format_bytes(machine.disk_bytes)})")
+    return None
+
+
+def runtime_miss(need: Need, *, container: bool, encloses: bool, internet: bool) -> Miss | None:
+    if need.container and not container:
+        return Miss(7, "having no container runtime")
+    if need.enclosed and not encloses:
+        return Miss(7, "having no private network for a job")
+    return Miss(7, "giving jobs no internet") if need.internet and not internet else None
+
+
 def offer_miss(demand: Demand, offer: Offer, terms: Terms | None) -> Miss | None:
     if miss := gpu_miss(demand.need, offer.gpu):
         return miss
     if offer.count < demand.need.count:
         return Miss(4, f"too few GPUs ({offer.count})")
+    if demand.need.linked and offer.linked < demand.need.count:
+        return Miss(4, "GPUs that NVLink does not join")
     if demand.max_price is not None and offer.price > demand.max_price:
         if demand.max_price == 0:
             return Miss(5, "having a price, where your budget or maximum is 0")
@@ -61,9 +90,13 @@ def match(demand: Demand, record: Record) -> list[Offer] | Miss:
     fitting = [offer for offer, miss in verdicts if miss is None]
     if not fitting:
         return max((miss for _, miss in verdicts if miss), default=Miss(0, "having no GPUs"))
-    if demand.need.container and "container" not in record.runtimes:
-        return Miss(7, "having no container runtime")
-    return fitting
+    unfit = runtime_miss(
+        demand.need,
+        container="container" in record.runtimes,
+        encloses=record.encloses,
+        internet=record.internet,
+    )
+    return unfit or machine_miss(demand.need, record.machine) or fitting
 
 
 def explain(reasons: Iterable[str], lowest_price: int | None = None) -> str:

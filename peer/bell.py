@@ -29,7 +29,7 @@ async def race(*runners: Runner) -> None:
     await together(runners, first_wins=True)
 
 
-async def together(runners: Sequence[Runner], *, first_wins: bool = False) -> None:
+async def together(runners: Sequence[Runner], *, first_wins: bool = False, first_fails: bool = False) -> None:
     """Run all to their ends. The first error is raised as it is, not in a group."""
     errors: list[Exception] = []
 
@@ -38,7 +38,7 @@ async def together(runners: Sequence[Runner], *, first_wins: bool = False) -> No
             await runner()
         except Exception as error:
             errors.append(error)
-        if first_wins:
+        if first_wins or (first_fails and errors):
             nursery.cancel_scope.cancel()
 
     async with trio.open_nursery() as nursery:

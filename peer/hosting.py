@@ -8,7 +8,9 @@ import shutil
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import psutil
 import trio
@@ -25,9 +27,11 @@ from meshpeer.peer.bell import race
 from meshpeer.peer.chains import check_chain
 from meshpeer.peer.keys import write_private
 from meshpeer.peer.provider.policy import Policy
+from meshpeer.peer.runtimes.enclosure import can_make
 from meshpeer.peer.runtimes.process import ProcessRuntime
 from meshpeer.peer.settings import ProviderSettings
 from meshpeer.peer.world import Runtime
+from meshpeer.protocol.addresses import Ip
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.identity import Identity
 from meshpeer.protocol.records import Benchmark, GpuKind, Machine
@@ -77,13 +81,27 @@ async def open_runtime(
     settings: ProviderSettings, owner: str, folder: Path, gpus: int
 ) -> AsyncIterator[Runtime]:
     if settings.runtime == "process":
-        async with aclosing(ProcessRuntime(settings.job_path)) as process:
+        fallback: Literal["shared"] | None = "shared" if settings.network.mesh.is_devnet else None
+        async with aclosing(
+            ProcessRuntime(settings.job_path, "private" if await can_make() else fallback)
+        ) as process:
             yield process
     else:
         from meshpeer.peer.runtimes.docker.runtime import open_docker
 
         async with open_docker(settings.docker, owner, folder, gpus) as docker:
             yield docker
+
+
+def _may_reach(settings: ProviderSettings, ip: Ip) -> bool:
+    """As a job could: a container has only the IPv4 internet, and a plain process has all."""
+    if settings.runtime == "process":
+        return True
+    from meshpeer.peer.runtimes.docker.firewall import forbidden_networks
+
+    return ip.version == 4 and not any(
+        ip in each for each in forbidden_networks(settings.docker.deny_networks)
+    )
 
 
 def _with_stand_ins(policy: Policy, host: Identity) -> Policy:
@@ -101,6 +119,7 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
     from meshpeer.peer.provider.provider import Provider
     from meshpeer.peer.provider.stock import Stock
     from meshpeer.peer.reach import Reach
+    from meshpeer.peer.transfer.download import WebDownloads
     from meshpeer.peer.web.provider_api import metrics_app, provider_api
     from meshpeer.peer.web.server import Public, serve
     from meshpeer.peer.web.x402_api import x402_api
@@ -128,11 +147,13 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
         machine = Machine(
             cpus=os.cpu_count() or 1,
             ram_bytes=psutil.virtual_memory().total,
-            disk_bytes=shutil.disk_usage(world.folder).total,
+            disk_bytes=shutil.disk_usage(world.folder).free,
             driver=gpus.driver,
             cuda=gpus.cuda,
+            region=settings.region,
         )
-        premises = Premises(world, policy, ledger, stock, gpus, open_workers, runtime, till)
+        downloads = WebDownloads(partial(_may_reach, settings))
+        premises = Premises(world, policy, ledger, stock, gpus, open_workers, runtime, till, downloads)
         provider = Provider(premises, machine, network.contacts)
         nursery = await stack.enter_async_context(trio.open_nursery())
         await nursery.start(provider.run)

@@ -1,29 +1,36 @@
 """A job's log. It is spooled to disk on both sides, so a slow reader never holds up the job."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
+import trio
 from blake3 import blake3
 
 from meshpeer.peer.bell import Bell
 from meshpeer.peer.world import LogFile
-from meshpeer.protocol.log_frames import STDERR, STDOUT, frame, read_frames
+from meshpeer.protocol.log_frames import STDERR, STDOUT, VERDICT, frame, read_frames
 
 PIECE_BYTES, BATCH_BYTES, BATCH_FRAMES = 64_000, 512_000, 2000
 
 
 class OutputHashes:
-    """What the last receipt says of a lease's stdout and stderr."""
+    """What receipts say of a lease's log."""
 
     def __init__(self) -> None:
         self.pieces = 0
         self.size = 0
-        self._hashes = {STDOUT: blake3(), STDERR: blake3()}
+        self._hashes = {STDOUT: blake3(), STDERR: blake3(), VERDICT: blake3()}
+        self._has_verdicts = False
 
     def add(self, stream: int, data: bytes) -> None:
         self._hashes[stream].update(data)
         self.pieces += 1
         self.size += len(data)
+        self._has_verdicts |= stream == VERDICT
+
+    @property
+    def verdicts(self) -> bytes | None:
+        return self._hashes[VERDICT].digest() if self._has_verdicts else None
 
     @property
     def digests(self) -> tuple[bytes, bytes]:
@@ -50,6 +57,16 @@ class JobLog:
 
         for kind, data in read_frames(read):
             yield kind, data, offset
+
+    async def mend(self, see: Callable[[int, bytes, int], None] | None = None) -> None:
+        """Read it all, and drop the torn frame that a crash may have left."""
+        whole = 0
+        for count, (kind, data, whole) in enumerate(self.frames()):
+            if see:
+                see(kind, data, whole)
+            if count % 64 == 0:
+                await trio.lowlevel.checkpoint()
+        self.file.truncate(whole)
 
     def batch(self, offset: int, size: int = BATCH_BYTES) -> tuple[list[tuple[int, bytes]], int]:
         """Frames until they make up `size`, and the offset that follows them."""

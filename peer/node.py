@@ -173,7 +173,9 @@ async def run_agent(
 ) -> None:
     from meshpeer.peer.buyer.agent import open_agent
     from meshpeer.peer.web.agent_api import agent_api
+    from meshpeer.peer.web.gateway import LocalGateway
     from meshpeer.peer.web.server import serve
+    from meshpeer.peer.web.sharing import Sharing
 
     async with open_world(home, network) as (world, _, net):
         wallet, keystore = open_wallet(home, network, world.db), keystore_of(home, network)
@@ -182,9 +184,11 @@ async def run_agent(
             if wallet and keystore.path.exists():
                 wallet.key = await trio.to_thread.run_sync(keystore.unlock, passphrase)
 
-        async with open_agent(world, wallet, preferences, network.contacts) as agent:
+        async with open_agent(world, wallet, preferences, network.contacts, LocalGateway()) as agent:
             stop = trio.Event()
-            await agent.floor.nursery.start(serve, agent_api(agent, stop.set, unlock, net.traffic), socket)
+            api = agent_api(agent, stop.set, unlock, net.traffic)
+            await Sharing(api, home, agent.floor.nursery).resume()
+            await agent.floor.nursery.start(serve, api, socket)
             gc.freeze()  # or each full collection would stop the loop to walk our imports
             ready()
             await race(stop.wait, signalled)

@@ -122,6 +122,11 @@ Duration = Annotated[
     PlainSerializer(lambda ms: f"{ms / 1000:g}s"),
 ]
 ByteRate = Annotated[int, PlainValidator(_rate), PlainSerializer(lambda n: f"{n / 1000:f}kB/s")]
+Region = Annotated[
+    str,
+    AfterValidator(lambda text: text.strip().lower()),
+    _shaped(r"[a-z0-9][a-z0-9-]{0,62}", "eu-de or us-west"),
+]
 PeerAddr = Annotated[str, AfterValidator(_peer_address)]
 
 
@@ -286,6 +291,7 @@ class ProviderSettings(Settings):
         Annotated[str, _own_address("/ip4/192.0.2.7/tcp/4801 or /dns/gpu.example.org/tcp/4801", names=True)],
         ...,
     ] = Field(default=(), max_length=16)
+    region: Region | None = None
     job_path: str | None = None  # the PATH that jobs get
     metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
     simulate: str | None = None

@@ -17,7 +17,8 @@ from meshpeer.peer.bell import Bell
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.identity import Identity
 from meshpeer.protocol.manifest import Entry, Manifest
-from meshpeer.protocol.records import Contact
+from meshpeer.protocol.messages import Download, Terminal
+from meshpeer.protocol.records import Contact, Machine
 from meshpeer.protocol.signed import Mesh
 
 
@@ -115,6 +116,7 @@ class Network(Protocol):
 
 
 JOB_FOLDERS = "work", "output", "checkpoint"
+WIRE = "mesh0"
 
 
 class Task(NamedTuple):
@@ -124,6 +126,8 @@ class Task(NamedTuple):
     gpus: Sequence[Gpu]
     folder: Path  # holds JOB_FOLDERS
     image: str | None = None  # as `pull` returned it
+    enclosed: bool = False  # it needs a network that only we can reach into
+    address: str | None = None  # its own among the nodes of its job, on `WIRE`
 
 
 class Exit(NamedTuple):
@@ -132,7 +136,37 @@ class Exit(NamedTuple):
     detail: str | None = None
 
 
+Say = Callable[[int, bytes], Awaitable[None]]
+
+
+class Guest(Protocol):
+    """Another command in a running job. It is frozen with the job, and ends with it."""
+
+    async def write(self, data: bytes) -> None:
+        """Nothing ends its input. What it will not read is dropped."""
+
+    async def resize(self, terminal: Terminal) -> None: ...
+
+    async def wait(self, say: Say) -> int:
+        """Cancelling it ends the command."""
+
+
+class Wire(Protocol):
+    """A job's IP packets to and from the other nodes."""
+
+    async def read(self) -> list[bytes]: ...
+
+    def write(self, packet: bytes) -> None: ...
+
+
 class Running(Protocol):
+    wire: Wire | None
+
+    async def connect(self, port: int) -> trio.abc.HalfCloseableStream:
+        """To the job's own loopback. Raises Refused if nothing listens there."""
+
+    async def enter(self, command: Sequence[str], terminal: Terminal | None) -> Guest: ...
+
     def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
         """Applies to all of the job's processes."""
 
@@ -143,14 +177,18 @@ class Running(Protocol):
         """
 
 
-class UnusableImage(MeshError):
-    """The fault is in the image or its login, so another host would do no better."""
+class UnusableSource(MeshError):
+    """The fault is in an image, a URL or a login, so another host would do no better."""
 
 
 class Runtime(Protocol):
     name: Literal["process", "container"]  # only a container may run a stranger's job
     internet: bool
     outlives: bool  # whether its jobs survive the provider, to be adopted by the next
+    enclosure: Literal["private", "shared"] | None  # shared will do for a devnet, whose hosts are one machine
+
+    def share(self, machine: Machine, gpus: int) -> Machine:
+        """What a lease of that many GPUs may use."""
 
     def disk_bytes(self, gpus: int) -> int:
         """What a lease of that many GPUs may store."""
@@ -165,6 +203,13 @@ class Runtime(Protocol):
 
     async def tidy(self) -> None:
         """Bring its cache within the quota."""
+
+
+class Downloads(Protocol):
+    async def fetch(
+        self, request: Download, store: Path, room_bytes: int, progress: Callable[[int, int], None]
+    ) -> Manifest:
+        """Into `store`, but for what it holds and the source has not changed."""
 
 
 class LogFile(Protocol):
@@ -218,8 +263,11 @@ class Files(Protocol):
 
     async def scan(self, root: Path) -> Manifest: ...
 
-    async def snapshot(self, root: Path, store: Path) -> Manifest:
-        """Scan with the ignore rules, and keep small files in `store`, safe from later edits."""
+    async def snapshot(self, root: Path, store: Path, but: Path | None = None) -> Manifest:
+        """Scan with the ignore rules, and keep small files in `store`, safe from later edits.
+
+        `but` is a folder to skip.
+        """
 
     async def look(self, root: Path, known: bytes) -> Look:
         """Writers are not looked for if the mark is the known one."""
@@ -237,6 +285,11 @@ class Files(Protocol):
     def sink(self, store: Path, contents: Sequence[Entry], *, durable: bool) -> Sink: ...
 
     async def checkout(self, store: Path, manifest: Manifest, root: Path) -> None: ...
+
+    async def revert(self, store: Path, manifest: Manifest, root: Path, stamps: dict[bytes, object]) -> None:
+        """Undo all changes since the first call with these `stamps`, which must follow a checkout."""
+
+    def move(self, folder: Path, to: Path) -> None: ...
 
     async def prune(self, store: Path, unused_s: float, quota_bytes: int = 2**62) -> None:
         """Drop what was unused for that long, and then the least recently used down to the quota."""

@@ -6,12 +6,14 @@ from pydantic import Field
 
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import Address, Amount, Bytes32, Count, Duration, Model, Name, PeerId, Text
-from meshpeer.protocol.records import Offer, Terms
+from meshpeer.protocol.records import Machine, Offer, Terms
 from meshpeer.protocol.signed import Signed
 
 Nonce = Annotated[bytes, Field(min_length=16, max_length=16)]
 EvmSignature = Annotated[bytes, Field(min_length=65, max_length=65)]
 LeaseId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+Port = Annotated[int, Field(ge=1, le=65_535)]
+Role = Literal["job", "trials", "node"]
 
 Cause = Literal[
     "exited",
@@ -81,6 +83,7 @@ class Bid(Model):
     runtime: Name = "process"
     internet: bool = True
     start_ms: Count = limits.START_MS  # from when it has the image, the files and the funds
+    machine: Machine | None = None  # the lease's share of it
 
 
 class Award(Model):
@@ -94,6 +97,8 @@ class Award(Model):
     channel: ChannelConfig | None
     prepay: Amount = 0  # signed for before the start, on a channel that no other lease uses
     outright: Address | None = None  # who bought it over HTTP, for a fixed time; the host signs in its place
+    role: Role = "job"
+    port: Port | None = None  # the one that the buyer may connect to
 
 
 class Extension(Model):
@@ -112,6 +117,15 @@ class Ending(Model):
     problem: Text | None = None  # why the outputs could not be collected
     detail: Text | None = None  # of the cause
     checkpoint: Bytes32 | None = None  # the last one's digest, if the job was stopped
+
+
+class Verdict(Model):
+    """The end of one trial. It follows that trial's output in the lease's log."""
+
+    number: Count
+    ran_ms: Duration = 0
+    order: Bytes32 | None = None  # the digest of what was run
+    ending: Ending | None = None  # none: it was handed back, unstarted
 
 
 class GpuReading(Model):
@@ -139,6 +153,7 @@ class Receipt(Model):
     amount: Amount
     channel: Bytes32 | None
     telemetry: tuple[GpuReading, ...] = ()
+    trials: Bytes32 | None = None  # the digest of all the lease's verdicts so far
     ending: Ending | None = None
 
 

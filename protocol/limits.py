@@ -23,6 +23,10 @@ LOG_BYTES = 16 * GIB
 AMOUNT = 10**18  # sums of a few still fit SQLite's integers
 DURATION_MS = 366 * 24 * 3_600_000
 GPUS = 1024
+NODES, REPLICAS, PARALLEL = 64, 64, 256
+TRIALS, TRIALS_QUEUED, VERDICT_BYTES = 100_000, 64, 8 * KIB
+INPUTS = 100
+EXECS, CONNECTIONS_TO_PORT = 16, 1024  # at once, for one lease
 
 RECORD_LIFE_MS = 24 * 3_600_000
 CLOCK_SKEW_MS = 2 * 3_600_000
@@ -56,6 +60,8 @@ PAUSE_MS = 30 * 60_000
 PREPAY_MS = 7 * 24 * 3_600_000
 CHALLENGE_STEP_S = 180  # the first loads PyTorch and compiles
 PULL_S = 1800
+DOWNLOAD_S = 3600
+REACH_S, MUSTER_S = 8, 3600  # for nodes to reach each other, and for the slowest to be ready
 RESTART_S = 120
 HEARTBEAT_S, SILENCE_S = 5.5, 12  # two missed, and a margin
 # A young job has little to lose by moving, so its host is given up sooner.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 STDOUT = 1
 STDERR = 2
 EVENT = 3  # a JSON object written by the agent, never by the host
+VERDICT = 4
 
 HEADER = struct.Struct("!BI")
 
@@ -18,6 +19,6 @@ def read_frames(read: Callable[[int], bytes]) -> Iterator[tuple[int, bytes]]:
     """Yield whole frames, and stop at a torn one."""
     while len(header := read(HEADER.size)) == HEADER.size:
         kind, size = HEADER.unpack(header)
-        if kind not in (STDOUT, STDERR, EVENT) or len(data := read(size)) < size:
+        if kind not in (STDOUT, STDERR, EVENT, VERDICT) or len(data := read(size)) < size:
             return
         yield kind, data

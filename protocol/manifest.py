@@ -1,5 +1,6 @@
 """A folder, described by content hashes. A valid manifest cannot name anything outside its folder."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -62,6 +63,32 @@ class Manifest(Model):
     def contents(self) -> list[Entry]:
         """One file for each distinct content that is not empty."""
         return list({e.digest: e for e in self.entries if e.kind == "file" and e.size}.values())
+
+
+def assemble(entries: Iterable[Entry], left_out: Iterable[str] = ()) -> Manifest:
+    """A tree of sound entries, with the folders that they need. Of two that clash, the first stays."""
+    tree: dict[bytes, Entry] = {}
+
+    def has_room(path: bytes) -> bool:
+        folder = path.rpartition(b"/")[0]
+        if folder and folder not in tree and has_room(folder):
+            tree[folder] = Entry(path=folder, kind="folder")
+        return not folder or (folder in tree and tree[folder].kind == "folder")
+
+    for entry in entries:
+        if has_room(entry.path):
+            tree.setdefault(entry.path, entry)
+    targets = {b"", *(path for path, entry in tree.items() if entry.kind != "link")}
+    kept = (entry for entry in tree.values() if entry.kind != "link" or entry.target in targets)
+    return Manifest.model_construct(entries=tuple(kept), left_out=tuple(left_out)[:32])
+
+
+def moved_under(folder: bytes, entries: Iterable[Entry]) -> list[Entry]:
+    def moved(entry: Entry) -> Entry:
+        target = (folder + b"/" + entry.target).rstrip(b"/") if entry.kind == "link" else b""
+        return entry.model_copy(update={"path": folder + b"/" + entry.path, "target": target})
+
+    return list(map(moved, entries))
 
 
 def unpack_manifest(data: bytes) -> Manifest:

@@ -2,17 +2,22 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from meshpeer.protocol import limits
-from meshpeer.protocol.codec import Amount, Bytes32, Count, Model, Text, dump, load, validate
+from meshpeer.protocol.codec import Amount, Bytes32, Count, Duration, Model, Text, dump, load, validate
 from meshpeer.protocol.deals import ChannelConfig, Deposit, LeaseId, Nonce, Voucher
 from meshpeer.protocol.errors import PeerFault
-from meshpeer.protocol.log_frames import STDERR, STDOUT
+from meshpeer.protocol.log_frames import EVENT, STDOUT, VERDICT
+from meshpeer.protocol.manifest import check_path
 from meshpeer.protocol.records import Multiaddr, Need
 from meshpeer.protocol.signed import Signature, Signed
 
-PROTOCOL = "/meshpeer/trade/3"
+PROTOCOL = "/meshpeer/trade/4"
+
+Command = Annotated[tuple[str, ...], Field(min_length=1)]
+Environment = dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str]
+Cells = Annotated[int, Field(ge=0, le=65_535)]
 
 _KINDS: dict[str, type["Message"]] = {}
 
@@ -122,12 +127,22 @@ class Pull(Message):
     login: Annotated[str, Field(max_length=limits.SIGNED_BYTES)] | None = Field(default=None, repr=False)
 
 
+class Input(Model):
+    url: Annotated[str, Field(pattern=r"^(https?|s3|hf)://", max_length=8192)]
+    path: Annotated[bytes, AfterValidator(check_path)]  # in the working directory
+
+
+class Download(Message):
+    inputs: Annotated[tuple[Input, ...], Field(max_length=limits.INPUTS)]
+    env: Environment = Field(repr=False)  # for endpoints and logins
+
+
 class Pulling(Message):
     done: Count
     total: Count
 
 
-class BadImage(Message):
+class Unusable(Message):
     """No host could run it, so there is no use in trying another."""
 
     reason: Text
@@ -167,13 +182,38 @@ class Chunk(Message):
     data: Annotated[bytes, Field(min_length=1, max_length=limits.CHUNK_BYTES)]
 
 
+class Node(Model):
+    record: Signed  # so that the buyer cannot choose what a host dials
+    lease: LeaseId
+
+
+class Join(Message):
+    """The lease is one of these, in order of rank. Reach the others."""
+
+    nodes: Annotated[tuple[Node, ...], Field(min_length=2, max_length=limits.NODES)]
+
+
+class Joined(Message):
+    unreached: tuple[Count, ...]  # ranks
+
+
+class Tether(Message):
+    """From another node of the lease's job. Its IP packets follow, one a chunk."""
+
+    lease: LeaseId
+
+
+class Wait(Message):
+    """Another node is not ready yet."""
+
+
 class Restore(Message):
     """The folder that follows is the checkpoint."""
 
 
 class Start(Message):
-    command: Annotated[tuple[str, ...], Field(min_length=1)]
-    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str] = Field(repr=False)
+    command: Command
+    env: Environment = Field(repr=False)
     prepayment: Voucher | None = None
 
 
@@ -191,8 +231,14 @@ class Unstarted(Message):
     """To `Resume`: the lease is still being staged, so send again what is missing."""
 
 
+def _from_a_host(stream: int) -> int:
+    if stream == EVENT:
+        raise ValueError("only the agent writes events")
+    return stream
+
+
 class Output(Message):
-    stream: Annotated[int, Field(ge=STDOUT, le=STDERR)]
+    stream: Annotated[int, Field(ge=STDOUT, le=VERDICT), AfterValidator(_from_a_host)]
     data: Annotated[bytes, Field(min_length=1, max_length=limits.CHUNK_BYTES)]
 
 
@@ -249,3 +295,55 @@ class Fetch(Message):
 
 class Release(Message):
     """The buyer has all that it wants of the lease."""
+
+
+class TrialOrder(Model):
+    number: Annotated[int, Field(ge=0, lt=limits.TRIALS)]
+    command: Command
+    env: Environment
+    timeout_ms: Duration = limits.DURATION_MS
+
+
+class Assign(Message):
+    """Run these in turn. One that the lease has, or has run, is ignored."""
+
+    trials: Annotated[tuple[TrialOrder, ...], Field(max_length=limits.TRIALS_QUEUED)]
+    last: bool = False
+
+
+class Peek(Message):
+    """Send the outputs as they are now, or those of a trial that has ended."""
+
+    lease: LeaseId
+    trial: Count | None = None
+
+
+class Connect(Message):
+    """To the award's port. After `Done`, chunks flow both ways, each way until an `Eof`."""
+
+    lease: LeaseId
+    data: bytes = b""  # the first bytes, which save a round trip
+
+
+class Eof(Message):
+    pass
+
+
+class Terminal(Message):
+    """Sent again whenever its size changes."""
+
+    rows: Cells
+    columns: Cells
+    kind: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.+-]{1,60}$")] = "xterm"
+
+
+class Exec(Message):
+    """Run another command in the job. After `Done`, chunks are its input."""
+
+    lease: LeaseId
+    command: Command
+    terminal: Terminal | None = None
+
+
+class Exited(Message):
+    code: Annotated[int, Field(ge=0, le=255)]

@@ -10,6 +10,7 @@ from meshpeer.protocol.errors import PeerFault
 from meshpeer.protocol.signed import Mesh, Signed, unseal
 
 GpuCount = Annotated[int, Field(ge=1, le=limits.GPUS)]
+Version = Annotated[str, Field(pattern=r"^\d{1,3}(\.\d{1,3}){0,2}$")]
 Multiaddr = Annotated[str, Field(pattern=r"^/[!-~]{1,250}$")]
 
 
@@ -62,6 +63,7 @@ class Machine(Model):
     disk_bytes: Count
     driver: Text | None = None
     cuda: Text | None = None
+    region: Name | None = None  # on the operator's word
 
 
 class Record(Model):
@@ -76,6 +78,7 @@ class Record(Model):
     terms: Terms | None
     internet: bool = True  # whether jobs can reach it
     relay: bool = False
+    encloses: bool = False  # whether a job can have a network of its own
 
 
 class Need(Model):
@@ -86,6 +89,14 @@ class Need(Model):
     vram_bytes: Count = 0
     count: GpuCount = 1
     container: bool = False
+    enclosed: bool = False  # a service, or one of several nodes
+    internet: bool = False
+    linked: bool = False
+    cuda: Version | None = None
+    cpus: Count = 0
+    ram_bytes: Count = 0
+    disk_bytes: Count = 0
+    regions: Annotated[tuple[Name, ...], Field(max_length=32)] = ()
 
 
 def open_record(mesh: Mesh, signed: Signed) -> Record:

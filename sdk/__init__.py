@@ -1,19 +1,55 @@
 """Run jobs on the mesh from Python. See docs/sdk.md."""
 
+from typing import TYPE_CHECKING
+
 from meshpeer.protocol.errors import InputError, MeshError, NotFound
 from meshpeer.sdk.client import AgentLost
-from meshpeer.sdk.jobs import Event, Job, JobFailed, Output, Result
+from meshpeer.sdk.jobs import (
+    BudgetSpent,
+    Event,
+    HostsFailed,
+    Job,
+    JobCancelled,
+    JobFailed,
+    JobTimedOut,
+    NoHost,
+    Output,
+    Result,
+)
 from meshpeer.sdk.mesh import Mesh
+from meshpeer.sdk.sweeps import Sweep, Trial, Trials
+
+if TYPE_CHECKING:
+    from meshpeer.sdk.aio import AsyncMesh
+else:
+
+    def __getattr__(name):
+        """Only its users pay for importing asyncio."""
+        if name != "AsyncMesh":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from meshpeer.sdk.aio import AsyncMesh
+
+        return AsyncMesh
+
 
 __all__ = [
     "AgentLost",
+    "AsyncMesh",
+    "BudgetSpent",
     "Event",
+    "HostsFailed",
     "InputError",
     "Job",
+    "JobCancelled",
     "JobFailed",
+    "JobTimedOut",
     "Mesh",
     "MeshError",
+    "NoHost",
     "NotFound",
     "Output",
     "Result",
+    "Sweep",
+    "Trial",
+    "Trials",
 ]

@@ -7,10 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http.client import HTTPConnection, HTTPException, HTTPResponse
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from meshpeer.protocol.errors import InputError, MeshError, NotFound
 
+if TYPE_CHECKING:
+    from meshpeer.sdk.remote import RemoteClient
+
+BODY_BYTES = 64 * 2**20
 _ERRORS = {404: NotFound, 413: InputError, 422: InputError}
 
 
@@ -21,17 +25,22 @@ class NotRunning(MeshError):
 class AgentLost(MeshError):
     """The agent stopped in the middle of a call. Its next start takes its jobs up again."""
 
-    def __init__(self) -> None:
-        super().__init__("The node stopped. Run `meshctl ps` within 5 minutes, and its jobs go on.")
+    def __init__(self, message: str | None = None) -> None:
+        super().__init__(
+            message or "The node stopped. Run `meshctl ps` within 5 minutes, and its jobs go on."
+        )
 
 
 class Client:
     """Safe to share between threads."""
 
+    remote: "RemoteClient | None" = None
+
     def __init__(self, path: Path, start: Callable[[], None] | None = None) -> None:
         self._path = path
         self._start = start
         self._idle: list[HTTPConnection] = []
+        self._headers = {"Content-Type": "application/json"}
 
     def _connect(self) -> HTTPConnection:
         connection = HTTPConnection("meshpeer")
@@ -66,12 +75,8 @@ class Client:
     def open(self, method: str, path: str, body: object = None) -> Iterator[HTTPResponse]:
         connection, reusable = self._take(), False
         try:
-            with reading():
-                # What is not JSON goes as a list, which the node then refuses by name.
-                data = (
-                    None if body is None else json.dumps(body, default=lambda value: [repr(value)]).encode()
-                )
-                connection.request(method, path, data, {"Content-Type": "application/json"})
+            with self.reading():
+                connection.request(method, path, _encode(body), self._headers)
                 response = connection.getresponse()
                 if response.status >= 400:
                     raise _error(response)
@@ -84,20 +89,29 @@ class Client:
                 connection.close()
 
     def call(self, method: str, path: str, body: object = None) -> Any:
-        with self.open(method, path, body) as response, reading():
+        with self.open(method, path, body) as response, self.reading():
             return json.loads(response.read())
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (ConnectionError, HTTPException):
+            raise AgentLost from None
 
     def close(self) -> None:
         while self._idle:
             self._idle.pop().close()
 
 
-@contextmanager
-def reading() -> Iterator[None]:
-    try:
-        yield
-    except (ConnectionError, HTTPException):
-        raise AgentLost from None
+def _encode(body: object) -> bytes | None:
+    if body is None or isinstance(body, bytes):
+        return body
+    # What is not JSON goes as a list, which the node then refuses by name.
+    data = json.dumps(body, default=lambda value: [repr(value)]).encode()
+    if len(data) > BODY_BYTES:
+        raise InputError("The request is over 64 MiB. Send the data in files.")
+    return data
 
 
 def _error(response: HTTPResponse) -> MeshError:

@@ -23,6 +23,7 @@ class Home:
         self.network_file = self.path / "network.toml"
         self.buyer_file = self.path / "meshctl.toml"
         self.provider_file = self.path / "meshpeer.toml"
+        self.remote_file = self.path / "remote-agent"
         self.drain_flag = self.path / "draining"
 
     def socket(self, role: str) -> Path:
@@ -57,7 +58,7 @@ class Home:
                 try:
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 except BlockingIOError:
-                    return int(file.read() or 0) or None
+                    return int(file.read(10) or 0) or None
         except FileNotFoundError:
             pass
         return None

@@ -2,18 +2,20 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from http.client import HTTPResponse
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from meshpeer.protocol.errors import InputError, MeshError, NotFound
-from meshpeer.protocol.log_frames import EVENT, STDOUT, read_frames
+from meshpeer.protocol.log_frames import EVENT, STDERR, STDOUT, read_frames
 from meshpeer.protocol.money import parse_usdc
-from meshpeer.sdk.client import Client, reading
+from meshpeer.sdk.client import Client
 
 if TYPE_CHECKING:
     from decimal import Decimal
+
+    from meshpeer.sdk.sessions import Completed, Session
 
 Json = dict[str, Any]
 
@@ -31,36 +33,93 @@ class Event(NamedTuple):
     fields: Json
 
 
-def read_log(response: HTTPResponse) -> Iterator[Output | Event]:
-    with reading():
+def read_log(client: Client, response: HTTPResponse) -> Iterator[Output | Event]:
+    with client.reading():
         for kind, data in read_frames(response.read):
             if kind == EVENT:
                 fields = json.loads(data)
                 yield Event(fields.pop("event"), fields.pop("message"), fields)
-            else:
+            elif kind in (STDOUT, STDERR):
                 yield Output("stdout" if kind == STDOUT else "stderr", data)
 
 
 class Job:
+    """A job, a service or a sweep, by its id."""
+
     def __init__(self, client: Client, job_id: str) -> None:
         self.id = job_id.strip().lower()
-        if not (self.id.isascii() and self.id.isalnum()):
+        if not (self.id.isascii() and self.id.replace("-", "", 1).isalnum()):
             raise NotFound(f"{job_id!r:.40} is not a job's id. `meshctl ps` lists them.")
         self._client = client
         self._path = f"/v1/jobs/{self.id}"
+
+    def _status(self, method: str, path: str = "", body: object = None) -> Json:
+        status: Json = self._client.call(method, self._path + path, body)
+        return self._client.remote.localize(status) if self._client.remote else status
+
+    def read(self, response: HTTPResponse) -> Iterator[Output | Event]:
+        """A log as it is from here: with a remote agent, its URL and its outputs are this machine's."""
+        remote = self._client.remote
+        for item in read_log(self._client, response):
+            if remote and isinstance(item, Event):
+                if item.name == "ended":
+                    remote.settle(item.fields["job"])
+                elif item.name == "ready" and (url := self.status()["url"]):
+                    item = Event("ready", str(item.message).replace(item.fields["url"], url), {"url": url})
+                elif item.name == "outputs" and remote.expects(self.id):
+                    continue
+            yield item
 
     def __repr__(self) -> str:
         return f"Job({self.id!r})"
 
     def status(self) -> Json:
         """What `meshctl status --json` prints."""
-        status: Json = self._client.call("GET", self._path)
-        return status
+        return self._status("GET")
+
+    @property
+    def url(self) -> str | None:
+        """Of a service that has not ended. Requests to it wait until it is ready."""
+        url: str | None = self.status()["url"]
+        return url
+
+    def ready(self, timeout: float | None = None) -> str:
+        """Wait until the service takes requests, and return its URL. Raises JobFailed if it ends first."""
+        status = self._status("GET", f"?ready=true&wait_s={'inf' if timeout is None else timeout}")
+        if status["kind"] != "service":
+            raise InputError(f"Job {status['id']} has no port, so it is not a service.")
+        if status["ended_ms"]:
+            raise failure(Result(self, status))
+        if not status["ready"]:
+            raise TimeoutError(f"service {status['id']} is not ready")
+        return str(status["url"])
+
+    def exec(
+        self, command: Sequence[str], *, input: bytes | str = b"", node: int | None = None
+    ) -> "Completed":
+        """Run another command in the job, to its end. It waits for a job that is queued."""
+        with self.session(command, node=node) as session:
+            return session.communicate(input.encode() if isinstance(input, str) else input)
+
+    def session(
+        self, command: Sequence[str], *, terminal: tuple[int, int] | None = None, node: int | None = None
+    ) -> "Session":
+        """As `exec`, to talk to while it runs. `terminal` gives it one, of that many rows and columns."""
+        from meshpeer.sdk.sessions import Session
+
+        return Session(self._client, self._path, arguments(command), terminal, node)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """Cancels the job, so that a service is not left to spend its budget."""
+        self.cancel()
 
     def stream(self, *, follow: bool = True) -> Iterator[Output | Event]:
         """The log from its start, in constant memory. When following, the last item is the event "ended"."""
         with self._client.open("GET", f"{self._path}/log?follow={follow}") as response:
-            yield from read_log(response)
+            yield from self.read(response)
 
     def logs(self) -> str:
         """Stdout and stderr so far, as text."""
@@ -69,14 +128,14 @@ class Job:
 
     def wait(self, timeout: float | None = None) -> "Result":
         """Raises TimeoutError after `timeout` seconds, and leaves the job running."""
-        status = self._client.call("GET", f"{self._path}?wait_s={'inf' if timeout is None else timeout}")
+        status = self._status("GET", f"?wait_s={'inf' if timeout is None else timeout}")
         if status["ended_ms"] is None:
             raise TimeoutError(f"job {status['id']} is still {status['state']}")
         return Result(self, status)
 
     def cancel(self) -> "Result":
         """Returns once the job has ended."""
-        return Result(self, self._client.call("POST", f"{self._path}/cancel"))
+        return Result(self, self._status("POST", "/cancel"))
 
     def extend(
         self, budget: "str | Decimal | None" = None, *, new_host_limit: "str | Decimal | None" = None
@@ -84,10 +143,12 @@ class Job:
         """Raise a limit to a new total, in USDC. A job that was paused at it resumes."""
         given = {"budget": budget, "new_host_limit": new_host_limit}
         body = {name: units(name, value) for name, value in given.items() if value is not None}
-        return dict(self._client.call("POST", f"{self._path}/extend", body))
+        return self._status("POST", "/extend", body)
 
     def fetch(self, out: str | os.PathLike[str] = ".", *, checkpoint: bool = False) -> Json:
-        """Copy what the job wrote under $MESH_OUTPUT into `out`, or its last checkpoint."""
+        """Copy what the job has written under $MESH_OUTPUT into `out`, or its last checkpoint."""
+        if remote := self._client.remote:
+            return dict(remote.send_courier("download", self.id, absolute(out), *["checkpoint"] * checkpoint))
         fetched: Json = self._client.call(
             "POST", f"{self._path}/fetch", {"out": absolute(out), "checkpoint": checkpoint}
         )
@@ -151,8 +212,41 @@ class JobFailed(MeshError):
     """The mesh could not run or finish the job."""
 
     def __init__(self, result: Result) -> None:
-        super().__init__(f"Job {result.id}: {result.reason}")
+        super().__init__(f"Job {result.id}: {result.reason or 'It has ended.'}")
         self.result = result
+
+
+class NoHost(JobFailed):
+    """No host matches what the job needs, or too few do."""
+
+
+class HostsFailed(JobFailed):
+    """Hosts failed it until it had no retries left."""
+
+
+class BudgetSpent(JobFailed):
+    """It ran out of money."""
+
+
+class JobTimedOut(JobFailed):
+    """It ran past its `timeout`."""
+
+
+class JobCancelled(JobFailed):
+    """Someone cancelled it."""
+
+
+def failure(result: Result) -> JobFailed:
+    kinds = {"no_host": NoHost, "hosts": HostsFailed, "budget": BudgetSpent, "timeout": JobTimedOut}
+    return (JobCancelled if result.state == "cancelled" else kinds.get(result.status["cause"], JobFailed))(
+        result
+    )
+
+
+def arguments(command: Sequence[object]) -> list[object]:
+    if isinstance(command, str):
+        raise InputError(f"A command is a list of arguments. For a shell, use ['sh', '-c', {command!r:.60}].")
+    return [os.fspath(part) if isinstance(part, os.PathLike) else part for part in command]
 
 
 def absolute(path: str | os.PathLike[str]) -> str:

@@ -4,15 +4,22 @@ import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Self, Unpack
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import TYPE_CHECKING, Self, Unpack
 from urllib.parse import urlencode
 
-from meshpeer.protocol.errors import MeshError
+from meshpeer.protocol.errors import InputError, MeshError
 from meshpeer.sdk.client import AgentLost, Client, NotRunning
 from meshpeer.sdk.home import Home
-from meshpeer.sdk.jobs import Event, Job, JobFailed, Json, Output, Result, absolute, read_log
-from meshpeer.sdk.options import Options, question, submission
+from meshpeer.sdk.jobs import Event, Job, Json, Output, Result, absolute, failure
+from meshpeer.sdk.options import Options, SweepOptions, question, submission, sweep_submission
+from meshpeer.sdk.sweeps import Sweep, Trials
+
+if TYPE_CHECKING:
+    from meshpeer.sdk.grids import Grid
+
+Command = Sequence[str] | None  # none: the job file's
+Attached = AbstractContextManager[tuple[Job, Iterator[Output | Event]]]
 
 CAPTURED_BYTES = 16 * 2**20  # a longer log is read from the agent if it is asked for
 
@@ -20,10 +27,25 @@ CAPTURED_BYTES = 16 * 2**20  # a longer log is read from the agent if it is aske
 class Mesh:
     """Talks to this home's agent, and starts it if need be. Jobs go on after this object is closed."""
 
-    def __init__(self, home: str | os.PathLike[str] | None = None) -> None:
+    def __init__(
+        self, home: str | os.PathLike[str] | None = None, *, token: str | None = None, local: bool = False
+    ) -> None:
+        """With a token (or $MESHPEER_AGENT's, or a saved one), the agent is another's, unless `local`."""
         self.home = Home(home)
         self._client = Client(self.home.socket("agent"), self._start_agent)
         self._if_running = Client(self.home.socket("agent"))
+        token = token or os.environ.get("MESHPEER_AGENT")
+        if not local and (token or self.home.remote_file.exists()):
+            from meshpeer.sdk.remote import RemoteClient
+
+            self._client = self._if_running = RemoteClient(
+                self.home, token or self.home.remote_file.read_text()
+            )
+
+    @property
+    def remote(self) -> str | None:
+        """The agent's address, if it is on another machine."""
+        return self._client.remote.address if self._client.remote else None
 
     def __enter__(self) -> Self:
         return self
@@ -35,11 +57,14 @@ class Mesh:
         self._client.close()
         self._if_running.close()
 
-    def run(self, command: Sequence[str], **options: Unpack[Options]) -> Result:
+    def run(self, command: Command = None, **options: Unpack[Options]) -> Result:
         """Run a job to its end. Raises JobFailed where the mesh, not the job, is what failed."""
+        return self._run(submission(command, options))
+
+    def _run(self, body: Json) -> Result:
         output: list[Output | Event] = []
         size, status = 0, None
-        with self.attach(command, **options) as (job, log):
+        with self._attach("jobs", body) as (job, log):
             for item in log:
                 if isinstance(item, Event):
                     status = item.fields.get("job")
@@ -51,43 +76,107 @@ class Mesh:
             raise AgentLost
         result = Result(job, status, output if size <= CAPTURED_BYTES else None)
         if not result.completed:
-            raise JobFailed(result)
+            raise failure(result)
         return result
 
-    @contextmanager
-    def attach(
-        self, command: Sequence[str], **options: Unpack[Options]
-    ) -> Iterator[tuple[Job, Iterator[Output | Event]]]:
+    def attach(self, command: Command = None, **options: Unpack[Options]) -> Attached:
         """Submit a job and follow its log, in one request. A KeyboardInterrupt cancels the job."""
-        body = submission(command, options)
-        with (
-            self._cancelling(body["id"]),
-            self._client.open("POST", "/v1/jobs?follow=true", body) as response,
-        ):
-            yield self.job(body["id"]), read_log(response)
-
-    def submit(self, command: Sequence[str], **options: Unpack[Options]) -> Job:
-        """Returns once the job is stored and its folder has been read; with `prepay`, once it has started."""
-        body = submission(command, options)
-        with self._cancelling(body["id"]):
-            return self.job(self._client.call("POST", "/v1/jobs", body)["id"])
+        return self._attach("jobs", submission(command, options))
 
     @contextmanager
-    def _cancelling(self, job_id: str) -> Iterator[None]:
+    def _attach(self, kind: str, body: Json) -> Iterator[tuple[Job, Iterator[Output | Event]]]:
+        with self._submitting(body), self._client.open("POST", f"/v1/{kind}?follow=true", body) as response:
+            job = self._adopt(body, response.getheader("job", ""))
+            yield job, job.read(response)
+
+    def submit(self, command: Command = None, **options: Unpack[Options]) -> Job:
+        """Returns once the job is stored and its folder has been read; with `prepay`, once it has started."""
+        return self._submit("jobs", submission(command, options))
+
+    def _submit(self, kind: str, body: Json) -> Job:
+        with self._submitting(body):
+            return self._adopt(body, self._client.call("POST", f"/v1/{kind}", body)["id"])
+
+    def serve(self, command: Command = None, **options: Unpack[Options]) -> Job:
+        """Submit a job with a `port`, and wait until it is ready. In a `with`, it is cancelled at the end."""
+        return self._serve(submission(command, options))
+
+    def _serve(self, body: Json) -> Job:
+        if "port" not in body:
+            raise InputError("A service needs its port, as in port=8000.")
+        job = self._submit("jobs", body)
+        with self._cancelling(body):
+            job.ready()
+        return job
+
+    def quote(
+        self, command: Command = None, grid: "Grid | None" = None, **options: Unpack[SweepOptions]
+    ) -> Json:
+        """What `--dry-run --json` prints: the bids, the likely cost and why other hosts lost."""
+        body = submission(command, options) if grid is None else sweep_submission(command, grid, options)
+        if self._client.remote:
+            self._client.remote.hand_in(body, quote=True)
+        return dict(self._client.call("POST", f"/v1/{'jobs' if grid is None else 'sweeps'}/quote", body))
+
+    def map(self, command: Command, grid: "Grid", **options: Unpack[SweepOptions]) -> Trials:
+        """Run the command for each record of the grid, with its values in place of each `{name}`.
+
+        A grid is a list of dicts, a dict of lists to cross, or a file. A trial's failure is no error.
+        """
+        return self._map(sweep_submission(command, grid, options))
+
+    def _map(self, body: Json) -> Trials:
+        sweep = self.sweep(self._submit("sweeps", body).id)
+        with self._cancelling(body):
+            sweep.wait()
+        if not (trials := sweep.trials()).completed:
+            raise failure(trials)
+        return trials
+
+    def submit_sweep(self, command: Command, grid: "Grid", **options: Unpack[SweepOptions]) -> Sweep:
+        """As `map`, without the wait."""
+        return self.sweep(self._submit("sweeps", sweep_submission(command, grid, options)).id)
+
+    def attach_sweep(self, command: Command, grid: "Grid", **options: Unpack[SweepOptions]) -> Attached:
+        """As `attach`. Its log has a "trials" event for each change."""
+        return self._attach("sweeps", sweep_submission(command, grid, options))
+
+    @contextmanager
+    def _submitting(self, body: Json) -> Iterator[None]:
+        if self._client.remote:
+            self._client.remote.hand_in(body)
+        with self._cancelling(body):
+            yield
+
+    def _adopt(self, body: Json, job_id: str) -> Job:
+        """A sweep that is running already keeps its own id."""
+        body["id"] = job_id
+        return self.job(job_id)
+
+    @contextmanager
+    def _cancelling(self, body: Json) -> Iterator[None]:
         try:
             yield
         except KeyboardInterrupt:
-            with suppress(MeshError):
-                Job(self._if_running, job_id).cancel()
+            self._cancel(body)
             raise
+
+    def _cancel(self, body: Json) -> bool:
+        with suppress(MeshError):
+            return bool(Job(self._if_running, body["id"]).cancel().id)
+        return False
 
     def job(self, job_id: str) -> Job:
         """By its id, or by the start of it."""
         return Job(self._client, job_id)
 
+    def sweep(self, job_id: str) -> Sweep:
+        return Sweep(self._client, job_id)
+
     def jobs(self, limit: int = 100) -> list[Json]:
         """Newest first: the last `limit`, and all that are unfinished."""
-        return self._list("/v1/jobs", limit=limit)
+        jobs, remote = self._list("/v1/jobs", limit=limit), self._client.remote
+        return list(map(remote.localize, jobs)) if remote else jobs
 
     def offers(self, gpu: str = "any") -> list[Json]:
         return self._list("/v1/offers", gpu=gpu)
@@ -126,6 +215,16 @@ class Mesh:
             return dict((self._client if start else self._if_running).call("GET", "/v1/agent"))
         except NotRunning:
             return None
+
+    def share(self, listen: str | None = None, port: int | None = None, address: str | None = None) -> str:
+        """Let another machine drive this agent. Returns its token, and ends any earlier one."""
+        given = {"listen": listen, "port": port, "address": address}
+        return str(
+            self._client.call("POST", "/v1/agent/share", {k: v for k, v in given.items() if v})["token"]
+        )
+
+    def unshare(self) -> None:
+        self._client.call("DELETE", "/v1/agent/share")
 
     def stop_agent(self) -> Json | None:
         """Returns its last status, once it has exited."""

@@ -1,16 +1,19 @@
 """A job's options as people give them, turned into the API's units."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
-from urllib.parse import urlencode
+from urllib.parse import unquote, urlencode
 
 from meshpeer.protocol.errors import InputError
-from meshpeer.protocol.text import did_you_mean, parse_days, parse_duration_ms
-from meshpeer.sdk.jobs import absolute, units
+from meshpeer.protocol.text import did_you_mean, parse_bytes, parse_days, parse_duration_ms
+from meshpeer.sdk.jobs import absolute, arguments, units
 
 if TYPE_CHECKING:
     from decimal import Decimal
+
+    from meshpeer.sdk.grids import Grid
 
 
 class Options(TypedDict, total=False):
@@ -29,29 +32,119 @@ class Options(TypedDict, total=False):
     prepay: str | float | None
     new_host_limit: "str | Decimal | None"  # USDC
     retries: int | None
+    file: str | os.PathLike[str] | None  # a job file, which the other options override
+    vram: str | None  # "40GB"
+    ram: str | None
+    disk: str | None
+    cpus: int | None
+    cuda: str | None  # the least version
+    nvlink: bool | None
+    region: str | Sequence[str] | None
+    inputs: Sequence[str] | Mapping[str, str] | None  # "URL" or "PATH=URL"; or the URL for each path
+    port: int | None
+    ready: str | None  # a path that answers once the service is ready
+    replicas: int | str | tuple[int, int] | None  # 2, "1-4" or (1, 4)
+    concurrency: int | None
+    nodes: int | None
 
 
-def submission(command: Sequence[str], options: Options) -> dict[str, Any]:
-    if isinstance(command, str):
-        raise InputError(f"A command is a list of arguments. For a shell, use ['sh', '-c', {command!r:.60}].")
-    body: dict[str, Any] = {"id": os.urandom(6).hex(), "command": [_argument(part) for part in command]}
-    given: Mapping[str, Any] = options
-    for name, value in given.items():
-        if name not in Options.__optional_keys__:
-            raise InputError(f"There is no option {name!r}.{did_you_mean(name, Options.__optional_keys__)}")
-        if value is not None:
-            body[f"{name}_ms" if name in ("timeout", "stall_timeout", "prepay") else name] = _convert(
-                name, value
-            )
+class SweepOptions(Options, total=False):
+    parallel: int | None
+    fresh: bool | None
+
+
+_ADDED = "env", "secrets", "inputs"
+_FIELDS = {name: f"{name}_ms" for name in ("timeout", "stall_timeout", "prepay")}
+_FIELDS |= {name: f"{name}_bytes" for name in ("vram", "ram", "disk")}
+
+
+def submission(
+    command: Sequence[str] | None, options: Mapping[str, Any], *, sweep: bool = False
+) -> dict[str, Any]:
+    known = sorted((SweepOptions if sweep else Options).__optional_keys__)
+    for name in options.keys() - known:
+        raise InputError(f"There is no option {name!r}.{did_you_mean(name, known)}")
+    given = {name: value for name, value in options.items() if value is not None}
+    given |= {"command": command} if command else {}
+    body: dict[str, Any] = {"id": os.urandom(6).hex()}
+    if path := given.pop("file", None):
+        from meshpeer.sdk.job_file import read_job_file
+
+        filed = read_job_file(path, sorted(Options.__optional_keys__ - {"file"}))
+        # What adds to the file's is not overridden whole, and what is overridden is not checked.
+        kept = {
+            n: v for n, v in filed.items() if (n not in given or n in _ADDED) and (sweep or n != "parallel")
+        }
+        try:
+            body |= _fields(kept)
+        except InputError as error:
+            raise InputError(f"In {path}: {error}") from None
+    for name, value in _fields(given).items():
+        body[name] = (
+            body[name] | value if name in _ADDED and name in body and isinstance(value, dict) else value
+        )
+    if not body.get("command"):
+        raise InputError("There is no COMMAND. Give one after --, or as `command` in a job file.")
     return body
 
 
-def _argument(part: object) -> object:
-    return os.fspath(part) if isinstance(part, os.PathLike) else part
+def sweep_submission(
+    command: Sequence[str] | None, grid: "Grid", options: Mapping[str, Any]
+) -> dict[str, Any]:
+    from meshpeer.sdk.grids import read_grid
+
+    body = submission(command, options, sweep=True)
+    body["grid"] = read_grid(grid, [*body["command"], *dict(body.get("env", ())).values()])
+    if isinstance(grid, str | os.PathLike) and "dir" in body:
+        body["grid_file"] = os.path.relpath(absolute(grid), body["dir"])
+    return body
+
+
+def _fields(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {_FIELDS.get(name, name): _convert(name, value) for name, value in options.items()}
+
+
+def _inputs(given: Any) -> dict[str, str]:
+    """By default each is named as its URL ends."""
+    if isinstance(given, Mapping):
+        return {os.path.normpath(path): url for path, url in given.items()}
+    inputs: dict[str, str] = {}
+    for text in [given] if isinstance(given, str) else given:
+        if not (parts := re.fullmatch(r"(?:([^=:]+)=)?(\w+://.+)", text.strip())):
+            raise InputError(
+                f"The input {text!r:.80} is not a URL. Write URL, or PATH=URL. For local files, use --dir."
+            )
+        last = re.sub(r"[?#].*", "", parts[2]).rstrip("/").rpartition("/")[2]
+        path = os.path.normpath(
+            parts[1] or unquote(last.partition("@")[0] if parts[2].startswith("hf:") else last)
+        )
+        if inputs.setdefault(path, parts[2]) != parts[2]:
+            raise InputError(f"Two inputs would be named {path!r}. Name one yourself, as in PATH=URL.")
+    return inputs
+
+
+def _replicas(given: Any) -> object:
+    if isinstance(given, tuple | list):
+        return given
+    if not (parts := re.fullmatch(r"\s*(\d{1,9})\s*(?:(?:-|\u2013|:|\.\.)\s*(\d{1,9})\s*)?", str(given))):
+        raise InputError(f"{given!r:.40} is not a number of replicas. Write 2, or a range such as 1-4.")
+    return int(parts[1]), int(parts[2] or parts[1])
 
 
 def _convert(name: str, value: Any) -> object:
     match name:
+        case "command":
+            return arguments(value)
+        case "inputs":
+            return _inputs(value)
+        case "replicas":
+            return _replicas(value)
+        case "vram" | "ram" | "disk":
+            return parse_bytes(str(value))
+        case "cuda":
+            return str(value).strip().removeprefix(">=").removesuffix("+").strip()
+        case "region":
+            return re.findall(r"[^,\s]+", (value if isinstance(value, str) else ",".join(value)).lower())
         case "dir" if not os.path.isdir(os.path.expanduser(value)):
             raise InputError(f"{os.fspath(value)!r} is not a folder, so it cannot be the job's directory.")
         case "out" if os.path.isfile(os.path.expanduser(value)):

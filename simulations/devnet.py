@@ -50,7 +50,7 @@ def enrol(home: Home, network: NetworkSettings) -> str:
 
 
 def switch_network(home: Home, network: NetworkSettings) -> None:
-    with Mesh(home.path) as mesh:
+    with Mesh(home.path, local=True) as mesh:
         if (agent := mesh.agent(start=False)) and agent["live_jobs"]:
             raise MeshError(
                 f"{counted(agent['live_jobs'], 'job')} unfinished on {agent['network']} would go unpaid. "
@@ -162,7 +162,7 @@ class Devnet:
             lambda: all(map(listening, ports[peers : (3 if payers else 2) * peers])), START_S + 3 * peers
         )
         for buyer in buyers:
-            with Mesh(buyer.path) as mesh:
+            with Mesh(buyer.path, local=True) as mesh:
                 self._await(lambda: len(mesh.offers()) >= peers)
 
     def _note(self, **changes: object) -> None:
@@ -243,7 +243,7 @@ class Devnet:
     def down(self) -> bool:
         """Buyers keep their jobs' logs and results, and go back to the network that they came from."""
         if not self._state:
-            with suppress(MeshError), Mesh(self._home.path) as mesh:
+            with suppress(MeshError), Mesh(self._home.path, local=True) as mesh:
                 agent = mesh.agent(start=False)
                 if agent and agent["network"] == DEVNET and agent["problem"] and not agent["live_jobs"]:
                     mesh.stop_agent()  # it was started to read the history
@@ -265,7 +265,7 @@ class Devnet:
         return True
 
     def _dismiss(self, home: Home, before: str | None) -> None:
-        with suppress(MeshError, OSError), Mesh(home.path) as mesh:
+        with suppress(MeshError, OSError), Mesh(home.path, local=True) as mesh:
             chain = load(NetworkSettings, home.network_file).chain
             if chain is None or chain.rpc_url != self._state["rpc_url"]:
                 return  # it has joined another network since

@@ -6,9 +6,10 @@ from meshpeer.ledger.receipts import Deal, Tally
 from meshpeer.market.meter import hold_ms
 from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.jobs import LiveJob
+from meshpeer.peer.buyer.purse import slice_of, unpromised
 from meshpeer.protocol import limits
 from meshpeer.protocol.deals import Extension
-from meshpeer.protocol.money import format_usdc
+from meshpeer.protocol.money import format_usdc, rent
 from meshpeer.protocol.signed import seal
 from meshpeer.protocol.text import format_duration
 
@@ -23,7 +24,8 @@ class Allowance:
         self._live = live
         self._funds = desk.funds if deal.channel else None
         self._budget: int | None = None
-        self._warned: set[object] = set()
+        self._spare = 0  # its share of what no lease has been promised
+        self._warned = live.parent.warned if live.parent else set()
 
     def draw(self, tally: Tally) -> None:
         if self._funds:
@@ -33,11 +35,13 @@ class Allowance:
         """Leaves the reason for a pause, if there is one, in `live.held_back`."""
         if self._funds is None or tally.ending:
             return
-        await self._follow_budget()
+        await self._follow_budget(tally)
         self.draw(tally)
         spent, lacking = self._mind_budget(tally), self._mind_trust() or self._mind_funds()
         self.wants_pause = bool(lacking) and tally.billed_ms + self.deal.margin_ms >= self.deal.prepaid_ms
-        reason, advice = spent or (lacking if self.wants_pause else None) or (None, None)
+        self._live.short = spent or (lacking if self.wants_pause else None)
+        self.wants_pause |= bool(held_up := self._live.part.held_up())
+        reason, advice = self._live.short or held_up or (None, None)
         if reason and not self._live.held_back:
             held = format_duration(hold_ms(limits.HOLD_MS, tally.billed_ms))
             self._live.tell("paused", f"paused {reason}. The host holds the job for {held}. {advice}")
@@ -50,35 +54,40 @@ class Allowance:
             self._warned.add(about)
             self._live.tell("warning", message)
 
-    async def _follow_budget(self) -> None:
-        job, ledger, world = self._live.job, self._desk.ledger, self._desk.floor.world
-        if job.spec.budget is None or job.spec.budget == self._budget:
+    async def _follow_budget(self, tally: Tally) -> None:
+        live, ledger, world, deal = self._live, self._desk.ledger, self._desk.floor.world, self.deal
+        if live.job.spec.budget is None or (live.job.spec.budget == self._budget and not live.parent):
             return
-        self._budget = job.spec.budget
-        left = self._budget - sum(
-            row.cost for row in ledger.leases_of(job.id) if row.deal.lease != self.deal.lease
-        )
-        if left > self.deal.max_cost:
-            extension = Extension(lease=self.deal.lease, max_cost=left)
-            self.deal = self.deal.extended(seal(world.mesh, world.identity, extension))
+        self._budget, free = live.job.spec.budget, unpromised(ledger, live)
+        more = min(max(slice_of(free, live, deal.rate), rent(deal.rate, deal.margin_ms)), free)
+        if more > 0 and (
+            live.job.spec.most_leases == 1
+            or deal.max_cost - tally.amount < max(more, rent(deal.rate, deal.margin_ms))
+        ):
+            extension, free = Extension(lease=deal.lease, max_cost=deal.max_cost + more), free - more
+            self.deal = deal.extended(seal(world.mesh, world.identity, extension))
             ledger.extend_lease(self.deal)
             await ledger.flush()
+        self._spare = max(free, 0) // self._sharers
+
+    @property
+    def _sharers(self) -> int:
+        return sum(bool(each.deal) for each in self._live.parent.members) or 1 if self._live.parent else 1
 
     def _mind_budget(self, tally: Tally) -> tuple[str, str] | None:
-        budget, deal = self._budget, self.deal
+        budget, deal = self._budget, replace(self.deal, max_cost=self.deal.max_cost + self._spare)
         if budget is None or deal.limit_ms == deal.award.timeout_ms:
             return None
         left_ms, advice = deal.limit_ms - tally.billed_ms, self._raising("--budget", budget)
-        near = (
-            deal.max_cost - tally.amount <= (1 - WARN_AT) * budget or left_ms <= 2 * limits.RECEIPT_EVERY_MS
-        )
+        unspent = (deal.max_cost - tally.amount) * self._sharers
+        near = unspent <= (1 - WARN_AT) * budget or left_ms <= 2 * limits.RECEIPT_EVERY_MS
         if near and (tally.count or not left_ms):
             left = f"lasts another {format_duration(left_ms)}" if left_ms else "is used up"
             self._warn(budget, f"the budget of {format_usdc(budget)} USDC {left}. {advice}")
         return None if left_ms else (f"at its budget of {format_usdc(budget)} USDC", advice)
 
     def _raising(self, option: str, now: int) -> str:
-        return f"To go on: meshctl extend {self._live.job.id} {option} {format_usdc(2 * now)}"
+        return f"To go on: meshctl extend {self._live.job.root} {option} {format_usdc(2 * now)}"
 
     def _mind_trust(self) -> tuple[str, str] | None:
         funds, deal, limit = self._funds, self.deal, self._desk.new_host_limit(self._live.job.spec)
@@ -86,7 +95,7 @@ class Allowance:
             return None
         spent, advice = funds.spent_at(deal.provider), self._raising("--new-host-limit", limit)
         where = f"at the limit of {format_usdc(limit)} USDC for a host that has finished no job of yours"
-        if self._budget and spent + funds.needs(deal, deal.limit_ms) > limit:
+        if self._budget and spent + funds.needs(deal, deal.limit_ms) + self._spare > limit:
             self._warn(("trust", limit, spent >= WARN_AT * limit), f"the job would pause {where}. {advice}")
         return (where, advice) if spent + funds.needs(deal, self.deal.margin_ms) > limit else None
 

@@ -1,6 +1,7 @@
 """A job's attempts, one after another, within one budget."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import trio
@@ -12,7 +13,7 @@ from meshpeer.market.reputation import Fault
 from meshpeer.peer.buyer.checkpoints import Unrestored
 from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.hiring import Hiring
-from meshpeer.peer.buyer.jobs import Interrupted, LiveJob
+from meshpeer.peer.buyer.jobs import Interrupted, LiveJob, Stopped
 from meshpeer.peer.buyer.outcome import Outcome, judge
 from meshpeer.peer.buyer.proofs import Unproven
 from meshpeer.peer.buyer.redial import abandon
@@ -39,7 +40,9 @@ class Tries:
     def false_start(self, failure: str) -> None:
         self.false_starts += 1
         if self.false_starts == FALSE_STARTS:
-            raise MeshError(f"{FALSE_STARTS} hosts failed their check or never started; {failure}.") from None
+            raise Stopped(
+                "hosts", f"{FALSE_STARTS} hosts failed their check or never started; {failure}."
+            ) from None
 
 
 def _fault(error: PeerError, ending: Ending | None) -> Fault:
@@ -48,31 +51,44 @@ def _fault(error: PeerError, ending: Ending | None) -> Fault:
     return "stopped" if ending and ending.cause == "host_stopped" else "lost"
 
 
+@contextmanager
+def _attempting(live: LiveJob, deal: Deal) -> Iterator[None]:
+    live.deal = deal
+    live.part.enter(deal)
+    try:
+        yield
+    finally:
+        live.deal = None
+        live.part.leave()
+
+
 class Attempts:
     def __init__(self, desk: Desk, discovery: Discovery, refunds: Refunds | None) -> None:
         self._desk, self._world, self._ledger, self._funds = desk, desk.floor.world, desk.ledger, desk.funds
         self._refunds = refunds
-        self._hiring = Hiring(desk, discovery)
+        self.hiring = Hiring(desk, discovery)
 
     async def run(self, live: LiveJob) -> tuple[Rental, Outcome]:
         job, seen, tries = live.job, self._desk.floor.experiences, Tries()
         while True:
             attempts = self._ledger.leases_of(job.id)
             last = attempts[-1] if attempts and attempts[-1].ended_ms is None else None
-            if last and last.started_ms is None:
+            if last and last.started_ms is None and not live.part.hired:
                 self._ledger.decline_lease(last.deal.lease, self._world.clock.now_ms(), "the agent restarted")
                 with trio.move_on_after(limits.DIAL_S if live.inputs or job.checkpoint_ms else 0):
                     await abandon(self._desk, last.deal, 0)  # or it would wait for us, with half of our files
                 continue
+            last = None if live.part.hired else last
             link, deal = (None, last.deal) if last else await self._hire(live, attempts, tries.shunned)
             rental, ending = Rental(self._desk, live, deal), None
             try:
-                if link:
-                    ending = await rental.begin(link)
-                else:
-                    assert last
-                    assert last.started_ms
-                    ending = await rental.take_up(last.started_ms)
+                with _attempting(live, deal):
+                    if link:
+                        ending = await rental.begin(link)
+                    else:
+                        assert last
+                        assert last.started_ms
+                        ending = await rental.take_up(last.started_ms)
                 outcome = judge(live, ending)
             except Unproven as error:  # nothing ran, so it is no attempt: the next bid wins
                 self._ledger.decline_lease(deal.lease, self._world.clock.now_ms(), str(error))
@@ -120,6 +136,8 @@ class Attempts:
             self._desk.floor.nursery.start_soon(abandon, self._desk, deal)
         if job.cancelling:
             raise Interrupted("cancelled") from None
+        if live.part.role == "node":  # all of them start again, or none
+            raise Stopped("hosts", failure) from None
         attempts = self._ledger.leases_of(job.id)
         # A new host that never began the job has cost nothing, and anyone can make such hosts.
         if attempts[-1].started_ms is None and job.spec.retries and deal.provider not in tries.shunned:
@@ -127,7 +145,9 @@ class Attempts:
         else:
             tries.repeats += attempts[-1].started_ms is None
             if sum(row.started_ms is not None for row in attempts) + tries.repeats > job.spec.retries:
-                raise MeshError(f"Gave up after {counted(len(attempts), 'attempt')}; {failure}.") from None
+                raise Stopped(
+                    "hosts", f"Gave up after {counted(len(attempts), 'attempt')}; {failure}."
+                ) from None
         tries.shunned.add(deal.provider)
         self._requeue(live, failure)
         await self.refund_prepayment(live, deal)
@@ -160,27 +180,30 @@ class Attempts:
             "retrying", f"{failure}; starting again{' from its checkpoint' if live.job.checkpoint_ms else ''}"
         )
 
-    async def _hire(self, live: LiveJob, attempts: list[LeaseRow], shunned: set[str]) -> tuple[Link, Deal]:
-        job, budget = live.job, live.job.spec.budget
-        if job.has_secrets and not job.spec.has_secrets:
+    def require_secrets(self, live: LiveJob) -> None:
+        if live.job.has_secrets and not live.job.spec.has_secrets:
             raise MeshError("The agent restarted, and secrets are never stored. Submit the job again.")
-        left = (limits.AMOUNT if budget is None else budget) - sum(attempt.cost for attempt in attempts)
-        if budget and left <= 0:
-            how = (
-                "is prepaid to hosts that failed"
-                if job.spec.prepay_ms
-                else "went on attempts that hosts failed"
-            )
-            raise MeshError(f"The budget of {format_usdc(budget)} USDC {how}.")
-        if self._funds:
-            shunned = shunned | self._funds.new_hosts_at(self._desk.new_host_limit(job.spec))
-        with live.interruptible():
-            deal, link = await self._hiring.hire(live, len(attempts), left, shunned)
+
+    def over_limit(self, live: LiveJob) -> set[str]:
+        """The untried hosts at which the job may spend no more."""
+        return self._funds.new_hosts_at(self._desk.new_host_limit(live.job.spec)) if self._funds else set()
+
+    async def _hire(self, live: LiveJob, attempts: list[LeaseRow], shunned: set[str]) -> tuple[Link, Deal]:
+        job = live.job
+        if live.part.hired:
+            (deal, link), live.part.hired = live.part.hired, None
+        elif live.part.role == "node":
+            raise Stopped("hosts", "its host did not start it")
+        else:
+            self.require_secrets(live)
+            self.hiring.require_money(live)
+            with live.interruptible():
+                deal, link = await self.hiring.hire(live, len(attempts), shunned | self.over_limit(live))
         offer = deal.bid.offer
         gpus = f"{offer.count} x {offer.gpu.model}{' (simulated)' if offer.gpu.simulated else ''}"
         price = f"{format_usdc(offer.price)} USDC a GPU-hour"
         live.tell(
-            "awarded", f"job {job.id} won {gpus} on {short_id(deal.provider)} at {price}", lease=deal.lease
+            "awarded", f"job {job.root} won {gpus} on {short_id(deal.provider)} at {price}", lease=deal.lease
         )
         if not deal.bid.internet:
             live.tell("offline", "this host gives jobs no network")

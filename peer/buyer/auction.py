@@ -59,6 +59,7 @@ class Auction:
     ):
         self.bids: dict[str, Entrant] = {}
         self.busy: list[str] = []
+        self.shortage: str | None = None  # some hosts match, but too few
         self._floor = floor
         self._demand = demand
         self._folder = folder
@@ -69,7 +70,7 @@ class Auction:
         self._answered = Bell()
         self._deadline = trio.current_time() + DEADLINE_S
         listed = floor.shortlister.draw_up(demand, folder, shunned, attempt)
-        self._unasked, self._turned_down, self._too_dear = listed.floors, listed.turned_down, listed.too_dear
+        self._unasked, self.turned_down, self._too_dear = listed.floors, listed.turned_down, listed.too_dear
         self.whole = listed.whole
 
     def _doubt(self, peer: str, offer: Offer) -> str | None:
@@ -118,6 +119,7 @@ class Auction:
         while self._ask_more() or self._silent:
             await self._wait(self._deadline if self.bids else math.inf)
             if self.bids and trio.current_time() >= self._deadline:
+                self.turned_down.update(dict.fromkeys(self._silent, "not answering in time"))
                 break
         return sorted(self.bids.values(), key=lambda e: self.cost(e.signed.signer, e.bid.offer))
 
@@ -126,16 +128,15 @@ class Auction:
         self._unasked.append((self.cost(peer, offer), peer))
         self._deadline = trio.current_time() + DEADLINE_S
 
-    def turn_down(self, error: PeerError) -> None:
-        if isinstance(error, NoRoute):
-            self._turned_down.append("being behind NAT with no relay")
-        elif isinstance(error, LinkLost):
-            self._turned_down.append("not answering")
+    def turn_down(self, peer: str, error: PeerError) -> None:
+        if isinstance(error, LinkLost):
+            reason = "being behind NAT with no relay" if isinstance(error, NoRoute) else "not answering"
         else:
-            self._turned_down.append(f"{'refusing' if isinstance(error, Refused) else 'a bad bid'} ({error})")
+            reason = f"{'refusing' if isinstance(error, Refused) else 'a bad bid'} ({error})"
+        self.turned_down[peer] = reason
 
     def explanation(self) -> str:
-        return explain(self._turned_down, min(self._too_dear, default=None))
+        return self.shortage or explain(self.turned_down.values(), min(self._too_dear, default=None))
 
     def _ask_more(self, to_beat: float = math.inf) -> bool:
         asked = False
@@ -174,7 +175,7 @@ class Auction:
                     raise PeerError(doubt)
                 self.bids[peer] = Entrant(reply.bid, bid)
         except PeerError as error:
-            self.turn_down(error)
+            self.turn_down(peer, error)
             self._floor.shortlister.found_busy(peer)
             if isinstance(error, LinkLost):
                 directory.unreachable.add(peer)

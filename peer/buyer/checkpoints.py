@@ -1,6 +1,7 @@
 """The buyer's copy of a job's checkpoint. A new one replaces it only when all of it is on disk."""
 
 from contextlib import closing, suppress
+from itertools import compress
 
 import trio
 
@@ -13,7 +14,7 @@ from meshpeer.peer.transfer.exchange import Shipment, receive_folder
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack
 from meshpeer.protocol.errors import FileError, InputError, LinkLost, PeerError, Refused
-from meshpeer.protocol.manifest import PARTS, Manifest
+from meshpeer.protocol.manifest import PARTS, Entry, Manifest, assemble
 from meshpeer.protocol.messages import Done, FetchCheckpoint, Folder, Restore, Saved
 
 RETRY_S, LAST_TRIES = 2, 5
@@ -138,25 +139,60 @@ def checkpoint_of(desk: Desk, job: Job) -> Manifest:
     return manifest
 
 
-async def inherit(desk: Desk, job: Job, earlier: Job) -> None:
-    files, manifest = desk.floor.world.files, checkpoint_of(desk, earlier)
-    theirs, contents = desk.checkpoints(earlier.id), manifest.contents
-    await files.remove(desk.checkpoints(job.id) / PARTS)  # of a copy that a restart cut short
+async def copy_contents(desk: Desk, theirs: str, ours: str, contents: list[Entry]) -> None:
+    """From one job's checkpoints to another's."""
+    files, source_store, store = desk.floor.world.files, desk.checkpoints(theirs), desk.checkpoints(ours)
+    await files.remove(store / PARTS)  # of a copy that a restart cut short
+    contents = list(compress(contents, await files.missing(store, contents)))
     with (
-        closing(files.source(theirs, theirs, contents)) as source,
-        closing(files.sink(desk.checkpoints(job.id), contents, durable=True)) as sink,
+        closing(files.source(source_store, source_store, contents)) as source,
+        closing(files.sink(store, contents, durable=True)) as sink,
     ):
         while data := await source.read():
             await sink.write(data)
+
+
+async def inherit(desk: Desk, job: Job, earlier: Job) -> None:
+    manifest = checkpoint_of(desk, earlier)
+    await copy_contents(desk, earlier.id, job.id, manifest.contents)
     await _adopt(desk, job, manifest)
+
+
+async def gather(desk: Desk, job: Job, nodes: list[Job]) -> None:
+    """Make the job's checkpoint what a shared folder would hold. Where two wrote a file, the first wins."""
+
+    def files_of(each: Job) -> dict[bytes, Entry]:
+        manifest = desk.store.manifest(each.id, "checkpoint") or Manifest()
+        return {entry.path: entry for entry in manifest.entries}
+
+    before, changed, removed = files_of(job), list[Entry](), set[bytes]()
+    savers = [node for node in nodes if node.checkpoint_ms]
+    for node in savers:
+        theirs = files_of(node)
+        new = [entry for path, entry in theirs.items() if before.get(path) != entry]
+        await copy_contents(desk, node.id, job.id, Manifest.model_construct(entries=tuple(new)).contents)
+        changed += new
+        removed |= before.keys() - theirs.keys()
+    for node in savers:  # in the commit that adopts theirs, or a restart would merge them a second time
+        _forget(desk, node)
+    if changed or removed:
+        await _adopt(
+            desk, job, assemble([*changed, *(e for path, e in before.items() if path not in removed)])
+        )
+    for node in nodes:
+        await discard(desk, node)
+
+
+def _forget(desk: Desk, job: Job) -> None:
+    job.checkpoint_ms = job.checkpoint_bytes = None
+    desk.store.drop_manifest(job.id, "checkpoint")
+    desk.store.save(job)
 
 
 async def discard(desk: Desk, job: Job) -> None:
     """Once the job's end is on disk. With no checkpoint, there may be parts of a first one."""
     if job.checkpoint_ms:
-        job.checkpoint_ms = job.checkpoint_bytes = None
-        desk.store.drop_manifest(job.id, "checkpoint")
-        desk.store.save(job)
+        _forget(desk, job)
         await desk.floor.world.db.flush()
     with suppress(FileError):
         await desk.floor.world.files.remove(desk.checkpoints(job.id))

@@ -9,6 +9,7 @@ from meshpeer.peer.buyer.funds import Funds
 from meshpeer.peer.buyer.jobs import JobStore
 from meshpeer.peer.buyer.preferences import Preferences
 from meshpeer.peer.buyer.spec import JobSpec
+from meshpeer.peer.buyer.trials import TrialStore
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Desk:
     floor: Floor
     ledger: Ledger
     store: JobStore
+    trials: TrialStore
     funds: Funds | None
     preferences: Preferences
 
@@ -25,6 +27,9 @@ class Desk:
     @property
     def snapshots(self) -> Path:
         return self.floor.world.folder / "snapshots"
+
+    def log(self, job: str) -> Path:
+        return self.floor.world.folder / "logs" / job
 
     def checkpoints(self, job: str) -> Path:
         return self.floor.world.folder / "checkpoints" / job

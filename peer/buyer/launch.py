@@ -32,7 +32,9 @@ class Launch:
         """Returns the link on which the host said that the job has started."""
         began, job, inputs = trio.current_time(), self._live.job, self._live.inputs
         size = (inputs.size if inputs else 0) + (job.checkpoint_bytes or 0)
-        pull_s = limits.PULL_S * (self._deal.bid.runtime == "container")
+        pull_s = limits.PULL_S * (self._deal.bid.runtime == "container") + limits.DOWNLOAD_S * bool(
+            job.spec.inputs
+        )
         # Or a host could string us along, with new deadlines at each return.
         latest = began + pull_s + limits.staging_s(size, 0) + limits.RETURNS_S
         for _ in range(limits.RETURNS):
@@ -77,6 +79,7 @@ class Launch:
         desk, deal, spec = self._desk, self._deal, self._live.job.spec
         with self._live.interruptible():
             upload = await deliver(desk, self._live, deal, link)
+            await self._live.part.muster(link)
         self._mark_start()  # stands in for the host's report, should a crash or a cut lose that
         self._marked, self._due = True, upload is None
         if desk.funds and deal.award.prepay and not self._prepayment:

@@ -10,14 +10,16 @@ from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.funds import START_ABOVE_MS, Funds
 from meshpeer.peer.buyer.jobs import LiveJob
 from meshpeer.peer.link import Link
-from meshpeer.peer.transfer.exchange import Shipment
+from meshpeer.peer.transfer.exchange import Progress, Shipment
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault
 from meshpeer.protocol.messages import (
-    BadImage,
     Done,
+    Download,
+    Input,
     Pull,
     Pulling,
+    Unusable,
 )
 
 
@@ -31,17 +33,28 @@ async def prepare(desk: Desk, live: LiveJob, deal: Deal, link: Link) -> None:
 async def deliver(desk: Desk, live: LiveJob, deal: Deal, link: Link) -> Shipment | None:
     """Returns the upload if it is still to be confirmed: `Start` can go behind it, a round trip sooner."""
     spec, upload = live.job.spec, None
-    if live.inputs and spec.dir:
+    if live.inputs:
         files, progress = desk.floor.world.files, live.progress("uploaded")
-        upload = Shipment(link, files, live.inputs, Path(spec.dir), desk.snapshots, progress)
+        upload = Shipment(
+            link, files, live.inputs, Path(spec.dir or desk.snapshots), desk.snapshots, progress
+        )
     if deal.bid.runtime == "container":
         await link.send(Pull(image=spec.image, login=spec.registry_login))
-        if upload and upload.is_brief:
+        if upload and upload.is_brief and not spec.inputs:
             await upload.offer()
-        await _await_image(live, link)
+        if unusable := await _await_host(link, live.progress("pulled"), limits.PULL_S):
+            if spec.image:
+                raise MeshError(f"Cannot use image {spec.image}: {unusable}.")
+            raise PeerFault(f"its default image is unusable: {unusable}")
+    if spec.inputs:
+        inputs = tuple(Input(url=url, path=path.encode()) for path, url in spec.inputs.items())
+        await link.send(Download(inputs=inputs, env=spec.environment))
+        if unusable := await _await_host(link, live.progress("the host downloaded"), limits.DOWNLOAD_S):
+            raise MeshError(f"Cannot download {unusable}.")
     if upload:
         await upload.send()
-        if not (live.job.checkpoint_ms or deal.award.prepay):  # no money goes to a host that may yet say no
+        # No money goes to a host that may yet say no, and no node starts before all can.
+        if not (live.job.checkpoint_ms or deal.award.prepay or deal.award.role == "node"):
             return upload
         await upload.confirm()
     await restore(desk, live, link)
@@ -60,17 +73,15 @@ async def _fund(funds: Funds, live: LiveJob, deal: Deal) -> None:
             raise
 
 
-async def _await_image(live: LiveJob, link: Link) -> None:
-    spec, show = live.job.spec, live.progress("pulled")
-    with trio.move_on_after(limits.PULL_S + limits.REPLY_S):
+async def _await_host(link: Link, show: Progress, within_s: float) -> str | None:
+    """While it fetches something. Returns the reason if no host could."""
+    with trio.move_on_after(within_s + limits.REPLY_S):
         while True:
-            match await link.receive(Pulling, BadImage, Done):
+            match await link.receive(Pulling, Unusable, Done):
                 case Pulling(done=done, total=total) if total:
                     show(done, total)
-                case BadImage(reason=reason) if spec.image:
-                    raise MeshError(f"Cannot use image {spec.image}: {reason}.")
-                case BadImage(reason=reason):
-                    raise PeerFault(f"its default image is unusable: {reason}")
+                case Unusable(reason=reason):
+                    return reason or "no reason was given"
                 case Done():
-                    return
-    raise LinkLost("the pull was too slow")
+                    return None
+    raise LinkLost("its download was too slow")

@@ -67,7 +67,7 @@ class Rental:
         self._copier = Copier(desk, live, deal)
         self._stirred = False  # whether the job has shown life since the last receipt
         self._stirred_ms = self._tally.billed_ms
-        live.held_back = None
+        live.held_back = live.short = None
         self._hashes = OutputHashes()
         self._to_download = 0, 0
         self.was_away = False  # so that a job which went unpaid may be our own fault
@@ -107,16 +107,17 @@ class Rental:
     async def take_up(self, started_ms: int) -> Ending:
         """Carry on after the agent's restart, from what is on disk."""
         self._watch = Stopwatch(self._world.clock, started_ms, self._tally)
-        log, ours, whole = self._live.log, False, 0
-        for count, (kind, data, end) in enumerate(log.frames()):
+        ours = False
+
+        def see(kind: int, data: bytes, end: int) -> None:
+            nonlocal ours
             if kind == EVENT:
                 ours = ours or json.loads(data).get("lease") == self._deal.lease
             elif ours:
                 self._hashes.add(kind, data)
-            whole = end
-            if count % 64 == 0:
-                await trio.lowlevel.checkpoint()
-        log.file.truncate(whole)
+                self._live.part.hear(kind, data, end)
+
+        await self._live.log.mend(see)
         if not ours:  # it was lost to a full disk
             self._live.tell("awarded", lease=self._deal.lease)
         self._live.tell("resuming", "the agent restarted, and is taking the job up", lease=self._deal.lease)
@@ -171,11 +172,15 @@ class Rental:
         try:
             if not self._tally.ending:
                 await race(
-                    lambda: self._follow(link), lambda: self._steer(link, resumed), self._copier.follow
+                    lambda: self._follow(link),
+                    lambda: self._steer(link, resumed),
+                    self._copier.follow,
+                    lambda: self._live.part.accompany(link),
                 )
             ending = self._tally.ending
             assert ending
             await self._copier.finish(ending.checkpoint)
+            await self._live.part.wind_up()
             if ending.outputs:
                 await self._collect(link, ending.outputs)
             elif self._deal.award.attempt and ending.cause == "exited":
@@ -216,6 +221,7 @@ class Rental:
         if (job.state, job.reason) != ("paused" if reason else "running", reason):
             job.state, job.reason = "paused" if reason else "running", reason
             self._desk.store.save(job)
+            self._live.stir()
 
     async def _steer(self, link: Link, resumed: bool) -> None:
         """Keep the host told of what the job may spend, until it is cancelled. A new link starts afresh."""
@@ -267,6 +273,7 @@ class Rental:
                     raise PeerFault("a log over the limit")
                 self._live.record(message.stream, message.data)
                 self._hashes.add(message.stream, message.data)
+                self._live.part.hear(message.stream, message.data, self._live.log.file.size)
                 self._bill_due += len(message.data) / limits.SLOWEST_BYTES_A_SECOND
                 self._stirred = True
             elif isinstance(message, Saved):
@@ -297,6 +304,8 @@ class Rental:
         tally = replace(self._tally, deal=self._allowance.deal).accept(receipt)
         if tally.ending and (tally.ending.stdout, tally.ending.stderr) != self._hashes.digests:
             raise PeerFault("the logs are not those in the receipt")
+        if tally.ending and tally.trials != self._hashes.verdicts:
+            raise PeerFault("the trials are not those in the receipt")
         if tally.ending:  # once the last receipt is stored, the log is not sent again
             await self._live.log.file.sync()
         self._mind_stall(tally)

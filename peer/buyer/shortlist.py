@@ -37,7 +37,7 @@ class Shortlist:
     floors: list[tuple[float, str]] = field(
         default_factory=list
     )  # the least that each can cost, the best last
-    turned_down: list[str] = field(default_factory=list)
+    turned_down: dict[str, str] = field(default_factory=dict)
     too_dear: list[int] = field(default_factory=list)
     whole: bool = True  # no host that matches was left out
 
@@ -96,7 +96,7 @@ class Shortlister:
         )
         for peer, (_, price, speed, _, miss, too_dear) in fits.items():
             if miss or (price and failed(peer)):
-                listed.turned_down.append(miss or "failing a check of its GPUs")
+                listed.turned_down[peer] = miss or "failing a check of its GPUs"
                 listed.too_dear += [] if too_dear is None else [too_dear]
             elif peer in unreachable or peer in shunned:
                 listed.floors.append((math.inf, peer))  # a last resort

@@ -1,14 +1,16 @@
 """What a user asks for."""
 
+import re
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
 
 from meshpeer.gpu.spec import parse_spec
 from meshpeer.market.matching import Demand
 from meshpeer.protocol import limits
 from meshpeer.protocol.images import check_image
+from meshpeer.protocol.manifest import check_path
 from meshpeer.protocol.records import Need
 
 ARGUMENT_BYTES = 128 * limits.KIB - 1  # Linux's limit
@@ -35,6 +37,29 @@ def _variable(name: str) -> str:
     return name
 
 
+def _input_path(path: str) -> str:
+    check_path(path.encode())
+    return path
+
+
+def _input_url(url: str) -> str:
+    if not re.fullmatch(r"(https?|s3|hf)://[^\0-\x1f/][^\0-\x1f]{0,8000}", url):
+        raise ValueError("must start with https://, http://, s3:// or hf://")
+    return url
+
+
+def _shaped(pattern: str, advice: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise ValueError(f"{text!r:.40} should look like {advice}")
+        return text
+
+    return AfterValidator(check)
+
+
+Size = Annotated[StrictInt, Field(ge=0, lt=2**62)]
+Replicas = Annotated[StrictInt, Field(ge=1, le=limits.REPLICAS)]
+Inputs = dict[Annotated[str, AfterValidator(_input_path)], Annotated[str, AfterValidator(_input_url)]]
 Folder = Annotated[str, AfterValidator(_absolute)]
 Units = Annotated[StrictInt, Field(ge=0, le=limits.AMOUNT)]
 Argument = Annotated[str, AfterValidator(_argument)]
@@ -86,6 +111,40 @@ class JobSpec(Program):
     stall_timeout_ms: Annotated[StrictInt, Field(gt=0, le=limits.DURATION_MS)] | None = None
     resume: Annotated[str, Field(max_length=64)] | None = None  # a job whose checkpoint it starts from
     retries: Annotated[StrictInt, Field(ge=0, le=100)] = 3
+    vram_bytes: Size = 0
+    ram_bytes: Size = 0
+    disk_bytes: Size = 0
+    cpus: Size = 0
+    cuda: Annotated[str, _shaped(r"\d{1,3}(\.\d{1,3}){0,2}", "12.4")] | None = None
+    nvlink: StrictBool = False
+    region: Annotated[
+        list[Annotated[str, _shaped(r"[a-z0-9][a-z0-9-]{0,62}", "eu or us-west")]], Field(max_length=32)
+    ] = []
+    inputs: Annotated[Inputs, Field(max_length=limits.INPUTS)] = {}  # the URL for each path in its directory
+    port: Annotated[StrictInt, Field(ge=1, le=65_535)] | None = None
+    ready: Annotated[str, _shaped(r"/[!-~]{0,1000}", "/health")] | None = None
+    replicas: tuple[Replicas, Replicas] | None = None  # the least and the most
+    concurrency: Annotated[StrictInt, Field(ge=1, le=limits.CONNECTIONS_TO_PORT)] | None = None
+    nodes: Annotated[StrictInt, Field(ge=1, le=limits.NODES)] = 1
+    parallel: Annotated[StrictInt, Field(ge=1, le=limits.PARALLEL)] | None = None  # which makes it a sweep
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        kinds = {
+            "A sweep": self.parallel,
+            "--nodes": self.nodes > 1,
+            "--port": self.port,
+            "--prepay": self.prepay_ms,
+        }
+        if len(given := [name for name, value in kinds.items() if value]) > 1:
+            raise ValueError(f"{given[0]} cannot go with {given[1]}.")
+        if not self.port and (self.replicas or self.ready or self.concurrency):
+            raise ValueError("--replicas, --ready and --concurrency are for a service. Give its --port.")
+        if self.replicas and self.replicas[0] > self.replicas[1]:
+            raise ValueError("Give the least number of replicas first, as in 1-4.")
+        if (self.parallel or self.replicas) and self.resume:
+            raise ValueError("--resume is for one job's checkpoint. To go on with a sweep, run it again.")
+        return self
 
     @model_validator(mode="after")
     def _can_be_prepaid(self) -> Self:
@@ -100,6 +159,32 @@ class JobSpec(Program):
     @property
     def has_secrets(self) -> bool:
         return bool(self.secrets or self.registry_login)
+
+    @property
+    def kind(self) -> Literal["job", "sweep", "service", "nodes"]:
+        return "sweep" if self.parallel else "service" if self.port else "nodes" if self.nodes > 1 else "job"
+
+    @property
+    def has_members(self) -> bool:
+        return bool(self.parallel or self.replicas or self.nodes > 1)
+
+    @property
+    def most_leases(self) -> int:
+        return self.parallel or (self.replicas[1] if self.replicas else self.nodes)
+
+    @property
+    def need(self) -> Need:
+        gpus = super().need
+        more = {
+            "vram_bytes": max(gpus.vram_bytes, self.vram_bytes),
+            "enclosed": self.kind in ("service", "nodes"),
+            "internet": bool(self.inputs),
+            "linked": self.nvlink,
+            "regions": tuple(self.region),
+        }
+        return gpus.model_copy(
+            update=more | {name: getattr(self, name) for name in ("cuda", "cpus", "ram_bytes", "disk_bytes")}
+        )
 
     @property
     def demand(self) -> Demand:

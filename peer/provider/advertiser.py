@@ -45,6 +45,7 @@ class Advertiser:
             runtimes=(self._premises.runtime.name,),
             terms=self._premises.terms,
             internet=self._premises.runtime.internet,
+            encloses=bool(self._premises.runtime.enclosure),
             relay=world.network.relaying and not self._left,
         )
         signed = seal(world.mesh, world.identity, record)

@@ -8,11 +8,13 @@ from meshpeer.peer.bell import race
 from meshpeer.peer.job_log import BATCH_BYTES, PIECE_BYTES
 from meshpeer.peer.link import Link
 from meshpeer.peer.provider.lease import Lease
+from meshpeer.peer.provider.trials import Trials
 from meshpeer.peer.transfer.exchange import Shipment
 from meshpeer.peer.world import Files
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import PeerFault
 from meshpeer.protocol.messages import (
+    Assign,
     Bill,
     Done,
     Extend,
@@ -46,10 +48,12 @@ class Attendance:
         lease = self._lease
         while True:
             match await self._link.receive(
-                Payment, Extend, Pause, Stop, Fetch, Release, within_s=limits.IDLE_LINK_S
+                Payment, Assign, Extend, Pause, Stop, Fetch, Release, within_s=limits.IDLE_LINK_S
             ):
                 case Payment() as payment:
                     await lease.take(payment)
+                case Assign() as assign if isinstance(lease.job, Trials):
+                    lease.job.assign(assign)
                 case Extend(extension=extension):
                     await lease.extend(extension)
                 case Pause(paused=paused):

@@ -1,10 +1,12 @@
 """Whom a provider serves, what it bids, and which awards it takes."""
 
 from collections import Counter
+from functools import partial
 
 import trio
 
 from meshpeer.ledger.receipts import Deal
+from meshpeer.market.matching import machine_miss, runtime_miss
 from meshpeer.market.rations import Rate, Rations
 from meshpeer.peer.link import Link
 from meshpeer.peer.provider.premises import Premises
@@ -13,7 +15,7 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.deals import Bid
 from meshpeer.protocol.errors import PeerFault, Refused
 from meshpeer.protocol.messages import Ask, Busy, Hire, Quote
-from meshpeer.protocol.records import Offer
+from meshpeer.protocol.records import Machine
 from meshpeer.protocol.signed import seal
 
 # Leases that end with nothing paid, or with work unpaid.
@@ -22,7 +24,8 @@ UNPAID_SHARE_ONE_IN = 5
 
 
 class Bidding:
-    def __init__(self, premises: Premises) -> None:
+    def __init__(self, premises: Premises, machine: Machine) -> None:
+        self._machine = machine
         self.answers: Counter[str] = Counter()
         self.leaving = False
         self._premises = premises
@@ -58,13 +61,19 @@ class Bidding:
     async def bid(self, link: Link, ask: Ask) -> None:
         premises, stock, world = self._premises, self._premises.stock, self._premises.world
 
-        def available() -> Offer | None:
-            return next(filter(stock.free_for, stock.fitting(ask.need)), None)
-
+        runtime, available = premises.runtime, partial(stock.bid_for, ask.need)
         fitting = stock.fitting(ask.need)
         self.admit(link.peer, min((offer.price for offer in fitting), default=1))
-        if not fitting or (ask.need.container and premises.runtime.name != "container"):
+        if not fitting:
             raise self._refuse("no_fit", "it has nothing that fits")
+        share = runtime.share(self._machine, ask.need.count)
+        if miss := machine_miss(ask.need, share) or runtime_miss(
+            ask.need,
+            container=runtime.name == "container",
+            encloses=bool(runtime.enclosure),
+            internet=runtime.internet,
+        ):
+            raise self._refuse("no_fit", miss.reason)
         if ask.wait_ms:
             with trio.move_on_after(ask.wait_ms / 1000):
                 await stock.changed.until(available)
@@ -83,6 +92,7 @@ class Bidding:
             runtime=premises.runtime.name,
             internet=premises.runtime.internet,
             start_ms=premises.start_ms,
+            machine=share,
         )
         return await link.send(Quote(bid=seal(world.mesh, world.identity, bid)))
 
@@ -96,6 +106,8 @@ class Bidding:
             raise Refused("the bid has expired")
         if premises.ledger.has_lease(deal.lease):
             raise PeerFault("the bid was already awarded")
+        if (deal.award.port or deal.award.role == "node") and not premises.runtime.enclosure:
+            raise Refused("it has no private network for a job")
         if deal.prepaid_ms > limits.PREPAY_MS + limits.RECEIPT_EVERY_MS and deal.award.prepay > 1:
             raise Refused("it takes prepayment for 7 days at most")
         return deal

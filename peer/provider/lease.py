@@ -67,7 +67,7 @@ class Lease:
         )
         self._premises = premises
         self._gpus = gpus
-        self._job = job
+        self.job = job
         self._hashes = OutputHashes()
         self._log_bytes = min(limits.LOG_BYTES, disk_bytes // 10)
         self._metered = Bell()
@@ -78,7 +78,7 @@ class Lease:
 
     async def run(self, left_unpaid: Callable[[int], None]) -> str:
         """Returns why the lease ended, once the buyer has let it go."""
-        if self._job:
+        if self.job:
             await race(self._wait_for_exit, self._keep_time, self._copy_checkpoints)
             await self._premises.take_back(self.deal, self._gpus, self.fail)
             if self._cause in PLANNED:
@@ -135,8 +135,8 @@ class Lease:
         self.outputs = await self._premises.world.files.scan(self._premises.folder(self.deal) / "output")
 
     def _signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
-        if self._job:
-            self._job.signal(what)
+        if self.job:
+            self.job.signal(what)
             self.checkpoints.set_running(what != "freeze")
 
     async def take(self, payment: Payment) -> None:
@@ -181,8 +181,8 @@ class Lease:
 
     async def _wait_for_exit(self) -> None:
         try:
-            assert self._job
-            self._exit_code, cause, detail = await self._job.wait(self._record)
+            assert self.job
+            self._exit_code, cause, detail = await self.job.wait(self._record)
             if cause != "exited" and self._cause is None:
                 self._cause, self._detail = cause, detail
         except MeshError as error:
@@ -244,7 +244,7 @@ class Lease:
 
     async def _copy_checkpoints(self) -> None:
         """Not once the job is being stopped: a file that is closed then may have been cut short."""
-        if not self.deal.award.outright:
+        if not self.deal.award.outright and self.deal.award.role != "trials":
             await race(
                 self.checkpoints.watch, partial(self._metered.until, lambda: self.meter.state == "stopped")
             )
@@ -283,7 +283,9 @@ class Lease:
     async def _issue(self, ending: Ending | None) -> None:
         world, ledger = self._premises.world, self._premises.ledger
         telemetry = self._premises.stock.readings(self._gpus)
-        receipt = self.issued.draft(self.meter.billed_ms(monotonic_ms()), telemetry, ending)
+        receipt = self.issued.draft(
+            self.meter.billed_ms(monotonic_ms()), telemetry, ending, self._hashes.verdicts
+        )
         signed = seal(world.mesh, world.identity, receipt)
         tally = self.issued.after(signed, receipt)
         ledger.add_receipt(tally, signed)

@@ -13,7 +13,7 @@ from meshpeer.ledger.store import Ledger
 from meshpeer.peer.provider.policy import Policy
 from meshpeer.peer.provider.stock import Stock
 from meshpeer.peer.provider.till import Till
-from meshpeer.peer.world import Runtime, World
+from meshpeer.peer.world import Downloads, Runtime, World
 from meshpeer.protocol import limits
 from meshpeer.protocol.records import Terms
 
@@ -31,6 +31,7 @@ class Premises:
     workers: Workers
     runtime: Runtime
     till: Till | None
+    downloads: Downloads | None = None
 
     @property
     def terms(self) -> Terms | None:
@@ -44,6 +45,10 @@ class Premises:
 
     def folder(self, deal: Deal) -> Path:
         return self.world.folder / "leases" / deal.lease
+
+    def store(self, deal: Deal) -> Path:
+        """A shared one would tell a buyer what others have sent."""
+        return self.world.folder / "inputs" / deal.buyer
 
     def knows(self, buyer: str) -> bool:
         """A buyer who is listed, or who has paid more than a new identity would care to."""

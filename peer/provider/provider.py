@@ -23,7 +23,9 @@ from meshpeer.peer.provider.lending import Lending
 from meshpeer.peer.provider.premises import Premises
 from meshpeer.peer.provider.staging import Staging
 from meshpeer.peer.provider.till import ChannelOver
-from meshpeer.peer.world import JOB_FOLDERS, Stream, Task, monotonic_ms
+from meshpeer.peer.provider.trials import Trials
+from meshpeer.peer.provider.visits import Visits
+from meshpeer.peer.world import JOB_FOLDERS, Running, Stream, Task, monotonic_ms
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError, LinkLost, MeshError, Refused
 from meshpeer.protocol.messages import (
@@ -31,14 +33,18 @@ from meshpeer.protocol.messages import (
     Ask,
     Busy,
     Close,
+    Connect,
     Done,
+    Exec,
     FetchCheckpoint,
     Fund,
     Hire,
     ListRecords,
+    Peek,
     Probe,
     Refunded,
     Resume,
+    Tether,
 )
 from meshpeer.protocol.records import Contact, Machine
 from meshpeer.protocol.text import short_id
@@ -56,14 +62,15 @@ class Provider:
         links = Links(premises.world.network)
         self.discovery = Discovery(premises.world, links, first_contacts, selling=True)
         self.probes = Probes(premises.world, links, self.discovery)
-        self.bidding = Bidding(premises)
+        self.bidding = Bidding(premises, machine)
         self.deals: dict[str, Deal] = {}  # from the award until the lease is let go
         self.leases: dict[str, Lease] = {}  # from the start
         self._lending = Lending(premises.till, self.deals, self.leases) if premises.till else None
         self._evicting = False
         self._lease_changed = Bell()
         self._world = premises.world
-        self._staging = Staging(premises)
+        self._staging = Staging(premises, links)
+        self._visits = Visits(premises, self._lease_of)
         self._advertiser = Advertiser(premises, self.discovery, machine)
         self._links: dict[str, Link] = {}
 
@@ -98,11 +105,11 @@ class Provider:
         for returns in self._staging.returns.values():
             returns.end(hang_up=False)
         for lease in self.leases.values():
-            if premises.runtime.outlives:
+            if self._outlives(lease.deal):
                 lease.suspend()
             else:
                 lease.stop("host_stopped")
-        if premises.runtime.outlives and self.leases:
+        if any(lease.restarting for lease in self.leases.values()):
             await trio.sleep(1)  # for the freeze, and the last receipts' payments
         else:
             with trio.move_on_after(1):
@@ -117,11 +124,17 @@ class Provider:
                     log.warning("vouchers are left unclaimed; run `meshpeer claim`: %s", error)
         await self._world.db.flush()
 
+    def _outlives(self, deal: Deal) -> bool:
+        """A queue of trials, and the wire between nodes, live in this process."""
+        return self.premises.runtime.outlives and deal.award.role == "job"
+
     async def _recover(self) -> None:
         """Take up the leases whose jobs still run, or whose results are still to be collected."""
         premises, ledger = self.premises, self.premises.ledger
         deals = ledger.open_leases()
-        adopted = await premises.runtime.adopt({deal.lease: premises.folder(deal) for deal in deals})
+        adopted = await premises.runtime.adopt(
+            {deal.lease: premises.folder(deal) for deal in deals if self._outlives(deal)}
+        )
         await self._world.files.remove(self._world.folder / "leases", keep=[deal.lease for deal in deals])
         for deal in deals:
             self.deals[deal.lease] = deal
@@ -184,6 +197,10 @@ class Provider:
                 Resume: self._resume,
                 FetchCheckpoint: self._send_checkpoint,
                 Abandon: self._abandon,
+                Connect: self._visits.connect,
+                Exec: self._visits.run,
+                Peek: self._visits.peek,
+                Tether: self._staging.tether,
                 Fund: self._fund,
                 Close: self._close,
             },
@@ -252,7 +269,7 @@ class Provider:
         spool = self._open_spool(deal)
         try:
             with trio.move_on_after(deal.bid.start_ms / 1000 + limits.STOP_GRACE_S) as starting:
-                job = await premises.runtime.start(task)
+                job = await self._run(deal, task)
             if starting.cancelled_caught:
                 raise Refused("its runtime did not start the job in time")
         except BaseException:
@@ -260,12 +277,22 @@ class Provider:
             raise
         return Lease(premises, deal, list(task.gpus), job, spool)
 
+    async def _run(self, deal: Deal, task: Task) -> Running:
+        premises = self.premises
+        if (work := self._staging.work.get(deal.lease)) is None:
+            return await premises.runtime.start(task)
+        return Trials(premises.runtime, self._world.files, task, premises.store(deal), work)
+
     def _open_spool(self, deal: Deal) -> JobLog:
         return JobLog(self._world.files.open_log(self.premises.folder(deal) / "log"))
 
     def _launch(self, lease: Lease) -> None:
         self.leases[lease.deal.lease] = lease
         self._nursery.start_soon(self._see_through, lease)
+        if lease.job and (tethers := self._staging.tethers.get(lease.deal.lease)):
+            self._nursery.start_soon(
+                race, partial(tethers.carry, lease.job.wire), partial(lease.changed.until, lambda: lease.gone)
+            )
         self._lease_changed.ring()
 
     async def _see_through(self, lease: Lease) -> None:
@@ -291,6 +318,7 @@ class Provider:
 
     async def _end(self, deal: Deal, reason: str) -> None:
         self.premises.stock.release(deal.lease)
+        self._staging.forget(deal)
         with suppress(FileError):
             await self._world.files.remove(self.premises.folder(deal))
         del self.deals[deal.lease]

@@ -6,6 +6,7 @@ from meshpeer.peer.bell import Bell
 from meshpeer.peer.link import Link, Silence
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import Cut, LinkLost, PeerFault
+from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import Folder
 
 
@@ -14,6 +15,7 @@ class Returns:
 
     def __init__(self, link: Link) -> None:
         self.image: str | None = None
+        self.downloaded: Manifest | None = None
         self._link = link
         self._offers: dict[str, Folder] = {}
         self._timed: set[str] = set()

@@ -1,8 +1,10 @@
 """From the award to the start: challenge, image and files. None of it is billed, so all of it is bounded."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
+from pathlib import Path
+from typing import TypeVar
 
 import trio
 
@@ -11,20 +13,24 @@ from meshpeer.gpu.proof.plan import plan_for
 from meshpeer.gpu.proof.team import Team
 from meshpeer.ledger.receipts import Deal
 from meshpeer.market.rations import Rate, Rations
-from meshpeer.peer.bell import race
-from meshpeer.peer.link import Link, Silence
+from meshpeer.peer.bell import Bell, race
+from meshpeer.peer.link import Link, Links, Silence
 from meshpeer.peer.provider.premises import Premises
 from meshpeer.peer.provider.returns import Returns
-from meshpeer.peer.transfer.exchange import receive_folder
-from meshpeer.peer.world import Task, UnusableImage, monotonic_ms
+from meshpeer.peer.provider.tethers import Tethers
+from meshpeer.peer.transfer.exchange import Progress, receive_folder
+from meshpeer.peer.world import Task, UnusableSource, monotonic_ms
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault, Refused
+from meshpeer.protocol.manifest import Manifest, assemble
 from meshpeer.protocol.messages import (
-    BadImage,
     Challenge,
     Commitment,
     Done,
+    Download,
     Folder,
+    Join,
+    Joined,
     Message,
     Openings,
     Pull,
@@ -32,20 +38,28 @@ from meshpeer.protocol.messages import (
     Restore,
     Seed,
     Start,
+    Tether,
     Unstarted,
+    Unusable,
+    Wait,
 )
+
+T = TypeVar("T")
 
 CHALLENGES_OF_BUYER, CHALLENGES_OF_STRANGERS = Rate(10, 600_000), Rate(20, 120_000)
 PULLING_EVERY_S = 0.25
 
 
 class Staging:
-    def __init__(self, premises: Premises) -> None:
+    def __init__(self, premises: Premises, links: Links) -> None:
+        self.tethers: dict[str, Tethers] = {}  # until the lease is let go
+        self.work: dict[str, Manifest] = {}  # what a lease of trials starts each from
+        self._links = links
+        self._joined = Bell()
         self.receiving = 0  # while files are on their way, the cache must not be pruned
         self._premises = premises
-        self._funding: dict[
-            bytes | None, float
-        ] = {}  # until when a channel's leases may wait for its deposit
+        # Until when a channel's leases may wait for its deposit.
+        self._funding: dict[bytes | None, float] = {}
         self.returns: dict[str, Returns] = {}
         self._challenges = Rations(CHALLENGES_OF_BUYER, CHALLENGES_OF_STRANGERS)
 
@@ -95,13 +109,24 @@ class Staging:
             while True:
                 try:
                     return await link.receive(
-                        Challenge, Pull, Folder, Restore, Start, within_s=limits.FUNDING_S
+                        Join,
+                        Challenge,
+                        Pull,
+                        Download,
+                        Folder,
+                        Restore,
+                        Wait,
+                        Start,
+                        within_s=limits.FUNDING_S,
                     )
                 except Silence:
                     if trio.current_time() > min(self._funding.get(deal.channel, 0), latest):
                         raise
 
         request = await following()
+        if isinstance(request, Join) and deal.award.role == "node" and deal.lease not in self.tethers:
+            await self._join(link, deal, request)
+            request = await following()
         while isinstance(request, Challenge):  # rationed; a slow answer gets a second try
             await self._prove(link, deal, gpus)
             request = await following()
@@ -109,27 +134,59 @@ class Staging:
         if premises.runtime.name == "container":
             if not isinstance(request, Pull):
                 raise PeerFault("a job with no image")
-            returns.image = returns.image or await self._pull(link, request)
+            pull = partial(premises.runtime.pull, request.image, request.login)
+            returns.image = returns.image or await _report_on(link, pull, "pull", limits.PULL_S)
             await link.send(Done())
             request = await following()
+        if isinstance(request, Download):
+            download = partial(self._download, deal, request)
+            returns.downloaded = returns.downloaded or await _report_on(
+                link, download, "download", limits.DOWNLOAD_S
+            )
+            await link.send(Done())
+            request = await following()
+        work = (returns.downloaded or Manifest()).entries
         if isinstance(request, Folder):
-            await self._receive(link, deal, request, "work", returns)
+            work = (await self._receive(link, deal, request, "work", returns)).entries + work
             request = await following()
         if isinstance(request, Restore):
             await self._receive(link, deal, await link.receive(Folder), "checkpoint", returns)
+            request = await following()
+        tethers, mustered_by = self.tethers.get(deal.lease), trio.current_time() + limits.MUSTER_S
+        while isinstance(request, Wait) and tethers and trio.current_time() < mustered_by:
+            await link.send(Done())
             request = await following()
         if not isinstance(request, Start):
             raise PeerFault(f"an unexpected {type(request).__name__} message")
         if deal.award.prepay and premises.till:
             premises.till.take_prepayment(deal, request.prepayment)
-        return Task(
-            deal.lease,
-            request.command,
-            {**request.env, "MESH_JOB": deal.award.job},
-            gpus,
-            folder,
-            returns.image,
+        if deal.award.role == "trials":
+            self.work[deal.lease] = assemble(work)
+        env = tethers.environment(len(gpus), premises.runtime.enclosure) if tethers else {}
+        env |= {"PORT": str(deal.award.port)} if deal.award.port else {}
+        env |= request.env | {"MESH_JOB": deal.award.job}
+        enclosed, address = bool(tethers or deal.award.port), tethers.address if tethers else None
+        return Task(deal.lease, request.command, env, gpus, folder, returns.image, enclosed, address)
+
+    async def _join(self, link: Link, deal: Deal, join: Join) -> None:
+        tethers = self.tethers[deal.lease] = Tethers(
+            self._premises.world, self._links, deal.lease, join.nodes
         )
+        self._joined.ring()
+        await link.send(Joined(unreached=await tethers.unreached()))
+
+    async def tether(self, link: Link, request: Tether) -> None:
+        """The other node may have heard from the buyer before we do."""
+        with trio.move_on_after(limits.REACH_S if request.lease in self.returns else 0):
+            await self._joined.until(lambda: request.lease in self.tethers)
+        if request.lease not in self.tethers:
+            raise Refused("you are not a node of that job")
+        await self.tethers[request.lease].receive(link)
+
+    def forget(self, deal: Deal) -> None:
+        self.work.pop(deal.lease, None)
+        if tethers := self.tethers.pop(deal.lease, None):
+            tethers.close()
 
     async def _prove(self, link: Link, deal: Deal, gpus: list[Gpu]) -> None:
         premises, offer = self._premises, deal.bid.offer
@@ -154,49 +211,57 @@ class Staging:
             return await link.send(openings)  # only now, with the GPUs empty again
         raise Refused("its GPUs did not finish the challenge")
 
-    async def _pull(self, link: Link, request: Pull) -> str:
-        image, news = "", Pulling(done=0, total=0)
-
-        def progress(done: int, total: int) -> None:
-            nonlocal news
-            news = Pulling(done=done, total=total)
-
-        async def pull() -> None:
-            nonlocal image
-            image = await self._premises.runtime.pull(request.image, request.login, progress)
-
-        async def report() -> None:
-            for _ in range(int(limits.PULL_S / PULLING_EVERY_S)):
-                await trio.sleep(PULLING_EVERY_S)
-                with trio.CancelScope(shield=True, relative_deadline=limits.REPLY_S):
-                    await link.send(news)  # which also finds out if the buyer has left
-            raise MeshError(f"the pull took over {limits.PULL_S // 60} minutes")
-
-        try:
-            await race(pull, report)
-        except UnusableImage as error:
-            await link.send(BadImage(reason=str(error)))
-            raise
-        await link.send(Pulling(done=news.total, total=news.total))
-        return image
-
-    async def _receive(self, link: Link, deal: Deal, offer: Folder, into: str, returns: Returns) -> None:
-        premises, files = self._premises, self._premises.world.files
-        store = premises.world.folder / "inputs" / deal.buyer  # a shared one would tell what others have sent
-        room = premises.runtime.disk_bytes(deal.bid.offer.count)
-        returns.note_offer(into, offer)
+    @contextmanager
+    def _filling(self, deal: Deal) -> Iterator[tuple[Path, int]]:
+        """The buyer's store, and how much of it the lease has room for."""
         self.receiving += 1
         try:
-            manifest = await receive_folder(
-                link,
-                files,
-                offer,
-                store,
-                durable=False,
-                room_bytes=room,
-                progress=partial(returns.note_size, into),
-            )
-            await files.checkout(store, manifest, premises.folder(deal) / into)
+            yield self._premises.store(deal), self._premises.runtime.disk_bytes(deal.bid.offer.count)
         finally:
             self.receiving -= 1
+
+    async def _download(self, deal: Deal, request: Download, progress: Progress) -> Manifest:
+        premises = self._premises
+        if not (premises.downloads and premises.runtime.internet):
+            raise Refused("it gives jobs no internet")
+        with self._filling(deal) as (store, room):
+            manifest = await premises.downloads.fetch(request, store, room, progress)
+            await premises.world.files.checkout(store, manifest, premises.folder(deal) / "work")
+        return manifest
+
+    async def _receive(self, link: Link, deal: Deal, offer: Folder, into: str, returns: Returns) -> Manifest:
+        files, progress = self._premises.world.files, partial(returns.note_size, into)
+        returns.note_offer(into, offer)
+        with self._filling(deal) as (store, room):
+            manifest = await receive_folder(
+                link, files, offer, store, durable=False, room_bytes=room, progress=progress
+            )
+            await files.checkout(store, manifest, self._premises.folder(deal) / into)
         await link.send(Done())
+        return manifest
+
+
+async def _report_on(link: Link, work: Callable[[Progress], Awaitable[T]], what: str, within_s: int) -> T:
+    results, news = list[T](), Pulling(done=0, total=0)
+
+    def progress(done: int, total: int) -> None:
+        nonlocal news
+        news = Pulling(done=done, total=total)
+
+    async def finish() -> None:
+        results.append(await work(progress))
+
+    async def report() -> None:
+        for _ in range(int(within_s / PULLING_EVERY_S)):
+            await trio.sleep(PULLING_EVERY_S)
+            with trio.CancelScope(shield=True, relative_deadline=limits.REPLY_S):
+                await link.send(news)  # which also finds out if the buyer has left
+        raise MeshError(f"the {what} took over {within_s // 60} minutes")
+
+    try:
+        await race(finish, report)
+    except UnusableSource as error:
+        await link.send(Unusable(reason=str(error)))
+        raise
+    await link.send(Pulling(done=news.total, total=news.total))
+    return results[0]

@@ -13,6 +13,11 @@ from meshpeer.protocol.records import Benchmark, GpuKind, Need, Offer
 _UNKNOWN = GpuReading()
 
 
+def _all_linked(gpus: Sequence[Gpu]) -> bool:
+    handles = {gpu.handle for gpu in gpus}
+    return all(handles - {gpu.handle} <= gpu.links for gpu in gpus)
+
+
 class Stock:
     def __init__(
         self, devices: Sequence[Gpu], pricing: Pricing, benchmarks: Mapping[GpuKind, Benchmark]
@@ -59,10 +64,22 @@ class Stock:
         free = [gpu for gpu in unleased if not self.states[gpu.handle].occupied]
         return free if len(free) >= offer.count else None
 
+    def bid_for(self, need: Need) -> Offer | None:
+        """It says how many of the GPUs that it would get are linked."""
+        for offer in self.fitting(need):
+            if free := self.free_for(offer):
+                if offer.linked > 1 and not _all_linked(best_linked(free, offer.count)):
+                    offer = offer.model_copy(update={"linked": 1})
+                if not need.linked or offer.linked >= need.count:
+                    return offer
+        return None
+
     def reserve(self, offer: Offer, lease: str) -> list[Gpu] | None:
         if (free := self.free_for(offer)) is None:
             return None
         gpus = best_linked(free, offer.count)
+        if offer.linked >= offer.count and not _all_linked(gpus):
+            return None
         self.holders.update((gpu.handle, lease) for gpu in gpus)
         self.changed.ring()
         return gpus

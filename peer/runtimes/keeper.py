@@ -1,20 +1,24 @@
 """A small process that runs one job at a time for the process runtime, and owns all of its children.
 
 As a subreaper it inherits whatever the job leaves behind, even after setsid or a double fork. If the
-provider dies, its socket closes and it kills the job. It is run by path, and imports nothing of ours.
+provider dies, its socket closes and it kills the job. It is run by path, with the pid of a
+porter if its jobs belong in that one's namespaces.
 
-The provider sends a letter. `R` comes with two descriptors, a length and a pickled job.
+The provider sends a letter. `R` comes with three descriptors, a length and a pickled job.
 The keeper answers `+` once the job has started, and then its exit code as one byte.
 """
 
 import ctypes
+import fcntl
 import os
 import pickle
+import runpy
 import select
 import signal
 import socket
 import subprocess
 import sys
+import termios
 from contextlib import suppress
 
 PR_SET_CHILD_SUBREAPER = 36
@@ -47,19 +51,24 @@ def reap_all() -> None:
                 os.waitpid(-1, 0)
 
 
+def take_terminal() -> None:
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
+
 def spawn(provider: socket.socket, pipes: list[int]) -> "subprocess.Popen[bytes] | int":
     size = int.from_bytes(provider.recv(4, socket.MSG_WAITALL))
     command, env, folder = pickle.loads(provider.recv(size, socket.MSG_WAITALL))
-    out, err = pipes
+    source, out, err = pipes
     try:
         return subprocess.Popen(
             command,
             env=env,
             cwd=folder,
-            stdin=subprocess.DEVNULL,
+            stdin=source,
             stdout=out,
             stderr=err,
             start_new_session=True,
+            preexec_fn=take_terminal if os.isatty(source) else None,
         )
     except (OSError, ValueError) as error:
         absent = isinstance(error, FileNotFoundError)
@@ -67,8 +76,8 @@ def spawn(provider: socket.socket, pipes: list[int]) -> "subprocess.Popen[bytes]
         os.write(err, f"meshpeer: cannot run {command[0]!r:.200}: {cause}\n".encode())
         return 127 if absent else 126
     finally:
-        os.close(out)
-        os.close(err)
+        for pipe in pipes:
+            os.close(pipe)
 
 
 def watch(provider: socket.socket, job: "subprocess.Popen[bytes]", child_ended: int) -> int:
@@ -99,6 +108,8 @@ def watch(provider: socket.socket, job: "subprocess.Popen[bytes]", child_ended: 
 
 def main() -> None:
     provider = socket.socket(fileno=0)
+    for porter in sys.argv[1:]:
+        runpy.run_path(os.path.join(os.path.dirname(__file__), "porter.py"))["join"](porter)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     child_ended, wake = os.pipe()
@@ -108,7 +119,7 @@ def main() -> None:
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, lambda *_: None)
     try:
-        while (received := socket.recv_fds(provider, 1, 2))[0]:
+        while (received := socket.recv_fds(provider, 1, 3))[0]:
             if received[0] != b"R":
                 continue  # a signal for a job that had just ended
             job = spawn(provider, received[1])

@@ -2,11 +2,8 @@
 
 import fcntl
 import os
-import pickle
-import socket
-import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,17 +12,19 @@ from typing import Literal
 import trio
 
 from meshpeer.gpu.backend import visibility
-from meshpeer.peer.bell import race
-from meshpeer.peer.world import Exit, Running, Task
+from meshpeer.peer.bell import Runner, race
+from meshpeer.peer.runtimes import egress
+from meshpeer.peer.runtimes.enclosure import Enclosure, connect, host_socket
+from meshpeer.peer.runtimes.kept import Keeper, KeptGuest
+from meshpeer.peer.world import Exit, Guest, Running, Task, Wire
 from meshpeer.protocol import limits
-from meshpeer.protocol.errors import MeshError
+from meshpeer.protocol.errors import MeshError, Refused
 from meshpeer.protocol.log_frames import STDERR, STDOUT
+from meshpeer.protocol.messages import Terminal
+from meshpeer.protocol.records import Machine
 
-KEEPER = Path(__file__).with_name("keeper.py")
-IDLE_KEEPERS = 4
+IDLE_KEEPERS = 8
 READ_BYTES = 256 * 1024
-
-_LETTERS = {"freeze": b"F", "thaw": b"T", "stop": b"S", "kill": b"K"}
 
 
 def default_path() -> str:
@@ -33,48 +32,20 @@ def default_path() -> str:
     return f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin"
 
 
-class Keeper:
-    def __init__(self) -> None:
-        self.socket, theirs = socket.socketpair()
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-I", str(KEEPER)],
-                stdin=theirs.fileno(),
-                env={},
-                cwd="/",
-                start_new_session=True,
-            )
-        self.socket.setblocking(False)
-
-    async def send(self, request: bytes, pipes: list[int]) -> None:
-        unsent = memoryview(b"R" + len(request).to_bytes(4) + request)
-        unsent = unsent[socket.send_fds(self.socket, [unsent], pipes) :]
-        while unsent:
-            await trio.lowlevel.wait_writable(self.socket)
-            unsent = unsent[self.socket.send(unsent) :]
-
-    async def answer(self) -> int:
-        await trio.lowlevel.wait_readable(self.socket)
-        with suppress(OSError):
-            if answer := self.socket.recv(1):
-                return answer[0]
-        raise MeshError("the process that watched the job was killed")
-
-    async def dismiss(self) -> None:
-        """Returns once the keeper has killed whatever it ran."""
-        self.socket.close()
-        with trio.CancelScope(shield=True, relative_deadline=10):
-            await trio.to_thread.run_sync(self.process.wait, abandon_on_cancel=True)
-
-
 class ProcessRuntime:
     name: Literal["process", "container"] = "process"
     internet = True
     outlives = False
 
-    def __init__(self, path: str | None = None) -> None:
+    def __init__(
+        self, path: str | None = None, enclosure: Literal["private", "shared"] | None = "private"
+    ) -> None:
+        self.enclosure = enclosure
         self._path = path or default_path()
         self._idle = [Keeper()]  # starting one takes longer than all the rest of a short job
+
+    def share(self, machine: Machine, gpus: int) -> Machine:
+        return machine
 
     def disk_bytes(self, gpus: int) -> int:
         return limits.FOLDER_BYTES
@@ -99,15 +70,19 @@ class ProcessRuntime:
             "MESH_OUTPUT": str(task.folder / "output"),
             "MESH_CHECKPOINT": str(task.folder / "checkpoint"),
         }
-        for dead in [keeper for keeper in self._idle if keeper.process.poll() is not None]:
-            self._idle.remove(dead)
-            dead.socket.close()
+        job = Process(self, env, task.folder / "work")
         try:
-            job = Process(self, self._idle.pop() if self._idle else Keeper())
-            await job.launch(pickle.dumps((list(task.command), env, str(task.folder / "work"))))
+            await job.launch(task)
         except OSError as error:
             raise MeshError(f"the host cannot start a process: {error.strerror}") from None
         return job
+
+    def lend_keeper(self) -> Keeper:
+        while self._idle:
+            if (keeper := self._idle.pop()).process.poll() is None:
+                return keeper
+            keeper.socket.close()
+        return Keeper()
 
     async def take_back(self, keeper: Keeper) -> None:
         if len(self._idle) < IDLE_KEEPERS:
@@ -121,45 +96,79 @@ class ProcessRuntime:
 
 
 class Process:
-    def __init__(self, runtime: ProcessRuntime, keeper: Keeper) -> None:
-        self._runtime = runtime
-        self._keeper = keeper
+    def __init__(self, runtime: ProcessRuntime, env: dict[str, str], folder: Path) -> None:
+        self.wire: Wire | None = None
+        self._runtime, self._env, self._folder = runtime, env, folder
+        self._keeper: Keeper | None = None
+        self._guests: list[Keeper] = []
+        self._enclosure: Enclosure | None = None
+        self._way_out: trio.SocketListener | None = None
         self._pipes: dict[int, int] = {}
         self._ended = False
 
-    async def launch(self, request: bytes) -> None:
-        theirs = []
+    async def _enclose(self, address: str | None) -> None:
+        self._enclosure = await Enclosure.open()
+        self._way_out, proxies = await egress.listen(self._enclosure)
+        self._env = proxies | self._env
+        self.wire = await self._enclosure.wire(address) if address else None
+
+    def _new_keeper(self) -> Keeper:
+        return Keeper(self._enclosure.porter.pid) if self._enclosure else self._runtime.lend_keeper()
+
+    async def launch(self, task: Task) -> None:
+        theirs = [os.open(os.devnull, os.O_RDONLY)]
         try:
+            if task.enclosed and self._runtime.enclosure == "private":
+                await self._enclose(task.address)
             for stream in (STDOUT, STDERR):
                 self._pipes[stream], write_end = os.pipe()
                 theirs.append(write_end)
                 os.set_blocking(self._pipes[stream], False)
                 with suppress(OSError, AttributeError):  # a torrent then comes in fewer pieces; Linux only
                     fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, READ_BYTES)
-            await self._keeper.send(request, theirs)
-            await self._keeper.answer()
+            self._keeper = self._new_keeper()
+            await self._keeper.run(task.command, self._env, self._folder, theirs)
         except BaseException:
             await self._finish()
             raise
         finally:
-            for write_end in theirs:
-                os.close(write_end)
+            for end in theirs:
+                os.close(end)
 
     def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
-        if not self._ended:
-            with suppress(OSError):  # `wait` reports a dead keeper
-                self._keeper.socket.send(_LETTERS[what])
+        for keeper in (self._keeper, *self._guests) if self._keeper and not self._ended else ():
+            keeper.signal(what)
+
+    async def connect(self, port: int) -> trio.SocketStream:
+        return await connect(self._enclosure.new_socket if self._enclosure else host_socket, port)
+
+    async def enter(self, command: Sequence[str], terminal: Terminal | None) -> Guest:
+        if self._ended:
+            raise Refused("the job has ended")
+        try:
+            guest = KeptGuest(self._new_keeper(), terminal)
+            self._guests = [*(each for each in self._guests if each.process.poll() is None), guest.keeper]
+            await guest.launch(
+                command, self._env | ({"TERM": terminal.kind} if terminal else {}), self._folder
+            )
+        except OSError as error:
+            raise Refused(f"it cannot start a process: {error.strerror}") from None
+        return guest
 
     async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
         code = 0
 
         async def exited() -> None:
             nonlocal code
+            assert self._keeper
             code = await self._keeper.answer()
             self._ended = True
 
+        chores: list[Runner] = [partial(_pump, stream, pipe, emit) for stream, pipe in self._pipes.items()]
+        if self._way_out:
+            chores.append(partial(trio.serve_listeners, egress.forward, [self._way_out]))
         try:
-            await race(exited, *(partial(_pump, stream, pipe, emit) for stream, pipe in self._pipes.items()))
+            await race(exited, *chores)
             for stream, pipe in self._pipes.items():  # every writer is dead, so the rest is all there
                 with suppress(BlockingIOError):
                     while data := os.read(pipe, READ_BYTES):
@@ -169,10 +178,17 @@ class Process:
         return Exit(code)
 
     async def _finish(self) -> None:
-        reusable, self._ended = self._ended, True
+        reusable, self._ended = self._ended and not self._enclosure, True
         for pipe in self._pipes.values():
             os.close(pipe)
-        await (self._runtime.take_back(self._keeper) if reusable else self._keeper.dismiss())
+        for guest in self._guests:
+            await guest.dismiss()
+        if self._keeper:
+            await (self._runtime.take_back(self._keeper) if reusable else self._keeper.dismiss())
+        if self._way_out:
+            self._way_out.socket.close()
+        if self._enclosure:
+            self._enclosure.close()
 
 
 async def _pump(stream: int, pipe: int, emit: Callable[[int, bytes], None]) -> None:

@@ -1,8 +1,6 @@
 """The real disk behind the Files interface."""
 
 import os
-import shutil
-import subprocess
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,7 +8,7 @@ from typing import TypeVar
 
 import trio
 
-from meshpeer.peer.transfer import stillness
+from meshpeer.peer.transfer import pristine, stillness
 from meshpeer.peer.transfer import store as blobs
 from meshpeer.peer.transfer.scan import Hashes, Scan
 from meshpeer.peer.world import Look
@@ -105,7 +103,7 @@ class DiskFiles:
 
     async def remove(self, path: Path, keep: Collection[str] = ()) -> None:
         if os.path.lexists(path):  # most jobs leave no checkpoint, and need no thread
-            await _in_thread(lambda: _remove(path, keep))
+            await _in_thread(lambda: pristine.remove(path, keep))
 
     async def scan(self, root: Path) -> Manifest:
         with _file_errors(), os.scandir(root) as listing:
@@ -118,9 +116,10 @@ class DiskFiles:
             self._hashes = {}
         return self._hashes
 
-    async def snapshot(self, root: Path, store: Path) -> Manifest:
+    async def snapshot(self, root: Path, store: Path, but: Path | None = None) -> Manifest:
         return await _in_thread(
-            lambda: Scan(root, self._remembered(), store, self._private).manifest(), abandon=True
+            lambda: Scan(root, self._remembered(), store, self._private, but=but, ignoring=True).manifest(),
+            abandon=True,
         )
 
     async def look(self, root: Path, known: bytes) -> Look:
@@ -152,14 +151,15 @@ class DiskFiles:
     async def checkout(self, store: Path, manifest: Manifest, root: Path) -> None:
         await _in_thread(lambda: blobs.checkout(store, manifest, root))
 
+    async def revert(self, store: Path, manifest: Manifest, root: Path, stamps: dict[bytes, object]) -> None:
+        with _file_errors():
+            if manifest.entries or os.listdir(root):
+                await _in_thread(lambda: pristine.revert(store, manifest, root, stamps))
+
+    def move(self, folder: Path, to: Path) -> None:
+        with _file_errors():
+            to.parent.mkdir(exist_ok=True)
+            folder.rename(to)
+
     async def prune(self, store: Path, unused_s: float, quota_bytes: int = 2**62) -> None:
         await _in_thread(lambda: blobs.prune(store, unused_s, quota_bytes), abandon=True)
-
-
-def _remove(path: Path, keep: Collection[str]) -> None:
-    for target in [child for child in path.glob("*") if child.name not in keep] if keep else [path]:
-        with suppress(RecursionError):
-            shutil.rmtree(target, ignore_errors=True)
-        if target.exists():  # a job can leave folders that are read-only, or nested too deep for Python
-            for command in (["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
-                subprocess.run([*command, str(target)], stderr=subprocess.DEVNULL)

@@ -50,10 +50,7 @@ def sendable(path: bytes) -> bytes:
 
 
 class Scan:
-    """With `keep` it is a snapshot of a user's folder: the ignore rules apply, and small files are kept.
-
-    With `room_bytes` too, nothing is ignored and all is kept, up to that much.
-    """
+    """With `keep`, small files are copied there. With `room_bytes` too, all are, up to that much."""
 
     def __init__(
         self,
@@ -63,15 +60,18 @@ class Scan:
         private: Path | None = None,
         *,
         room_bytes: int | None = None,
+        but: Path | None = None,
+        ignoring: bool = False,
     ):
         self._root = root
         self._hashes = hashes
         self._keep = keep
-        self._ignoring = keep is not None and room_bytes is None
+        self._ignoring = ignoring
         self._kept_bytes = room_bytes or KEPT_FILE_BYTES
         self._room_bytes = room_bytes
         self._private = private and private.stat()
         self._left_out: list[str] = []
+        self._skipped = os.fsencode(but.relative_to(root)) if but and but.is_relative_to(root) else None
 
     def manifest(self) -> Manifest:
         entries: dict[bytes, Entry] = {}
@@ -105,7 +105,9 @@ class Scan:
                 rules = [*rules, (prefix, _read_rules(root, prefix + name), name == b".meshignore")]
         for name, info in children.items():
             path = prefix + name
-            if self._ignoring and (name == b".git" or self._ignored(path, info, rules)):
+            if self._ignoring and (
+                name == b".git" or path == self._skipped or self._ignored(path, info, rules)
+            ):
                 continue
             sendable(path)
             if stat.S_ISDIR(info.st_mode):

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
+from hashlib import sha256
 from io import FileIO
 from pathlib import Path
 from typing import BinaryIO
@@ -191,6 +192,33 @@ class Intake:
                     os.replace(self._partial, _blob(self._store / PARTS, self._waiting[-1].digest))
             with suppress(OSError):
                 os.unlink(self._partial)
+
+
+class Inflow:
+    """One file whose size and hash are not known until it ends."""
+
+    def __init__(self, store: Path) -> None:
+        _make_room(store, 0)
+        self._store, self._partial = store, _partial(store)
+        self._file = open(self._partial, "wb")  # noqa: SIM115 - it outlives this call
+        self.restart()
+
+    def restart(self) -> None:
+        self.size, self.sha256, self._hasher = self._file.truncate(self._file.seek(0)), sha256(), blake3()
+
+    def write(self, data: bytes) -> None:
+        self.size += self._file.write(data)
+        self.sha256.update(data)
+        self._hasher.update(data)
+
+    def finish(self) -> bytes:
+        self._file.close()
+        os.replace(self._partial, _blob(self._store, self._hasher.digest()))
+        return self._hasher.digest()
+
+    def close(self) -> None:
+        with suppress(OSError), self._file:
+            os.unlink(self._partial)
 
 
 def checkout(store: Path, manifest: Manifest, root: Path) -> None:

@@ -1,10 +1,12 @@
 """Serving an ASGI app on a private Unix socket or a port, with errors as plain JSON."""
 
+import hmac
 import logging
 import math
 import os
 import socket
 import ssl
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,18 +24,19 @@ from meshpeer.peer.settings import describe
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import InputError, MeshError, NotFound
 
-BODY_BYTES = 8 * limits.MIB
+BODY_BYTES = 64 * limits.MIB
 PUBLIC_BODY_BYTES, PUBLIC_REQUESTS, PUBLIC_REQUESTS_OF_CLIENT = 2 * limits.MIB, 256, 64
 _STATUS = {InputError: 422, NotFound: 404}
 
 
 class Public(NamedTuple):
-    """A port for strangers."""
+    """A port for strangers or, with a token, for its holder alone."""
 
     address: str
     port: int
     tls_cert: str | None
     tls_key: str | None
+    token_digest: str | None = None
 
     def check_tls(self) -> None:
         try:
@@ -86,6 +89,23 @@ def _bounded(app: Any, body_bytes: int) -> Any:
         return None
 
     return bounded
+
+
+def _guarded(app: Any, token_digest: str) -> Any:
+    async def guarded(scope: Any, receive: Any, send: Any) -> None:
+        token = dict(scope.get("headers", ())).get(b"authorization", b"").removeprefix(b"Bearer ")
+        if scope["type"] == "lifespan" or hmac.compare_digest(sha256(token).hexdigest(), token_digest):
+            await app(scope | {"remote": True}, receive, send)
+            return
+        error = "The agent does not take this token. Get a new one with `meshctl agent share` there."
+        await JSONResponse({"error": error}, 401, {"connection": "close"})(scope, receive, send)
+
+    return guarded
+
+
+def require_local(request: Request, what: str) -> None:
+    if request.scope.get("remote"):
+        raise InputError(f"A client with a token cannot {what}. Do that on the agent's machine.")
 
 
 def _rationed(app: Any) -> Any:
@@ -158,7 +178,12 @@ async def serve(app: Any, where: Path | int | Public, task_status: trio.TaskStat
     config.errorlog = logging.getLogger("hypercorn")
     config.errorlog.setLevel(logging.WARNING)
     if isinstance(where, Public):
-        app = _rationed(_bounded(app, PUBLIC_BODY_BYTES))
+        token = where.token_digest
+        app = (
+            _guarded(_bounded(app, BODY_BYTES), token)
+            if token
+            else _rationed(_bounded(app, PUBLIC_BODY_BYTES))
+        )
         config.certfile, config.keyfile, config.alpn_protocols = where.tls_cert, where.tls_key, ["http/1.1"]
         config.keep_alive_timeout = limits.REPLY_S
         where.check_tls()

@@ -1,11 +1,16 @@
 """What the agent's API answers with. Money is in the token's smallest unit; prices are for a GPU-hour."""
 
-from typing import Self
+from collections.abc import Container
+from typing import Any, Self
 
 from pydantic import BaseModel
 
 from meshpeer.ledger.store import LeaseRow
-from meshpeer.peer.buyer.jobs import Job, State
+from meshpeer.peer.buyer.jobs import Job, State, Why
+from meshpeer.peer.buyer.quote import Quote
+from meshpeer.peer.buyer.sweep_results import folder_of
+from meshpeer.peer.buyer.trials import Trial
+from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.records import Benchmark, Offer
 
 
@@ -50,6 +55,7 @@ class ListingView(OfferView):
     internet: bool
     driver: str | None
     cuda: str | None
+    region: str | None
 
 
 class AttemptView(OfferView):
@@ -69,7 +75,10 @@ class JobView(BaseModel):
     exit_code: int | None
     reason: str | None
     cost: int
-    url: str | None = None
+    kind: str
+    cause: Why | None
+    url: str | None  # of a service
+    ready: int  # its replicas that take requests
     path: str | None  # to its host, while it has one
     command: list[str]
     gpu: str
@@ -81,7 +90,7 @@ class JobView(BaseModel):
     attempts: list[AttemptView]
 
     @classmethod
-    def of(cls, job: Job, leases: list[LeaseRow], path: str | None = None) -> Self:
+    def of(cls, job: Job, leases: list[LeaseRow], path: str | None = None, ready: int = 0) -> Self:
         attempts = [
             AttemptView.of(
                 row.deal.provider,
@@ -104,6 +113,10 @@ class JobView(BaseModel):
             reason=job.reason,
             cost=sum(row.cost for row in leases),
             path=None if job.ended_ms else path,
+            kind=job.spec.kind,
+            cause=job.cause,
+            url=None if job.ended_ms else job.url,
+            ready=ready,
             command=job.spec.command,
             gpu=job.spec.gpu,
             budget=job.spec.budget,
@@ -112,6 +125,73 @@ class JobView(BaseModel):
             checkpoint_ms=job.checkpoint_ms,
             checkpoint_bytes=job.checkpoint_bytes,
             attempts=attempts,
+        )
+
+
+class TrialView(BaseModel):
+    trial: int  # from 1, in the grid's order
+    params: dict[str, Any]
+    state: State
+    exit_code: int | None = None
+    reason: str | None = None
+    ran_ms: int | None = None
+    provider: str | None = None
+    metrics: dict[str, Any] = {}
+    folder: str
+    reused: bool = False  # from an earlier run
+
+    @classmethod
+    def of(cls, job: Job, trial: Trial, running: Container[int]) -> Self:
+        waiting = "cancelled" if job.ended_ms else "running" if trial.number in running else "queued"
+        fields: dict[str, Any] = {"state": waiting}
+        if trial.result:
+            fields = dict(trial.result) | {"reused": not trial.result.member.startswith(f"{job.id}-")}
+        known = {name: value for name, value in fields.items() if name in cls.model_fields}
+        return cls(trial=trial.number + 1, params=trial.params, folder=folder_of(trial).decode(), **known)
+
+
+class SweepView(JobView):
+    trials: list[TrialView]
+
+
+class BidView(OfferView):
+    wins: bool
+    reason: str | None  # why not
+
+
+class RefusalView(BaseModel):
+    provider: str
+    reason: str
+
+
+class QuoteView(BaseModel):
+    bids: list[BidView]
+    turned_down: list[RefusalView]
+    hourly_cost: int | None
+    likely_cost: int | None  # by how long the same command took before
+    max_cost: int | None  # by the budget and the time-out
+    upload_bytes: int
+    upload_files: int
+    left_out: list[str]
+    would_run: bool  # now, or once hosts are free
+    problem: str | None
+
+    @classmethod
+    def of(cls, quote: Quote, inputs: Manifest) -> Self:
+        return cls(
+            bids=[
+                BidView.of(e.signed.signer, e.bid.offer, wins=not (why or quote.problem), reason=why)
+                for e, why in quote.bids
+            ],
+            turned_down=[RefusalView(provider=peer, reason=why) for peer, why in quote.turned_down.items()],
+            hourly_cost=quote.rate,
+            likely_cost=quote.likely,
+            max_cost=quote.most,
+            upload_bytes=inputs.size,
+            upload_files=sum(entry.kind == "file" for entry in inputs.entries),
+            left_out=list(inputs.left_out),
+            would_run=quote.would_run,
+            problem=quote.problem,
         )
 
 

@@ -19,7 +19,7 @@ from meshpeer.peer.provider.lease import Lease
 from meshpeer.peer.web import x402_wire as wire
 from meshpeer.peer.web.server import new_api
 from meshpeer.peer.web.views import OfferView
-from meshpeer.peer.world import UnusableImage
+from meshpeer.peer.world import UnusableSource
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.deals import Transfer
 from meshpeer.protocol.errors import ChainError, InputError, MeshError, NotFound
@@ -44,7 +44,7 @@ def x402_api(counter: Counter, max_ms: int) -> FastAPI:
 
     @api.exception_handler(MeshError)
     async def failed(request: Request, error: MeshError) -> JSONResponse:
-        status = {InputError: 422, UnusableImage: 422, NotFound: 404}.get(type(error), 503)
+        status = {InputError: 422, UnusableSource: 422, NotFound: 404}.get(type(error), 503)
         said = str(error)
         if isinstance(error, Unsuccessful):
             said = f"{said} If it was charged, send the same request and payment again."

@@ -121,7 +121,7 @@ class SimFiles:
             entries[Path(name)] = Entry(path=name.encode(), kind="file", size=len(data), digest=digest(data))
         return Manifest(entries=tuple(entries[path] for path in sorted(entries)))
 
-    async def snapshot(self, root: Path, store: Path) -> Manifest:
+    async def snapshot(self, root: Path, store: Path, but: Path | None = None) -> Manifest:
         self.require_room()
         manifest = await self.scan(root)
         for entry in manifest.contents:
@@ -155,6 +155,14 @@ class SimFiles:
         for entry in manifest.entries:
             if entry.kind == "file":
                 self.data[root / entry.path.decode()] = self.content(store, store, entry)
+
+    async def revert(self, store: Path, manifest: Manifest, root: Path, stamps: dict[bytes, object]) -> None:
+        await self.remove(root)
+        await self.checkout(store, manifest, root)
+
+    def move(self, folder: Path, to: Path) -> None:
+        for name in self.under(folder):
+            self.data[to / name] = self.data.pop(folder / name)
 
     async def prune(self, store: Path, unused_s: float, quota_bytes: int = 2**62) -> None:
         """Nothing here grows old, or takes up room."""

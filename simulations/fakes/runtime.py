@@ -5,7 +5,7 @@
 and in place, and exits with 99 if it is given a torn one.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from string import Template
 from typing import Literal
@@ -14,8 +14,11 @@ import trio
 
 from meshpeer.gpu.backend import visibility
 from meshpeer.peer.bell import Bell
-from meshpeer.peer.world import Exit, Running, Task
+from meshpeer.peer.world import Exit, Guest, Running, Task, Wire
+from meshpeer.protocol.errors import Refused
 from meshpeer.protocol.log_frames import STDERR, STDOUT
+from meshpeer.protocol.messages import Terminal
+from meshpeer.protocol.records import Machine
 from meshpeer.simulations.fakes.files import SimFiles
 
 STEP_S, WRITE_S = 5.0, 0.3
@@ -28,6 +31,7 @@ class SimJob:
         self.began_at = trio.current_time()
         self.worked_s = 0.0
         self.ended = False
+        self.wire: Wire | None = None
         self._runtime = runtime
         self._files = runtime.files
         self._working_since: float | None = None
@@ -46,6 +50,12 @@ class SimJob:
         self._frozen = what == "freeze"
         self._killed = self._killed or _KILLED.get(what)
         self._signalled.ring()
+
+    async def connect(self, port: int) -> trio.abc.HalfCloseableStream:
+        raise Refused("nothing listens on that port")
+
+    async def enter(self, command: Sequence[str], terminal: Terminal | None) -> Guest:
+        raise Refused("a simulated job has no processes")
 
     async def _sleep(self, seconds: float) -> None:
         while seconds > 1e-9 and not self._killed:
@@ -126,6 +136,7 @@ class SimRuntime:
 
     internet = True
     outlives = False
+    enclosure: Literal["private", "shared"] | None = "private"
 
     def __init__(self, files: SimFiles) -> None:
         self.name: Literal["process", "container"] = "process"
@@ -134,6 +145,9 @@ class SimRuntime:
         self.idle = False  # it only pretends to run jobs
         self.start_s = 0.0
         self.watcher: Callable[[SimJob], None] = lambda job: None  # told as each starts and ends
+
+    def share(self, machine: Machine, gpus: int) -> Machine:
+        return machine
 
     def disk_bytes(self, gpus: int) -> int:
         return gpus * 10**9

@@ -13,7 +13,7 @@ from watched import GPUS, Watched
 from meshpeer.gpu.backend import Gpu
 from meshpeer.peer.runtimes.docker import firewall, images
 from meshpeer.peer.runtimes.docker.container import Container
-from meshpeer.peer.world import Task, UnusableImage
+from meshpeer.peer.world import Task, UnusableSource
 from meshpeer.protocol.errors import InputError, MeshError
 from meshpeer.protocol.images import parse_image
 
@@ -167,7 +167,7 @@ async def test_a_private_image_needs_its_login_each_time(site, tmp_path, monkeyp
             (by_digest, None),
             (f"{OPEN}/nothing:1", None),
         ]:
-            with pytest.raises(UnusableImage, match="no such image, or it is private"):
+            with pytest.raises(UnusableSource, match="no such image, or it is private"):
                 await runtime.pull(reference, login, ignore)
         assert await runtime.pull(by_digest, LOGIN, ignore) == cached
         site.api.tag(cached, f"{OPEN}/mallory/model", "1")  # as a registry that claims its digest would look

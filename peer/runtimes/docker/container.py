@@ -6,7 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
@@ -16,15 +16,21 @@ import trio
 
 from meshpeer.peer.bell import race
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
+from meshpeer.peer.runtimes.docker.guest import DockerGuest
 from meshpeer.peer.runtimes.docker.output import Follower, wait_for_copy
+from meshpeer.peer.runtimes.enclosure import Enclosure, connect
 from meshpeer.peer.transfer.store import SPARE_DISK_BYTES
-from meshpeer.peer.world import Exit
-from meshpeer.protocol.errors import MeshError
+from meshpeer.peer.world import Exit, Guest, Wire
+from meshpeer.protocol.errors import MeshError, Refused
+from meshpeer.protocol.messages import Terminal
 from meshpeer.protocol.text import format_bytes
 
 Signal = Literal["freeze", "thaw", "stop", "kill"]
 
 WEIGH_EVERY_S = 1
+# A container's namespace exists only once it has started, so a node's command waits here for its wire.
+GATE = ".mesh-gate"
+GATED = ["sh", "-c", f'read _ </mesh/home/{GATE}; exec "$@"', "meshpeer"]
 
 
 class Container:
@@ -33,6 +39,11 @@ class Container:
     ) -> None:
         self.copier: subprocess.Popen[bytes] | None = None
         self.ended_unseen = False
+        self.wire: Wire | None = None
+        self._gate: int | None = None
+        self._enclosure: Enclosure | None = None
+        self._enclosing = trio.Lock()
+        self._removed = False
         self._engine = engine
         self._name = name
         self._folder = folder
@@ -44,6 +55,36 @@ class Container:
 
     def signal(self, what: Signal) -> None:
         self._ask.send_nowait(what)
+
+    async def _enclosed(self) -> Enclosure:
+        async with self._enclosing:
+            if self._enclosure is None:
+                state = (await self._engine.call(lambda: self._engine.api.inspect_container(self._name)))[
+                    "State"
+                ]
+                if not state["Pid"]:
+                    raise Refused("the job has ended")
+                self._enclosure = await Enclosure.open(state["Pid"])
+                if self._removed:
+                    self._enclosure.close()
+            return self._enclosure
+
+    def close_gate(self) -> None:
+        (self._folder / "home").mkdir(exist_ok=True)
+        (gate := self._folder / "home" / GATE).unlink(missing_ok=True)
+        os.mkfifo(gate)
+        self._gate = os.open(gate, os.O_RDWR)
+
+    async def open_gate(self, address: str) -> None:
+        assert self._gate is not None
+        self.wire = await (await self._enclosed()).wire(address)
+        os.write(self._gate, b"\n")
+
+    async def connect(self, port: int) -> trio.SocketStream:
+        return await connect((await self._enclosed()).new_socket, port)
+
+    async def enter(self, command: Sequence[str], terminal: Terminal | None) -> Guest:
+        return await DockerGuest.start(self._engine, self._name, command, terminal)
 
     async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
         details: Any = None
@@ -78,6 +119,12 @@ class Container:
         return Exit(code, *self._full) if self._full else Exit(code)
 
     async def remove(self) -> None:
+        self._removed = True
+        if self._enclosure:
+            self._enclosure.close()
+        if self._gate is not None:
+            os.close(self._gate)
+            self._gate = None
         with suppress(EngineError), trio.CancelScope(shield=True, relative_deadline=30):
             await self._engine.call(lambda: self._engine.api.remove_container(self._name, v=True, force=True))
         if self.copier:

@@ -36,6 +36,7 @@ class Engine:
             raise EngineError(
                 "The Docker engine must be on this machine, since jobs' folders are mounted from it."
             )
+        self.socket_path: str = self.api.get_adapter(self.api.base_url).socket_path
 
     async def call(self, work: Callable[[], T]) -> T:
         try:

@@ -22,7 +22,7 @@ from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
 from meshpeer.peer.runtimes.docker.firewall import forbidden_networks
 from meshpeer.peer.settings import DockerSettings
 from meshpeer.peer.transfer.store import SPARE_DISK_BYTES
-from meshpeer.peer.world import UnusableImage
+from meshpeer.peer.world import UnusableSource
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError, MeshError
 from meshpeer.protocol.images import HUB, Image, parse_image
@@ -201,7 +201,7 @@ def _operators(listing: Any) -> Known:
 
 def _sorted_out(said: str) -> MeshError:
     if re.search(_NO_SUCH_IMAGE, said, re.IGNORECASE):
-        return UnusableImage(
+        return UnusableSource(
             "no such image, or it is private and the login (--registry-login) is not good for it"
         )
     return MeshError(f"the pull failed: {said:.300}")

@@ -9,7 +9,7 @@ import fcntl
 import os
 import struct
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,6 +20,16 @@ from meshpeer.protocol.errors import MeshError
 
 _HEADER = struct.Struct("!BxxxI")  # Docker's: the stream, and the length
 _IN_MODIFY = 2
+
+
+def take_frames(unread: bytearray) -> Iterator[tuple[int, bytes]]:
+    while len(unread) >= _HEADER.size:
+        stream, size = _HEADER.unpack_from(unread)
+        if len(unread) < (end := _HEADER.size + size):
+            break
+        if size and stream in (1, 2):
+            yield stream, bytes(unread[_HEADER.size : end])
+        del unread[:end]
 
 
 def start_copying(attached: int, path: Path) -> "subprocess.Popen[bytes]":
@@ -52,13 +62,8 @@ class Follower:
         """One piece for each of Docker's frames, so a second reading gives the same pieces."""
         while data := self._file.read(limits.CHUNK_BYTES):
             self._unread += data
-            while len(self._unread) >= _HEADER.size:
-                stream, size = _HEADER.unpack_from(self._unread)
-                if len(self._unread) < (end := _HEADER.size + size):
-                    break
-                if size and stream in (1, 2):
-                    self._emit(stream, bytes(self._unread[_HEADER.size : end]))
-                del self._unread[:end]
+            for stream, piece in take_frames(self._unread):
+                self._emit(stream, piece)
             await trio.lowlevel.checkpoint()
 
     async def follow(self) -> None:

@@ -14,15 +14,17 @@ from docker.types import DeviceRequest, LogConfig, Mount, Ulimit
 
 from meshpeer.gpu.backend import visibility
 from meshpeer.peer.bell import together
-from meshpeer.peer.runtimes.docker.container import Container
+from meshpeer.peer.runtimes.docker.container import GATED, Container
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
 from meshpeer.peer.runtimes.docker.firewall import Firewall
 from meshpeer.peer.runtimes.docker.images import Images
 from meshpeer.peer.runtimes.docker.output import start_copying
+from meshpeer.peer.runtimes.enclosure import can_join
 from meshpeer.peer.settings import DockerSettings
 from meshpeer.peer.world import Running, Task
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import MeshError
+from meshpeer.protocol.records import Machine
 
 OWNER, LEASE, GPUS, DISK = (f"meshpeer.{name}" for name in ("provider", "lease", "gpus", "disk"))
 # Where NVIDIA's is the default runtime, each of these adds devices, and InfiniBand would pass the firewall.
@@ -66,6 +68,7 @@ class DockerRuntime:
         )
         self.images = Images(self.engine, settings, folder / "images.json")
         self.internet = False
+        self.enclosure: Literal["private", "shared"] | None = "private" if can_join() else None
         self._settings = settings
         self._owner = owner
         self._gpus = gpus
@@ -73,6 +76,12 @@ class DockerRuntime:
         self._ram_bytes = settings.ram or psutil.virtual_memory().total * 9 // 10
         self._disk_bytes = settings.disk or shutil.disk_usage(folder).free * 7 // 10
         self._can_lock_memory = True
+
+    def share(self, machine: Machine, gpus: int) -> Machine:
+        ram_bytes, cpus = self._ram_bytes * gpus // self._gpus, machine.cpus * gpus // self._gpus
+        return machine.model_copy(
+            update={"cpus": cpus, "ram_bytes": ram_bytes, "disk_bytes": self.disk_bytes(gpus)}
+        )
 
     def disk_bytes(self, gpus: int) -> int:
         return self._disk_bytes * gpus // self._gpus
@@ -86,9 +95,13 @@ class DockerRuntime:
     async def start(self, task: Task) -> Running:
         job = self._container(task.lease, task.folder, self.disk_bytes(len(task.gpus)))
         try:
+            if task.address:
+                job.close_gate()
             create = partial(self.engine.call, lambda: self._create(task, job))
             await together([create, self.firewall.enforce] if self.internet else [create])
             await self.engine.call(lambda: self.engine.api.start(_name(task.lease)))
+            if task.address:
+                await job.open_gate(task.address)
         except BaseException as error:
             await job.remove()
             # An engine without CAP_SYS_RESOURCE cannot raise the limit, and its own is then the most.
@@ -142,7 +155,7 @@ class DockerRuntime:
         )
         api.create_container(
             task.image,
-            list(task.command),
+            [*GATED * bool(task.address), *task.command],
             name=_name(task.lease),
             entrypoint=[""],
             user=f"{user}:{group}",

@@ -1,0 +1,159 @@
+"""The errands that a remote agent's client needs run on its own machine. It prints one JSON value."""
+
+import json
+import os
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from itertools import compress
+from pathlib import Path
+
+from meshpeer.peer.transfer import store
+from meshpeer.peer.transfer.scan import Scan
+from meshpeer.peer.web.local_port import is_ours, listen_near
+from meshpeer.protocol import limits
+from meshpeer.protocol.codec import pack
+from meshpeer.protocol.errors import MeshError, NotFound
+from meshpeer.protocol.manifest import unpack_manifest
+from meshpeer.sdk.client import AgentLost
+from meshpeer.sdk.home import Home
+from meshpeer.sdk.jobs import Json
+from meshpeer.sdk.remote import RemoteClient
+
+REQUEST_BYTES = 8 * limits.MIB
+RETRY_S, GIVE_UP_S = 5, 86_400
+
+
+def upload(client: RemoteClient, job: str, folder: str, but: str | None = None) -> Json:
+    root = Path(folder)
+    manifest = Scan(root, {}, private=Home().path, but=Path(but) if but else None, ignoring=True).manifest()
+    want = client.call("PUT", path := f"/v1/uploads/{job}", pack(manifest))
+    wanted, skipped, pending = (
+        compress(manifest.contents, bytes.fromhex(want["wanted"])),
+        want["held"],
+        bytearray(),
+    )
+    for data in store.read_contents(root, None, list(wanted)):
+        pending += data[skipped:]
+        skipped = max(skipped - len(data), 0)
+        if len(pending) >= REQUEST_BYTES:
+            client.call("POST", path, bytes(pending))
+            pending.clear()
+    if pending:
+        client.call("POST", path, bytes(pending))
+    return {}
+
+
+def download(client: RemoteClient, job: str, out: str, checkpoint: str = "") -> Json:
+    os.makedirs(out, exist_ok=True)
+    with (
+        client.open("GET", f"/v1/jobs/{job}/outputs?checkpoint={bool(checkpoint)}") as response,
+        client.reading(),
+        tempfile.TemporaryDirectory(prefix=".meshpeer-", dir=out) as scratch,
+    ):
+        manifest = unpack_manifest(
+            response.read(min(int.from_bytes(response.read(4)), limits.MANIFEST_BYTES))
+        )
+        left = sum(entry.size for entry in manifest.contents)
+        with closing(store.Intake(Path(scratch), manifest.contents, durable=False)) as intake:
+            while left:
+                if not (data := response.read(min(left, limits.CHUNK_BYTES))):
+                    raise AgentLost("The outputs were cut short. Fetch them again.")
+                intake.write(data)
+                left -= len(data)
+        store.checkout(Path(scratch), manifest, Path(out))
+    return {
+        "out": out,
+        "files": sum(entry.kind == "file" for entry in manifest.entries),
+        "bytes": manifest.size,
+    }
+
+
+def _tunnel(client: RemoteClient, job: str, caller: socket.socket) -> None:
+    def outwards(path: str) -> None:
+        with suppress(OSError, MeshError):
+            while client.call("POST", path, data := caller.recv(limits.CHUNK_BYTES)) or data:
+                pass
+
+    with caller, suppress(OSError, MeshError):
+        if not is_ours(caller.getpeername(), caller.getsockname()):
+            return
+        caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with client.open("POST", f"/v1/jobs/{job}/tunnel") as response, client.reading():
+            threading.Thread(
+                target=outwards, args=[f"/v1/sessions/{response.getheader('session')}"], daemon=True
+            ).start()
+            try:
+                response.read(1)
+                while data := response.read1(limits.CHUNK_BYTES):
+                    caller.sendall(data)
+            finally:
+                caller.shutdown(socket.SHUT_RDWR)
+
+
+def _until_ended(client: RemoteClient, job: str) -> None:
+    heard_at = time.monotonic()
+    while time.monotonic() - heard_at < GIVE_UP_S:
+        try:
+            if client.call("GET", f"/v1/jobs/{job}?wait_s=600")["ended_ms"]:
+                return
+            heard_at = time.monotonic()
+        except NotFound:
+            return
+        except MeshError:
+            time.sleep(RETRY_S)
+
+
+def forward(client: RemoteClient, job: str) -> Json:
+    """Leaves a process behind, which serves the URL until the job ends."""
+    home, port = Home(), int(client.call("GET", f"/v1/jobs/{job}")["url"].rpartition(":")[2])
+    note = home.path / f"forward-{job}.lock"
+    while (lock := home.lock(note.stem)) is None:  # another is starting
+        if url := client.forwarded(job):
+            return {"url": url}
+        time.sleep(0.05)
+    listener = listen_near(port, int(note.read_text()[10:].rpartition(":")[2] or port))
+    os.pwrite(lock, (url := f"http://127.0.0.1:{listener.getsockname()[1]}").encode(), 10)
+    client.close()
+    if os.fork():
+        return {"url": url}
+    os.setsid()
+    for fd in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
+
+    def accept() -> None:
+        while True:
+            with suppress(OSError):
+                threading.Thread(
+                    target=_tunnel, args=[client, job, listener.accept()[0]], daemon=True
+                ).start()
+
+    threading.Thread(target=accept, daemon=True).start()
+    _until_ended(client, job)
+    note.unlink(missing_ok=True)
+    os._exit(0)
+
+
+ERRANDS: dict[str, Callable[..., Json]] = {"upload": upload, "download": download, "forward": forward}
+
+
+def main() -> None:
+    errand, *details = sys.argv[1:]
+    try:
+        client = RemoteClient(Home(), os.environ["MESHPEER_AGENT"])
+        answer = ERRANDS[errand](client, *details)
+    except MeshError as error:
+        answer = {"error": str(error)}
+    except OSError as error:
+        answer = {"error": f"Cannot use {error.filename or 'a file'}: {error.strerror}."}
+    except KeyboardInterrupt:
+        return
+    print(json.dumps(answer))
+
+
+if __name__ == "__main__":
+    main()

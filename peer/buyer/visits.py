@@ -1,0 +1,88 @@
+"""Looking in on a job while it runs: its outputs so far, and a command beside it."""
+
+from pathlib import Path
+
+from meshpeer.ledger.receipts import Deal
+from meshpeer.peer.buyer.desk import Desk
+from meshpeer.peer.buyer.group import merge_outputs
+from meshpeer.peer.buyer.jobs import LiveJob
+from meshpeer.peer.link import Link
+from meshpeer.peer.transfer.exchange import receive_folder
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import InputError, MeshError, PeerError
+from meshpeer.protocol.manifest import Manifest
+from meshpeer.protocol.messages import Done, Exec, Folder, Peek, Terminal, encode
+
+PEEK_TRIES = 3  # a file that is rewritten on the way spoils one
+SCAN_S = 600
+
+
+async def peek(
+    desk: Desk, deal: Deal, store: Path, trial: int | None = None, expected: bytes | None = None
+) -> Manifest:
+    floor = desk.floor
+    request = Peek(lease=deal.lease, trial=trial)
+    within_s = SCAN_S if trial is None else limits.REPLY_S
+    link, offer = await floor.links.begin(
+        floor.directory.contact(deal.provider), request, Folder, within_s=within_s
+    )
+    try:
+        manifest = await receive_folder(
+            link, floor.world.files, offer, store, durable=trial is not None, expected=expected
+        )
+        await link.send(Done())
+    except BaseException:
+        link.close()
+        raise
+    floor.links.give_back(link)
+    return manifest
+
+
+def _running(live: LiveJob) -> list[tuple[LiveJob, Deal]]:
+    return [(each, each.deal) for each in live.members or [live] if each.deal and each.job.state != "queued"]
+
+
+def name_of(member: LiveJob) -> str:
+    return member.part.label.rstrip(": ").replace(" ", "-")
+
+
+async def outputs_so_far(desk: Desk, live: LiveJob) -> Manifest:
+    """Into the store of snapshots, which is pruned."""
+    if not (running := _running(live)):
+        raise MeshError(f"Job {live.job.id} is not running, so it has no outputs yet.")
+    found = []
+    for member, deal in running:
+        for tries in range(1, PEEK_TRIES + 1):
+            try:
+                found.append((name_of(member), await peek(desk, deal, desk.snapshots)))
+                break
+            except PeerError as error:
+                if tries == PEEK_TRIES:
+                    raise MeshError(
+                        f"Cannot fetch from job {live.job.id}: {str(error).partition('. ')[0]}."
+                    ) from None
+    return merge_outputs(found)
+
+
+async def enter(
+    desk: Desk, live: LiveJob, node: int | None, command: list[str], terminal: Terminal | None
+) -> Link:
+    """It waits for a job that is still queued."""
+    if node is not None and node >= live.job.spec.nodes:
+        raise InputError(f"Job {live.job.id} has nodes 0 to {live.job.spec.nodes - 1}.")
+
+    def targets() -> list[Deal]:
+        ranked = live.job.spec.nodes > 1 and not live.parent
+        return [deal for each, deal in _running(live) if not ranked or name_of(each) == f"node-{node or 0}"]
+
+    await live.log.grown.until(lambda: targets() or live.job.ended_ms)
+    if live.job.ended_ms:
+        raise MeshError(f"Job {live.job.id} has ended, so there is nothing to run a command in.")
+    deal, floor = targets()[0], desk.floor
+    request = Exec(lease=deal.lease, command=tuple(command), terminal=terminal)
+    if len(encode(request)) > limits.REQUEST_BYTES:
+        raise InputError("The command is over 32 KiB. Send the data on its standard input.")
+    try:
+        return (await floor.links.begin(floor.directory.contact(deal.provider), request, Done))[0]
+    except PeerError as error:
+        raise MeshError(f"Cannot run a command in job {live.job.id}: {error}.") from None

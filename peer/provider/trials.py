@@ -1,0 +1,163 @@
+"""A lease that runs many short jobs in turn. To the lease they are one job, with a verdict after each."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import trio
+
+from meshpeer.peer.bell import Bell, race
+from meshpeer.peer.job_log import OutputHashes
+from meshpeer.peer.world import Exit, Files, Guest, Running, Runtime, Task, Wire
+from meshpeer.protocol import limits
+from meshpeer.protocol.codec import digest, pack
+from meshpeer.protocol.deals import Ending, Verdict
+from meshpeer.protocol.errors import FileError, PeerFault, Refused
+from meshpeer.protocol.log_frames import VERDICT
+from meshpeer.protocol.manifest import Manifest
+from meshpeer.protocol.messages import Assign, Terminal, TrialOrder
+
+HAND_BACK_AFTER_S = 1.0  # what is queued behind a long trial could run elsewhere
+
+Emit = Callable[[int, bytes], None]
+
+
+class Trials:
+    def __init__(self, runtime: Runtime, files: Files, task: Task, store: Path, work: Manifest) -> None:
+        self.wire: Wire | None = None
+        self.outputs: dict[int, Manifest] = {}  # until the buyer has them
+        self._runtime, self._files, self._task = runtime, files, task
+        self._revert = partial(files.revert, store, work, task.folder / "work", {})
+        self._queue: deque[TrialOrder] = deque()
+        self._taken: set[int] = set()
+        self._last = self._frozen = False
+        self._ending: Literal["stop", "kill"] | None = None
+        self._changed = Bell()
+        self._job: Running | None = None
+        self._ran_s, self._counted_at = 0.0, 0.0
+
+    def folder_of(self, number: int) -> Path:
+        return self._task.folder / "trials" / str(number)
+
+    def assign(self, assign: Assign) -> None:
+        for order in assign.trials:
+            if order.number not in self._taken:
+                self._taken.add(order.number)
+                self._queue.append(order)
+        if len(self._queue) + len(self.outputs) > limits.TRIALS_QUEUED:
+            raise PeerFault(f"over {limits.TRIALS_QUEUED} trials at once")
+        self._last |= assign.last
+        self._changed.ring()
+
+    def _count(self) -> float:
+        """How long the trial has run, less the time that it was frozen."""
+        now = trio.current_time()
+        self._ran_s, self._counted_at = self._ran_s + (0 if self._frozen else now - self._counted_at), now
+        return self._ran_s
+
+    def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
+        self._count()
+        self._frozen = what == "freeze"
+        if what in ("stop", "kill"):
+            self._ending = what
+        if self._job:
+            self._job.signal(what)
+        self._changed.ring()
+
+    async def connect(self, port: int) -> trio.abc.HalfCloseableStream:
+        raise Refused("a trial has no port")
+
+    async def enter(self, command: Sequence[str], terminal: Terminal | None) -> Guest:
+        if self._job is None:
+            raise Refused("no trial is running")
+        return await self._job.enter(command, terminal)
+
+    async def wait(self, emit: Emit) -> Exit:
+        while True:
+            await self._revert()  # so that no trial sees what another left
+            await self._changed.until(
+                lambda: self._ending or (not self._frozen and (self._queue or self._last))
+            )
+            if self._ending or not self._queue:
+                return Exit(143 if self._ending else 0)
+            if failure := await self._run(self._queue.popleft(), emit):
+                return failure
+
+    async def _run(self, order: TrialOrder, emit: Emit) -> Exit | None:
+        task, hashes, ended = self._task, OutputHashes(), Exit(0)
+
+        def record(stream: int, data: bytes) -> None:
+            hashes.add(stream, data)
+            emit(stream, data)
+
+        async def exited() -> None:
+            nonlocal ended
+            ended = await job.wait(record)
+
+        own = task._replace(
+            lease=f"{task.lease}-{order.number}", command=order.command, env={**task.env, **order.env}
+        )
+        job = self._job = await self._runtime.start(own)
+        self._ran_s, self._counted_at = 0, trio.current_time()
+        if self._ending or self._frozen:
+            job.signal(self._ending or "freeze")
+        late = trio.Event()
+        await race(exited, partial(self._keep_time, job, order.timeout_ms / 1000, late, emit))
+        self._job, ran_ms = None, min(int(self._count() * 1000), limits.DURATION_MS)
+        if self._ending or ended.cause == "host_stopped":
+            await self._files.remove(task.folder / "output")
+            self._files.make_folder(task.folder / "output")
+            return ended
+        outputs, problem = await self._set_aside(order.number)
+        stdout, stderr = hashes.digests
+        ending = Ending(
+            cause="timeout" if late.is_set() else ended.cause,
+            exit_code=ended.code,
+            stdout=stdout,
+            stderr=stderr,
+            outputs=outputs,
+            problem=problem,
+            detail=ended.detail,
+        )
+        emit(
+            VERDICT,
+            pack(Verdict(number=order.number, ran_ms=ran_ms, order=digest(pack(order)), ending=ending)),
+        )
+        return None
+
+    async def _keep_time(self, job: Running, limit_s: float, late: trio.Event, emit: Emit) -> None:
+        while (ran_s := self._count()) < limit_s:
+            while self._queue and ran_s >= HAND_BACK_AFTER_S:
+                self._taken.remove(number := self._queue.pop().number)
+                emit(VERDICT, pack(Verdict(number=number)))
+            due_s = limit_s if ran_s >= HAND_BACK_AFTER_S else min(limit_s, HAND_BACK_AFTER_S)
+            with trio.move_on_after(math.inf if self._frozen else due_s - ran_s + 0.001):
+                await self._changed.wait()
+        late.set()
+        job.signal("stop")
+        await trio.sleep(limits.STOP_GRACE_S)
+        job.signal("kill")
+        await trio.sleep_forever()
+
+    async def _set_aside(self, number: int) -> tuple[bytes | None, str | None]:
+        """Returns the digest of the trial's outputs, or why there is none. The next gets empty folders."""
+        files, output, checkpoint = (
+            self._files,
+            self._task.folder / "output",
+            self._task.folder / "checkpoint",
+        )
+        await files.revert(checkpoint, Manifest(), checkpoint, {})
+        try:
+            outputs = await files.scan(output)
+        except FileError as error:
+            await files.revert(output, Manifest(), output, {})
+            return None, str(error)
+        if not (outputs.entries or outputs.left_out):
+            return None, None
+        files.move(output, self.folder_of(number))
+        files.make_folder(output)
+        self.outputs[number] = outputs
+        return digest(pack(outputs)), None

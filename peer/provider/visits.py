@@ -1,0 +1,99 @@
+"""What a buyer may do in a lease while it runs: connect to its port, run a command, fetch outputs."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+
+import trio
+
+from meshpeer.peer.bell import race
+from meshpeer.peer.link import Link
+from meshpeer.peer.provider.lease import Lease
+from meshpeer.peer.provider.premises import Premises
+from meshpeer.peer.provider.trials import Trials
+from meshpeer.peer.splice import BROKEN, splice
+from meshpeer.peer.transfer.exchange import Shipment
+from meshpeer.peer.world import Running
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import Refused
+from meshpeer.protocol.messages import Chunk, Connect, Done, Eof, Exec, Exited, Output, Peek, Terminal
+
+PEEKS = 4
+
+
+def _running(lease: Lease) -> Running:
+    if lease.job is None or lease.meter.state != "running":
+        raise Refused("the job is paused" if lease.meter.state == "frozen" else "the job has ended")
+    return lease.job
+
+
+class Visits:
+    def __init__(self, premises: Premises, lease_of: Callable[[str, str], Lease]) -> None:
+        self._premises, self._lease_of = premises, lease_of
+        self._open = Counter[tuple[str, str]]()
+
+    @contextmanager
+    def _visit(self, link: Link, name: str, what: str, most: int) -> Iterator[Lease]:
+        lease = self._lease_of(link.peer, name)
+        if self._open[name, what] >= most:
+            raise Refused(f"the job has {most} {what} at once, which is the limit")
+        link.stream.favour(True)
+        self._open[name, what] += 1
+        try:
+            yield lease
+        finally:
+            self._open[name, what] -= 1
+            if not self._open[name, what]:
+                del self._open[name, what]
+
+    async def connect(self, link: Link, request: Connect) -> None:
+        with self._visit(link, request.lease, "connections", limits.CONNECTIONS_TO_PORT) as lease:
+            if (port := lease.deal.award.port) is None:
+                raise Refused("the job has no port")
+            async with await _running(lease).connect(port) as stream:
+                with closing(link):
+                    await link.send(Done())
+                    with suppress(*BROKEN):
+                        await stream.send_all(request.data)
+                    await race(partial(splice, link, stream), partial(self._outlast, lease))
+
+    async def _outlast(self, lease: Lease) -> None:
+        await lease.until_ended()
+        await trio.sleep(limits.REPLY_S)  # for the last of its words to cross
+
+    async def run(self, link: Link, request: Exec) -> None:
+        async def say(stream: int, data: bytes) -> None:
+            await link.send(Output(stream=stream, data=data))
+
+        async def speak() -> None:
+            await link.send(Exited(code=await guest.wait(say)))
+            await trio.sleep(limits.IDLE_LINK_S)  # the buyer hangs up, once it has read it all
+
+        async def listen() -> None:
+            await link.send(Done())
+            while True:
+                match await link.receive(Chunk, Eof, Terminal, within_s=math.inf):
+                    case Terminal() as terminal:
+                        await guest.resize(terminal)
+                    case message:
+                        await guest.write(message.data if isinstance(message, Chunk) else b"")
+
+        with self._visit(link, request.lease, "commands", limits.EXECS) as lease:
+            guest = await _running(lease).enter(request.command, request.terminal)
+            with closing(link):
+                await race(speak, listen, partial(self._outlast, lease))
+
+    async def peek(self, link: Link, request: Peek) -> None:
+        files = self._premises.world.files
+        with self._visit(link, request.lease, "fetches", PEEKS) as lease:
+            if request.trial is None:
+                _running(lease)  # or the last receipt could go unpaid
+                root = self._premises.folder(lease.deal) / "output"
+                return await Shipment(link, files, await files.scan(root), root, None).complete()
+            if not (isinstance(lease.job, Trials) and (outputs := lease.job.outputs.get(request.trial))):
+                raise Refused("it has no outputs of that trial")
+            await Shipment(link, files, outputs, root := lease.job.folder_of(request.trial), None).complete()
+            lease.job.outputs.pop(request.trial, None)
+            return await files.remove(root)

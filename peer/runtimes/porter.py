@@ -1,0 +1,80 @@
+"""A small process that stands in a job's network namespace, and hands the provider sockets made there.
+
+Given a pid it joins that process's namespace; otherwise it makes one. The provider cannot do either itself,
+since it has threads. It is run by path, and imports nothing of ours.
+
+A request is `4` or `6` for a TCP socket, or an interface's name and address for a TUN device. The answer is
+`+` with a descriptor, or the reason why not.
+"""
+
+import ctypes
+import fcntl
+import os
+import socket
+import struct
+import sys
+
+NEWNET, NEWUSER = 0x40000000, 0x10000000
+SET_FLAGS, SET_ADDRESS, SET_NETMASK, SET_MTU, SET_TUN = 0x8914, 0x8916, 0x891C, 0x8922, 0x400454CA
+UP, PLAIN_TUN = 0x1, 0x1001
+MTU = 64_000  # a packet costs Python the same whatever its size
+
+
+def _check(result: int) -> None:
+    if result:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def join(pid: str) -> None:
+    for kind in ("user", "net"):
+        if not os.path.samefile(path := f"/proc/{pid}/ns/{kind}", f"/proc/self/ns/{kind}"):
+            with open(path) as namespace:
+                _check(ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0))
+
+
+def _set(name: str, request: int, value: bytes, fd: int | None = None) -> None:
+    with socket.socket(type=socket.SOCK_DGRAM) as any_socket:
+        fcntl.ioctl(fd or any_socket.fileno(), request, struct.pack("16s24s", name.encode(), value))
+
+
+def make() -> None:
+    unshare, user, group = ctypes.CDLL(None, use_errno=True).unshare, os.geteuid(), os.getegid()
+    if unshare(NEWNET):  # anyone may, in a user namespace of their own
+        _check(unshare(NEWNET | NEWUSER))
+        maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
+        for name, text in maps.items():
+            with open(f"/proc/self/{name}", "w") as file:
+                file.write(text)
+    _set("lo", SET_FLAGS, struct.pack("H", UP))
+
+
+def tun(name: str, address: str) -> int:
+    _set(name, SET_TUN, struct.pack("H", PLAIN_TUN), fd := os.open("/dev/net/tun", os.O_RDWR))
+    for request, dotted in ((SET_ADDRESS, address), (SET_NETMASK, "255.255.255.0")):
+        _set(name, request, struct.pack("HH4s", socket.AF_INET, 0, socket.inet_aton(dotted)))
+    _set(name, SET_MTU, struct.pack("i", MTU))
+    _set(name, SET_FLAGS, struct.pack("H", UP))
+    return fd
+
+
+def main() -> None:
+    provider = socket.socket(fileno=0)
+    try:
+        join(sys.argv[1]) if sys.argv[1:] else make()
+    except OSError as error:
+        return provider.sendall(str(error.strerror).encode())
+    provider.sendall(b"+")
+    while request := provider.recv(100).decode():
+        try:
+            family = {"4": socket.AF_INET, "6": socket.AF_INET6}.get(request)
+            fd = socket.socket(family).detach() if family else tun(*request.split())
+        except OSError as error:
+            provider.sendall(str(error.strerror).encode())
+        else:
+            socket.send_fds(provider, [b"+"], [fd])
+            os.close(fd)
+    return None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""A byte stream carried over a link: chunks each way, until an `Eof`."""
+
+import math
+from contextlib import suppress
+
+import trio
+
+from meshpeer.peer.bell import race
+from meshpeer.peer.link import Link
+from meshpeer.protocol.messages import Chunk, Eof
+
+PIECE_BYTES = 256_000
+BROKEN = OSError, trio.BrokenResourceError, trio.ClosedResourceError
+
+
+async def hear(link: Link) -> bytes:
+    """Empty at the end. A lost link is an error, so a cut is never taken for the end."""
+    message: Chunk | Eof = await link.receive(Chunk, Eof, within_s=math.inf)
+    return message.data if isinstance(message, Chunk) else b""
+
+
+async def say(link: Link, data: bytes) -> None:
+    await link.send(Chunk(data=data) if data else Eof())
+
+
+async def splice(link: Link, stream: trio.abc.HalfCloseableStream) -> None:
+    """Until the far end hangs up, which it does once it has read all that it wants."""
+
+    async def outwards() -> None:
+        while data := await stream.receive_some(PIECE_BYTES):
+            await say(link, bytes(data))
+        await say(link, b"")
+        await trio.sleep_forever()
+
+    async def inwards() -> None:
+        while True:
+            data = await hear(link)
+            with suppress(*BROKEN):  # a server may answer before it has read everything
+                await (stream.send_all(data) if data else stream.send_eof())
+
+    with suppress(*BROKEN):
+        await race(outwards, inwards)

@@ -1,0 +1,128 @@
+"""From an input's URL to the HTTP requests for its files: plain, S3, or the Hugging Face hub."""
+
+import hmac
+import json
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from datetime import UTC, datetime
+from functools import partial, reduce
+from hashlib import sha256
+from typing import NamedTuple
+from urllib.parse import quote, unquote, urlencode, urlsplit
+from xml.etree import ElementTree
+
+from meshpeer.peer.world import UnusableSource
+from meshpeer.protocol import limits
+
+Headers = Callable[[str], dict[str, str]]  # for that URL, made when it is asked for
+Get = Callable[[str, Headers], Awaitable[tuple[bytes, str | None]]]  # the body, and the next page's URL
+
+
+class Source(NamedTuple):
+    name: str  # under the input's path; empty if the input is this one file
+    url: str
+    headers: Headers
+    size: int | None = None
+    version: str | None = None  # from a listing, which spares a request for what is cached
+    sha256: str | None = None
+
+
+def sign_s3(env: Mapping[str, str], url: str, now: datetime | None = None) -> dict[str, str]:
+    """AWS Signature Version 4, for a GET whose query is already sorted and escaped."""
+    if not ((key := env.get("AWS_ACCESS_KEY_ID")) and (secret := env.get("AWS_SECRET_ACCESS_KEY"))):
+        return {}
+    parts, stamp = urlsplit(url), (now or datetime.now(UTC)).strftime("%Y%m%dT%H%M%SZ")
+    headers = {
+        "host": parts.netloc,
+        "x-amz-content-sha256": (empty := sha256().hexdigest()),
+        "x-amz-date": stamp,
+    }
+    if token := env.get("AWS_SESSION_TOKEN"):
+        headers["x-amz-security-token"] = token
+    names, scope = ";".join(headers), [stamp[:8], _region(env), "s3", "aws4_request"]
+    request = ["GET", parts.path or "/", parts.query, *map(":".join, headers.items()), "", names, empty]
+    text = "\n".join(
+        ["AWS4-HMAC-SHA256", stamp, "/".join(scope), sha256("\n".join(request).encode()).hexdigest()]
+    )
+    signature = reduce(
+        lambda k, part: hmac.digest(k, part.encode(), "sha256"), [*scope, text], f"AWS4{secret}".encode()
+    )
+    credential = f"Credential={key}/{'/'.join(scope)},SignedHeaders={names},Signature={signature.hex()}"
+    del headers["host"]
+    return headers | {"authorization": f"AWS4-HMAC-SHA256 {credential}"}
+
+
+def _region(env: Mapping[str, str]) -> str:
+    return env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION") or "us-east-1"
+
+
+async def _s3(address: str, env: Mapping[str, str], get: Get) -> list[Source]:
+    bucket, _, key = address.partition("/")
+    if endpoint := env.get("AWS_ENDPOINT_URL_S3") or env.get("AWS_ENDPOINT_URL"):
+        base = f"{endpoint.rstrip('/')}/{quote(bucket)}"
+    elif "." in bucket:  # which the wildcard certificate would not cover
+        base = f"https://s3.{_region(env)}.amazonaws.com/{quote(bucket)}"
+    else:
+        base = f"https://{quote(bucket)}.s3.{_region(env)}.amazonaws.com"
+    headers, found, query = partial(sign_s3, env), list[Source](), {"list-type": "2", "prefix": key}
+    if key and not key.endswith("/"):
+        return [Source("", f"{base}/{quote(key)}", headers)]
+    while len(found) <= limits.MANIFEST_ENTRIES:
+        body, _ = await get(f"{base}/?{urlencode(sorted(query.items()), quote_via=quote)}", headers)
+        page = ElementTree.fromstring(body.replace(b"<!", b"<_"))  # so that no entity can be declared
+        for item in page.iterfind("{*}Contents"):
+            name, size, tag = (item.findtext(f"{{*}}{field}", "") for field in ("Key", "Size", "ETag"))
+            if not name.endswith("/"):
+                found.append(
+                    Source(name.removeprefix(key), f"{base}/{quote(name)}", headers, int(size), tag or None)
+                )
+        if not (token := page.findtext("{*}NextContinuationToken")):
+            break
+        query["continuation-token"] = token
+    return found
+
+
+async def _hub(address: str, env: Mapping[str, str], get: Get) -> list[Source]:
+    parts = re.fullmatch(
+        r"(?:(datasets|spaces|models)/)?([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*?))?/?", address
+    )
+    if not parts:
+        raise UnusableSource("write it like hf://OWNER/MODEL or hf://datasets/OWNER/NAME@REVISION/PATH")
+    kind, repo, revision, path = (
+        parts[1] or "models",
+        parts[2],
+        quote(unquote(parts[3] or "main"), ""),
+        parts[4] or "",
+    )
+    hub, token = (env.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/"), env.get("HF_TOKEN")
+
+    def headers(url: str) -> dict[str, str]:
+        return {"authorization": f"Bearer {token}"} if token and url.startswith(f"{hub}/") else {}
+
+    base, found = f"{hub}/{'' if kind == 'models' else f'{kind}/'}{repo}/resolve/{revision}", list[Source]()
+    page: str | None = f"{hub}/api/{kind}/{repo}/tree/{revision}?recursive=true"
+    while page and len(found) <= limits.MANIFEST_ENTRIES:
+        body, page = await get(page, headers)
+        for item in json.loads(body):
+            name = item["path"]
+            if item["type"] == "file" and (not path or name == path or name.startswith(f"{path}/")):
+                pin, under = (item.get("lfs") or {}).get("oid"), name.removeprefix(path).lstrip("/")
+                found.append(
+                    Source(under, f"{base}/{quote(name)}", headers, int(item["size"]), item.get("oid"), pin)
+                )
+    return found
+
+
+async def list_files(url: str, env: Mapping[str, str], get: Get) -> list[Source]:
+    scheme, _, address = url.partition("://")
+    if scheme in ("http", "https"):
+        url, _, fragment = url.partition("#")
+        pin = fragment.removeprefix("sha256=").lower() if fragment.startswith("sha256=") else None
+        return [Source("", url, lambda _: {}, version=pin, sha256=pin)]
+    try:
+        found = await (_s3 if scheme == "s3" else _hub)(address, env, get)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, ElementTree.ParseError):
+        raise UnusableSource("the server's answer is not a list of files") from None
+    if not found:
+        raise UnusableSource("there are no files there")
+    return found

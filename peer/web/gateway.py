@@ -1,0 +1,138 @@
+"""A service's local URL. A request crosses to a replica as it is, and the answer streams back."""
+
+from contextlib import suppress
+from functools import partial
+from urllib.parse import urlsplit
+
+import trio
+
+from meshpeer.peer.bell import race
+from meshpeer.peer.buyer.service import Replica, Service
+from meshpeer.peer.link import Link
+from meshpeer.peer.splice import BROKEN, PIECE_BYTES, hear, say
+from meshpeer.peer.web.exchanges import Exchanges, Forbidden
+from meshpeer.peer.web.local_port import HOST, is_ours, listen_near
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import PeerError
+
+READY_S = 600  # for a first replica, or for one that takes over
+SPEAKS_FIRST_S = 0.25  # a client that is silent for this long may be waiting for the server's greeting
+FIRST_BYTES = limits.REQUEST_BYTES // 2
+
+
+def admits(client: trio.SocketStream) -> bool:
+    with suppress(OSError):
+        return is_ours(client.socket.getpeername(), client.socket.getsockname())
+    return False
+
+
+class LocalGateway:
+    def open(self, service: Service, nursery: trio.Nursery) -> str:
+        job = service.live.job
+        made = listen_near(job.spec.port or 0, urlsplit(job.url).port if job.url else None)
+        listener = trio.SocketListener(trio.socket.from_stdlib_socket(made))
+        nursery.start_soon(self._serve, service, listener)
+        return f"http://{HOST}:{listener.socket.getsockname()[1]}"
+
+    async def _serve(self, service: Service, listener: trio.SocketListener) -> None:
+        async def converse(client: trio.SocketStream) -> None:
+            if admits(client):
+                await Conversation(service, client).run()
+
+        async with trio.open_nursery() as conversations:
+            accept = partial(trio.serve_listeners, converse, [listener], handler_nursery=conversations)
+            await race(accept, service.live.ended.wait)
+            conversations.cancel_scope.relative_deadline = 1  # for answers that are on their way
+
+
+class Conversation:
+    """One client's connection. It keeps a tunnel to each replica that it has used."""
+
+    def __init__(self, service: Service, client: trio.SocketStream) -> None:
+        self._service, self._client = service, client
+        self._exchanges = Exchanges()
+        self._tunnels: dict[Replica, Link] = {}
+        self._current: Replica | None = None  # it has the request in hand
+
+    async def run(self) -> None:
+        try:
+            async with trio.open_nursery() as self._nursery:
+                with suppress(*BROKEN, PeerError):
+                    await self._listen()
+                self._nursery.cancel_scope.cancel()
+        finally:
+            self._assign(None)
+            for replica, link in self._tunnels.items():
+                replica.drop(link)
+
+    def _assign(self, replica: Replica | None) -> None:
+        for each, change in ((self._current, -1), (replica, 1)):
+            if each:
+                each.load += change
+                self._service.count(change)
+        self._current = replica
+
+    async def _listen(self) -> None:
+        data = None
+        with trio.move_on_after(SPEAKS_FIRST_S):
+            data = await self._client.receive_some(PIECE_BYTES)
+        if data is None and (ready := self._service.ready):
+            with suppress(PeerError):
+                self._keep(ready[0], await ready[0].connect(b""))
+        while data := await self._client.receive_some(PIECE_BYTES) if data is None else data:
+            try:
+                if onward := self._exchanges.from_client(bytes(data)):
+                    await (
+                        say(self._tunnels[self._current], onward) if self._current else self._route(onward)
+                    )
+            except Forbidden as error:
+                return await self._answer("403 Forbidden", str(error))
+            except trio.TooSlowError:
+                return await self._answer("503 Service Unavailable", "The service is not ready.")
+            data = None
+        if self._current:  # it may have closed its side alone, and still be reading
+            await say(self._tunnels[self._current], b"")
+            await trio.sleep_forever()
+        return None
+
+    async def _answer(self, status: str, text: str) -> None:
+        head = f"HTTP/1.1 {status}\r\nContent-Type: text/plain\r\nX-Content-Type-Options: nosniff\r\n"
+        await self._client.send_all(f"{head}Connection: close\r\n\r\n{text}\n".encode())
+
+    async def _route(self, data: bytes) -> None:
+        with trio.fail_after(READY_S):
+            while True:
+                self._assign(replica := await self._service.choose())
+                try:
+                    if replica not in self._tunnels:
+                        self._keep(replica, await replica.connect(data[:FIRST_BYTES]))
+                        data = data[FIRST_BYTES:]
+                    break
+                except PeerError:  # the request was not taken, so it may go to another
+                    self._assign(None)
+                    replica.set_ready(False)
+        for at in range(0, len(data), PIECE_BYTES):
+            await say(self._tunnels[replica], data[at : at + PIECE_BYTES])
+
+    def _keep(self, replica: Replica, link: Link) -> None:
+        self._tunnels[replica] = link
+        self._nursery.start_soon(self._speak, replica, link)
+
+    async def _speak(self, replica: Replica, link: Link) -> None:
+        greeting = self._exchanges.state == "idle"
+        with suppress(*BROKEN, PeerError):
+            while data := await hear(link):
+                if greeting and self._exchanges.state == "idle":
+                    self._assign(replica)
+                if self._current is not replica:
+                    break
+                greeting = False
+                self._exchanges.from_server(data)
+                if self._exchanges.state == "idle":  # before the client can send its next
+                    self._assign(None)
+                await self._client.send_all(data)
+        replica.drop(link)
+        if self._current is replica:
+            self._nursery.cancel_scope.cancel()
+        else:  # a server closes what is idle, and the client need not know
+            del self._tunnels[replica]

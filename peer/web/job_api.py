@@ -1,0 +1,203 @@
+"""The routes for jobs and sweeps."""
+
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from pathlib import Path
+from typing import Annotated, Any
+
+import trio
+from fastapi import Body, FastAPI, Query, Request
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from pydantic import Field, JsonValue, StrictInt
+
+from meshpeer.peer.bell import race
+from meshpeer.peer.buyer.agent import Agent
+from meshpeer.peer.buyer.jobs import Job, LiveJob
+from meshpeer.peer.buyer.quote import quote
+from meshpeer.peer.buyer.spec import Folder, JobSpec, Units
+from meshpeer.peer.buyer.sweep import PARALLEL, check_grid
+from meshpeer.peer.buyer.sweep_results import log_of
+from meshpeer.peer.web.courier_api import JOB_ID, Uploads
+from meshpeer.peer.web.server import require_local
+from meshpeer.peer.web.views import FetchView, JobView, QuoteView, SweepView, TrialView
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import InputError, NotFound
+from meshpeer.protocol.log_frames import EVENT, frame
+from meshpeer.protocol.manifest import Manifest
+
+BYTES = "application/octet-stream"
+Name = Annotated[str, Field(min_length=1, max_length=200)]
+
+
+class Submission(JobSpec):
+    # A client that names its job can cancel it before any answer has come.
+    id: Annotated[str, Field(pattern=JOB_ID)] | None = Field(default=None, exclude=True)
+    uploaded: bool = Field(default=False, exclude=True)  # its directory came by /v1/uploads/ID
+    parallel: None = None
+
+    @property
+    def spec(self) -> JobSpec:
+        return JobSpec.model_construct(**{name: getattr(self, name) for name in JobSpec.model_fields})
+
+
+class SweepSubmission(Submission):
+    parallel: Annotated[StrictInt, Field(ge=1, le=limits.PARALLEL)] = PARALLEL  # type: ignore[assignment]
+    grid: Annotated[list[dict[Name, JsonValue]], Field(min_length=1, max_length=limits.TRIALS)]
+    fresh: bool = False
+    grid_file: str | None = None  # in its directory: a change to this alone does not make it another sweep
+    out_name: str | None = None  # stands for `out` in telling sweeps apart, where the client fetches
+
+
+class JobRoutes:
+    def __init__(self, agent: Agent, uploads: Uploads) -> None:
+        self._agent, self._uploads = agent, uploads
+
+    def add_to(self, api: FastAPI) -> None:
+        api.post("/v1/jobs", status_code=201, response_model=JobView)(self.submit)
+        api.get("/v1/jobs")(self.jobs)
+        api.get("/v1/jobs/{job}")(self.status)
+        api.get("/v1/jobs/{job}/log")(self.log)
+        api.post("/v1/jobs/{job}/cancel")(self.cancel)
+        api.post("/v1/jobs/{job}/extend")(self.extend)
+        api.post("/v1/jobs/{job}/fetch")(self.fetch)
+        api.get("/v1/jobs/{job}/receipts")(self.receipts)
+        api.post("/v1/jobs/quote")(self.quote)
+        api.post("/v1/sweeps", status_code=201, response_model=JobView)(self.sweep)
+        api.post("/v1/sweeps/quote")(self.quote_sweep)
+        api.get("/v1/sweeps/{job}")(self.trials)
+        api.get("/v1/sweeps/{job}/trials/{trial}/log")(self.trial_log)
+
+    def _view(self, job: Job) -> JobView:
+        live, service = self._agent.live.get(job.id), self._agent.courses.services.get(job.id)
+        leases = self._agent.ledger.leases_of(job.id)
+        return JobView.of(job, leases, live.path if live else None, len(service.ready) if service else 0)
+
+    def _root(self, job: str) -> Job:
+        return self._agent.find(self._agent.find(job).root)
+
+    def _log(self, job: Job, follow: bool) -> Response:
+        async def frames() -> AsyncIterator[bytes]:
+            async with aclosing(self._agent.read_log(job.id, follow=follow)) as log:
+                async for data in log:
+                    yield data
+            if follow:
+                ended = self._view(await self._agent.wait(job.id)).model_dump_json()
+                yield frame(EVENT, f'{{"event":"ended","message":null,"job":{ended}}}'.encode())
+
+        return StreamingResponse(frames(), media_type=BYTES, headers={"job": job.id})
+
+    def _inputs(self, given: Submission, request: Request) -> Manifest | None:
+        if given.dir or given.out:
+            require_local(request, "name the agent's own folders")
+        return self._uploads.take(given.id or "") if given.uploaded else None
+
+    async def _answer(self, live: LiveJob, follow: bool) -> Any:
+        if follow:
+            return self._log(live.job, follow=True)
+        await live.prepared.wait()
+        await self._agent.world.db.flush()
+        return self._view(live.job)
+
+    async def submit(self, given: Submission, request: Request, follow: bool = False) -> Any:
+        """With `follow`, the answer is the job's log, as from `/log?follow=true`."""
+        return await self._answer(
+            self._agent.submit(given.spec, given.id, self._inputs(given, request)), follow
+        )
+
+    async def sweep(self, given: SweepSubmission, request: Request, follow: bool = False) -> Any:
+        """The same sweep, if it is still running, is the answer. It is a job too, under /v1/jobs."""
+        live = await self._agent.sweep(
+            given.spec,
+            given.grid,
+            given.id,
+            self._inputs(given, request),
+            fresh=given.fresh,
+            out=given.out_name,
+            grid_file=given.grid_file,
+        )
+        return await self._answer(live, follow)
+
+    async def quote(self, given: Submission, request: Request) -> QuoteView:
+        """The bids that the job would get. Nothing is reserved."""
+        agent, inputs = self._agent, self._inputs(given, request)
+        trials = len(given.grid) if isinstance(given, SweepSubmission) else 0
+        if given.dir:
+            results = Path(given.out) if given.out and trials else None
+            inputs = await agent.world.files.snapshot(Path(given.dir), agent.desk.snapshots, results)
+        await agent.discovery.warm()
+        return QuoteView.of(await quote(agent.desk, agent.budgeted(given.spec), trials), inputs or Manifest())
+
+    async def quote_sweep(self, given: SweepSubmission, request: Request) -> QuoteView:
+        await trio.to_thread.run_sync(check_grid, given, given.grid)
+        return await self.quote(given, request)
+
+    async def jobs(self, limit: Annotated[int, Query(ge=0, le=10**9)] = 100) -> list[JobView]:
+        return list(map(self._view, self._agent.store.recent(limit)))
+
+    async def status(
+        self, job: str, wait_s: Annotated[float, Query(ge=0)] = 0, ready: bool = False
+    ) -> JobView:
+        """Waits up to `wait_s` for the job to end or, with `ready`, for its service to take requests."""
+        found = self._agent.find(job)
+        with trio.move_on_after(wait_s):
+            if live := self._agent.live.get(found.id):
+                await (race(live.ended.wait, lambda: self._until_ready(live)) if ready else live.ended.wait())
+        return self._view(found)
+
+    async def _until_ready(self, live: LiveJob) -> None:
+        await live.prepared.wait()
+        if service := self._agent.courses.services.get(live.job.id):
+            await service.changed.until(lambda: service.ready)
+
+    async def log(self, job: str, follow: bool = False) -> Response:
+        """Frames of a kind byte (1 stdout, 2 stderr, 3 a JSON event), a 32-bit length and the data."""
+        return self._log(self._agent.find(job), follow)
+
+    async def cancel(self, job: str) -> JobView:
+        return self._view(await self._agent.cancel(self._root(job).id))
+
+    async def extend(
+        self,
+        job: str,
+        budget: Annotated[Units | None, Body()] = None,
+        new_host_limit: Annotated[Units | None, Body()] = None,
+    ) -> JobView:
+        """Each is the new total."""
+        await self._agent.extend(found := self._root(job), budget, new_host_limit)
+        return self._view(found)
+
+    async def fetch(
+        self,
+        job: str,
+        request: Request,
+        out: Annotated[Folder, Body()],
+        checkpoint: Annotated[bool, Body()] = False,
+    ) -> FetchView:
+        require_local(request, "name the agent's own folders")
+        store, manifest = await self._agent.export(self._agent.find(job), checkpoint=checkpoint)
+        await self._agent.world.files.checkout(store, manifest, Path(out))
+        return FetchView(out=out, files=sum(e.kind == "file" for e in manifest.entries), bytes=manifest.size)
+
+    async def receipts(self, job: str) -> Response:
+        return JSONResponse(self._agent.bundle(self._agent.find(job)))
+
+    async def trials(self, job: str) -> SweepView:
+        found = self._root(job)
+        if not found.spec.parallel:
+            raise InputError(f"Job {found.id} is not a sweep.")
+        sweep = self._agent.courses.sweeps.get(found.id)
+        running = {trial.number for trial in sweep.running} if sweep else set()
+        trials = [TrialView.of(found, trial, running) for trial in self._agent.desk.trials.all(found.id)]
+        return SweepView(**dict(self._view(found)), trials=trials)
+
+    async def trial_log(self, job: str, trial: Annotated[int, Field(ge=0, le=2**31)]) -> Response:
+        """As a job's log, once the trial has ended."""
+        desk = self._agent.desk
+        if (found := desk.trials.one(sweep := self._root(job).id, trial - 1)) is None:
+            raise NotFound(f"Job {sweep} has no trial {trial}.")
+
+        async def frames() -> AsyncIterator[bytes]:
+            for kind, data in log_of(desk, found.result) if found.result else ():
+                yield frame(kind, data)
+
+        return StreamingResponse(frames(), media_type=BYTES)

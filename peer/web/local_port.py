@@ -1,0 +1,63 @@
+"""A port on loopback for this user alone. Unlike a socket file it has no mode, so callers are checked."""
+
+import os
+import socket
+import struct
+import sys
+from contextlib import suppress
+
+from meshpeer.protocol.errors import MeshError
+
+HOST = "127.0.0.1"
+PORTS = range(18_000, 30_000)  # below those that the kernel gives to outgoing connections
+_SOCK_DIAG, _BY_FAMILY, _REQUEST, _ANY = 4, 20, 1, 2**32 - 1
+_OWNER_AT = 80
+
+
+def listen_near(port: int, wanted: int | None) -> socket.socket:
+    """The same local port for the same port of a job, run after run, for as long as it is free."""
+    for candidate in [*[wanted] * bool(wanted), *PORTS[(port - 8000) % 10_000 :][:2000]]:
+        with suppress(OSError):
+            return socket.create_server((HOST, candidate), backlog=1024)
+    raise MeshError("No local port is free for the service.")
+
+
+def _ask_kernel(theirs: tuple[str, int], ours: tuple[str, int]) -> tuple[int, int]:
+    ends = struct.pack(
+        "!HH16s16s", theirs[1], ours[1], socket.inet_aton(theirs[0]), socket.inet_aton(ours[0])
+    )
+    request = (
+        struct.pack("BBxxI", socket.AF_INET, socket.IPPROTO_TCP, _ANY)
+        + ends
+        + struct.pack("III", 0, _ANY, _ANY)
+    )
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _SOCK_DIAG) as kernel:
+        kernel.send(struct.pack("IHHII", 16 + len(request), _BY_FAMILY, _REQUEST, 0, 0) + request)
+        answer = kernel.recv(4096, socket.MSG_DONTWAIT)
+    if struct.unpack_from("H", answer, 4)[0] != _BY_FAMILY:
+        raise OSError
+    return struct.unpack_from("II", answer, _OWNER_AT)
+
+
+def _read_tables(theirs: tuple[str, int], ours: tuple[str, int]) -> tuple[int, int]:
+    """Slower, for a kernel that was built without sock_diag."""
+    first, second = (
+        f"{int.from_bytes(socket.inet_aton(ip), sys.byteorder):08X}:{port:04X}" for ip, port in (theirs, ours)
+    )
+    for name in ("tcp", "tcp6"):
+        with suppress(OSError), open(f"/proc/self/net/{name}") as table:
+            for row in map(str.split, table):
+                if row[1].endswith(first) and row[2].endswith(second):
+                    return int(row[7]), int(row[9])
+    return 0, 0
+
+
+def is_ours(theirs: tuple[str, int], ours: tuple[str, int]) -> bool:
+    """Root's too, which is how WSL relays Windows. Only Linux says whose a socket is."""
+    if sys.platform != "linux":
+        return True
+    try:
+        owner, inode = _ask_kernel(theirs, ours)
+    except OSError:
+        owner, inode = _read_tables(theirs, ours)
+    return inode != 0 and owner in (0, os.geteuid())  # one that was closed already has no owner

@@ -1,0 +1,154 @@
+"""The SDK for asyncio. Each call waits in a thread of its own, so any number can wait at once."""
+
+import asyncio
+import os
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
+
+from meshpeer.sdk.jobs import Event, Job, Json, Output, Result
+from meshpeer.sdk.mesh import Command, Mesh
+from meshpeer.sdk.options import Options, SweepOptions, submission, sweep_submission
+from meshpeer.sdk.sweeps import Sweep, Trials
+
+if TYPE_CHECKING:
+    from meshpeer.sdk.grids import Grid
+
+P = ParamSpec("P")
+T = TypeVar("T")
+S = TypeVar("S")
+J = TypeVar("J", bound=Job)
+
+CANCEL_EVERY_S = 0.1
+
+
+def _begin(work: Callable[[], T]) -> "Future[T]":
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+async def _in_thread(work: Callable[[], T]) -> T:
+    return await asyncio.wrap_future(_begin(work))
+
+
+class _Wrapper(Generic[S]):
+    def __init__(self, blocking: S) -> None:
+        self.blocking = blocking
+
+
+def _awaited(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
+    @wraps(method)
+    async def call(self: _Wrapper[S], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await _in_thread(partial(method, self.blocking, *args, **kwargs))
+
+    return call
+
+
+class AsyncJob(_Wrapper[J]):
+    status, logs, wait, ready = (
+        _awaited(Job.status),
+        _awaited(Job.logs),
+        _awaited(Job.wait),
+        _awaited(Job.ready),
+    )
+    cancel, extend, exec = _awaited(Job.cancel), _awaited(Job.extend), _awaited(Job.exec)
+    fetch, receipts = _awaited(Job.fetch), _awaited(Job.receipts)
+
+    @property
+    def id(self) -> str:
+        return self.blocking.id
+
+    async def stream(self, *, follow: bool = True) -> AsyncIterator[Output | Event]:
+        log = self.blocking.stream(follow=follow)
+        while item := await _in_thread(lambda: next(log, None)):
+            yield item
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.cancel()
+
+
+class AsyncSweep(AsyncJob[Sweep]):
+    trials, table = _awaited(Sweep.trials), _awaited(Sweep.table)
+
+
+class AsyncMesh(_Wrapper[Mesh]):
+    """As `Mesh`. Cancelling a task that is submitting or running a job cancels the job."""
+
+    quote, jobs, offers, bids = (
+        _awaited(Mesh.quote),
+        _awaited(Mesh.jobs),
+        _awaited(Mesh.offers),
+        _awaited(Mesh.bids),
+    )
+    wallet, unlock, books = _awaited(Mesh.wallet), _awaited(Mesh.unlock), _awaited(Mesh.books)
+    channels, close_channels, agent = (
+        _awaited(Mesh.channels),
+        _awaited(Mesh.close_channels),
+        _awaited(Mesh.agent),
+    )
+
+    def __init__(self, home: str | os.PathLike[str] | None = None, *, token: str | None = None) -> None:
+        super().__init__(Mesh(home, token=token))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        self.blocking.close()
+
+    async def _see_through(self, work: Callable[[Json], T], body: Json) -> T:
+        future = _begin(partial(work, body))
+
+        def cancel() -> None:
+            """The agent may not have heard of the job yet."""
+            while not future.done() and not self.blocking._cancel(body):
+                with suppress(TimeoutError):
+                    future.exception(CANCEL_EVERY_S)
+            self.blocking._cancel(body)
+
+        try:
+            return await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            await _in_thread(cancel)
+            raise
+
+    async def run(self, command: Command = None, **options: Unpack[Options]) -> Result:
+        return await self._see_through(self.blocking._run, submission(command, options))
+
+    async def submit(self, command: Command = None, **options: Unpack[Options]) -> AsyncJob[Job]:
+        return AsyncJob(
+            await self._see_through(partial(self.blocking._submit, "jobs"), submission(command, options))
+        )
+
+    async def serve(self, command: Command = None, **options: Unpack[Options]) -> AsyncJob[Job]:
+        return AsyncJob(await self._see_through(self.blocking._serve, submission(command, options)))
+
+    async def map(self, command: Command, grid: "Grid", **options: Unpack[SweepOptions]) -> Trials:
+        return await self._see_through(self.blocking._map, sweep_submission(command, grid, options))
+
+    async def submit_sweep(
+        self, command: Command, grid: "Grid", **options: Unpack[SweepOptions]
+    ) -> AsyncSweep:
+        body = sweep_submission(command, grid, options)
+        return self.sweep((await self._see_through(partial(self.blocking._submit, "sweeps"), body)).id)
+
+    def job(self, job_id: str) -> AsyncJob[Job]:
+        return AsyncJob(self.blocking.job(job_id))
+
+    def sweep(self, job_id: str) -> AsyncSweep:
+        return AsyncSweep(self.blocking.sweep(job_id))

@@ -1,0 +1,84 @@
+"""A job file: the options of `run`, and its command, in YAML. docs/job-file.md is its reference."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+from meshpeer.protocol.errors import InputError
+from meshpeer.protocol.text import did_you_mean
+from meshpeer.sdk.documents import parse_yaml, read_text
+
+NEEDS = "vram", "cuda", "nvlink", "ram", "disk", "cpus", "region"
+_SYNONYMS = {"gpus": "gpu", "secret": "secrets", "input": "inputs", "regions": "region"}
+_SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
+_SHELL = re.compile(r"[|&;<>()$`*?\n#~]|^\w+=")
+
+
+def _keys(fields: object, known: list[str]) -> dict[str, Any]:
+    if not isinstance(fields, dict):
+        raise InputError("expected lines of `key: value`.")
+    named: dict[str, Any] = {}
+    for given, value in fields.items():
+        key = re.sub(r"[\s-]+", "_", given.strip().lower())
+        if (key := _SYNONYMS.get(key, key)) not in known:
+            raise InputError(f"unknown key {given!r:.40}.{did_you_mean(key, known)}")
+        if key in named:
+            raise InputError(f"{key!r} is given twice.")
+        if value not in ("", "~", "null"):
+            named[key] = value
+    return named
+
+
+def _texts(key: str, value: Any) -> list[str]:
+    values = value if isinstance(value, list) else [value]
+    if not all(isinstance(each, str) for each in values):
+        raise InputError(f"{key} should be plain values. Put one that has {{, [ or `: ` in quotes.")
+    return values
+
+
+def _value(key: str, value: Any, folder: Path) -> object:
+    match key, value:
+        case "command", str():
+            return ["sh", "-c", value] if _SHELL.search(value.strip()) else shlex.split(value)
+        case "env" | "inputs", dict():
+            return dict(zip(value, _texts(key, list(value.values())), strict=True))
+        case "env", _:
+            if not all("=" in pair for pair in _texts(key, value)):
+                raise InputError("env should be lines of `NAME: value`.")
+            return dict(pair.split("=", 1) for pair in _texts(key, value))
+        case "secrets" | "region", _:
+            return [name for text in _texts(key, value) for name in re.findall(r"[^,\s]+", text)]
+        case "command" | "inputs", _:
+            return _texts(key, value)
+        case _, list() | dict():
+            raise InputError(f"{key} should be one value.")
+        case "dir" | "out", _:
+            return folder / os.path.expanduser(value)
+        case "nvlink", _ if value.lower() in _SWITCHES:
+            return _SWITCHES[value.lower()]
+        case "retries" | "port" | "nodes" | "cpus" | "concurrency" | "parallel", _:
+            if not (value.isascii() and value.isdigit() and len(value) < 10):
+                raise InputError(f"{key} should be a whole number, not {value!r:.40}.")
+            return int(value)
+        case "gpu", _ if value.isdigit():
+            return f"any:{value}"
+    return value
+
+
+def read_job_file(path: str | os.PathLike[str], options: list[str]) -> dict[str, Any]:
+    """Its folders are relative to it."""
+    document = parse_yaml(read_text(path), path)
+    try:
+        fields = _keys(document, [*options, "command", "needs", "parallel"])
+        needs = _keys(fields.pop("needs", {}), list(NEEDS))
+        if twice := needs.keys() & fields.keys():
+            raise InputError(f"{min(twice)!r} is given twice.")
+        return {
+            key: _value(key, value, Path(path).expanduser().parent) for key, value in (fields | needs).items()
+        }
+    except ValueError as error:
+        raise InputError(
+            f"In {path}: {str(error).rstrip('.?')}{'?' if str(error).endswith('?') else '.'}"
+        ) from None

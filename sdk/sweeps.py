@@ -1,0 +1,76 @@
+"""A sweep, and its trials."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, overload
+
+from meshpeer.sdk.jobs import Event, Job, Json, Output, Result, read_log
+
+
+class Trial:
+    """`state` is as a job's. `folder` is the name of its outputs' folder, and `number` counts from 1."""
+
+    def __init__(self, sweep: "Sweep", status: Json) -> None:
+        self.number: int = status["trial"]
+        self.params: dict[str, Any] = status["params"]
+        self.state: str = status["state"]
+        self.exit_code: int | None = status["exit_code"]
+        self.reason: str | None = status["reason"]
+        self.metrics: dict[str, Any] = status["metrics"]
+        self.folder: str = status["folder"]
+        self._sweep = sweep
+
+    def __repr__(self) -> str:
+        return f"Trial({self.number}, {self.params}, state={self.state!r}, metrics={self.metrics})"
+
+    @cached_property
+    def _output(self) -> list[Output]:
+        return [item for item in self._sweep.stream_trial(self.number) if isinstance(item, Output)]
+
+    @property
+    def stdout(self) -> str:
+        return b"".join(data for stream, data in self._output if stream == "stdout").decode(errors="replace")
+
+    @property
+    def stderr(self) -> str:
+        return b"".join(data for stream, data in self._output if stream == "stderr").decode(errors="replace")
+
+
+class Sweep(Job):
+    def table(self) -> Json:
+        """What `meshctl sweep --json` prints: the status, with `trials`."""
+        return dict(self._client.call("GET", f"/v1/sweeps/{self.id}"))
+
+    def trials(self) -> "Trials":
+        """As they stand, in the grid's order."""
+        return Trials(self, self.table())
+
+    def stream_trial(self, number: int) -> Iterator[Output | Event]:
+        with self._client.open("GET", f"/v1/sweeps/{self.id}/trials/{number:d}/log") as response:
+            yield from read_log(self._client, response)
+
+
+class Trials(Result, Sequence[Trial]):
+    """A sweep's result, which is also the list of its trials."""
+
+    def __init__(self, sweep: Sweep, status: Json) -> None:
+        super().__init__(sweep, status)
+        self.trials = [Trial(sweep, each) for each in status["trials"]]
+
+    def __len__(self) -> int:
+        return len(self.trials)
+
+    @overload
+    def __getitem__(self, index: int) -> Trial: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Trial]: ...
+
+    def __getitem__(self, index: int | slice) -> Trial | list[Trial]:
+        return self.trials[index]
+
+    def rows(self) -> list[Json]:
+        """One flat record a trial, as for `pandas.DataFrame`."""
+        return [
+            {"trial": each.number, "state": each.state, **each.metrics, **each.params} for each in self.trials
+        ]
