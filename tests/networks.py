@@ -8,6 +8,7 @@ from hypothesis import settings
 from site_with_docker import Site
 from support import Buyer, chain_node
 
+from meshpeer.sdk import Mesh
 from meshpeer.simulations.dev_chain import DevChain
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -54,6 +55,12 @@ def shared(tmp_path_factory):
     buyer.other = Buyer(tmp_path_factory.mktemp("other"))
     with buyer.devnet("--gpus", "h100:2,h100:2,a100:1", "--buyer", buyer.other.home):
         yield buyer
+
+
+@pytest.fixture
+def mesh(shared):
+    with Mesh(shared.home) as opened:
+        yield opened
 
 
 @pytest.fixture

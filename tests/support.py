@@ -15,6 +15,7 @@ import pytest
 from meshpeer.simulations.devnet import free_ports
 
 BIN = Path(sys.executable).parent
+TINYLM = Path(__file__).parent.parent / "examples/tinylm"
 
 
 def eventually(condition, within_s=20):
@@ -88,7 +89,7 @@ class Buyer:
         return subprocess.CompletedProcess(words, code, out, err.decode())
 
     def json(self, *words, **options):
-        at = 1 if words[0] == "run" else len(words)
+        at = 1 if words[0] in ("run", "sweep") else len(words)
         return json.loads(self.ctl(*words[:at], "--json", *words[at:], **options).stdout)
 
     def detach(self, *words):

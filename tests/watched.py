@@ -11,12 +11,12 @@ GPUS = find_gpus("h100:8").devices[2:6:3]
 
 
 class Watched:
-    async def start(self, nursery, runtime, folder, *command, env=None, image=None):
+    async def start(self, nursery, runtime, folder, *command, env=None, image=None, **more):
         for name in JOB_FOLDERS:
             (folder / name).mkdir(exist_ok=True)
         image = await runtime.pull(image, None, lambda done, total: None) if runtime.outlives else None
         self.lease = os.urandom(16).hex()
-        self.job = await runtime.start(Task(self.lease, command, env or {}, GPUS, folder, image))
+        self.job = await runtime.start(Task(self.lease, command, env or {}, GPUS, folder, image, **more))
         return self.watch(nursery)
 
     def watch(self, nursery):

@@ -21,4 +21,9 @@ def unpromised(ledger: Ledger, live: LiveJob) -> int:
 def slice_of(free: int, live: LiveJob, rate: int) -> int:
     if live.job.spec.budget is None or live.job.spec.most_leases == 1:
         return free
-    return min(-(-free // live.job.spec.most_leases), rent(rate, SLICE_MS) + bool(rate))
+    if not rate:
+        return 0
+    # In proportion to its rate, and half of what would be fair, so that all run out at about the same time.
+    hired = [each.deal.rate for each in (live.parent or live).members if each.deal]
+    all_rates = sum(hired) + rate * (live.job.spec.most_leases - len(hired))
+    return min(-(-free * rate // (2 * max(all_rates, rate))), rent(rate, SLICE_MS) + 1)

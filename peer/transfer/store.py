@@ -217,7 +217,7 @@ class Inflow:
         return self._hasher.digest()
 
     def close(self) -> None:
-        with suppress(OSError), self._file:
+        with suppress(OSError), closing(self._file):
             os.unlink(self._partial)
 
 

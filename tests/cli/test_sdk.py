@@ -7,7 +7,7 @@ import psutil
 import pytest
 from support import eventually
 
-from meshpeer.sdk import InputError, JobFailed, Mesh, MeshError, NotFound
+from meshpeer.sdk import InputError, JobFailed, Mesh, NotFound
 from meshpeer.sdk.client import Client
 from meshpeer.simulations.dev_chain import DevChain
 
@@ -31,8 +31,7 @@ def test_submit_logs_wait_cancel_and_fetch(mesh, tmp_path):
     assert (job.logs(), job.status()["state"]) == ("up\n", "running")
     with pytest.raises(TimeoutError):
         job.wait(0.05)
-    with pytest.raises(MeshError, match="has not ended"):
-        job.fetch(tmp_path)
+    assert (job.fetch(tmp_path / "early")["files"], (tmp_path / "early/a").read_text()) == (1, "part\n")
     assert job.cancel().state == job.wait().state == "cancelled"
     job.fetch(tmp_path)
     assert ((tmp_path / "a").read_text(), job.wait().stdout) == ("part\n", "up\n")

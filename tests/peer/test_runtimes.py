@@ -10,6 +10,9 @@ from support import alive
 from watched import Watched
 
 from meshpeer.peer.runtimes.process import ProcessRuntime
+from meshpeer.protocol.errors import Refused
+from meshpeer.protocol.messages import Terminal
+from meshpeer.simulations.devnet import free_ports, listening
 from meshpeer.simulations.fakes.files import SimFiles
 from meshpeer.simulations.fakes.runtime import SimRuntime
 
@@ -67,6 +70,61 @@ async def test_a_frozen_job_does_nothing_until_thawed(runtime, nursery, tmp_path
     assert job.streams[1] == b"a\n"
     job.job.signal("thaw")
     assert await job.result() == (0, b"a\nb\n", b"")
+
+
+real_only = pytest.mark.parametrize("site_if_needed", ["process", "docker"], indirect=True)
+
+
+async def converse(guest, *inputs):
+    said = {1: b"", 2: b""}
+
+    async def say(stream, data):
+        said[stream] += data
+
+    for data in inputs:
+        await guest.write(data)
+    with trio.fail_after(30):
+        return await guest.wait(say), said[1], said[2]
+
+
+@real_only
+async def test_a_guest_shares_the_jobs_files_and_variables_and_ends_with_it(runtime, nursery, tmp_path):
+    script = "echo made >file; echo up; sleep 100"
+    job = await Watched().start(nursery, runtime, tmp_path, "sh", "-c", script, env={"WHO": "me"})
+    await job.lines(1)
+    guest = await job.job.enter(["sh", "-c", "cat file -; echo $WHO $CUDA_VISIBLE_DEVICES >&2; exit 3"], None)
+    assert await converse(guest, b"\0\xff", b"") == (3, b"made\n\0\xff", b"me 2,5\n")
+    guest = await job.job.enter(["sh", "-c", "stty size; echo $TERM; tty -s"], Terminal(rows=31, columns=99))
+    assert await converse(guest) == (0, b"31 99\r\nxterm\r\n", b"")
+    guest = await job.job.enter(["sh", "-c", "sleep 1; echo late >file; sleep 100"], None)
+    await trio.sleep(0.3)
+    job.job.signal("freeze")
+    await trio.sleep(1.2)
+    assert (tmp_path / "work/file").read_text() == "made\n"
+    job.job.signal("kill")
+    await job.result()
+    assert (await converse(guest))[0] == 137
+
+
+@real_only
+async def test_a_port_is_the_jobs_own_and_two_can_have_the_same(runtime, nursery, tmp_path):
+    (port,), jobs = free_ports(1), {}
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        script = f"echo {name} >index.html; busybox httpd -p {port}; echo up; sleep 100"
+        jobs[name] = await Watched().start(
+            nursery, runtime, tmp_path / name, "sh", "-c", script, enclosed=True
+        )
+    for name, job in jobs.items():
+        await job.lines(1)
+        async with await job.job.connect(port) as stream:
+            await stream.send_all(b"GET / HTTP/1.0\r\n\r\n")
+            assert b"".join([data async for data in stream]).endswith(f"\r\n{name}\n".encode())
+        with pytest.raises(Refused, match="nothing listens"):
+            await job.job.connect(port + 1)
+        assert not listening(port)
+        job.job.signal("kill")
+        await job.result()
 
 
 async def test_a_job_gets_none_of_the_daemons_environment(process, nursery, tmp_path, monkeypatch):

@@ -1,0 +1,41 @@
+"""A web server on loopback, which notes what it is asked for."""
+
+import threading
+from contextlib import contextmanager
+from hashlib import md5
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server, page = self.server, self.server.pages.get(self.path.partition("?")[0], (404, {}, b""))
+        page = page(self) if callable(page) else page
+        status, headers, body = (200, {}, page) if isinstance(page, bytes) else page
+        if status == 200:
+            headers = {"ETag": f'"{md5(body).hexdigest()}"'} | headers
+            if self.headers["If-None-Match"] == headers["ETag"]:
+                status, body = 304, b""
+            elif self.headers["If-Range"] == headers["ETag"]:
+                start = int(self.headers["Range"][6:-1])
+                headers["Content-Range"] = f"bytes {start}-{len(body) - 1}/{len(body)}"
+                status, body = 206, body[start:]
+        server.asked.append((self.path, status, self.headers["Authorization"]))
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body[: server.cut_after])
+
+    def log_message(self, *words):
+        pass
+
+
+@contextmanager
+def web_server(pages, host="127.0.0.1"):
+    """A page is its body; its status, headers and body; or a function of the request that gives either."""
+    with ThreadingHTTPServer((host, 0), Handler) as server:
+        server.pages, server.asked, server.cut_after = pages, [], None
+        server.url = f"http://{host}:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
