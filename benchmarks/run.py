@@ -16,6 +16,7 @@ from figures import HEADER, batch, command, in_turn, row, timed
 from http_sales import http_sales
 from proof import proof_figures
 from voucher_rates import voucher_rates
+from workloads import workloads
 
 from meshpeer.cli.render import table
 from meshpeer.sdk import Mesh
@@ -98,6 +99,7 @@ def main():
                 rows = [
                     *latencies(mesh, DevChain(devnet.status()["rpc_url"]), scratch),
                     *transfers(mesh, scratch),
+                    *workloads(mesh, scratch),
                 ]
         finally:
             devnet.down()

@@ -30,6 +30,7 @@ class Site(Namespaces):
 
     def _build(self):
         made = [self.namespace() for _ in range(3)]
+        self.host = made[0]
         (host, self.inside), (lan, self.lan), (net, internet) = ((each.pid, each.inside) for each in made)
         for inside, script in [
             (

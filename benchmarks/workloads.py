@@ -1,0 +1,122 @@
+"""Sweeps, services, shells and nodes, on a running devnet. Alone: python benchmarks/workloads.py."""
+
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import closing
+from functools import partial
+from http.client import HTTPConnection
+from pathlib import Path
+
+from figures import HEADER, command, in_turn, limit_row, row, timed
+from support import BIN, Buyer, eventually
+
+from meshpeer.cli.render import table
+from meshpeer.sdk import Mesh
+from meshpeer.simulations.devnet import free_ports, listening
+
+TRIALS = 1000
+SERVER = [sys.executable, str(Path(__file__).parent.parent / "tests/work/server.py")]
+STREAM = """
+import os, socket, sys, time
+address, size = (os.environ["MASTER_ADDR"], 29500), 500_000_000
+if os.environ["NODE_RANK"] == "0":
+    caller, data = socket.create_server(address).accept()[0], bytes(10**6)
+    for _ in range(size // len(data)):
+        caller.sendall(data)
+else:
+    time.sleep(0.5)
+    far, began = socket.create_connection(address), time.perf_counter()
+    assert sum(iter(lambda: len(far.recv(2**20)), 0)) == size
+    print(size / (time.perf_counter() - began))
+"""
+
+
+def echo(number):
+    return subprocess.run(["echo", str(number)], capture_output=True, check=True).stdout
+
+
+def sweeps(mesh, scratch):
+    from distributed import Client
+
+    (grid := Path(scratch, "grid.csv")).write_text("\n".join(["n", *map(str, range(TRIALS))]))
+    done = []
+
+    def by_sdk():
+        done.append(mesh.map(["echo", "{n}"], {"n": range(TRIALS)}))
+
+    def rate(seconds):
+        return lambda: TRIALS / seconds()
+
+    def by_dask(dask):
+        return rate(partial(timed, lambda: dask.gather(dask.map(echo, range(TRIALS), pure=False))))
+
+    local = {"host": "127.0.0.1", "dashboard_address": None, "n_workers": os.cpu_count()}
+    with Client(**local, threads_per_worker=1) as narrow, Client(**local, threads_per_worker=4) as wide:
+        by_cli = command(BIN / "meshctl", "sweep", grid, "--", "echo", "{n}")
+        rates = in_turn(6, rate(partial(timed, by_sdk)), rate(by_cli), by_dask(narrow), by_dask(wide))
+    sdk, cli, *dasks = (side[1:] for side in rates)  # the first opens channels, and warms Dask
+    for trials in done:
+        attempts = mesh.job(trials.id).receipts()["attempts"]
+        assert sum(len(attempt.get("trials", ())) for attempt in attempts) == TRIALS
+    for name, ours in (("mesh.map", sdk), ("meshctl sweep", cli)):
+        yield row(f"1,000 trials by {name}", ours, max(dasks, key=sum), "Dask", "a second", 1, 1)
+
+
+def services(mesh):
+    def requests(port, *, kept):
+        def get():
+            connection.request("GET", "/")
+            assert connection.getresponse().read()
+            if not kept:
+                connection.close()
+
+        with closing(HTTPConnection("127.0.0.1", port)) as connection:
+            return [timed(get) for _ in range(200)]
+
+    (direct,) = free_ports(1)
+    with subprocess.Popen([*SERVER, str(direct)]) as server, mesh.serve([*SERVER, "8000"], port=8000) as job:
+        try:
+            eventually(lambda: listening(direct))
+            ports = int(job.url.rpartition(":")[2]), direct
+            for name, kept in (("a request", True), ("a request on a new connection", False)):
+                ours, theirs = (
+                    sorted(itertools.chain(*side))
+                    for side in in_turn(10, *(partial(requests, port, kept=kept) for port in ports))
+                )
+                for share in (0.5, 0.99):
+                    added = ours[int(share * len(ours))] - theirs[int(share * len(theirs))]
+                    yield limit_row(f"added to {name}, at {share:.0%}", added * 1000, "ms", 2)
+            runs = in_turn(
+                20,
+                partial(timed, lambda: job.exec(["true"])),
+                command(BIN / "meshctl", "exec", job.id, "true"),
+            )
+            for name, times in zip(("SDK", "meshctl"), runs, strict=True):
+                yield f"exec by {name}", f"{sorted(times)[10] * 1000:.0f} ms", "", "", "", "", ""
+        finally:
+            server.kill()
+
+
+def nodes(mesh):
+    rates = [float(mesh.run([sys.executable, "-c", STREAM], nodes=2).stdout) for _ in range(3)]
+    yield "TCP between two nodes", f"{sorted(rates)[1] / 1e6:,.0f} MB/s", "", "", "", "", ""
+
+
+def sdk_import():
+    script = "import time; t = time.perf_counter(); import meshpeer.sdk; print(time.perf_counter() - t)"
+    times = sorted(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(21))
+    yield limit_row("import meshpeer.sdk", times[10] * 1000, "ms", 50)
+
+
+def workloads(mesh, scratch):
+    return [*sweeps(mesh, scratch), *services(mesh), *nodes(mesh), *sdk_import()]
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["MESHPEER_HOME"] = f"{scratch}/home"
+        with Buyer(f"{scratch}/home").devnet(), Mesh() as mesh:
+            print(table(HEADER, workloads(mesh, scratch)))

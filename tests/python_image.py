@@ -1,0 +1,60 @@
+"""An image of this machine's own Python and PyTorch, since no registry can be reached."""
+
+import importlib.metadata
+import re
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from support import BIN, missing
+
+PACKAGES = [
+    "torch",
+    "sympy",
+    "mpmath",
+    "networkx",
+    "jinja2",
+    "markupsafe",
+    "fsspec",
+    "filelock",
+    "typing_extensions",
+]
+UNUSED = ["test", "tests", "include", "config-3*", "idlelib", "ensurepip", "*.opt-?.pyc"]
+
+
+def import_python(site, name):
+    try:
+        files = [file for package in PACKAGES for file in importlib.metadata.files(package)]
+    except importlib.metadata.PackageNotFoundError as error:
+        missing(f"{error} is not installed")
+    packages, stdlib = (Path(sysconfig.get_path(kind)) for kind in ("purelib", "stdlib"))
+    tops = {packages / file.parts[0] for file in files if file.parts[0] not in ("..", "__pycache__")}
+    binaries = [sys.executable, *stdlib.glob("lib-dynload/*.so"), *packages.glob("torch/lib/*.so")]
+    linked = subprocess.run(["ldd", *binaries], capture_output=True, text=True).stdout
+    libraries = {path for path in re.findall(r"\s(/\S+) \(0x", linked) if not path.startswith(str(packages))}
+    own = [path for path in stdlib.iterdir() if not path.name.endswith("-packages")]
+    wanted = [
+        *tops,
+        *own,
+        *libraries,
+        sys.executable,
+        BIN / "torchrun",
+        BIN / "python",
+        Path(sys.prefix, "pyvenv.cfg"),
+        "/bin/sh",
+    ]
+    excluded = [f"--exclude={root}/{part}" for root in (stdlib, packages / "torch") for part in UNUSED]
+    command = [
+        "tar",
+        "--create",
+        "--dereference",
+        "--hard-dereference",
+        "--absolute-names",
+        *excluded,
+        *map(str, wanted),
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as tar:
+        pieces = iter(lambda: tar.stdout.read(2**20), b"")
+        site.api.import_image_from_data(pieces, *name.split(":"), changes=[f"ENV PATH={BIN}:/bin"])
+    assert tar.returncode == 0
