@@ -53,7 +53,7 @@ def sweeps(mesh, scratch):
     def by_dask(dask):
         return rate(partial(timed, lambda: dask.gather(dask.map(echo, range(TRIALS), pure=False))))
 
-    local = {"host": "127.0.0.1", "dashboard_address": None, "n_workers": os.cpu_count()}
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "n_workers": os.cpu_count()}
     with Client(**local, threads_per_worker=1) as narrow, Client(**local, threads_per_worker=4) as wide:
         by_cli = command(BIN / "meshctl", "sweep", grid, "--", "echo", "{n}")
         rates = in_turn(6, rate(partial(timed, by_sdk)), rate(by_cli), by_dask(narrow), by_dask(wide))

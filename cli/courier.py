@@ -55,9 +55,8 @@ def download(client: RemoteClient, job: str, out: str, checkpoint: str = "") -> 
         client.reading(),
         tempfile.TemporaryDirectory(prefix=".meshpeer-", dir=out) as scratch,
     ):
-        manifest = unpack_manifest(
-            response.read(min(int.from_bytes(response.read(4)), limits.MANIFEST_BYTES))
-        )
+        packed = response.read(min(int.from_bytes(response.read(4)), limits.GIB))
+        manifest = unpack_manifest(packed, len(packed))  # a sweep's may be over a peer's limit
         left = sum(entry.size for entry in manifest.contents)
         with closing(store.Intake(Path(scratch), manifest.contents, durable=False)) as intake:
             while left:

@@ -152,6 +152,13 @@ class Ledger:
         rows = self._db.all(sql, job, job + ".")
         return [self._lease_row(row) for row in rows]
 
+    def promised(self, job: str) -> int:
+        """What its ended leases were paid, and the most that its open ones may cost. Prepayments aside."""
+        ours, span = "FROM leases WHERE job >= ? AND job < ?", (job, job + ".")
+        paid: int = self._db.one(f"SELECT coalesce(sum(paid), 0) {ours} AND ended_ms IS NOT NULL", *span)[0]
+        rows = self._db.all(f"SELECT award, extension {ours} AND ended_ms IS NULL", *span)
+        return paid + sum(self._deal(row).max_cost for row in rows)
+
     def _lease_row(self, row: Any) -> LeaseRow:
         deal = self._deal(row)
         ahead = self.accounts[deal.channel].spent if deal.award.prepay and deal.channel else 0

@@ -142,6 +142,9 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
         runtime = await stack.enter_async_context(
             open_runtime(settings, world.identity.id, world.folder, len(gpus.devices))
         )
+        if not runtime.enclosure and settings.sell:
+            lacks = "CAP_SYS_ADMIN" if settings.runtime == "docker" else "the right to make user namespaces"
+            log.warning("it takes no services or multi-host jobs, for lack of %s", lacks)
         ledger = Ledger(world.db, world.mesh)
         till = node.open_till(settings, keys, ledger, world.db, policy)
         machine = Machine(

@@ -82,12 +82,17 @@ class Links:
                 return link, await link.receive(*kinds, within_s=within_s)
             except BaseException as error:
                 link.close()
-                # An idle stream, or its connection, may have died unseen. Every request is safe to repeat.
+                # An idle stream, or its connection, may have died unseen. These requests are safe to repeat.
                 if reused and type(error) in (LinkLost, Cut):
                     continue
                 if was_cut or type(error) is not Cut:
                     raise
                 was_cut = True
+
+    async def open(self, contact: Contact) -> Link:
+        """For a request that must not be sent twice."""
+        (link := Link(await self._network.open(contact))).stream.favour(True)
+        return link
 
     async def request(
         self, contact: Contact, request: Message, *kinds: type[R], within_s: float = limits.REPLY_S

@@ -45,6 +45,10 @@ class Stream(Protocol):
         """Direct or relayed, in words."""
 
     @property
+    def lost(self) -> bool:
+        """It was closed or cut, though what came before that may still be unread."""
+
+    @property
     def stale(self) -> bool:
         """It has ended, or a new one would take a better path."""
 
@@ -127,6 +131,7 @@ class Task(NamedTuple):
     folder: Path  # holds JOB_FOLDERS
     image: str | None = None  # as `pull` returned it
     enclosed: bool = False  # it needs a network that only we can reach into
+    trial: bool = False  # others use its folder after it
     address: str | None = None  # its own among the nodes of its job, on `WIRE`
 
 
@@ -278,6 +283,9 @@ class Files(Protocol):
     async def retain(self, store: Path, manifest: Manifest) -> None:
         """Drop all other contents."""
 
+    async def share(self, store: Path, other: Path, contents: Sequence[Entry]) -> None:
+        """Put them into the other store too, durably, and in no time whatever their size."""
+
     async def missing(self, store: Path, contents: Sequence[Entry]) -> list[bool]: ...
 
     def source(self, root: Path, store: Path | None, contents: Sequence[Entry]) -> Source: ...
@@ -288,6 +296,9 @@ class Files(Protocol):
 
     async def revert(self, store: Path, manifest: Manifest, root: Path, stamps: dict[bytes, object]) -> None:
         """Undo all changes since the first call with these `stamps`, which must follow a checkout."""
+
+    def reclaim(self, folder: Path) -> None:
+        """Make it a folder that we can use again, if a job has removed, replaced or locked it."""
 
     def move(self, folder: Path, to: Path) -> None: ...
 

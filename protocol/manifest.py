@@ -1,6 +1,7 @@
 """A folder, described by content hashes. A valid manifest cannot name anything outside its folder."""
 
 from collections.abc import Iterable
+from itertools import islice
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -8,6 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import Count, Model, Text, unpack
 from meshpeer.protocol.errors import Cut, PeerError, PeerFault
+from meshpeer.protocol.text import printable
 
 NAME_BYTES = 255  # what Linux's file systems take
 PARTS = "parts"  # in a store of contents: the beginnings of files whose transfer was cut
@@ -65,9 +67,9 @@ class Manifest(Model):
         return list({e.digest: e for e in self.entries if e.kind == "file" and e.size}.values())
 
 
-def assemble(entries: Iterable[Entry], left_out: Iterable[str] = ()) -> Manifest:
-    """A tree of sound entries, with the folders that they need. Of two that clash, the first stays."""
-    tree: dict[bytes, Entry] = {}
+def assemble(entries: Iterable[Entry], left_out: Iterable[str] = (), *, bounded: bool = True) -> Manifest:
+    """A valid tree of them, with the folders that they need. Of two that clash, the first stays."""
+    tree, sizes, notes, size = dict[bytes, Entry](), dict[bytes, int](), list(islice(left_out, 31)), 0
 
     def has_room(path: bytes) -> bool:
         folder = path.rpartition(b"/")[0]
@@ -76,11 +78,21 @@ def assemble(entries: Iterable[Entry], left_out: Iterable[str] = ()) -> Manifest
         return not folder or (folder in tree and tree[folder].kind == "folder")
 
     for entry in entries:
-        if has_room(entry.path):
-            tree.setdefault(entry.path, entry)
+        full = (
+            len(tree) + limits.PATH_DEPTH > limits.MANIFEST_ENTRIES or size + entry.size > limits.FOLDER_BYTES
+        )
+        try:
+            check_path(entry.path)
+            if (full and bounded) or sizes.setdefault(entry.digest, entry.size) != entry.size:
+                raise ValueError("there is no room for it")
+        except ValueError as error:
+            notes[31:] = [printable(f"{entry.path[-100:].decode(errors='replace')} ({error})")]
+            continue
+        if entry.path not in tree and has_room(entry.path):
+            tree[entry.path], size = entry, size + entry.size
     targets = {b"", *(path for path, entry in tree.items() if entry.kind != "link")}
     kept = (entry for entry in tree.values() if entry.kind != "link" or entry.target in targets)
-    return Manifest.model_construct(entries=tuple(kept), left_out=tuple(left_out)[:32])
+    return Manifest.model_construct(entries=tuple(kept), left_out=tuple(notes))
 
 
 def moved_under(folder: bytes, entries: Iterable[Entry]) -> list[Entry]:
@@ -91,8 +103,8 @@ def moved_under(folder: bytes, entries: Iterable[Entry]) -> list[Entry]:
     return list(map(moved, entries))
 
 
-def unpack_manifest(data: bytes) -> Manifest:
-    return unpack(Manifest, data, limits.MANIFEST_ENTRIES)
+def unpack_manifest(data: bytes, most_entries: int = limits.MANIFEST_ENTRIES) -> Manifest:
+    return unpack(Manifest, data, most_entries)
 
 
 def mismatch(*, resumed: bool) -> PeerError:

@@ -131,11 +131,16 @@ class Job:
         status = self._status("GET", f"?wait_s={'inf' if timeout is None else timeout}")
         if status["ended_ms"] is None:
             raise TimeoutError(f"job {status['id']} is still {status['state']}")
+        return self._result(status)
+
+    def _result(self, status: Json) -> "Result":
+        if self._client.remote:
+            self._client.remote.settle(status)
         return Result(self, status)
 
     def cancel(self) -> "Result":
         """Returns once the job has ended."""
-        return Result(self, self._status("POST", "/cancel"))
+        return self._result(self._status("POST", "/cancel"))
 
     def extend(
         self, budget: "str | Decimal | None" = None, *, new_host_limit: "str | Decimal | None" = None

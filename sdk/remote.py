@@ -106,11 +106,15 @@ class RemoteClient(Client):
         """Bring the outputs of a job that has ended, if it was submitted here with a folder for them."""
         note = self._home.path / "awaited" / str(status["id"]).replace("/", "")
         if status["ended_ms"] and note.is_file():
-            self.send_courier("download", status["id"], os.fsdecode(note.read_bytes()))
+            try:
+                self.send_courier("download", status["id"], os.fsdecode(note.read_bytes()))
+            except MeshError as error:
+                raise MeshError(
+                    f"{error} The outputs are safe: `meshctl fetch {status['id']} --out DIR`."
+                ) from None
             note.unlink(missing_ok=True)
 
     def localize(self, status: dict[str, Any]) -> dict[str, Any]:
-        self.settle(status)
         if status["url"]:
             status["url"] = self.forwarded(status["id"]) or self.send_courier("forward", status["id"])["url"]
         return status

@@ -1,7 +1,6 @@
 """The buyer's copy of a job's checkpoint. A new one replaces it only when all of it is on disk."""
 
-from contextlib import closing, suppress
-from itertools import compress
+from contextlib import suppress
 
 import trio
 
@@ -14,7 +13,7 @@ from meshpeer.peer.transfer.exchange import Shipment, receive_folder
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack
 from meshpeer.protocol.errors import FileError, InputError, LinkLost, PeerError, Refused
-from meshpeer.protocol.manifest import PARTS, Entry, Manifest, assemble
+from meshpeer.protocol.manifest import Entry, Manifest, assemble
 from meshpeer.protocol.messages import Done, FetchCheckpoint, Folder, Restore, Saved
 
 RETRY_S, LAST_TRIES = 2, 5
@@ -139,22 +138,11 @@ def checkpoint_of(desk: Desk, job: Job) -> Manifest:
     return manifest
 
 
-async def copy_contents(desk: Desk, theirs: str, ours: str, contents: list[Entry]) -> None:
-    """From one job's checkpoints to another's."""
-    files, source_store, store = desk.floor.world.files, desk.checkpoints(theirs), desk.checkpoints(ours)
-    await files.remove(store / PARTS)  # of a copy that a restart cut short
-    contents = list(compress(contents, await files.missing(store, contents)))
-    with (
-        closing(files.source(source_store, source_store, contents)) as source,
-        closing(files.sink(store, contents, durable=True)) as sink,
-    ):
-        while data := await source.read():
-            await sink.write(data)
-
-
 async def inherit(desk: Desk, job: Job, earlier: Job) -> None:
     manifest = checkpoint_of(desk, earlier)
-    await copy_contents(desk, earlier.id, job.id, manifest.contents)
+    await desk.floor.world.files.share(
+        desk.checkpoints(earlier.id), desk.checkpoints(job.id), manifest.contents
+    )
     await _adopt(desk, job, manifest)
 
 
@@ -170,7 +158,8 @@ async def gather(desk: Desk, job: Job, nodes: list[Job]) -> None:
     for node in savers:
         theirs = files_of(node)
         new = [entry for path, entry in theirs.items() if before.get(path) != entry]
-        await copy_contents(desk, node.id, job.id, Manifest.model_construct(entries=tuple(new)).contents)
+        contents = Manifest.model_construct(entries=tuple(new)).contents
+        await desk.floor.world.files.share(desk.checkpoints(node.id), desk.checkpoints(job.id), contents)
         changed += new
         removed |= before.keys() - theirs.keys()
     for node in savers:  # in the commit that adopts theirs, or a restart would merge them a second time

@@ -33,6 +33,15 @@ class Gateway(Protocol):
         """Returns the service's URL, the same as before if it had one. It is served until the job ends."""
 
 
+def _failure(job: Job, error: Exception) -> Outcome:
+    if isinstance(error, StoreFailure):
+        raise error
+    if isinstance(error, MeshError):
+        return Outcome("failed", None, str(error), error.cause if isinstance(error, Stopped) else None)
+    log.error("job %s", job.id, exc_info=error)  # a bug in one job must not stop the payments of the others
+    return Outcome("failed", None, f"Internal error ({type(error).__name__}). See agent.log.")
+
+
 class Courses:
     def __init__(self, desk: Desk, attempts: Attempts, gateway: Gateway | None) -> None:
         self.live: dict[str, LiveJob] = {}
@@ -58,15 +67,8 @@ class Courses:
                 rental, outcome = await self._run(live)
             except Interrupted:
                 outcome = CANCELLED
-            except MeshError as error:
-                outcome = Outcome(
-                    "failed", None, str(error), error.cause if isinstance(error, Stopped) else None
-                )
-            except StoreFailure:
-                raise
-            except Exception as error:  # a bug in one job must not stop the payments of the others
-                log.exception("job %s", job.id)
-                outcome = Outcome("failed", None, f"Internal error ({type(error).__name__}). See agent.log.")
+            except Exception as error:
+                outcome = _failure(job, error)
             if live.part.hired:
                 live.part.hired[1].close()
             if not live.parent:
@@ -161,4 +163,6 @@ class Courses:
         except FileError as error:
             advice = f"The outputs are safe: `meshctl fetch {job.id} --out DIR`."
             return Outcome("failed", outcome.exit_code, f"{error} {advice}")
+        except Exception as error:
+            return _failure(job, error)
         return outcome

@@ -16,7 +16,7 @@ from meshpeer.peer.job_log import JobLog
 from meshpeer.peer.link import Link
 from meshpeer.peer.transfer.exchange import Progress
 from meshpeer.protocol.codec import pack
-from meshpeer.protocol.deals import Role
+from meshpeer.protocol.deals import Ending, Role
 from meshpeer.protocol.errors import FileError, InputError, MeshError, NotFound
 from meshpeer.protocol.log_frames import EVENT
 from meshpeer.protocol.manifest import Manifest, unpack_manifest
@@ -98,11 +98,14 @@ class Part:
     def hear(self, stream: int, data: bytes, end: int) -> None:
         """Each frame of the attempt's output, with the offset that follows it in the log."""
 
+    def mind(self, billed_ms: int) -> None:
+        """Before a receipt is paid. Raises Breach if it should not be."""
+
     async def accompany(self, link: Link) -> None:
         """While the job runs, once for each link."""
         await trio.sleep_forever()
 
-    async def wind_up(self) -> None:
+    async def wind_up(self, ending: Ending) -> None:
         """The job has ended, and the host still has its folder."""
 
     def leave(self) -> None:

@@ -14,8 +14,11 @@ SLICE_MS = 30 * 60_000  # longer than a deposit lasts, since deposits are sized 
 def unpromised(ledger: Ledger, live: LiveJob) -> int:
     if (budget := live.job.spec.budget) is None:
         return limits.AMOUNT
-    leases = ledger.leases_of(live.job.root)
-    return budget - sum(row.deal.max_cost if row.ended_ms is None else row.cost for row in leases)
+    if not live.job.spec.prepay_ms:
+        return budget - ledger.promised(live.job.root)
+    return budget - sum(
+        row.cost if row.ended_ms else row.deal.max_cost for row in ledger.leases_of(live.job.id)
+    )
 
 
 def slice_of(free: int, live: LiveJob, rate: int) -> int:

@@ -180,7 +180,7 @@ class Rental:
             ending = self._tally.ending
             assert ending
             await self._copier.finish(ending.checkpoint)
-            await self._live.part.wind_up()
+            await self._live.part.wind_up(ending)
             if ending.outputs:
                 await self._collect(link, ending.outputs)
             elif self._deal.award.attempt and ending.cause == "exited":
@@ -309,6 +309,7 @@ class Rental:
         if tally.ending:  # once the last receipt is stored, the log is not sent again
             await self._live.log.file.sync()
         self._mind_stall(tally)
+        self._live.part.mind(tally.billed_ms)
         await self._watch.see_pass(tally.billed_ms)
         payment = Payment(
             sequence=tally.count - 1,

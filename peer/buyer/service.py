@@ -13,7 +13,7 @@ from meshpeer.peer.buyer.jobs import LiveJob, Part
 from meshpeer.peer.link import Link
 from meshpeer.peer.splice import hear
 from meshpeer.protocol import limits
-from meshpeer.protocol.errors import LinkLost, PeerError
+from meshpeer.protocol.errors import LinkLost, PeerError, Refused
 from meshpeer.protocol.messages import Connect, Done
 
 FIRST_PROBE_S, SLOWEST_PROBE_S, REMARK_AFTER_S = 0.02, 1.0, 60
@@ -44,12 +44,14 @@ class Replica(Part):
             link.close()
 
     async def connect(self, data: bytes) -> Link:
-        """Not by `Links.begin`, which may send a request twice."""
+        """Raises Refused if the data has reached no server."""
         if (deal := self.deal) is None:
-            raise LinkLost("its lease has ended")
+            raise Refused("its lease has ended")
         floor = self._service.floor
-        link = Link(await floor.world.network.open(floor.directory.contact(deal.provider)))
-        link.stream.favour(True)
+        try:
+            link = await floor.links.open(floor.directory.contact(deal.provider))
+        except LinkLost as error:
+            raise Refused(str(error)) from None
         self.tunnels.add(link)
         try:
             await link.send(Connect(lease=deal.lease, data=data))

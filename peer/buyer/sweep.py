@@ -137,7 +137,7 @@ class Sweep:
             return
         files, store, out = self._desk.floor.world.files, self._desk.results, self.job.spec.out
         try:
-            result.metrics = await read_metrics(files, store, outputs)
+            result.metrics = await read_metrics(self._desk, outputs)
         except InputError as error:
             result.reason = result.reason or str(error)
         self.finish(trial, result, outputs)

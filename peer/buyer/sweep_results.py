@@ -7,14 +7,13 @@ import math
 import re
 from collections.abc import Container, Iterator
 from contextlib import closing
+from functools import partial
 from itertools import compress
-from pathlib import Path
 
 from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.template import text_of
 from meshpeer.peer.buyer.trials import Result, Trial
 from meshpeer.peer.job_log import JobLog
-from meshpeer.peer.world import Files
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import FileError, InputError, PeerError
@@ -48,23 +47,27 @@ def _clean(text: str) -> str:
     return text[:METRIC_CHARS].encode(errors="replace").decode()
 
 
-async def read_metrics(files: Files, store: Path, outputs: Manifest) -> dict[str, object]:
+def _parse_metrics(texts: list[bytes], metrics: dict[str, object]) -> None:
+    for text in filter(bytes.strip, texts):
+        if not isinstance(found := json.loads(text), dict):
+            raise ValueError
+        metrics.update(each for each in _flatten(found, "") if len(metrics) < METRICS or each[0] in metrics)
+
+
+async def read_metrics(desk: Desk, outputs: Manifest) -> dict[str, object]:
     """Of JSON Lines, the last value of each name."""
-    metrics: dict[str, object] = {}
+    world, metrics = desk.floor.world, dict[str, object]()
     for entry in (entry for entry in outputs.entries if entry.path in METRICS_FILES and entry.size):
         if entry.size > METRICS_BYTES:
             raise InputError(f"Its {entry.path.decode()} is over 16 MiB, so it was not read.")
         data = b""
-        with closing(files.source(store, store, [entry])) as source:
+        with closing(world.files.source(desk.results, desk.results, [entry])) as source:
             while piece := await source.read():
                 data += piece
         try:
-            for text in filter(bytes.strip, data.splitlines() if entry.path.endswith(b"l") else [data]):
-                if not isinstance(found := json.loads(text), dict):
-                    raise ValueError
-                metrics.update(
-                    each for each in _flatten(found, "") if len(metrics) < METRICS or each[0] in metrics
-                )
+            await world.compute(
+                partial(_parse_metrics, data.splitlines() if entry.path.endswith(b"l") else [data], metrics)
+            )
         except (ValueError, RecursionError):
             raise InputError(f"Its {entry.path.decode()} is not a JSON object, so it was not read.") from None
     return metrics
@@ -142,4 +145,4 @@ async def export(desk: Desk, sweep: str, delivered: Container[int] = ()) -> Mani
     notes = (
         f"trial {number + 1}: {what}" for number, manifest in outputs.items() for what in manifest.left_out
     )
-    return assemble(entries, notes)
+    return assemble(entries, notes, bounded=False)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from posixpath import basename
 
 from meshpeer.protocol.errors import InputError
@@ -12,22 +13,45 @@ SHELLS = ("sh", "bash", "dash", "ash", "zsh", "ksh")
 _BRACES = re.compile(r"\{\{([^{}]+)\}\}|(?<!\$)\{([^{}]+)\}")
 _INERT = re.compile(r"[\w.,:/+@%-]+", re.ASCII)
 # A variable's value is never parsed again, so a wrong guess of the quoting cannot run it.
-_REFERENCES = {"": '"${%s}"', '"': "${%s}", "'": "'\"${%s}\"'"}
+_REFERENCES = {"#": "%s", "": '"${%s}"', '"': "${%s}", "'": "'\"${%s}\"'"}
+_TOKENS = re.compile(r"""\\.|\$\(|<<|['"`()\n]|(?<![^\s;])#""", re.DOTALL)
 
 
 def text_of(value: object) -> str:
     return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
 
 
-def _open_quote(script: str) -> str:
-    """The quote that is open at the end of it."""
-    quote, escaped = "", False
-    for char in script:
-        if escaped or (char == "\\" and quote != "'"):
-            escaped = not escaped
-        elif char in "'\"" and quote in ("", char):
-            quote = "" if quote else char
-    return quote
+def _script_of(command: Sequence[str]) -> int | None:
+    """Which argument a shell will run, if any: the first that is no option, where -c was among those."""
+    shell = next((at for at, word in enumerate(command) if basename(word) in SHELLS), len(command))
+    inline = takes_value = False
+    for at, word in islice(enumerate(command), shell + 1, None):
+        if not (takes_value or word.startswith(("-", "+"))):
+            return at if inline else None
+        short = not takes_value and not word.startswith("--")
+        inline, takes_value = inline or (short and "c" in word), short and word[-1] in "oO"
+    return None
+
+
+def _reference(script: str, name: str) -> str | None:
+    """How to write a variable after that much of a script. None where we cannot tell."""
+    quotes = [""]  # one for each $( ) that is open
+    for token in _TOKENS.finditer(script):
+        text, quote = token[0], quotes[-1]
+        if quote == "#" or (text == "#" and not quote):
+            quotes[-1] = "" if text == "\n" else "#"
+            continue
+        if text in ("`", "<<") and (not quote or quote + text == '"`'):
+            return None
+        if quote == "'":
+            quotes[-1] = "" if text.endswith("'") else quote
+        elif text in ("'", '"') and quote in ("", text):
+            quotes[-1] = "" if quote else text
+        elif text == "$(" or (text == "(" and not quote):
+            quotes.append("")
+        elif text == ")" and not quote and len(quotes) > 1:
+            quotes.pop()
+    return _REFERENCES[quotes[-1]] % name
 
 
 class Template:
@@ -40,12 +64,8 @@ class Template:
         self._env = {
             name: text for name, text in env.items() if any(map(self._column, _BRACES.finditer(text)))
         }
-        shell = next((at for at, word in enumerate(command) if basename(word) in SHELLS), len(command))
         flags = [at for at, word in enumerate(command) if re.fullmatch(r"-[a-zA-Z]*[ce][a-zA-Z]*", word)]
-        flag = next((at for at in flags if at > shell and "c" in command[at]), len(command))
-        self._script = next(
-            (at for at in range(flag + 1, len(command)) if not command[at].startswith(("-", "+"))), None
-        )
+        self._script = _script_of(command)
         for at, word in enumerate(command):
             code = at == self._script or at - 1 in flags  # which has braces of its own
             for found in _BRACES.finditer(word):
@@ -74,7 +94,12 @@ class Template:
                 if not shell or _INERT.fullmatch(text_of(params[column])):
                     return text_of(params[column])
                 env[name := f"MESH_PARAM_{self._numbers[column]}"] = text_of(params[column])
-                return _REFERENCES[_open_quote(text[: found.start()])] % name
+                if reference := _reference(text[: found.start()], name):
+                    return reference
+                raise InputError(
+                    f"The value {env[name]!r:.40} cannot safely go into a script after << or a backquote. "
+                    f'Pass it with --env NAME={found[0]}, and write "$NAME" there.'
+                )
 
             return _BRACES.sub(value, text) if "{" in text else text
 

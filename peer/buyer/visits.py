@@ -1,5 +1,7 @@
 """Looking in on a job while it runs: its outputs so far, and a command beside it."""
 
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from meshpeer.ledger.receipts import Deal
@@ -18,8 +20,14 @@ SCAN_S = 600
 
 
 async def peek(
-    desk: Desk, deal: Deal, store: Path, trial: int | None = None, expected: bytes | None = None
+    desk: Desk,
+    deal: Deal,
+    store: Path,
+    trial: int | None = None,
+    expected: bytes | None = None,
+    keep: Callable[[Manifest], Awaitable[None]] | None = None,
 ) -> Manifest:
+    """The host drops a trial's outputs once `keep` has returned."""
     floor = desk.floor
     request = Peek(lease=deal.lease, trial=trial)
     within_s = SCAN_S if trial is None else limits.REPLY_S
@@ -30,6 +38,8 @@ async def peek(
         manifest = await receive_folder(
             link, floor.world.files, offer, store, durable=trial is not None, expected=expected
         )
+        if keep:
+            await keep(manifest)
         await link.send(Done())
     except BaseException:
         link.close()
@@ -83,6 +93,13 @@ async def enter(
     if len(encode(request)) > limits.REQUEST_BYTES:
         raise InputError("The command is over 32 KiB. Send the data on its standard input.")
     try:
-        return (await floor.links.begin(floor.directory.contact(deal.provider), request, Done))[0]
+        with ExitStack() as stack:
+            link = stack.enter_context(
+                closing(await floor.links.open(floor.directory.contact(deal.provider)))
+            )
+            await link.send(request)
+            await link.receive(Done)
+            stack.pop_all()
+            return link
     except PeerError as error:
         raise MeshError(f"Cannot run a command in job {live.job.id}: {error}.") from None

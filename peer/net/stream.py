@@ -40,8 +40,12 @@ class FramedStream:
         return self.connection.path
 
     @property
+    def lost(self) -> bool:
+        return bool(self._stream.failure)
+
+    @property
     def stale(self) -> bool:
-        return bool(self._stream.failure) or self.connection.superseded
+        return self.lost or self.connection.superseded
 
     def favour(self, favoured: bool) -> None:
         self._stream.favoured = favoured

@@ -53,6 +53,7 @@ log = logging.getLogger(__name__)
 
 KEEP_INPUTS_S = 7 * 86_400
 TIDY_EVERY_S = 60
+FREE_STAGING_MS = 10 * 60_000  # an honest first try of a large image is often short
 SURVEY_EVERY_S, IDLE_SURVEY_EVERY_S = 2, 10
 
 
@@ -241,7 +242,7 @@ class Provider:
                 await premises.take_back(deal, gpus)
                 await self._end(deal, f"never started: {error}")
             raise
-        self._launch(lease)
+        self._launch(lease, monotonic_ms() - hired_ms)
         return lease
 
     async def _require_funds(self, deal: Deal) -> None:
@@ -286,17 +287,19 @@ class Provider:
     def _open_spool(self, deal: Deal) -> JobLog:
         return JobLog(self._world.files.open_log(self.premises.folder(deal) / "log"))
 
-    def _launch(self, lease: Lease) -> None:
+    def _launch(self, lease: Lease, staged_ms: int = 0) -> None:
         self.leases[lease.deal.lease] = lease
-        self._nursery.start_soon(self._see_through, lease)
+        self._nursery.start_soon(self._see_through, lease, staged_ms)
         if lease.job and (tethers := self._staging.tethers.get(lease.deal.lease)):
             self._nursery.start_soon(
                 race, partial(tethers.carry, lease.job.wire), partial(lease.changed.until, lambda: lease.gone)
             )
         self._lease_changed.ring()
 
-    async def _see_through(self, lease: Lease) -> None:
+    async def _see_through(self, lease: Lease, staged_ms: int) -> None:
         deal = lease.deal
+        if staged_ms > FREE_STAGING_MS:
+            self._nursery.start_soon(self._weigh_staging, lease, staged_ms - FREE_STAGING_MS)
         try:
             reason = await lease.run(partial(self.bidding.note_unpaid, deal))
         except StoreFailure:
@@ -315,6 +318,12 @@ class Provider:
             "lease %s for %s: %s, %d ms", deal.lease, short_id(deal.customer), reason, lease.issued.billed_ms
         )
         await self._end(deal, reason)
+
+    async def _weigh_staging(self, lease: Lease, staged_ms: int) -> None:
+        """Or an hour's wait for a download, or for another node, would cost one millisecond's rent."""
+        await lease.until_ended()
+        if staged_ms > lease.issued.billed_ms:
+            self.bidding.note_unpaid(lease.deal, staged_ms - lease.issued.billed_ms)
 
     async def _end(self, deal: Deal, reason: str) -> None:
         self.premises.stock.release(deal.lease)

@@ -16,6 +16,7 @@ class Returns:
     def __init__(self, link: Link) -> None:
         self.image: str | None = None
         self.downloaded: Manifest | None = None
+        self.muster_by = trio.current_time() + limits.MUSTER_S
         self._link = link
         self._offers: dict[str, Folder] = {}
         self._timed: set[str] = set()

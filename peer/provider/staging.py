@@ -152,8 +152,13 @@ class Staging:
         if isinstance(request, Restore):
             await self._receive(link, deal, await link.receive(Folder), "checkpoint", returns)
             request = await following()
-        tethers, mustered_by = self.tethers.get(deal.lease), trio.current_time() + limits.MUSTER_S
-        while isinstance(request, Wait) and tethers and trio.current_time() < mustered_by:
+        tethers = self.tethers.get(deal.lease)
+        while (
+            isinstance(request, Wait)
+            and tethers
+            and tethers.whole
+            and trio.current_time() < returns.muster_by
+        ):
             await link.send(Done())
             request = await following()
         if not isinstance(request, Start):
@@ -166,7 +171,7 @@ class Staging:
         env |= {"PORT": str(deal.award.port)} if deal.award.port else {}
         env |= request.env | {"MESH_JOB": deal.award.job}
         enclosed, address = bool(tethers or deal.award.port), tethers.address if tethers else None
-        return Task(deal.lease, request.command, env, gpus, folder, returns.image, enclosed, address)
+        return Task(deal.lease, request.command, env, gpus, folder, returns.image, enclosed, address=address)
 
     async def _join(self, link: Link, deal: Deal, join: Join) -> None:
         tethers = self.tethers[deal.lease] = Tethers(

@@ -22,7 +22,7 @@ from meshpeer.protocol.messages import Chunk, Done, Node, Tether
 
 FIRST = IPv4Address("198.18.0.1")  # set aside for tests of networks, so no LAN has it
 MASTER_PORT = 29_500
-QUEUED_PACKETS, SENT_AT_ONCE = 256, 8
+QUEUED_PACKETS, SENT_AT_ONCE = 1024, 8  # for all the others together; each may be 64 kB
 RETRY_S = 0.5
 _SOURCE, _TARGET = slice(12, 16), slice(16, 20)
 
@@ -43,7 +43,7 @@ class Tethers:
         self._out: dict[int, Link] = {}
         self._in: dict[int, Link] = {}
         self._wire: Wire | None = None
-        self._closed = False
+        self._closed = self.whole = False
         self._changed = Bell()
 
     def environment(self, gpus: int, enclosure: Literal["private", "shared"] | None) -> dict[str, str]:
@@ -72,7 +72,9 @@ class Tethers:
     async def unreached(self) -> tuple[int, ...]:
         with trio.move_on_after(limits.REACH_S):
             await together([partial(self._reach, rank) for rank in self._others])
-        return tuple(rank for rank in self._others if rank not in self._out)
+        unreached = tuple(rank for rank in self._others if rank not in self._out)
+        self.whole = not unreached
+        return unreached
 
     async def carry(self, wire: Wire | None) -> None:
         if wire is None:
@@ -82,7 +84,9 @@ class Tethers:
         async with trio.open_nursery() as nursery:
             queues = {}
             for rank in self._others:
-                queues[(FIRST + rank).packed], waiting = trio.open_memory_channel[bytes](QUEUED_PACKETS)
+                queues[(FIRST + rank).packed], waiting = trio.open_memory_channel[bytes](
+                    QUEUED_PACKETS // len(self._others)
+                )
                 nursery.start_soon(self._send, rank, waiting)
             while True:
                 for packet in await wire.read():

@@ -21,6 +21,7 @@ from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import Assign, Terminal, TrialOrder
 
 HAND_BACK_AFTER_S = 1.0  # what is queued behind a long trial could run elsewhere
+HELD_ENTRIES = 10_000
 
 Emit = Callable[[int, bytes], None]
 
@@ -33,7 +34,7 @@ class Trials:
         self._revert = partial(files.revert, store, work, task.folder / "work", {})
         self._queue: deque[TrialOrder] = deque()
         self._taken: set[int] = set()
-        self._last = self._frozen = False
+        self._last = self._frozen = self._was_full = False
         self._ending: Literal["stop", "kill"] | None = None
         self._changed = Bell()
         self._job: Running | None = None
@@ -51,6 +52,20 @@ class Trials:
             raise PeerFault(f"over {limits.TRIALS_QUEUED} trials at once")
         self._last |= assign.last
         self._changed.ring()
+
+    def collected(self, number: int) -> None:
+        self.outputs.pop(number, None)
+        self._changed.ring()
+
+    def _can_go_on(self) -> bool:
+        held = sum(
+            len(manifest.entries) for manifest in self.outputs.values()
+        )  # in our memory, not the job's
+        return not self._frozen and (held < HELD_ENTRIES if self._queue else self._last)
+
+    async def _empty(self, *names: str) -> None:
+        for folder in (self._task.folder / name for name in names):
+            await self._files.revert(folder, Manifest(), folder, {})
 
     def _count(self) -> float:
         """How long the trial has run, less the time that it was frozen."""
@@ -78,9 +93,7 @@ class Trials:
     async def wait(self, emit: Emit) -> Exit:
         while True:
             await self._revert()  # so that no trial sees what another left
-            await self._changed.until(
-                lambda: self._ending or (not self._frozen and (self._queue or self._last))
-            )
+            await self._changed.until(lambda: self._ending or self._can_go_on())
             if self._ending or not self._queue:
                 return Exit(143 if self._ending else 0)
             if failure := await self._run(self._queue.popleft(), emit):
@@ -98,7 +111,10 @@ class Trials:
             ended = await job.wait(record)
 
         own = task._replace(
-            lease=f"{task.lease}-{order.number}", command=order.command, env={**task.env, **order.env}
+            lease=f"{task.lease}-{order.number}",
+            trial=True,
+            command=order.command,
+            env={**task.env, **order.env},
         )
         job = self._job = await self._runtime.start(own)
         self._ran_s, self._counted_at = 0, trio.current_time()
@@ -108,9 +124,11 @@ class Trials:
         await race(exited, partial(self._keep_time, job, order.timeout_ms / 1000, late, emit))
         self._job, ran_ms = None, min(int(self._count() * 1000), limits.DURATION_MS)
         if self._ending or ended.cause == "host_stopped":
-            await self._files.remove(task.folder / "output")
-            self._files.make_folder(task.folder / "output")
+            await self._empty("output")
             return ended
+        # $HOME stays, as a cache of packages and models, unless it may be what filled the disk.
+        was_full, self._was_full = self._was_full, ended.cause == "disk_full"
+        await self._empty("checkpoint", *["tmp"] * bool(task.image), *["home", "output"] * self._was_full)
         outputs, problem = await self._set_aside(order.number)
         stdout, stderr = hashes.digests
         ending = Ending(
@@ -126,7 +144,7 @@ class Trials:
             VERDICT,
             pack(Verdict(number=order.number, ran_ms=ran_ms, order=digest(pack(order)), ending=ending)),
         )
-        return None
+        return ended if was_full and self._was_full else None
 
     async def _keep_time(self, job: Running, limit_s: float, late: trio.Event, emit: Emit) -> None:
         while (ran_s := self._count()) < limit_s:
@@ -143,17 +161,13 @@ class Trials:
         await trio.sleep_forever()
 
     async def _set_aside(self, number: int) -> tuple[bytes | None, str | None]:
-        """Returns the digest of the trial's outputs, or why there is none. The next gets empty folders."""
-        files, output, checkpoint = (
-            self._files,
-            self._task.folder / "output",
-            self._task.folder / "checkpoint",
-        )
-        await files.revert(checkpoint, Manifest(), checkpoint, {})
+        """Returns the digest of the trial's outputs, or why there is none."""
+        files, output = self._files, self._task.folder / "output"
+        files.reclaim(output)
         try:
             outputs = await files.scan(output)
         except FileError as error:
-            await files.revert(output, Manifest(), output, {})
+            await self._empty("output")
             return None, str(error)
         if not (outputs.entries or outputs.left_out):
             return None, None

@@ -20,7 +20,7 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.errors import Refused
 from meshpeer.protocol.messages import Chunk, Connect, Done, Eof, Exec, Exited, Output, Peek, Terminal
 
-PEEKS = 4
+PEEKS, LOOK_EVERY_S = 2, 2
 
 
 def _running(lease: Lease) -> Running:
@@ -57,22 +57,28 @@ class Visits:
                     await link.send(Done())
                     with suppress(*BROKEN):
                         await stream.send_all(request.data)
-                    await race(partial(splice, link, stream), partial(self._outlast, lease))
+                    await race(partial(splice, link, stream), partial(self._outlast, link, lease))
 
-    async def _outlast(self, lease: Lease) -> None:
-        await lease.until_ended()
-        await trio.sleep(limits.REPLY_S)  # for the last of its words to cross
+    async def _outlast(self, link: Link, lease: Lease) -> None:
+        """A buyer that hangs up is not noticed otherwise while the job will not take what it sent."""
+        while not (link.stream.lost or lease.issued.ending or lease.gone):
+            await trio.sleep(LOOK_EVERY_S)
+        await trio.sleep(0 if link.stream.lost else limits.REPLY_S)  # for the last of its words to cross
 
     async def run(self, link: Link, request: Exec) -> None:
         async def say(stream: int, data: bytes) -> None:
+            await answered.wait()
             await link.send(Output(stream=stream, data=data))
 
         async def speak() -> None:
-            await link.send(Exited(code=await guest.wait(say)))
+            code = await guest.wait(say)
+            await answered.wait()
+            await link.send(Exited(code=code))
             await trio.sleep(limits.IDLE_LINK_S)  # the buyer hangs up, once it has read it all
 
         async def listen() -> None:
             await link.send(Done())
+            answered.set()
             while True:
                 match await link.receive(Chunk, Eof, Terminal, within_s=math.inf):
                     case Terminal() as terminal:
@@ -81,19 +87,24 @@ class Visits:
                         await guest.write(message.data if isinstance(message, Chunk) else b"")
 
         with self._visit(link, request.lease, "commands", limits.EXECS) as lease:
-            guest = await _running(lease).enter(request.command, request.terminal)
+            guest, answered = await _running(lease).enter(request.command, request.terminal), trio.Event()
             with closing(link):
-                await race(speak, listen, partial(self._outlast, lease))
+                await race(speak, listen, partial(self._outlast, link, lease))
 
     async def peek(self, link: Link, request: Peek) -> None:
         files = self._premises.world.files
         with self._visit(link, request.lease, "fetches", PEEKS) as lease:
             if request.trial is None:
                 _running(lease)  # or the last receipt could go unpaid
-                root = self._premises.folder(lease.deal) / "output"
-                return await Shipment(link, files, await files.scan(root), root, None).complete()
+                return await race(
+                    partial(self._send_outputs, link, lease), partial(self._outlast, link, lease)
+                )
             if not (isinstance(lease.job, Trials) and (outputs := lease.job.outputs.get(request.trial))):
                 raise Refused("it has no outputs of that trial")
             await Shipment(link, files, outputs, root := lease.job.folder_of(request.trial), None).complete()
-            lease.job.outputs.pop(request.trial, None)
+            lease.job.collected(request.trial)
             return await files.remove(root)
+
+    async def _send_outputs(self, link: Link, lease: Lease) -> None:
+        files, root = self._premises.world.files, self._premises.folder(lease.deal) / "output"
+        await Shipment(link, files, await files.scan(root), root, None).complete()

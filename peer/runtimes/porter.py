@@ -8,6 +8,7 @@ A request is `4` or `6` for a TCP socket, or an interface's name and address for
 """
 
 import ctypes
+import errno
 import fcntl
 import os
 import socket
@@ -26,6 +27,8 @@ def _check(result: int) -> None:
 
 
 def join(pid: str) -> None:
+    if os.path.samefile(f"/proc/{pid}/ns/net", "/proc/self/ns/net"):
+        raise OSError(errno.EINVAL, "it is the host's own")
     for kind in ("user", "net"):
         if not os.path.samefile(path := f"/proc/{pid}/ns/{kind}", f"/proc/self/ns/{kind}"):
             with open(path) as namespace:

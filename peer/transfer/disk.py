@@ -109,7 +109,9 @@ class DiskFiles:
         with _file_errors(), os.scandir(root) as listing:
             if next(listing, None) is None:
                 return Manifest()
-        return await _in_thread(Scan(root, {}).manifest, abandon=True)
+        return await _in_thread(
+            Scan(root, {}, check_cancelled=trio.from_thread.check_cancelled).manifest, abandon=True
+        )
 
     def _remembered(self) -> Hashes:
         if len(self._hashes) > REMEMBERED_HASHES:
@@ -136,6 +138,9 @@ class DiskFiles:
     async def retain(self, store: Path, manifest: Manifest) -> None:
         await _in_thread(lambda: blobs.retain(store, manifest))
 
+    async def share(self, store: Path, other: Path, contents: Sequence[Entry]) -> None:
+        await _in_thread(lambda: blobs.share(store, other, contents))
+
     async def missing(self, store: Path, contents: Sequence[Entry]) -> list[bool]:
         return await _in_thread(
             lambda: [not blobs.holds(store, entry.digest, entry.size) for entry in contents]
@@ -153,8 +158,13 @@ class DiskFiles:
 
     async def revert(self, store: Path, manifest: Manifest, root: Path, stamps: dict[bytes, object]) -> None:
         with _file_errors():
+            pristine.reclaim(root)
             if manifest.entries or os.listdir(root):
                 await _in_thread(lambda: pristine.revert(store, manifest, root, stamps))
+
+    def reclaim(self, folder: Path) -> None:
+        with _file_errors():
+            pristine.reclaim(folder)
 
     def move(self, folder: Path, to: Path) -> None:
         with _file_errors():

@@ -5,8 +5,8 @@ import re
 import shutil
 import ssl
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, closing, suppress
-from functools import cached_property
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
 import httpx
@@ -22,11 +22,11 @@ from meshpeer.protocol.addresses import Ip, is_metadata, plain_ip
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import FileError, MeshError, Refused
 from meshpeer.protocol.manifest import Entry, Manifest, assemble, check_path
-from meshpeer.protocol.messages import Download
+from meshpeer.protocol.messages import Download, Input
 from meshpeer.protocol.text import format_bytes
 
 AT_ONCE, REDIRECTS, TRIES = 8, 10, 4
-LISTING_BYTES = 32 * limits.MIB
+PAGE_BYTES, LISTED_BYTES, HOSTS = 8 * limits.MIB, 256 * limits.MIB, 128
 _ADVICE = {
     401: " (it needs a login)",
     403: " (it needs a login, or the link has expired)",
@@ -47,35 +47,39 @@ class WebDownloads:
         return ssl.create_default_context()
 
     async def fetch(self, request: Download, store: Path, room_bytes: int, progress: Progress) -> Manifest:
-        async with httpx.AsyncHTTPTransport(verify=self._tls) as transport:
-            return await Fetch(transport, self._may_reach, store, room_bytes, progress).run(request)
+        async with AsyncExitStack() as stack:
+
+            @lru_cache(HOSTS)
+            def transport_for(host: str) -> httpx.AsyncHTTPTransport:
+                """One each, or a connection that was checked for one name would be used for another."""
+                if transport_for.cache_info().misses > HOSTS:
+                    raise UnusableSource(f"the inputs are on over {HOSTS} sites")
+                stack.push_async_callback((made := httpx.AsyncHTTPTransport(verify=self._tls)).aclose)
+                return made
+
+            return await Fetch(transport_for, self._may_reach, store, room_bytes, progress).run(request)
 
 
 class Fetch:
     def __init__(
         self,
-        transport: httpx.AsyncHTTPTransport,
+        transport_for: Callable[[str], httpx.AsyncHTTPTransport],
         may_reach: Callable[[Ip], bool],
         store: Path,
         room_bytes: int,
         progress: Progress,
     ) -> None:
-        self._transport, self._may_reach, self._store, self._progress = transport, may_reach, store, progress
-        self._room_bytes = room_bytes
-        self._used = self._done = self._total = 0
+        self._transport_for, self._may_reach, self._store = transport_for, may_reach, store
+        self._room_bytes, self._progress = room_bytes, progress
+        self._used = self._done = self._total = self._listed = 0
+        self._wanted: list[tuple[str, bytes, Source]] = []
+        self._paths: set[bytes] = set()  # folders too
 
     async def run(self, request: Download) -> Manifest:
-        wanted, entries = list[tuple[str, bytes, Source]](), list[Entry]()
         for each in request.inputs:
             async with _about(each.url):
-                for source in await list_files(each.url, request.env, self._read):
-                    wanted.append(
-                        (each.url, check_path((each.path + b"/" + source.name.encode()).rstrip(b"/")), source)
-                    )
-                if len(wanted) > limits.MANIFEST_ENTRIES:
-                    raise UnusableSource(f"it has over {limits.MANIFEST_ENTRIES:,} files")
-        self._total, waiting = sum(source.size or 0 for _, _, source in wanted), iter(wanted)
-        self._require_room(self._total)
+                await list_files(each.url, request.env, self._read, partial(self._want, each))
+        waiting, entries = iter(self._wanted), list[Entry]()
 
         async def work() -> None:
             for url, path, source in waiting:
@@ -84,7 +88,27 @@ class Fetch:
                 entries.append(Entry(path=path, kind="file", size=size, digest=content))
 
         await together([work] * AT_ONCE, first_fails=True)
+        self._progress(self._done, self._done)
         return assemble(sorted(entries, key=lambda entry: entry.path))
+
+    def _want(self, given: Input, source: Source) -> None:
+        try:
+            path = folder = check_path((given.path + b"/" + source.name.encode()).rstrip(b"/"))
+        except ValueError as error:
+            raise UnusableSource(str(error)) from None
+        while folder and folder not in self._paths:
+            self._paths.add(folder)
+            self._note_listed(len(folder))
+            folder = folder.rpartition(b"/")[0]
+        self._note_listed(len(source.url) + len(str(source.version)) + len(str(source.sha256)))
+        self._wanted.append((given.url, path, source))
+        self._total += max(source.size or 0, 0)
+        self._require_room(self._total)
+
+    def _note_listed(self, size: int) -> None:
+        self._listed += size
+        if self._listed > LISTED_BYTES or max(len(self._paths), len(self._wanted)) > limits.MANIFEST_ENTRIES:
+            raise UnusableSource(f"its list of files is too long: the limit is {limits.MANIFEST_ENTRIES:,}")
 
     def _require_room(self, size: int) -> None:
         if size > self._room_bytes:
@@ -114,7 +138,7 @@ class Fetch:
             if url.userinfo:
                 request = next(httpx.BasicAuth(url.username, url.password).auth_flow(request))
             try:
-                return await self._transport.handle_async_request(request)
+                return await self._transport_for(url.host).handle_async_request(request)
             except (httpx.ConnectError, httpx.ConnectTimeout) as error:
                 failure = error
         raise failure
@@ -143,8 +167,7 @@ class Fetch:
         async with self._open(url, login, {}) as response:
             async for data in response.aiter_raw():
                 body += data
-                if len(body) > LISTING_BYTES:
-                    raise UnusableSource("its list of files is too long")
+                self._note_listed(len(data) if len(body) <= PAGE_BYTES else LISTED_BYTES)
             return bytes(body), response.links.get("next", {}).get("url")
 
     async def _file(self, source: Source) -> tuple[int, bytes]:
@@ -173,7 +196,7 @@ class Fetch:
         mark, failures = None, 0
         while True:
             more, before = {}, inflow.size
-            if inflow.size and mark:
+            if mark and 0 < inflow.size < (source.size or 2**62):
                 more = {"range": f"bytes={inflow.size}-", "if-range": mark}
             elif held and not source.version:
                 more = {"if-none-match" if held.endswith('"') else "if-modified-since": held}
@@ -190,9 +213,14 @@ class Fetch:
                     if source.size is None and not failures:
                         self._total += int(response.headers.get("content-length", 0))
                     await self._take(response, inflow)
+                    whole = response.headers.get("content-range", "").rpartition("/")[2]
+                    if response.status_code == 206 and whole != str(inflow.size):
+                        raise Passing("the server sent only a part")
+                    if source.size not in (None, inflow.size):
+                        raise Passing("it is not of the size that was listed")
                     return source.version or (mark if mark != held else None)
             except (httpx.TransportError, Passing):
-                failures = 1 if inflow.size > before and mark else failures + 1
+                failures = 1 if inflow.size > before and "range" in more else failures + 1
                 if failures == TRIES:
                     raise
                 await trio.sleep(0.2 * failures**2)
@@ -204,7 +232,7 @@ class Fetch:
             if len(data) + SPARE_DISK_BYTES > shutil.disk_usage(self._store).free:
                 raise FileError("The disk has no room for the inputs.")
             await trio.to_thread.run_sync(inflow.write, data)
-            self._progress(self._done, max(self._total, self._done))
+            self._progress(self._done, max(self._total, self._done + 1))
 
 
 @asynccontextmanager
@@ -213,6 +241,10 @@ async def _about(url: str) -> AsyncIterator[None]:
     shown = re.sub(r"(?<=//)[^/]*@|[?#].*", "", url)
     try:
         yield
+    except (httpx.LocalProtocolError, UnicodeEncodeError):  # whose text would quote the login
+        raise UnusableSource(
+            f"{shown:.200}: it, or its login, has a character that HTTP cannot carry"
+        ) from None
     except (UnusableSource, httpx.InvalidURL, ValueError) as error:
         raise UnusableSource(f"{shown:.200}: {error}") from None
     except (httpx.HTTPError, OSError, Passing) as error:

@@ -24,6 +24,19 @@ def remove(path: Path, keep: Collection[str] = ()) -> None:
                 subprocess.run([*command, str(target)], stderr=subprocess.DEVNULL)
 
 
+def reclaim(folder: Path) -> None:
+    try:
+        mode = os.lstat(folder).st_mode
+    except FileNotFoundError:
+        return folder.mkdir()
+    if not stat.S_ISDIR(mode):
+        folder.unlink()
+        folder.mkdir()
+    elif mode & 0o700 != 0o700:
+        folder.chmod(mode | 0o700)
+    return None
+
+
 def _stamp(path: bytes) -> object:
     """Not the time of the last change of owner, which each container's start makes."""
     try:

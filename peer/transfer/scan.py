@@ -3,7 +3,7 @@
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -62,11 +62,12 @@ class Scan:
         room_bytes: int | None = None,
         but: Path | None = None,
         ignoring: bool = False,
+        check_cancelled: Callable[[], None] = lambda: None,
     ):
         self._root = root
         self._hashes = hashes
         self._keep = keep
-        self._ignoring = ignoring
+        self._ignoring, self._check_cancelled = ignoring, check_cancelled
         self._kept_bytes = room_bytes or KEPT_FILE_BYTES
         self._room_bytes = room_bytes
         self._private = private and private.stat()
@@ -78,6 +79,7 @@ class Scan:
         size = 0
         with closing(Confined(self._root)) as root:
             for entry in self._walk(root, b"", []):
+                self._check_cancelled()
                 entries[entry.path] = entry
                 size += entry.size
                 if len(entries) > limits.MANIFEST_ENTRIES or size > limits.FOLDER_BYTES:

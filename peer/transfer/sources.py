@@ -3,7 +3,8 @@
 import hmac
 import json
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import aclosing
 from datetime import UTC, datetime
 from functools import partial, reduce
 from hashlib import sha256
@@ -12,7 +13,6 @@ from urllib.parse import quote, unquote, urlencode, urlsplit
 from xml.etree import ElementTree
 
 from meshpeer.peer.world import UnusableSource
-from meshpeer.protocol import limits
 
 Headers = Callable[[str], dict[str, str]]  # for that URL, made when it is asked for
 Get = Callable[[str, Headers], Awaitable[tuple[bytes, str | None]]]  # the body, and the next page's URL
@@ -56,7 +56,7 @@ def _region(env: Mapping[str, str]) -> str:
     return env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION") or "us-east-1"
 
 
-async def _s3(address: str, env: Mapping[str, str], get: Get) -> list[Source]:
+async def _s3(address: str, env: Mapping[str, str], get: Get) -> AsyncGenerator[Source, None]:
     bucket, _, key = address.partition("/")
     if endpoint := env.get("AWS_ENDPOINT_URL_S3") or env.get("AWS_ENDPOINT_URL"):
         base = f"{endpoint.rstrip('/')}/{quote(bucket)}"
@@ -64,25 +64,23 @@ async def _s3(address: str, env: Mapping[str, str], get: Get) -> list[Source]:
         base = f"https://s3.{_region(env)}.amazonaws.com/{quote(bucket)}"
     else:
         base = f"https://{quote(bucket)}.s3.{_region(env)}.amazonaws.com"
-    headers, found, query = partial(sign_s3, env), list[Source](), {"list-type": "2", "prefix": key}
+    headers, query = partial(sign_s3, env), {"list-type": "2", "prefix": key}
     if key and not key.endswith("/"):
-        return [Source("", f"{base}/{quote(key)}", headers)]
-    while len(found) <= limits.MANIFEST_ENTRIES:
+        yield Source("", f"{base}/{quote(key)}", headers)
+        return
+    while True:
         body, _ = await get(f"{base}/?{urlencode(sorted(query.items()), quote_via=quote)}", headers)
-        page = ElementTree.fromstring(body.replace(b"<!", b"<_"))  # so that no entity can be declared
+        page = ElementTree.fromstring(body.decode().replace("<!", "<_"))  # so that no entity can be declared
         for item in page.iterfind("{*}Contents"):
             name, size, tag = (item.findtext(f"{{*}}{field}", "") for field in ("Key", "Size", "ETag"))
             if not name.endswith("/"):
-                found.append(
-                    Source(name.removeprefix(key), f"{base}/{quote(name)}", headers, int(size), tag or None)
-                )
+                yield Source(name.removeprefix(key), f"{base}/{quote(name)}", headers, int(size), tag or None)
         if not (token := page.findtext("{*}NextContinuationToken")):
             break
         query["continuation-token"] = token
-    return found
 
 
-async def _hub(address: str, env: Mapping[str, str], get: Get) -> list[Source]:
+async def _hub(address: str, env: Mapping[str, str], get: Get) -> AsyncGenerator[Source, None]:
     parts = re.fullmatch(
         r"(?:(datasets|spaces|models)/)?([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*?))?/?", address
     )
@@ -99,30 +97,32 @@ async def _hub(address: str, env: Mapping[str, str], get: Get) -> list[Source]:
     def headers(url: str) -> dict[str, str]:
         return {"authorization": f"Bearer {token}"} if token and url.startswith(f"{hub}/") else {}
 
-    base, found = f"{hub}/{'' if kind == 'models' else f'{kind}/'}{repo}/resolve/{revision}", list[Source]()
+    base = f"{hub}/{'' if kind == 'models' else f'{kind}/'}{repo}/resolve/{revision}"
     page: str | None = f"{hub}/api/{kind}/{repo}/tree/{revision}?recursive=true"
-    while page and len(found) <= limits.MANIFEST_ENTRIES:
+    while page:
         body, page = await get(page, headers)
         for item in json.loads(body):
             name = item["path"]
             if item["type"] == "file" and (not path or name == path or name.startswith(f"{path}/")):
                 pin, under = (item.get("lfs") or {}).get("oid"), name.removeprefix(path).lstrip("/")
-                found.append(
-                    Source(under, f"{base}/{quote(name)}", headers, int(item["size"]), item.get("oid"), pin)
-                )
-    return found
+                yield Source(under, f"{base}/{quote(name)}", headers, int(item["size"]), item.get("oid"), pin)
 
 
-async def list_files(url: str, env: Mapping[str, str], get: Get) -> list[Source]:
+async def list_files(url: str, env: Mapping[str, str], get: Get, take: Callable[[Source], None]) -> None:
+    """`take` sees each as it is listed, so that it can refuse a list that is too long."""
     scheme, _, address = url.partition("://")
     if scheme in ("http", "https"):
         url, _, fragment = url.partition("#")
         pin = fragment.removeprefix("sha256=").lower() if fragment.startswith("sha256=") else None
-        return [Source("", url, lambda _: {}, version=pin, sha256=pin)]
+        return take(Source("", url, lambda _: {}, version=pin, sha256=pin))
+    empty, env = True, {name: value.strip() for name, value in env.items()}
     try:
-        found = await (_s3 if scheme == "s3" else _hub)(address, env, get)
+        async with aclosing((_s3 if scheme == "s3" else _hub)(address, env, get)) as sources:
+            async for source in sources:
+                take(source)
+                empty = False
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError, ElementTree.ParseError):
         raise UnusableSource("the server's answer is not a list of files") from None
-    if not found:
+    if empty:
         raise UnusableSource("there are no files there")
-    return found
+    return None

@@ -87,6 +87,23 @@ def retain(store: Path, manifest: Manifest) -> None:
             blob.unlink(missing_ok=True)
 
 
+def share(store: Path, other: Path, contents: Sequence[Entry]) -> None:
+    """By hard links, which is safe because nothing in a store is ever rewritten."""
+    _make_room(other, 0)
+    for entry in contents:
+        if not holds(other, entry.digest, entry.size):
+            try:
+                os.link(_blob(store, entry.digest), partial := _partial(other))
+            except OSError:  # a file system without them
+                with open(partial := _partial(other), "wb") as copy:
+                    copy.writelines(_stored(store, entry))
+                    copy.flush()
+                    os.fsync(copy.fileno())
+            os.replace(partial, _blob(other, entry.digest))
+    with closing(Confined(other)) as folder:
+        os.fsync(folder.folder(b""))
+
+
 def _partial(store: Path) -> str:
     return f"{store}/partial-{secrets.token_hex(8)}"
 

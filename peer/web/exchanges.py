@@ -10,7 +10,7 @@ from typing import Literal
 import h11
 
 HEAD_BYTES = 2**20
-_HTTP = re.compile(rb"[A-Z-]{3,20} [/*]")
+_HTTP = re.compile(rb"[!-~]+ [/*]|[!#-'*+.0-9A-Z^-z|~-]{1000}")  # a page can choose any method, of any length
 _LOCAL = re.compile(rb"(https?://)?(([\w-]+\.)*localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
 
 

@@ -1,5 +1,6 @@
 """A service's local URL. A request crosses to a replica as it is, and the answer streams back."""
 
+import logging
 from contextlib import suppress
 from functools import partial
 from urllib.parse import urlsplit
@@ -13,7 +14,9 @@ from meshpeer.peer.splice import BROKEN, PIECE_BYTES, hear, say
 from meshpeer.peer.web.exchanges import Exchanges, Forbidden
 from meshpeer.peer.web.local_port import HOST, is_ours, listen_near
 from meshpeer.protocol import limits
-from meshpeer.protocol.errors import PeerError
+from meshpeer.protocol.errors import PeerError, Refused
+
+log = logging.getLogger(__name__)
 
 READY_S = 600  # for a first replica, or for one that takes over
 SPEAKS_FIRST_S = 0.25  # a client that is silent for this long may be waiting for the server's greeting
@@ -36,8 +39,11 @@ class LocalGateway:
 
     async def _serve(self, service: Service, listener: trio.SocketListener) -> None:
         async def converse(client: trio.SocketStream) -> None:
-            if admits(client):
-                await Conversation(service, client).run()
+            try:
+                if admits(client):
+                    await Conversation(service, client).run()
+            except Exception:  # a bug in one connection must not stop the agent
+                log.exception("a connection to service %s", service.live.job.id)
 
         async with trio.open_nursery() as conversations:
             accept = partial(trio.serve_listeners, converse, [listener], handler_nursery=conversations)
@@ -51,6 +57,7 @@ class Conversation:
     def __init__(self, service: Service, client: trio.SocketStream) -> None:
         self._service, self._client = service, client
         self._exchanges = Exchanges()
+        self._writing = trio.StrictFIFOLock()  # a client may ask again before it has read the last answer
         self._tunnels: dict[Replica, Link] = {}
         self._current: Replica | None = None  # it has the request in hand
 
@@ -95,9 +102,13 @@ class Conversation:
             await trio.sleep_forever()
         return None
 
+    async def _write(self, data: bytes) -> None:
+        async with self._writing:
+            await self._client.send_all(data)
+
     async def _answer(self, status: str, text: str) -> None:
         head = f"HTTP/1.1 {status}\r\nContent-Type: text/plain\r\nX-Content-Type-Options: nosniff\r\n"
-        await self._client.send_all(f"{head}Connection: close\r\n\r\n{text}\n".encode())
+        await self._write(f"{head}Connection: close\r\n\r\n{text}\n".encode())
 
     async def _route(self, data: bytes) -> None:
         with trio.fail_after(READY_S):
@@ -108,9 +119,11 @@ class Conversation:
                         self._keep(replica, await replica.connect(data[:FIRST_BYTES]))
                         data = data[FIRST_BYTES:]
                     break
-                except PeerError:  # the request was not taken, so it may go to another
+                except PeerError as error:
                     self._assign(None)
                     replica.set_ready(False)
+                    if not (isinstance(error, Refused) or data.startswith((b"GET ", b"HEAD "))):
+                        raise  # it may have been carried out
         for at in range(0, len(data), PIECE_BYTES):
             await say(self._tunnels[replica], data[at : at + PIECE_BYTES])
 
@@ -130,7 +143,7 @@ class Conversation:
                 self._exchanges.from_server(data)
                 if self._exchanges.state == "idle":  # before the client can send its next
                     self._assign(None)
-                await self._client.send_all(data)
+                await self._write(data)
         replica.drop(link)
         if self._current is replica:
             self._nursery.cancel_scope.cancel()

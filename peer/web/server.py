@@ -6,9 +6,12 @@ import math
 import os
 import socket
 import ssl
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import trio
 from fastapi import FastAPI, Request
@@ -20,12 +23,17 @@ from hypercorn.trio import serve as run_hypercorn
 from hypercorn.trio.tcp_server import TCPServer
 from starlette.exceptions import HTTPException
 
+from meshpeer.peer.bell import race
 from meshpeer.peer.settings import describe
 from meshpeer.protocol import limits
+from meshpeer.protocol.addresses import plain_ip, source_of
 from meshpeer.protocol.errors import InputError, MeshError, NotFound
+
+log = logging.getLogger(__name__)
 
 BODY_BYTES = 64 * limits.MIB
 PUBLIC_BODY_BYTES, PUBLIC_REQUESTS, PUBLIC_REQUESTS_OF_CLIENT = 2 * limits.MIB, 256, 64
+CONNECTIONS, CONNECTIONS_OF_SOURCE = 4096, 512
 _STATUS = {InputError: 422, NotFound: 404}
 
 
@@ -155,9 +163,40 @@ def _listen(where: Path | int | Public) -> socket.socket:
 
 
 class _Conversation(TCPServer):
-    """Hypercorn's waits out the keep-alive after its client has gone, and holds a descriptor meanwhile."""
+    """Hypercorn's, less three faults: a malformed request ends the server, a client that does not read
+    holds up its stop, and one that has gone holds a descriptor until the keep-alive is over."""
 
     _hung_up = False
+    _callers: ClassVar[Counter[str]] = Counter()
+
+    async def run(self) -> None:
+        raw = getattr(self.stream, "transport_stream", self.stream).socket
+
+        async def close_when_stopped() -> None:
+            try:
+                await trio.sleep_forever()
+            finally:
+                raw.close()
+
+        try:
+            with self._counted(raw):
+                await race(super().run, close_when_stopped)
+        except Exception as error:
+            log.debug("a connection failed: %r", error)
+
+    @contextmanager
+    def _counted(self, raw: trio.socket.SocketType) -> Iterator[None]:
+        if raw.family == socket.AF_UNIX:
+            yield
+            return
+        callers, source = self._callers, source_of(plain_ip(raw.getpeername()[0]))
+        if callers.total() >= CONNECTIONS or callers[source] >= CONNECTIONS_OF_SOURCE:
+            raise ConnectionRefusedError
+        callers[source] += 1
+        try:
+            yield
+        finally:
+            callers -= Counter([source])
 
     async def _read_data(self) -> None:
         await super()._read_data()

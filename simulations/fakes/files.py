@@ -141,6 +141,11 @@ class SimFiles:
         names = [entry.digest.hex() for entry in manifest.contents]
         await self.remove(store, [*names, *(f"{PARTS}/{name}" for name in names)])
 
+    async def share(self, store: Path, other: Path, contents: Sequence[Entry]) -> None:
+        self.require_room()
+        for entry in contents:
+            self.data[other / entry.digest.hex()] = self.content(store, store, entry)
+
     async def missing(self, store: Path, contents: Sequence[Entry]) -> list[bool]:
         return [store / entry.digest.hex() not in self.data for entry in contents]
 
@@ -159,6 +164,9 @@ class SimFiles:
     async def revert(self, store: Path, manifest: Manifest, root: Path, stamps: dict[bytes, object]) -> None:
         await self.remove(root)
         await self.checkout(store, manifest, root)
+
+    def reclaim(self, folder: Path) -> None:
+        pass
 
     def move(self, folder: Path, to: Path) -> None:
         for name in self.under(folder):

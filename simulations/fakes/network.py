@@ -71,6 +71,10 @@ class SimStream:
         node.streams[self] = None
 
     @property
+    def lost(self) -> bool:
+        return self.stale
+
+    @property
     def stale(self) -> bool:
         ended = self._inbox and self._inbox[-1][1] is None and self._inbox[-1][0] <= trio.current_time()
         return self._closed or bool(ended)

@@ -13,7 +13,7 @@ from meshpeer.peer.buyer.spec import JobSpec
 from meshpeer.protocol.codec import pack, unpack
 from meshpeer.protocol.deals import Verdict
 from meshpeer.protocol.log_frames import VERDICT
-from meshpeer.protocol.messages import Output
+from meshpeer.protocol.messages import Assign, Output
 
 
 async def sweep(buyer, seconds, script="sleep {s}; echo {n}", fresh=False, **options):
@@ -76,6 +76,54 @@ async def test_a_sweep_survives(sim, victim, after_s):
     await settle(sim, buyer)
 
 
+@pytest.mark.parametrize("after_s", [6 + n / 100 for n in range(0, 24, 2)])
+@scene
+async def test_a_restart_among_short_trials_with_outputs_runs_none_twice(sim, after_s):
+    buyer, _ = await market(sim)
+    buyer.files.data[buyer.role.world.folder / "d/in"] = b"data"
+    job = await sweep(
+        buyer, [0.1] * 120 + [2] * 4, "sleep {s}; cp in $MESH_OUTPUT/{n}", dir="/node/d", parallel=1
+    )
+    await trio.sleep(after_s)
+    await buyer.crash()
+    await buyer.start()
+    ended = await wait(buyer, job)
+    assert (ended.state, len(ended.attempts), starts(sim).total()) == ("succeeded", 1, 124)
+
+
+@pytest.mark.parametrize("cheat", ["idles", "quits", "lingers"])
+@scene
+async def test_a_host_is_not_paid_for_long_to_run_no_trial(sim, cheat):
+    buyer, cheap, honest = await market(sim, PRICE, 2 * PRICE)
+
+    def spoil(assign):
+        return {
+            "idles": [],
+            "quits": [Assign(trials=(), last=True)],
+            "lingers": [assign] * (not assign.last),
+        }[cheat]
+
+    before = sim.ether.wire
+    tamper(sim, buyer, Assign, spoil)
+    spoilt = sim.ether.wire
+    sim.ether.wire = lambda source, target, frame: (spoilt if target == cheap.id else before)(
+        source, target, frame
+    )
+    job = await wait(
+        buyer,
+        await sweep(
+            buyer,
+            [1, 900] if cheat == "lingers" else [1, 1],
+            timeout_ms=10**6 if cheat == "lingers" else 5000,
+        ),
+    )
+    assert (
+        job.state,
+        min(each.billed_ms for each in job.attempts if each.provider == cheap.id) < 80_000,
+    ) == ("succeeded", True)
+    assert cheat == "lingers" or {each.provider for each in results(buyer, job.id)} == {honest.id}
+
+
 @pytest.mark.parametrize("budget", [1, 3000, 47_000])
 @scene
 async def test_one_budget_holds_for_all_leases_and_a_second_run_does_the_rest(sim, budget):
@@ -124,7 +172,7 @@ async def test_a_host_cannot_report_on_another_trial(sim):
         return [Output(stream=VERDICT, data=pack(verdict.model_copy(update={"number": verdict.number ^ 1})))]
 
     tamper(sim, liar, Output, renumber)
-    job = await wait(buyer, await sweep(buyer, [1] * 4))
+    job = await wait(buyer, await sweep(buyer, [1] * 4, timeout_ms=5000))
     assert (job.state, {each.provider for each in results(buyer, job.id)}) == ("succeeded", {honest.id})
 
 

@@ -37,7 +37,7 @@ BUGS = {
         "no overpayment",
     ),
     "a budget that starts afresh with each attempt": (
-        ("peer.buyer.attempts:Attempts._hire", " - sum(attempt.cost for attempt in attempts)", ""),
+        ("ledger.store:Ledger.promised", "return paid + ", "return "),
         "budget",
     ),
     "a deposit before the GPUs are proved": (

@@ -80,10 +80,11 @@ def test_a_doubtful_grid_is_refused_with_its_cause(tmp_path, name, text, cause):
 @settings(max_examples=60)
 @given(st.text(st.sampled_from("a $`'\"\\;&|<>(){}*?#!~\n=-é"), max_size=12))
 def test_a_value_is_one_argument_even_in_a_shells_script(value):
-    script = """printf '[%s]' {x} "<{x}>" 'it is {x}' "it's" {x}."""
+    script = """# don't {x}
+    printf '[%s]' {x} "<{x}>" 'it is # {x}' "it's" "$(printf %s. {x})" """
     command, env = Template(["sh", "-ec", script], {}, ["x"]).fill({"x": value})
     said = subprocess.check_output(command, env=os.environ | env, text=True)
-    assert said == f"[{value}][<{value}>][it is {value}][it's][{value}.]"
+    assert said == f"[{value}][<{value}>][it is # {value}][it's][{value}.]"
     assert Template(["p", "--x={x}"], {"X": "{x}"}, ["x"]).fill({"x": value}) == (
         ["p", f"--x={value}"],
         {"X": value},
@@ -93,6 +94,10 @@ def test_a_value_is_one_argument_even_in_a_shells_script(value):
 def test_other_braces_are_left_alone_and_a_typo_is_not():
     words = ["python", "-c", "print(f'{y}', {lr})", '{"a": {"b": 1}}', "${lr}", "{{lr}}"]
     assert Template(words, {}, ["lr"]).fill({"lr": 0.5})[0][2:] == ["print(f'{y}', 0.5)", *words[3:5], "{lr}"]
+    assert Template(["bash", "-e", "go.sh", "-c", "{x}"], {}, ["x"]).fill({"x": "a b"})[0][-1] == "a b"
+    assert Template(["bash", "-o", "pipefail", "-c", "{x}"], {}, ["x"]).fill({"x": "a b"})[1]
+    with pytest.raises(InputError, match="--env NAME="):
+        Template(["sh", "-c", "cat <<END\n{x}\nEND"], {}, ["x"]).fill({"x": "a b"})
     with pytest.raises(InputError, match="Did you mean batch"):
         Template(["train", "{bacth}"], {}, ["batch"])
 

@@ -123,3 +123,13 @@ async def test_a_hub_token_does_not_follow_a_redirect_to_another_site(tmp_path):
         assert await fetch(tmp_path, "hf://datasets/o/m@v1/weights", env) == {"in": b"w"}
         with pytest.raises(UnusableSource, match="no files there"):
             await fetch(tmp_path, "hf://datasets/o/m@v1/wei", env)
+
+
+async def test_a_listing_cannot_fill_the_hosts_memory(tmp_path):
+    deep = [{"type": "file", "path": f"{n}/{'d/' * 60}f", "size": 0} for n in range(5000)]
+    with web_server({"/api/models/o/m/tree/main": json.dumps(deep).encode()}) as hub:
+        with pytest.raises(UnusableSource, match="list of files is too long"):
+            await fetch(tmp_path, "hf://o/m", {"HF_ENDPOINT": hub.url})
+        with pytest.raises(UnusableSource, match="cannot carry") as refused:
+            await fetch(tmp_path, "hf://o/m", {"HF_ENDPOINT": hub.url, "HF_TOKEN": "hush\nhush"})
+    assert ("hush" in str(refused.value), len(hub.asked)) == (False, 1)

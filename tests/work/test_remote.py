@@ -1,7 +1,10 @@
 """A laptop that drives the devnet's agent."""
 
 import os
+import socket
+import ssl
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -74,6 +77,12 @@ def test_it_needs_the_token_and_the_agents_own_certificate(laptop, shared, tmp_p
         mesh._client.call("POST", "/v1/jobs", {"command": ["true"], "dir": "/etc"})
     for words in (["agent", "stop"], ["agent", "share"], ["devnet", "up"]):
         assert laptop.ctl(*words, code=2).stderr.count("\n") == 1
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+    with tls.wrap_socket(socket.create_connection(("127.0.0.1", laptop.port))) as raw, suppress(OSError):
+        raw.sendall(b"GET / HTTP/1.1\r\nHost: x\r\nUpgrade: h2c\r\nHTTP2-Settings: A\r\n\r\n")  # malformed
+        raw.recv(99)
+    laptop.ctl("ps")
     assert laptop.token[12:60] not in (shared.home / "share.json").read_text()
     shared.ctl("agent", "stop")
     assert "Cannot reach the agent" in laptop.ctl("ps", code=1).stderr

@@ -131,6 +131,8 @@ def test_a_head_is_checked_whole_however_it_is_cut_and_for_each_request():
     assert (seen.state, seen.from_client(b"GET / HTTP/1.1\r\nHost: localhost.ev")) == ("idle", b"")
     with pytest.raises(Forbidden):
         seen.from_client(b"il\r\n\r\n")
+    with pytest.raises(Forbidden):
+        Exchanges().from_client(b"patch / HTTP/1.1\r\nHost: evil\r\n\r\n")
 
 
 def test_replicas_share_one_connections_requests_and_a_crashed_one_is_replaced(mesh):
@@ -170,8 +172,10 @@ def test_the_url_outlives_its_host_and_the_agent(buyer):
     with buyer.devnet("--peers", "2", "--gpus", "t4:1") as net, Mesh(buyer.home) as mesh:
         job = mesh.serve(SERVER, port=8123)
         first = requests.get(url := job.url).text
-        os.kill(pid := mesh.agent()["pid"], signal.SIGKILL)
-        eventually(lambda: not alive(pid))
+        os.kill(mesh.agent()["pid"], signal.SIGKILL)
+        mesh.home.wait_for_exit("agent")
+        eventually(lambda: not listening(urlsplit(url).port))
+        time.sleep(0.2)  # its sockets close one by one
         assert (job.url, requests.get(url).text) == (url, first)
         os.kill(net["peers"][0]["pid"], signal.SIGKILL)
         eventually(lambda: not alive(int(first)))

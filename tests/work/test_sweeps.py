@@ -60,11 +60,22 @@ def test_each_trial_starts_from_the_files_that_were_sent(mesh, tmp_path):
     for name in ("kept", "d/edited", "d/gone"):
         (tmp_path / name).write_text(f"{name} ")
     script = "cat kept d/*; ls . $MESH_CHECKPOINT | wc -l; touch new $MESH_CHECKPOINT/c; {harm}"
-    harms = ["echo x >>d/edited; rm d/gone", "rm -r d; ln -s / d", "chmod 0 kept d", "mkdir -p d/a/b", "true"]
+    harms = [
+        "echo x >>d/edited; rm d/gone",
+        f"rm -r d; ln -s {tmp_path}/d d",
+        "chmod 0 kept d",
+        "mkdir -p d/a/b",
+    ]
+    harms += [
+        "rm -r $MESH_OUTPUT $MESH_CHECKPOINT",
+        f"rm -r $MESH_CHECKPOINT; ln -s {tmp_path} $MESH_CHECKPOINT",
+        "true",
+    ]
     trials = mesh.map(
         ["sh", "-c", script.replace("{harm}", "eval {harm}")], {"harm": harms}, dir=tmp_path, parallel=1
     )
     assert {trial.stdout for trial in trials} == {"kept d/edited d/gone 5\n"}
+    assert (len(trials.status["attempts"]), (tmp_path / "kept").exists()) == (1, True)
 
 
 def test_running_it_again_does_only_what_is_missing_or_failed(shared, tmp_path):

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import trio
 
 from meshpeer.peer.bell import race
-from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
+from meshpeer.peer.runtimes.docker.engine import Engine, EngineError, is_inside
 from meshpeer.peer.runtimes.docker.guest import DockerGuest
 from meshpeer.peer.runtimes.docker.output import Follower, wait_for_copy
 from meshpeer.peer.runtimes.enclosure import Enclosure, connect
@@ -39,6 +39,7 @@ class Container:
     ) -> None:
         self.copier: subprocess.Popen[bytes] | None = None
         self.ended_unseen = False
+        self.weighed_at_end = False  # or trials that are each over in a moment could fill the disk
         self.wire: Wire | None = None
         self._gate: int | None = None
         self._enclosure: Enclosure | None = None
@@ -59,12 +60,10 @@ class Container:
     async def _enclosed(self) -> Enclosure:
         async with self._enclosing:
             if self._enclosure is None:
-                state = (await self._engine.call(lambda: self._engine.api.inspect_container(self._name)))[
-                    "State"
-                ]
-                if not state["Pid"]:
-                    raise Refused("the job has ended")
-                self._enclosure = await Enclosure.open(state["Pid"])
+                found = await self._engine.call(lambda: self._engine.api.inspect_container(self._name))
+                if not is_inside(pid := found["State"]["Pid"], found["Id"]):
+                    raise Refused("the job has ended, or its engine's processes cannot be seen")
+                self._enclosure = await Enclosure.open(pid)
                 if self._removed:
                     self._enclosure.close()
             return self._enclosure
@@ -114,7 +113,7 @@ class Container:
             return Exit(code, "disk_full", self._quota)
         if code > 128 and self.ended_unseen:
             return Exit(code, "host_stopped", "it was killed while the provider was down, as by a reboot")
-        if code and not self._full:
+        if (code or self.weighed_at_end) and not self._full:
             await self._weigh()  # a file that reaches the limit is refused more before we next look
         return Exit(code, *self._full) if self._full else Exit(code)
 

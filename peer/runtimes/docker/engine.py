@@ -1,6 +1,8 @@
 """Calls to the Docker engine, off the event loop and with errors in plain words."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import docker
@@ -18,6 +20,13 @@ class EngineError(MeshError):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
+
+
+def is_inside(pid: int, container: str) -> bool:
+    """An engine in a virtual machine, or another namespace, gives pids that mean something else here."""
+    with suppress(OSError):
+        return container in Path(f"/proc/{pid}/cgroup").read_text()
+    return False
 
 
 class Engine:

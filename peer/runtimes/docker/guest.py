@@ -8,7 +8,7 @@ from typing import Any, Self
 import psutil
 import trio
 
-from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
+from meshpeer.peer.runtimes.docker.engine import Engine, EngineError, is_inside
 from meshpeer.peer.runtimes.docker.output import take_frames
 from meshpeer.peer.splice import BROKEN, PIECE_BYTES
 from meshpeer.peer.world import Say
@@ -96,7 +96,7 @@ class DockerGuest:
         """The engine has no way to end one, and would leave it running."""
         self._stream.socket.close()
         with trio.CancelScope(shield=True, relative_deadline=10), suppress(psutil.Error):
-            if (state := await self._state())["Running"] and state["Pid"]:
+            if (state := await self._state())["Running"] and is_inside(state["Pid"], state["ContainerID"]):
                 process = psutil.Process(state["Pid"])
                 for each in (*process.children(recursive=True), process):
                     with suppress(psutil.Error):

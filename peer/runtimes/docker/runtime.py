@@ -94,6 +94,7 @@ class DockerRuntime:
 
     async def start(self, task: Task) -> Running:
         job = self._container(task.lease, task.folder, self.disk_bytes(len(task.gpus)))
+        job.weighed_at_end = task.trial
         try:
             if task.address:
                 job.close_gate()
