@@ -1,15 +1,19 @@
 """On a real card. It needs no libp2p, chain or Docker: see docs/proof-of-gpu.md."""
 
+import os
+
 import pytest
 import trio
 from gpu_contract import check_backend
 
 from meshpeer.gpu.detect import detect
 from meshpeer.gpu.proof.benchmark import measure
-from meshpeer.gpu.proof.plan import Product, implausible
+from meshpeer.gpu.proof.exam import examine
+from meshpeer.gpu.proof.plan import Product, implausible, plan_for
 from meshpeer.gpu.proof.prover import load_kernel
 from meshpeer.gpu.proof.reference import NumpyKernel, round_keys
-from meshpeer.gpu.proof.workers import backend_for
+from meshpeer.gpu.proof.team import Team
+from meshpeer.gpu.proof.workers import backend_for, open_workers
 from meshpeer.protocol.errors import MeshError
 
 pytestmark = pytest.mark.hardware
@@ -28,13 +32,35 @@ def test_the_backend(gpus):
     print(gpus.driver, gpus.cuda, *gpus.devices, *trio.run(gpus.survey, gpus.devices), sep="\n")
 
 
+@pytest.fixture(scope="module")
+def measured(gpus):
+    return trio.run(measure, gpus.devices[:1], backend_for(gpus.devices[0]))
+
+
+async def challenge(card, claim):
+    """In a new process, as on a buyer's lease."""
+    async with open_workers([card], claim.backend) as workers:
+        team = Team(workers, plan_for(card.kind, claim))
+        await team.warm()
+        return await examine(team, team.plan, 1, claim.ops_per_s, os.urandom, trio.to_thread.run_sync)
+
+
 @pytest.mark.timeout(900)
-def test_the_card_passes_the_whole_challenge_and_is_left_empty(gpus):
-    card = gpus.devices[0]
-    benchmark, verdict = trio.run(measure, [card], backend_for(card))
+def test_the_card_passes_the_whole_challenge_and_is_left_empty(gpus, measured):
+    card, (benchmark, verdict) = gpus.devices[0], measured
     print(benchmark, verdict)
     assert implausible(card.kind, benchmark) is None
     assert not trio.run(gpus.survey, [card])[0].occupied
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("times", "passes"), [(1.25, True), (2, False)])
+def test_the_card_has_a_margin_but_cannot_claim_twice_its_speed(gpus, measured, times, passes):
+    claim = measured[0].model_copy(update={"ops_per_s": int(times * measured[0].ops_per_s)})
+    verdict = trio.run(challenge, gpus.devices[0], claim)
+    print(verdict)
+    assert verdict.wrong is None
+    assert verdict.slow is None if passes else "of the speed" in verdict.slow
 
 
 @pytest.mark.timeout(900)
