@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --dist loadfile
 PACKAGES := cli examples gpu ledger market peer protocol sdk simulations
 
-.PHONY: install demo test test-anvil lint fuzz bench bench-network contracts wheel-check pins
+.PHONY: install demo test test-anvil lint fuzz bench bench-network contracts vendor wheel-check pins
 
 install: .venv/installed
 
@@ -34,6 +34,9 @@ fuzz: .venv/installed-dev
 
 contracts: .venv/installed-dev
 	$(BIN)/python -m meshpeer.ledger.contracts.build
+
+vendor:
+	bash .ci/vendor
 
 wheel-check: .venv/installed-dev
 	PYTHON=$(PYTHON) bash .ci/check-wheel

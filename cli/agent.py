@@ -32,7 +32,6 @@ def main() -> None:
     log = os.open(home.path / "agent.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    start_logging()
 
     def tell(line: str) -> None:
         if starter.closed:
@@ -52,6 +51,7 @@ def main() -> None:
 
         network = load(NetworkSettings, home.network_file)
         own = load(BuyerSettings, home.buyer_file) if home.buyer_file.exists() else BuyerSettings()
+        start_logging(own.log_format)
         run_node(
             lambda: run_agent(
                 home.path, network, own.preferences, home.socket("agent"), lambda: tell("ready")

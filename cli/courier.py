@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import socket
 import sys
 import tempfile
@@ -9,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from itertools import compress
 from pathlib import Path
 
@@ -25,7 +27,7 @@ from meshpeer.sdk.jobs import Json
 from meshpeer.sdk.remote import RemoteClient
 
 REQUEST_BYTES = 8 * limits.MIB
-RETRY_S, GIVE_UP_S = 5, 86_400
+RETRY_S, GIVE_UP_S, RELAY_IDLE_S = 5, 86_400, 8 * 3600
 
 
 def upload(client: RemoteClient, job: str, folder: str, but: str | None = None) -> Json:
@@ -78,20 +80,16 @@ def _tunnel(client: RemoteClient, job: str, caller: socket.socket) -> None:
             while client.call("POST", path, data := caller.recv(limits.CHUNK_BYTES)) or data:
                 pass
 
-    with caller, suppress(OSError, MeshError):
-        if not is_ours(caller.getpeername(), caller.getsockname()):
-            return
-        caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        with client.open("POST", f"/v1/jobs/{job}/tunnel") as response, client.reading():
-            threading.Thread(
-                target=outwards, args=[f"/v1/sessions/{response.getheader('session')}"], daemon=True
-            ).start()
-            try:
-                response.read(1)
-                while data := response.read1(limits.CHUNK_BYTES):
-                    caller.sendall(data)
-            finally:
-                caller.shutdown(socket.SHUT_RDWR)
+    with client.open("POST", f"/v1/jobs/{job}/tunnel") as response, client.reading():
+        threading.Thread(
+            target=outwards, args=[f"/v1/sessions/{response.getheader('session')}"], daemon=True
+        ).start()
+        try:
+            response.read(1)
+            while data := response.read1(limits.CHUNK_BYTES):
+                caller.sendall(data)
+        finally:
+            caller.shutdown(socket.SHUT_RDWR)
 
 
 def _until_ended(client: RemoteClient, job: str) -> None:
@@ -107,37 +105,88 @@ def _until_ended(client: RemoteClient, job: str) -> None:
             time.sleep(RETRY_S)
 
 
-def forward(client: RemoteClient, job: str) -> Json:
-    """Leaves a process behind, which serves the URL until the job ends."""
-    home, port = Home(), int(client.call("GET", f"/v1/jobs/{job}")["url"].rpartition(":")[2])
-    note = home.path / f"forward-{job}.lock"
+def _leave_a_listener(
+    client: RemoteClient,
+    name: str,
+    ports: Callable[[int | None], socket.socket],
+    converse: Callable[[socket.socket], None],
+    last: Callable[[], None],
+) -> Json:
+    """A process stays behind, and serves the URL until `last` returns."""
+    home = Home()
+    note = home.path / f"forward-{name}.lock"
     while (lock := home.lock(note.stem)) is None:  # another is starting
-        if url := client.forwarded(job):
+        if url := client.forwarded(name):
             return {"url": url}
         time.sleep(0.05)
-    listener = listen_near(port, int(note.read_text()[10:].rpartition(":")[2] or port))
+    listener = ports(int(note.read_text()[10:].rpartition(":")[2] or 0))
     os.pwrite(lock, (url := f"http://127.0.0.1:{listener.getsockname()[1]}").encode(), 10)
     client.close()
     if os.fork():
         return {"url": url}
     os.setsid()
+    os.pwrite(lock, f"{os.getpid():<10}".encode(), 0)
     for fd in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
+
+    def serve(caller: socket.socket) -> None:
+        with caller, suppress(OSError, MeshError):
+            if is_ours(caller.getpeername(), caller.getsockname()):
+                caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                converse(caller)
 
     def accept() -> None:
         while True:
             with suppress(OSError):
-                threading.Thread(
-                    target=_tunnel, args=[client, job, listener.accept()[0]], daemon=True
-                ).start()
+                threading.Thread(target=serve, args=[listener.accept()[0]], daemon=True).start()
 
     threading.Thread(target=accept, daemon=True).start()
-    _until_ended(client, job)
+    last()
     note.unlink(missing_ok=True)
     os._exit(0)
 
 
-ERRANDS: dict[str, Callable[..., Json]] = {"upload": upload, "download": download, "forward": forward}
+def forward(client: RemoteClient, job: str) -> Json:
+    port = int(client.call("GET", f"/v1/jobs/{job}")["url"].rpartition(":")[2])
+    return _leave_a_listener(
+        client,
+        job,
+        lambda before: listen_near(port, before or port),
+        partial(_tunnel, client, job),
+        partial(_until_ended, client, job),
+    )
+
+
+def relay(client: RemoteClient, name: str) -> Json:
+    """The agent's own port, for a browser. It ends when no page has used it for a while."""
+    used_at = time.monotonic()
+
+    def converse(caller: socket.socket) -> None:
+        nonlocal used_at
+        with client.open_socket() as agent:
+            while True:  # in one thread, since a TLS socket cannot be read and written at once
+                for source in select.select([caller, agent], [], [])[0]:
+                    if not (data := source.recv(limits.CHUNK_BYTES)):
+                        return
+                    (agent if source is caller else caller).sendall(data)
+                    used_at = time.monotonic()
+
+    def until_unused() -> None:
+        while time.monotonic() - used_at < RELAY_IDLE_S and Home().path.exists():
+            time.sleep(RETRY_S)
+
+    # Apart from services' ports, whose pages are strangers' and could read what this one's page stored.
+    return _leave_a_listener(
+        client, name, lambda before: socket.create_server(("127.0.0.1", 0)), converse, until_unused
+    )
+
+
+ERRANDS: dict[str, Callable[..., Json]] = {
+    "upload": upload,
+    "download": download,
+    "forward": forward,
+    "relay": relay,
+}
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from meshpeer.cli.daemon import run_node, start_logging
 from meshpeer.cli.host_setup import provider_settings
 from meshpeer.cli.render import facts, gpu_name, json_option, report, table, tally, usdc
 from meshpeer.protocol.errors import MeshError
-from meshpeer.protocol.money import format_eth
+from meshpeer.protocol.money import format_eth, parse_usdc
 from meshpeer.protocol.text import counted, format_bytes, printable, short_id
 from meshpeer.sdk.client import Client, NotRunning
 from meshpeer.sdk.home import Home
@@ -17,7 +17,8 @@ from meshpeer.sdk.jobs import Json
 
 @click.command()
 @click.option("--relay", is_flag=True, help="Also relay for hosts behind NAT.")
-def run(relay: bool) -> None:
+@click.option("--log-format", type=click.Choice(["text", "json"]), help="Default: the config's, or text.")
+def run(relay: bool, log_format: str | None) -> None:
     """Sell GPUs until SIGTERM or Ctrl-C."""
     from meshpeer.peer.hosting import run_provider
     from meshpeer.peer.settings import RelaySettings
@@ -28,7 +29,7 @@ def run(relay: bool) -> None:
         settings = settings.model_copy(update={"relay": RelaySettings()})
     if home.lock("provider") is None:
         raise MeshError(f"A provider is already running in {home.path}. See `meshpeer status`.")
-    start_logging()
+    start_logging(log_format or settings.log_format)
     run_node(lambda: run_provider(home.path, settings, home.socket("provider"), home.drain_flag.exists()))
 
 
@@ -134,3 +135,25 @@ def drain(wait: bool, now: bool, undo: bool, as_json: bool) -> None:
         leases = len(Client(home.socket("provider")).call("POST", path)["leases"])
     text = "Taking jobs again." if undo else f"Draining, with {counted(leases, 'lease')} left."
     report(as_json, {"draining": not undo, "leases": leases}, lambda _: text)
+
+
+def _ask_provider(method: str, path: str, body: object = None) -> Json:
+    try:
+        return dict(Client(Home().socket("provider")).call(method, path, body))
+    except NotRunning:
+        raise MeshError("The provider is not running. Start it: meshpeer run") from None
+
+
+def dashboard_url(port: int | None) -> str:
+    return str(_ask_provider("POST", "/v1/dashboard", {"port": port})["url"])
+
+
+@click.command()
+@click.argument("price", metavar="USDC|configured")
+@json_option
+def price(price: str, as_json: bool) -> None:
+    """Change the price of a GPU-hour, with no restart. It lasts until the config's prices are edited."""
+    body = {"price": price if price == "configured" else parse_usdc(price)}
+    said = _ask_provider("PATCH", f"/v1/hosts/{_ask_provider('GET', '/v1/me')['id']}", body)
+    prices = {gpu_name(gpu): gpu["price"] for gpu in said["gpus"]}
+    report(as_json, prices, lambda _: facts(*((model, usdc(each)) for model, each in prices.items())))

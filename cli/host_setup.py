@@ -35,6 +35,7 @@ def provider_settings(home: Home) -> "ProviderSettings":
 @click.option(
     "--runtime", type=click.Choice(["docker", "process"]), help="Default: docker, or process if free."
 )
+@click.option("--operator", "operators", metavar="KEY", multiple=True, help="From `meshctl hosts --key`.")
 @click.option("--region", metavar="NAME", help="Where it is, for buyers who ask: eu-de, us-west.")
 @click.option("--listen", metavar="MULTIADDR", multiple=True, help="Default: port 4801, everywhere.")
 @click.option("--relay", is_flag=True, help="Relay for hosts behind NAT. Alone, it needs no GPU.")

@@ -13,16 +13,24 @@ from meshpeer.cli import (
     run,
     shell,
     sweep,
+    team,
     wallet,
 )
+from meshpeer.cli.dashboard import dashboard_command
 from meshpeer.cli.render import HELP, run_program
+from meshpeer.sdk import Mesh
 
 
 @click.group(
     context_settings=HELP,
     commands=[
         *(demo.demo, networks.devnet, networks.join, agents.agent, run.run, sweep.sweep),
-        *(shell.exec_, completion.completion),
+        *(shell.exec_, completion.completion, team.token, team.hosts),
+        dashboard_command(
+            "meshctl",
+            "See the market, your jobs and your hosts in a browser.",
+            lambda port: Mesh().dashboard(port),
+        ),
         *(jobs.offers, jobs.ps, jobs.status, jobs.logs, jobs.wait, jobs.fetch, jobs.cancel, jobs.extend),
         *(wallet.wallet, channels.channels, receipts.receipts, receipts.verify),
     ],

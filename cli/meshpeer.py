@@ -3,6 +3,7 @@
 import click
 
 from meshpeer.cli import host_money, host_running, host_setup
+from meshpeer.cli.dashboard import dashboard_command
 from meshpeer.cli.render import HELP, run_program
 
 
@@ -10,7 +11,8 @@ from meshpeer.cli.render import HELP, run_program
     context_settings=HELP,
     commands=[
         *(host_setup.init, host_setup.doctor, host_setup.benchmark),
-        *(host_running.run, host_running.status, host_running.drain),
+        *(host_running.run, host_running.status, host_running.drain, host_running.price),
+        dashboard_command("meshpeer", "See this host in a browser.", host_running.dashboard_url),
         *(host_money.earnings, host_money.claim),
     ],
 )

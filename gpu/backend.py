@@ -1,6 +1,6 @@
 """The interface to a host's GPUs, and its simulated form."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from meshpeer.protocol.deals import GpuReading
@@ -56,13 +56,31 @@ def best_linked(free: Sequence[Gpu], count: int) -> list[Gpu]:
 
 
 class SimulatedGpus:
-    """Names with no hardware behind them. Jobs run on the CPU, and every reading is unknown."""
+    """Names with no hardware behind them. Jobs run on the CPU."""
 
     def __init__(self, kinds: Sequence[GpuKind]) -> None:
         self.driver: str | None = None
         self.cuda: str | None = None
         self.devices: Sequence[Gpu] = [Gpu(str(index), kind) for index, kind in enumerate(kinds)]
         self.states = {gpu.handle: GpuState() for gpu in self.devices}  # a simulation may change these
+        self.load: Callable[[str], float] | None = None  # from 0 to 1; without it, every reading is unknown
 
     async def survey(self, gpus: Sequence[Gpu]) -> list[GpuState]:
-        return [self.states[gpu.handle] for gpu in gpus]
+        if (load := self.load) is None:
+            return [self.states[gpu.handle] for gpu in gpus]
+        return [GpuState(reading=_made_up(gpu.kind, load(gpu.handle))) for gpu in gpus]
+
+
+def _made_up(kind: GpuKind, load: float) -> GpuReading:
+    """So that a devnet has something to draw."""
+    return GpuReading(
+        busy_percent=round(100 * load),
+        memory_bytes=round(kind.vram_bytes * 0.7 * load),
+        temperature_c=round(32 + 40 * load),
+        power_mw=round(70_000 + 530_000 * load),
+        fan_percent=round(25 + 50 * load),
+        core_mhz=round(350 + 1600 * load),
+        memory_mhz=2600,
+        throttled=False,
+        ecc_errors=0,
+    )

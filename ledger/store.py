@@ -188,6 +188,13 @@ class Ledger:
             for row in self._db.all("SELECT verdict FROM verdicts WHERE lease = ? ORDER BY position", lease)
         ]
 
+    def sampled_receipts(self, lease: str, most: int) -> list[Receipt]:
+        """Evenly spaced, with the last."""
+        last = self._db.one("SELECT coalesce(max(sequence), 0) FROM receipts WHERE lease = ?", lease)[0]
+        sql = "SELECT receipt FROM receipts WHERE lease = ? AND (? - sequence) % ? = 0 ORDER BY sequence"
+        rows = self._db.all(sql, lease, last, last // most + 1)
+        return [unpack(Receipt, unpack(Signed, row[0]).body) for row in rows]
+
     def paid_receipts(self, lease: str) -> list[tuple[Signed, Payment]]:
         sql = "SELECT * FROM receipts WHERE lease = ? AND payment IS NOT NULL ORDER BY sequence"
         rows = self._db.all(sql, lease)

@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import os
+import random
 import shutil
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
@@ -114,6 +115,7 @@ def _with_stand_ins(policy: Policy, host: Identity) -> Policy:
 
 
 async def run_provider(home: Path, settings: ProviderSettings, socket: Path, draining: bool) -> None:
+    from meshpeer.peer.controls import Controls
     from meshpeer.peer.provider.counter import Counter
     from meshpeer.peer.provider.premises import Premises
     from meshpeer.peer.provider.provider import Provider
@@ -137,6 +139,8 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
         gpus.devices, policy.pricing, {kind: await stored.of(alike) for kind, alike in paid.items()}
     )
     stock.draining = draining
+    if isinstance(gpus, SimulatedGpus):
+        gpus.load = lambda handle: random.uniform(0.8, 1) * (handle in stock.holders)
     async with AsyncExitStack() as stack:
         world, keys, net = await stack.enter_async_context(node.open_world(home, network, settings))
         runtime = await stack.enter_async_context(
@@ -158,17 +162,18 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
         downloads = WebDownloads(partial(_may_reach, settings))
         premises = Premises(world, policy, ledger, stock, gpus, open_workers, runtime, till, downloads)
         provider = Provider(premises, machine, network.contacts)
+        controls = Controls(provider, net, settings, home)
         nursery = await stack.enter_async_context(trio.open_nursery())
         await nursery.start(provider.run)
         nursery.start_soon(Reach(world, net, provider.discovery, provider.probes).run)
         if settings.metrics_port:
-            await nursery.start(serve, metrics_app(provider), settings.metrics_port)
+            await nursery.start(serve, metrics_app(controls), settings.metrics_port)
         if till and (x402 := settings.x402):
             nursery.start_soon((counter := Counter(provider, till)).run)
             public = Public(x402.address, x402.port, x402.tls_cert, x402.tls_key)
             await nursery.start(serve, x402_api(counter, x402.longest_job), public)
             log.info("selling over x402 at %s/v1/jobs", public.url)
-        await nursery.start(serve, provider_api(provider, net, settings), socket)
+        await nursery.start(serve, provider_api(provider, controls, net, settings, home, nursery), socket)
         doing = " and ".join(["selling"] * settings.sell + ["relaying"] * bool(settings.relay)) or "listening"
         log.info(
             "%s on %s at %s/p2p/%s",

@@ -8,7 +8,7 @@ from blake3 import blake3
 
 from meshpeer.peer.bell import Bell
 from meshpeer.peer.world import LogFile
-from meshpeer.protocol.log_frames import STDERR, STDOUT, VERDICT, frame, read_frames
+from meshpeer.protocol.log_frames import HEADER, STDERR, STDOUT, VERDICT, frame, read_frames
 
 PIECE_BYTES, BATCH_BYTES, BATCH_FRAMES = 64_000, 512_000, 2000
 
@@ -67,6 +67,17 @@ class JobLog:
             if count % 64 == 0:
                 await trio.lowlevel.checkpoint()
         self.file.truncate(whole)
+
+    async def frame_near(self, wanted: int) -> int:
+        """The offset of the first frame at or after that one. Only headers are read."""
+        offset = 0
+        while offset < wanted and len(data := self.file.read(offset, BATCH_BYTES)) >= HEADER.size:
+            at = 0
+            while at + HEADER.size <= len(data) and offset + at < wanted:
+                at += HEADER.size + HEADER.unpack_from(data, at)[1]
+            offset += at
+            await trio.lowlevel.checkpoint()
+        return offset
 
     def batch(self, offset: int, size: int = BATCH_BYTES) -> tuple[list[tuple[int, bytes]], int]:
         """Frames until they make up `size`, and the offset that follows them."""

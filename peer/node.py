@@ -172,10 +172,9 @@ async def run_agent(
     home: Path, network: NetworkSettings, preferences: Preferences, socket: Path, ready: Callable[[], None]
 ) -> None:
     from meshpeer.peer.buyer.agent import open_agent
-    from meshpeer.peer.web.agent_api import agent_api
+    from meshpeer.peer.web.agent_api import open_api
     from meshpeer.peer.web.gateway import LocalGateway
     from meshpeer.peer.web.server import serve
-    from meshpeer.peer.web.sharing import Sharing
 
     async with open_world(home, network) as (world, _, net):
         wallet, keystore = open_wallet(home, network, world.db), keystore_of(home, network)
@@ -186,8 +185,7 @@ async def run_agent(
 
         async with open_agent(world, wallet, preferences, network.contacts, LocalGateway()) as agent:
             stop = trio.Event()
-            api = agent_api(agent, stop.set, unlock, net.traffic)
-            await Sharing(api, home, agent.floor.nursery).resume()
+            api = await open_api(agent, home, stop.set, unlock, net.traffic)
             await agent.floor.nursery.start(serve, api, socket)
             gc.freeze()  # or each full collection would stop the loop to walk our imports
             ready()

@@ -127,6 +127,7 @@ Region = Annotated[
     AfterValidator(lambda text: text.strip().lower()),
     _shaped(r"[a-z0-9][a-z0-9-]{0,62}", "eu-de or us-west"),
 ]
+OperatorKey = Annotated[str, _shaped(r"12D3KooW\w{44}\.[0-9a-f]{32}", "what `meshctl hosts --key` prints")]
 PeerAddr = Annotated[str, AfterValidator(_peer_address)]
 
 
@@ -264,6 +265,7 @@ class BuyerSettings(Settings):
     budget: Usdc | None = Preferences.budget
     new_host_limit: Usdc = Preferences.new_host_limit
     idle_refund: Duration = Preferences.idle_refund_ms
+    log_format: Literal["text", "json"] = "text"
 
     @property
     def preferences(self) -> Preferences:
@@ -283,6 +285,7 @@ class ProviderSettings(Settings):
     runtime: Literal["docker", "process"] = "docker"
     allow: tuple[BuyerId, ...] = ()
     deny: tuple[BuyerId, ...] = ()
+    operators: tuple[OperatorKey, ...] = Field(default=(), max_length=8)
     file_cache: Size = 100 * 10**9
     listen: tuple[Annotated[str, _own_address("/ip4/0.0.0.0/tcp/4801", names=False)], ...] = Field(
         default=(f"/ip4/0.0.0.0/tcp/{PORT}",), min_length=1, max_length=8
@@ -294,6 +297,7 @@ class ProviderSettings(Settings):
     region: Region | None = None
     job_path: str | None = None  # the PATH that jobs get
     metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    log_format: Literal["text", "json"] = "text"
     simulate: str | None = None
     docker: DockerSettings = DockerSettings()
     x402: X402Settings | None = None
@@ -336,6 +340,7 @@ class ProviderSettings(Settings):
             payout=self.payout_address,
             allow=frozenset(self.allow),
             deny=frozenset(self.deny),
+            operators=self.operators,
             file_cache_bytes=self.file_cache,
             withdraw_delay_s=self.withdraw_delay // 1000,
             least_deposit=self.least_deposit,

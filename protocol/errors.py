@@ -13,6 +13,10 @@ class NotFound(MeshError):
     """There is no such job or channel."""
 
 
+class Forbidden(MeshError):
+    """The token does not allow that."""
+
+
 class PeerError(MeshError):
     """A deal with a peer failed."""
 

@@ -79,6 +79,7 @@ class Record(Model):
     internet: bool = True  # whether jobs can reach it
     relay: bool = False
     encloses: bool = False  # whether a job can have a network of its own
+    operators: Annotated[tuple[Annotated[bytes, Field(max_length=32)], ...], Field(max_length=8)] = ()  # tags
 
 
 class Need(Model):

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from meshpeer.protocol.errors import InputError, MeshError, NotFound
+from meshpeer.protocol.errors import Forbidden, InputError, MeshError, NotFound
 from meshpeer.sdk.client import AgentLost
 from meshpeer.sdk.jobs import (
     BudgetSpent,
@@ -37,6 +37,7 @@ __all__ = [
     "AsyncMesh",
     "BudgetSpent",
     "Event",
+    "Forbidden",
     "HostsFailed",
     "InputError",
     "Job",

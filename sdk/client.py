@@ -9,13 +9,13 @@ from http.client import HTTPConnection, HTTPException, HTTPResponse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from meshpeer.protocol.errors import InputError, MeshError, NotFound
+from meshpeer.protocol.errors import Forbidden, InputError, MeshError, NotFound
 
 if TYPE_CHECKING:
     from meshpeer.sdk.remote import RemoteClient
 
 BODY_BYTES = 64 * 2**20
-_ERRORS = {404: NotFound, 413: InputError, 422: InputError}
+_ERRORS = {401: Forbidden, 403: Forbidden, 404: NotFound, 413: InputError, 422: InputError}
 
 
 class NotRunning(MeshError):

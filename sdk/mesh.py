@@ -6,16 +6,18 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TYPE_CHECKING, Self, Unpack
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 from meshpeer.protocol.errors import InputError, MeshError
 from meshpeer.sdk.client import AgentLost, Client, NotRunning
 from meshpeer.sdk.home import Home
-from meshpeer.sdk.jobs import Event, Job, Json, Output, Result, absolute, failure
+from meshpeer.sdk.jobs import Event, Job, Json, Output, Result, absolute, failure, units
 from meshpeer.sdk.options import Options, SweepOptions, question, submission, sweep_submission
 from meshpeer.sdk.sweeps import Sweep, Trials
 
 if TYPE_CHECKING:
+    from decimal import Decimal
+
     from meshpeer.sdk.grids import Grid
 
 Command = Sequence[str] | None  # none: the job file's
@@ -116,7 +118,7 @@ class Mesh:
         body = submission(command, options) if grid is None else sweep_submission(command, grid, options)
         if self._client.remote:
             self._client.remote.hand_in(body, quote=True)
-        return dict(self._client.call("POST", f"/v1/{'jobs' if grid is None else 'sweeps'}/quote", body))
+        return dict(self._client.call("POST", f"/v1/quotes/{'job' if grid is None else 'sweep'}", body))
 
     def map(self, command: Command, grid: "Grid", **options: Unpack[SweepOptions]) -> Trials:
         """Run the command for each record of the grid, with its values in place of each `{name}`.
@@ -215,6 +217,46 @@ class Mesh:
             return dict((self._client if start else self._if_running).call("GET", "/v1/agent"))
         except NotRunning:
             return None
+
+    def me(self) -> Json:
+        """Who the agent takes us for: with a named token its `credit`, and otherwise the `operator_key`."""
+        return dict(self._client.call("GET", "/v1/me"))
+
+    def dashboard(self, port: int | None = None) -> str:
+        """Its URL, which holds a token."""
+        if remote := self._client.remote:
+            self.me()  # which fails now if the token will not do
+            return remote.dashboard_url()
+        return str(self._client.call("POST", "/v1/dashboard", {"port": port})["url"])
+
+    def hosts(self) -> list[Json]:
+        """Those that list your operator key, each with its `report` or a `problem`."""
+        return self._list("/v1/hosts")
+
+    def change_host(
+        self, host: str, *, draining: bool | None = None, price: "str | Decimal | None" = None
+    ) -> Json:
+        """`price` is in USDC, or "configured" to go back to the host's own."""
+        given = None if price is None else price if price == "configured" else units("price", price)
+        return dict(
+            self._client.call("PATCH", f"/v1/hosts/{quote(host, '')}", {"draining": draining, "price": given})
+        )
+
+    def tokens(self) -> list[Json]:
+        return self._list("/v1/tokens")
+
+    def create_token(self, name: str, limit: "str | Decimal" = "0", *, metrics: bool = False) -> Json:
+        """Its `token` is shown this once. With `metrics`, it can read those alone."""
+        body = {"name": name, "limit": units("limit", limit), "kind": "metrics" if metrics else "member"}
+        return dict(self._client.call("POST", "/v1/tokens", body))
+
+    def limit_token(self, name: str, limit: "str | Decimal") -> Json:
+        return dict(
+            self._client.call("PATCH", f"/v1/tokens/{quote(name, '')}", {"limit": units("limit", limit)})
+        )
+
+    def revoke_token(self, name: str) -> Json:
+        return dict(self._client.call("DELETE", f"/v1/tokens/{quote(name, '')}"))
 
     def share(self, listen: str | None = None, port: int | None = None, address: str | None = None) -> str:
         """Let another machine drive this agent. Returns its token, and ends any earlier one."""

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from hashlib import sha256
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
@@ -18,7 +19,7 @@ from meshpeer.sdk.client import AgentLost, Client
 from meshpeer.sdk.home import Home
 
 CONNECT_S = 10
-_TOKEN = re.compile(r"meshagent://(\w+)@\[?([\w.:-]+?)\]?:(\d{1,5})/([0-9a-f]{64})", re.ASCII)
+_TOKEN = re.compile(r"meshagent://(\w+)@\[?([\w.:-]+?)\]?:(\d{1,5})/([0-9a-f]{64}|)", re.ASCII)
 
 
 class RemoteClient(Client):
@@ -31,6 +32,9 @@ class RemoteClient(Client):
         home.path.mkdir(0o700, parents=True, exist_ok=True)
         self.remote, self.token, self._home = self, token, home
         self._host, self._port, self._fingerprint = parts[2], int(parts[3]), parts[4]
+        if not (self._fingerprint or self._host == "127.0.0.1"):
+            raise InputError("That token is cut short: it should end in 64 hex digits.")
+        self.secret = parts[1]
         self._headers["Authorization"] = f"Bearer {parts[1]}"
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self._tls.check_hostname, self._tls.verify_mode = False, ssl.CERT_NONE  # the fingerprint is the check
@@ -41,7 +45,8 @@ class RemoteClient(Client):
         return f"{self._host}:{self._port}"
 
     def _connect(self) -> HTTPConnection:
-        connection = HTTPSConnection(self._host, self._port, timeout=CONNECT_S, context=self._tls)
+        secure = partial(HTTPSConnection, context=self._tls) if self._fingerprint else HTTPConnection
+        connection = secure(self._host, self._port, timeout=CONNECT_S)
         try:
             connection.connect()
         except (OSError, OverflowError) as error:
@@ -49,12 +54,13 @@ class RemoteClient(Client):
             raise MeshError(
                 f"Cannot reach the agent at {self.address}: {cause}. Is it running there?"
             ) from None
-        sock: ssl.SSLSocket = connection.sock
-        if sha256(sock.getpeercert(binary_form=True) or b"").hexdigest() != self._fingerprint:
+        sock: Any = connection.sock
+        if (
+            self._fingerprint
+            and sha256(sock.getpeercert(binary_form=True) or b"").hexdigest() != self._fingerprint
+        ):
             connection.close()
-            raise MeshError(
-                f"What answers at {self.address} is not this token's agent, or it was shared anew."
-            )
+            raise MeshError(f"What answers at {self.address} is not this token's agent.")
         sock.settimeout(None)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # a laptop's connections die in its sleep
         for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPALIVE", 30), ("TCP_KEEPINTVL", 5)):
@@ -93,6 +99,17 @@ class RemoteClient(Client):
             self.expect(body["id"], out)
         if out and "grid" in body:
             body["out_name"] = f"{socket.gethostname()}:{out}"
+
+    def dashboard_url(self) -> str:
+        """A browser cannot check the agent's certificate as we do, so a courier stands between."""
+        if not self._fingerprint:
+            return f"http://{self.address}/#token={self.secret}"
+        name = f"dashboard{self._fingerprint[:8]}{self._port}"
+        return f"{self.forwarded(name) or self.send_courier('relay', name)['url']}/#token={self.secret}"
+
+    def open_socket(self) -> socket.socket:
+        sock: socket.socket = self._connect().sock
+        return sock
 
     def expect(self, job: str, out: str) -> None:
         """Kept here, so that the agent's machine never chooses where on this one files are written."""

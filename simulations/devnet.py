@@ -21,6 +21,7 @@ from meshpeer.peer.node import find_gpus, keys_of, wallet_keys
 from meshpeer.peer.settings import NetworkSettings, ProviderSettings, check, evm_address, load, save
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.money import USDC, format_usdc
+from meshpeer.protocol.oversight import operator_key
 from meshpeer.protocol.signed import DEVNET
 from meshpeer.protocol.text import counted
 from meshpeer.sdk import Mesh
@@ -140,6 +141,7 @@ class Devnet:
                 "payout_address": key.wallet.address,
                 "runtime": runtime,
                 "allow": [*allow, *payers] if runtime == "process" else [],
+                "operators": [operator_key(keys_of(buyers[0].path, network, "buyer").identity)],
                 "docker": {"local_images": ["*"]},  # whoever runs a devnet owns its engine
                 "listen": [f"/ip4/127.0.0.1/tcp/{ports[number]}"],
                 "metrics_port": ports[peers + number],

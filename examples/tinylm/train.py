@@ -53,7 +53,7 @@ for step in range(done + 1, args.steps + 1):
             (model.state_dict(), optimiser.state_dict(), step), partial := checkpoint.with_suffix(".part")
         )
         partial.replace(checkpoint)
-        print(f"step {step}: loss {loss.item():.3f}")
+        print(f"step {step}/{args.steps}: loss {loss.item():.3f}")
 
 if rank == 0:
     torch.save(model.state_dict(), output / "model.pt")

@@ -16,23 +16,27 @@ from meshpeer.peer.buyer.course import Courses, Gateway
 from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.experience import Experiences
 from meshpeer.peer.buyer.funds import Funds
-from meshpeer.peer.buyer.jobs import Job, JobStore, LiveJob
+from meshpeer.peer.buyer.job_store import JobStore
+from meshpeer.peer.buyer.jobs import Job, LiveJob
 from meshpeer.peer.buyer.preferences import Preferences
 from meshpeer.peer.buyer.proofs import Proofs
 from meshpeer.peer.buyer.refunds import Refunds
 from meshpeer.peer.buyer.shortlist import Shortlister
 from meshpeer.peer.buyer.spec import JobSpec
 from meshpeer.peer.buyer.sweep import check_grid, identity_of
+from meshpeer.peer.buyer.team import Team
 from meshpeer.peer.buyer.trials import Params, TrialStore
 from meshpeer.peer.buyer.visits import outputs_so_far
 from meshpeer.peer.buyer.wallet import Wallet
 from meshpeer.peer.discovery import Discovery
+from meshpeer.peer.job_log import JobLog
 from meshpeer.peer.link import Links
 from meshpeer.peer.world import World
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import unpack
 from meshpeer.protocol.deals import Receipt
 from meshpeer.protocol.errors import FileError, InputError, MeshError
+from meshpeer.protocol.log_frames import EVENT, frame
 from meshpeer.protocol.manifest import PARTS, Manifest
 from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.records import Contact
@@ -76,6 +80,7 @@ class Agent:
         self.desk = Desk(self.floor, self.ledger, self.store, TrialStore(world.db), self.funds, preferences)
         self.courses = Courses(self.desk, Attempts(self.desk, self.discovery, self.refunds), gateway)
         self.live = self.courses.live
+        self.team = Team(world.db, self.store, self.ledger)
         world.files.make_folder(world.folder / "logs")
         nursery.start_soon(self.discovery.run)
         nursery.start_soon(self._tidy)
@@ -84,14 +89,27 @@ class Agent:
         for job in self.store.unfinished():
             self.courses.launch(job)
 
-    def budgeted(self, spec: JobSpec) -> JobSpec:
+    def budgeted(self, spec: JobSpec, owner: str | None = None) -> JobSpec:
+        if spec.budget is None and owner:
+            budget = min(self.team.left(owner), self.desk.preferences.budget or limits.AMOUNT)
+            if not budget and self.team.find(owner).credit:
+                self.team.require(owner, 1)
+            return spec.model_copy(update={"budget": budget})
         return (
             spec.model_copy(update={"budget": self.desk.preferences.budget}) if spec.budget is None else spec
         )
 
-    def submit(self, spec: JobSpec, job_id: str | None = None, inputs: Manifest | None = None) -> LiveJob:
+    def submit(
+        self,
+        spec: JobSpec,
+        job_id: str | None = None,
+        inputs: Manifest | None = None,
+        owner: str | None = None,
+    ) -> LiveJob:
         """`inputs` stands for `spec.dir` where that has been read already."""
-        spec = self.budgeted(spec)
+        spec = self.budgeted(spec, owner)
+        if owner:
+            self.team.require(owner, spec.budget or 0)
         if self.world.mesh.token and spec.budget != 0:
             if spec.budget is None and not self.world.mesh.is_devnet:
                 raise InputError("This network is paid, so a job needs a limit. Give one, as in --budget 20.")
@@ -102,14 +120,14 @@ class Agent:
         if self.store.has(job_id):
             raise InputError(f"There is already a job {job_id}.")
         if spec.resume is not None:
-            earlier = self.find(spec.resume.strip().lower())
+            earlier = self.find(spec.resume.strip().lower(), owner)
             if earlier.ended_ms is None:
                 raise MeshError(f"Job {earlier.id} has not ended. Try `meshctl wait {earlier.id}` first.")
             checkpoints.checkpoint_of(self.desk, earlier)
             spec = spec.model_copy(update={"resume": earlier.id})
         if spec.out:
             self.world.files.make_folder(Path(spec.out))  # fail now, not after the job was paid for
-        job = Job(job_id, spec, spec.has_secrets, self.world.clock.now_ms())
+        job = Job(job_id, spec, spec.has_secrets, self.world.clock.now_ms(), owner=owner)
         live = self.courses.launch(job)
         self.store.add(job)
         if inputs is not None:
@@ -122,6 +140,7 @@ class Agent:
         grid: Sequence[Params],
         job_id: str | None = None,
         inputs: Manifest | None = None,
+        owner: str | None = None,
         *,
         fresh: bool = False,
         out: str | None = None,
@@ -132,7 +151,10 @@ class Agent:
         if spec.dir and inputs is None:
             results = Path(spec.out) if spec.out else None
             inputs = await self.world.files.snapshot(Path(spec.dir), self.desk.snapshots, results)
-        trials, identity = self.desk.trials, identity_of(spec, inputs, out := out or spec.out, grid_file)
+        trials, identity = (
+            self.desk.trials,
+            identity_of(spec, inputs, out := out or spec.out, grid_file, owner),
+        )
         earlier = self.find(last) if (last := trials.latest(identity)) else None
         if earlier and earlier.ended_ms is None:
             same = [trial.params for trial in trials.all(earlier.id)] == list(grid)
@@ -144,7 +166,7 @@ class Agent:
                 )
         # With no folder to complete, a sweep that ended well leaves nothing to go on with.
         going_on = earlier and earlier.ended_ms and not fresh and (out or earlier.state != "succeeded")
-        live = self.submit(spec, job_id, inputs)
+        live = self.submit(spec, job_id, inputs, owner)
         if done := trials.add(live.job.id, identity, grid, last if going_on else None):
             live.tell(
                 "reused", f"{done} of {counted(len(grid), 'trial')} succeeded before; --fresh runs them again"
@@ -176,6 +198,8 @@ class Agent:
                     f"--{name.replace('_', '-')} is the new total, and it is {format_usdc(now)} already. "
                     f"To add {format_usdc(new)}, give {format_usdc(now + new)}."
                 )
+        if job.owner and budget:
+            self.team.require(job.owner, budget - (job.spec.budget or 0))
         raised = {name: new for name, new in changes.items() if new is not None}
         for each in (live, *live.members):
             each.job.spec = each.job.spec.model_copy(update=raised)
@@ -187,9 +211,10 @@ class Agent:
             while live.held_back and not live.ended.is_set():
                 await live.log.grown.wait()
 
-    def find(self, prefix: str) -> Job:
-        live = self.live.get(prefix)
-        return live.job if live else self.store.find(prefix)
+    def find(self, prefix: str, owner: str | None = None) -> Job:
+        live = None if owner else self.live.get(prefix)
+        job = live.job if live else self.store.find(prefix, owner)
+        return self.live[job.id].job if job.id in self.live else job
 
     async def wait(self, job_id: str) -> Job:
         if live := self.live.get(job_id):
@@ -204,10 +229,15 @@ class Agent:
             await self.world.db.flush()
         return await self.wait(job_id)
 
-    async def read_log(self, job_id: str, *, follow: bool) -> AsyncGenerator[bytes, None]:
-        """The log's bytes from the start. Each reader has its own pace."""
-        live, offset = self.live.get(job_id), 0
+    async def read_log(
+        self, job_id: str, *, follow: bool, tail: int | None = None
+    ) -> AsyncGenerator[bytes, None]:
+        """The log's bytes from the start, or about the last `tail`. Each reader has its own pace."""
+        live = self.live.get(job_id)
         with closing(self.world.files.open_log(self.desk.log(job_id))) as file:
+            offset = 0 if tail is None else await JobLog(file).frame_near(file.size - tail)
+            if offset:
+                yield frame(EVENT, b'{"event":"skipped","message":null,"bytes":%d}' % offset)
             while True:
                 if live and follow:
                     file.size = live.log.file.size
@@ -255,6 +285,7 @@ class Agent:
             with suppress(FileError):
                 await self.world.files.prune(self.desk.snapshots, KEEP_SNAPSHOTS_S)
                 await self.world.files.prune(self.desk.results / PARTS, 86_400)
+                await self.world.files.prune(self.desk.uploads, KEEP_SNAPSHOTS_S)
             await trio.sleep(86_400)
 
 

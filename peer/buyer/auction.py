@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import NamedTuple
 
 import trio
@@ -25,6 +26,7 @@ from meshpeer.protocol.records import Offer
 from meshpeer.protocol.signed import Signed, unseal
 
 ASKED_AT_ONCE, ASK_OTHERS_AFTER_S = 8, 0.1  # so that dead hosts do not keep live ones from being asked
+MINUTED = 12
 DEADLINE_S = 1.0  # for a better bid
 ANSWER_S = 8.0  # for any bid at all
 
@@ -65,7 +67,7 @@ class Auction:
         self._folder = folder
         self._attempt = attempt
         self._silent: dict[str, float] = {}
-        self._asked_at = trio.current_time()
+        self.opened_at = self._asked_at = trio.current_time()
         self._at_once = ASKED_AT_ONCE
         self._answered = Bell()
         self._deadline = trio.current_time() + DEADLINE_S
@@ -134,6 +136,24 @@ class Auction:
         else:
             reason = f"{'refusing' if isinstance(error, Refused) else 'a bad bid'} ({error})"
         self.turned_down[peer] = reason
+
+    def minutes(self, winner: Entrant) -> list[tuple[str, int | None, str | None]]:
+        """To keep: the winner and some of the others, each with its price if it bid, and why it lost."""
+        bids = sorted(self.bids.values(), key=lambda each: each.bid.offer.price)
+        others = chain(
+            (
+                (e.signed.signer, e.bid.offer.price, "costing more for its speed and record")
+                for e in bids
+                if e is not winner
+            ),
+            ((peer, None, "being busy") for peer in self.busy),
+            (
+                (peer, None, "advertising no better price")
+                for peer in chain(self._silent, (p for _, p in reversed(self._unasked)))
+            ),
+            ((peer, None, why) for peer, why in self.turned_down.items()),
+        )
+        return [(winner.signed.signer, winner.bid.offer.price, None), *islice(others, MINUTED)]
 
     def explanation(self) -> str:
         return self.shortage or explain(self.turned_down.values(), min(self._too_dear, default=None))

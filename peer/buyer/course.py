@@ -1,7 +1,7 @@
 """The course of one job, whatever its kind: prepare, run, hand the results over, and put the end on disk."""
 
 import logging
-from collections.abc import Container
+from collections.abc import Callable, Container
 from contextlib import closing
 from pathlib import Path
 from typing import Protocol
@@ -47,17 +47,23 @@ class Courses:
         self.live: dict[str, LiveJob] = {}
         self.services: dict[str, Service] = {}
         self.sweeps: dict[str, Sweep] = {}
+        self.watchers: list[Callable[[str], None]] = []
         self._desk, self._attempts, self._gateway = desk, attempts, gateway
         self._world, self._store = desk.floor.world, desk.store
 
     def launch(self, job: Job, part: Part | None = None, parent: LiveJob | None = None) -> LiveJob:
         job_log = JobLog(self._world.files.open_log(self._desk.log(job.id)))
-        live = self.live[job.id] = LiveJob(job, job_log, part or Part(), parent)
+        live = self.live[job.id] = LiveJob(job, job_log, part or Part(), parent, changed=self._tell_watchers)
         if parent:
             parent.members.append(live)
             live.inputs = parent.inputs
         self._desk.floor.nursery.start_soon(self._see_through, live)
+        self._tell_watchers(job.root)
         return live
+
+    def _tell_watchers(self, job: str) -> None:
+        for watcher in self.watchers:
+            watcher(job)
 
     async def _see_through(self, live: LiveJob) -> None:
         job, rental, ledger = live.job, None, self._desk.ledger
@@ -77,8 +83,9 @@ class Courses:
                 await self._attempts.refund_prepayment(live, row.deal)
             job.state, job.exit_code, job.reason, job.cause = outcome
             job.ended_ms = self._world.clock.now_ms()
-            for row in ledger.leases_of(job.id):
+            for row in (leases := ledger.leases_of(job.id)):
                 self._attempts.end_lease(row.deal, job.reason or "finished")
+            job.cost = None if live.parent else sum(row.cost for row in leases)
             self._store.save(job)
             self._store.drop_manifest(job.id, "inputs")
             await self._world.db.flush()

@@ -1,15 +1,34 @@
 """What all of an agent's attempts share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
+
+from prometheus_client import Histogram
 
 from meshpeer.ledger.store import Ledger
 from meshpeer.peer.buyer.auction import Floor
 from meshpeer.peer.buyer.funds import Funds
-from meshpeer.peer.buyer.jobs import JobStore
+from meshpeer.peer.buyer.job_store import JobStore
 from meshpeer.peer.buyer.preferences import Preferences
 from meshpeer.peer.buyer.spec import JobSpec
 from meshpeer.peer.buyer.trials import TrialStore
+
+
+class Timings(NamedTuple):
+    auction: Histogram
+    start: Histogram
+
+
+def new_timings() -> Timings:
+    buckets = 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600, 1800
+    about = {"auction": "From asking for bids to the award", "start": "From the award until the job runs"}
+    return Timings(
+        *(
+            Histogram(f"meshpeer_{name}_seconds", text, buckets=buckets, registry=None)
+            for name, text in about.items()
+        )
+    )
 
 
 @dataclass(frozen=True)
@@ -20,6 +39,7 @@ class Desk:
     trials: TrialStore
     funds: Funds | None
     preferences: Preferences
+    timings: Timings = field(default_factory=new_timings)
 
     def new_host_limit(self, spec: JobSpec) -> int:
         return self.preferences.new_host_limit if spec.new_host_limit is None else spec.new_host_limit
@@ -27,6 +47,10 @@ class Desk:
     @property
     def snapshots(self) -> Path:
         return self.floor.world.folder / "snapshots"
+
+    @property
+    def uploads(self) -> Path:
+        return self.floor.world.folder / "uploads"
 
     def log(self, job: str) -> Path:
         return self.floor.world.folder / "logs" / job

@@ -43,7 +43,13 @@ class Group:
 
     def add(self, part: Part, **changes: object) -> LiveJob:
         spec = self.job.spec.model_copy(update={"out": None, "resume": None, **changes})
-        job = Job(self.next_id(), spec, self.job.has_secrets, self._desk.floor.world.clock.now_ms())
+        job = Job(
+            self.next_id(),
+            spec,
+            self.job.has_secrets,
+            self._desk.floor.world.clock.now_ms(),
+            owner=self.job.owner,
+        )
         self.history.append(job)
         self._desk.store.add(job)
         return self._launch(job, part, self.live)

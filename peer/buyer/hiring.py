@@ -48,7 +48,7 @@ class Queue:
 class Hiring:
     def __init__(self, desk: Desk, discovery: Discovery) -> None:
         self._floor, self._ledger, self._store, self._funds = desk.floor, desk.ledger, desk.store, desk.funds
-        self._discovery = discovery
+        self._discovery, self._timings = discovery, desk.timings
         self._queues: dict[tuple[Demand, int], Queue] = {}
 
     async def hire(self, live: LiveJob, attempt: int, shunned: Collection[str]) -> tuple[Deal, Link]:
@@ -177,6 +177,8 @@ class Hiring:
             return None
         if isinstance(reply, Done):
             self._floor.shortlister.hold(deal)
+            self._timings.auction.observe(trio.current_time() - auction.opened_at)
+            self._store.save_auction(live.job.root, deal.lease, auction.minutes(entrant))
             return deal, link
         self._floor.links.give_back(link)
         if isinstance(reply, Busy):

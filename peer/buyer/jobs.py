@@ -1,45 +1,30 @@
-"""Jobs, in memory while they are live and in SQLite for good."""
+"""A job, and what the agent holds of it while it is live."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import trio
 
-from meshpeer.ledger.database import Database
 from meshpeer.ledger.receipts import Deal
 from meshpeer.peer.bell import Bell
+from meshpeer.peer.buyer.progress import share_done
 from meshpeer.peer.buyer.spec import JobSpec
 from meshpeer.peer.job_log import JobLog
 from meshpeer.peer.link import Link
 from meshpeer.peer.transfer.exchange import Progress
-from meshpeer.protocol.codec import pack
 from meshpeer.protocol.deals import Ending, Role
-from meshpeer.protocol.errors import FileError, InputError, MeshError, NotFound
+from meshpeer.protocol.errors import FileError, MeshError
 from meshpeer.protocol.log_frames import EVENT
-from meshpeer.protocol.manifest import Manifest, unpack_manifest
+from meshpeer.protocol.manifest import Manifest
 
 State = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
-Folder = Literal["inputs", "outputs", "checkpoint"]
 Why = Literal["no_host", "hosts", "budget", "timeout"]  # the mesh could not finish a job
 
 PROGRESS_EVERY_S = 0.2
 ROUTINE = "awarded", "funding", "offline"  # a sweep says these once, not for each lease
-
-MIGRATIONS = [
-    [
-        """CREATE TABLE jobs (
-            id TEXT PRIMARY KEY, spec TEXT NOT NULL, has_secrets INTEGER NOT NULL, state TEXT NOT NULL,
-            exit_code INTEGER, reason TEXT, created_ms INTEGER NOT NULL, ended_ms INTEGER,
-            cancelling INTEGER NOT NULL DEFAULT 0)""",
-        "CREATE INDEX live_jobs ON jobs (id) WHERE ended_ms IS NULL",
-        "CREATE TABLE manifests (job TEXT, role TEXT, manifest BLOB NOT NULL, PRIMARY KEY (job, role))",
-    ],
-    ["ALTER TABLE jobs ADD checkpoint_ms INTEGER", "ALTER TABLE jobs ADD checkpoint_bytes INTEGER"],
-    ["ALTER TABLE jobs ADD cause TEXT", "ALTER TABLE jobs ADD url TEXT"],
-]
 
 
 class Interrupted(MeshError):
@@ -69,6 +54,8 @@ class Job:
     checkpoint_bytes: int | None = None
     cause: Why | None = None
     url: str | None = None
+    owner: str | None = None  # the name of the token that submitted it
+    cost: int | None = None  # once it has ended, for its owner's credit
 
     @property
     def root(self) -> str:
@@ -121,6 +108,8 @@ class LiveJob:
     members: list["LiveJob"] = field(default_factory=list)  # those that have not ended
     deal: Deal | None = None  # of the attempt in hand
     inputs: Manifest | None = None
+    changed: Callable[[str], None] = lambda job: None  # told the id of each job that has news
+    share_done: float | None = None
     short: tuple[str, str] | None = None  # as `held_back`, where the lack is its own
     warned: set[object] = field(default_factory=set)
     prepared: trio.Event = field(default_factory=trio.Event)  # the user may leave now
@@ -151,6 +140,7 @@ class LiveJob:
     def stir(self) -> None:
         """Its state has changed."""
         self.log.grown.ring()
+        self.changed(self.job.root)
         if self.parent:
             self.parent.nudged.ring()
 
@@ -164,6 +154,9 @@ class LiveJob:
             self.parent.record(stream, data)
         self._catch_up()
         self.log.append(stream, data)
+        if self.part.role != "trials" and (share := share_done(data)) not in (None, self.share_done):
+            self.share_done = share
+            self.changed(self.job.root)
 
     def progress(self, verb: str) -> Progress:
         told_at = -PROGRESS_EVERY_S
@@ -179,6 +172,7 @@ class LiveJob:
     def nudge(self) -> None:
         """Have the running attempt think again about what it may spend."""
         self.nudges += 1
+        self.changed(self.job.root)
         self.nudged.ring()
 
     def cancel(self) -> None:
@@ -196,89 +190,3 @@ class LiveJob:
             if not self._waiting.cancelled_caught:
                 return
         raise Interrupted("cancelled")
-
-
-class JobStore:
-    def __init__(self, db: Database) -> None:
-        db.migrate("jobs", MIGRATIONS)
-        self._db = db
-
-    def add(self, job: Job) -> None:
-        self._db.write(
-            "INSERT INTO jobs (id, spec, has_secrets, state, created_ms) VALUES (?, ?, ?, ?, ?)",
-            *(job.id, job.spec.model_dump_json(), job.has_secrets, job.state, job.created_ms),
-        )
-
-    def save(self, job: Job) -> None:
-        self._db.write(
-            "UPDATE jobs SET state = ?, exit_code = ?, reason = ?, ended_ms = ?, cancelling = ?, "
-            "checkpoint_ms = ?, checkpoint_bytes = ?, cause = ?, url = ? WHERE id = ?",
-            *(job.state, job.exit_code, job.reason, job.ended_ms, job.cancelling),
-            *(job.checkpoint_ms, job.checkpoint_bytes, job.cause, job.url, job.id),
-        )
-
-    def save_spec(self, job: Job) -> None:
-        self._db.write("UPDATE jobs SET spec = ? WHERE id = ?", job.spec.model_dump_json(), job.id)
-
-    def has(self, job: str) -> bool:
-        return self._db.one("SELECT 1 FROM jobs WHERE id = ?", job) is not None
-
-    def find(self, prefix: str) -> Job:
-        """By its id, or by the start of it."""
-        sql = """SELECT * FROM jobs WHERE id >= ? AND id < ? AND (instr(id, '-') = 0 OR id = ?)
-            ORDER BY id LIMIT 2"""
-        rows = self._db.all(sql, prefix, prefix + "~", prefix)
-        if not rows or not prefix:
-            raise NotFound(f"There is no job {prefix!r:.40} on this network. `meshctl ps` lists them.")
-        if len(rows) > 1 and rows[0]["id"] != prefix:
-            raise InputError(f"More than one job starts with {prefix!r}. Give more of the id.")
-        return _job(rows[0])
-
-    def unfinished(self) -> list[Job]:
-        rows = self._db.all("SELECT rowid, * FROM jobs WHERE ended_ms IS NULL AND instr(id, '-') = 0")
-        return [_job(row) for row in sorted(rows, key=lambda row: row["rowid"])]
-
-    def members(self, job: str) -> list[Job]:
-        rows = self._db.all("SELECT * FROM jobs WHERE id > ? AND id < ? ORDER BY rowid", job, job + ".")
-        return list(map(_job, rows))
-
-    def recent(self, limit: int) -> list[Job]:
-        """Newest first: the last `limit`, and any older ones that are still live."""
-        jobs = list(
-            map(
-                _job,
-                self._db.all(
-                    "SELECT * FROM jobs WHERE instr(id, '-') = 0 ORDER BY rowid DESC LIMIT ?", limit
-                ),
-            )
-        )
-        shown = {job.id for job in jobs}
-        return jobs + [job for job in reversed(self.unfinished()) if job.id not in shown]
-
-    def save_manifest(self, job: str, role: Folder, manifest: Manifest) -> None:
-        self._db.write("INSERT OR REPLACE INTO manifests VALUES (?, ?, ?)", job, role, pack(manifest))
-
-    def drop_manifest(self, job: str, role: Folder) -> None:
-        self._db.write("DELETE FROM manifests WHERE job = ? AND role = ?", job, role)
-
-    def manifest(self, job: str, role: Folder) -> Manifest | None:
-        row = self._db.one("SELECT manifest FROM manifests WHERE job = ? AND role = ?", job, role)
-        return unpack_manifest(row["manifest"]) if row else None
-
-
-def _job(row: Any) -> Job:
-    return Job(
-        id=row["id"],
-        spec=JobSpec.model_construct(**json.loads(row["spec"])),  # later, stricter rules must not hide it
-        has_secrets=bool(row["has_secrets"]),
-        created_ms=row["created_ms"],
-        state=row["state"],
-        exit_code=row["exit_code"],
-        reason=row["reason"],
-        ended_ms=row["ended_ms"],
-        cancelling=bool(row["cancelling"]),
-        checkpoint_ms=row["checkpoint_ms"],
-        checkpoint_bytes=row["checkpoint_bytes"],
-        cause=row["cause"],
-        url=row["url"],
-    )

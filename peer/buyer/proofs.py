@@ -15,7 +15,7 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack
 from meshpeer.protocol.errors import PeerError
 from meshpeer.protocol.messages import Challenge, Commitment, Done, Openings, Seed
-from meshpeer.protocol.records import Benchmark
+from meshpeer.protocol.records import Benchmark, GpuKind
 from meshpeer.protocol.text import counted, format_ops
 
 if TYPE_CHECKING:
@@ -77,7 +77,11 @@ def _claim(deal: Deal) -> Benchmark:
 
 
 def _key(deal: Deal) -> tuple[str, bytes]:
-    return deal.provider, digest(pack(deal.bid.offer.gpu))
+    return key_of(deal.provider, deal.bid.offer.gpu)
+
+
+def key_of(peer: str, gpu: GpuKind) -> tuple[str, bytes]:
+    return peer, digest(pack(gpu))
 
 
 class Proofs:
@@ -89,6 +93,12 @@ class Proofs:
 
     def failed_lately(self, peer: str) -> bool:
         return peer in self._failed_ms and self._world.clock.now_ms() - self._failed_ms[peer] < SHUNNED_MS
+
+    def upheld(self) -> dict[tuple[str, bytes], int]:
+        """The speed of each host's GPUs, by `key_of`."""
+        return {
+            (row["peer"], row["gpu"]): row["ops_per_s"] for row in self._world.db.all("SELECT * FROM proofs")
+        }
 
     def _is_due(self, deal: Deal) -> bool:
         world, offer = self._world, deal.bid.offer

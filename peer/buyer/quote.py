@@ -32,7 +32,7 @@ def _why_behind(desk: Desk, loser: Entrant, winner: Entrant, folder: str | None)
     return "not having your files" if best.has_data and not theirs.has_data else "a tie"
 
 
-def _earlier_ms(desk: Desk, spec: JobSpec) -> int | None:
+def _earlier_ms(desk: Desk, spec: JobSpec, owner: str | None) -> int | None:
     """Of all its leases together, when the same command last succeeded."""
 
     def work(of: JobSpec) -> tuple[object, ...]:
@@ -40,14 +40,14 @@ def _earlier_ms(desk: Desk, spec: JobSpec) -> int | None:
 
     alike = [
         job
-        for job in desk.store.recent(RECALLED_JOBS)
+        for job in desk.store.recent(RECALLED_JOBS, owner)
         if job.state == "succeeded" and work(job.spec) == work(spec)
     ]
     times = [sum(row.paid_ms for row in desk.ledger.leases_of(job.id)) for job in alike[:5]]
     return round(median(times)) if times and not spec.parallel else None
 
 
-async def quote(desk: Desk, spec: JobSpec, trials: int = 1) -> Quote:
+async def quote(desk: Desk, spec: JobSpec, trials: int = 1, owner: str | None = None) -> Quote:
     auction = Auction(desk.floor, spec.demand, spec.dir)
     bids, count = await auction.all_bids(), spec.nodes
     winners, turned_down = bids[:count], auction.turned_down | dict.fromkeys(auction.busy, "being busy")
@@ -64,7 +64,7 @@ async def quote(desk: Desk, spec: JobSpec, trials: int = 1) -> Quote:
                 else auction.explanation()
             )
         return Quote(verdicts, turned_down, None, None, spec.budget, problem, queues)
-    rate, earlier_ms = sum(each.bid.offer.rate for each in winners), _earlier_ms(desk, spec)
+    rate, earlier_ms = sum(each.bid.offer.rate for each in winners), _earlier_ms(desk, spec, owner)
     leases = min(spec.parallel, trials) if spec.parallel else spec.replicas[0] if spec.replicas else 1
     runs = trials if spec.parallel else spec.replicas[1] if spec.replicas else 1
     timed = rent(rate, spec.timeout_ms) * runs if spec.timeout_ms else None

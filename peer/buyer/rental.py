@@ -85,7 +85,7 @@ class Rental:
         self._desk.ledger.start_lease(self._deal.lease, now_ms)
 
     async def begin(self, link: Link) -> Ending:
-        self._live.path = link.stream.path
+        self._live.path, began = link.stream.path, trio.current_time()
         try:
             with self._live.interruptible():
                 await prepare(self._desk, self._live, self._deal, link)
@@ -94,6 +94,7 @@ class Rental:
             raise
         launch = Launch(self._desk, self._live, self._deal, self._mark_start)
         link = await launch.run(link)
+        self._desk.timings.start.observe(trio.current_time() - began)
         self._bill_due, self.was_away = trio.current_time() + UNBILLED_S, launch.was_cut
         try:
             with suppress(LinkLost, FileError):

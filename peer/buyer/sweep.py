@@ -32,7 +32,9 @@ WORTH_A_PAUSE_S = 60  # at the budget, a younger trial is dropped rather than he
 SHOWN = 8
 
 
-def identity_of(spec: JobSpec, inputs: Manifest | None, out: str | None, grid_file: str | None) -> bytes:
+def identity_of(
+    spec: JobSpec, inputs: Manifest | None, out: str | None, grid_file: str | None, owner: str | None
+) -> bytes:
     """Two runs are of one sweep if all this agrees. Rows may be added to the grid in between."""
     files = [
         (e.path, e.digest, e.target)
@@ -49,6 +51,7 @@ def identity_of(spec: JobSpec, inputs: Manifest | None, out: str | None, grid_fi
                 sorted(spec.inputs.items()),
                 files,
                 out,
+                owner,
             ]
         )
     )
@@ -219,6 +222,7 @@ class Sweep:
         ):
             return
         self._reported, self._reported_at = news, trio.current_time()
+        self._live.share_done = self._counts.total() / len(self.trials)
         rows = [
             {
                 "trial": trial.number + 1,

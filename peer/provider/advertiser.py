@@ -9,6 +9,7 @@ from meshpeer.peer.discovery import Discovery, topics_of
 from meshpeer.peer.provider.premises import Premises
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import pack
+from meshpeer.protocol.oversight import operator_tag
 from meshpeer.protocol.records import Machine, Offer, Record
 from meshpeer.protocol.signed import Signed, seal
 
@@ -46,6 +47,7 @@ class Advertiser:
             terms=self._premises.terms,
             internet=self._premises.runtime.internet,
             encloses=bool(self._premises.runtime.enclosure),
+            operators=tuple(operator_tag(key, world.identity.id) for key in self._premises.policy.operators),
             relay=world.network.relaying and not self._left,
         )
         signed = seal(world.mesh, world.identity, record)

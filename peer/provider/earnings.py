@@ -16,11 +16,18 @@ class Earnings(Statement):
     claimed_now: int = 0
 
 
+def totals(ledger: Ledger) -> tuple[int, int]:
+    """What is claimed, and what is not yet."""
+    accounts = ledger.accounts.values()
+    return ledger.books.outside_channels + sum(a.claimed for a in accounts), sum(
+        a.unclaimed for a in accounts
+    )
+
+
 async def report(ledger: Ledger, till: Till | None, question: Question, *, claim: bool = False) -> Earnings:
     claimed_now = await till.settlement.claim() if till and claim else 0
     statement = await answer(ledger, till.lookout.sightings if till else None, question)
-    claimed = ledger.books.outside_channels + sum(account.claimed for account in ledger.accounts.values())
-    unclaimed = sum(account.unclaimed for account in ledger.accounts.values())
+    claimed, unclaimed = totals(ledger)
     return Earnings(
         **dict(statement),
         payout_address=checksummed(till.terms.receiver) if till else None,

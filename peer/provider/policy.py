@@ -13,6 +13,7 @@ class Policy:
     payout: str | None = None
     allow: frozenset[str] = frozenset()
     deny: frozenset[str] = frozenset()
+    operators: tuple[str, ...] = ()  # their keys
     file_cache_bytes: int = 100 * 10**9
     credit_ms: int = 15_000
     hold_ms: int = limits.HOLD_MS

@@ -13,7 +13,7 @@ from meshpeer.ledger.receipts import Deal
 from meshpeer.peer.bell import Bell, race
 from meshpeer.peer.discovery import Discovery
 from meshpeer.peer.job_log import JobLog
-from meshpeer.peer.link import Link, Links, answer_requests
+from meshpeer.peer.link import Handler, Link, Links, answer_requests
 from meshpeer.peer.probes import Probes
 from meshpeer.peer.provider.advertiser import Advertiser
 from meshpeer.peer.provider.attendance import Attendance
@@ -40,6 +40,7 @@ from meshpeer.protocol.messages import (
     Fund,
     Hire,
     ListRecords,
+    Message,
     Peek,
     Probe,
     Refunded,
@@ -67,6 +68,7 @@ class Provider:
         self.deals: dict[str, Deal] = {}  # from the award until the lease is let go
         self.leases: dict[str, Lease] = {}  # from the start
         self._lending = Lending(premises.till, self.deals, self.leases) if premises.till else None
+        self.other_handlers: dict[type[Message], Handler] = {}
         self._evicting = False
         self._lease_changed = Bell()
         self._world = premises.world
@@ -204,6 +206,7 @@ class Provider:
                 Tether: self._staging.tether,
                 Fund: self._fund,
                 Close: self._close,
+                **self.other_handlers,
             },
         )
 

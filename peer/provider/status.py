@@ -47,7 +47,10 @@ def describe(provider: Provider, first_advice: Iterable[str] = ()) -> dict[str, 
                 "id": name,
                 "buyer": deal.buyer,
                 "state": lease.meter.state if (lease := provider.leases.get(name)) else "staging",
+                "gpu_count": deal.bid.offer.count,
+                "price": deal.bid.offer.price,
                 "billed_ms": lease.issued.billed_ms if lease else 0,
+                "amount": lease.issued.amount if lease else 0,
                 "path": provider.path_of(name),
             }
             for name, deal in provider.deals.items()

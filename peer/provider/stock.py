@@ -39,6 +39,15 @@ class Stock:
             for kind, count in Counter(gpu.kind for gpu in devices).items()
         }
 
+    def reprice(self, pricing: Pricing) -> None:
+        """A lease, and a bid that is out, keep their price."""
+        self._pricing = pricing
+        for kind, offer in self._catalogue.items():
+            self._catalogue[kind] = offer.model_copy(
+                update={"price": pricing.price(kind, 0, len(self.devices))}
+            )
+        self.changed.ring()
+
     def _sound(self, kind: GpuKind) -> list[Gpu]:
         return [gpu for gpu in self.devices if gpu.kind == kind and not self.states[gpu.handle].fault]
 

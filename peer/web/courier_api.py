@@ -1,23 +1,32 @@
 """Folders to and from a client on another machine, by content hash as between peers."""
 
+import os
+import shutil
 from collections.abc import AsyncIterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import compress
+from pathlib import Path
 from typing import Annotated
 
-from fastapi import FastAPI, Path, Request
+import fastapi
+import trio
+from fastapi import FastAPI, Query, Request
 from fastapi.responses import Response, StreamingResponse
 
 from meshpeer.peer.buyer.agent import Agent
+from meshpeer.peer.transfer.scan import sendable
+from meshpeer.peer.transfer.store import SPARE_DISK_BYTES
+from meshpeer.peer.web.gate import Caller, caller_of
+from meshpeer.peer.web.openapi import BYTES, TAKES_BYTES
 from meshpeer.peer.world import Sink
 from meshpeer.protocol.codec import pack
-from meshpeer.protocol.errors import InputError, NotFound
+from meshpeer.protocol.errors import FileError, InputError, NotFound
 from meshpeer.protocol.manifest import Manifest, unpack_manifest
 
 JOB_ID = r"^[0-9a-f]{12}$"
 UPLOADS = 64  # past it, the oldest is dropped
-Id = Annotated[str, Path(pattern=JOB_ID)]
+Id = Annotated[str, fastapi.Path(pattern=JOB_ID)]
 
 
 @dataclass
@@ -27,45 +36,75 @@ class Upload:
     left: int
 
 
-class Uploads(dict[str, Upload]):
-    def take(self, job: str) -> Manifest:
-        if job not in self or self[job].left:
+class Uploads:
+    """Each is named by its job's id, and is its sender's alone."""
+
+    def __init__(self, agent: Agent) -> None:
+        self.by_hash: dict[Path, Upload] = {}
+        self.by_name: dict[Path, None] = {}
+        self._agent = agent
+
+    def folder(self, caller: Caller, job: str) -> Path:
+        if self._agent.store.has(job):
+            raise InputError(f"There is already a job {job}.")
+        return self._agent.desk.uploads / f"{job}-{caller.name or ''}"
+
+    def take(self, caller: Caller, job: str) -> tuple[Path | None, Manifest | None]:
+        if (folder := self.folder(caller, job)) in self.by_name:
+            return folder, None
+        if folder not in self.by_hash or self.by_hash[folder].left:
             raise InputError("The job's directory has not been uploaded.")
-        (upload := self.pop(job)).sink.close()
-        return upload.manifest
+        (upload := self.by_hash.pop(folder)).sink.close()
+        return None, upload.manifest
 
 
 def courier_routes(api: FastAPI, agent: Agent) -> Uploads:
-    uploads, files, store = Uploads(), agent.world.files, agent.desk.snapshots
+    uploads, files, store = Uploads(agent), agent.world.files, agent.desk.snapshots
+    by_hash = uploads.by_hash
 
-    @api.put("/v1/uploads/{job}")
+    @api.put("/v1/uploads/{job}", tags=["files"], **TAKES_BYTES)
     async def offer(job: Id, request: Request) -> dict[str, object]:
         """The body is a manifest. The answer is as the peers' `Want`, with `wanted` in hex."""
-        manifest = unpack_manifest(await request.body())
+        name, manifest = uploads.folder(caller_of(request), job), unpack_manifest(await request.body())
         missing = await files.missing(store, manifest.contents)
         wanted = list(compress(manifest.contents, missing))
-        for stale in {job, *list(uploads)[: 1 - UPLOADS]} & uploads.keys():
-            uploads.pop(stale).sink.close()
+        for stale in {name, *list(by_hash)[: 1 - UPLOADS]} & by_hash.keys():
+            by_hash.pop(stale).sink.close()
         sink = files.sink(store, wanted, durable=False)
-        uploads[job] = Upload(manifest, sink, sum(entry.size for entry in wanted) - sink.held)
+        by_hash[name] = Upload(manifest, sink, sum(entry.size for entry in wanted) - sink.held)
         return {"wanted": bytes(missing).hex(), "held": sink.held}
 
-    @api.post("/v1/uploads/{job}")
+    @api.post("/v1/uploads/{job}", tags=["files"], **TAKES_BYTES)
     async def fill(job: Id, request: Request) -> None:
         """The body is the next of the wanted contents, joined."""
-        data = await request.body()
-        if job not in uploads or len(data) > uploads[job].left:
+        data, name = await request.body(), uploads.folder(caller_of(request), job)
+        if name not in by_hash or len(data) > by_hash[name].left:
             raise NotFound("No upload is waiting for that much.")
-        upload = uploads.pop(job)  # so that two requests cannot write at once
+        upload = by_hash.pop(name)  # so that two requests cannot write at once
         try:
             await upload.sink.write(data)
         except BaseException:
             upload.sink.close()
             raise
         upload.left -= len(data)
-        uploads[job] = upload
+        by_hash[name] = upload
 
-    @api.get("/v1/jobs/{job}/outputs")
+    @api.put("/v1/uploads/{job}/file", tags=["files"], **TAKES_BYTES)
+    async def put_file(job: Id, path: str, request: Request, offset: Annotated[int, Query(ge=0)] = 0) -> None:
+        """For a client that cannot hash: one file of the job's directory, or its next part."""
+        data, folder = await request.body(), uploads.folder(caller_of(request), job)
+        target = folder / os.fsdecode(sendable(path.encode(errors="replace")))
+        files.make_folder(target.parent)
+        if shutil.disk_usage(folder).free < len(data) + 2 * SPARE_DISK_BYTES:
+            raise FileError("The agent's disk has no room for the files.")
+        with closing(files.open_log(target)) as file:
+            if offset > file.size:
+                raise InputError(f"Only {file.size} bytes of that file have come.")
+            file.truncate(offset)
+            await trio.to_thread.run_sync(file.append, data)
+        uploads.by_name = dict.fromkeys([*list(uploads.by_name)[-UPLOADS:], folder])
+
+    @api.get("/v1/jobs/{job}/outputs", tags=["files"], **BYTES)
     async def outputs(job: str, checkpoint: bool = False) -> Response:
         """A 32-bit length, a manifest, and its contents, joined."""
         held_in, manifest = await agent.export(agent.find(job), checkpoint=checkpoint)

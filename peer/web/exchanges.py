@@ -11,10 +11,10 @@ import h11
 
 HEAD_BYTES = 2**20
 _HTTP = re.compile(rb"[!-~]+ [/*]|[!#-'*+.0-9A-Z^-z|~-]{1000}")  # a page can choose any method, of any length
-_LOCAL = re.compile(rb"(https?://)?(([\w-]+\.)*localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
+LOCAL = re.compile(rb"(https?://)?(([\w-]+\.)*localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
 
 
-class Forbidden(Exception):
+class Unwelcome(Exception):
     """A page in the user's browser can reach loopback too, and must not reach the service."""
 
 
@@ -35,7 +35,7 @@ class Exchanges:
                 self._read_request(data)
         except h11.ProtocolError as error:
             if self.state == "head":
-                raise Forbidden(f"That is not a sound request: {error}.") from None
+                raise Unwelcome(f"That is not a sound request: {error}.") from None
             self.state = "opaque"
         if self.state == "head":
             return b""
@@ -47,9 +47,9 @@ class Exchanges:
         while isinstance(event := self._request.next_event(), h11.Event):
             if isinstance(event, h11.Request):
                 if not all(
-                    _LOCAL.fullmatch(value) for name, value in event.headers if name in (b"host", b"origin")
+                    LOCAL.fullmatch(value) for name, value in event.headers if name in (b"host", b"origin")
                 ):
-                    raise Forbidden(
+                    raise Unwelcome(
                         "This service answers only requests for localhost, from this machine's own pages."
                     )
                 self.state = "busy"

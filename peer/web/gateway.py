@@ -11,7 +11,7 @@ from meshpeer.peer.bell import race
 from meshpeer.peer.buyer.service import Replica, Service
 from meshpeer.peer.link import Link
 from meshpeer.peer.splice import BROKEN, PIECE_BYTES, hear, say
-from meshpeer.peer.web.exchanges import Exchanges, Forbidden
+from meshpeer.peer.web.exchanges import Exchanges, Unwelcome
 from meshpeer.peer.web.local_port import HOST, is_ours, listen_near
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import PeerError, Refused
@@ -92,7 +92,7 @@ class Conversation:
                     await (
                         say(self._tunnels[self._current], onward) if self._current else self._route(onward)
                     )
-            except Forbidden as error:
+            except Unwelcome as error:
                 return await self._answer("403 Forbidden", str(error))
             except trio.TooSlowError:
                 return await self._answer("503 Service Unavailable", "The service is not ready.")

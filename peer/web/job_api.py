@@ -6,26 +6,27 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import trio
-from fastapi import Body, FastAPI, Query, Request
-from fastapi.responses import JSONResponse, Response, StreamingResponse
+from fastapi import APIRouter, Body, FastAPI, Query, Request
+from fastapi.responses import Response, StreamingResponse
 from pydantic import Field, JsonValue, StrictInt
 
 from meshpeer.peer.bell import race
 from meshpeer.peer.buyer.agent import Agent
-from meshpeer.peer.buyer.jobs import Job, LiveJob
+from meshpeer.peer.buyer.jobs import Job, LiveJob, State
 from meshpeer.peer.buyer.quote import quote
 from meshpeer.peer.buyer.spec import Folder, JobSpec, Units
 from meshpeer.peer.buyer.sweep import PARALLEL, check_grid
 from meshpeer.peer.buyer.sweep_results import log_of
 from meshpeer.peer.web.courier_api import JOB_ID, Uploads
-from meshpeer.peer.web.server import require_local
+from meshpeer.peer.web.gate import caller_of, require_local
+from meshpeer.peer.web.openapi import BYTES, MAY_FOLLOW
 from meshpeer.peer.web.views import FetchView, JobView, QuoteView, SweepView, TrialView
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import InputError, NotFound
 from meshpeer.protocol.log_frames import EVENT, frame
 from meshpeer.protocol.manifest import Manifest
 
-BYTES = "application/octet-stream"
+OCTETS = "application/octet-stream"
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 
 
@@ -48,48 +49,62 @@ class SweepSubmission(Submission):
     out_name: str | None = None  # stands for `out` in telling sweeps apart, where the client fetches
 
 
+def view_of(agent: Agent, job: Job) -> JobView:
+    live, service, leases = (
+        agent.live.get(job.id),
+        agent.courses.services.get(job.id),
+        agent.ledger.leases_of(job.id),
+    )
+    if live is None:
+        return JobView.of(job, leases)
+    return JobView.of(job, leases, live.path, len(service.ready) if service else 0, live.share_done)
+
+
 class JobRoutes:
     def __init__(self, agent: Agent, uploads: Uploads) -> None:
         self._agent, self._uploads = agent, uploads
 
     def add_to(self, api: FastAPI) -> None:
-        api.post("/v1/jobs", status_code=201, response_model=JobView)(self.submit)
-        api.get("/v1/jobs")(self.jobs)
-        api.get("/v1/jobs/{job}")(self.status)
-        api.get("/v1/jobs/{job}/log")(self.log)
-        api.post("/v1/jobs/{job}/cancel")(self.cancel)
-        api.post("/v1/jobs/{job}/extend")(self.extend)
-        api.post("/v1/jobs/{job}/fetch")(self.fetch)
-        api.get("/v1/jobs/{job}/receipts")(self.receipts)
-        api.post("/v1/jobs/quote")(self.quote)
-        api.post("/v1/sweeps", status_code=201, response_model=JobView)(self.sweep)
-        api.post("/v1/sweeps/quote")(self.quote_sweep)
-        api.get("/v1/sweeps/{job}")(self.trials)
-        api.get("/v1/sweeps/{job}/trials/{trial}/log")(self.trial_log)
+        jobs = APIRouter(tags=["jobs"])
+        jobs.post("/v1/jobs", status_code=201, response_model=JobView, **MAY_FOLLOW)(self.submit)
+        jobs.get("/v1/jobs")(self.jobs)
+        jobs.get("/v1/jobs/{job}")(self.status)
+        jobs.get("/v1/jobs/{job}/log", **BYTES)(self.log)
+        jobs.post("/v1/jobs/{job}/cancel")(self.cancel)
+        jobs.post("/v1/jobs/{job}/extend")(self.extend)
+        jobs.post("/v1/jobs/{job}/fetch")(self.fetch)
+        jobs.get("/v1/jobs/{job}/receipts")(self.receipts)
+        jobs.post("/v1/quotes/job")(self.quote)
+        jobs.post("/v1/sweeps", status_code=201, response_model=JobView, **MAY_FOLLOW)(self.sweep)
+        jobs.post("/v1/quotes/sweep")(self.quote_sweep)
+        jobs.get("/v1/sweeps/{job}")(self.trials)
+        jobs.get("/v1/sweeps/{job}/trials/{trial}/log", **BYTES)(self.trial_log)
+        api.include_router(jobs)
 
     def _view(self, job: Job) -> JobView:
-        live, service = self._agent.live.get(job.id), self._agent.courses.services.get(job.id)
-        leases = self._agent.ledger.leases_of(job.id)
-        return JobView.of(job, leases, live.path if live else None, len(service.ready) if service else 0)
+        return view_of(self._agent, job)
 
     def _root(self, job: str) -> Job:
         return self._agent.find(self._agent.find(job).root)
 
-    def _log(self, job: Job, follow: bool) -> Response:
+    def _log(self, job: Job, follow: bool, tail: int | None = None) -> Response:
         async def frames() -> AsyncIterator[bytes]:
-            async with aclosing(self._agent.read_log(job.id, follow=follow)) as log:
+            async with aclosing(self._agent.read_log(job.id, follow=follow, tail=tail)) as log:
                 async for data in log:
                     yield data
             if follow:
                 ended = self._view(await self._agent.wait(job.id)).model_dump_json()
                 yield frame(EVENT, f'{{"event":"ended","message":null,"job":{ended}}}'.encode())
 
-        return StreamingResponse(frames(), media_type=BYTES, headers={"job": job.id})
+        return StreamingResponse(frames(), media_type=OCTETS, headers={"job": job.id})
 
-    def _inputs(self, given: Submission, request: Request) -> Manifest | None:
+    def _spec(self, given: Submission, request: Request) -> tuple[JobSpec, Manifest | None]:
         if given.dir or given.out:
             require_local(request, "name the agent's own folders")
-        return self._uploads.take(given.id or "") if given.uploaded else None
+        if not given.uploaded:
+            return given.spec, None
+        folder, inputs = self._uploads.take(caller_of(request), given.id or "")
+        return given.spec.model_copy(update={"dir": folder and str(folder)}), inputs
 
     async def _answer(self, live: LiveJob, follow: bool) -> Any:
         if follow:
@@ -100,17 +115,18 @@ class JobRoutes:
 
     async def submit(self, given: Submission, request: Request, follow: bool = False) -> Any:
         """With `follow`, the answer is the job's log, as from `/log?follow=true`."""
-        return await self._answer(
-            self._agent.submit(given.spec, given.id, self._inputs(given, request)), follow
-        )
+        spec, inputs = self._spec(given, request)
+        return await self._answer(self._agent.submit(spec, given.id, inputs, caller_of(request).name), follow)
 
     async def sweep(self, given: SweepSubmission, request: Request, follow: bool = False) -> Any:
         """The same sweep, if it is still running, is the answer. It is a job too, under /v1/jobs."""
+        spec, inputs = self._spec(given, request)
         live = await self._agent.sweep(
-            given.spec,
+            spec,
             given.grid,
             given.id,
-            self._inputs(given, request),
+            inputs,
+            caller_of(request).name,
             fresh=given.fresh,
             out=given.out_name,
             grid_file=given.grid_file,
@@ -119,20 +135,36 @@ class JobRoutes:
 
     async def quote(self, given: Submission, request: Request) -> QuoteView:
         """The bids that the job would get. Nothing is reserved."""
-        agent, inputs = self._agent, self._inputs(given, request)
+        agent, (spec, inputs), owner = self._agent, self._spec(given, request), caller_of(request).name
         trials = len(given.grid) if isinstance(given, SweepSubmission) else 0
-        if given.dir:
+        if spec.dir:
             results = Path(given.out) if given.out and trials else None
-            inputs = await agent.world.files.snapshot(Path(given.dir), agent.desk.snapshots, results)
+            inputs = await agent.world.files.snapshot(Path(spec.dir), agent.desk.snapshots, results)
         await agent.discovery.warm()
-        return QuoteView.of(await quote(agent.desk, agent.budgeted(given.spec), trials), inputs or Manifest())
+        return QuoteView.of(
+            await quote(agent.desk, agent.budgeted(spec, owner), trials, owner), inputs or Manifest()
+        )
 
     async def quote_sweep(self, given: SweepSubmission, request: Request) -> QuoteView:
         await trio.to_thread.run_sync(check_grid, given, given.grid)
         return await self.quote(given, request)
 
-    async def jobs(self, limit: Annotated[int, Query(ge=0, le=10**9)] = 100) -> list[JobView]:
-        return list(map(self._view, self._agent.store.recent(limit)))
+    async def jobs(
+        self,
+        request: Request,
+        limit: Annotated[int, Query(ge=0, le=10**9)] = 100,
+        before: Annotated[str | None, Query(max_length=64)] = None,
+        state: State | None = None,
+        text: Annotated[str | None, Query(max_length=200)] = None,
+    ) -> list[JobView]:
+        """Newest first. With no filter, all unfinished jobs are added. `before` is a job's id, for paging."""
+        store, owner = self._agent.store, caller_of(request).name
+        found = (
+            store.page(limit, owner, before, state, text)
+            if before or state or text
+            else store.recent(limit, owner)
+        )
+        return list(map(self._view, found))
 
     async def status(
         self, job: str, wait_s: Annotated[float, Query(ge=0)] = 0, ready: bool = False
@@ -149,9 +181,14 @@ class JobRoutes:
         if service := self._agent.courses.services.get(live.job.id):
             await service.changed.until(lambda: service.ready)
 
-    async def log(self, job: str, follow: bool = False) -> Response:
-        """Frames of a kind byte (1 stdout, 2 stderr, 3 a JSON event), a 32-bit length and the data."""
-        return self._log(self._agent.find(job), follow)
+    async def log(
+        self, job: str, follow: bool = False, tail: Annotated[int | None, Query(ge=0, le=2**62)] = None
+    ) -> Response:
+        """Frames of a kind byte (1 stdout, 2 stderr, 3 a JSON event), a 32-bit length and the data.
+
+        With `tail`, it starts about that many bytes from the end.
+        """
+        return self._log(self._agent.find(job), follow, tail)
 
     async def cancel(self, job: str) -> JobView:
         return self._view(await self._agent.cancel(self._root(job).id))
@@ -178,8 +215,9 @@ class JobRoutes:
         await self._agent.world.files.checkout(store, manifest, Path(out))
         return FetchView(out=out, files=sum(e.kind == "file" for e in manifest.entries), bytes=manifest.size)
 
-    async def receipts(self, job: str) -> Response:
-        return JSONResponse(self._agent.bundle(self._agent.find(job)))
+    async def receipts(self, job: str) -> dict[str, Any]:
+        """The bundle that `meshctl verify` checks."""
+        return self._agent.bundle(self._agent.find(job))
 
     async def trials(self, job: str) -> SweepView:
         found = self._root(job)
@@ -200,4 +238,4 @@ class JobRoutes:
             for kind, data in log_of(desk, found.result) if found.result else ():
                 yield frame(kind, data)
 
-        return StreamingResponse(frames(), media_type=BYTES)
+        return StreamingResponse(frames(), media_type=OCTETS)

@@ -79,7 +79,7 @@ def money_routes(api: FastAPI, agent: Agent, unlock: Unlock) -> None:
         await agent.paying().sightings.refresh_all(unsettled())
         await agent.ledger.flush()
 
-    @api.get("/v1/wallet")
+    @api.get("/v1/wallet", tags=["money"])
     async def wallet() -> WalletView:
         wallet = agent.paying().wallet
         try:
@@ -97,14 +97,14 @@ def money_routes(api: FastAPI, agent: Agent, unlock: Unlock) -> None:
             gas_wei=gas.balance_wei,
         )
 
-    @api.post("/v1/wallet/unlock", status_code=200)
+    @api.post("/v1/wallet/unlock", tags=["money"], status_code=200)
     async def unlock_wallet(passphrase: Annotated[str, Body(embed=True)]) -> dict[str, bool]:
         """Until the agent stops."""
         agent.paying()
         await unlock(passphrase)
         return {"locked": False}
 
-    @api.get("/v1/channels")
+    @api.get("/v1/channels", tags=["money"])
     async def channels() -> list[ChannelView]:
         stale = False
         if unsettled():
@@ -131,7 +131,7 @@ def money_routes(api: FastAPI, agent: Agent, unlock: Unlock) -> None:
         await together([partial(close_one, account.id) for account in closing])
         return [closings[account.id] for account in closing]
 
-    @api.post("/v1/channels/close")
+    @api.post("/v1/channels/close", tags=["money"])
     async def close(channel: Annotated[str | None, Body(embed=True)] = None) -> list[ClosingView]:
         """Closes the channel whose id starts with `channel`, or all of them."""
         prefix = (channel or "").lower().removeprefix("0x")
@@ -142,11 +142,11 @@ def money_routes(api: FastAPI, agent: Agent, unlock: Unlock) -> None:
             [a for a in named if a.free or a.deposit or (a.balance and a.state != "closed")]
         )
 
-    @api.post("/v1/channels/recover")
+    @api.post("/v1/channels/recover", tags=["money"])
     async def recover(days: Annotated[int, Body(embed=True, ge=1, le=36_500)]) -> list[ClosingView]:
         """Closes the wallet's channels, opened in the last `days`, that the ledger does not have."""
         return await close_each(await refunds().recover(days))
 
-    @api.get("/v1/books")
+    @api.get("/v1/books", tags=["money"])
     async def books(question: Annotated[Question, Query()]) -> Statement:
         return await answer(agent.ledger, agent.funds.sightings if agent.funds else None, question)

@@ -1,26 +1,62 @@
-"""A provider's control API, for its operator, and its Prometheus metrics."""
+"""A provider's API, for its operator."""
 
 import os
-from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
-from fastapi import FastAPI, Query
-from prometheus_client import CollectorRegistry, make_asgi_app
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
+import trio
+from fastapi import FastAPI, Query, Request
+from fastapi.responses import Response
 
 from meshpeer.peer import network_status
+from meshpeer.peer.controls import Controls
 from meshpeer.peer.net.network import Libp2pNetwork
 from meshpeer.peer.provider.earnings import Earnings, report
 from meshpeer.peer.provider.provider import Provider
 from meshpeer.peer.provider.status import describe
 from meshpeer.peer.settings import ProviderSettings
 from meshpeer.peer.statement import Question
+from meshpeer.peer.web.doors import PROVIDER_PORT, LoopbackDoor
+from meshpeer.peer.web.exchanges import LOCAL
+from meshpeer.peer.web.gate import Gate
+from meshpeer.peer.web.host_api import host_routes
+from meshpeer.peer.web.metrics import host_metrics, scrape
+from meshpeer.peer.web.openapi import ask_for_a_token
 from meshpeer.peer.web.server import new_api
+from meshpeer.peer.web.views import Me
+from meshpeer.protocol.oversight import Oversee, Report
 
 
-def provider_api(provider: Provider, network: Libp2pNetwork, settings: ProviderSettings) -> FastAPI:
+class Itself:
+    def __init__(self, own: str, controls: Controls) -> None:
+        self._own, self._controls = own, controls
+
+    def ids(self) -> list[str]:
+        return [self._own]
+
+    async def oversee(self, host: str, request: Oversee) -> Report:
+        return self._controls.oversee(request)
+
+
+def provider_api(
+    provider: Provider,
+    controls: Controls,
+    network: Libp2pNetwork,
+    settings: ProviderSettings,
+    home: Path,
+    nursery: trio.Nursery,
+) -> FastAPI:
     api, premises = new_api("meshpeer provider", []), provider.premises
+    ask_for_a_token(api)
+    host_routes(api, Itself(premises.world.identity.id, controls))
+    LoopbackDoor(api, Gate(api), nursery, home / "provider.port", PROVIDER_PORT)
+
+    @api.get("/v1/me")
+    async def me() -> Me:
+        mesh = premises.world.mesh
+        return Me(
+            role="provider", network=mesh.name, id=premises.world.identity.id, paid=bool(mesh.token), hosts=1
+        )
 
     @api.get("/v1/status")
     async def status() -> dict[str, Any]:
@@ -54,31 +90,13 @@ def provider_api(provider: Provider, network: Libp2pNetwork, settings: ProviderS
     return api
 
 
-class ProviderMetrics(Collector):
-    def __init__(self, provider: Provider) -> None:
-        self._provider = provider
-
-    def collect(self) -> Iterator[Metric]:
-        stock, accounts = self._provider.premises.stock, self._provider.premises.ledger.accounts.values()
-        yield GaugeMetricFamily("meshpeer_gpus", "GPUs on sale", len(stock.devices))
-        yield GaugeMetricFamily("meshpeer_gpus_leased", "GPUs under a lease", len(stock.holders))
-        unclaimed, claimed = sum(a.unclaimed for a in accounts), sum(a.claimed for a in accounts)
-        yield GaugeMetricFamily("meshpeer_unclaimed_units", "Token units held as vouchers", unclaimed)
-        yield CounterMetricFamily("meshpeer_claimed_units", "Token units claimed on the chain", claimed)
-        if (till := self._provider.premises.till) and (gas := till.lookout.gas):
-            yield GaugeMetricFamily("meshpeer_gas_wei", "The hot key's balance", gas.balance_wei)
-            yield GaugeMetricFamily(
-                "meshpeer_chain_warnings", "Low gas and outages", len(till.lookout.warnings)
-            )
-        answers = CounterMetricFamily("meshpeer_answers", "Answers to buyers", labels=["answer"])
-        for answer, count in self._provider.bidding.answers.items():
-            answers.add_metric([answer], count)
-        yield answers
-
-
-def metrics_app(provider: Provider) -> FastAPI:
-    registry = CollectorRegistry()
-    registry.register(ProviderMetrics(provider))
+def metrics_app(controls: Controls) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    app.mount("/", make_asgi_app(registry))
+
+    @app.get("/metrics")
+    async def metrics(request: Request) -> Response:
+        if not LOCAL.fullmatch(request.headers.get("host", "").encode()):  # as by DNS rebinding
+            return Response(status_code=403)
+        return scrape(host_metrics(controls.report()))
+
     return app

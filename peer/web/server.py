@@ -1,6 +1,5 @@
 """Serving an ASGI app on a private Unix socket or a port, with errors as plain JSON."""
 
-import hmac
 import logging
 import math
 import os
@@ -9,7 +8,6 @@ import ssl
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from hashlib import sha256
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -25,26 +23,26 @@ from starlette.exceptions import HTTPException
 
 from meshpeer.peer.bell import race
 from meshpeer.peer.settings import describe
+from meshpeer.peer.web.gate import STATUS
+from meshpeer.peer.web.openapi import FAILURES
 from meshpeer.protocol import limits
 from meshpeer.protocol.addresses import plain_ip, source_of
-from meshpeer.protocol.errors import InputError, MeshError, NotFound
+from meshpeer.protocol.errors import MeshError
 
 log = logging.getLogger(__name__)
 
 BODY_BYTES = 64 * limits.MIB
 PUBLIC_BODY_BYTES, PUBLIC_REQUESTS, PUBLIC_REQUESTS_OF_CLIENT = 2 * limits.MIB, 256, 64
 CONNECTIONS, CONNECTIONS_OF_SOURCE = 4096, 512
-_STATUS = {InputError: 422, NotFound: 404}
 
 
 class Public(NamedTuple):
-    """A port for strangers or, with a token, for its holder alone."""
+    """A port for strangers."""
 
     address: str
     port: int
     tls_cert: str | None
     tls_key: str | None
-    token_digest: str | None = None
 
     def check_tls(self) -> None:
         try:
@@ -66,13 +64,32 @@ class Public(NamedTuple):
         return f"{'https' if self.tls_cert else 'http'}://{host}:{self.port}"
 
 
+class Guarded(NamedTuple):
+    """A port for an app that asks for a token."""
+
+    address: str
+    port: int
+    pem: str | None = None  # a certificate and its key, for TLS
+
+
+Where = Path | int | Public | Guarded
+
+
 def new_api(title: str, keys: list[str]) -> FastAPI:
-    # The explorer pages load scripts from the internet, so they are off.
-    api = FastAPI(title=title, version="1", docs_url=None, redoc_url=None, openapi_url="/v1/openapi.json")
+    # FastAPI's explorer pages load scripts from the internet, so we serve our own.
+    api = FastAPI(
+        title=title,
+        version="1",
+        docs_url=None,
+        redoc_url=None,
+        openapi_url="/v1/openapi.json",
+        responses=FAILURES,
+        redirect_slashes=False,
+    )
 
     @api.exception_handler(MeshError)
     async def failed(request: Request, error: MeshError) -> JSONResponse:
-        return JSONResponse({"error": str(error)}, _STATUS.get(type(error), 409))
+        return JSONResponse({"error": str(error)}, STATUS.get(type(error), 409))
 
     @api.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> JSONResponse:
@@ -97,23 +114,6 @@ def _bounded(app: Any, body_bytes: int) -> Any:
         return None
 
     return bounded
-
-
-def _guarded(app: Any, token_digest: str) -> Any:
-    async def guarded(scope: Any, receive: Any, send: Any) -> None:
-        token = dict(scope.get("headers", ())).get(b"authorization", b"").removeprefix(b"Bearer ")
-        if scope["type"] == "lifespan" or hmac.compare_digest(sha256(token).hexdigest(), token_digest):
-            await app(scope | {"remote": True}, receive, send)
-            return
-        error = "The agent does not take this token. Get a new one with `meshctl agent share` there."
-        await JSONResponse({"error": error}, 401, {"connection": "close"})(scope, receive, send)
-
-    return guarded
-
-
-def require_local(request: Request, what: str) -> None:
-    if request.scope.get("remote"):
-        raise InputError(f"A client with a token cannot {what}. Do that on the agent's machine.")
 
 
 def _rationed(app: Any) -> Any:
@@ -144,11 +144,11 @@ def _rationed(app: Any) -> Any:
     return rationed
 
 
-def _listen(where: Path | int | Public) -> socket.socket:
+def _listen(where: Where) -> socket.socket:
     try:
         if isinstance(where, int):
             return socket.create_server(("127.0.0.1", where))
-        if isinstance(where, Public):
+        if isinstance(where, Public | Guarded):
             return socket.create_server(
                 where[:2], family=socket.AF_INET6 if ":" in where.address else socket.AF_INET
             )
@@ -158,7 +158,8 @@ def _listen(where: Path | int | Public) -> socket.socket:
         os.chmod(where, 0o600)  # nobody can connect before `listen`
         listener.listen()
     except OSError as error:
-        raise MeshError(f"Cannot listen on {getattr(where, 'url', where)}: {error.strerror}.") from None
+        place = f"{where.address}:{where.port}" if isinstance(where, tuple) else where
+        raise MeshError(f"Cannot listen on {place}: {error.strerror}.") from None
     return listener
 
 
@@ -208,7 +209,7 @@ class _Conversation(TCPServer):
             await super()._idle_timeout()
 
 
-async def serve(app: Any, where: Path | int | Public, task_status: trio.TaskStatus[None]) -> None:
+async def serve(app: Any, where: Where, task_status: trio.TaskStatus[None]) -> None:
     vars(hypercorn_run)["TCPServer"] = _Conversation
     config = Config()
     config.backlog = 1024
@@ -217,15 +218,13 @@ async def serve(app: Any, where: Path | int | Public, task_status: trio.TaskStat
     config.errorlog = logging.getLogger("hypercorn")
     config.errorlog.setLevel(logging.WARNING)
     if isinstance(where, Public):
-        token = where.token_digest
-        app = (
-            _guarded(_bounded(app, BODY_BYTES), token)
-            if token
-            else _rationed(_bounded(app, PUBLIC_BODY_BYTES))
-        )
+        app = _rationed(_bounded(app, PUBLIC_BODY_BYTES))
         config.certfile, config.keyfile, config.alpn_protocols = where.tls_cert, where.tls_key, ["http/1.1"]
         config.keep_alive_timeout = limits.REPLY_S
         where.check_tls()
+    elif isinstance(where, Guarded):
+        app, config.keep_alive_timeout = _bounded(app, BODY_BYTES), limits.REPLY_S
+        config.certfile, config.keyfile, config.alpn_protocols = where.pem, where.pem, ["http/1.1"]
     else:
         app, config.keep_alive_timeout = _bounded(app, BODY_BYTES), 3600
     config.bind = [f"fd://{_listen(where).detach()}"]

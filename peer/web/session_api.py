@@ -18,6 +18,7 @@ from meshpeer.peer.buyer.spec import ARGUMENTS, Argument
 from meshpeer.peer.buyer.visits import enter
 from meshpeer.peer.link import Link
 from meshpeer.peer.splice import BROKEN, PIECE_BYTES, say
+from meshpeer.peer.web.openapi import BYTES, TAKES_BYTES
 from meshpeer.protocol.errors import MeshError, NotFound, PeerError
 from meshpeer.protocol.log_frames import EVENT, STDERR, STDOUT, frame
 from meshpeer.protocol.messages import Exited, Output, Terminal
@@ -66,7 +67,7 @@ async def _port_output(stream: trio.SocketStream) -> AsyncIterator[bytes]:
 def session_routes(api: FastAPI, agent: Agent) -> None:
     sessions: dict[str, Session] = {}
 
-    @api.post("/v1/jobs/{job}/exec")
+    @api.post("/v1/jobs/{job}/exec", tags=["sessions"], **BYTES)
     async def run(
         job: str,
         request: Request,
@@ -88,7 +89,7 @@ def session_routes(api: FastAPI, agent: Agent) -> None:
         session = Session(lambda data: say(links[0], data), links[0].close, links[0])
         return SessionResponse(sessions, session, _command_output(links[0]))
 
-    @api.post("/v1/jobs/{job}/tunnel")
+    @api.post("/v1/jobs/{job}/tunnel", tags=["sessions"], **BYTES)
     async def tunnel(job: str) -> Response:
         """A connection to the service. The answer is `+` and then its bytes."""
         found = agent.find(job)
@@ -105,7 +106,7 @@ def session_routes(api: FastAPI, agent: Agent) -> None:
             raise NotFound("That session has ended.")
         return sessions[name]
 
-    @api.post("/v1/sessions/{session}")
+    @api.post("/v1/sessions/{session}", tags=["sessions"], **TAKES_BYTES)
     async def write(session: str, request: Request) -> None:
         """The body is the next of its input. An empty one ends that."""
         data, found = await request.body(), find(session)
@@ -115,7 +116,7 @@ def session_routes(api: FastAPI, agent: Agent) -> None:
         except (*BROKEN, trio.BusyResourceError):
             raise NotFound("That session has ended.") from None
 
-    @api.post("/v1/sessions/{session}/terminal")
+    @api.post("/v1/sessions/{session}/terminal", tags=["sessions"])
     async def resize(session: str, terminal: Terminal) -> None:
         if link := find(session).link:
             await link.send(terminal)

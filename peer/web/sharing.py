@@ -4,17 +4,19 @@ import datetime
 import json
 import logging
 import secrets
+import ssl
 from hashlib import sha256
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-import trio
 from fastapi import Body, FastAPI, Request
 
 from meshpeer.peer.interfaces import own_interfaces
 from meshpeer.peer.keys import write_private
-from meshpeer.peer.web.server import Public, require_local, serve
+from meshpeer.peer.web.doors import Door
+from meshpeer.peer.web.gate import require_local, token_digest
+from meshpeer.peer.web.server import Guarded
 from meshpeer.protocol.addresses import is_private
 from meshpeer.protocol.errors import InputError, MeshError
 
@@ -23,8 +25,8 @@ log = logging.getLogger(__name__)
 PORT = 4802
 
 
-def _new_certificate() -> tuple[bytes, str]:
-    """With its key, and its fingerprint. The client checks that alone, so names and dates mean nothing."""
+def _new_certificate() -> bytes:
+    """With its key. The client checks its fingerprint alone, so names and dates mean nothing."""
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
@@ -34,7 +36,7 @@ def _new_certificate() -> tuple[bytes, str]:
     made = x509.CertificateBuilder(name, name, key.public_key(), 1, *dates).sign(key, hashes.SHA256())
     pem = serialization.Encoding.PEM
     private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    return made.public_bytes(pem) + private, made.fingerprint(hashes.SHA256()).hex()
+    return made.public_bytes(pem) + private
 
 
 def _likely_address() -> str:
@@ -43,35 +45,30 @@ def _likely_address() -> str:
 
 
 class Sharing:
-    def __init__(self, api: FastAPI, home: Path, nursery: trio.Nursery) -> None:
-        self._api, self._nursery = api, nursery
-        self._file, self._pem = home / "share.json", home / "share.pem"
-        self._serving, self._stopped = trio.CancelScope(), trio.Event()
-        self._stopped.set()
-        api.post("/v1/agent/share")(self.share)
-        api.delete("/v1/agent/share")(self.unshare)
+    def __init__(self, api: FastAPI, door: Door, home: Path) -> None:
+        self._door, self._file, self._pem = door, home / "share.json", home / "share.pem"
+        self._terms: dict[str, Any] = json.loads(self._file.read_bytes()) if self._file.exists() else {}
+        api.post("/v1/agent/share", tags=["node"])(self.share)
+        api.delete("/v1/agent/share", tags=["node"])(self.unshare)
+
+    def is_owners(self, digest: str) -> bool:
+        return digest == self._terms.get("token_digest")
+
+    def token(self, secret: str) -> str | None:
+        """With where to call, and whom to expect there. None while the agent is not shared."""
+        if not self._terms:
+            return None
+        fingerprint = sha256(
+            ssl.PEM_cert_to_DER_cert(self._pem.read_text().partition("-----BEGIN PRIV")[0])
+        ).hexdigest()
+        return f"meshagent://{secret}@{self._terms['address']}:{self._terms['port']}/{fingerprint}"
 
     async def resume(self) -> None:
         try:
-            if self._file.exists():
-                await self._listen(**json.loads(self._file.read_bytes()))
+            if self._terms:
+                await self._door.open(Guarded(self._terms["listen"], self._terms["port"], str(self._pem)))
         except MeshError as error:  # its jobs must go on all the same
             log.error("the agent is not shared: %s", error)
-
-    async def _listen(self, listen: str, port: int, token_digest: str) -> None:
-        async def run(task_status: trio.TaskStatus[None]) -> None:
-            self._stopped = trio.Event()
-            try:
-                with trio.CancelScope() as self._serving:
-                    await serve(
-                        self._api,
-                        Public(listen, port, str(self._pem), str(self._pem), token_digest),
-                        task_status,
-                    )
-            finally:
-                self._stopped.set()
-
-        await self._nursery.start(run)
 
     async def share(
         self,
@@ -80,23 +77,23 @@ class Sharing:
         port: Annotated[int, Body(ge=1, le=65_535)] = PORT,
         address: Annotated[str | None, Body(pattern=r"^[A-Za-z0-9.:-]{1,253}$")] = None,
     ) -> dict[str, str]:
-        """Any earlier token stops working. `address` is where clients are to call."""
+        """The owner's earlier token stops working. `address` is where clients are to call."""
+        require_local(request, "change how the agent is shared")
         try:
             address = address or (_likely_address() if ip_address(listen).is_unspecified else listen)
         except ValueError:
             raise InputError(f"{listen!r:.60} is not an IP address to listen on.") from None
+        if not self._pem.exists():  # it is kept, since the team's tokens name it
+            write_private(self._pem, _new_certificate())
         await self.unshare(request)
-        (pem, fingerprint), secret = _new_certificate(), secrets.token_hex(24)
-        write_private(self._pem, pem)
-        await self._listen(listen, port, token_digest := sha256(secret.encode()).hexdigest())
-        write_private(
-            self._file, json.dumps({"listen": listen, "port": port, "token_digest": token_digest}).encode()
-        )
-        host = f"[{address}]" if ":" in address else address
-        return {"token": f"meshagent://{secret}@{host}:{port}/{fingerprint}"}
+        await self._door.open(Guarded(listen, port, str(self._pem)))
+        secret, host = secrets.token_hex(24), f"[{address}]" if ":" in address else address
+        self._terms = {"listen": listen, "port": port, "address": host, "token_digest": token_digest(secret)}
+        write_private(self._file, json.dumps(self._terms).encode())
+        return {"token": str(self.token(secret))}
 
     async def unshare(self, request: Request) -> None:
         require_local(request, "change how the agent is shared")
+        self._terms = {}
         self._file.unlink(missing_ok=True)
-        self._serving.cancel()
-        await self._stopped.wait()
+        await self._door.close()

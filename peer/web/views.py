@@ -9,6 +9,7 @@ from meshpeer.ledger.store import LeaseRow
 from meshpeer.peer.buyer.jobs import Job, State, Why
 from meshpeer.peer.buyer.quote import Quote
 from meshpeer.peer.buyer.sweep_results import folder_of
+from meshpeer.peer.buyer.team import Kind
 from meshpeer.peer.buyer.trials import Trial
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.records import Benchmark, Offer
@@ -56,6 +57,7 @@ class ListingView(OfferView):
     driver: str | None
     cuda: str | None
     region: str | None
+    verified_ops_per_s: int | None  # the speed that it last upheld in a challenge of yours
 
 
 class AttemptView(OfferView):
@@ -78,6 +80,8 @@ class JobView(BaseModel):
     kind: str
     cause: Why | None
     url: str | None  # of a service
+    progress: float | None  # from 0 to 1, while it is live and shows one
+    owner: str | None
     ready: int  # its replicas that take requests
     path: str | None  # to its host, while it has one
     command: list[str]
@@ -90,7 +94,14 @@ class JobView(BaseModel):
     attempts: list[AttemptView]
 
     @classmethod
-    def of(cls, job: Job, leases: list[LeaseRow], path: str | None = None, ready: int = 0) -> Self:
+    def of(
+        cls,
+        job: Job,
+        leases: list[LeaseRow],
+        path: str | None = None,
+        ready: int = 0,
+        progress: float | None = None,
+    ) -> Self:
         attempts = [
             AttemptView.of(
                 row.deal.provider,
@@ -117,6 +128,8 @@ class JobView(BaseModel):
             cause=job.cause,
             url=None if job.ended_ms else job.url,
             ready=ready,
+            progress=progress,
+            owner=job.owner,
             command=job.spec.command,
             gpu=job.spec.gpu,
             budget=job.spec.budget,
@@ -211,3 +224,23 @@ class AgentView(BaseModel):
     problem: str | None
     connections: dict[str, int]
     tasks: int
+
+
+class TokenView(BaseModel):
+    name: str
+    kind: Kind
+    revoked: bool
+    limit: int
+    spent: int
+    reserved: int  # the unspent budgets of its unfinished jobs
+    left: int
+
+
+class Me(BaseModel):
+    role: str
+    network: str
+    id: str
+    paid: bool
+    operator_key: str | None = None
+    hosts: int = 0
+    credit: TokenView | None = None

@@ -26,7 +26,7 @@ def test_status_says_who_is_cheaper_and_shows_unknown_readings_as_unknown(shared
         "1 other host cheaper for the h100, from 2.00 USDC against your 2.25. They fill first."
         in status["advice"]
     )
-    assert set(status["gpus"][0]["telemetry"].values()) == {None}
+    assert (status["gpus"][0]["simulated"], status["gpus"][0]["telemetry"]["xid"]) == (True, None)
     assert "(simulated)" in shared.hosts[1].ctl("status").stdout.decode()
 
 

@@ -51,6 +51,14 @@ def test_each_node_learns_whether_it_can_be_called(mesh):
     assert "through a relay" in found["reachability"]["detail"]
 
 
+def test_a_service_behind_nat_answers_through_a_relay(mesh):
+    server = "echo served >index.html; exec python -m http.server 8000"
+    job = mesh.strict.json("run", "--detach", "--port", "8000", "--", "sh", "-c", server)
+    assert mesh.strict.machine.run("busybox", "wget", "-qO-", job["url"]) == "served\n"
+    assert "relay" in mesh.strict.json("status", job["id"])["path"]
+    mesh.strict.ctl("cancel", job["id"])
+
+
 def test_a_hole_is_punched_where_both_nats_allow_it(mesh, tmp_path):
     (tmp_path / "data").write_bytes(os.urandom(5 * 10**6))
     job = start(mesh.easy, flag := tmp_path / "flag", "--dir", tmp_path)

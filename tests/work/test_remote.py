@@ -11,7 +11,7 @@ import pytest
 import requests
 from support import Buyer, eventually
 
-from meshpeer.sdk import InputError, Mesh, MeshError
+from meshpeer.sdk import Forbidden, Mesh, MeshError
 from meshpeer.simulations.devnet import free_ports, listening
 
 
@@ -67,16 +67,16 @@ def test_a_services_url_is_on_the_laptop(laptop, mesh):
 
 
 def test_it_needs_the_token_and_the_agents_own_certificate(laptop, shared, tmp_path):
-    with pytest.raises(MeshError, match="does not take this token"):
+    with pytest.raises(MeshError, match="no valid token"):
         Mesh(tmp_path, token=laptop.token.replace("//", "//0")).jobs()
     with pytest.raises(MeshError, match="is not this token's agent"):
         Mesh(tmp_path, token=laptop.token[:-64] + "0" * 64).jobs()
     with pytest.raises(requests.ConnectionError):
         requests.get(f"http://127.0.0.1:{laptop.port}/v1/jobs")
-    with Mesh(laptop.home) as mesh, pytest.raises(InputError, match="agent's own folders"):
+    with Mesh(laptop.home) as mesh, pytest.raises(Forbidden, match="agent's own folders"):
         mesh._client.call("POST", "/v1/jobs", {"command": ["true"], "dir": "/etc"})
     for words in (["agent", "stop"], ["agent", "share"], ["devnet", "up"]):
-        assert laptop.ctl(*words, code=2).stderr.count("\n") == 1
+        assert laptop.ctl(*words, code=2 if "devnet" in words else 1).stderr.count("\n") == 1
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
     with tls.wrap_socket(socket.create_connection(("127.0.0.1", laptop.port))) as raw, suppress(OSError):

@@ -19,7 +19,7 @@ from support import TINYLM, alive, eventually
 from web_server import web_server
 
 from meshpeer.peer.web import local_port
-from meshpeer.peer.web.exchanges import Exchanges, Forbidden
+from meshpeer.peer.web.exchanges import Exchanges, Unwelcome
 from meshpeer.sdk import JobFailed, Mesh
 from meshpeer.simulations.devnet import listening
 
@@ -129,9 +129,9 @@ def test_a_head_is_checked_whole_however_it_is_cut_and_for_each_request():
     assert seen.state == "busy"
     seen.from_server(b"b")
     assert (seen.state, seen.from_client(b"GET / HTTP/1.1\r\nHost: localhost.ev")) == ("idle", b"")
-    with pytest.raises(Forbidden):
+    with pytest.raises(Unwelcome):
         seen.from_client(b"il\r\n\r\n")
-    with pytest.raises(Forbidden):
+    with pytest.raises(Unwelcome):
         Exchanges().from_client(b"patch / HTTP/1.1\r\nHost: evil\r\n\r\n")
 
 

@@ -1,0 +1,3 @@
+apiVersion: 1
+datasources:
+  - {name: Prometheus, uid: meshpeer-prometheus, type: prometheus, access: proxy, url: "http://127.0.0.1:9090", isDefault: true}

@@ -1,0 +1,78 @@
+"""The ports on which a node serves its API and dashboard. None is open until it is asked for."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import trio
+from fastapi import Body, FastAPI, Request
+
+from meshpeer.peer.web.gate import Gate, require_local
+from meshpeer.peer.web.server import Guarded, serve
+from meshpeer.protocol.errors import MeshError
+
+log = logging.getLogger(__name__)
+
+AGENT_PORT, PROVIDER_PORT, PORTS_TRIED = 4803, 4804, 200
+
+
+class Door:
+    def __init__(self, gate: Gate, nursery: trio.Nursery) -> None:
+        self.at: Guarded | None = None
+        self._gate, self._nursery = gate, nursery
+        self._serving, self._closed = trio.CancelScope(), trio.Event()
+
+    async def open(self, where: Guarded) -> None:
+        async def run(task_status: trio.TaskStatus[None]) -> None:
+            self._closed = trio.Event()
+            try:
+                with trio.CancelScope() as self._serving:
+                    await serve(self._gate, where, task_status)
+            finally:
+                self._closed.set()
+
+        await self.close()
+        await self._nursery.start(run)
+        self.at = where
+
+    async def close(self) -> None:
+        if self.at:
+            self.at = None
+            self._serving.cancel()
+            await self._closed.wait()
+
+
+class LoopbackDoor(Door):
+    """It keeps its port from one start to the next, for bookmarks and for Prometheus."""
+
+    def __init__(self, api: FastAPI, gate: Gate, nursery: trio.Nursery, note: Path, first_port: int) -> None:
+        super().__init__(gate, nursery)
+        self._note, self._first_port, self._turn = note, first_port, trio.Lock()
+        api.post("/v1/dashboard", tags=["node"])(self.dashboard)
+
+    async def url(self, port: int | None = None) -> str:
+        async with self._turn:
+            if not self.at or port not in (None, self.at.port):
+                before = [int(self._note.read_text())] if self._note.exists() else []
+                await self._open_one(
+                    [port] if port else [*before, *range(self._first_port, self._first_port + PORTS_TRIED, 2)]
+                )
+            assert self.at
+            return f"http://127.0.0.1:{self.at.port}"
+
+    async def _open_one(self, ports: list[int]) -> None:
+        for port in ports:
+            try:
+                await self.open(Guarded("127.0.0.1", port))
+                self._note.write_text(str(port))
+                return
+            except MeshError:
+                if port == ports[-1]:
+                    raise
+
+    async def dashboard(
+        self, request: Request, port: Annotated[int | None, Body(embed=True, ge=1, le=65_535)] = None
+    ) -> dict[str, str]:
+        """Its URL. The token is in the fragment, which a browser sends to no server."""
+        require_local(request, "open the dashboard's port")
+        return {"url": f"{await self.url(port)}/#token={self._gate.new_session()}"}

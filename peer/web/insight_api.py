@@ -1,0 +1,195 @@
+"""What a person wants to see of jobs: news as it happens, bids, charts and single files."""
+
+from collections.abc import AsyncIterator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated
+
+import trio
+from fastapi import APIRouter, FastAPI, Query, Request
+from fastapi.responses import Response, StreamingResponse
+from pydantic import BaseModel
+
+from meshpeer.peer.bell import Bell, race
+from meshpeer.peer.buyer.agent import Agent
+from meshpeer.peer.web.gate import caller_of
+from meshpeer.peer.web.job_api import view_of
+from meshpeer.peer.web.openapi import BYTES, EVENTS
+from meshpeer.peer.web.pushes import EventStream, event
+from meshpeer.protocol.deals import Receipt
+from meshpeer.protocol.errors import NotFound
+from meshpeer.protocol.manifest import Manifest
+
+PUSH_EVERY_S, MARKET_EVERY_S, QUIET_S = 0.1, 2, 15
+POINTS, AUCTIONS, LISTINGS = 2000, 100, 16
+
+
+class PastBid(BaseModel):
+    provider: str
+    price: int | None  # none: it made no bid
+    reason: str | None  # why it lost
+
+
+class AuctionView(BaseModel):
+    lease: str
+    bids: list[PastBid]
+
+
+class Point(BaseModel):
+    """One receipt. Readings are the mean of the lease's GPUs, and null where unknown."""
+
+    billed_ms: int
+    amount: int
+    busy_percent: float | None
+    memory_bytes: float | None
+    temperature_c: float | None
+    power_mw: float | None
+
+
+class UsageView(BaseModel):
+    lease: str
+    provider: str
+    started_ms: int
+    receipts: int
+    points: list[Point]
+
+
+class FileView(BaseModel):
+    path: str
+    size: int
+
+
+class FilesView(BaseModel):
+    total: int
+    bytes: int
+    files: list[FileView]
+
+
+def _point(receipt: Receipt) -> Point:
+    def mean(name: str) -> float | None:
+        known = [value for reading in receipt.telemetry if (value := getattr(reading, name)) is not None]
+        return fmean(known) if known else None
+
+    readings = {name: mean(name) for name in ("busy_percent", "memory_bytes", "temperature_c", "power_mw")}
+    return Point(billed_ms=receipt.billed_ms, amount=receipt.amount, **readings)
+
+
+class InsightRoutes:
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._listed: dict[
+            str, tuple[Path, Manifest]
+        ] = {}  # so that each preview does not ask the host again
+
+    def add_to(self, api: FastAPI) -> None:
+        routes = APIRouter(tags=["jobs"])
+        routes.get("/v1/events", **EVENTS)(self.events)
+        routes.get("/v1/jobs/{job}/auctions")(self.auctions)
+        routes.get("/v1/jobs/{job}/usage")(self.usage)
+        routes.get("/v1/jobs/{job}/files")(self.files)
+        routes.get("/v1/jobs/{job}/file", **BYTES)(self.file)
+        api.include_router(routes)
+
+    async def events(self, request: Request) -> Response:
+        """Server-sent events: `hello`, then `job` with each one that changes, and `market` when offers do."""
+        agent, owner, dirty, stirred = self._agent, caller_of(request).name, dict[str, None](), Bell()
+
+        def note(job: str) -> None:
+            dirty[job] = None
+            stirred.ring()
+
+        async def jobs(send: trio.MemorySendChannel[bytes]) -> None:
+            while True:
+                with trio.move_on_after(QUIET_S):
+                    await stirred.until(lambda: dirty)
+                changed = list(map(agent.find, dirty))
+                dirty.clear()
+                views = (view_of(agent, job) for job in changed if owner in (None, job.owner))
+                await send.send(b"".join(event("job", view.model_dump_json()) for view in views) or b":\n\n")
+                await trio.sleep(PUSH_EVERY_S)
+
+        async def market(send: trio.MemorySendChannel[bytes]) -> None:
+            while True:
+                await agent.discovery.directory.changed.wait()
+                await trio.sleep(MARKET_EVERY_S)
+                await send.send(event("market", {}))
+
+        async def produce(send: trio.MemorySendChannel[bytes]) -> None:
+            agent.courses.watchers.append(note)
+            try:
+                await send.send(event("hello", {}))
+                await race(lambda: jobs(send), lambda: market(send))
+            finally:
+                agent.courses.watchers.remove(note)
+
+        return EventStream(produce)
+
+    async def auctions(self, job: str) -> list[AuctionView]:
+        """For each of its first 100 leases, the winner and up to 12 of the others."""
+        return [
+            AuctionView(
+                lease=lease,
+                bids=[PastBid(provider=peer, price=price, reason=why) for peer, price, why in bids],
+            )
+            for lease, bids in self._agent.store.auctions(self._agent.find(job).root, AUCTIONS)
+        ]
+
+    async def usage(self, job: str) -> list[UsageView]:
+        """What each lease's receipts say, thinned to about 2,000 in all."""
+        ledger, views = self._agent.ledger, []
+        for row in (rows := ledger.leases_of(self._agent.find(job).id)):
+            if row.started_ms:
+                receipts = ledger.sampled_receipts(row.deal.lease, POINTS // len(rows) + 1)
+                count, points = receipts[-1].sequence + 1 if receipts else 0, list(map(_point, receipts))
+                views.append(
+                    UsageView(
+                        lease=row.deal.lease,
+                        provider=row.deal.provider,
+                        started_ms=row.started_ms,
+                        receipts=count,
+                        points=points,
+                    )
+                )
+        return views
+
+    async def _list(self, job: str) -> tuple[Path, Manifest]:
+        listing = await self._agent.export(self._agent.find(job))
+        self._listed = dict([*list(self._listed.items())[-LISTINGS:], (job, listing)])
+        return listing
+
+    async def files(
+        self, job: str, limit: Annotated[int, Query(ge=0, le=10**7)] = 1000, text: str = ""
+    ) -> FilesView:
+        """Its outputs whose paths have `text`. Of a running job, they are fetched now."""
+        entries = [
+            entry for entry in (await self._list(self._agent.find(job).id))[1].entries if entry.kind == "file"
+        ]
+        named = (
+            FileView(path=entry.path.decode(errors="replace"), size=entry.size)
+            for entry in entries
+            if text.encode(errors="replace") in entry.path
+        )
+        return FilesView(
+            total=len(entries), bytes=sum(entry.size for entry in entries), files=list(islice(named, limit))
+        )
+
+    async def file(self, job: str, path: str) -> Response:
+        """One of them, as last listed. It is never served as a page, whatever it holds."""
+        job = self._agent.find(job).id
+        store, manifest = self._listed.get(job) or await self._list(job)
+        named = (e for e in manifest.entries if e.kind == "file" and e.path.decode(errors="replace") == path)
+        if (entry := next(named, None)) is None:
+            raise NotFound(f"Job {job} has no output {path!r:.100}.")
+
+        async def pieces() -> AsyncIterator[bytes]:
+            with closing(
+                self._agent.world.files.source(store, store, [entry] if entry.size else [])
+            ) as source:
+                while data := await source.read():
+                    yield data
+
+        return StreamingResponse(
+            pieces(), media_type="application/octet-stream", headers={"content-disposition": "attachment"}
+        )

@@ -1,0 +1,50 @@
+"""What the API's description cannot work out from the routes alone."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.responses import Response
+from pydantic import BaseModel
+
+
+class Failure(BaseModel):
+    error: str
+
+
+FAILURES: dict[int | str, dict[str, Any]] = {
+    status: {"model": Failure, "description": about}
+    for status, about in {
+        400: "The body is malformed",
+        401: "There is no valid token",
+        403: "The token does not allow it",
+        404: "There is no such thing",
+        409: "It cannot be done now",
+        413: "The body is too large",
+        422: "The input is wrong",
+    }.items()
+}
+_BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+TAKES_BYTES: dict[str, Any] = {"openapi_extra": {"requestBody": {"content": _BINARY}}}
+
+
+def _gives(content: dict[str, Any]) -> dict[str, Any]:
+    return {"response_class": Response, "responses": {200: {"content": content}}}
+
+
+BYTES, TEXT, EVENTS = _gives(_BINARY), _gives({"text/plain": {}}), _gives({"text/event-stream": {}})
+MAY_FOLLOW: dict[str, Any] = {
+    "responses": {200: {"description": "With `follow`: the log", "content": _BINARY}}
+}
+
+
+def ask_for_a_token(api: FastAPI) -> None:
+    plain = api.openapi
+
+    def described() -> dict[str, Any]:
+        schema = plain()
+        schema.setdefault("components", {})["securitySchemes"] = {
+            "token": {"type": "http", "scheme": "bearer"}
+        }
+        return schema | {"security": [{"token": []}]}
+
+    vars(api)["openapi"] = described

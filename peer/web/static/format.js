@@ -1,0 +1,53 @@
+// Figures as people read and type them. Money is whole millionths, and never a float.
+
+const UNIT = 1_000_000n;
+const UNIT_MS = { s: 1000, m: 60_000, h: 3_600_000, d: 86_400_000 };
+const WHEN = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" });
+
+export const UNKNOWN = "–";
+
+export function usdc(units) {
+  if (units == null) return UNKNOWN;
+  const whole = BigInt(Math.round(units));
+  const digits = String(whole % UNIT).padStart(6, "0");
+  const shown = whole >= UNIT ? digits.slice(0, 4) : digits;
+  return `$${(whole / UNIT).toLocaleString("en")}.${shown.replace(/0{1,4}$/, "").padEnd(2, "0")}`;
+}
+
+export function parseUsdc(text, name) {
+  const [, whole, part = ""] = text.trim().match(/^\$?(\d{0,9})(?:\.(\d{1,6}))?$/) ?? [];
+  if (!whole && !part) throw new Error(`Write ${name} in USDC, like 2.50.`);
+  return Number(BigInt(whole || 0) * UNIT + BigInt(part.padEnd(6, "0")));
+}
+
+export function parseDuration(text, name) {
+  if (!/^\s*(\d+(\.\d+)?\s*[smhd]\s*)+$/i.test(text)) throw new Error(`Write ${name} with a unit, like 90s, 30m or 8h.`);
+  return Math.round([...text.toLowerCase().matchAll(/([\d.]+)\s*([smhd])/g)].reduce((sum, [, n, unit]) => sum + n * UNIT_MS[unit], 0));
+}
+
+export function duration(ms) {
+  if (ms < 1000) return `${Math.round(ms)} ms`;
+  if (ms < 60_000) return `${Math.floor(ms / 100) / 10} s`;
+  const minutes = Math.floor(ms / 60_000);
+  return minutes < 60 ? `${minutes}m ${Math.floor(ms / 1000) % 60}s` : `${Math.floor(minutes / 60)}h ${minutes % 60}m`;
+}
+
+export function bytes(size) {
+  const step = Math.min(Math.floor(Math.log10(Math.max(size, 1)) / 3), 4);
+  return step ? `${(size / 1000 ** step).toFixed(1)} ${" kMGT"[step]}B` : `${size} B`;
+}
+
+export const gib = (size) => `${Math.round(size / 2 ** 30)} GiB`;
+export const reading = (value, unit, scale = 1) => (value == null ? UNKNOWN : `${Math.round(value / scale)}${unit}`);
+export const tops = (ops) => (ops >= 1e13 ? `${Math.round(ops / 1e12).toLocaleString("en")} TOPS` : `${(ops / 1e12).toPrecision(2)} TOPS`);
+export const when = (ms) => (ms ? WHEN.format(ms) : UNKNOWN);
+export const shortId = (peer) => peer.slice(-8);
+export const gpuName = (gpu) => gpu.gpu_model.replace(/^NVIDIA /, "");
+export const counted = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
+export const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
+export const commandText = (words) => words.map((word) => (/^[\w@%+=:,./{}-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`)).join(" ");
+
+export function figure(value) {
+  if (typeof value === "number") return String(Number(value.toPrecision(Number.isInteger(value) ? 15 : 6)));
+  return typeof value === "object" && value !== null ? JSON.stringify(value) : String(value ?? "");
+}

@@ -1,0 +1,118 @@
+import { useEffect } from "preact/hooks";
+import { call, request, save } from "/api.js";
+import { Chart } from "/chart.js";
+import { bytes, commandText, counted, duration, gpuName, parseUsdc, shortId, sum, usdc, when } from "/format.js";
+import { billed, Progress } from "/jobs.js";
+import { useData, useNews } from "/live.js";
+import { Log } from "/log.js";
+import { Outputs } from "/outputs.js";
+import { Trials } from "/trials.js";
+import { Action, AmountForm, Badge, Card, Empty, Heading, html, Loaded, Simulated, Stats, Table } from "/widgets.js";
+
+const CHARTED_LEASES = 8;
+const host = (row) => html`<span class="mono" title=${row.provider}>${shortId(row.provider)}</span>`;
+
+const ATTEMPTS = [
+  { name: "Host", show: host },
+  { name: "GPUs", show: (a) => html`${a.gpu_count} × ${gpuName(a)}<${Simulated} gpu=${a} />` },
+  { name: "Price", show: (a) => usdc(a.price), number: true },
+  { name: "Started", show: (a) => when(a.started_ms) },
+  { name: "Billed", show: (a) => duration(a.billed_ms), number: true },
+  { name: "Cost", show: (a) => usdc(a.cost), number: true },
+  { name: "End", show: (a) => a.reason, wide: true },
+];
+const BIDS = [
+  { name: "Auction", show: (bid) => bid.auction },
+  { name: "Host", show: host },
+  { name: "Bid", show: (bid) => usdc(bid.price), number: true },
+  { name: "Result", show: (bid) => (bid.reason ? html`<small>lost for ${bid.reason}</small>` : html`<${Badge} tone="good">won<//>`), wide: true },
+];
+
+function costSeries(leases) {
+  const steps = leases.flatMap(({ started_ms, points }) => [
+    [started_ms / 1000, 0],
+    ...points.map((point, n) => [(started_ms + point.billed_ms) / 1000, point.amount - (points[n - 1]?.amount ?? 0)]),
+  ]);
+  let total = 0;
+  return [{ name: "Cost", points: [...new Map(steps.sort(([a], [b]) => a - b).map(([at, more]) => [at, (total += more)]))] }];
+}
+
+function Charts({ leases }) {
+  if (!leases.some(({ points }) => points.length)) return null;
+  const use = leases
+    .map(({ provider, started_ms, points }, n) => ({
+      name: leases.length > 1 ? `${n + 1}. ${shortId(provider)}` : "Busy",
+      points: points.filter((p) => p.busy_percent != null).map((p) => [(started_ms + p.billed_ms) / 1000, p.busy_percent]),
+    }))
+    .filter(({ points }) => points.length)
+    .slice(-CHARTED_LEASES);
+  return html`<div class="halves">
+    <${Card} title="GPU use">
+      ${use.length
+        ? html`<${Chart} label="GPU use over time" series=${use} most=${100} format=${(value) => `${Math.round(value)}%`} />`
+        : html`<${Empty} title="No readings">These GPUs do not report how busy they are.<//>`}
+    <//>
+    <${Card} title="Cost"><${Chart} label="Cost over time" series=${costSeries(leases)} format=${usdc} /><//>
+  </div>`;
+}
+
+function Receipts({ job, leases }) {
+  const rows = leases.flatMap((lease) => lease.points.map((point) => ({ ...point, provider: lease.provider }))).reverse();
+  const columns = [
+    { name: "Host", show: host },
+    { name: "Billed so far", show: (r) => duration(r.billed_ms), number: true },
+    { name: "Amount so far", show: (r) => usdc(r.amount), number: true },
+  ];
+  const download = async () => save(await (await request(`/v1/jobs/${job.id}/receipts`)).blob(), `receipts-${job.id}.json`);
+  return html`<${Card} title="Receipts" aside=${rows.length > 0 && html`<${Action} work=${download}>Download<//>`}>
+    ${rows.length
+      ? html`<p class="body">${counted(sum(leases, (lease) => lease.receipts), "receipt")}, signed by both sides. Check them with <code>meshctl verify</code>.</p>
+          <${Table} columns=${columns} rows=${rows} pageRows=${5} />`
+      : html`<${Empty} title="None yet">The host signs one every 5 seconds while the job runs.<//>`}
+  <//>`;
+}
+
+function Details({ job, update }) {
+  const [usage, auctions] = [useData(`/v1/jobs/${job.id}/usage`, { gapMs: 1000 }), useData(`/v1/jobs/${job.id}/auctions`, { gapMs: 1000 })];
+  useEffect(() => void usage.reload(), [billed(job), job.state]);
+  useEffect(() => void auctions.reload(), [job.attempts.length]);
+  const post = async (path, json) => update(await call(`/v1/jobs/${job.id}/${path}`, { json }));
+  const bids = (auctions.data ?? []).flatMap((auction, n) => auction.bids.map((bid) => ({ ...bid, auction: n + 1 })));
+  const limit = job.reason?.includes("--new-host-limit") ? ["new_host_limit", "New limit for the host"] : ["budget", "New total budget"];
+  return html`<${Heading} title=${html`<span class="mono">${job.id}</span> <${Badge} state=${job.state} />`} about=${html`<span class="mono">${commandText(job.command).slice(0, 1000)}</span>`}>
+      ${!job.ended_ms &&
+      html`${(job.budget > 0 || limit[0] !== "budget") &&
+        html`<${AmountForm} label=${limit[1]} button="Extend" work=${(text) => post("extend", { [limit[0]]: parseUsdc(text, "the amount") })} />`}
+        <${Action} kind="danger" confirm="Cancel this job? Its outputs and checkpoint are kept." work=${() => post("cancel", {})}>Cancel job<//>`}
+    <//>
+    ${job.reason && html`<div class="notice ${job.state === "failed" ? "bad" : job.state === "paused" && "warn"}" role="status">${job.reason}</div>`}
+    ${job.url && html`<div class="notice">Serving at <a href=${job.url} target="_blank" rel="noreferrer">${job.url}</a> on the agent's machine, with ${counted(job.ready, "replica")} ready.</div>`}
+    <${Stats}
+      items=${[
+        ["Cost", usdc(job.cost), job.budget == null ? "no budget" : `of ${usdc(job.budget)}`],
+        ["Billed", duration(billed(job))],
+        job.progress != null && ["Progress", html`${Math.round(job.progress * 100)}% <${Progress} job=${job} />`],
+        job.exit_code != null && ["Exit code", job.exit_code],
+        job.checkpoint_ms && ["Checkpoint", bytes(job.checkpoint_bytes), when(job.checkpoint_ms)],
+        ["Submitted", when(job.created_ms), job.owner && `by ${job.owner}`],
+      ]}
+    />
+    ${job.kind === "sweep" ? html`<${Trials} job=${job} />` : html`<${Card} title="Log"><${Log} path="/v1/jobs/${job.id}/log" follow /><//>`}
+    <${Charts} leases=${usage.data ?? []} />
+    <${Outputs} job=${job} />
+    <${Card} title="Attempts">
+      ${job.attempts.length ? html`<${Table} columns=${ATTEMPTS} rows=${job.attempts} pageRows=${10} />` : html`<${Empty} title="None">No host has been hired for it.<//>`}
+    <//>
+    <div class="halves">
+      <${Card} title="Bids">${bids.length ? html`<${Table} columns=${BIDS} rows=${bids} pageRows=${6} />` : html`<${Empty} title="None">No auction has closed for it.<//>`}<//>
+      <${Receipts} job=${job} leases=${usage.data ?? []} />
+    </div>`;
+}
+
+export function Job({ id }) {
+  const source = useData(`/v1/jobs/${id}`);
+  const update = (job) => job.id === source.data?.id && source.set(() => job);
+  useNews("job", (job) => (source.data ? update(job) : job.id.startsWith(id) && source.reload()));
+  useNews("hello", source.reload);
+  return html`<${Loaded} source=${source}>${(job) => html`<${Details} job=${job} update=${update} />`}<//>`;
+}

@@ -1,0 +1,79 @@
+import { useMemo, useState } from "preact/hooks";
+import { counted, gib, gpuName, shortId, sum, tops, UNKNOWN, usdc } from "/format.js";
+import { useData, useNews } from "/live.js";
+import { Badge, Card, Empty, Heading, html, Loaded, Simulated, Stats, Table } from "/widgets.js";
+
+const tried = ({ reputation }) => reputation.finished + reputation.failed;
+
+function speed({ benchmark, verified_ops_per_s: verified, simulated }) {
+  if (!benchmark) return UNKNOWN;
+  const figure = simulated ? "scaled down" : tops(verified ?? benchmark.ops_per_s);
+  return html`${figure} <${Badge} tone=${verified && "good"}>${verified ? "verified" : "claimed"}<//>`;
+}
+
+function record(offer) {
+  const { reliability, finished, failed } = offer.reputation;
+  return tried(offer) ? html`${Math.round(reliability * 100)}% <small>${finished} done, ${failed} failed</small>` : html`<small>new to you</small>`;
+}
+
+const COLUMNS = [
+  { name: "Host", by: (o) => shortId(o.provider), show: (o) => html`<span class="mono" title=${o.provider}>${shortId(o.provider)}</span>` },
+  { name: "GPU", by: gpuName, show: (o) => html`<strong>${gpuName(o)}</strong><${Simulated} gpu=${o} />` },
+  { name: "Count", by: (o) => o.gpu_count, number: true },
+  { name: "VRAM", by: (o) => o.vram_bytes, show: (o) => gib(o.vram_bytes), number: true },
+  { name: "A GPU-hour", by: (o) => o.price, show: (o) => html`<strong>${usdc(o.price)}</strong>`, number: true },
+  { name: "Speed", by: (o) => o.verified_ops_per_s ?? o.benchmark?.ops_per_s, show: speed },
+  { name: "Your record", by: (o) => (tried(o) ? o.reputation.reliability : null), show: record },
+  { name: "Region", by: (o) => o.region, show: (o) => o.region ?? UNKNOWN },
+  { name: "Runtime", by: (o) => o.runtime },
+];
+
+function Offers({ offers }) {
+  const [filter, setFilter] = useState({ text: "", model: "", most: "", verified: false });
+  const set = (name) => ({ target }) => setFilter({ ...filter, [name]: target.type === "checkbox" ? target.checked : target.value });
+  const rows = useMemo(() => {
+    const words = filter.text.toLowerCase().split(/\s+/);
+    return offers.filter((offer) => {
+      const text = `${offer.provider} ${offer.gpu_model} ${offer.region ?? ""} ${offer.runtime}`.toLowerCase();
+      const cheap = filter.most === "" || offer.price <= Math.round(filter.most * 1e6);
+      const chosen = ["", gpuName(offer)].includes(filter.model) && (offer.verified_ops_per_s || !filter.verified);
+      return cheap && chosen && words.every((word) => text.includes(word));
+    });
+  }, [offers, filter]);
+  const prices = rows.map((offer) => offer.price);
+  return html`<${Stats}
+      items=${[
+        ["Hosts", new Set(rows.map((offer) => offer.provider)).size.toLocaleString("en")],
+        ["GPUs", sum(rows, (offer) => offer.gpu_count).toLocaleString("en")],
+        ["Lowest price", usdc(prices[0]), "a GPU-hour"],
+        ["Median price", usdc(prices[prices.length >> 1]), "a GPU-hour"],
+      ]}
+    />
+    <${Card}>
+      <div class="filters">
+        <input type="search" aria-label="Search" placeholder="Host, GPU or region" onInput=${set("text")} />
+        <select aria-label="GPU model" onChange=${set("model")}>
+          <option value="">All GPUs</option>
+          ${[...new Set(offers.map(gpuName))].sort().map((model) => html`<option key=${model}>${model}</option>`)}
+        </select>
+        <input type="number" min="0" step="any" aria-label="Highest price" placeholder="Highest price" onInput=${set("most")} />
+        <label><input type="checkbox" onChange=${set("verified")} /> Verified only</label>
+      </div>
+      ${rows.length
+        ? html`<${Table} columns=${COLUMNS} rows=${rows} sorted=${["A GPU-hour", 1]} />`
+        : html`<${Empty} title="Nothing matches">None of the ${counted(offers.length, "offer")} fits those filters.<//>`}
+    <//>`;
+}
+
+export function Market() {
+  const source = useData("/v1/offers", { gapMs: 2000 });
+  useNews("market", source.reload);
+  useNews("job", (job) => job.ended_ms && source.reload());
+  const none = html`<${Card}>
+    <${Empty} title="No host is offering GPUs">They appear here as they join. To try things out, run <code>meshctl devnet up</code>.<//>
+  <//>`;
+  return html`<${Heading} title="Market" about="What hosts advertise, in USDC. A speed is verified once it has passed your own challenge.">
+      <a role="button" href="#/new">New job</a>
+    <//>
+    <${Loaded} source=${source}>${(offers) => (offers.length ? html`<${Offers} offers=${offers} />` : none)}<//>`;
+}

@@ -1,0 +1,134 @@
+import { useState } from "preact/hooks";
+import { call, request } from "/api.js";
+import { bytes, counted, gpuName, parseDuration, parseUsdc, shortId, sum, usdc } from "/format.js";
+import { useData, useNews, useSettled } from "/live.js";
+import { Badge, Card, Empty, Heading, html, Problem, Simulated, Stats, Table, useAction } from "/widgets.js";
+
+const PART_BYTES = 8 * 2 ** 20;
+const UPLOADS_AT_ONCE = 3;
+const BLANK = { command: "", gpu: "any", image: "", budget: "", max_price: "", timeout: "", nodes: "", port: "", env: "" };
+
+function variables(text) {
+  const lines = text.split("\n").filter((line) => line.trim());
+  if (lines.some((line) => !line.includes("="))) throw new Error("Write each variable as NAME=value.");
+  return Object.fromEntries(lines.map((line) => [line.slice(0, line.indexOf("=")).trim(), line.slice(line.indexOf("=") + 1)]));
+}
+
+// A line with no shell syntax runs as it is, so that an image needs no shell.
+const words = (line) => (/^[\w@%+:,./ -][\w@%+=:,./ -]*$/.test(line) && !/^\w+=/.test(line) ? line.split(/ +/) : ["sh", "-c", line]);
+
+function specOf(form) {
+  const given = (name, read) => (form[name].trim() ? read(form[name].trim()) : undefined);
+  return {
+    command: given("command", words) ?? ["true"],
+    gpu: given("gpu", String),
+    image: given("image", String),
+    budget: given("budget", (text) => parseUsdc(text, "the budget")),
+    max_price: given("max_price", (text) => parseUsdc(text, "the highest price")),
+    timeout_ms: given("timeout", (text) => parseDuration(text, "the time-out")),
+    nodes: given("nodes", Number),
+    port: given("port", Number),
+    env: variables(form.env),
+  };
+}
+
+// A folder's own name is dropped, so that its contents become the working directory.
+const pathOf = (file) => file.webkitRelativePath.replace(/^[^/]*\//, "") || file.name;
+
+async function upload(id, files, show) {
+  const waiting = files.values();
+  let sent = 0;
+  const work = async () => {
+    for (const file of waiting) {
+      for (let offset = 0; offset === 0 || offset < file.size; offset += PART_BYTES) {
+        const body = file.slice(offset, offset + PART_BYTES);
+        await request(`/v1/uploads/${id}/file?${new URLSearchParams({ path: pathOf(file), offset })}`, { method: "PUT", body });
+        show((sent += body.size));
+      }
+    }
+  };
+  await Promise.all(Array.from({ length: UPLOADS_AT_ONCE }, work));
+}
+
+const BIDS = [
+  { name: "Host", show: (bid) => html`<span class="mono">${shortId(bid.provider)}</span>` },
+  { name: "GPUs", show: (bid) => bid.gpu_model && html`${bid.gpu_count} × ${gpuName(bid)}<${Simulated} gpu=${bid} />` },
+  { name: "Price", show: (bid) => usdc(bid.price), number: true },
+  { name: "Result", show: (bid) => (bid.wins ? html`<${Badge} tone="good">wins<//>` : html`<small>${bid.reason}</small>`) },
+];
+
+function Quote({ form }) {
+  let json, mistake;
+  try {
+    json = specOf(form);
+  } catch (error) {
+    mistake = error;
+  }
+  const source = useData(json && "/v1/quotes/job", { json });
+  useNews("market", source.reload);
+  const [quote, error] = [source.data, mistake ?? source.error];
+  if (error) return html`<${Problem} error=${error} />`;
+  if (!quote) return html`<p class="empty" aria-busy="true">Asking the hosts…</p>`;
+  return html`${quote.problem
+    ? html`<${Empty} title=${quote.would_run ? "It would wait" : "It could not run"}>${quote.problem}<//>`
+    : html`<${Stats}
+        items=${[
+          ["An hour", usdc(quote.hourly_cost)],
+          quote.likely_cost != null && ["Likely", usdc(quote.likely_cost), "as before"],
+          ["At most", quote.max_cost == null ? "no limit" : usdc(quote.max_cost)],
+        ]}
+      />`}
+    <${Table} columns=${BIDS} rows=${[...quote.bids, ...quote.turned_down]} pageRows=${8} />`;
+}
+
+export function Submit({ me }) {
+  const [form, setForm] = useState(BLANK);
+  const [files, setFiles] = useState([]);
+  const [sent, setSent] = useState(null);
+  const size = sum(files, (file) => file.size);
+  const submit = useAction(async () => {
+    const [spec, id] = [specOf(form), crypto.randomUUID().replaceAll("-", "").slice(-12)];
+    await upload(id, files, setSent).finally(() => setSent(null));
+    await call("/v1/jobs", { json: { ...spec, id, uploaded: files.length > 0 } });
+    location.hash = `#/jobs/${id}`;
+  });
+  const field = (name, label, more) =>
+    html`<label>${label}<input name=${name} value=${form[name]} autocomplete="off" autocapitalize="off" spellcheck=${false} ...${more} /></label>`;
+  const add = ({ target }) => {
+    const chosen = [...files, ...target.files].filter((file) => !pathOf(file).split("/").includes(".git"));
+    setFiles([...new Map(chosen.map((file) => [pathOf(file), file])).values()]);
+    target.value = "";
+  };
+  return html`<${Heading} title="New job" about="Hosts bid for it, and the best one runs it. You pay by the second." />
+    <div class="halves">
+      <${Card} title="Job">
+        <form class="body" onSubmit=${submit.run} onInput=${({ target }) => target.name && setForm({ ...form, [target.name]: target.value })}>
+          ${field("command", "Command", { placeholder: "python train.py", required: true, class: "mono" })}
+          <div class="pair">
+            ${field("gpu", "GPU", { placeholder: "h100:8, 80GB or any" })} ${field("image", "Image", { placeholder: "The host's default" })}
+            ${field("budget", "Budget (USDC)", { placeholder: me.credit ? "Your remaining credit" : "20", inputmode: "decimal" })}
+            ${field("timeout", "Time-out", { placeholder: "8h" })}
+            <label>Files <input type="file" multiple onChange=${add} /></label>
+            <label>Or a folder <input type="file" webkitdirectory onChange=${add} /></label>
+          </div>
+          ${files.length > 0 &&
+          html`<p class="chosen">
+            ${counted(files.length, "file")}, ${bytes(size)}: ${files.slice(0, 5).map(pathOf).join(", ")}${files.length > 5 && "…"}
+            <button type="button" class="quiet" onClick=${() => setFiles([])}>Clear</button>
+          </p>`}
+          <details>
+            <summary>More</summary>
+            <div class="pair">
+              ${field("max_price", "Highest price a GPU-hour", { inputmode: "decimal" })} ${field("nodes", "Hosts", { type: "number", min: 1, placeholder: "1" })}
+              ${field("port", "Port, for a service", { type: "number", min: 1 })}
+            </div>
+            <label>Variables <textarea name="env" class="mono" rows="3" placeholder="NAME=value" value=${form.env}></textarea></label>
+          </details>
+          <${Problem} error=${submit.error} />
+          ${sent != null && html`<progress value=${sent} max=${size} aria-label="Upload" />`}
+          <button aria-busy=${submit.busy}>Submit job</button>
+        </form>
+      <//>
+      <${Card} title="Live quote"><div aria-live="polite"><${Quote} form=${useSettled({ ...form, env: "" }, 400)} /></div><//>
+    </div>`;
+}

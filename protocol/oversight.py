@@ -1,0 +1,86 @@
+"""What an operator and its own hosts say to each other."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from meshpeer.protocol import limits
+from meshpeer.protocol.codec import Amount, Count, Model, Name, PeerId, Text, digest
+from meshpeer.protocol.deals import GpuReading, LeaseId
+from meshpeer.protocol.identity import Identity
+from meshpeer.protocol.messages import Message
+
+TAG_BYTES = 12
+Answer = Literal["bid", "won", "busy", "no_fit", "not_allowed", "rationed", "draining", "cannot_claim"]
+
+
+def operator_key(identity: Identity) -> str:
+    """Its id, which alone may command; and a word without which no host can appear on its page."""
+    return f"{identity.id}.{digest(identity.sign(b'meshpeer operator')).hex()[:32]}"
+
+
+def operator_tag(key: str, host: str) -> bytes:
+    """For a host's record. It differs from host to host, so strangers cannot tell which belong together."""
+    return digest(f"{key}/{host}".encode())[:TAG_BYTES]
+
+
+class Oversee(Message):
+    """Make these changes, if any, and report."""
+
+    draining: bool | None = None
+    price: Amount | Literal["configured"] | None = None
+
+
+class GpuReport(Model):
+    handle: Text
+    gpu_model: Text
+    vram_bytes: Count
+    simulated: bool
+    price: Amount
+    lease: LeaseId | None
+    fault: Text | None
+    occupied: bool
+    telemetry: GpuReading
+
+
+class LeaseReport(Model):
+    id: LeaseId
+    buyer: Text
+    state: Literal["staging", "running", "frozen", "stopped"]
+    gpu_count: Count
+    price: Amount
+    billed_ms: Count
+    amount: Amount
+    path: Text | None
+
+
+class Day(Model):
+    day: Annotated[str, Field(pattern=r"^[0-9]{4}-[0-9]{2}-[0-9]{2}$")]
+    amount: Amount
+
+
+class Report(Message):
+    id: PeerId
+    name: Text  # the machine's
+    region: Name | None
+    runtime: Name
+    driver: Text | None
+    draining: bool
+    repriced: bool  # by its operator, over the config's prices
+    advice: Annotated[tuple[Text, ...], Field(max_length=64)]
+    gpus: Annotated[tuple[GpuReport, ...], Field(max_length=limits.GPUS)]
+    leases: Annotated[tuple[LeaseReport, ...], Field(max_length=limits.GPUS)]
+    answers: dict[Answer, Count]  # to buyers, since it started
+    claimed: Amount
+    unclaimed: Amount
+    days: Annotated[tuple[Day, ...], Field(max_length=62)]
+    gas_gwei: Count | None
+    chain_warnings: Count
+    providers_known: Count
+    connections: Count
+    cpus: Count
+    cpu_busy_ms: Count  # of all of them, since the machine started
+    ram_bytes: Count
+    ram_used_bytes: Count
+    disk_free_bytes: Count
+    at_ms: Count
