@@ -16,6 +16,7 @@ from pathlib import Path
 
 from meshpeer.peer.transfer import store
 from meshpeer.peer.transfer.scan import Scan
+from meshpeer.peer.transfer.stale import set_aside
 from meshpeer.peer.web.local_port import is_ours, listen_near
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import pack
@@ -50,10 +51,10 @@ def upload(client: RemoteClient, job: str, folder: str, but: str | None = None) 
     return {}
 
 
-def download(client: RemoteClient, job: str, out: str, checkpoint: str = "") -> Json:
+def download(client: RemoteClient, job: str, out: str, what: str = "") -> Json:
     os.makedirs(out, exist_ok=True)
     with (
-        client.open("GET", f"/v1/jobs/{job}/outputs?checkpoint={bool(checkpoint)}") as response,
+        client.open("GET", f"/v1/jobs/{job}/outputs?checkpoint={what == 'checkpoint'}") as response,
         client.reading(),
         tempfile.TemporaryDirectory(prefix=".meshpeer-", dir=out) as scratch,
     ):
@@ -66,6 +67,14 @@ def download(client: RemoteClient, job: str, out: str, checkpoint: str = "") -> 
                     raise AgentLost("The outputs were cut short. Fetch them again.")
                 intake.write(data)
                 left -= len(data)
+        if what == "sweep":
+            paths = {os.fsdecode(entry.path) for entry in manifest.entries}
+            mixed = {  # with files of another run
+                path.parts[0]
+                for path in (each.relative_to(out) for each in Path(out).glob("[0-9]*/**/*"))
+                if str(path) not in paths
+            }
+            set_aside(Path(out), paths - mixed, job)
         store.checkout(Path(scratch), manifest, Path(out))
     return {
         "out": out,

@@ -1,5 +1,6 @@
 """meshctl sweep."""
 
+import json
 from typing import Any
 
 import click
@@ -15,6 +16,10 @@ from meshpeer.sdk.jobs import Json
 ROWS, COLUMNS, CELL_CHARS = 200, 8, 40
 
 
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def trials_table(sweep: Json) -> str:
     trials = sweep["trials"]
     params = list(trials[0]["params"])[:COLUMNS]
@@ -25,8 +30,8 @@ def trials_table(sweep: Json) -> str:
     rows = [
         (
             trial["trial"],
-            *(f"{trial['params'][name]!s:.{CELL_CHARS}}" for name in params),
-            trial["state"],
+            *(_text(trial["params"][name])[:CELL_CHARS] for name in params),
+            "missing" if trial["state"] in ("queued", "cancelled") and sweep["ended_ms"] else trial["state"],
             *(f"{figure(trial['metrics'].get(name)):.{CELL_CHARS}}" for name in metrics),
             trial["reason"] or "",
         )

@@ -152,6 +152,10 @@ class Ledger:
         rows = self._db.all(sql, job, job + ".")
         return [self._lease_row(row) for row in rows]
 
+    def paid(self, job: str) -> int:
+        sql = "SELECT coalesce(sum(paid), 0) FROM leases WHERE job >= ? AND job < ?"
+        return int(self._db.one(sql, job, job + ".")[0])
+
     def promised(self, job: str) -> int:
         """What its ended leases were paid, and the most that its open ones may cost. Prepayments aside."""
         ours, span = "FROM leases WHERE job >= ? AND job < ?", (job, job + ".")

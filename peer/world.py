@@ -4,7 +4,7 @@
 `ledger.chain`, and the GPUs' in `gpu.backend`.
 """
 
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
@@ -265,6 +265,9 @@ class Files(Protocol):
 
     async def remove(self, path: Path, keep: Collection[str] = ()) -> None:
         """A folder, or all of it but the children named in `keep`."""
+
+    async def set_aside(self, root: Path, keep: Container[str], sweep: str) -> bool:
+        """Move other sweeps' trials out of the way. Returns whether there were any."""
 
     async def scan(self, root: Path) -> Manifest: ...
 

@@ -27,7 +27,7 @@ class AgentLost(MeshError):
 
     def __init__(self, message: str | None = None) -> None:
         super().__init__(
-            message or "The node stopped. Run `meshctl ps` within 5 minutes, and its jobs go on."
+            message or "The agent stopped. Run `meshctl ps` within 5 minutes, and its jobs go on."
         )
 
 

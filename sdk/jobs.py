@@ -251,6 +251,10 @@ def failure(result: Result) -> JobFailed:
 def arguments(command: Sequence[object]) -> list[object]:
     if isinstance(command, str):
         raise InputError(f"A command is a list of arguments. For a shell, use ['sh', '-c', {command!r:.60}].")
+    if callable(command):
+        raise InputError(
+            "A command is a list of arguments, not a function. Put that in a script, and run it."
+        )
     return [os.fspath(part) if isinstance(part, os.PathLike) else part for part in command]
 
 

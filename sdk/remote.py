@@ -124,7 +124,12 @@ class RemoteClient(Client):
         note = self._home.path / "awaited" / str(status["id"]).replace("/", "")
         if status["ended_ms"] and note.is_file():
             try:
-                self.send_courier("download", status["id"], os.fsdecode(note.read_bytes()))
+                self.send_courier(
+                    "download",
+                    status["id"],
+                    os.fsdecode(note.read_bytes()),
+                    *["sweep"] * (status["kind"] == "sweep"),
+                )
             except MeshError as error:
                 raise MeshError(
                     f"{error} The outputs are safe: `meshctl fetch {status['id']} --out DIR`."

@@ -16,7 +16,10 @@ class Trial:
         self.state: str = status["state"]
         self.exit_code: int | None = status["exit_code"]
         self.reason: str | None = status["reason"]
-        self.metrics: dict[str, Any] = status["metrics"]
+        self.metrics: dict[str, Any] = {
+            name: float(value) if value in ("nan", "inf", "-inf") else value  # which JSON cannot hold
+            for name, value in status["metrics"].items()
+        }
         self.folder: str = status["folder"]
         self._sweep = sweep
 

@@ -13,4 +13,4 @@ scrape_configs:
     http_sd_configs:
       - url: http://127.0.0.1:4803/v1/discovery
         refresh_interval: 15s
-        authorization: {credentials_file: token}
+        authorization: {type: Bearer, credentials_file: token}  # Prometheus 2.42 has no default type here

@@ -6,10 +6,10 @@ from meshpeer.ledger.receipts import Deal, Tally
 from meshpeer.market.meter import hold_ms
 from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.jobs import LiveJob
-from meshpeer.peer.buyer.purse import slice_of, unpromised
+from meshpeer.peer.buyer.purse import next_slice, unpromised
 from meshpeer.protocol import limits
 from meshpeer.protocol.deals import Extension
-from meshpeer.protocol.money import format_usdc, rent
+from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.signed import seal
 from meshpeer.protocol.text import format_duration
 
@@ -59,11 +59,7 @@ class Allowance:
         if live.job.spec.budget is None or (live.job.spec.budget == self._budget and not live.parent):
             return
         self._budget, free = live.job.spec.budget, unpromised(ledger, live)
-        more = min(max(slice_of(free, live, deal.rate), rent(deal.rate, deal.margin_ms)), free)
-        if more > 0 and (
-            live.job.spec.most_leases == 1
-            or deal.max_cost - tally.amount < max(more, rent(deal.rate, deal.margin_ms))
-        ):
+        if (more := next_slice(ledger, live, free, deal, tally.amount)) > 0:
             extension, free = Extension(lease=deal.lease, max_cost=deal.max_cost + more), free - more
             self.deal = deal.extended(seal(world.mesh, world.identity, extension))
             ledger.extend_lease(self.deal)

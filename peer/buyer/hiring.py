@@ -15,7 +15,7 @@ from meshpeer.peer.bell import race
 from meshpeer.peer.buyer.auction import ANSWER_S, Auction, Entrant
 from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.jobs import LiveJob, Stopped
-from meshpeer.peer.buyer.purse import slice_of, unpromised
+from meshpeer.peer.buyer.purse import first_slice, unpromised
 from meshpeer.peer.discovery import Discovery
 from meshpeer.peer.link import Link
 from meshpeer.protocol import limits
@@ -144,7 +144,7 @@ class Hiring:
         channel, spec, prepay = None, live.job.spec, 0
         timeout_ms = (None if spec.parallel else spec.timeout_ms) or limits.DURATION_MS  # or it is a trial's
         # With no await until the lease is entered, so that no other is promised the same money.
-        max_cost = slice_of(self.require_money(live), live, bid.offer.rate)
+        max_cost = first_slice(self._ledger, live, self.require_money(live), bid.offer.rate)
         if bid.offer.price:
             if not (self._funds and bid.terms):
                 auction.turn_down(peer, PeerError("a price, on a network without a chain"))

@@ -127,7 +127,7 @@ class LiveJob:
             self._untold.append(json.dumps({"event": event, "message": message, **fields}).encode())
         with suppress(FileError):
             self._catch_up()
-        if self.parent and self.part.role == "trials" and event in ROUTINE:
+        if self.parent and (event == "offline" or (self.part.role == "trials" and event in ROUTINE)):
             if message in self.parent.warned:
                 return self.stir()
             self.parent.warned.add(message)

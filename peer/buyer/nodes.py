@@ -178,8 +178,9 @@ class Nodes:
             if 0 < len(chosen) + len(auction.busy) < self._size:
                 found = counted(len(chosen) + len(auction.busy), "host")
                 apart = " that can reach each other directly" if len(chosen) < len(bids) else ""
+                advice = "A host needs an address that the others may dial." if apart else "See --dry-run."
                 auction.shortage = (
-                    f"The job needs {self._size} hosts{apart}, and only {found} can take it. See --dry-run."
+                    f"The job needs {self._size} hosts{apart}, and only {found} can take it. {advice}"
                 )
                 auction.busy.clear()
             return None

@@ -3,10 +3,11 @@
 A lease that runs alone is promised all that is left. One of several gets a slice, and then more as it needs.
 """
 
+from meshpeer.ledger.receipts import Deal
 from meshpeer.ledger.store import Ledger
 from meshpeer.peer.buyer.jobs import LiveJob
 from meshpeer.protocol import limits
-from meshpeer.protocol.money import rent
+from meshpeer.protocol.money import affordable_ms, rent
 
 SLICE_MS = 30 * 60_000  # longer than a deposit lasts, since deposits are sized by what leases may cost
 
@@ -21,12 +22,29 @@ def unpromised(ledger: Ledger, live: LiveJob) -> int:
     )
 
 
-def slice_of(free: int, live: LiveJob, rate: int) -> int:
+def _runway_ms(ledger: Ledger, live: LiveJob, rates: int) -> int:
+    return affordable_ms(rates, max((live.job.spec.budget or 0) - ledger.paid(live.job.root), 0))
+
+
+def _rates(live: LiveJob) -> list[int]:
+    return [each.deal.rate for each in (live.parent or live).members if each.deal]
+
+
+def first_slice(ledger: Ledger, live: LiveJob, free: int, rate: int) -> int:
     if live.job.spec.budget is None or live.job.spec.most_leases == 1:
         return free
     if not rate:
         return 0
-    # In proportion to its rate, and half of what would be fair, so that all run out at about the same time.
-    hired = [each.deal.rate for each in (live.parent or live).members if each.deal]
-    all_rates = sum(hired) + rate * (live.job.spec.most_leases - len(hired))
-    return min(-(-free * rate // (2 * max(all_rates, rate))), rent(rate, SLICE_MS) + 1)
+    hired = _rates(live)
+    runway_ms = _runway_ms(ledger, live, sum(hired) + rate * max(live.job.spec.most_leases - len(hired), 1))
+    return min(rent(rate, min(runway_ms // 2, SLICE_MS)) + 1, free)
+
+
+def next_slice(ledger: Ledger, live: LiveJob, free: int, deal: Deal, used: int) -> int:
+    """Each holds half the time that the budget has left, and at last all of it, so they run out together."""
+    if live.job.spec.most_leases == 1:
+        return free
+    runway_ms = _runway_ms(ledger, live, max(sum(_rates(live)), deal.rate, 1))
+    wanted_ms = runway_ms if runway_ms <= 2 * deal.margin_ms else min(runway_ms // 2, SLICE_MS)
+    held, wanted = deal.max_cost - used, rent(deal.rate, wanted_ms) + 1
+    return min(wanted - held, free) if held < max(wanted // 2, rent(deal.rate, 2 * deal.margin_ms)) else 0

@@ -16,7 +16,7 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, PeerError, Refused
 from meshpeer.protocol.messages import Connect, Done
 
-FIRST_PROBE_S, SLOWEST_PROBE_S, REMARK_AFTER_S = 0.02, 1.0, 60
+FIRST_PROBE_S, SLOWEST_PROBE_S, REMARK_AFTER_S = 0.02, 1.0, 15
 
 
 class Replica(Part):
@@ -88,7 +88,7 @@ class Replica(Part):
         while problem := await self._probe():
             if trio.current_time() > remark_at:
                 self._service.live.tell("waiting", f"{self.label}not ready yet: {problem}")
-                remark_at += 10 * REMARK_AFTER_S
+                remark_at += 20 * REMARK_AFTER_S
             await trio.sleep(wait_s := min(wait_s * 1.25, SLOWEST_PROBE_S))
 
     async def _probe(self) -> str | None:

@@ -1,6 +1,7 @@
 """Many trials of one command, on a few leases and one budget."""
 
 import math
+import re
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -14,10 +15,11 @@ from meshpeer.peer.buyer.group import Group, outcome_of
 from meshpeer.peer.buyer.jobs import LiveJob
 from meshpeer.peer.buyer.outcome import CANCELLED, Outcome
 from meshpeer.peer.buyer.spec import JobSpec
-from meshpeer.peer.buyer.sweep_results import folder_of, read_metrics
+from meshpeer.peer.buyer.sweep_results import folder_of, log_path, read_metrics
 from meshpeer.peer.buyer.template import Template, text_of
 from meshpeer.peer.buyer.trials import Params, Result, Trial
 from meshpeer.peer.buyer.worker import Worker
+from meshpeer.peer.transfer.stale import EARLIER
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, dump, pack
 from meshpeer.protocol.errors import FileError, InputError
@@ -30,16 +32,19 @@ ORDER_BYTES = 32 * limits.KIB
 REPORT_EVERY_S, LINGER_S = 0.25, 1.0
 WORTH_A_PAUSE_S = 60  # at the budget, a younger trial is dropped rather than held for `extend`
 SHOWN = 8
+# What changes merely because a sweep is run.
+_BYSTANDERS = re.compile(rb"[^/]*\.(log|ipynb)$|nohup\.out$|(.*/)?(__pycache__|\.ipynb_checkpoints)(/|$)")
 
 
 def identity_of(
     spec: JobSpec, inputs: Manifest | None, out: str | None, grid_file: str | None, owner: str | None
 ) -> bytes:
     """Two runs are of one sweep if all this agrees. Rows may be added to the grid in between."""
+    named = " ".join(spec.command).encode(errors="replace")
     files = [
         (e.path, e.digest, e.target)
         for e in (inputs.entries if inputs else ())
-        if e.path != (grid_file or "").encode()
+        if e.path != (grid_file or "").encode() and (e.path in named or not _BYSTANDERS.match(e.path))
     ]
     return digest(
         dump(
@@ -153,6 +158,7 @@ class Sweep:
 
     async def run(self) -> Outcome:
         group, failures, watched = self._group, list[Outcome](), list[LiveJob]()
+        await self._clear_the_way()
         async with group.running(lambda job: Worker(self._desk, self, job.id)):
             while self._counts.total() < len(self.trials) and not self.job.cancelling:
                 self._staff((self.job.spec.parallel or PARALLEL) - len(failures), failures)
@@ -168,6 +174,15 @@ class Sweep:
             await self._linger()
         await self._report(at_once=True)
         return self._outcome(failures)
+
+    async def _clear_the_way(self) -> None:
+        if not (out := self.job.spec.out):
+            return
+        done = [trial for trial in self.trials if trial.result]
+        keep = {folder_of(trial).decode() for trial in done}
+        keep |= {log_path(trial, name) for trial in done if trial.result for name in trial.result.streams}
+        if await self._desk.floor.world.files.set_aside(Path(out), keep, self.job.id):
+            self._live.tell("set_aside", f"older results were moved to {Path(out, EARLIER, self.job.id)}")
 
     def _staff(self, most: int, failures: list[Outcome]) -> None:
         group, members = self._group, self._live.members

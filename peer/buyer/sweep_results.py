@@ -6,7 +6,7 @@ import json
 import math
 import re
 from collections.abc import Container, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from itertools import compress
 
@@ -14,13 +14,13 @@ from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.template import text_of
 from meshpeer.peer.buyer.trials import Result, Trial
 from meshpeer.peer.job_log import JobLog
+from meshpeer.peer.transfer.stale import LOGS, TABLE
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import FileError, InputError, PeerError
 from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.protocol.manifest import PARTS, Entry, Manifest, assemble, moved_under
 
-TABLE = b"results.csv"
 METRICS_FILES = b"metrics.json", b"metrics.jsonl"
 METRICS_BYTES, METRICS, METRIC_CHARS, COLUMNS = 16 * limits.MIB, 100, 200, 1000
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -32,6 +32,10 @@ def folder_of(trial: Trial) -> bytes:
     name = re.sub(r"[^\w.=,+-]", "_", params, flags=re.ASCII)[:80]
     mark = "" if name == params else f"-{digest(params.encode(errors='replace')).hex()[:6]}"
     return f"{trial.number + 1:04}-{name}{mark}".encode()
+
+
+def log_path(trial: Trial, stream: str) -> str:
+    return f"{LOGS}{folder_of(trial).decode()}.{stream}"
 
 
 def _flatten(value: object, name: str, depth: int = 0) -> Iterator[tuple[str, object]]:
@@ -48,10 +52,15 @@ def _clean(text: str) -> str:
 
 
 def _parse_metrics(texts: list[bytes], metrics: dict[str, object]) -> None:
+    """A bad line among good ones, such as a last one that was cut short, is skipped."""
     for text in filter(bytes.strip, texts):
-        if not isinstance(found := json.loads(text), dict):
+        with suppress(ValueError):
+            if isinstance(found := json.loads(text), dict):
+                flat = _flatten(found, "")
+                metrics.update(each for each in flat if len(metrics) < METRICS or each[0] in metrics)
+                continue
+        if len(texts) == 1:
             raise ValueError
-        metrics.update(each for each in _flatten(found, "") if len(metrics) < METRICS or each[0] in metrics)
 
 
 async def read_metrics(desk: Desk, outputs: Manifest) -> dict[str, object]:
@@ -116,12 +125,12 @@ async def export(desk: Desk, sweep: str, delivered: Container[int] = ()) -> Mani
         if trial.number in outputs and trial.number not in delivered:
             entries += moved_under(folder_of(trial), outputs[trial.number].entries)
         for name, (size, hashed) in trial.result.streams.items() if trial.result else ():
-            path = b"logs/%s.%s" % (folder_of(trial), name.encode())
+            path = log_path(trial, name).encode()
             entries.append(entry := Entry(path=path, kind="file", size=size, digest=bytes.fromhex(hashed)))
             assert trial.result
             logs[entry.digest] = entry, trial.result, STDOUT if name == "stdout" else STDERR
     text = table(trials)
-    entries.append(Entry(path=TABLE, kind="file", size=len(text), digest=digest(text)))
+    entries.append(Entry(path=TABLE.encode(), kind="file", size=len(text), digest=digest(text)))
     lacking = list(
         compress(logs.values(), await files.missing(desk.results, [log[0] for log in logs.values()]))
     )

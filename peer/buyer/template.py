@@ -70,6 +70,11 @@ class Template:
             code = at == self._script or at - 1 in flags  # which has braces of its own
             for found in _BRACES.finditer(word):
                 name = found[2] or ""
+                meant = self._columns.get(re.split("[:!]", name)[0].strip().casefold())
+                if meant and not self._column(found) and not code:
+                    raise InputError(
+                        f"Write {{{meant}}}, not {found[0]:.60}: a value is used as the grid has it."
+                    )
                 if name.isidentifier() and not self._column(found) and not code:
                     advice = did_you_mean(name, columns) or f" They are {', '.join(columns):.200}."
                     raise InputError(

@@ -1,5 +1,6 @@
 """One of a sweep's leases, from the buyer's side: keep it supplied with trials, and take their results."""
 
+import math
 from collections import Counter, deque
 from typing import TYPE_CHECKING
 
@@ -48,7 +49,8 @@ class Worker(Part):
         self._offered = set(self.given)  # with those that it handed back, which a cut may have sent it again
         self._taken_up = self._desk.ledger.leases_of(self._member)[-1].started_ms is not None
         self._idle_from_ms: int | None = None
-        self.busy_since, self.finishing = trio.current_time(), False
+        # The age of a trial that a restart finds running is unknown, so it counts as old.
+        self.busy_since, self.finishing = -math.inf if self.given else trio.current_time(), False
         self._window, self._mean_ms = 1, 0.0
         self._begin_trial()
 

@@ -1,14 +1,14 @@
 """The real disk behind the Files interface."""
 
 import os
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 import trio
 
-from meshpeer.peer.transfer import pristine, stillness
+from meshpeer.peer.transfer import pristine, stale, stillness
 from meshpeer.peer.transfer import store as blobs
 from meshpeer.peer.transfer.scan import Hashes, Scan
 from meshpeer.peer.world import Look
@@ -104,6 +104,9 @@ class DiskFiles:
     async def remove(self, path: Path, keep: Collection[str] = ()) -> None:
         if os.path.lexists(path):  # most jobs leave no checkpoint, and need no thread
             await _in_thread(lambda: pristine.remove(path, keep))
+
+    async def set_aside(self, root: Path, keep: Container[str], sweep: str) -> bool:
+        return await _in_thread(lambda: stale.set_aside(root, keep, sweep))
 
     async def scan(self, root: Path) -> Manifest:
         with _file_errors(), os.scandir(root) as listing:

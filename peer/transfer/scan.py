@@ -21,17 +21,16 @@ CREDENTIALS = GitIgnoreSpec.from_lines(
     [
         *(".env", ".env.*", "!.env.example", ".envrc", ".netrc", ".pypirc", ".git-credentials"),
         *(
-            ".ssh/",
-            ".aws/",
-            ".kube/",
-            ".gnupg/",
-            "id_rsa",
-            "id_ecdsa",
-            "id_ed25519",
-            "*.pem",
-            "*.key",
-            "keys.json",
+            "*.env",
+            "!example.env",
+            ".npmrc",
+            "credentials",
+            "!credentials/",
+            "credentials.json",
+            "kaggle.json",
         ),
+        *(".ssh/", ".aws/", ".kube/", ".gnupg/", "id_rsa", "id_ecdsa", "id_ed25519"),
+        *("*.pem", "*.key", "*.p12", "*.pfx", "keys.json"),
     ]
 )
 KEPT_FILE_BYTES = 16 * limits.MIB  # code and configuration, which people edit while a job is queued
@@ -108,7 +107,7 @@ class Scan:
         for name, info in children.items():
             path = prefix + name
             if self._ignoring and (
-                name == b".git" or path == self._skipped or self._ignored(path, info, rules)
+                name == b".git" or path == self._skipped or self._ignored(root, path, info, rules)
             ):
                 continue
             sendable(path)
@@ -130,7 +129,7 @@ class Scan:
             else:
                 self._leave_out(path, "not a regular file")
 
-    def _ignored(self, path: bytes, info: os.stat_result, rules: Rules) -> bool:
+    def _ignored(self, root: Confined, path: bytes, info: os.stat_result, rules: Rules) -> bool:
         if self._private and os.path.samestat(info, self._private):
             self._leave_out(path, "meshpeer's own keys and state")
             return True
@@ -141,7 +140,8 @@ class Scan:
                 return verdict
             if verdict is False:
                 break
-        if secret := CREDENTIALS.match_file(os.fsdecode(os.path.basename(path)) + tail):
+        secret = CREDENTIALS.match_file(os.fsdecode(os.path.basename(path)) + tail)
+        if secret := secret or _is_private_key(root, path, info):
             self._leave_out(path, "looks like a credential; list it with a ! in .meshignore to send it")
         return secret
 
@@ -156,6 +156,17 @@ class Scan:
             if settled:
                 self._hashes[key] = digest
         return Entry(path=path, kind="file", size=size, digest=digest, executable=bool(info.st_mode & 0o100))
+
+
+def _is_private_key(root: Confined, path: bytes, info: os.stat_result) -> bool:
+    """Under any name. Only near the top, so that a dataset's many small files are not read for this."""
+    near, suffix = path.count(b"/") <= 1, os.path.splitext(path)[1]
+    if not (
+        near and stat.S_ISREG(info.st_mode) and info.st_size <= 8192 and suffix in (b"", b".json", b".txt")
+    ):
+        return False
+    with root.read(path) as file:
+        return b"PRIVATE KEY-----" in file.readall()
 
 
 def _read_rules(root: Confined, path: bytes) -> GitIgnoreSpec:

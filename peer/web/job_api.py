@@ -57,7 +57,13 @@ def view_of(agent: Agent, job: Job) -> JobView:
     )
     if live is None:
         return JobView.of(job, leases)
-    return JobView.of(job, leases, live.path, len(service.ready) if service else 0, live.share_done)
+    return JobView.of(
+        job,
+        leases,
+        live.path,
+        len(service.ready) if service and job.state == "running" else 0,
+        live.share_done,
+    )
 
 
 class JobRoutes:
@@ -191,7 +197,9 @@ class JobRoutes:
         return self._log(self._agent.find(job), follow, tail)
 
     async def cancel(self, job: str) -> JobView:
-        return self._view(await self._agent.cancel(self._root(job).id))
+        if (found := self._agent.find(job)).id != found.root:
+            raise InputError(f"{found.id} is one member of job {found.root}. Cancel that to stop them all.")
+        return self._view(await self._agent.cancel(found.id))
 
     async def extend(
         self,

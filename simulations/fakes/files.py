@@ -1,10 +1,11 @@
 """A disk of plain files in a dict. It has no links, modes or ignore files."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from pathlib import Path
 
 import trio
 
+from meshpeer.peer.transfer.stale import EARLIER, stale_among
 from meshpeer.peer.world import Look
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest
@@ -112,6 +113,12 @@ class SimFiles:
 
         self.data = {name: data for name, data in self.data.items() if stays(name)}
         self._logs = {name: data for name, data in self._logs.items() if stays(name)}
+
+    async def set_aside(self, root: Path, keep: Container[str], sweep: str) -> bool:
+        stale = stale_among({path.partition("/")[0] for path in self.under(root)}, keep)
+        for name in stale:
+            self.move(root / name, root / EARLIER / sweep / name)
+        return bool(stale)
 
     async def scan(self, root: Path) -> Manifest:
         entries: dict[Path, Entry] = {}

@@ -151,7 +151,9 @@ async def test_ignore_files_and_credentials(tmp_path):
         "tls.pem",
     ]
     withheld = ["a.log", "build/x", ".git/HEAD", "notes.md", "sub/y", ".env", "sub/id_rsa", "home/keys.json"]
+    withheld += ["prod.env", "sub/account.json"]
     rules = {
+        "sub/account.json": b'{"private_key": "-----BEGIN PRIVATE KEY-----"}',
         ".gitignore": b"\xef\xbb\xbf*.log\r\n!keep.log\r\n\r\n/build/\r\ndata\r\n!.env\r\n",
         ".meshignore": b"# comment\n*.md\n!data\n!tls.pem\n",
         "sub/.gitignore": b"/y\n!x.log\n",
@@ -159,7 +161,13 @@ async def test_ignore_files_and_credentials(tmp_path):
     put(DiskFiles(), root := tmp_path / "in", dict.fromkeys(sent + withheld, b"x") | rules)
     manifest = await DiskFiles(root / "home").snapshot(root, tmp_path / "snapshots")
     assert sorted(e.path.decode() for e in manifest.entries if e.kind == "file") == sorted(sent)
-    assert [what.split()[0] for what in manifest.left_out] == [".env", "home", "sub/id_rsa"]
+    assert [what.split()[0] for what in manifest.left_out] == [
+        ".env",
+        "home",
+        "prod.env",
+        "sub/account.json",
+        "sub/id_rsa",
+    ]
     assert len([e for e in (await DiskFiles().scan(root)).entries if e.kind == "file"]) == len(
         sent + withheld
     )

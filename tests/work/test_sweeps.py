@@ -48,7 +48,7 @@ def test_values_stay_text_in_the_command_the_table_and_the_folders(mesh, tmp_pat
     trials = mesh.map(["sh", "-c", script], {"v": values}, out=(out := tmp_path / "out"))
     assert [(out / trial.folder / "v").read_text() for trial in trials] == values
     assert [row["v"] for row in table(out)] == [*values[:2], "'=1+1", *values[3:]]
-    assert (table(out)[0]["m.note"], trials[0].metrics["m.nan"], os.listdir(tmp_path)) == (
+    assert (table(out)[0]["m.note"], f"{trials[0].metrics['m.nan']:f}", os.listdir(tmp_path)) == (
         "'@x",
         "nan",
         ["out"],
@@ -145,3 +145,25 @@ def test_errors(mesh):
         mesh.map(["sleep", "{s}"], {"s": [0.2] * 50}, budget="0.0005")
     assert 0 < spent.value.result.cost <= 500
     assert {trial.state for trial in spent.value.result} == {"succeeded", "cancelled"}
+
+
+def test_results_of_other_code_are_moved_aside_and_a_log_is_no_change(mesh, tmp_path):
+    (code := tmp_path / "code").mkdir()
+    (code / "t.sh").write_text(
+        'cd $MESH_OUTPUT; echo old | tee old; printf \'{"a": 1}\\n{"a\' >metrics.jsonl'
+    )
+    (out := tmp_path / "out").joinpath("2027-notes").mkdir(parents=True)
+    first = mesh.map(["sh", "t.sh", "{x}"], {"x": [1, 2]}, dir=code, out=out)
+    assert first[0].metrics == {"a": 1}
+    (code / "sweep.log").write_text("said")
+    assert mesh.map(["sh", "t.sh", "{x}"], {"x": [1, 2]}, dir=code, out=out).cost == 0
+    (code / "t.sh").write_text("touch $MESH_OUTPUT/new")
+    last = mesh.map(["sh", "t.sh", "{x}"], {"x": [1]}, dir=code, out=out)
+    assert sorted(os.listdir(out)) == ["0001-x=1", "2027-notes", "earlier", "logs", "results.csv"]
+    assert (os.listdir(out / "0001-x=1"), os.listdir(out / "logs")) == (["new"], [])
+    earlier = out / "earlier" / last.id
+    assert (len(table(earlier)), (earlier / "0002-x=2/old").read_text()) == (2, "old\n")
+    with pytest.raises(InputError, match="one member of job"):
+        mesh.job(f"{last.id}-1").cancel()
+    with pytest.raises(InputError, match=r"Write \{x\}, not"):
+        mesh.map(["echo", "{x:.2f}"], {"x": [1]})
