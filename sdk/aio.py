@@ -102,6 +102,11 @@ class AsyncMesh(_Wrapper[Mesh]):
         _awaited(Mesh.agent),
     )
 
+    me, dashboard, hosts = _awaited(Mesh.me), _awaited(Mesh.dashboard), _awaited(Mesh.hosts)
+    change_host, tokens = _awaited(Mesh.change_host), _awaited(Mesh.tokens)
+    create_token, limit_token = _awaited(Mesh.create_token), _awaited(Mesh.limit_token)
+    revoke_token, recover_channels = _awaited(Mesh.revoke_token), _awaited(Mesh.recover_channels)
+
     def __init__(self, home: str | os.PathLike[str] | None = None, *, token: str | None = None) -> None:
         super().__init__(Mesh(home, token=token))
 
