@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --dist loadfile
 PACKAGES := cli examples gpu ledger market peer protocol sdk simulations
 
-.PHONY: install demo test test-anvil lint fuzz bench bench-network contracts vendor wheel-check pins
+.PHONY: install demo test test-anvil lint fuzz bench bench-dashboard bench-network contracts vendor wheel-check pins
 
 install: .venv/installed
 
@@ -25,6 +25,9 @@ lint: .venv/installed-dev build/view
 
 bench: .venv/installed-dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/run.py
+
+bench-dashboard: .venv/installed-dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/dashboard.py
 
 bench-network: .venv/installed-dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/network.py $(ONLY)

@@ -90,6 +90,8 @@ class Agent:
             self.courses.launch(job)
 
     def budgeted(self, spec: JobSpec, owner: str | None = None) -> JobSpec:
+        if spec.budget is not None and owner:
+            self.team.require(owner, spec.budget)
         if spec.budget is None and owner:
             budget = min(self.team.left(owner), self.desk.preferences.budget or limits.AMOUNT)
             if not budget and self.team.find(owner).credit:
@@ -108,8 +110,6 @@ class Agent:
     ) -> LiveJob:
         """`inputs` stands for `spec.dir` where that has been read already."""
         spec = self.budgeted(spec, owner)
-        if owner:
-            self.team.require(owner, spec.budget or 0)
         if self.world.mesh.token and spec.budget != 0:
             if spec.budget is None and not self.world.mesh.is_devnet:
                 raise InputError("This network is paid, so a job needs a limit. Give one, as in --budget 20.")
@@ -282,10 +282,14 @@ class Agent:
 
     async def _tidy(self) -> None:
         while True:
+            files, unfinished = self.world.files, self.store.unfinished()
             with suppress(FileError):
-                await self.world.files.prune(self.desk.snapshots, KEEP_SNAPSHOTS_S)
-                await self.world.files.prune(self.desk.results / PARTS, 86_400)
-                await self.world.files.prune(self.desk.uploads, KEEP_SNAPSHOTS_S)
+                for inputs in filter(None, (self.store.manifest(job.id, "inputs") for job in unfinished)):
+                    await files.missing(self.desk.snapshots, inputs.contents)  # which marks them as used
+                await files.prune(self.desk.snapshots, KEEP_SNAPSHOTS_S)
+                await files.prune(self.desk.results / PARTS, 86_400)
+                if not any(self.desk.upload_of(job) for job in unfinished):
+                    await files.prune(self.desk.uploads, KEEP_SNAPSHOTS_S)
             await trio.sleep(86_400)
 
 

@@ -85,7 +85,8 @@ class Courses:
             job.ended_ms = self._world.clock.now_ms()
             for row in (leases := ledger.leases_of(job.id)):
                 self._attempts.end_lease(row.deal, job.reason or "finished")
-            job.cost = None if live.parent else sum(row.cost for row in leases)
+            # A prepayment's refund may yet come.
+            job.cost = None if live.parent or job.spec.prepay_ms else sum(row.cost for row in leases)
             self._store.save(job)
             self._store.drop_manifest(job.id, "inputs")
             await self._world.db.flush()
@@ -96,6 +97,8 @@ class Courses:
                 job.state == "succeeded" or live.parent or not job.checkpoint_ms
             ):
                 await checkpoints.discard(self._desk, job)
+            if not live.parent and (upload := self._desk.upload_of(job)):
+                await self._world.files.remove(upload)
             for live_ones in (self.live, self.services, self.sweeps):
                 live_ones.pop(job.id, None)
         if live.parent:

@@ -10,6 +10,7 @@ from meshpeer.ledger.store import Ledger
 from meshpeer.peer.buyer.auction import Floor
 from meshpeer.peer.buyer.funds import Funds
 from meshpeer.peer.buyer.job_store import JobStore
+from meshpeer.peer.buyer.jobs import Job
 from meshpeer.peer.buyer.preferences import Preferences
 from meshpeer.peer.buyer.spec import JobSpec
 from meshpeer.peer.buyer.trials import TrialStore
@@ -61,3 +62,7 @@ class Desk:
     @property
     def results(self) -> Path:
         return self.floor.world.folder / "results"
+
+    def upload_of(self, job: Job) -> Path | None:
+        """Its directory, if that is our own copy of what a browser sent."""
+        return Path(job.spec.dir) if job.spec.dir and Path(job.spec.dir).parent == self.uploads else None

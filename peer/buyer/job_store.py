@@ -107,7 +107,7 @@ class JobStore:
         sql = f"SELECT * FROM jobs WHERE {' AND '.join([_ROOTS, *given])} ORDER BY rowid DESC LIMIT ?"
         return list(map(_job, self._db.all(sql, *given.values(), limit)))
 
-    def owned_live(self, owner: str) -> list[Job]:
+    def unsettled(self, owner: str) -> list[Job]:
         sql = "SELECT * FROM jobs WHERE owner = ? AND cost IS NULL AND instr(id, '-') = 0"
         return list(map(_job, self._db.all(sql, owner)))
 

@@ -66,8 +66,5 @@ async def quote(desk: Desk, spec: JobSpec, trials: int = 1, owner: str | None = 
         return Quote(verdicts, turned_down, None, None, spec.budget, problem, queues)
     rate, earlier_ms = sum(each.bid.offer.rate for each in winners), _earlier_ms(desk, spec, owner)
     leases = min(spec.parallel, trials) if spec.parallel else spec.replicas[0] if spec.replicas else 1
-    runs = trials if spec.parallel else spec.replicas[1] if spec.replicas else 1
-    timed = rent(rate, spec.timeout_ms) * runs if spec.timeout_ms else None
-    most = min((limit for limit in (timed, spec.budget) if limit is not None), default=None)
     likely = None if earlier_ms is None else rent(rate, earlier_ms // count)
-    return Quote(verdicts, turned_down, rate * leases, likely, most, None)
+    return Quote(verdicts, turned_down, rate * leases, likely, spec.budget, None)

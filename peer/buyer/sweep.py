@@ -19,7 +19,7 @@ from meshpeer.peer.buyer.sweep_results import folder_of, log_path, read_metrics
 from meshpeer.peer.buyer.template import Template, text_of
 from meshpeer.peer.buyer.trials import Params, Result, Trial
 from meshpeer.peer.buyer.worker import Worker
-from meshpeer.peer.transfer.stale import EARLIER
+from meshpeer.peer.transfer.layout import EARLIER
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, dump, pack
 from meshpeer.protocol.errors import FileError, InputError

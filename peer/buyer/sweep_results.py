@@ -14,7 +14,7 @@ from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.template import text_of
 from meshpeer.peer.buyer.trials import Result, Trial
 from meshpeer.peer.job_log import JobLog
-from meshpeer.peer.transfer.stale import LOGS, TABLE
+from meshpeer.peer.transfer.layout import LOGS, TABLE
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import FileError, InputError, PeerError

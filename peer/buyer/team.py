@@ -46,9 +46,10 @@ class Team:
     def use_of(self, name: str) -> tuple[int, int]:
         """What its jobs have cost, and what is set aside for the rest of its unfinished ones' budgets."""
         spent = reserved = 0
-        for job in self._jobs.owned_live(name):
+        for job in self._jobs.unsettled(name):
             cost = sum(row.cost for row in self._ledger.leases_of(job.id))
-            spent, reserved = spent + cost, reserved + max((job.spec.budget or 0) - cost, 0)
+            spent += cost
+            reserved += 0 if job.ended_ms else max((job.spec.budget or 0) - cost, 0)
         return self._jobs.ended_cost(name) + spent, reserved
 
     def left(self, name: str) -> int:

@@ -5,7 +5,8 @@ import re
 from collections.abc import Container, Iterable
 from pathlib import Path
 
-TABLE, LOGS, EARLIER = "results.csv", "logs/", "earlier"
+from meshpeer.peer.transfer.layout import EARLIER, LOGS, TABLE
+
 _TRIALS = re.compile(r"\d{4,6}-[\w.,+-]+=[\w.=,+-]*", re.ASCII)
 
 

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import compress
@@ -25,7 +25,7 @@ from meshpeer.protocol.errors import FileError, InputError, NotFound
 from meshpeer.protocol.manifest import Manifest, unpack_manifest
 
 JOB_ID = r"^[0-9a-f]{12}$"
-UPLOADS = 64  # past it, the oldest is dropped
+UPLOADS = 64  # for each caller
 Id = Annotated[str, fastapi.Path(pattern=JOB_ID)]
 
 
@@ -58,6 +58,12 @@ class Uploads:
         return None, upload.manifest
 
 
+def _oldest(uploads: Iterable[Path], new: Path) -> list[Path]:
+    """Those of the same caller that must make room."""
+    caller = new.name.partition("-")[2]
+    return [each for each in uploads if each != new and each.name.partition("-")[2] == caller][: 1 - UPLOADS]
+
+
 def courier_routes(api: FastAPI, agent: Agent) -> Uploads:
     uploads, files, store = Uploads(agent), agent.world.files, agent.desk.snapshots
     by_hash = uploads.by_hash
@@ -68,7 +74,7 @@ def courier_routes(api: FastAPI, agent: Agent) -> Uploads:
         name, manifest = uploads.folder(caller_of(request), job), unpack_manifest(await request.body())
         missing = await files.missing(store, manifest.contents)
         wanted = list(compress(manifest.contents, missing))
-        for stale in {name, *list(by_hash)[: 1 - UPLOADS]} & by_hash.keys():
+        for stale in {name, *_oldest(by_hash, name)} & by_hash.keys():
             by_hash.pop(stale).sink.close()
         sink = files.sink(store, wanted, durable=False)
         by_hash[name] = Upload(manifest, sink, sum(entry.size for entry in wanted) - sink.held)
@@ -102,7 +108,11 @@ def courier_routes(api: FastAPI, agent: Agent) -> Uploads:
                 raise InputError(f"Only {file.size} bytes of that file have come.")
             file.truncate(offset)
             await trio.to_thread.run_sync(file.append, data)
-        uploads.by_name = dict.fromkeys([*list(uploads.by_name)[-UPLOADS:], folder])
+        if not offset and data.startswith((b"#!", b"\x7fELF")):  # a browser is not told a file's mode
+            target.chmod(0o700)
+        for stale in _oldest(uploads.by_name, folder):
+            del uploads.by_name[stale]
+        uploads.by_name[folder] = None
 
     @api.get("/v1/jobs/{job}/outputs", tags=["files"], **BYTES)
     async def outputs(job: str, checkpoint: bool = False) -> Response:

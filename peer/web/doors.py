@@ -31,8 +31,14 @@ class Door:
             finally:
                 self._closed.set()
 
+        before = self.at
         await self.close()
-        await self._nursery.start(run)
+        try:
+            await self._nursery.start(run)
+        except MeshError:
+            if before:
+                await self.open(before)
+            raise
         self.at = where
 
     async def close(self) -> None:

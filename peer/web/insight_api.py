@@ -79,9 +79,8 @@ def _point(receipt: Receipt) -> Point:
 class InsightRoutes:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
-        self._listed: dict[
-            str, tuple[Path, Manifest]
-        ] = {}  # so that each preview does not ask the host again
+        # By job and its end, so that each preview does not ask the host again.
+        self._listed: dict[tuple[str, int | None], tuple[Path, Manifest]] = {}
 
     def add_to(self, api: FastAPI) -> None:
         routes = APIRouter(tags=["jobs"])
@@ -155,17 +154,16 @@ class InsightRoutes:
         return views
 
     async def _list(self, job: str) -> tuple[Path, Manifest]:
-        listing = await self._agent.export(self._agent.find(job))
-        self._listed = dict([*list(self._listed.items())[-LISTINGS:], (job, listing)])
+        key = (found := self._agent.find(job)).id, found.ended_ms
+        listing = await self._agent.export(found)
+        self._listed = dict([*list(self._listed.items())[-LISTINGS:], (key, listing)])
         return listing
 
     async def files(
         self, job: str, limit: Annotated[int, Query(ge=0, le=10**7)] = 1000, text: str = ""
     ) -> FilesView:
         """Its outputs whose paths have `text`. Of a running job, they are fetched now."""
-        entries = [
-            entry for entry in (await self._list(self._agent.find(job).id))[1].entries if entry.kind == "file"
-        ]
+        entries = [entry for entry in (await self._list(job))[1].entries if entry.kind == "file"]
         named = (
             FileView(path=entry.path.decode(errors="replace"), size=entry.size)
             for entry in entries
@@ -177,8 +175,8 @@ class InsightRoutes:
 
     async def file(self, job: str, path: str) -> Response:
         """One of them, as last listed. It is never served as a page, whatever it holds."""
-        job = self._agent.find(job).id
-        store, manifest = self._listed.get(job) or await self._list(job)
+        found = self._agent.find(job)
+        store, manifest = self._listed.get((found.id, found.ended_ms)) or await self._list(job)
         named = (e for e in manifest.entries if e.kind == "file" and e.path.decode(errors="replace") == path)
         if (entry := next(named, None)) is None:
             raise NotFound(f"Job {job} has no output {path!r:.100}.")

@@ -85,7 +85,6 @@ class Sharing:
             raise InputError(f"{listen!r:.60} is not an IP address to listen on.") from None
         if not self._pem.exists():  # it is kept, since the team's tokens name it
             write_private(self._pem, _new_certificate())
-        await self.unshare(request)
         await self._door.open(Guarded(listen, port, str(self._pem)))
         secret, host = secrets.token_hex(24), f"[{address}]" if ":" in address else address
         self._terms = {"listen": listen, "port": port, "address": host, "token_digest": token_digest(secret)}

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import trio
 
-from meshpeer.peer.transfer.stale import EARLIER, stale_among
+from meshpeer.peer.transfer.layout import EARLIER
+from meshpeer.peer.transfer.stale import stale_among
 from meshpeer.peer.world import Look
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest

@@ -269,7 +269,11 @@ async def test_a_quote_names_why_each_host_lost_and_recalls_the_cost(sim):
         (cheap.id, None),
         (dear.id, "a higher price"),
     ]
-    assert (list(said.turned_down), said.rate, said.most) == ([dearest.id], PRICE, 100_000)
+    assert (list(said.turned_down), said.rate, said.most) == (
+        [dearest.id],
+        PRICE,
+        None,
+    )  # a time-out is for one attempt
     assert said.likely == pytest.approx(60_000, abs=2)
 
 

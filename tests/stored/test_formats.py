@@ -39,9 +39,13 @@ async def test_jobs_and_ledgers_open_whole(sim, release):
     job = view(buyer, bundle["job"])
     assert (job.state, job.budget, job.cost) == ("succeeded", 10**6, bundle["cost"])
     assert bundle["cost"] <= held(host) == signed(buyer)
-    others = [each for each in buyer.role.store.recent(9) if each.id != job.id]
+    others = [each for each in buyer.role.store.recent(9) if each.id != job.id and not each.spec.parallel]
     saved = [(view(buyer, j.id).cost, buyer.role.store.manifest(j.id, "checkpoint").size) for j in others]
     assert saved == ([] if release.name == "v1" else [(17537, 2)])  # a prepaid job that was cancelled
+    if release.name >= "v4":
+        (sweep,), team = buyer.role.store.recent(9, "ana"), buyer.role.team
+        assert [trial.result.state for trial in buyer.role.desk.trials.all(sweep.id)] == ["succeeded"] * 2
+        assert 0 < 5 * 10**6 - team.left(team.holder("digest").name) == view(buyer, sweep.id).cost
     assert buyer.role.bundle(buyer.role.find(job.id))["attempts"] == bundle["attempts"]
     assert [entry.path for entry in buyer.role.store.manifest(job.id, "outputs").entries] == [b"b"]
     assert (await run(buyer, "sleep 1")).state == "succeeded"

@@ -1,16 +1,18 @@
 """The API on a port: who may call it, and whether it is as described."""
 
 import os
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import pytest
 import requests
-from support import BIN, Buyer
+from support import BIN, Buyer, eventually
 
 from meshpeer.peer.buyer.progress import share_done
-from meshpeer.sdk import Forbidden, InputError, Mesh, NotFound
+from meshpeer.sdk import Forbidden, InputError, Mesh, MeshError, NotFound
 
 
 def bearer(secret):
@@ -90,6 +92,8 @@ def test_credit_holds_for_jobs_at_once_and_through_a_restart(shared, mesh, tmp_p
 
     with ThreadPoolExecutor(8) as pool:
         jobs = list(filter(None, pool.map(submit, range(8))))
+    with pytest.raises(InputError, match="of credit"):
+        member.quote(["true"], budget="900")
     assert (len(jobs), member.me()["credit"]["left"]) == (3, 100_000)
     with pytest.raises(InputError, match=r"cy has 0\.10 left"):
         jobs[0].extend("0.41")
@@ -123,6 +127,24 @@ def test_only_a_listed_operator_sees_or_steers_a_host(shared):
     assert "free and paid" in shared.ctl("hosts", host[-8:], "--price", "0", code=1).stderr
     assert set(shared.hosts[1].json("price", "9").values()) == {9_000_000}
     assert shared.json("hosts", host, "--price", "configured")[0]["report"]["gpus"][0]["price"] == 2_250_000
+
+
+def test_a_port_that_is_taken_leaves_the_old_one_open_and_a_file_is_the_final_one(mesh):
+    origin, secret = mesh.dashboard().split("/#token=")
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(MeshError):
+        mesh.dashboard(taken.getsockname()[1])
+    job = mesh.submit(
+        [
+            "sh",
+            "-c",
+            "cd $MESH_OUTPUT; echo early | tee f; until test -e go; do sleep 0.1; done; echo last >f",
+        ]
+    )
+    eventually(lambda: "early" in job.logs())
+    get = partial(requests.get, f"{origin}/v1/jobs/{job.id}/file?path=f", headers=bearer(secret))
+    assert get().text == "early\n"
+    job.exec(["sh", "-c", "touch $MESH_OUTPUT/go"])
+    assert (job.wait().state, get().text) == ("succeeded", "last\n")
 
 
 def test_a_log_can_be_read_from_near_its_end(mesh):

@@ -84,10 +84,11 @@ def test_a_job_from_the_form_to_its_receipts(visit, url, shared, tmp_path):
     (code / "t.csv").write_text(f'name;loss\n"a;{ATTACK}";0.5\n')
     (code.parent / ".env").write_text("KEY=1")
     (code.parent / "go.sh").write_text(
-        "ls -A; cp data/* $MESH_OUTPUT; echo step 1/4; until test -e go; do sleep 0.1; done; echo bye >&2"
+        "#!/bin/sh\nls -A; cp data/* $MESH_OUTPUT; echo step 1/4; "
+        "until test -e go; do sleep 0.1; done; echo bye >&2"
     )
     page = visit(url, "new")
-    page.get_by_label("Command").fill("sh go.sh")
+    page.get_by_label("Command").fill("./go.sh")
     page.get_by_label("GPU", exact=True).fill("h1000")
     expect(card(page, "Live quote")).to_contain_text("Did you mean h100?")
     page.get_by_label("GPU", exact=True).fill("h100:2")
@@ -111,6 +112,7 @@ def test_a_job_from_the_form_to_its_receipts(visit, url, shared, tmp_path):
     with page.expect_download() as download:
         card(page, "Receipts").get_by_role("button", name="Download").click()
     assert shared.json("verify", download.value.path())
+    assert not list(shared.home.glob(f"networks/*/buyer/uploads/{job}*"))
 
 
 def test_the_list_of_jobs_is_live_and_a_job_can_be_cancelled(visit, url, mesh):

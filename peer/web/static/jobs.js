@@ -22,7 +22,7 @@ const COLUMNS = [
 const OWNER = { name: "By", show: (job) => job.owner };
 
 export function Jobs({ me }) {
-  const [[state, setState], [typed, setTyped], [endAt, setEndAt]] = [useState(""), useState(""), useState()];
+  const [[state, setState], [typed, setTyped]] = [useState(""), useState("")];
   const text = useSettled(typed, 200);
   const path = `/v1/jobs?${new URLSearchParams({ limit: PAGE, ...(state && { state }), ...(text && { text }) })}`;
   const source = useData(path, { gapMs: 300 });
@@ -34,16 +34,16 @@ export function Jobs({ me }) {
   });
   const older = async () => {
     // Unfinished jobs may have been added beyond the first page, so pages follow on from the last of a full one.
-    const before = endAt?.path === path ? endAt.id : source.data[PAGE - 1].id;
+    const before = source.cursor ?? source.data[PAGE - 1].id;
     const more = await call(`${path}&before=${before}`);
-    source.set((jobs) => [...new Map([...jobs, ...more].map((job) => [job.id, job])).values()].sort((a, b) => b.created_ms - a.created_ms));
-    setEndAt({ path, id: more.length < PAGE ? null : more.at(-1).id });
+    const joined = (jobs) => [...new Map([...jobs, ...more].map((job) => [job.id, job])).values()].sort((a, b) => b.created_ms - a.created_ms);
+    source.set(joined, { cursor: more.length < PAGE ? "" : more.at(-1).id });
   };
   const list = (jobs) => {
     if (!jobs.length && (state || text)) return html`<${Empty} title="No job matches">Try another state, or other words.<//>`;
     if (!jobs.length) return html`<${Empty} title="No jobs yet"><a href="#/new">Submit one</a> here, or with <code>meshctl run</code>.<//>`;
     const columns = !me.credit && jobs.some((job) => job.owner) ? [...COLUMNS, OWNER] : COLUMNS;
-    const hasOlder = endAt?.path === path ? endAt.id : jobs.length >= PAGE;
+    const hasOlder = Boolean(source.cursor ?? jobs.length >= PAGE);
     return html`<${Table} columns=${columns} rows=${jobs} rowKey=${(job) => job.id} pageRows=${1000} />
       ${hasOlder && html`<footer><${Action} work=${older}>Show older<//></footer>`}`;
   };

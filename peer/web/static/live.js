@@ -76,7 +76,7 @@ export function useData(path, { json, gapMs = 0 } = {}) {
     while (mine.again && run.current === mine) {
       mine.again = false;
       const next = await call(path, { json }).then(
-        (data) => ({ data, error: null }),
+        (data) => ({ data, error: null, cursor: null }),
         (error) => ({ error }),
       );
       if (run.current === mine) setState((before) => ({ ...before, ...next }));
@@ -89,7 +89,7 @@ export function useData(path, { json, gapMs = 0 } = {}) {
     return () => (run.current = {});
   }, [reload]);
   useNews("hello", ({ again }) => again && reload());
-  return { ...state, reload, set: (change) => setState((before) => ({ data: change(before.data) })) };
+  return { ...state, reload, set: (change, more) => setState((before) => ({ ...before, ...more, data: change(before.data) })) };
 }
 
 export function useSettled(value, ms) {

@@ -46,7 +46,7 @@ function Offers({ offers }) {
         ["Hosts", new Set(rows.map((offer) => offer.provider)).size.toLocaleString("en")],
         ["GPUs", sum(rows, (offer) => offer.gpu_count).toLocaleString("en")],
         ["Lowest price", usdc(prices[0]), "a GPU-hour"],
-        ["Median price", usdc(prices[prices.length >> 1]), "a GPU-hour"],
+        ["Median price", usdc(prices.length ? Math.round((prices[prices.length >> 1] + prices[(prices.length - 1) >> 1]) / 2) : null), "a GPU-hour"],
       ]}
     />
     <${Card}>
