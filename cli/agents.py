@@ -1,6 +1,7 @@
 """The commands that run the agent, or use one on another machine."""
 
 import os
+import signal
 import sys
 
 import click
@@ -132,7 +133,9 @@ def disconnect(as_json: bool) -> None:
     \b
       meshctl agent disconnect
     """
-    Home().remote_file.unlink(missing_ok=True)
+    (home := Home()).remote_file.unlink(missing_ok=True)
+    for relay in filter(None, (home.holder(lock.stem) for lock in home.path.glob("forward-dashboard*.lock"))):
+        os.kill(relay, signal.SIGTERM)
     report(as_json, {"remote": None}, lambda _: "Commands now use this machine's agent.")
     if os.environ.get("MESHPEER_AGENT"):
         note("MESHPEER_AGENT is still set, and names another: unset it too")

@@ -58,7 +58,8 @@ _SECOND = [
 ]
 _THIRD = [
     """CREATE TABLE verdicts (
-        lease TEXT, position INTEGER, verdict BLOB NOT NULL, PRIMARY KEY (lease, position)) WITHOUT ROWID"""
+        lease TEXT, position INTEGER, verdict BLOB NOT NULL, PRIMARY KEY (lease, position)) WITHOUT ROWID""",
+    "ALTER TABLE receipts ADD at_ms INTEGER",
 ]
 
 _COLUMNS = [field.name for field in fields(Account)]
@@ -171,9 +172,9 @@ class Ledger:
     def leases_started(self) -> int:
         return int(self._db.one("SELECT count(started_ms) FROM leases")[0])
 
-    def add_receipt(self, tally: Tally, receipt: Signed) -> None:
-        sql = "INSERT INTO receipts VALUES (?, ?, ?, NULL)"
-        self._db.write(sql, tally.deal.lease, tally.count - 1, pack(receipt))
+    def add_receipt(self, tally: Tally, receipt: Signed, at_ms: int) -> None:
+        sql = "INSERT INTO receipts VALUES (?, ?, ?, NULL, ?)"
+        self._db.write(sql, tally.deal.lease, tally.count - 1, pack(receipt), at_ms)
 
     def add_payment(self, tally: Tally, payment: Payment) -> None:
         lease = tally.deal.lease
@@ -192,12 +193,12 @@ class Ledger:
             for row in self._db.all("SELECT verdict FROM verdicts WHERE lease = ? ORDER BY position", lease)
         ]
 
-    def sampled_receipts(self, lease: str, most: int) -> list[Receipt]:
-        """Evenly spaced, with the last."""
+    def sampled_receipts(self, lease: str, most: int) -> list[tuple[Receipt, int | None]]:
+        """Evenly spaced, with the last. Each has the time at which it was stored."""
         last = self._db.one("SELECT coalesce(max(sequence), 0) FROM receipts WHERE lease = ?", lease)[0]
-        sql = "SELECT receipt FROM receipts WHERE lease = ? AND (? - sequence) % ? = 0 ORDER BY sequence"
+        sql = "SELECT * FROM receipts WHERE lease = ? AND (? - sequence) % ? = 0 ORDER BY sequence"
         rows = self._db.all(sql, lease, last, last // most + 1)
-        return [unpack(Receipt, unpack(Signed, row[0]).body) for row in rows]
+        return [(unpack(Receipt, unpack(Signed, row["receipt"]).body), row["at_ms"]) for row in rows]
 
     def paid_receipts(self, lease: str) -> list[tuple[Signed, Payment]]:
         sql = "SELECT * FROM receipts WHERE lease = ? AND payment IS NOT NULL ORDER BY sequence"

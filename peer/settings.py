@@ -365,6 +365,8 @@ def describe(errors: list[Any], keys: list[str]) -> str:
         return f"{error['loc'][-1]!r} belongs at the top of the file, above the first [section]."
     if error["type"] == "extra_forbidden":
         return printable(f"unknown key {where!r}.{did_you_mean(str(error['loc'][-1]), keys)}")
+    if error["type"] == "model_attributes_type" and not where:
+        return "The body must be a JSON object, sent with `Content-Type: application/json`."
     message = error["msg"].removeprefix("Value error, ").replace("a valid tuple", "a list, in [ ]")
     return printable(f"{where:.80}: {message}" if where else message)
 

@@ -73,6 +73,7 @@ class Ask(Message):
     nonce: Nonce
     need: Need
     wait_ms: Annotated[int, Field(ge=0, le=limits.WAIT_FOR_ROOM_MS)] = 0  # for GPUs to come free
+    browsing: bool = False  # no award will follow, so the host need not count a lost bid
 
 
 class Quote(Message):

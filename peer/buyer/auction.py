@@ -58,6 +58,8 @@ class Auction:
         folder: str | None = None,
         shunned: Collection[str] = (),
         attempt: int = 0,
+        *,
+        browsing: bool = False,
     ):
         self.bids: dict[str, Entrant] = {}
         self.busy: list[str] = []
@@ -65,7 +67,7 @@ class Auction:
         self._floor = floor
         self._demand = demand
         self._folder = folder
-        self._attempt = attempt
+        self._attempt, self._browsing = attempt, browsing
         self._silent: dict[str, float] = {}
         self.opened_at = self._asked_at = trio.current_time()
         self._at_once = ASKED_AT_ONCE
@@ -141,11 +143,7 @@ class Auction:
         """To keep: the winner and some of the others, each with its price if it bid, and why it lost."""
         bids = sorted(self.bids.values(), key=lambda each: each.bid.offer.price)
         others = chain(
-            (
-                (e.signed.signer, e.bid.offer.price, "costing more for its speed and record")
-                for e in bids
-                if e is not winner
-            ),
+            ((e.signed.signer, e.bid.offer.price, "a higher expected cost") for e in bids if e is not winner),
             ((peer, None, "being busy") for peer in self.busy),
             (
                 (peer, None, "advertising no better price")
@@ -172,7 +170,8 @@ class Auction:
 
     async def _ask(self, peer: str) -> None:
         world, directory = self._floor.world, self._floor.directory
-        ask, asked_ms = Ask(nonce=world.clock.random(16), need=self._demand.need), monotonic_ms()
+        ask = Ask(nonce=world.clock.random(16), need=self._demand.need, browsing=self._browsing)
+        asked_ms = monotonic_ms()
         try:
             with trio.move_on_after(ANSWER_S) as waiting:
                 reply: Quote | Busy = await self._floor.links.request(

@@ -48,7 +48,7 @@ def _earlier_ms(desk: Desk, spec: JobSpec, owner: str | None) -> int | None:
 
 
 async def quote(desk: Desk, spec: JobSpec, trials: int = 1, owner: str | None = None) -> Quote:
-    auction = Auction(desk.floor, spec.demand, spec.dir)
+    auction = Auction(desk.floor, spec.demand, spec.dir, browsing=True)
     bids, count = await auction.all_bids(), spec.nodes
     winners, turned_down = bids[:count], auction.turned_down | dict.fromkeys(auction.busy, "being busy")
     verdicts = [

@@ -317,7 +317,7 @@ class Rental:
             countersignature=countersign(self._world.mesh, self._world.identity, receipt),
             voucher=await funds.voucher(self._deal, tally.amount - self._tally.amount) if funds else None,
         )
-        ledger.add_receipt(tally, receipt)
+        ledger.add_receipt(tally, receipt, self._world.clock.now_ms())
         ledger.add_payment(tally, payment)
         ledger.books.enter(
             self._deal, self._deal.provider, self._world.clock.now_ms(), tally.billed_ms, tally.amount

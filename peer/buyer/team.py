@@ -57,6 +57,13 @@ class Team:
 
     def require(self, name: str, more: int) -> None:
         if more > (left := self.left(name)):
+            if not left and self.use_of(name)[1]:
+                raise InputError(
+                    f"{name} has no credit left: the rest is set aside for unfinished jobs. "
+                    "Wait for one to end. A job with no --budget sets all of it aside."
+                )
+            if not left:
+                raise InputError(f"{name} has no credit left. Ask for a higher limit.")
             raise InputError(
                 f"That needs {format_usdc(more)} USDC of credit, and {name} has {format_usdc(left)} left. "
                 "Give a lower --budget, wait for a job to end, or ask for a higher limit."

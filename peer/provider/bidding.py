@@ -78,7 +78,7 @@ class Bidding:
             with trio.move_on_after(ask.wait_ms / 1000):
                 await stock.changed.until(available)
         offer = available()
-        self.answers["bid" if offer else "busy"] += 1
+        self.answers["bid" if offer else "busy"] += not (ask.browsing or ask.wait_ms)
         if offer is None:
             return await link.send(Busy())
         now_ms = world.clock.now_ms()

@@ -288,7 +288,7 @@ class Lease:
         )
         signed = seal(world.mesh, world.identity, receipt)
         tally = self.issued.after(signed, receipt)
-        ledger.add_receipt(tally, signed)
+        ledger.add_receipt(tally, signed, world.clock.now_ms())
         if self.deal.award.prepay:
             self._book(tally)
         await ledger.flush()

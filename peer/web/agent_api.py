@@ -154,5 +154,6 @@ def _market_routes(api: FastAPI, agent: Agent) -> None:
         demand = Demand(parse_spec(gpu))
         await agent.discovery.warm()
         return [
-            OfferView.of(e.signed.signer, e.bid.offer) for e in await Auction(agent.floor, demand).all_bids()
+            OfferView.of(e.signed.signer, e.bid.offer)
+            for e in await Auction(agent.floor, demand, browsing=True).all_bids()
         ]

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import fastapi
 import trio
-from fastapi import FastAPI, Query, Request
+from fastapi import Body, FastAPI, Query, Request
 from fastapi.responses import Response, StreamingResponse
 
 from meshpeer.peer.buyer.agent import Agent
@@ -20,6 +20,7 @@ from meshpeer.peer.transfer.store import SPARE_DISK_BYTES
 from meshpeer.peer.web.gate import Caller, caller_of
 from meshpeer.peer.web.openapi import BYTES, TAKES_BYTES
 from meshpeer.peer.world import Sink
+from meshpeer.protocol import limits
 from meshpeer.protocol.codec import pack
 from meshpeer.protocol.errors import FileError, InputError, NotFound
 from meshpeer.protocol.manifest import Manifest, unpack_manifest
@@ -49,6 +50,11 @@ class Uploads:
             raise InputError(f"There is already a job {job}.")
         return self._agent.desk.uploads / f"{job}-{caller.name or ''}"
 
+    def note(self, folder: Path) -> None:
+        for stale in _oldest(self.by_name, folder):
+            del self.by_name[stale]
+        self.by_name[folder] = None
+
     def take(self, caller: Caller, job: str) -> tuple[Path | None, Manifest | None]:
         if (folder := self.folder(caller, job)) in self.by_name:
             return folder, None
@@ -56,6 +62,17 @@ class Uploads:
             raise InputError("The job's directory has not been uploaded.")
         (upload := self.by_hash.pop(folder)).sink.close()
         return None, upload.manifest
+
+
+def _place(folder: Path, path: str) -> Path:
+    return folder / os.fsdecode(sendable(path.encode(errors="replace")))
+
+
+def _hold_places(folder: Path, paths: list[str]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for target in (_place(folder, path) for path in paths):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.touch(0o600)
 
 
 def _oldest(uploads: Iterable[Path], new: Path) -> list[Path]:
@@ -99,7 +116,7 @@ def courier_routes(api: FastAPI, agent: Agent) -> Uploads:
     async def put_file(job: Id, path: str, request: Request, offset: Annotated[int, Query(ge=0)] = 0) -> None:
         """For a client that cannot hash: one file of the job's directory, or its next part."""
         data, folder = await request.body(), uploads.folder(caller_of(request), job)
-        target = folder / os.fsdecode(sendable(path.encode(errors="replace")))
+        target = _place(folder, path)
         files.make_folder(target.parent)
         if shutil.disk_usage(folder).free < len(data) + 2 * SPARE_DISK_BYTES:
             raise FileError("The agent's disk has no room for the files.")
@@ -110,9 +127,22 @@ def courier_routes(api: FastAPI, agent: Agent) -> Uploads:
             await trio.to_thread.run_sync(file.append, data)
         if not offset and data.startswith((b"#!", b"\x7fELF")):  # a browser is not told a file's mode
             target.chmod(0o700)
-        for stale in _oldest(uploads.by_name, folder):
-            del uploads.by_name[stale]
-        uploads.by_name[folder] = None
+        uploads.note(folder)
+
+    @api.post("/v1/uploads/{job}/names", tags=["files"])
+    async def choose_files(
+        job: Id, request: Request, paths: Annotated[list[str], Body(max_length=limits.MANIFEST_ENTRIES)]
+    ) -> list[str]:
+        """Which of these the rules of `--dir` would send. Put the ignore files first."""
+        folder = uploads.folder(caller_of(request), job)
+        try:
+            await trio.to_thread.run_sync(_hold_places, folder, paths)
+        except OSError as error:
+            raise FileError(f"Cannot take those names: {error.strerror}.") from None
+        uploads.note(folder)
+        return [
+            os.fsdecode(e.path) for e in (await files.snapshot(folder, store)).entries if e.kind == "file"
+        ]
 
     @api.get("/v1/jobs/{job}/outputs", tags=["files"], **BYTES)
     async def outputs(job: str, checkpoint: bool = False) -> Response:

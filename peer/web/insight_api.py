@@ -40,6 +40,7 @@ class AuctionView(BaseModel):
 class Point(BaseModel):
     """One receipt. Readings are the mean of the lease's GPUs, and null where unknown."""
 
+    at_ms: int
     billed_ms: int
     amount: int
     busy_percent: float | None
@@ -67,13 +68,13 @@ class FilesView(BaseModel):
     files: list[FileView]
 
 
-def _point(receipt: Receipt) -> Point:
+def _point(receipt: Receipt, at_ms: int) -> Point:
     def mean(name: str) -> float | None:
         known = [value for reading in receipt.telemetry if (value := getattr(reading, name)) is not None]
         return fmean(known) if known else None
 
     readings = {name: mean(name) for name in ("busy_percent", "memory_bytes", "temperature_c", "power_mw")}
-    return Point(billed_ms=receipt.billed_ms, amount=receipt.amount, **readings)
+    return Point(at_ms=at_ms, billed_ms=receipt.billed_ms, amount=receipt.amount, **readings)
 
 
 class InsightRoutes:
@@ -141,7 +142,8 @@ class InsightRoutes:
         for row in (rows := ledger.leases_of(self._agent.find(job).id)):
             if row.started_ms:
                 receipts = ledger.sampled_receipts(row.deal.lease, POINTS // len(rows) + 1)
-                count, points = receipts[-1].sequence + 1 if receipts else 0, list(map(_point, receipts))
+                count = receipts[-1][0].sequence + 1 if receipts else 0
+                points = [_point(each, at_ms or row.started_ms + each.billed_ms) for each, at_ms in receipts]
                 views.append(
                     UsageView(
                         lease=row.deal.lease,

@@ -42,6 +42,9 @@ def ask_for_a_token(api: FastAPI) -> None:
 
     def described() -> dict[str, Any]:
         schema = plain()
+        for route in (route for methods in schema["paths"].values() for route in methods.values()):
+            # Says more than the function's name.
+            route["summary"] = route.get("description", route["summary"]).partition("\n")[0]
         schema.setdefault("components", {})["securitySchemes"] = {
             "token": {"type": "http", "scheme": "bearer"}
         }

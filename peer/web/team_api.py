@@ -80,12 +80,16 @@ class TeamRoutes:
     async def create(
         self,
         request: Request,
-        name: Annotated[str, Body(pattern=r"^[a-z0-9][a-z0-9._-]{0,39}$")],
+        name: Annotated[str, Body()],
         limit: Annotated[Units, Body()] = 0,
         kind: Annotated[Kind, Body()] = "member",
     ) -> NewToken:
         """A name that was revoked keeps its jobs, and what they cost."""
         require_local(request, "make tokens")
+        if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,39}", name):
+            raise InputError(
+                "A token's name is up to 40 small letters, digits, dots, dashes and underscores."
+            )
         if name in self._team.members and self._team.members[name].digest:
             raise InputError(f"There is already a token named {name!r}. To replace it, revoke it first.")
         if len(self._team.members) >= MEMBERS:

@@ -97,6 +97,7 @@ def test_a_job_from_the_form_to_its_receipts(visit, url, shared, tmp_path):
     page.get_by_label("Or a folder").set_input_files(code.parent)
     page.get_by_label("Command").press("Enter")
     expect(page.get_by_role("log")).to_contain_text(re.compile(r"not uploaded: \.env.*datago\.shstep 1/4"))
+    assert [path.read_text() for path in shared.home.glob("networks/*/buyer/uploads/*/.env")] == [""]
     expect(page.locator(".stats")).to_contain_text("Progress25%")
     page.get_by_label("New total budget").fill("3")
     page.get_by_role("button", name="Extend").click()
@@ -213,7 +214,7 @@ def test_a_member_on_a_laptop_sees_its_own_credit_and_jobs(visit, shared, mesh, 
     page.get_by_role("link", name="Wallet").click()
     expect(page.locator(".stats")).to_contain_text("Left$7.00")
     mesh.revoke_token("viewer")
-    expect(page.get_by_label("Or paste a token")).to_be_visible()
+    expect(page.get_by_label("Or paste a link")).to_be_visible()
     mesh.unshare()
     subprocess.run(
         ["kill", *(path.read_text()[:10].strip() for path in tmp_path.glob("forward-*.lock"))], check=True
@@ -260,3 +261,10 @@ def test_an_empty_network_and_a_stopped_agent_say_what_to_do(visit, buyer):
         expect(page.locator("main")).to_contain_text(text)
     buyer.ctl("agent", "stop")
     expect(page.get_by_role("status")).to_contain_text("The agent does not answer")
+
+
+def test_a_fresh_link_works_in_a_tab_that_was_signed_out(visit, url):
+    page = visit(url.replace("token=web", "token=web0"))
+    expect(page.get_by_role("alert")).to_contain_text("wrong, or has ended")
+    page.goto(url)
+    expect(page.locator("h1")).to_have_text("Market")

@@ -5,14 +5,14 @@ const FRAME_HEADER = 5;
 
 // A dashboard's own token dies with the node, and works for no other user. Any other ends with the tab.
 export function keepToken(given) {
-  const secret = given.trim().replace(/^meshagent:\/\/(\w+)@.*/, "$1");
+  const secret = given.trim().replace(/^(?:meshagent:\/\/|.*#token=)(\w+).*/, "$1");
   sessionStorage.removeItem(KEY);
   (secret.startsWith("web") ? localStorage : sessionStorage).setItem(KEY, secret);
 }
 
 export const token = () => sessionStorage.getItem(KEY) ?? localStorage.getItem(KEY) ?? "";
 
-export function takeTokenFromUrl() {
+function takeTokenFromUrl() {
   const [, given] = location.hash.match(/^#token=(\w+)/) ?? [];
   if (!given) return false;
   keepToken(given);
@@ -21,6 +21,7 @@ export function takeTokenFromUrl() {
 }
 
 takeTokenFromUrl();
+addEventListener("hashchange", () => takeTokenFromUrl() && location.reload());
 
 export async function request(path, { method, json, body, signal } = {}) {
   const headers = { Authorization: `Bearer ${encodeURIComponent(token())}` };

@@ -2,7 +2,7 @@
 
 import { render } from "preact";
 import { useEffect, useErrorBoundary, useRef, useState } from "preact/hooks";
-import { keepToken, takeTokenFromUrl } from "/api.js";
+import { keepToken, token } from "/api.js";
 import { Hosts } from "/hosts.js";
 import { Job } from "/job.js";
 import { Jobs } from "/jobs.js";
@@ -19,9 +19,9 @@ const PAGES = { buyer: [...BUYING, ...HOSTING], member: BUYING, provider: HOSTIN
 function useHash() {
   const [hash, setHash] = useState(location.hash);
   useEffect(() => {
-    const follow = () => (takeTokenFromUrl() ? location.reload() : setHash(location.hash));
+    const follow = () => setHash(location.hash);
     addEventListener("hashchange", follow);
-    setHash(location.hash); // it may have changed since the first draw
+    follow(); // it may have changed since the first draw
     return () => removeEventListener("hashchange", follow);
   }, []);
   return hash;
@@ -41,8 +41,9 @@ function SignIn() {
   return html`<main class="narrow">
     <${Card} title="Sign in">
       <form class="body" onSubmit=${enter}>
+        ${token() && html`<div class="notice warn" role="alert">That link or token is wrong, or has ended.</div>`}
         <p>Run <code>meshctl dashboard</code>, or <code>meshpeer dashboard</code> on a host, for a fresh link. A link ends when its node stops.</p>
-        <label>Or paste a token <input name="token" type="password" autocomplete="off" required /></label>
+        <label>Or paste a link or a token <input name="token" type="password" autocomplete="off" required /></label>
         <button>Sign in</button>
       </form>
     <//>

@@ -18,6 +18,7 @@ export function Chart({ series, format, most, bars, label }) {
       width: 2,
       spanGaps: true,
       value: (_, value) => (value == null ? "" : format(value)),
+      ...(data[0].length < 2 * series.length && { points: { show: true } }),
       ...(bars && { paths: uPlot.paths.bars({ size: [0.7, 40] }), points: { show: false }, width: 0 }),
     });
     const options = {
@@ -25,7 +26,7 @@ export function Chart({ series, format, most, bars, label }) {
       height: HEIGHT,
       series: [{}, ...series.map(line)],
       scales: {
-        x: { range: (_, first, last) => [Math.min(first, last - LEAST_S), last] },
+        x: { range: ({ data: [times] }) => [Math.min(times[0], times.at(-1) - LEAST_S), times.at(-1)] },
         y: { range: (_, least, highest) => [0, most ?? (highest * 1.1 || 1e6)] },
       },
       axes: [{ ...INK, grid: { show: false }, space: 80 }, { ...INK, size: 76, values: (_, ticks) => ticks.map(format) }],

@@ -6,6 +6,7 @@ try {
   const explorer = SwaggerUIBundle({
     spec,
     domNode: root,
+    tagsSorter: (a, b) => (b === "jobs") - (a === "jobs"),
     validatorUrl: null, // which would be a request to the internet
     onComplete: () => explorer.preauthorizeApiKey("token", token()),
   });

@@ -73,8 +73,8 @@ function Host({ host, history, hear }) {
   const before = history.at(-2);
   const busy = before && report.at_ms > before.at_ms ? (report.cpu_busy_ms - before.cpu_busy_ms) / (report.at_ms - before.at_ms) / report.cpus : null;
   const series = (key) => report.gpus.slice(0, CHARTED_GPUS).map((_, n) => ({ name: `GPU ${n}`, points: history.map((r) => [r.at_ms / 1000, r.gpus[n]?.telemetry[key]]) }));
-  const about = [shortId(host.id), report.region, report.runtime, report.driver && `driver ${report.driver}`, counted(report.connections, "connection")];
-  return html`<${Heading} title=${html`${report.name} ${health(host)}`} about=${about.filter(Boolean).join(" · ")}>
+  const about = [report.region, report.runtime, report.driver && `driver ${report.driver}`, counted(report.connections, "connection")];
+  return html`<${Heading} title=${html`${report.name} <span class="mono">${shortId(host.id)}</span> ${health(host)}`} about=${about.filter(Boolean).join(" · ")}>
       ${report.gpus.some((gpu) => gpu.price) &&
       html`<${AmountForm} label="Price for a GPU-hour" button="Set price" work=${(text) => change({ price: parseUsdc(text, "the price") })} />`}
       ${report.repriced && html`<${Action} work=${() => change({ price: "configured" })}>Use the config's<//>`}
@@ -98,7 +98,7 @@ function Host({ host, history, hear }) {
       <${Card} title="Temperature"><${Chart} label="Temperature" series=${series("temperature_c")} most=${100} format=${(value) => `${value} °C`} /><//>
     </div>`}
     <${Card} title="Leases">
-      ${report.leases.length ? html`<${Table} columns=${LEASES} rows=${report.leases} />` : html`<${Empty} title="None at the moment">They appear here as buyers award them.<//>`}
+      ${report.leases.length ? html`<${Table} stacks columns=${LEASES} rows=${report.leases} />` : html`<${Empty} title="None at the moment">They appear here as buyers award them.<//>`}
     <//>
     <${Card} title="Earnings, last 30 days"><${Days} name="Earned" days=${report.days} /><//>`;
 }
@@ -133,7 +133,7 @@ function Fleet({ hosts, me }) {
         ["Unclaimed", usdc(sum(reports, (report) => report.unclaimed))],
       ]}
     />
-    <${Card}><${Table} columns=${FLEET} rows=${hosts} rowKey=${(host) => host.id} /><//>
+    <${Card}><${Table} stacks columns=${FLEET} rows=${hosts} rowKey=${(host) => host.id} /><//>
     <${Card} title="Earnings, last 30 days"><${Days} name="Earned" days=${reports.flatMap((report) => report.days)} /><//>
     <details><summary>Add a host</summary><p>${adding}</p></details>`;
 }

@@ -31,7 +31,7 @@ const BIDS = [
 function costSeries(leases) {
   const steps = leases.flatMap(({ started_ms, points }) => [
     [started_ms / 1000, 0],
-    ...points.map((point, n) => [(started_ms + point.billed_ms) / 1000, point.amount - (points[n - 1]?.amount ?? 0)]),
+    ...points.map((point, n) => [point.at_ms / 1000, point.amount - (points[n - 1]?.amount ?? 0)]),
   ]);
   let total = 0;
   return [{ name: "Cost", points: [...new Map(steps.sort(([a], [b]) => a - b).map(([at, more]) => [at, (total += more)]))] }];
@@ -40,9 +40,9 @@ function costSeries(leases) {
 function Charts({ leases }) {
   if (!leases.some(({ points }) => points.length)) return null;
   const use = leases
-    .map(({ provider, started_ms, points }, n) => ({
+    .map(({ provider, points }, n) => ({
       name: leases.length > 1 ? `${n + 1}. ${shortId(provider)}` : "Busy",
-      points: points.filter((p) => p.busy_percent != null).map((p) => [(started_ms + p.billed_ms) / 1000, p.busy_percent]),
+      points: points.filter((p) => p.busy_percent != null).map((p) => [p.at_ms / 1000, p.busy_percent]),
     }))
     .filter(({ points }) => points.length)
     .slice(-CHARTED_LEASES);
@@ -60,6 +60,7 @@ function Receipts({ job, leases }) {
   const rows = leases.flatMap((lease) => lease.points.map((point) => ({ ...point, provider: lease.provider }))).reverse();
   const columns = [
     { name: "Host", show: host },
+    { name: "Time", show: (r) => new Date(r.at_ms).toLocaleTimeString() },
     { name: "Billed so far", show: (r) => duration(r.billed_ms), number: true },
     { name: "Amount so far", show: (r) => usdc(r.amount), number: true },
   ];
@@ -68,7 +69,7 @@ function Receipts({ job, leases }) {
     ${rows.length
       ? html`<p class="body">${counted(sum(leases, (lease) => lease.receipts), "receipt")}, signed by both sides. Check them with <code>meshctl verify</code>.</p>
           <${Table} columns=${columns} rows=${rows} pageRows=${5} />`
-      : html`<${Empty} title="None yet">The host signs one every 5 seconds while the job runs.<//>`}
+      : html`<${Empty} title="None">The host signs one every 5 seconds while the job runs.<//>`}
   <//>`;
 }
 
@@ -85,7 +86,7 @@ function Details({ job, update }) {
         html`<${AmountForm} label=${limit[1]} button="Extend" work=${(text) => post("extend", { [limit[0]]: parseUsdc(text, "the amount") })} />`}
         <${Action} kind="danger" confirm="Cancel this job? Its outputs and checkpoint are kept." work=${() => post("cancel", {})}>Cancel job<//>`}
     <//>
-    ${job.reason && html`<div class="notice ${job.state === "failed" ? "bad" : job.state === "paused" && "warn"}" role="status">${job.reason}</div>`}
+    ${job.reason && html`<div class="notice ${job.state === "failed" ? "bad" : job.state === "paused" && "warn"}" role="status">${job.reason.replace(/To go on: meshctl .*/, "To go on, extend it above. Its host may hold it for as little as 5 minutes.")}</div>`}
     ${job.url && html`<div class="notice">Serving at <a href=${job.url} target="_blank" rel="noreferrer">${job.url}</a> on the agent's machine, with ${counted(job.ready, "replica")} ready.</div>`}
     <${Stats}
       items=${[
@@ -101,7 +102,7 @@ function Details({ job, update }) {
     <${Charts} leases=${usage.data ?? []} />
     <${Outputs} job=${job} />
     <${Card} title="Attempts">
-      ${job.attempts.length ? html`<${Table} columns=${ATTEMPTS} rows=${job.attempts} pageRows=${10} />` : html`<${Empty} title="None">No host has been hired for it.<//>`}
+      ${job.attempts.length ? html`<${Table} stacks columns=${ATTEMPTS} rows=${job.attempts} pageRows=${10} />` : html`<${Empty} title="None">No host has been hired for it.<//>`}
     <//>
     <div class="halves">
       <${Card} title="Bids">${bids.length ? html`<${Table} columns=${BIDS} rows=${bids} pageRows=${6} />` : html`<${Empty} title="None">No auction has closed for it.<//>`}<//>

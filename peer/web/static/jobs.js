@@ -44,7 +44,7 @@ export function Jobs({ me }) {
     if (!jobs.length) return html`<${Empty} title="No jobs yet"><a href="#/new">Submit one</a> here, or with <code>meshctl run</code>.<//>`;
     const columns = !me.credit && jobs.some((job) => job.owner) ? [...COLUMNS, OWNER] : COLUMNS;
     const hasOlder = Boolean(source.cursor ?? jobs.length >= PAGE);
-    return html`<${Table} columns=${columns} rows=${jobs} rowKey=${(job) => job.id} pageRows=${1000} />
+    return html`<${Table} stacks columns=${columns} rows=${jobs} rowKey=${(job) => job.id} pageRows=${1000} />
       ${hasOlder && html`<footer><${Action} work=${older}>Show older<//></footer>`}`;
   };
   return html`<${Heading} title="Jobs"><a role="button" href="#/new">New job</a><//>

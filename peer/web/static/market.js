@@ -7,7 +7,7 @@ const tried = ({ reputation }) => reputation.finished + reputation.failed;
 
 function speed({ benchmark, verified_ops_per_s: verified, simulated }) {
   if (!benchmark) return UNKNOWN;
-  const figure = simulated ? "scaled down" : tops(verified ?? benchmark.ops_per_s);
+  const figure = simulated ? "a small test" : tops(verified ?? benchmark.ops_per_s);
   return html`${figure} <${Badge} tone=${verified && "good"}>${verified ? "verified" : "claimed"}<//>`;
 }
 
@@ -60,7 +60,7 @@ function Offers({ offers }) {
         <label><input type="checkbox" onChange=${set("verified")} /> Verified only</label>
       </div>
       ${rows.length
-        ? html`<${Table} columns=${COLUMNS} rows=${rows} sorted=${["A GPU-hour", 1]} />`
+        ? html`<${Table} stacks columns=${COLUMNS} rows=${rows} sorted=${["A GPU-hour", 1]} />`
         : html`<${Empty} title="Nothing matches">None of the ${counted(offers.length, "offer")} fits those filters.<//>`}
     <//>`;
 }

@@ -36,6 +36,15 @@ function specOf(form) {
 const pathOf = (file) => file.webkitRelativePath.replace(/^[^/]*\//, "") || file.name;
 
 async function upload(id, files, show) {
+  if (!files.length) return;
+  // The agent knows the rules, so it is asked by name first, and what they leave out never leaves this machine.
+  const rules = files.filter(({ name }) => [".gitignore", ".meshignore"].includes(name));
+  await send(id, rules, () => {});
+  const wanted = new Set(await call(`/v1/uploads/${id}/names`, { json: files.map(pathOf) }));
+  await send(id, files.filter((file) => wanted.has(pathOf(file))), show);
+}
+
+async function send(id, files, show) {
   const waiting = files.values();
   let sent = 0;
   const work = async () => {
@@ -81,15 +90,22 @@ function Quote({ form }) {
     <${Table} columns=${BIDS} rows=${[...quote.bids, ...quote.turned_down]} pageRows=${8} />`;
 }
 
+let draft = BLANK; // for a visit to another page
+
 export function Submit({ me }) {
-  const [form, setForm] = useState(BLANK);
+  const [form, setForm] = useState(draft);
+  draft = form;
   const [files, setFiles] = useState([]);
   const [sent, setSent] = useState(null);
   const size = sum(files, (file) => file.size);
   const submit = useAction(async () => {
     const [spec, id] = [specOf(form), crypto.randomUUID().replaceAll("-", "").slice(-12)];
+    if (!form.command.trim()) throw new Error("Give the command to run.");
+    const quote = await call("/v1/quotes/job", { json: spec });
+    if (!quote.would_run) throw new Error(quote.problem);
     await upload(id, files, setSent).finally(() => setSent(null));
     await call("/v1/jobs", { json: { ...spec, id, uploaded: files.length > 0 } });
+    setForm(BLANK);
     location.hash = `#/jobs/${id}`;
   });
   const field = (name, label, more) =>
@@ -106,14 +122,15 @@ export function Submit({ me }) {
           ${field("command", "Command", { placeholder: "python train.py", required: true, class: "mono" })}
           <div class="pair">
             ${field("gpu", "GPU", { placeholder: "h100:8, 80GB or any" })} ${field("image", "Image", { placeholder: "The host's default" })}
-            ${field("budget", "Budget (USDC)", { placeholder: me.credit ? "Your remaining credit" : "20", inputmode: "decimal" })}
-            ${field("timeout", "Time-out", { placeholder: "8h" })}
+            ${field("budget", "Budget (USDC)", { placeholder: me.credit ? "Your remaining credit" : "Not set", inputmode: "decimal" })}
+            ${field("timeout", "Time-out", { placeholder: "None, or such as 8h" })}
             <label>Files <input type="file" multiple onChange=${add} /></label>
             <label>Or a folder <input type="file" webkitdirectory onChange=${add} /></label>
           </div>
           ${files.length > 0 &&
           html`<p class="chosen">
             ${counted(files.length, "file")}, ${bytes(size)}: ${files.slice(0, 5).map(pathOf).join(", ")}${files.length > 5 && "…"}
+            <small>Credentials, and what .gitignore lists, are left out.</small>
             <button type="button" class="quiet" onClick=${() => setFiles([])}>Clear</button>
           </p>`}
           <details>

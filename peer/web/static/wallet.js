@@ -23,7 +23,7 @@ function Credit() {
   return html`<${Heading} title="Your credit" about="The agent's owner sets the limit, and holds the wallet." /><${Loaded} source=${source}>${figures}<//>`;
 }
 
-function Money() {
+function Money({ me }) {
   const sources = ["/v1/wallet", "/v1/channels", `/v1/books?by=day&since=${dayBefore(DAYS - 1)}`].map((path) => useData(path, { gapMs: 5000 }));
   const [wallet, channels, books] = sources;
   useNews("job", () => sources.forEach((source) => source.reload()));
@@ -43,9 +43,9 @@ function Money() {
   const figures = (money) =>
     html`${money.locked && html`<div class="notice warn">The wallet is locked, so no job can start. Run <code>meshctl wallet unlock</code>.</div>`}
       <${Stats} items=${[["Balance", usdc(money.balance)], ["In channels", usdc(money.in_channels)], ["Spent", usdc(money.spent)]]} />
-      <p class="address">To add money, send USDC on this network's chain to <span class="mono">${money.address}</span></p>`;
+      <p class="address">${me.network.startsWith("devnet") ? "This is play money, at" : "To add money, send USDC on this network's chain to"} <span class="mono">${money.address}</span></p>`;
   const list = (rows) =>
-    rows.length ? html`<${Table} columns=${columns} rows=${rows} rowKey=${(c) => c.id} />` : html`<${Empty} title="No channels">The first job on a host opens one.<//>`;
+    rows.length ? html`<${Table} stacks columns=${columns} rows=${rows} rowKey=${(c) => c.id} />` : html`<${Empty} title="No channels">The first job on a host opens one.<//>`;
   return html`<${Loaded} source=${wallet}>${figures}<//>
     <${Card} title="Spending, last 30 days"><${Loaded} source=${books}>${({ lines }) => html`<${Days} name="Spent" days=${lines} />`}<//><//>
     <${Card} title="Channels"><${Loaded} source=${channels}>${list}<//><//>`;
@@ -54,5 +54,5 @@ function Money() {
 export function Wallet({ me }) {
   if (me.credit) return html`<${Credit} />`;
   return html`<${Heading} title="Wallet" about="A channel is a deposit with one host, which your jobs there draw on." />
-    ${me.paid ? html`<${Money} />` : html`<${Card}><${Empty} title="This network is free">It has no chain, so there is no wallet.<//><//>`}`;
+    ${me.paid ? html`<${Money} me=${me} />` : html`<${Card}><${Empty} title="This network is free">It has no chain, so there is no wallet.<//><//>`}`;
 }

@@ -49,8 +49,8 @@ function compare(a, b) {
   return Number.isFinite(Number(a)) && Number.isFinite(Number(b)) ? a - b : COLLATOR.compare(a, b);
 }
 
-// A column has a `name`, and `show`, `by` or both. With `by` it can be sorted.
-export function Table({ columns, rows, rowKey, sorted, pageRows = PAGE_ROWS }) {
+// A column has a `name`, and `show`, `by` or both. With `by` it can be sorted. On a phone, one that `stacks` wraps each row.
+export function Table({ columns, rows, rowKey, sorted, stacks, pageRows = PAGE_ROWS }) {
   const [[by, way], setSort] = useState(sorted ?? []);
   const [shown, setShown] = useState(pageRows);
   const ordered = useMemo(() => {
@@ -63,10 +63,10 @@ export function Table({ columns, rows, rowKey, sorted, pageRows = PAGE_ROWS }) {
     </th>`;
   const line = (row, n) =>
     html`<tr key=${rowKey?.(row) ?? n}>
-      ${columns.map((column) => html`<td class=${column.number ? "number" : column.wide && "wide"}>${(column.show ?? column.by)(row)}</td>`)}
+      ${columns.map((column) => html`<td data-name=${column.name} class=${column.number ? "number" : column.wide && "wide"}>${(column.show ?? column.by)(row)}</td>`)}
     </tr>`;
   return html`<div class="scroll" tabindex="0">
-      <table>
+      <table class=${stacks && "stacks"}>
         <thead><tr>${columns.map(head)}</tr></thead>
         <tbody>${ordered.slice(0, shown).map(line)}</tbody>
       </table>
