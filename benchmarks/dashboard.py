@@ -97,7 +97,7 @@ def first_views(browser, buyer, mesh):
     with ThreadPoolExecutor(4) as pool:
         *_, last = pool.map(lambda n: mesh.run(["echo", str(n)]), range(JOBS))
     mesh.stop_agent()
-    add_hosts(buyer, HOSTS + 50)  # the agent hides the few that it tries, and cannot reach
+    add_hosts(buyer, HOSTS + 300)  # the agent hides those that it tries, and cannot reach
     url = mesh.dashboard()
     time.sleep(2)
     count = len(mesh.offers())

@@ -1,7 +1,6 @@
 """The dashboard, in Chromium, on a devnet."""
 
 import re
-import subprocess
 
 import pytest
 from browser import chromium
@@ -9,6 +8,7 @@ from playwright.sync_api import expect
 from support import Buyer, eventually
 from web_server import web_server
 
+from meshpeer.sdk.home import Home
 from meshpeer.simulations.devnet import free_ports
 
 ATTACK = "<img src=x onerror=window.owned=1><script>window.owned=1</script>"
@@ -216,9 +216,8 @@ def test_a_member_on_a_laptop_sees_its_own_credit_and_jobs(visit, shared, mesh, 
     mesh.revoke_token("viewer")
     expect(page.get_by_label("Or paste a link")).to_be_visible()
     mesh.unshare()
-    subprocess.run(
-        ["kill", *(path.read_text()[:10].strip() for path in tmp_path.glob("forward-*.lock"))], check=True
-    )
+    laptop.ctl("agent", "disconnect")
+    eventually(lambda: not any(Home(tmp_path).holder(lock.stem) for lock in tmp_path.glob("forward-*.lock")))
 
 
 def test_the_explorer_works_offline(visit, url):
