@@ -23,7 +23,11 @@ lint: .venv/installed-dev build/view
 	$(BIN)/mypy
 	cd build/view && ../../$(BIN)/lint-imports --no-cache --config ../../pyproject.toml
 
+# Slurm resolves no name on a machine whose only address is 127.0.0.1.
+ALONE := unshare --net sh -c 'ip link set lo up && ip addr add 192.0.2.1/32 dev lo && exec "$$@"' -
 bench: .venv/installed-dev
+	PYTHONPATH=tests $(ALONE) $(BIN)/python benchmarks/schedulers.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/loads.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/run.py
 
 bench-dashboard: .venv/installed-dev

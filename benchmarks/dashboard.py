@@ -1,22 +1,17 @@
 """make bench-dashboard: the page in Chromium, with a long history, a large market and a long log."""
 
 import os
-import sqlite3
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+from ballast import add_hosts
 from browser import chromium
 from figures import HEADER, limit_row
 from support import Buyer
 
 from meshpeer.cli.render import table
-from meshpeer.peer.settings import NetworkSettings, load
-from meshpeer.protocol.codec import pack, unpack
-from meshpeer.protocol.identity import Identity
-from meshpeer.protocol.records import Record
-from meshpeer.protocol.signed import Signed, seal
 from meshpeer.sdk import Mesh
 
 HOSTS, JOBS, LINES = 1000, int(os.environ.get("JOBS", 10_000)), 10**6
@@ -77,20 +72,6 @@ def logs(browser, mesh):
             "ms",
             200,
         )
-
-
-def add_hosts(buyer, count):
-    """Copies of a real host's record, signed by new keys, with no address."""
-    network = load(NetworkSettings, buyer.home / "network.toml").mesh
-    with closing(sqlite3.connect(next(buyer.home.glob("networks/*/buyer/state.db")))) as db, db:
-        real = unpack(Record, unpack(Signed, db.execute("SELECT record FROM records").fetchone()[0]).body)
-        for number in range(count):
-            offers = tuple(
-                offer.model_copy(update={"price": offer.price + 997 * number}) for offer in real.offers
-            )
-            record = real.model_copy(update={"addrs": (), "offers": offers, "operators": ()})
-            signed = seal(network, identity := Identity(os.urandom(32)), record)
-            db.execute("INSERT INTO records VALUES (?, ?, 0)", (identity.id, pack(signed)))
 
 
 def first_views(browser, buyer, mesh):

@@ -99,7 +99,7 @@ def main():
                 rows = [
                     *latencies(mesh, DevChain(devnet.status()["rpc_url"]), scratch),
                     *transfers(mesh, scratch),
-                    *workloads(mesh, scratch),
+                    *workloads(mesh),
                 ]
         finally:
             devnet.down()

@@ -112,9 +112,8 @@ def shipments(mesh, scratch):
 
 
 def small_files(mesh, scratch):
-    ours, theirs, *again = _ship(scratch, 20_000, 40 * MB, 3)
+    ours, theirs, *_ = _ship(scratch, 20_000, 40 * MB, 3)
     yield row("ship 20,000 files of 2 kB", ours, theirs, "tar + sbcast", "ms", 1000, 1)
-    yield row("with one file changed", *again, "tar + sbcast", "ms", 1000, 1)
 
 
 def output(mesh, scratch):

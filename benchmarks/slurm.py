@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -31,6 +32,7 @@ PartitionName=all Nodes=ALL Default=YES
 
 @contextmanager
 def slurm(folder):
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "use `make bench`, which makes a namespace"
     (folder := Path(folder)).mkdir(0o755)
     (key := folder / "munge.key").touch(0o600)
     key.write_bytes(os.urandom(128))

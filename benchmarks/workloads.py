@@ -1,4 +1,4 @@
-"""Sweeps, services, shells and nodes, on a running devnet. Alone: python benchmarks/workloads.py."""
+"""Services, shells and nodes, on a running devnet. Alone: python benchmarks/workloads.py."""
 
 import itertools
 import os
@@ -10,14 +10,13 @@ from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 
-from figures import HEADER, command, in_turn, limit_row, row, timed
+from figures import HEADER, command, in_turn, limit_row, timed
 from support import BIN, Buyer, eventually
 
 from meshpeer.cli.render import table
 from meshpeer.sdk import Mesh
 from meshpeer.simulations.devnet import free_ports, listening
 
-TRIALS = 1000
 SERVER = [sys.executable, str(Path(__file__).parent.parent / "tests/work/server.py")]
 STREAM = """
 import os, socket, sys, time
@@ -32,37 +31,6 @@ else:
     assert sum(iter(lambda: len(far.recv(2**20)), 0)) == size
     print(size / (time.perf_counter() - began))
 """
-
-
-def echo(number):
-    return subprocess.run(["echo", str(number)], capture_output=True, check=True).stdout
-
-
-def sweeps(mesh, scratch):
-    from distributed import Client
-
-    (grid := Path(scratch, "grid.csv")).write_text("\n".join(["n", *map(str, range(TRIALS))]))
-    done = []
-
-    def by_sdk():
-        done.append(mesh.map(["echo", "{n}"], {"n": range(TRIALS)}))
-
-    def rate(seconds):
-        return lambda: TRIALS / seconds()
-
-    def by_dask(dask):
-        return rate(partial(timed, lambda: dask.gather(dask.map(echo, range(TRIALS), pure=False))))
-
-    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "n_workers": os.cpu_count()}
-    with Client(**local, threads_per_worker=1) as narrow, Client(**local, threads_per_worker=4) as wide:
-        by_cli = command(BIN / "meshctl", "sweep", grid, "--", "echo", "{n}")
-        rates = in_turn(6, rate(partial(timed, by_sdk)), rate(by_cli), by_dask(narrow), by_dask(wide))
-    sdk, cli, *dasks = (side[1:] for side in rates)  # the first opens channels, and warms Dask
-    for trials in done:
-        attempts = mesh.job(trials.id).receipts()["attempts"]
-        assert sum(len(attempt.get("trials", ())) for attempt in attempts) == TRIALS
-    for name, ours in (("mesh.map", sdk), ("meshctl sweep", cli)):
-        yield row(f"1,000 trials by {name}", ours, max(dasks, key=sum), "Dask", "a second", 1, 1)
 
 
 def services(mesh):
@@ -111,12 +79,12 @@ def sdk_import():
     yield limit_row("import meshpeer.sdk", times[10] * 1000, "ms", 50)
 
 
-def workloads(mesh, scratch):
-    return [*sweeps(mesh, scratch), *services(mesh), *nodes(mesh), *sdk_import()]
+def workloads(mesh):
+    return [*services(mesh), *nodes(mesh), *sdk_import()]
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["MESHPEER_HOME"] = f"{scratch}/home"
         with Buyer(f"{scratch}/home").devnet(), Mesh() as mesh:
-            print(table(HEADER, workloads(mesh, scratch)))
+            print(table(HEADER, workloads(mesh)))

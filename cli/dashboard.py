@@ -7,6 +7,7 @@ from collections.abc import Callable
 import click
 
 from meshpeer.cli.render import json_option, report
+from meshpeer.sdk import Mesh
 from meshpeer.sdk.home import Home
 
 
@@ -34,3 +35,8 @@ def dashboard_command(program: str, about: str, find_url: Callable[[int | None],
             _open(url)
 
     return dashboard
+
+
+dashboard = dashboard_command(
+    "meshctl", "See the market, your jobs and your hosts in a browser.", lambda port: Mesh().dashboard(port)
+)

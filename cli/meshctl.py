@@ -1,40 +1,43 @@
-"""The buyer's command. Its modules import the heavy packages only inside the commands that need them."""
+"""The buyer's command. Starting is most of a short job's time, so only the named command is loaded."""
+
+import gc
+from importlib import import_module
 
 import click
 
-from meshpeer.cli import (
-    agents,
-    channels,
-    completion,
-    demo,
-    jobs,
-    networks,
-    receipts,
-    run,
-    shell,
-    sweep,
-    team,
-    wallet,
-)
-from meshpeer.cli.dashboard import dashboard_command
 from meshpeer.cli.render import HELP, run_program
-from meshpeer.sdk import Mesh
+
+HOMES = {
+    "agents": "agent",
+    "channels": "channels",
+    "completion": "completion",
+    "dashboard": "dashboard",
+    "demo": "demo",
+    "jobs": "offers ps status logs wait fetch cancel extend",
+    "networks": "devnet join",
+    "receipts": "receipts verify",
+    "run": "run",
+    "shell": "exec",
+    "sweep": "sweep",
+    "team": "token hosts",
+    "wallet": "wallet",
+}
 
 
-@click.group(
-    context_settings=HELP,
-    commands=[
-        *(demo.demo, networks.devnet, networks.join, agents.agent, run.run, sweep.sweep),
-        *(shell.exec_, completion.completion, team.token, team.hosts),
-        dashboard_command(
-            "meshctl",
-            "See the market, your jobs and your hosts in a browser.",
-            lambda port: Mesh().dashboard(port),
-        ),
-        *(jobs.offers, jobs.ps, jobs.status, jobs.logs, jobs.wait, jobs.fetch, jobs.cancel, jobs.extend),
-        *(wallet.wallet, channels.channels, receipts.receipts, receipts.verify),
-    ],
-)
+class Commands(click.Group):
+    def list_commands(self, context: click.Context) -> list[str]:
+        return sorted(" ".join(HOMES.values()).split())
+
+    def get_command(self, context: click.Context, name: str) -> click.Command | None:
+        # With a wrong name all are loaded, for click to suggest one.
+        for module in [module for module, names in HOMES.items() if name in names.split()] or HOMES:
+            for found in vars(import_module(f"meshpeer.cli.{module}")).values():
+                if isinstance(found, click.Command) and found.name in HOMES[module].split():
+                    self.commands.setdefault(found.name, found)
+        return self.commands.get(name)
+
+
+@click.group(cls=Commands, context_settings=HELP)
 @click.version_option(package_name="meshpeer")
 def meshctl() -> None:
     """Run jobs on other people's GPUs, and pay by the second. Start with `meshctl demo`.
@@ -46,6 +49,7 @@ def meshctl() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # imports make no garbage
     run_program(meshctl, "meshctl")
 
 

@@ -1,5 +1,6 @@
 """Text for the terminal, and the one function that turns errors into it."""
 
+import gc
 import json
 import os
 import sys
@@ -106,6 +107,7 @@ def run_program(group: click.Group, name: str) -> None:
         sys.stdout.flush()
     except BrokenPipeError:
         os._exit(PIPE_CLOSED)
+    gc.freeze()  # or the interpreter would walk every object on its way out
     sys.exit(code or 0)
 
 

@@ -40,7 +40,7 @@ def import_python(site, name):
         *libraries,
         sys.executable,
         BIN / "torchrun",
-        BIN / "python",
+        *(BIN / "python", BIN / "python3"),
         Path(sys.prefix, "pyvenv.cfg"),
         "/bin/sh",
     ]

@@ -11,11 +11,7 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 from starlette.background import BackgroundTask
 
-from meshpeer.gpu.spec import parse_spec
-from meshpeer.market.matching import Demand, offer_miss
 from meshpeer.peer.buyer.agent import Agent
-from meshpeer.peer.buyer.auction import Auction
-from meshpeer.peer.buyer.proofs import key_of
 from meshpeer.peer.fleet import Fleet
 from meshpeer.peer.web.courier_api import courier_routes
 from meshpeer.peer.web.doors import AGENT_PORT, Door, LoopbackDoor
@@ -23,6 +19,7 @@ from meshpeer.peer.web.gate import Gate, caller_of, require_local
 from meshpeer.peer.web.host_api import host_routes
 from meshpeer.peer.web.insight_api import InsightRoutes
 from meshpeer.peer.web.job_api import JobRoutes, SweepSubmission
+from meshpeer.peer.web.market_api import market_routes
 from meshpeer.peer.web.metrics import agent_metrics, scrape
 from meshpeer.peer.web.money_api import Unlock, money_routes
 from meshpeer.peer.web.openapi import TEXT, ask_for_a_token
@@ -32,10 +29,7 @@ from meshpeer.peer.web.sharing import Sharing
 from meshpeer.peer.web.team_api import TeamRoutes, authorize
 from meshpeer.peer.web.views import (
     AgentView,
-    ListingView,
     Me,
-    OfferView,
-    ReputationView,
 )
 from meshpeer.protocol.errors import MeshError
 
@@ -53,7 +47,7 @@ async def open_api(
     JobRoutes(agent, courier_routes(api, agent)).add_to(api)
     InsightRoutes(agent).add_to(api)
     session_routes(api, agent)
-    _market_routes(api, agent)
+    market_routes(api, agent)
     money_routes(api, agent, unlock)
     host_routes(api, fleet)
     gate = Gate(api, lambda digest: team.identify(digest), partial(authorize, agent))
@@ -108,52 +102,3 @@ async def open_api(
         with suppress(MeshError):
             await loopback.url()
     return api
-
-
-def _market_routes(api: FastAPI, agent: Agent) -> None:
-    def reputation(peer: str) -> ReputationView:
-        seen, standing = agent.floor.experiences.of(peer, None), agent.floor.experiences.standing(peer)
-        return ReputationView(
-            finished=standing.finished,
-            failed=standing.failed,
-            billed_ms=standing.billed_ms,
-            reliability=round(seen.reliability, 4),
-        )
-
-    @api.get("/v1/offers", tags=["market"])
-    async def offers(gpu: str = "any") -> list[ListingView]:
-        """What hosts advertise, cheapest first."""
-        demand, directory = Demand(parse_spec(gpu)), agent.discovery.directory
-        await agent.discovery.warm()
-        upheld = agent.floor.proofs.upheld()
-        proven = {peer for peer, _ in upheld}
-        views = [
-            ListingView.of(
-                listing.signed.signer,
-                offer,
-                reputation=reputation(listing.signed.signer),
-                runtime=",".join(listing.record.runtimes),
-                internet=listing.record.internet,
-                driver=listing.record.machine.driver,
-                cuda=listing.record.machine.cuda,
-                region=listing.record.machine.region,
-                verified_ops_per_s=upheld.get(key_of(listing.signed.signer, offer.gpu))
-                if listing.signed.signer in proven
-                else None,
-            )
-            for listing in directory.selling()
-            for offer in listing.record.offers
-            if listing.signed.signer not in directory.unreachable
-            and offer_miss(demand, offer, listing.record.terms) is None
-        ]
-        return sorted(views, key=lambda view: (view.price, view.provider))
-
-    @api.get("/v1/bids", tags=["market"])
-    async def bids(gpu: str = "any") -> list[OfferView]:
-        """Live bids, the would-be winner first. Nothing is reserved."""
-        demand = Demand(parse_spec(gpu))
-        await agent.discovery.warm()
-        return [
-            OfferView.of(e.signed.signer, e.bid.offer)
-            for e in await Auction(agent.floor, demand, browsing=True).all_bids()
-        ]

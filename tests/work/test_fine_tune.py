@@ -135,6 +135,7 @@ def test_every_commands_help_has_an_example():
         for name, command in getattr(group, "commands", {}).items():
             yield from commands(command, f"{path} {name}")
 
+    assert all(meshctl.get_command(None, name) for name in meshctl.list_commands(None))
     assert [
         path for path, command in commands(meshctl, "meshctl") if path not in command.help.partition("\b")[2]
     ] == []
