@@ -60,6 +60,7 @@ _THIRD = [
     """CREATE TABLE verdicts (
         lease TEXT, position INTEGER, verdict BLOB NOT NULL, PRIMARY KEY (lease, position)) WITHOUT ROWID""",
     "ALTER TABLE receipts ADD at_ms INTEGER",
+    "CREATE INDEX unstarted_leases ON leases (id) WHERE started_ms IS NULL",
 ]
 
 _COLUMNS = [field.name for field in fields(Account)]
@@ -170,7 +171,9 @@ class Ledger:
         return LeaseRow._make([deal, *(row[key] for key in LeaseRow._fields[1:-1]), max(row["paid"], ahead)])
 
     def leases_started(self) -> int:
-        return int(self._db.one("SELECT count(started_ms) FROM leases")[0])
+        """From indexes alone, since the rows are large."""
+        sql = "SELECT (SELECT count(*) FROM leases) - count(*) FROM leases WHERE started_ms IS NULL"
+        return int(self._db.one(sql)[0])
 
     def add_receipt(self, tally: Tally, receipt: Signed, at_ms: int) -> None:
         sql = "INSERT INTO receipts VALUES (?, ?, ?, NULL, ?)"

@@ -5,7 +5,7 @@ import secrets
 import shutil
 import time
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from hashlib import sha256
 from io import FileIO
@@ -69,15 +69,40 @@ def take_in(file: FileIO, most: int, store: Path | None) -> tuple[int, bytes]:
     if store is None:
         deque(pieces(), 0)
         return size, hasher.digest()
-    small = (
-        list(pieces()) if most <= IN_MEMORY_BYTES else None
-    )  # so that a copy which is there is not rewritten
-    if small is None or not holds(store, hasher.digest(), size):
+    if most > IN_MEMORY_BYTES:
         _make_room(store, most)
         with open(partial := _partial(store), "wb") as copy:
-            copy.writelines(pieces() if small is None else small)
+            copy.writelines(pieces())
         os.replace(partial, _blob(store, hasher.digest()))
-    return size, hasher.digest()
+        return size, hasher.digest()
+    whole = list(pieces())  # so that a copy which is there is not rewritten
+    if not holds(store, digest := hasher.digest(), size):
+        _make_room(store, most)
+        _put(store, digest, whole)
+    return size, digest
+
+
+def _write_new(
+    path: str | bytes, pieces: Iterable[bytes | memoryview], mode: int = 0o666, at: int | None = None
+) -> None:
+    """With no file object, which would double the calls that a small file takes."""
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=at)
+    try:
+        for piece in pieces:
+            left = memoryview(piece)
+            while left:
+                left = left[os.write(fd, left) :]
+    finally:
+        os.close(fd)
+
+
+def _put(store: Path, digest: bytes, pieces: Sequence[bytes | memoryview]) -> None:
+    """For checked bytes that need not outlast a power cut. Until they are all there, `holds` says no."""
+    try:
+        _write_new(_blob(store, digest), pieces)
+    except FileExistsError:
+        _write_new(partial := _partial(store), pieces)
+        os.replace(partial, _blob(store, digest))
 
 
 def retain(store: Path, manifest: Manifest) -> None:
@@ -158,6 +183,7 @@ class Intake:
             durable and len(contents) <= FEW_FILES,
             durable and len(contents) > FEW_FILES,
         )
+        self._durable = durable
         self._waiting = list(reversed(contents))
         self._file: BinaryIO | None = None
         self._hasher = blake3()
@@ -173,6 +199,13 @@ class Intake:
             self._unhashed = bool(kept)
         view = memoryview(data)
         while view:
+            if self._file is None and self._waiting[-1].size <= len(view) and not self._durable:
+                entry = self._waiting.pop()
+                whole, view = view[: entry.size], view[entry.size :]
+                if blake3(whole).digest() != entry.digest:
+                    raise mismatch(resumed=False)
+                _put(self._store, entry.digest, [whole])
+                continue
             if self._file is None:
                 self._file = open(self._partial, "wb")  # noqa: SIM115 - it outlives this call
                 self._left = self._waiting[-1].size
@@ -265,9 +298,7 @@ def _create(store: Path, entry: Entry, parent: int, name: bytes) -> None:
         target = os.path.relpath(b"/" + entry.target, b"/" + os.path.dirname(entry.path))
         os.symlink(target, name, dir_fd=parent)
         return
-    mode = 0o777 if entry.executable else 0o666
-    with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=parent), "wb") as file:
-        file.writelines(_stored(store, entry))
+    _write_new(name, _stored(store, entry), 0o777 if entry.executable else 0o666, parent)
 
 
 def prune(store: Path, unused_s: float, quota_bytes: int) -> None:

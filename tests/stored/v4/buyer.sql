@@ -80,6 +80,7 @@ INSERT INTO "versions" VALUES('team',1);
 CREATE INDEX leases_of_job ON leases (job);
 CREATE INDEX open_leases ON leases (id) WHERE ended_ms IS NULL;
 CREATE INDEX books_of_channel ON books (channel, amount);
+CREATE INDEX unstarted_leases ON leases (id) WHERE started_ms IS NULL;
 CREATE INDEX live_jobs ON jobs (id) WHERE ended_ms IS NULL;
 CREATE INDEX jobs_of_owner ON jobs (owner, cost) WHERE owner IS NOT NULL;
 CREATE INDEX auctions_of_job ON auctions (job);

@@ -41,4 +41,5 @@ INSERT INTO "versions" VALUES('directory',2);
 CREATE INDEX leases_of_job ON leases (job);
 CREATE INDEX open_leases ON leases (id) WHERE ended_ms IS NULL;
 CREATE INDEX books_of_channel ON books (channel, amount);
+CREATE INDEX unstarted_leases ON leases (id) WHERE started_ms IS NULL;
 COMMIT;
