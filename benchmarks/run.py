@@ -1,18 +1,16 @@
-"""make bench: each figure beside its yardstick, in one run, on a fresh devnet with default settings."""
+"""The parts of a job: each figure beside its yardstick, in one run, on a fresh devnet with default settings."""
 
-import itertools
 import os
 import platform
 import subprocess
 import sys
 import tempfile
-import venv
 from functools import partial
 from pathlib import Path
 
 from containers import container_starts
 from failover import failovers
-from figures import HEADER, batch, command, in_turn, row, timed
+from figures import HEADER, in_turn, row, timed
 from http_sales import http_sales
 from proof import proof_figures
 from voucher_rates import voucher_rates
@@ -21,32 +19,10 @@ from workloads import workloads
 from meshpeer.cli.render import table
 from meshpeer.sdk import Mesh
 from meshpeer.sdk.home import Home
-from meshpeer.simulations.dev_chain import DevChain
 from meshpeer.simulations.devnet import Devnet, free_ports
 
 HERE = Path(__file__).parent
-MESHCTL = str(Path(sys.executable).with_name("meshctl"))
 MB = 10**6
-
-
-def latencies(mesh, chain, scratch):
-    # An empty environment, because the hooks of an editable install would slow the yardstick too.
-    venv.create(f"{scratch}/empty", symlinks=True)
-
-    def by_sdk():
-        assert mesh.run(["echo", "hi"]).stdout == "hi\n"
-
-    by_sdk()  # opens the channel
-    block = chain.call("eth_blockNumber")
-    cli, python = in_turn(
-        40, command(MESHCTL, "run", "--", "echo", "hi"), command(f"{scratch}/empty/bin/python", "-c", "pass")
-    )
-    # In batches: a lone `echo` right after a job would be slowed by the host's clearing up.
-    batches = in_turn(10, partial(batch, partial(timed, by_sdk)), partial(batch, command("echo", "hi")))
-    sdk, bare = ([*itertools.chain(*side)] for side in batches)
-    assert chain.call("eth_blockNumber") == block, "a warm job made a transaction"
-    yield row("meshctl run -- echo hi", cli, python, "python -c pass", "ms", 1000, 12)
-    yield row("the same by SDK", sdk, bare, "subprocess.run", "ms", 1000, 30)
 
 
 def upload(mesh, scratch, files, size):
@@ -96,8 +72,8 @@ def main():
         devnet.up(3, ["h100:8"], None, [])
         try:
             with Mesh() as mesh:
+                mesh.run(["true"])  # opens the channel
                 rows = [
-                    *latencies(mesh, DevChain(devnet.status()["rpc_url"]), scratch),
                     *transfers(mesh, scratch),
                     *workloads(mesh),
                 ]

@@ -16,6 +16,8 @@ from support import BIN, Buyer
 
 from meshpeer.cli.render import table
 from meshpeer.sdk import Mesh
+from meshpeer.simulations.dev_chain import DevChain
+from meshpeer.simulations.devnet import Devnet
 
 MB, TRIALS, MESHCTL = 10**6, 2000, BIN / "meshctl"
 DASK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "n_workers": os.cpu_count()}
@@ -36,9 +38,11 @@ def starts(mesh, scratch):
     from distributed import Client
 
     by_cli = command(MESHCTL, "run", "--", "echo", "hi")
+    block = (chain := DevChain(Devnet(mesh.home).status()["rpc_url"])).call("eth_blockNumber")
     yield row(
         "meshctl run, warm", *in_turn(40, by_cli, command("srun", "echo", "hi")), "srun", "ms", 1000, 2.5
     )
+    assert chain.call("eth_blockNumber") == block, "a warm job made a transaction"
     (script := scratch / "fresh.py").write_text(FRESH_DASK)
 
     def cold():
