@@ -1,4 +1,4 @@
-"""The parts of a job: each figure beside its yardstick, in one run, on a fresh devnet with default settings."""
+"""The parts of a job, each beside its yardstick, on a fresh devnet with default settings."""
 
 import os
 import platform
@@ -73,10 +73,7 @@ def main():
         try:
             with Mesh() as mesh:
                 mesh.run(["true"])  # opens the channel
-                rows = [
-                    *transfers(mesh, scratch),
-                    *workloads(mesh),
-                ]
+                rows = [*transfers(mesh, scratch), *workloads(mesh)]
         finally:
             devnet.down()
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}. Median (quartiles).")
