@@ -126,7 +126,7 @@ class RemoteClient(Client):
             try:
                 self.send_courier(
                     "download",
-                    status["id"],
+                    note.name,
                     os.fsdecode(note.read_bytes()),
                     *["sweep"] * (status["kind"] == "sweep"),
                 )
