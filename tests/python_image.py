@@ -20,10 +20,11 @@ PACKAGES = [
     "filelock",
     "typing_extensions",
 ]
+TORCHRUN = "#!/venv/bin/python\nfrom torch.distributed.run import main\nmain()\n"
 UNUSED = ["test", "tests", "include", "config-3*", "idlelib", "ensurepip", "*.opt-?.pyc"]
 
 
-def import_python(site, name):
+def import_python(site, name, scratch):
     try:
         files = [file for package in PACKAGES for file in importlib.metadata.files(package)]
     except importlib.metadata.PackageNotFoundError as error:
@@ -34,13 +35,15 @@ def import_python(site, name):
     linked = subprocess.run(["ldd", *binaries], capture_output=True, text=True).stdout
     libraries = {path for path in re.findall(r"\s(/\S+) \(0x", linked) if not path.startswith(str(packages))}
     own = [path for path in stdlib.iterdir() if not path.name.endswith("-packages")]
+    # The environment is moved, since it may be under /tmp, which a job's own would hide.
+    (torchrun := scratch / "torchrun").write_text(TORCHRUN)
+    torchrun.chmod(0o755)
     wanted = [
         *tops,
         *own,
         *libraries,
-        sys.executable,
-        BIN / "torchrun",
-        *(BIN / "python", BIN / "python3"),
+        BIN / "python",
+        torchrun,
         Path(sys.prefix, "pyvenv.cfg"),
         "/bin/sh",
     ]
@@ -51,10 +54,11 @@ def import_python(site, name):
         "--dereference",
         "--hard-dereference",
         "--absolute-names",
+        f"--transform=s|^{torchrun}|/venv/bin/torchrun|;s|^{sys.prefix}|/venv|",
         *excluded,
         *map(str, wanted),
     ]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as tar:
         pieces = iter(lambda: tar.stdout.read(2**20), b"")
-        site.api.import_image_from_data(pieces, *name.split(":"), changes=[f"ENV PATH={BIN}:/bin"])
+        site.api.import_image_from_data(pieces, *name.split(":"), changes=["ENV PATH=/venv/bin:/bin"])
     assert tar.returncode == 0

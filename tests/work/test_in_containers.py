@@ -22,7 +22,7 @@ def stranger(site, tmp_path_factory):
 
 @pytest.mark.timeout(300)
 def test_a_model_is_trained_on_two_nodes_tuned_in_a_sweep_and_served(stranger, site, tmp_path):
-    import_python(site, PYTHON)
+    import_python(site, PYTHON, tmp_path)
     image, code = ("--image", PYTHON, "--gpu", "h100:2"), tmp_path / "code"
     train = [
         "--nodes",
