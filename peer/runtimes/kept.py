@@ -58,7 +58,8 @@ class Keeper:
 
     async def answer(self) -> int:
         with suppress(OSError, ValueError, trio.ClosedResourceError):
-            await trio.lowlevel.wait_readable(self.socket)
+            if self.socket.fileno() >= 0:  # trio would hold -1 as busy from then on
+                await trio.lowlevel.wait_readable(self.socket)
             if answer := self.socket.recv(1):
                 return answer[0]
         raise MeshError("the process that watched the job was killed")
