@@ -60,7 +60,9 @@ def test_a_name_and_ipv6_lead_in_and_a_restart_needs_no_first_contact(internet):
     assert joined["problem"] is None
     wrapped = f"{invitation[:40]}\n  {invitation[40:]}\n"
     host = internet.node(internet.machine(), wrapped, *T4, "--allow", joined["id"]).start()
-    eventually(lambda: providers(buyer) == {host.id})
+    first.until(lambda status: status["providers_known"])
+    buyer.ctl("run", "true")  # which pulls the records, should gossip have missed this one
+    assert providers(buyer) == {host.id}
     first.kill()
     buyer.ctl("agent", "stop")
     assert buyer.ctl("run", "echo", "hi").stdout == b"hi\n"
