@@ -140,7 +140,7 @@ def main(names):
         os.chmod(scratch, 0o755)
         os.environ["MESHPEER_HOME"] = f"{scratch}/home"
         with slurm(f"{scratch}/slurm"), Buyer(f"{scratch}/home").devnet(), Mesh() as mesh:
-            mesh.run(["true"])  # opens the channel
+            assert mesh.run(["echo", "hi"]).stdout == "hi\n"  # which also opens the channel
             parts = [part for part in PARTS if part.__name__ in names or not names]
             print(table(HEADER, [each for part in parts for each in part(mesh, Path(scratch))]))
 

@@ -31,7 +31,7 @@ def trials_table(sweep: Json) -> str:
         (
             trial["trial"],
             *(_text(trial["params"][name])[:CELL_CHARS] for name in params),
-            "missing" if trial["state"] in ("queued", "cancelled") and sweep["ended_ms"] else trial["state"],
+            "missing" if trial["state"] == "cancelled" else trial["state"],
             *(f"{figure(trial['metrics'].get(name)):.{CELL_CHARS}}" for name in metrics),
             trial["reason"] or "",
         )

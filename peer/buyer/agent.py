@@ -90,16 +90,16 @@ class Agent:
             self.courses.launch(job)
 
     def budgeted(self, spec: JobSpec, owner: str | None = None) -> JobSpec:
-        if spec.budget is not None and owner:
-            self.team.require(owner, spec.budget)
-        if spec.budget is None and owner:
-            budget = min(self.team.left(owner), self.desk.preferences.budget or limits.AMOUNT)
+        if spec.budget is not None:
+            if owner:
+                self.team.require(owner, spec.budget)
+            return spec
+        budget = self.desk.preferences.budget
+        if owner:
+            budget = min(self.team.left(owner), budget or limits.AMOUNT)
             if not budget and self.team.find(owner).credit:
                 self.team.require(owner, 1)
-            return spec.model_copy(update={"budget": budget})
-        return (
-            spec.model_copy(update={"budget": self.desk.preferences.budget}) if spec.budget is None else spec
-        )
+        return spec.model_copy(update={"budget": budget})
 
     def submit(
         self,
