@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -34,6 +35,11 @@ def alive(pid):
 
 def missing(what):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
+
+
+def need_torch():
+    if not find_spec("torch"):
+        missing("torch is not installed")
 
 
 @contextmanager

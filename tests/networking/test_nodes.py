@@ -5,11 +5,12 @@ import re
 
 import pytest
 from internet import SELLING, Internet
-from support import TINYLM, eventually
+from support import TINYLM, eventually, need_torch
 
 
 @pytest.mark.timeout(240)
 def test_a_group_that_loses_a_host_resumes_from_its_checkpoint(tmp_path):
+    need_torch()
     with Internet() as net:
         buyer, chain = net.buyer(net.machine()), ("devnet", "--rpc", net.chain())
         selling = *SELLING, "--allow", buyer.json("join", *chain)["id"]

@@ -12,7 +12,7 @@ import sys
 import termios
 
 import pytest
-from support import BIN, TINYLM, alive, eventually
+from support import BIN, TINYLM, alive, eventually, need_torch
 from web_server import web_server
 
 from meshpeer.cli.meshctl import meshctl
@@ -20,6 +20,7 @@ from meshpeer.sdk import AsyncMesh, JobCancelled, JobTimedOut, MeshError, NoHost
 
 
 def test_the_example_trains_under_torchrun_on_data_from_a_url(shared, tmp_path):
+    need_torch()
     with web_server({"/text": b"the quick brown fox. " * 99}) as web:
         words = ["run", "-f", TINYLM / "job.yaml", "--input", f"{web.url}/text", "--out", tmp_path]
         command = ["--", "torchrun", "--nproc-per-node=2", "train.py", "--data", "text", "--steps", "40"]

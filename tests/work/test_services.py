@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 import pytest
 import requests
-from support import TINYLM, alive, eventually
+from support import TINYLM, alive, eventually, need_torch
 from web_server import web_server
 
 from meshpeer.peer.web import local_port
@@ -27,6 +27,7 @@ SERVER = [sys.executable, str(Path(__file__).with_name("server.py")), "8123"]
 
 
 def test_the_openai_client_streams_from_the_example(shared):
+    need_torch()
     from openai import OpenAI
 
     job = shared.json("run", "--detach", "-f", TINYLM / "service.yaml")

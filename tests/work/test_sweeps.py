@@ -9,7 +9,7 @@ import subprocess
 from contextlib import suppress
 
 import pytest
-from support import TINYLM, eventually
+from support import TINYLM, eventually, need_torch
 
 from meshpeer.sdk import BudgetSpent, InputError, NoHost
 
@@ -20,6 +20,7 @@ def table(out):
 
 
 def test_the_example_finds_the_better_model(shared, tmp_path):
+    need_torch()
     ran = shared.json("sweep", TINYLM / "grid.csv", "-f", TINYLM / "sweep.yaml", "--out", tmp_path)
     losses = [trial["metrics"]["loss"] for trial in ran["trials"]]
     assert losses == sorted(losses, reverse=True) == [float(row["loss"]) for row in table(tmp_path)]
