@@ -292,15 +292,22 @@ class Mesh:
         env = dict(os.environ)
         if passphrase_file := env.get("MESHPEER_PASSPHRASE_FILE"):
             env["MESHPEER_PASSPHRASE_FILE"] = absolute(passphrase_file)
-        started = subprocess.run(
-            [sys.executable, "-m", "meshpeer.cli.agent", self.home.path],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            cwd="/",
-            env=env,
-            start_new_session=True,
-        )
-        said = started.stdout.decode(errors="replace").strip().rpartition("\n")[2]
+        ours, theirs = os.pipe()
+        with open(ours, "rb") as heard:
+            try:
+                with open(theirs, "wb") as told:
+                    subprocess.run(
+                        [sys.executable, "-m", "meshpeer.cli.agent", self.home.path],
+                        stdin=subprocess.DEVNULL,
+                        stdout=told,
+                        stderr=told,
+                        cwd="/",
+                        env=env,
+                        start_new_session=True,
+                    )
+                said = heard.read().decode(errors="replace").strip().rpartition("\n")[2]
+            except KeyboardInterrupt:
+                heard.read()  # until it is up, `stop_agent` could miss it
+                raise
         if said != "ready":
             raise MeshError(f"The agent did not start. {said or f'See {self.home.path}/agent.log.'}")

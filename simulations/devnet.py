@@ -4,12 +4,13 @@ import importlib.util
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -173,7 +174,7 @@ class Devnet:
 
     def _spawn(self, home: Path, name: str, module: str, *arguments: str) -> None:
         log = home / f"{name}.log"
-        with log.open("wb") as file:
+        with _uninterrupted(), log.open("wb") as file:  # or `down` would not know of the child
             child = self._children[log] = subprocess.Popen(
                 [sys.executable, "-m", module, *arguments],
                 env=os.environ | {"MESHPEER_HOME": str(home)},
@@ -183,10 +184,8 @@ class Devnet:
                 stderr=file,
                 start_new_session=True,
             )
-        # With its start time, so that a reused pid is never taken for ours.
-        self._note(
-            processes=self._state["processes"] | {str(home): [child.pid, _born(psutil.Process(child.pid))]}
-        )
+            born = _born(psutil.Process(child.pid))  # so that a reused pid is never taken for ours
+            self._note(processes=self._state["processes"] | {str(home): [child.pid, born]})
 
     def _await(self, ready: Callable[[], bool], within_s: float = START_S) -> None:
         deadline = time.monotonic() + within_s
@@ -277,6 +276,21 @@ class Devnet:
             mesh.stop_agent()
             if before is not None:
                 write_private(home.network_file, before.encode())
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Signals wait for the end. A mask would do that too, but children inherit it."""
+    held: list[int] = []
+    endings = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+    handlers = [signal.signal(number, lambda number, _: held.append(number)) for number in endings]
+    try:
+        yield
+    finally:
+        for ending, handler in zip(endings, handlers, strict=True):
+            signal.signal(ending, handler)
+        for number in held:
+            signal.raise_signal(number)
 
 
 def _born(process: psutil.Process) -> float:

@@ -24,8 +24,15 @@ MESSAGES_OF_SOURCE = Rate(300, 50)  # that are new to us, or that it asks us for
 ORDERS_IN_MESSAGE = 64
 
 
+class Router(gossipsub.GossipSub):
+    def _notify_mesh_peer_added(self, peer_id: ID, topic: str) -> None:
+        """Recent messages are offered only outside the mesh, so one who has just entered would miss them."""
+        if self.pubsub and (recent := self.mcache.window(topic)):
+            self.pubsub.manager.run_task(self.emit_ihave, topic, recent[:QUEUED_MESSAGES], peer_id)
+
+
 def _router() -> gossipsub.GossipSub:
-    router: Any = gossipsub.GossipSub(
+    router: Any = Router(
         [gossipsub.PROTOCOL_ID_V11],
         degree=4,  # each copy of a message costs a node milliseconds
         degree_low=3,

@@ -4,6 +4,8 @@ import json
 import os
 import signal
 import stat
+import time
+from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 import psutil
@@ -36,9 +38,13 @@ def test_the_demo_pays_the_best_bid_and_leaves_nothing_behind(buyer, tmp_path):
     assert buyer.json("verify", tmp_path / "kept/receipts.json")["cost"] == cost
 
 
-def test_an_interrupted_demo_leaves_no_process(buyer, tmp_path):
+@pytest.mark.parametrize("children", [2, 5], ids=["as a host starts", "as the agent starts"])
+def test_an_interrupted_demo_leaves_no_process(buyer, tmp_path, children):
     with buyer.spawn("demo", env={"MARK": str(tmp_path)}) as demo:
-        eventually(lambda: len(processes_marked(str(tmp_path))) >= 5, 60)
+        listed = Path(f"/proc/{demo.pid}/task/{demo.pid}/children")
+        while len(listed.read_text().split()) < children:
+            assert demo.poll() is None
+            time.sleep(0.0005)
         demo.send_signal(signal.SIGINT)
         demo.communicate()
     assert (demo.returncode, processes_marked(str(tmp_path))) == (130, [])

@@ -61,8 +61,7 @@ def test_a_name_and_ipv6_lead_in_and_a_restart_needs_no_first_contact(internet):
     wrapped = f"{invitation[:40]}\n  {invitation[40:]}\n"
     host = internet.node(internet.machine(), wrapped, *T4, "--allow", joined["id"]).start()
     first.until(lambda status: status["providers_known"])
-    buyer.ctl("run", "true")  # which pulls the records, should gossip have missed this one
-    assert providers(buyer) == {host.id}
+    eventually(lambda: providers(buyer) == {host.id})
     first.kill()
     buyer.ctl("agent", "stop")
     assert buyer.ctl("run", "echo", "hi").stdout == b"hi\n"

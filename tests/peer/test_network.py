@@ -256,6 +256,18 @@ async def test_the_index_holds_more_than_twenty_providers_and_forgets_old_epochs
     assert late.board.heard == set()
 
 
+async def test_gossip_sent_just_before_the_mesh_forms_arrives(real):
+    a, b = await real(), await real()
+    await ping(a, b)
+    meshes = [node.gossip.router.mesh["h100"] for node in (a, b)]
+    await until(lambda: all(meshes))
+    await trio.sleep(0.2)  # for what the library sends to a new subscriber
+    for mesh in meshes:
+        mesh.clear()
+    await a.gossip.publish("h100", a.record(1))
+    await until(lambda: b.board.heard, 5)
+
+
 async def test_a_burst_of_gossip_is_not_dropped(real):
     a, hub, b = await real(), await real(), await real()
     await ping(a, hub)
