@@ -15,6 +15,8 @@ from itertools import compress
 from pathlib import Path
 
 from meshpeer.peer.transfer import store
+from meshpeer.peer.transfer.checkout import checkout
+from meshpeer.peer.transfer.intake import Intake
 from meshpeer.peer.transfer.scan import Scan
 from meshpeer.peer.transfer.stale import set_aside
 from meshpeer.peer.web.local_port import is_ours, listen_near
@@ -61,7 +63,7 @@ def download(client: RemoteClient, job: str, out: str, what: str = "") -> Json:
         packed = response.read(min(int.from_bytes(response.read(4)), limits.GIB))
         manifest = unpack_manifest(packed, len(packed))  # a sweep's may be over a peer's limit
         left = sum(entry.size for entry in manifest.contents)
-        with closing(store.Intake(Path(scratch), manifest.contents, durable=False)) as intake:
+        with closing(Intake(Path(scratch), manifest.contents, durable=False)) as intake:
             while left:
                 if not (data := response.read(min(left, limits.CHUNK_BYTES))):
                     raise AgentLost("The outputs were cut short. Fetch them again.")
@@ -75,7 +77,7 @@ def download(client: RemoteClient, job: str, out: str, what: str = "") -> Json:
                 if str(path) not in paths
             }
             set_aside(Path(out), paths - mixed, job)
-        store.checkout(Path(scratch), manifest, Path(out))
+        checkout(Path(scratch), manifest, Path(out))
     return {
         "out": out,
         "files": sum(entry.kind == "file" for entry in manifest.entries),

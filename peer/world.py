@@ -297,6 +297,9 @@ class Files(Protocol):
 
     async def checkout(self, store: Path, manifest: Manifest, root: Path) -> None: ...
 
+    async def salvage(self, store: Path, entries: Sequence[Entry], root: Path) -> None:
+        """Take those of these files that are unchanged, to save a later checkout the copying."""
+
     async def revert(self, store: Path, manifest: Manifest, root: Path, stamps: dict[bytes, object]) -> None:
         """Undo all changes since the first call with these `stamps`, which must follow a checkout."""
 

@@ -7,6 +7,7 @@ GIB = 1024 * MIB
 FRAME_BYTES = 2 * MIB
 REQUEST_BYTES = 32 * KIB  # any message but a lease's, or the answer to a request of ours
 CHUNK_BYTES = MIB
+LARGE_FILE_BYTES = MIB
 SIGNED_BYTES = 16 * KIB
 BID_BYTES = 4 * KIB  # it must fit inside an award
 LIST_ITEMS = 8192

@@ -62,6 +62,10 @@ class Manifest(Model):
         return sum(entry.size for entry in self.entries)
 
     @property
+    def large(self) -> list[Entry]:
+        return [e for e in self.entries if e.kind == "file" and e.size >= limits.LARGE_FILE_BYTES]
+
+    @property
     def contents(self) -> list[Entry]:
         """One file for each distinct content that is not empty."""
         return list({e.digest: e for e in self.entries if e.kind == "file" and e.size}.values())

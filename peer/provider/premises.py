@@ -1,6 +1,7 @@
 """What all of a provider's leases share."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from meshpeer.peer.provider.stock import Stock
 from meshpeer.peer.provider.till import Till
 from meshpeer.peer.world import Downloads, Runtime, World
 from meshpeer.protocol import limits
+from meshpeer.protocol.errors import FileError
+from meshpeer.protocol.manifest import Entry
 from meshpeer.protocol.records import Terms
 
 SURVEY_S = 10
@@ -49,6 +52,24 @@ class Premises:
     def store(self, deal: Deal) -> Path:
         """A shared one would tell a buyer what others have sent."""
         return self.world.folder / "inputs" / deal.buyer
+
+    async def clear(self, deal: Deal, salvaging: Sequence[Entry] | None, nursery: trio.Nursery) -> None:
+        """Remove a lease's folder. Nobody waits for the check of files that could serve again."""
+        files, folder = self.world.files, self.folder(deal)
+        spent = folder.with_suffix(".spent")
+
+        async def salvage(entries: Sequence[Entry]) -> None:
+            with suppress(FileError):
+                await files.salvage(self.store(deal), entries, spent / "work")
+            with suppress(FileError):
+                await files.remove(spent)
+
+        with suppress(FileError):
+            if salvaging:
+                files.move(folder, spent)
+                nursery.start_soon(salvage, salvaging)
+        with suppress(FileError):
+            await files.remove(folder)
 
     def knows(self, buyer: str) -> bool:
         """A buyer who is listed, or who has paid more than a new identity would care to."""

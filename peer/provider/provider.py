@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from functools import partial
 
 import trio
@@ -27,7 +26,7 @@ from meshpeer.peer.provider.trials import Trials
 from meshpeer.peer.provider.visits import Visits
 from meshpeer.peer.world import JOB_FOLDERS, Running, Stream, Task, monotonic_ms
 from meshpeer.protocol import limits
-from meshpeer.protocol.errors import FileError, LinkLost, MeshError, Refused
+from meshpeer.protocol.errors import LinkLost, MeshError, Refused
 from meshpeer.protocol.messages import (
     Abandon,
     Ask,
@@ -330,9 +329,9 @@ class Provider:
 
     async def _end(self, deal: Deal, reason: str) -> None:
         self.premises.stock.release(deal.lease)
+        large = self._staging.large.get(deal.lease) if reason in ("exited", "cancelled") else None
         self._staging.forget(deal)
-        with suppress(FileError):
-            await self._world.files.remove(self.premises.folder(deal))
+        await self.premises.clear(deal, large, self._nursery)
         del self.deals[deal.lease]
         self.premises.finish(deal)
         self.premises.ledger.end_lease(deal.lease, self._world.clock.now_ms(), reason)

@@ -22,7 +22,7 @@ from meshpeer.peer.transfer.exchange import Progress, receive_folder
 from meshpeer.peer.world import Task, UnusableSource, monotonic_ms
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault, Refused
-from meshpeer.protocol.manifest import Manifest, assemble
+from meshpeer.protocol.manifest import Entry, Manifest, assemble
 from meshpeer.protocol.messages import (
     Challenge,
     Commitment,
@@ -54,6 +54,7 @@ class Staging:
     def __init__(self, premises: Premises, links: Links) -> None:
         self.tethers: dict[str, Tethers] = {}  # until the lease is let go
         self.work: dict[str, Manifest] = {}  # what a lease of trials starts each from
+        self.large: dict[str, list[Entry]] = {}  # the files that are worth salvaging from each lease
         self._links = links
         self._joined = Bell()
         self.receiving = 0  # while files are on their way, the cache must not be pruned
@@ -165,6 +166,7 @@ class Staging:
             raise PeerFault(f"an unexpected {type(request).__name__} message")
         if deal.award.prepay and premises.till:
             premises.till.take_prepayment(deal, request.prepayment)
+        self.large[deal.lease] = Manifest.model_construct(entries=work).large
         if deal.award.role == "trials":
             self.work[deal.lease] = assemble(work)
         env = tethers.environment(len(gpus), premises.runtime.enclosure) if tethers else {}
@@ -190,6 +192,7 @@ class Staging:
 
     def forget(self, deal: Deal) -> None:
         self.work.pop(deal.lease, None)
+        self.large.pop(deal.lease, None)
         if tethers := self.tethers.pop(deal.lease, None):
             tethers.close()
 

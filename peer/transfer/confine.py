@@ -38,17 +38,22 @@ class Confined:
         return self._last[1]
 
     def parent(self, path: bytes) -> tuple[int, bytes]:
-        folder, _, name = check_path(path).rpartition(b"/")
+        folder, _, name = path.rpartition(b"/")
+        if name in (b"", b".", b"..") or path[:1] == b"/":
+            check_path(path)
         return self.folder(folder), name
 
     def read(self, path: bytes) -> FileIO:
+        return FileIO(self.open(path))
+
+    def open(self, path: bytes) -> int:
         parent, name = self.parent(path)
         # Non-blocking, in case the file has become a pipe.
-        file = FileIO(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent))
-        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-            file.close()
+        fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
+        if not stat.S_ISREG(os.fstat(fd).st_mode):
+            os.close(fd)
             raise OSError(errno.EINVAL, "not a regular file", os.fsdecode(path))
-        return file
+        return fd
 
     def make_folder(self, path: bytes) -> None:
         parent, name = self.parent(path)

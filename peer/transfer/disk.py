@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Container, Generator, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,6 +10,9 @@ import trio
 
 from meshpeer.peer.transfer import pristine, stale, stillness
 from meshpeer.peer.transfer import store as blobs
+from meshpeer.peer.transfer.checkout import checkout, salvage
+from meshpeer.peer.transfer.intake import Intake
+from meshpeer.peer.transfer.prune import prune
 from meshpeer.peer.transfer.scan import Hashes, Scan
 from meshpeer.peer.world import Look
 from meshpeer.protocol import limits
@@ -79,7 +82,7 @@ class DiskSource:
 
 
 class DiskSink:
-    def __init__(self, intake: blobs.Intake) -> None:
+    def __init__(self, intake: Intake) -> None:
         self._intake, self.held = intake, intake.held
 
     async def write(self, data: bytes) -> None:
@@ -145,19 +148,24 @@ class DiskFiles:
         await _in_thread(lambda: blobs.share(store, other, contents))
 
     async def missing(self, store: Path, contents: Sequence[Entry]) -> list[bool]:
-        return await _in_thread(
-            lambda: [not blobs.holds(store, entry.digest, entry.size) for entry in contents]
-        )
+        def look() -> list[bool]:
+            with closing(blobs.Store(store)) as kept:
+                return kept.missing(contents)
+
+        return await _in_thread(look)
 
     def source(self, root: Path, store: Path | None, contents: Sequence[Entry]) -> DiskSource:
         return DiskSource(blobs.read_contents(root, store, contents))
 
     def sink(self, store: Path, contents: Sequence[Entry], *, durable: bool) -> DiskSink:
         with _file_errors():
-            return DiskSink(blobs.Intake(store, contents, durable))
+            return DiskSink(Intake(store, contents, durable))
 
     async def checkout(self, store: Path, manifest: Manifest, root: Path) -> None:
-        await _in_thread(lambda: blobs.checkout(store, manifest, root))
+        await _in_thread(lambda: checkout(store, manifest, root))
+
+    async def salvage(self, store: Path, entries: Sequence[Entry], root: Path) -> None:
+        await _in_thread(lambda: salvage(store, entries, root), abandon=True)
 
     async def revert(self, store: Path, manifest: Manifest, root: Path, stamps: dict[bytes, object]) -> None:
         with _file_errors():
@@ -175,4 +183,4 @@ class DiskFiles:
             folder.rename(to)
 
     async def prune(self, store: Path, unused_s: float, quota_bytes: int = 2**62) -> None:
-        await _in_thread(lambda: blobs.prune(store, unused_s, quota_bytes), abandon=True)
+        await _in_thread(lambda: prune(store, unused_s, quota_bytes), abandon=True)

@@ -14,8 +14,9 @@ import trio
 
 from meshpeer.peer.bell import together
 from meshpeer.peer.transfer.exchange import Progress
+from meshpeer.peer.transfer.intake import Inflow
 from meshpeer.peer.transfer.sources import Headers, Source, list_files
-from meshpeer.peer.transfer.store import SPARE_DISK_BYTES, Inflow, holds
+from meshpeer.peer.transfer.store import SPARE_DISK_BYTES, holds
 from meshpeer.peer.world import UnusableSource
 from meshpeer.protocol import limits
 from meshpeer.protocol.addresses import Ip, is_metadata, plain_ip

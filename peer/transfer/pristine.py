@@ -8,7 +8,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from meshpeer.peer.transfer.store import checkout
+from meshpeer.peer.transfer.checkout import checkout
 from meshpeer.protocol.manifest import Manifest
 
 

@@ -1,39 +1,38 @@
 """Turning a folder into a manifest."""
 
 import os
+import re
 import stat
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
+from itertools import compress
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from meshpeer.peer.transfer import store
 from meshpeer.peer.transfer.confine import Confined
+from meshpeer.peer.transfer.store import Store, take_in
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError
 from meshpeer.protocol.manifest import Entry, Manifest, check_path
 
+
+def _any_of(globs: bytes) -> re.Pattern[bytes]:
+    """One pattern, since each of a dataset's files is tried. A folder's name ends in a slash."""
+    return re.compile(b"(%s)/?" % re.escape(globs).replace(rb"\*", b".*").replace(rb"\ ", b"|"), re.DOTALL)
+
+
 IGNORE_FILES = (b".gitignore", b".meshignore")  # the later one wins
 # A host can read all that it is sent. `!name` in .meshignore sends one of these all the same.
-CREDENTIALS = GitIgnoreSpec.from_lines(
-    [
-        *(".env", ".env.*", "!.env.example", ".envrc", ".netrc", ".pypirc", ".git-credentials"),
-        *(
-            "*.env",
-            "!example.env",
-            ".npmrc",
-            "credentials",
-            "!credentials/",
-            "credentials.json",
-            "kaggle.json",
-        ),
-        *(".ssh/", ".aws/", ".kube/", ".gnupg/", "id_rsa", "id_ecdsa", "id_ed25519"),
-        *("*.pem", "*.key", "*.p12", "*.pfx", "keys.json"),
-    ]
+CREDENTIALS = _any_of(
+    b".env .env.* *.env .envrc .netrc .pypirc .npmrc .git-credentials credentials credentials.json "
+    b"kaggle.json keys.json .ssh/ .aws/ .kube/ .gnupg/ id_rsa id_ecdsa id_ed25519 *.pem *.key *.p12 *.pfx"
 )
-KEPT_FILE_BYTES = 16 * limits.MIB  # code and configuration, which people edit while a job is queued
+HARMLESS = b".env.example", b"example.env", b"credentials/"
+# A snapshot keeps code and configuration, which people edit while a job is queued, and no second dataset.
+KEPT_FILE_BYTES, KEPT_LARGE_BYTES = 16 * limits.MIB, 32 * limits.MIB
+_MAY_BE_KEY = re.compile(rb"([^/]+/)?(\.*[^/.]+|[^/]+\.(json|txt))")
 LEFT_OUT_SHOWN = 20
 SETTLED_NS = 2_000_000_000  # a file younger than the coarsest timestamps could change unseen
 
@@ -65,9 +64,10 @@ class Scan:
     ):
         self._root = root
         self._hashes = hashes
-        self._keep = keep
+        self._store = Store(keep, packing=room_bytes is None) if keep else None
+        self._assumed: list[Entry] = []  # to be in the store, since their hashes were known
         self._ignoring, self._check_cancelled = ignoring, check_cancelled
-        self._kept_bytes = room_bytes or KEPT_FILE_BYTES
+        self._large_bytes = 0
         self._room_bytes = room_bytes
         self._private = private and private.stat()
         self._left_out: list[str] = []
@@ -76,13 +76,18 @@ class Scan:
     def manifest(self) -> Manifest:
         entries: dict[bytes, Entry] = {}
         size = 0
-        with closing(Confined(self._root)) as root:
+        with closing(Confined(self._root)) as root, closing(self._store) if self._store else nullcontext():
             for entry in self._walk(root, b"", []):
                 self._check_cancelled()
                 entries[entry.path] = entry
                 size += entry.size
                 if len(entries) > limits.MANIFEST_ENTRIES or size > limits.FOLDER_BYTES:
                     raise FileError(f"The folder has over {limits.MANIFEST_ENTRIES:,} files, or over 1 TiB.")
+            if store := self._store:
+                for entry in compress(self._assumed, store.missing(self._assumed)):
+                    size, digest = _read(root, entry.path, entry.size, store)
+                    entries[entry.path] = entry.model_copy(update={"size": size, "digest": digest})
+                store.flush()
         kept = []
         for entry in entries.values():
             target = entries.get(entry.target)
@@ -140,30 +145,44 @@ class Scan:
                 return verdict
             if verdict is False:
                 break
-        secret = CREDENTIALS.match_file(os.fsdecode(os.path.basename(path)) + tail)
-        if secret := secret or _is_private_key(root, path, info):
+        name = path.rpartition(b"/")[2] + tail.encode()
+        if secret := bool(CREDENTIALS.fullmatch(name) and name not in HARMLESS) or _is_private_key(
+            root, path, info
+        ):
             self._leave_out(path, "looks like a credential; list it with a ! in .meshignore to send it")
         return secret
 
+    def _keeps(self, size: int) -> bool:
+        if self._room_bytes is not None or size <= limits.LARGE_FILE_BYTES:
+            return True
+        if keeps := size <= KEPT_FILE_BYTES and self._large_bytes + size <= KEPT_LARGE_BYTES:
+            self._large_bytes += size
+        return keeps
+
     def _file(self, root: Confined, path: bytes, info: os.stat_result) -> Entry:
         key = (info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns)
-        keep = self._keep if info.st_size <= self._kept_bytes else None
-        size, digest = info.st_size, self._hashes.get(key)
-        if digest is None or (keep and not store.holds(keep, digest, size)):
-            settled = time.time_ns() - info.st_ctime_ns > SETTLED_NS
-            with root.read(path) as file:
-                size, digest = store.take_in(file, info.st_size, keep)
-            if settled:
-                self._hashes[key] = digest
-        return Entry(path=path, kind="file", size=size, digest=digest, executable=bool(info.st_mode & 0o100))
+        store = self._store if self._keeps(info.st_size) else None
+        known, settled = self._hashes.get(key), time.time_ns() - info.st_ctime_ns > SETTLED_NS
+        size, digest = (info.st_size, known) if known else _read(root, path, info.st_size, store)
+        entry = Entry(path=path, kind="file", size=size, digest=digest, executable=bool(info.st_mode & 0o100))
+        if known and store:
+            self._assumed.append(entry)
+        elif settled:
+            self._hashes[key] = digest
+        return entry
+
+
+def _read(root: Confined, path: bytes, most: int, store: Store | None) -> tuple[int, bytes]:
+    fd = root.open(path)
+    try:
+        return take_in(fd, most, store)
+    finally:
+        os.close(fd)
 
 
 def _is_private_key(root: Confined, path: bytes, info: os.stat_result) -> bool:
     """Under any name. Only near the top, so that a dataset's many small files are not read for this."""
-    near, suffix = path.count(b"/") <= 1, os.path.splitext(path)[1]
-    if not (
-        near and stat.S_ISREG(info.st_mode) and info.st_size <= 8192 and suffix in (b"", b".json", b".txt")
-    ):
+    if info.st_size > 8192 or not (_MAY_BE_KEY.fullmatch(path) and stat.S_ISREG(info.st_mode)):
         return False
     with root.read(path) as file:
         return b"PRIVATE KEY-----" in file.readall()

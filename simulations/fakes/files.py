@@ -169,6 +169,9 @@ class SimFiles:
             if entry.kind == "file":
                 self.data[root / entry.path.decode()] = self.content(store, store, entry)
 
+    async def salvage(self, store: Path, entries: Sequence[Entry], root: Path) -> None:
+        """Copies cost nothing here."""
+
     async def revert(self, store: Path, manifest: Manifest, root: Path, stamps: dict[bytes, object]) -> None:
         await self.remove(root)
         await self.checkout(store, manifest, root)

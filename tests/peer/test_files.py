@@ -3,6 +3,7 @@
 import os
 import subprocess
 from contextlib import closing, nullcontext
+from functools import partial
 from itertools import compress
 
 import pytest
@@ -36,13 +37,13 @@ def get(files, root):
     return {str(p.relative_to(root)): p.read_bytes() for p in root.rglob("*") if p.is_file()}
 
 
-async def carry(files, tmp, manifest=None, spoil=bytes):
+async def carry(files, tmp, manifest=None, spoil=bytes, durable=True):
     """From `in` to `out`, as a transfer would. Returns the bytes that travelled."""
     manifest = unpack_manifest(pack(manifest or await files.snapshot(tmp / "in", tmp / "snapshots")))
     wanted, size = list(compress(manifest.contents, await files.missing(tmp / "store", manifest.contents))), 0
     with (
         closing(files.source(tmp / "in", tmp / "snapshots", wanted)) as source,
-        closing(files.sink(tmp / "store", wanted, durable=True)) as sink,
+        closing(files.sink(tmp / "store", wanted, durable=durable)) as sink,
     ):
         while data := await source.read():
             size += len(data)
@@ -108,7 +109,7 @@ async def test_odd_names_modes_and_inner_links_arrive(tmp_path):
 
 
 async def test_nothing_outside_the_folder_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr("meshpeer.peer.transfer.scan.KEPT_FILE_BYTES", 0)
+    monkeypatch.setattr("meshpeer.peer.transfer.scan.Scan._keeps", lambda *_: False)
     put(files := DiskFiles(), tmp_path, {"outside/x": b"mine", "in/d/x": b"mine"})
     root = tmp_path / "in"
     (root / "file").symlink_to("../outside/x")
@@ -135,8 +136,10 @@ async def test_nothing_outside_the_folder_is_written(tmp_path):
     (tmp_path / "out/d").symlink_to("../outside")
     with pytest.raises(FileError, match="'d': a link"):
         await carry(files, tmp_path)
+    (tmp_path / "out/d").unlink()
+    await carry(files, tmp_path)
     assert get(files, tmp_path / "outside") == {"x": b"mine"}
-    assert get(files, tmp_path / "out") == {"a": b"new", "kept": b"1"}
+    assert get(files, tmp_path / "out") == {"a": b"new", "d/x": b"new", "kept": b"1"}
 
 
 async def test_ignore_files_and_credentials(tmp_path):
@@ -196,6 +199,58 @@ async def test_a_damaged_or_pruned_store_heals(tmp_path):
     assert await carry(files, tmp_path) == 0
     await files.prune(tmp_path / "store", -1)
     assert await carry(files, tmp_path) == 3
+
+
+async def test_packed_files_arrive_heal_and_are_pruned(tmp_path):
+    tree = TREE | {f"many/{number}": b"<%d>" % number for number in range(600)}
+    put(files := DiskFiles(), tmp_path / "in", tree)
+    send, pack = partial(carry, files, tmp_path, durable=False), tmp_path / "store/small.db"
+    assert (await send(), await send()) == (sum(map(len, set(tree.values()))), 0)
+    assert (get(files, tmp_path / "out"), len(os.listdir(pack.parent)) < 5) == (tree, True)
+    pack.write_bytes(pack.read_bytes().replace(b"<599>", b"<rot>"))
+    with pytest.raises(FileError, match="'many/599' was damaged"):
+        await send()
+    assert await send() == 5
+    pack.write_bytes(b"a power cut" * 1000)
+    with pytest.raises(FileError, match="were damaged"):
+        await send()
+    assert await send() > 2000
+    await files.prune(tmp_path, 3600)
+    assert await send() == 0
+    await files.prune(tmp_path / "store", 3600, 0)
+    assert (pack.stat().st_size < 20_000, await send() > 2_500_000) == (True, True)
+
+
+async def test_a_known_file_that_the_snapshots_have_lost_is_kept_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("meshpeer.peer.transfer.scan.SETTLED_NS", -1)
+    put(files := DiskFiles(), tmp_path / "in", TREE)
+    for _ in range(2):
+        await files.remove(tmp_path / "snapshots")
+        manifest = await files.snapshot(tmp_path / "in", tmp_path / "snapshots")
+        assert not any(await files.missing(tmp_path / "snapshots", manifest.contents))
+
+
+@pytest.mark.parametrize("harm", [None, "edit", "link", "swap"])
+async def test_only_an_untouched_copy_is_handed_to_the_next_job(tmp_path, harm):
+    put(files := DiskFiles(), tmp_path / "in", TREE)
+    await carry(files, tmp_path)
+    manifest, big = await files.scan(tmp_path / "in"), tmp_path / "out/d/e/big"
+    with big.open("r+b") as used:  # which also keeps its inode's number from being used again
+        before = big.stat()
+        big.chmod(0o4711)
+        if harm == "edit":
+            os.pwrite(used.fileno(), b"poison", 7)
+            os.utime(big, ns=(before.st_atime_ns, before.st_mtime_ns))
+        elif harm == "link":
+            os.link(big, tmp_path / "held")
+        elif harm == "swap":
+            big.symlink_to(big.rename(tmp_path / "held"))
+        await files.salvage(tmp_path / "store", manifest.large, tmp_path / "out")
+        for name in ("next", "another"):
+            await files.checkout(tmp_path / "store", manifest, tmp_path / name)
+            assert await files.scan(tmp_path / name) == manifest
+            reused = (tmp_path / name / "d/e/big").stat().st_ino == before.st_ino
+            assert reused == (name == "next" and not harm)
 
 
 async def test_the_least_recently_used_contents_go_when_over_quota(tmp_path):

@@ -1,0 +1,95 @@
+"""From a store to a folder. Blocking.
+
+A job gets copies, not hard links: it may change its files, and the store must not change with them. A large
+copy that it left as it was goes back as a spare, which the next job gets with no copying.
+"""
+
+import os
+import secrets
+from collections import deque
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+
+from meshpeer.peer.transfer.confine import Confined
+from meshpeer.peer.transfer.store import Changed, Store, blob, checked, make_room, stored, write_new
+from meshpeer.protocol import limits
+from meshpeer.protocol.manifest import Entry, Manifest
+
+SPARE = "-spare"
+_OURS = f"-{secrets.token_hex(4)}{SPARE}"  # a power cut may have spoilt those of an earlier process
+THREADS = min(os.cpu_count() or 1, 8)
+
+
+def checkout(store: Path, manifest: Manifest, root: Path) -> None:
+    make_room(root, 0)
+    small = [e for e in manifest.entries if e.kind == "file" and e.size < limits.LARGE_FILE_BYTES]
+    with closing(Confined(root)) as folder, closing(Store(store)) as kept:
+        for entry in manifest.entries:
+            if entry.kind == "folder":
+                folder.make_folder(entry.path)
+            elif entry.kind == "link":
+                _place(entry, (), folder)
+        large = [entry for entry in manifest.large if not _take_spare(store, entry, folder)]
+        make_room(root, sum(entry.size for entry in (*large, *small)))
+        with ThreadPoolExecutor(THREADS) as pool:
+            copies = pool.map(partial(_copy, store, root), large)
+            for entry, pieces in zip(small, kept.pieces(small), strict=True):
+                _place(entry, pieces, folder)
+            deque(copies, 0)
+
+
+def _take_spare(store: Path, entry: Entry, folder: Confined) -> bool:
+    spare, (parent, name) = blob(store, entry.digest) + _OURS, folder.parent(entry.path)
+    with suppress(OSError):
+        if os.stat(spare).st_size == entry.size:
+            os.replace(spare, name, dst_dir_fd=parent)
+            os.chmod(name, 0o755 if entry.executable else 0o644, dir_fd=parent)
+            return True
+    return False
+
+
+def _copy(store: Path, root: Path, entry: Entry) -> None:
+    with closing(Confined(root)) as folder:
+        _place(entry, stored(store, entry), folder)
+
+
+def _place(entry: Entry, pieces: Iterable[bytes], folder: Confined) -> None:
+    parent, name = folder.parent(entry.path)
+    try:
+        if isinstance(pieces, tuple):  # whole and checked, so it needs no other name on its way
+            with suppress(FileExistsError):
+                return _create(entry, pieces, parent, name)
+        _create(entry, pieces, parent, passing := f".meshpeer-{secrets.token_hex(8)}".encode())
+        try:  # a rename replaces a link that is in the way, where opening would follow it
+            os.replace(passing, name, src_dir_fd=parent, dst_dir_fd=parent)
+        except OSError:
+            os.unlink(passing, dir_fd=parent)
+            raise
+    except OSError as error:
+        error.filename = os.fsdecode(entry.path)
+        raise
+
+
+def _create(entry: Entry, pieces: Iterable[bytes], parent: int, name: bytes) -> None:
+    if entry.kind == "link":
+        target = os.path.relpath(b"/" + entry.target, b"/" + os.path.dirname(entry.path))
+        os.symlink(target, name, dir_fd=parent)
+    else:
+        write_new(name, pieces, 0o777 if entry.executable else 0o666, parent)
+
+
+def salvage(store: Path, entries: Sequence[Entry], root: Path) -> None:
+    """Only from a folder in which nothing runs."""
+    with closing(Confined(root)) as folder:
+        for entry in entries:
+            with suppress(OSError, Changed), folder.read(entry.path) as file:
+                info = os.fstat(file.fileno())
+                if (info.st_size, info.st_nlink) == (entry.size, 1):
+                    os.fchmod(file.fileno(), 0o600)
+                    os.utime(file.fileno())
+                    deque(checked(file, entry), 0)
+                    parent, name = folder.parent(entry.path)
+                    os.replace(name, blob(store, entry.digest) + _OURS, src_dir_fd=parent)

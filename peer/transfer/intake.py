@@ -1,0 +1,124 @@
+"""Filling a store from a stream. Blocking."""
+
+import os
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import BinaryIO
+
+from blake3 import blake3
+
+from meshpeer.peer.transfer.store import Store, blob, make_room, partial, sync_folder
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import FileError
+from meshpeer.protocol.manifest import PARTS, Entry, mismatch
+
+FEW_FILES = 64
+
+
+class Intake:
+    """Cuts joined contents back into files. One gets its name only when it is whole and sound."""
+
+    def __init__(self, store: Path, contents: Sequence[Entry], durable: bool) -> None:
+        self._store, self._partial = store, partial(store)
+        part = blob(store / PARTS, contents[0].digest) if contents else ""
+        self.held = 0
+        with suppress(FileNotFoundError):
+            self.held = size if (size := os.stat(part).st_size) < contents[0].size else 0
+        make_room(store, sum(entry.size for entry in contents) - self.held)
+        # For many files, one flush of the whole disk is far cheaper than one for each.
+        self._sync_each, self._sync_all = (
+            durable and len(contents) <= FEW_FILES,
+            durable and len(contents) > FEW_FILES,
+        )
+        self._durable = durable
+        self._whole = Store(store, packing=True)  # for files that come in one piece
+        self._waiting = list(reversed(contents))
+        self._file: BinaryIO | None = None
+        self._hasher = blake3()
+        self._left = 0
+        if self.held:
+            os.rename(part, self._partial)  # so that no other transfer takes it too
+            self._file, self._left = open(self._partial, "r+b"), contents[0].size - self.held  # noqa: SIM115
+        self._resuming = self._unhashed = bool(self.held)
+
+    def write(self, data: bytes) -> None:
+        while self._unhashed and self._file:
+            self._hasher.update(kept := self._file.read(limits.CHUNK_BYTES))
+            self._unhashed = bool(kept)
+        view = memoryview(data)
+        while view:
+            if self._file is None and self._waiting[-1].size <= len(view) and not self._durable:
+                entry = self._waiting.pop()
+                whole, view = view[: entry.size], view[entry.size :]
+                if blake3(whole).digest() != entry.digest:
+                    raise mismatch(resumed=False)
+                self._whole.put(entry.digest, entry.size, [whole])
+                continue
+            if self._file is None:
+                self._file = open(self._partial, "wb")  # noqa: SIM115 - it outlives this call
+                self._left = self._waiting[-1].size
+                self._hasher.reset()
+            piece, view = view[: self._left], view[self._left :]
+            self._file.write(piece)
+            self._hasher.update(piece)
+            self._left -= len(piece)
+            if not self._left:
+                self._finish(self._file, self._waiting.pop())
+        if not self._waiting:
+            self._whole.flush()
+
+    def _finish(self, file: BinaryIO, entry: Entry) -> None:
+        if self._hasher.digest() != entry.digest:
+            raise mismatch(resumed=self._resuming)
+        self._resuming = False
+        if self._sync_each:
+            file.flush()
+            os.fsync(file.fileno())
+        file.close()
+        os.replace(self._partial, blob(self._store, entry.digest))
+        self._file = None
+        if self._sync_all and not self._waiting:
+            os.sync()
+        elif self._sync_each and not self._waiting:
+            sync_folder(self._store)
+
+    def close(self) -> None:
+        with suppress(OSError, FileError), closing(self._whole):
+            self._whole.flush()
+        if self._file:
+            with suppress(OSError), self._file:
+                if self._left:
+                    self._file.flush()
+                    (self._store / PARTS).mkdir(exist_ok=True)
+                    os.replace(self._partial, blob(self._store / PARTS, self._waiting[-1].digest))
+            with suppress(OSError):
+                os.unlink(self._partial)
+
+
+class Inflow:
+    """One file whose size and hash are not known until it ends."""
+
+    def __init__(self, store: Path) -> None:
+        make_room(store, 0)
+        self._store, self._partial = store, partial(store)
+        self._file = open(self._partial, "wb")  # noqa: SIM115 - it outlives this call
+        self.restart()
+
+    def restart(self) -> None:
+        self.size, self.sha256, self._hasher = self._file.truncate(self._file.seek(0)), sha256(), blake3()
+
+    def write(self, data: bytes) -> None:
+        self.size += self._file.write(data)
+        self.sha256.update(data)
+        self._hasher.update(data)
+
+    def finish(self) -> bytes:
+        self._file.close()
+        os.replace(self._partial, blob(self._store, self._hasher.digest()))
+        return self._hasher.digest()
+
+    def close(self) -> None:
+        with suppress(OSError), closing(self._file):
+            os.unlink(self._partial)
