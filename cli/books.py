@@ -2,35 +2,29 @@
 
 import csv
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
 
 import click
 
-from meshpeer.cli.render import facts, json_option, report, table, usdc
+from meshpeer.cli.render import facts, json_option, options, report, table, usdc
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.text import counted, format_duration, printable, short_id
 from meshpeer.sdk.jobs import Json
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _MONEY = {"amount", "price", "voucher", "booked", "signed", "balance", "claimed", "unclaimed"}
 _PERIOD = ["leases", "billed_ms", "amount"]
 _CHANNEL = ["id", "peer", "state", "booked", "signed", "balance", "claimed", "unclaimed", "differences"]
 
 
-def book_options(command: F) -> F:
-    for option in (
-        json_option,
-        click.option("--csv", "as_csv", is_flag=True, help="Print CSV, with amounts in USDC."),
-        click.option("--reconcile", is_flag=True, help="Compare with the chain. Exits 1 if they differ."),
-        click.option("--until", metavar="DATE", help="The last day, or month. Days are UTC."),
-        click.option("--since", metavar="DATE", help="The first: 2027-01-31, or 2027-01."),
-        click.option("--by", type=click.Choice(["job", "day", "month"], False), help="One line for each."),
-    ):
-        command = option(command)
-    return command
+book_options = options(
+    click.option("--by", type=click.Choice(["job", "day", "month"], False), help="One line for each."),
+    click.option("--since", metavar="DATE", help="The first: 2027-01-31, or 2027-01."),
+    click.option("--until", metavar="DATE", help="The last day, or month. Days are UTC."),
+    click.option("--reconcile", is_flag=True, help="Compare with the chain. Exits 1 if they differ."),
+    click.option("--csv", "as_csv", is_flag=True, help="Print CSV, with amounts in USDC."),
+    json_option,
+)
 
 
 def check_formats(as_json: bool, as_csv: bool, lines_and_channels: object = False) -> None:

@@ -1,18 +1,15 @@
 """The options that `run` and `sweep` share."""
 
 from collections.abc import Callable
-from functools import reduce
-from typing import Any, TypeVar
+from functools import partial
 
 import click
 
 from meshpeer.cli.completion import complete_folder, complete_gpu
-from meshpeer.cli.render import json_option
+from meshpeer.cli.render import json_option, options
 from meshpeer.protocol.errors import InputError
 from meshpeer.protocol.money import parse_usdc
 from meshpeer.protocol.text import parse_bytes, parse_duration_ms
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 def checked_by(
@@ -45,11 +42,9 @@ def _or_unset(context: click.Context, option: click.Parameter, values: tuple[str
     return values or None
 
 
-def options(*each: Callable[[Any], Any]) -> Callable[[F], F]:
-    return lambda command: reduce(lambda made, option: option(made), reversed(each), command)
-
-
-_usdc, _duration, _size = checked_by(parse_usdc), checked_by(parse_duration_ms), checked_by(parse_bytes)
+usdc_option = partial(click.option, metavar="USDC", callback=checked_by(parse_usdc))
+folder_option = partial(click.option, metavar="DIR", shell_complete=complete_folder)
+_duration, _size = checked_by(parse_duration_ms), checked_by(parse_bytes)
 
 job_options = options(
     click.option(
@@ -65,12 +60,7 @@ job_options = options(
     click.option(
         "--registry-login", metavar="NAME", help="A variable that holds USER:PASSWORD for the image."
     ),
-    click.option(
-        "--dir",
-        metavar="DIR",
-        shell_complete=complete_folder,
-        help="Upload as the working directory, less what is ignored.",
-    ),
+    folder_option("--dir", help="Upload as the working directory, less what is ignored."),
     click.option(
         "--input",
         "inputs",
@@ -78,12 +68,7 @@ job_options = options(
         multiple=True,
         help="The host downloads it: https://, s3:// or hf://.",
     ),
-    click.option(
-        "--out",
-        metavar="DIR",
-        shell_complete=complete_folder,
-        help="Receives what the job writes under $MESH_OUTPUT.",
-    ),
+    folder_option("--out", help="Receives what the job writes under $MESH_OUTPUT."),
     click.option("--env", metavar="K=V", multiple=True, callback=_variables, help="Set a variable."),
     click.option(
         "--secret", "secrets", metavar="NAME", multiple=True, help="Pass one from your environment."
@@ -101,11 +86,9 @@ job_options = options(
         callback=_or_unset,
         help="Only hosts that say they are there.",
     ),
-    click.option("--max-price", metavar="USDC", callback=_usdc, help="Most for a GPU-hour."),
-    click.option("--budget", metavar="USDC", callback=_usdc, help="Most for all of it."),
-    click.option(
-        "--new-host-limit", metavar="USDC", callback=_usdc, help="Most at an untried host. Default: 100."
-    ),
+    usdc_option("--max-price", help="Most for a GPU-hour."),
+    usdc_option("--budget", help="Most for all of it."),
+    usdc_option("--new-host-limit", help="Most at an untried host. Default: 100."),
     click.option(
         "--timeout", metavar="8h", callback=_duration, help="Longest running time, of a job or a trial."
     ),

@@ -4,13 +4,12 @@ import shlex
 
 import click
 
-from meshpeer.cli.completion import complete_folder, complete_gpu, complete_job
+from meshpeer.cli.completion import complete_gpu, complete_job
 from meshpeer.cli.follow import show_log
-from meshpeer.cli.job_options import checked_by
+from meshpeer.cli.job_options import folder_option, usdc_option
 from meshpeer.cli.render import facts, gpu_name, json_option, local_time, offers_table, report, table, usdc
 from meshpeer.cli.run import exit_code, summary
 from meshpeer.cli.sweep import trials_table
-from meshpeer.protocol.money import parse_usdc
 from meshpeer.protocol.text import counted, format_bytes, format_duration, short_id
 from meshpeer.sdk import Mesh, Output
 from meshpeer.sdk.jobs import Json
@@ -176,9 +175,7 @@ def cancel(job: str, as_json: bool) -> None:
 
 @click.command()
 @job_argument
-@click.option(
-    "--out", metavar="DIR", required=True, shell_complete=complete_folder, help="Where to put them."
-)
+@folder_option("--out", required=True, help="Where to put them.")
 @click.option("--checkpoint", is_flag=True, help="Its last checkpoint instead.")
 @json_option
 def fetch(job: str, out: str, checkpoint: bool, as_json: bool) -> None:
@@ -198,8 +195,8 @@ def fetch(job: str, out: str, checkpoint: bool, as_json: bool) -> None:
 
 @click.command()
 @job_argument
-@click.option("--budget", metavar="USDC", callback=checked_by(parse_usdc), help="The new total.")
-@click.option("--new-host-limit", metavar="USDC", callback=checked_by(parse_usdc), help="The new total.")
+@usdc_option("--budget", help="The new total.")
+@usdc_option("--new-host-limit", help="The new total.")
 @json_option
 def extend(job: str, budget: str | None, new_host_limit: str | None, as_json: bool) -> None:
     """Raise a job's budget. One that is paused at it resumes.

@@ -1,13 +1,12 @@
 """The commands that choose a network and run the agent."""
 
 import signal
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from meshpeer.cli.agents import agent_text
-from meshpeer.cli.render import facts, json_option, note, report, table, usdc
+from meshpeer.cli.render import facts, json_option, note, options, report, table, usdc
 from meshpeer.protocol.text import short_id
 from meshpeer.sdk import InputError, Mesh
 from meshpeer.sdk.home import Home
@@ -15,8 +14,6 @@ from meshpeer.sdk.jobs import Json
 
 if TYPE_CHECKING:
     from meshpeer.peer.settings import NetworkSettings
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _require_own_agent() -> None:
@@ -26,19 +23,14 @@ def _require_own_agent() -> None:
         )
 
 
-def network_options(command: F) -> F:
-    for option in (
-        click.option("--no-mdns", is_flag=True, help="Do not look for peers on the LAN."),
-        click.option("--member", "members", metavar="ID", multiple=True, help="Talk only to these peers."),
-        click.option("--token", metavar="ADDRESS", help="USDC, on a chain other than Base."),
-        click.option(
-            "--rpc", metavar="URL", multiple=True, help="A node of the chain. Repeat it for fallbacks."
-        ),
-        click.option("--chain", metavar="NAME", help="base or base-sepolia. With no chain, jobs are free."),
-        click.option("--peer", "peers", metavar="MULTIADDR", multiple=True, help="Any member's address."),
-    ):
-        command = option(command)
-    return command
+network_options = options(
+    click.option("--peer", "peers", metavar="MULTIADDR", multiple=True, help="Any member's address."),
+    click.option("--chain", metavar="NAME", help="base or base-sepolia. With no chain, jobs are free."),
+    click.option("--rpc", metavar="URL", multiple=True, help="A node of the chain. Repeat it for fallbacks."),
+    click.option("--token", metavar="ADDRESS", help="USDC, on a chain other than Base."),
+    click.option("--member", "members", metavar="ID", multiple=True, help="Talk only to these peers."),
+    click.option("--no-mdns", is_flag=True, help="Do not look for peers on the LAN."),
+)
 
 
 def describe_network(

@@ -6,7 +6,8 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from functools import reduce
+from typing import Any, TypeVar
 
 import click
 
@@ -14,11 +15,17 @@ from meshpeer.protocol.errors import InputError, MeshError
 from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.text import printable, short_id
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 USAGE, MESH_FAILED, INTERRUPTED, PIPE_CLOSED = 2, 125, 130, 141
 RUNS_JOBS = "run", "wait", "sweep", "exec"
 HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
+
+
+def options(*each: Callable[[Any], Any]) -> Callable[[F], F]:
+    return lambda command: reduce(lambda made, option: option(made), reversed(each), command)
 
 
 def report(as_json: bool, value: Any, render: Callable[[Any], str]) -> None:

@@ -9,7 +9,7 @@ import click
 
 from meshpeer.cli.completion import complete_job
 from meshpeer.cli.follow import STDERR_FD, STDOUT_FD, show_log
-from meshpeer.cli.job_options import checked_by, job_options, manner_options, options
+from meshpeer.cli.job_options import checked_by, job_options, manner_options
 from meshpeer.cli.quote import show_quote
 from meshpeer.cli.render import INTERRUPTED, MESH_FAILED, PIPE_CLOSED, note, report, usdc
 from meshpeer.protocol import limits
@@ -87,30 +87,26 @@ def leave(job: Job, *, quiet: bool, as_json: bool) -> int:
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @job_options
-@options(
-    click.option(
-        "--nodes",
-        type=click.IntRange(1, limits.NODES),
-        metavar="N",
-        help="Hosts, each with --gpu, for torchrun.",
-    ),
-    click.option("--port", type=click.IntRange(1, 65_535), metavar="N", help="Serve it at a local URL."),
-    click.option(
-        "--ready", metavar="PATH", help="Answers once the service is ready. Default: the port is open."
-    ),
-    click.option("--replicas", metavar="N|MIN-MAX", help="Copies of the service. A range follows the load."),
-    click.option(
-        "--concurrency", type=click.IntRange(1), metavar="N", help="Requests for one replica. Default: 4."
-    ),
-    click.option(
-        "--prepay",
-        metavar="8h",
-        callback=checked_by(parse_duration_ms),
-        help="Pay ahead, so that the agent may go offline.",
-    ),
-    click.option(
-        "--resume", metavar="JOB", help="Start from that job's checkpoint.", shell_complete=complete_job
-    ),
+@click.option(
+    "--nodes",
+    type=click.IntRange(1, limits.NODES),
+    metavar="N",
+    help="Hosts, each with --gpu, for torchrun.",
+)
+@click.option("--port", type=click.IntRange(1, 65_535), metavar="N", help="Serve it at a local URL.")
+@click.option("--ready", metavar="PATH", help="Answers once the service is ready. Default: the port is open.")
+@click.option("--replicas", metavar="N|MIN-MAX", help="Copies of the service. A range follows the load.")
+@click.option(
+    "--concurrency", type=click.IntRange(1), metavar="N", help="Requests for one replica. Default: 4."
+)
+@click.option(
+    "--prepay",
+    metavar="8h",
+    callback=checked_by(parse_duration_ms),
+    help="Pay ahead, so that the agent may go offline.",
+)
+@click.option(
+    "--resume", metavar="JOB", help="Start from that job's checkpoint.", shell_complete=complete_job
 )
 @manner_options
 @click.argument("command", nargs=-1)

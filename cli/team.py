@@ -2,7 +2,7 @@
 
 import click
 
-from meshpeer.cli.job_options import checked_by
+from meshpeer.cli.job_options import checked_by, usdc_option
 from meshpeer.cli.render import json_option, note, report, table, usdc
 from meshpeer.protocol.money import parse_usdc
 from meshpeer.protocol.text import short_id
@@ -33,7 +33,7 @@ def token() -> None:
 
 @token.command()
 @click.argument("name")
-@click.option("--limit", metavar="USDC", callback=checked_by(parse_usdc), help="Most for all of its jobs.")
+@usdc_option("--limit", help="Most for all of its jobs.")
 @click.option("--metrics", is_flag=True, help="For Prometheus: it can read metrics and nothing else.")
 @json_option
 def create(name: str, limit: str | None, metrics: bool, as_json: bool) -> None:
