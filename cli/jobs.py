@@ -7,7 +7,17 @@ import click
 from meshpeer.cli.completion import complete_gpu, complete_job
 from meshpeer.cli.follow import show_log
 from meshpeer.cli.job_options import folder_option, usdc_option
-from meshpeer.cli.render import facts, gpu_name, json_option, local_time, offers_table, report, table, usdc
+from meshpeer.cli.render import (
+    facts,
+    gpu_name,
+    gpus_text,
+    json_option,
+    local_time,
+    offers_table,
+    report,
+    table,
+    usdc,
+)
 from meshpeer.cli.run import exit_code, summary
 from meshpeer.cli.sweep import trials_table
 from meshpeer.protocol.text import counted, format_bytes, format_duration, short_id
@@ -94,7 +104,7 @@ def _status_text(job: Json) -> str:
     rows = [
         (
             short_id(attempt["provider"]),
-            f"{attempt['gpu_count']} x {gpu_name(attempt)}",
+            gpus_text(attempt),
             usdc(attempt["price"]),
             format_duration(attempt["billed_ms"]),
             usdc(attempt["cost"]),

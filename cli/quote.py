@@ -1,6 +1,6 @@
 """What --dry-run shows."""
 
-from meshpeer.cli.render import MESH_FAILED, facts, gpu_name, note, report, table, usdc
+from meshpeer.cli.render import MESH_FAILED, facts, gpus_text, note, report, table, usdc
 from meshpeer.protocol.text import counted, format_bytes, short_id
 from meshpeer.sdk.jobs import Json
 
@@ -11,7 +11,7 @@ def _text(quote: Json) -> str:
     rows = [
         (
             short_id(bid["provider"]),
-            f"{bid['gpu_count']} x {gpu_name(bid)}",
+            gpus_text(bid),
             usdc(bid["price"]),
             "wins" if bid["wins"] else f"loses for {bid['reason']}" if bid["reason"] else "bids",
         )

@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 import click
 
 from meshpeer.cli.books import book_options, check_formats, print_csv, show_statement
-from meshpeer.cli.render import gpu_name, json_option, report, table, usdc
+from meshpeer.cli.render import gpus_text, json_option, report, table, usdc
 from meshpeer.protocol.text import counted, format_duration, printable, short_id
 from meshpeer.sdk import Mesh, MeshError
 from meshpeer.sdk.jobs import Json
@@ -30,7 +30,7 @@ def _receipts_table(bundle: Json) -> str:
     rows = [
         (
             short_id(attempt["provider"]),
-            f"{attempt['gpu_count']} x {gpu_name(attempt)}",
+            gpus_text(attempt),
             receipt["sequence"],
             format_duration(receipt["billed_ms"]),
             usdc(receipt["amount"]),
@@ -106,7 +106,7 @@ def _explain_bundle(bundle: Json) -> Iterator[str]:
     for number, (attempt, deal) in enumerate(zip(bundle["attempts"], deals_in(bundle), strict=True), 1):
         yield ""
         yield f"Attempt {number}, on host {attempt['provider']}:"
-        gpus, billed = f"{attempt['gpu_count']} x {gpu_name(attempt)}", format_duration(attempt["billed_ms"])
+        gpus, billed = gpus_text(attempt), format_duration(attempt["billed_ms"])
         yield f"- The host signed a bid for {gpus} at {usdc(attempt['price'])} a GPU-hour."
         most = "" if deal.max_cost >= 10**17 else f", for at most {usdc(deal.max_cost)}"
         yield f"- The buyer signed the award{' and an extension' if deal.extension else ''}{most}."
@@ -138,7 +138,7 @@ def _explain_sale(sale: Json) -> Iterator[str]:
         f"a voucher on channel {sale['channel']}" if sale["channel"] else f"transaction {sale['transaction']}"
     )
     yield f"- {sale['payer']} paid {sale['receiver']} {usdc(sale['cost'])}, by {how}. Nothing more is owed."
-    yield f"- That bought {sale['gpu_count']} x {gpu_name(sale)} for {format_duration(sale['bought_ms'])}."
+    yield f"- That bought {gpus_text(sale)} for {format_duration(sale['bought_ms'])}."
     yield f"- The job ran for {format_duration(sale['billed_ms'])}. {_ending(sale['ending'])}"
     yield ""
     yield "This is the host's word alone. The payment can be looked up on the chain."

@@ -62,6 +62,10 @@ def gpu_name(offer: dict[str, Any]) -> str:
     return f"{offer['gpu_model']}{' (simulated)' if offer['simulated'] else ''}"
 
 
+def gpus_text(offer: dict[str, Any]) -> str:
+    return f"{offer['gpu_count']} x {gpu_name(offer)}"
+
+
 def _record(seen: dict[str, Any]) -> str:
     counts = (
         f"{seen['finished']} finished, {seen['failed']} failed"

@@ -26,9 +26,8 @@ def summary(result: Result) -> str:
     billed = format_duration(sum(attempt["billed_ms"] for attempt in result.status["attempts"]))
     bill = f" ({billed}, {usdc(result.cost)})" if result.status["attempts"] else ""
     reason = f": {result.reason}" if result.state == "failed" else ""
-    return (
-        f"{'sweep' if result.status['kind'] == 'sweep' else 'job'} {result.id} {result.state}{bill}{reason}"
-    )
+    kind = "sweep" if result.status["kind"] == "sweep" else "job"
+    return f"{kind} {result.id} {result.state}{bill}{reason}"
 
 
 class Interruption:
@@ -68,9 +67,9 @@ def see_through(attached: Attached, *, quiet: bool, as_json: bool) -> tuple[Resu
     if ended is None:
         raise AgentLost
     result = Result(job, ended)
-    return result, 128 + interruption.signal if interruption.signal and not result.completed else exit_code(
-        result
-    )
+    if interruption.signal and not result.completed:
+        return result, 128 + interruption.signal
+    return result, exit_code(result)
 
 
 def leave(job: Job, *, quiet: bool, as_json: bool) -> int:

@@ -5,7 +5,6 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import partial
 from typing import TYPE_CHECKING
 
 import click
@@ -27,6 +26,12 @@ def _size() -> tuple[int, int]:
             columns, rows = os.get_terminal_size(fd)
             return rows or 24, columns or 80
     return 24, 80
+
+
+def _typed() -> Iterator[bytes]:
+    with suppress(OSError):  # its terminal has gone
+        while data := os.read(STDIN_FD, 2**20):
+            yield data
 
 
 @contextmanager
@@ -70,16 +75,10 @@ def exec_(job: str, command: tuple[str, ...], interactive: bool, tty: bool, node
     ):
         with _raw(session) if tty and interactive and os.isatty(STDIN_FD) else nullcontext():
             if interactive or not tty:
-                session.feed(iter(partial(_read, STDIN_FD), b"") if interactive else ())
+                session.feed(_typed() if interactive else ())
             try:
                 for stream, data in session:
                     write_all(STDOUT_FD if stream == "stdout" else STDERR_FD, data)
             except BrokenPipeError:
                 return PIPE_CLOSED
         return session.exit_code or 0
-
-
-def _read(fd: int) -> bytes:
-    with suppress(OSError):  # its terminal has gone
-        return os.read(fd, 2**20)
-    return b""

@@ -1,6 +1,5 @@
 """meshctl sweep."""
 
-import json
 from typing import Any
 
 import click
@@ -9,15 +8,12 @@ from meshpeer.cli.job_options import job_options, manner_options
 from meshpeer.cli.quote import show_quote
 from meshpeer.cli.render import figure, note, report, table
 from meshpeer.cli.run import leave, see_through, summary
+from meshpeer.peer.buyer.template import text_of
 from meshpeer.protocol import limits
 from meshpeer.sdk import Mesh
 from meshpeer.sdk.jobs import Json
 
 ROWS, COLUMNS, CELL_CHARS = 200, 8, 40
-
-
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def trials_table(sweep: Json) -> str:
@@ -30,7 +26,7 @@ def trials_table(sweep: Json) -> str:
     rows = [
         (
             trial["trial"],
-            *(_text(trial["params"][name])[:CELL_CHARS] for name in params),
+            *(text_of(trial["params"][name])[:CELL_CHARS] for name in params),
             "missing" if trial["state"] == "cancelled" else trial["state"],
             *(f"{figure(trial['metrics'].get(name)):.{CELL_CHARS}}" for name in metrics),
             trial["reason"] or "",
