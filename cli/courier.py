@@ -33,16 +33,13 @@ REQUEST_BYTES = 8 * limits.MIB
 RETRY_S, GIVE_UP_S, RELAY_IDLE_S = 5, 86_400, 8 * 3600
 
 
-def upload(client: RemoteClient, job: str, folder: str, but: str | None = None) -> Json:
+def upload(client: RemoteClient, job: str, folder: str, but: str) -> Json:
     root = Path(folder)
     manifest = Scan(root, {}, private=Home().path, but=Path(but) if but else None, ignoring=True).manifest()
     want = client.call("PUT", path := f"/v1/uploads/{job}", pack(manifest))
-    wanted, skipped, pending = (
-        compress(manifest.contents, bytes.fromhex(want["wanted"])),
-        want["held"],
-        bytearray(),
-    )
-    for data in store.read_contents(root, None, list(wanted)):
+    wanted = list(compress(manifest.contents, bytes.fromhex(want["wanted"])))
+    skipped, pending = want["held"], bytearray()
+    for data in store.read_contents(root, None, wanted):
         pending += data[skipped:]
         skipped = max(skipped - len(data), 0)
         if len(pending) >= REQUEST_BYTES:
@@ -53,7 +50,7 @@ def upload(client: RemoteClient, job: str, folder: str, but: str | None = None) 
     return {}
 
 
-def download(client: RemoteClient, job: str, out: str, what: str = "") -> Json:
+def download(client: RemoteClient, job: str, out: str, what: str) -> Json:
     os.makedirs(out, exist_ok=True)
     with (
         client.open("GET", f"/v1/jobs/{job}/outputs?checkpoint={what == 'checkpoint'}") as response,

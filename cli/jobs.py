@@ -21,8 +21,8 @@ from meshpeer.cli.render import (
 from meshpeer.cli.run import exit_code, summary
 from meshpeer.cli.sweep import trials_table
 from meshpeer.protocol.text import counted, format_bytes, format_duration, short_id
-from meshpeer.sdk import Mesh, Output
-from meshpeer.sdk.jobs import Json
+from meshpeer.sdk import Mesh
+from meshpeer.sdk.jobs import Json, gather
 
 job_argument = click.argument("job", shell_complete=complete_job)
 
@@ -144,14 +144,10 @@ def logs(job: str, follow: bool, trial: int | None, as_json: bool) -> None:
     """
     with Mesh() as mesh:
         log = mesh.sweep(job).stream_trial(trial) if trial else mesh.job(job).stream(follow=follow)
-        if not as_json:
+        if as_json:
+            report(True, {name: data.decode(errors="replace") for name, data in gather(log).items()}, str)
+        else:
             show_log((item for item in log if item[0] != "left_out"), news=False)
-            return
-        streams = {"stdout": bytearray(), "stderr": bytearray()}
-        for item in log:
-            if isinstance(item, Output):
-                streams[item.stream] += item.data
-        report(True, {name: data.decode(errors="replace") for name, data in streams.items()}, str)
 
 
 @click.command()

@@ -57,14 +57,15 @@ def _awaited(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[Any
 
 
 class AsyncJob(_Wrapper[J]):
-    status, logs, wait, ready = (
-        _awaited(Job.status),
-        _awaited(Job.logs),
-        _awaited(Job.wait),
-        _awaited(Job.ready),
-    )
-    cancel, extend, exec = _awaited(Job.cancel), _awaited(Job.extend), _awaited(Job.exec)
-    fetch, receipts = _awaited(Job.fetch), _awaited(Job.receipts)
+    status = _awaited(Job.status)
+    logs = _awaited(Job.logs)
+    wait = _awaited(Job.wait)
+    ready = _awaited(Job.ready)
+    cancel = _awaited(Job.cancel)
+    extend = _awaited(Job.extend)
+    exec = _awaited(Job.exec)
+    fetch = _awaited(Job.fetch)
+    receipts = _awaited(Job.receipts)
 
     @property
     def id(self) -> str:
@@ -83,29 +84,32 @@ class AsyncJob(_Wrapper[J]):
 
 
 class AsyncSweep(AsyncJob[Sweep]):
-    trials, table = _awaited(Sweep.trials), _awaited(Sweep.table)
+    trials = _awaited(Sweep.trials)
+    table = _awaited(Sweep.table)
 
 
 class AsyncMesh(_Wrapper[Mesh]):
     """As `Mesh`. Cancelling a task that is submitting or running a job cancels the job."""
 
-    quote, jobs, offers, bids = (
-        _awaited(Mesh.quote),
-        _awaited(Mesh.jobs),
-        _awaited(Mesh.offers),
-        _awaited(Mesh.bids),
-    )
-    wallet, unlock, books = _awaited(Mesh.wallet), _awaited(Mesh.unlock), _awaited(Mesh.books)
-    channels, close_channels, agent = (
-        _awaited(Mesh.channels),
-        _awaited(Mesh.close_channels),
-        _awaited(Mesh.agent),
-    )
-
-    me, dashboard, hosts = _awaited(Mesh.me), _awaited(Mesh.dashboard), _awaited(Mesh.hosts)
-    change_host, tokens = _awaited(Mesh.change_host), _awaited(Mesh.tokens)
-    create_token, limit_token = _awaited(Mesh.create_token), _awaited(Mesh.limit_token)
-    revoke_token, recover_channels = _awaited(Mesh.revoke_token), _awaited(Mesh.recover_channels)
+    quote = _awaited(Mesh.quote)
+    jobs = _awaited(Mesh.jobs)
+    offers = _awaited(Mesh.offers)
+    bids = _awaited(Mesh.bids)
+    wallet = _awaited(Mesh.wallet)
+    unlock = _awaited(Mesh.unlock)
+    books = _awaited(Mesh.books)
+    channels = _awaited(Mesh.channels)
+    close_channels = _awaited(Mesh.close_channels)
+    agent = _awaited(Mesh.agent)
+    me = _awaited(Mesh.me)
+    dashboard = _awaited(Mesh.dashboard)
+    hosts = _awaited(Mesh.hosts)
+    change_host = _awaited(Mesh.change_host)
+    tokens = _awaited(Mesh.tokens)
+    create_token = _awaited(Mesh.create_token)
+    limit_token = _awaited(Mesh.limit_token)
+    revoke_token = _awaited(Mesh.revoke_token)
+    recover_channels = _awaited(Mesh.recover_channels)
 
     def __init__(self, home: str | os.PathLike[str] | None = None, *, token: str | None = None) -> None:
         super().__init__(Mesh(home, token=token))

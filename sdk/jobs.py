@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from http.client import HTTPResponse
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -41,6 +41,15 @@ def read_log(client: Client, response: HTTPResponse) -> Iterator[Output | Event]
                 yield Event(fields.pop("event"), fields.pop("message"), fields)
             elif kind in (STDOUT, STDERR):
                 yield Output("stdout" if kind == STDOUT else "stderr", data)
+
+
+def gather(log: Iterable[Output | Event]) -> dict[str, bytes]:
+    """All of "stdout" and all of "stderr"."""
+    streams = {"stdout": bytearray(), "stderr": bytearray()}
+    for item in log:
+        if isinstance(item, Output):
+            streams[item.stream] += item.data
+    return {name: bytes(data) for name, data in streams.items()}
 
 
 class Job:
@@ -153,16 +162,15 @@ class Job:
     def fetch(self, out: str | os.PathLike[str] = ".", *, checkpoint: bool = False) -> Json:
         """Copy what the job has written under $MESH_OUTPUT into `out`, or its last checkpoint."""
         if remote := self._client.remote:
-            return dict(remote.send_courier("download", self.id, absolute(out), *["checkpoint"] * checkpoint))
-        fetched: Json = self._client.call(
-            "POST", f"{self._path}/fetch", {"out": absolute(out), "checkpoint": checkpoint}
-        )
-        return fetched
+            return dict(
+                remote.send_courier("download", self.id, absolute(out), "checkpoint" if checkpoint else "")
+            )
+        body = {"out": absolute(out), "checkpoint": checkpoint}
+        return dict(self._client.call("POST", f"{self._path}/fetch", body))
 
     def receipts(self) -> Json:
         """The bundle that `meshctl verify` checks."""
-        bundle: Json = self._client.call("GET", f"{self._path}/receipts")
-        return bundle
+        return dict(self._client.call("GET", f"{self._path}/receipts"))
 
 
 class Result:
@@ -243,9 +251,8 @@ class JobCancelled(JobFailed):
 
 def failure(result: Result) -> JobFailed:
     kinds = {"no_host": NoHost, "hosts": HostsFailed, "budget": BudgetSpent, "timeout": JobTimedOut}
-    return (JobCancelled if result.state == "cancelled" else kinds.get(result.status["cause"], JobFailed))(
-        result
-    )
+    kind = JobCancelled if result.state == "cancelled" else kinds.get(result.status["cause"], JobFailed)
+    return kind(result)
 
 
 def arguments(command: Sequence[object]) -> list[object]:

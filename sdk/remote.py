@@ -31,6 +31,8 @@ class RemoteClient(Client):
         super().__init__(home.path)
         home.path.mkdir(0o700, parents=True, exist_ok=True)
         self.remote, self.token, self._home = self, token, home
+        # Each job's `out` is kept here, so that the agent's machine never chooses where files are written.
+        self._awaited = home.path / "awaited"
         self._host, self._port, self._fingerprint = parts[2], int(parts[3]), parts[4]
         if not (self._fingerprint or self._host == "127.0.0.1"):
             raise InputError("That token is cut short: it should end in 64 hex digits.")
@@ -92,11 +94,12 @@ class RemoteClient(Client):
         """Turn a submission's folders into an upload, and a note of where its outputs go."""
         folder, out = body.pop("dir", None), body.pop("out", None)
         if folder:
-            self.send_courier("upload", body["id"], folder, *[out] * bool(out and "grid" in body))
+            self.send_courier("upload", body["id"], folder, out if out and "grid" in body else "")
             body["uploaded"] = True
         if out and not quote:
             os.makedirs(out, exist_ok=True)
-            self.expect(body["id"], out)
+            self._awaited.mkdir(0o700, parents=True, exist_ok=True)
+            (self._awaited / body["id"]).write_bytes(os.fsencode(out))
         if out and "grid" in body:
             body["out_name"] = f"{socket.gethostname()}:{out}"
 
@@ -111,25 +114,16 @@ class RemoteClient(Client):
         sock: socket.socket = self._connect().sock
         return sock
 
-    def expect(self, job: str, out: str) -> None:
-        """Kept here, so that the agent's machine never chooses where on this one files are written."""
-        (notes := self._home.path / "awaited").mkdir(0o700, parents=True, exist_ok=True)
-        (notes / job).write_bytes(os.fsencode(out))
-
     def expects(self, job: str) -> bool:
-        return (self._home.path / "awaited" / job).exists()
+        return (self._awaited / job).exists()
 
     def settle(self, status: dict[str, Any]) -> None:
         """Bring the outputs of a job that has ended, if it was submitted here with a folder for them."""
-        note = self._home.path / "awaited" / str(status["id"]).replace("/", "")
+        note = self._awaited / str(status["id"]).replace("/", "")
         if status["ended_ms"] and note.is_file():
+            what = "sweep" if status["kind"] == "sweep" else ""
             try:
-                self.send_courier(
-                    "download",
-                    note.name,
-                    os.fsdecode(note.read_bytes()),
-                    *["sweep"] * (status["kind"] == "sweep"),
-                )
+                self.send_courier("download", note.name, os.fsdecode(note.read_bytes()), what)
             except MeshError as error:
                 raise MeshError(
                     f"{error} The outputs are safe: `meshctl fetch {status['id']} --out DIR`."

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from meshpeer.protocol.errors import MeshError
 from meshpeer.sdk.client import AgentLost, Client
-from meshpeer.sdk.jobs import Output, read_log
+from meshpeer.sdk.jobs import Output, gather, read_log
 
 PIECE_BYTES = 2**20
 
@@ -98,8 +98,6 @@ class Session:
 
     def communicate(self, data: bytes = b"") -> Completed:
         self.feed([data])
-        streams = {"stdout": bytearray(), "stderr": bytearray()}
-        for item in self:
-            streams[item.stream] += item.data
+        streams = gather(self)
         assert self.exit_code is not None
-        return Completed(self.exit_code, *map(bytes, streams.values()))
+        return Completed(self.exit_code, streams["stdout"], streams["stderr"])

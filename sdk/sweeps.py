@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, overload
 
-from meshpeer.sdk.jobs import Event, Job, Json, Output, Result, read_log
+from meshpeer.sdk.jobs import Event, Job, Json, Output, Result, gather, read_log
 
 
 class Trial:
@@ -27,16 +27,16 @@ class Trial:
         return f"Trial({self.number}, {self.params}, state={self.state!r}, metrics={self.metrics})"
 
     @cached_property
-    def _output(self) -> list[Output]:
-        return [item for item in self._sweep.stream_trial(self.number) if isinstance(item, Output)]
+    def _streams(self) -> dict[str, bytes]:
+        return gather(self._sweep.stream_trial(self.number))
 
     @property
     def stdout(self) -> str:
-        return b"".join(data for stream, data in self._output if stream == "stdout").decode(errors="replace")
+        return self._streams["stdout"].decode(errors="replace")
 
     @property
     def stderr(self) -> str:
-        return b"".join(data for stream, data in self._output if stream == "stderr").decode(errors="replace")
+        return self._streams["stderr"].decode(errors="replace")
 
 
 class Sweep(Job):
