@@ -8,7 +8,7 @@ import click
 
 from meshpeer.cli.render import facts, json_option, note, report, tally
 from meshpeer.protocol.text import counted
-from meshpeer.sdk import Mesh
+from meshpeer.sdk import InputError, Mesh
 from meshpeer.sdk.home import Home
 from meshpeer.sdk.jobs import Json
 
@@ -18,6 +18,13 @@ def agent_text(status: Json) -> str:
         return "The agent is not running."
     shown = status | {"running": None, "tasks": None, "connections": tally(status["connections"])}
     return facts(*((key.replace("_", " "), value) for key, value in shown.items()))
+
+
+def require_own_agent() -> None:
+    if remote := Mesh().remote:
+        raise InputError(
+            f"You are using the agent at {remote}. Do this there, or run `meshctl agent disconnect`."
+        )
 
 
 _STOPPED = {"running": False, "id": None, "pid": None}

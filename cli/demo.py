@@ -9,9 +9,9 @@ from typing import Any
 import click
 
 from meshpeer.cli.follow import STDERR_FD, STDOUT_FD, show_log
-from meshpeer.cli.receipts import verdict
 from meshpeer.cli.render import json_option, offers_table, report, table, usdc
 from meshpeer.cli.run import summary
+from meshpeer.cli.verify import verdict
 from meshpeer.protocol.text import format_bytes, short_id
 from meshpeer.sdk import Mesh, MeshError
 from meshpeer.sdk.home import Home
