@@ -1,25 +1,26 @@
 """Keeping the directory full: gossip for changes, bulk pulls for a start, the DHT for the rest."""
 
 import heapq
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
 
 import trio
 
-from meshpeer.gpu.catalogue import FAMILIES, OTHER
-from meshpeer.market.rations import Rate, Rations
 from meshpeer.peer.bell import Bell, stagger
 from meshpeer.peer.directory import Directory
-from meshpeer.peer.link import Link, Links
-from meshpeer.peer.world import World, monotonic_ms
+from meshpeer.peer.link import Links
+from meshpeer.peer.registrar import OTHER_NETWORK, Registrar
+from meshpeer.peer.topics import all_topics, topics_of
+from meshpeer.peer.world import World
 from meshpeer.protocol import limits
-from meshpeer.protocol.codec import digest, pack
+from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import LinkLost, PeerError, PeerFault, Refused
 from meshpeer.protocol.messages import ListRecords, Records
-from meshpeer.protocol.records import Contact, GpuKind
-from meshpeer.protocol.signed import Mesh
+from meshpeer.protocol.records import Contact
+
+__all__ = ["LAN_S", "OTHER_NETWORK", "PULL_TRIES", "Discovery", "topics_of"]
 
 PULL_FROM = 3
 PULL_TRIES = 24
@@ -29,16 +30,6 @@ RETRY_S = 0.25
 SEARCH_AFTER_S = 2  # its many handshakes would slow a newcomer's first job
 NEXT_PULL_S = 0.5  # a dead peer takes seconds to fail
 LAN_S = 1.5  # for the first answer to mDNS
-NEW_RECORDS_OF_SOURCE = Rate(200, 1000)
-OTHER_NETWORK = "that peer is on network"
-
-
-def topic(mesh: Mesh, family: str) -> str:
-    return f"meshpeer/1/{mesh.id}/{family}"
-
-
-def topics_of(mesh: Mesh, gpus: Iterable[GpuKind]) -> list[str]:
-    return sorted({topic(mesh, gpu.family) for gpu in gpus}) or [topic(mesh, OTHER)]
 
 
 class Discovery:
@@ -48,6 +39,7 @@ class Discovery:
         self.directory = Directory(world, selling=selling)
         self.problem: str | None = None  # why the last pull reached nobody
         self.joined = trio.Event()  # some peer has answered us, or asked
+        self.answer = Registrar(world, self.directory, self.joined).answer
         self._world = world
         self._links = links
         self._first_contacts = first_contacts
@@ -55,12 +47,9 @@ class Discovery:
         self._pulled = Bell()
         self._pulls = 0
         self._refused = False
-        self._introductions = Rations(NEW_RECORDS_OF_SOURCE)
-        self._newcomers = Rations(NEW_RECORDS_OF_SOURCE)
 
     async def run(self) -> None:
-        topics = [topic(self._world.mesh, family) for family in (*FAMILIES, OTHER)]
-        await self._world.network.subscribe(topics, self.directory)
+        await self._world.network.subscribe(all_topics(self._world.mesh), self.directory)
         retry_s, answered = RETRY_S, False
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._search)
@@ -112,43 +101,6 @@ class Discovery:
         self.refresh_soon()
         with trio.move_on_after(FIRST_PULL_S):
             await self._pulled.wait()
-
-    async def answer(self, link: Link, request: ListRecords) -> None:
-        if request.mesh != self._world.mesh.id:
-            raise Refused(f"{OTHER_NETWORK} {self._world.mesh.id}, not {request.mesh}")
-        directory, network, own = self.directory, self._world.network, request.own
-        if own and own.signer == link.peer and self._has_ration_for(link):
-            directory.add(own, request.own_left_ms)
-        self.joined.set()
-        page = list(islice(directory.after(request.after), limits.RECORDS_IN_PAGE))
-        await link.send(
-            Records(
-                records=tuple(entry.signed for entry in page),
-                left_ms=tuple(map(directory.left_ms, page)),
-                crowd=directory.crowd,
-                inside=tuple(entry.signed.signer in network.insiders for entry in page),
-            )
-        )
-        if (
-            own
-            and link.peer not in network.insiders
-            and network.is_near(link.peer)
-            and self._introductions.take(link.stream.source, monotonic_ms())
-        ):
-            await self._introduce(link.peer)
-
-    def _has_ration_for(self, link: Link) -> bool:
-        return link.peer in self.directory.listings or self._newcomers.take(
-            link.stream.source, monotonic_ms()
-        )
-
-    async def _introduce(self, peer: str) -> None:
-        """Its record in our gossip tells those who trust us that it is really on a private network."""
-        network, listing = self._world.network, self.directory.listings.get(peer)
-        if listing and await network.dial_back(peer, listing.record.addrs) and peer in network.insiders:
-            self.directory.vouch(peer)
-            gpus = (offer.gpu for offer in listing.record.offers)
-            await network.tell(pack(listing.signed), topics_of(self._world.mesh, gpus))
 
     @property
     def _period_s(self) -> float:
