@@ -7,12 +7,11 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-import psutil
-
 from meshpeer.market.pricing import PriceList
 from meshpeer.peer import network_status
 from meshpeer.peer.keys import write_private
 from meshpeer.peer.link import Link
+from meshpeer.peer.machine_load import read_load
 from meshpeer.peer.net.network import Libp2pNetwork
 from meshpeer.peer.provider.earnings import totals
 from meshpeer.peer.provider.provider import Provider
@@ -81,7 +80,7 @@ class Controls:
     def report(self) -> Report:
         premises, now = self._provider.premises, datetime.now(UTC)
         status = describe(self._provider, network_status.advice(self._network, self._settings))
-        (claimed, unclaimed), ram, cpu = totals(premises.ledger), psutil.virtual_memory(), psutil.cpu_times()
+        claimed, unclaimed = totals(premises.ledger)
         fields = status | {
             "name": socket.gethostname(),
             "region": self._settings.region,
@@ -94,10 +93,7 @@ class Controls:
             "gas_gwei": None if status["gas_wei"] is None else min(status["gas_wei"] // 10**9, 2**61),
             "chain_warnings": len(premises.till.lookout.warnings) if premises.till else 0,
             "connections": sum(self._network.traffic()["connections"].values()),
-            "cpus": psutil.cpu_count() or 1,
-            "cpu_busy_ms": int(1000 * (cpu.user + cpu.nice + cpu.system)),
-            "ram_bytes": ram.total,
-            "ram_used_bytes": ram.total - ram.available,
+            **read_load()._asdict(),
             "disk_free_bytes": shutil.disk_usage(premises.world.folder).free,
             "at_ms": int(now.timestamp() * 1000),
         }

@@ -5,18 +5,17 @@ from collections.abc import Callable, Iterable, Iterator
 from statistics import fmean, median
 from typing import TYPE_CHECKING, get_args
 
-import psutil
 from fastapi.responses import Response
-from prometheus_client import generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from meshpeer.gpu.catalogue import FAMILIES
+from meshpeer.peer.machine_load import Load, read_load
 from meshpeer.protocol.oversight import Answer, Report
 
 if TYPE_CHECKING:
     from meshpeer.peer.buyer.agent import Agent
 
-TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PRICES: dict[str, Callable[[list[int]], float]] = {"lowest": min, "median": median}
 _READINGS = {
     "busy_percent": ("utilization_ratio", "The share of time that it was busy", 0.01),
@@ -40,7 +39,7 @@ class Scrape:
 
 
 def scrape(metrics: Iterable[Metric]) -> Response:
-    return Response(generate_latest(Scrape(metrics)), media_type=TYPE)
+    return Response(generate_latest(Scrape(metrics)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 def _gauge(name: str, about: str, value: float) -> Metric:
@@ -60,11 +59,11 @@ def _by(name: str, about: str, labels: list[str], rows: Iterable[tuple[list[str]
     return family
 
 
-def _machine(cpus: int, busy_s: float, ram_bytes: int, used_bytes: int) -> Iterator[Metric]:
-    yield _gauge("machine_cores", "The machine's CPUs", cpus)
-    yield _counter("machine_cpu_busy_seconds", "Time that they have been busy", busy_s)
-    yield _gauge("machine_memory_bytes", "The machine's RAM", ram_bytes)
-    yield _gauge("machine_memory_used_bytes", "Of that, in use", used_bytes)
+def _machine(load: Load | Report) -> Iterator[Metric]:
+    yield _gauge("machine_cores", "The machine's CPUs", load.cpus)
+    yield _counter("machine_cpu_busy_seconds", "Time that they have been busy", load.cpu_busy_ms / 1000)
+    yield _gauge("machine_memory_bytes", "The machine's RAM", load.ram_bytes)
+    yield _gauge("machine_memory_used_bytes", "Of that, in use", load.ram_used_bytes)
 
 
 def _gpus(report: Report) -> Iterator[Metric]:
@@ -84,7 +83,7 @@ def _gpus(report: Report) -> Iterator[Metric]:
 
 def host_metrics(report: Report) -> Iterator[Metric]:
     yield from _gpus(report)
-    yield from _machine(report.cpus, report.cpu_busy_ms / 1000, report.ram_bytes, report.ram_used_bytes)
+    yield from _machine(report)
     yield _by(
         "host_info",
         "Always 1",
@@ -117,10 +116,8 @@ def host_metrics(report: Report) -> Iterator[Metric]:
 
 
 def agent_metrics(agent: "Agent", connections: int) -> Iterator[Metric]:
-    ram, cpu, selling = psutil.virtual_memory(), psutil.cpu_times(), agent.discovery.directory.selling()
-    yield from _machine(
-        psutil.cpu_count() or 1, cpu.user + cpu.nice + cpu.system, ram.total, ram.total - ram.available
-    )
+    selling = agent.discovery.directory.selling()
+    yield from _machine(read_load())
     yield _by(
         "jobs", "By state", ["state"], (([state], count) for state, count in agent.store.counts().items())
     )
