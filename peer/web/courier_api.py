@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import compress
@@ -17,8 +17,9 @@ from fastapi.responses import Response, StreamingResponse
 from meshpeer.peer.buyer.agent import Agent
 from meshpeer.peer.transfer.scan import sendable
 from meshpeer.peer.transfer.store import SPARE_DISK_BYTES
+from meshpeer.peer.web.downloads import contents
 from meshpeer.peer.web.gate import Caller, caller_of
-from meshpeer.peer.web.openapi import BYTES, TAKES_BYTES
+from meshpeer.peer.web.openapi import BYTES, OCTETS, TAKES_BYTES
 from meshpeer.peer.world import Sink
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import pack
@@ -148,13 +149,8 @@ def courier_routes(api: FastAPI, agent: Agent) -> Uploads:
     async def outputs(job: str, checkpoint: bool = False) -> Response:
         """A 32-bit length, a manifest, and its contents, joined."""
         held_in, manifest = await agent.export(agent.find(job), checkpoint=checkpoint)
-
-        async def pieces() -> AsyncIterator[bytes]:
-            yield len(packed := pack(manifest)).to_bytes(4) + packed
-            with closing(files.source(held_in, held_in, manifest.contents)) as source:
-                while data := await source.read():
-                    yield data
-
-        return StreamingResponse(pieces(), media_type="application/octet-stream")
+        packed = pack(manifest)
+        body = contents(files, held_in, held_in, manifest.contents, head=len(packed).to_bytes(4) + packed)
+        return StreamingResponse(body, media_type=OCTETS)
 
     return uploads

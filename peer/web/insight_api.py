@@ -1,7 +1,5 @@
 """What a person wants to see of jobs: news as it happens, bids, charts and single files."""
 
-from collections.abc import AsyncIterator
-from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -14,9 +12,10 @@ from pydantic import BaseModel
 
 from meshpeer.peer.bell import Bell, race
 from meshpeer.peer.buyer.agent import Agent
+from meshpeer.peer.web.downloads import contents
 from meshpeer.peer.web.gate import caller_of
 from meshpeer.peer.web.job_api import view_of
-from meshpeer.peer.web.openapi import BYTES, EVENTS
+from meshpeer.peer.web.openapi import BYTES, EVENTS, OCTETS
 from meshpeer.peer.web.pushes import EventStream, event
 from meshpeer.protocol.deals import Receipt
 from meshpeer.protocol.errors import NotFound
@@ -182,14 +181,5 @@ class InsightRoutes:
         named = (e for e in manifest.entries if e.kind == "file" and e.path.decode(errors="replace") == path)
         if (entry := next(named, None)) is None:
             raise NotFound(f"Job {job} has no output {path!r:.100}.")
-
-        async def pieces() -> AsyncIterator[bytes]:
-            with closing(
-                self._agent.world.files.source(store, store, [entry] if entry.size else [])
-            ) as source:
-                while data := await source.read():
-                    yield data
-
-        return StreamingResponse(
-            pieces(), media_type="application/octet-stream", headers={"content-disposition": "attachment"}
-        )
+        body = contents(self._agent.world.files, store, store, [entry])
+        return StreamingResponse(body, media_type=OCTETS, headers={"content-disposition": "attachment"})

@@ -19,14 +19,13 @@ from meshpeer.peer.buyer.sweep import PARALLEL, check_grid
 from meshpeer.peer.buyer.sweep_results import log_of
 from meshpeer.peer.web.courier_api import JOB_ID, Uploads
 from meshpeer.peer.web.gate import caller_of, require_local
-from meshpeer.peer.web.openapi import BYTES, MAY_FOLLOW
+from meshpeer.peer.web.openapi import BYTES, MAY_FOLLOW, OCTETS
 from meshpeer.peer.web.views import FetchView, JobView, QuoteView, SweepView, TrialView
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import InputError, NotFound
 from meshpeer.protocol.log_frames import EVENT, frame
 from meshpeer.protocol.manifest import Manifest
 
-OCTETS = "application/octet-stream"
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 
 

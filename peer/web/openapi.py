@@ -23,7 +23,8 @@ FAILURES: dict[int | str, dict[str, Any]] = {
         422: "The input is wrong",
     }.items()
 }
-_BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+OCTETS = "application/octet-stream"
+_BINARY = {OCTETS: {"schema": {"type": "string", "format": "binary"}}}
 TAKES_BYTES: dict[str, Any] = {"openapi_extra": {"requestBody": {"content": _BINARY}}}
 
 

@@ -18,7 +18,7 @@ from meshpeer.peer.buyer.spec import ARGUMENTS, Argument
 from meshpeer.peer.buyer.visits import enter
 from meshpeer.peer.link import Link
 from meshpeer.peer.splice import BROKEN, PIECE_BYTES, say
-from meshpeer.peer.web.openapi import BYTES, TAKES_BYTES
+from meshpeer.peer.web.openapi import BYTES, OCTETS, TAKES_BYTES
 from meshpeer.protocol.errors import MeshError, NotFound, PeerError
 from meshpeer.protocol.log_frames import EVENT, STDERR, STDOUT, frame
 from meshpeer.protocol.messages import Exited, Output, Terminal
@@ -33,7 +33,7 @@ class Session(NamedTuple):
 class SessionResponse(StreamingResponse):
     def __init__(self, sessions: dict[str, Session], session: Session, output: AsyncIterator[bytes]) -> None:
         self._sessions, self._name = sessions, secrets.token_hex(16)
-        super().__init__(output, media_type="application/octet-stream", headers={"session": self._name})
+        super().__init__(output, media_type=OCTETS, headers={"session": self._name})
         sessions[self._name] = session
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:

@@ -1,7 +1,6 @@
 """A provider's public endpoint, where any x402 client buys a job: 402, pay, run, fetch."""
 
 from collections.abc import AsyncIterator
-from contextlib import closing
 from typing import Annotated, Any, Literal
 
 import trio
@@ -17,6 +16,8 @@ from meshpeer.peer.buyer.spec import Program
 from meshpeer.peer.provider.counter import ByChannel, Counter, Declined, Order, price_of
 from meshpeer.peer.provider.lease import Lease
 from meshpeer.peer.web import x402_wire as wire
+from meshpeer.peer.web.downloads import contents
+from meshpeer.peer.web.openapi import OCTETS
 from meshpeer.peer.web.server import new_api
 from meshpeer.peer.web.views import OfferView
 from meshpeer.peer.world import UnusableSource
@@ -225,15 +226,9 @@ def _job_routes(api: FastAPI, counter: Counter) -> None:
         entry = next((e for e in lease.outputs.entries if e.kind == "file" and _name(e) == path), None)
         if entry is None:
             raise NotFound("The job wrote no such file." if lease.issued.ending else "The job has not ended.")
-
-        async def pieces() -> AsyncIterator[bytes]:
-            root = premises.folder(lease.deal) / "output"
-            with closing(premises.world.files.source(root, None, [entry] if entry.size else [])) as source:
-                while data := await source.read():
-                    yield data
-
+        body = contents(premises.world.files, premises.folder(lease.deal) / "output", None, [entry])
         headers = _AS_DATA | {"Content-Length": str(entry.size), "Content-Disposition": "attachment"}
-        return StreamingResponse(pieces(), media_type="application/octet-stream", headers=headers)
+        return StreamingResponse(body, media_type=OCTETS, headers=headers)
 
     @api.get("/v1/jobs/{job}/receipt")
     async def receipt(job: str) -> dict[str, Any]:
