@@ -15,6 +15,7 @@ from meshpeer.peer.buyer.agent import Agent
 from meshpeer.peer.fleet import Fleet
 from meshpeer.peer.web.courier_api import courier_routes
 from meshpeer.peer.web.doors import AGENT_PORT, Door, LoopbackDoor
+from meshpeer.peer.web.failures import new_api
 from meshpeer.peer.web.gate import Gate, caller_of, require_local
 from meshpeer.peer.web.host_api import host_routes
 from meshpeer.peer.web.insight_api import InsightRoutes
@@ -23,7 +24,6 @@ from meshpeer.peer.web.market_api import market_routes
 from meshpeer.peer.web.metrics import agent_metrics, scrape
 from meshpeer.peer.web.money_api import Unlock, money_routes
 from meshpeer.peer.web.openapi import TEXT, ask_for_a_token
-from meshpeer.peer.web.server import new_api
 from meshpeer.peer.web.session_api import session_routes
 from meshpeer.peer.web.sharing import Sharing
 from meshpeer.peer.web.team_api import TeamRoutes, authorize

@@ -10,15 +10,14 @@ from typing import Any, Literal, NamedTuple
 
 import trio
 from fastapi import Request
-from fastapi.responses import JSONResponse
 
 from meshpeer.peer.bell import race
 from meshpeer.peer.web.exchanges import LOCAL
+from meshpeer.peer.web.failures import failure, failure_of
 from meshpeer.peer.web.local_port import is_ours
 from meshpeer.peer.web.pages import Pages
-from meshpeer.protocol.errors import Forbidden, InputError, MeshError, NotFound
+from meshpeer.protocol.errors import Forbidden, MeshError
 
-STATUS = {InputError: 422, NotFound: 404, Forbidden: 403}
 SESSIONS, RECHECK_S = 100, 2
 
 
@@ -80,7 +79,7 @@ class Gate:
             return self._pages
         if (caller := self._caller(scope, headers)) is None:
             error = "That is no valid token. Get one with `dashboard`, `agent share` or `token create`."
-            return JSONResponse({"error": error}, 401, {"www-authenticate": "Bearer", "connection": "close"})
+            return failure(401, error, {"www-authenticate": "Bearer", "connection": "close"})
         scope["caller"] = caller
         self._authorize(caller, scope)
         return self._api
@@ -92,7 +91,7 @@ class Gate:
         try:
             app = self._route(scope) if scope["type"] == "http" else self._api
         except MeshError as error:
-            app = JSONResponse({"error": str(error)}, STATUS.get(type(error), 409))
+            app = failure_of(error)
 
         async def send_safely(message: Any) -> None:
             if message["type"] == "http.response.start":

@@ -4,25 +4,7 @@ from typing import Any
 
 from fastapi import FastAPI
 from fastapi.responses import Response
-from pydantic import BaseModel
 
-
-class Failure(BaseModel):
-    error: str
-
-
-FAILURES: dict[int | str, dict[str, Any]] = {
-    status: {"model": Failure, "description": about}
-    for status, about in {
-        400: "The body is malformed",
-        401: "There is no valid token",
-        403: "The token does not allow it",
-        404: "There is no such thing",
-        409: "It cannot be done now",
-        413: "The body is too large",
-        422: "The input is wrong",
-    }.items()
-}
 OCTETS = "application/octet-stream"
 _BINARY = {OCTETS: {"schema": {"type": "string", "format": "binary"}}}
 TAKES_BYTES: dict[str, Any] = {"openapi_extra": {"requestBody": {"content": _BINARY}}}

@@ -7,7 +7,9 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import FileResponse
+
+from meshpeer.peer.web.failures import failure
 
 STATIC = Path(__file__).with_name("static")
 _TYPES = {
@@ -52,4 +54,4 @@ class Pages:
         if (path := self._files.get(scope["path"])) and scope["method"] in ("GET", "HEAD"):
             await FileResponse(path, media_type=_TYPES.get(path.suffix, "text/plain"))(scope, receive, send)
         else:
-            await JSONResponse({"error": "Not Found"}, 404)(scope, receive, send)
+            await failure(404, "Not Found")(scope, receive, send)

@@ -18,11 +18,11 @@ from meshpeer.peer.settings import ProviderSettings
 from meshpeer.peer.statement import Question
 from meshpeer.peer.web.doors import PROVIDER_PORT, LoopbackDoor
 from meshpeer.peer.web.exchanges import LOCAL
+from meshpeer.peer.web.failures import new_api
 from meshpeer.peer.web.gate import Gate
 from meshpeer.peer.web.host_api import host_routes
 from meshpeer.peer.web.metrics import host_metrics, scrape
 from meshpeer.peer.web.openapi import ask_for_a_token
-from meshpeer.peer.web.server import new_api
 from meshpeer.peer.web.views import Me
 from meshpeer.protocol.oversight import Oversee, Report
 

@@ -1,4 +1,4 @@
-"""Serving an ASGI app on a private Unix socket or a port, with errors as plain JSON."""
+"""Serving an ASGI app on a private Unix socket or a port."""
 
 import logging
 import math
@@ -12,19 +12,13 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import trio
-from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
 from hypercorn.config import Config
 from hypercorn.trio import run as hypercorn_run
 from hypercorn.trio import serve as run_hypercorn
 from hypercorn.trio.tcp_server import TCPServer
-from starlette.exceptions import HTTPException
 
 from meshpeer.peer.bell import race
-from meshpeer.peer.settings import describe
-from meshpeer.peer.web.gate import STATUS
-from meshpeer.peer.web.openapi import FAILURES
+from meshpeer.peer.web.failures import failure
 from meshpeer.protocol import limits
 from meshpeer.protocol.addresses import plain_ip, source_of
 from meshpeer.protocol.errors import MeshError
@@ -75,41 +69,12 @@ class Guarded(NamedTuple):
 Where = Path | int | Public | Guarded
 
 
-def new_api(title: str, keys: list[str]) -> FastAPI:
-    # FastAPI's explorer pages load scripts from the internet, so we serve our own.
-    api = FastAPI(
-        title=title,
-        version="1",
-        docs_url=None,
-        redoc_url=None,
-        openapi_url="/v1/openapi.json",
-        responses=FAILURES,
-        redirect_slashes=False,
-    )
-
-    @api.exception_handler(MeshError)
-    async def failed(request: Request, error: MeshError) -> JSONResponse:
-        return JSONResponse({"error": str(error)}, STATUS.get(type(error), 409))
-
-    @api.exception_handler(HTTPException)
-    async def unrouted(request: Request, error: HTTPException) -> JSONResponse:
-        return JSONResponse({"error": error.detail}, error.status_code, error.headers)
-
-    @api.exception_handler(RequestValidationError)
-    async def invalid(request: Request, error: RequestValidationError) -> JSONResponse:
-        return JSONResponse(
-            {"error": describe(list(error.errors()), keys)}, 422
-        )  # no input: it may be secret
-
-    return api
-
-
 def _bounded(app: Any, body_bytes: int) -> Any:
     async def bounded(scope: Any, receive: Any, send: Any) -> None:
         headers = dict(scope.get("headers", ()))
         if int(headers.get(b"content-length", 0)) > body_bytes or b"transfer-encoding" in headers:
             error = f"A request must state its length, of at most {body_bytes // limits.MIB} MiB."
-            return await JSONResponse({"error": error}, 413)(scope, receive, send)
+            return await failure(413, error)(scope, receive, send)
         await app(scope, receive, send)
         return None
 
@@ -122,7 +87,7 @@ def _rationed(app: Any) -> Any:
     async def rationed(scope: Any, receive: Any, send: Any) -> None:
         client = (scope.get("client") or [""])[0]
         if len(busy) >= PUBLIC_REQUESTS or busy.count(client) >= PUBLIC_REQUESTS_OF_CLIENT:
-            return await JSONResponse({"error": "Too many requests at once."}, 429)(scope, receive, send)
+            return await failure(429, "Too many requests at once.")(scope, receive, send)
         whole = False
 
         async def promptly() -> Any:

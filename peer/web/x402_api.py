@@ -17,8 +17,8 @@ from meshpeer.peer.provider.counter import ByChannel, Counter, Declined, Order, 
 from meshpeer.peer.provider.lease import Lease
 from meshpeer.peer.web import x402_wire as wire
 from meshpeer.peer.web.downloads import contents
+from meshpeer.peer.web.failures import failure, new_api
 from meshpeer.peer.web.openapi import OCTETS
-from meshpeer.peer.web.server import new_api
 from meshpeer.peer.web.views import OfferView
 from meshpeer.peer.world import UnusableSource
 from meshpeer.protocol.codec import digest
@@ -51,7 +51,7 @@ def x402_api(counter: Counter, max_ms: int) -> FastAPI:
             said = f"{said} If it was charged, send the same request and payment again."
         elif isinstance(error, ChainError):  # its words name the operator's RPC service
             said = "The host cannot use the chain now."
-        return JSONResponse({"error": said}, status, {"Retry-After": "30"} if status == 503 else None)
+        return failure(status, said, {"Retry-After": "30"} if status == 503 else None)
 
     _buying_routes(api, counter, max_ms)
     _job_routes(api, counter)
