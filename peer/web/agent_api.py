@@ -27,10 +27,7 @@ from meshpeer.peer.web.openapi import TEXT, ask_for_a_token
 from meshpeer.peer.web.session_api import session_routes
 from meshpeer.peer.web.sharing import Sharing
 from meshpeer.peer.web.team_api import TeamRoutes, authorize
-from meshpeer.peer.web.views import (
-    AgentView,
-    Me,
-)
+from meshpeer.peer.web.views import AgentView, Me
 from meshpeer.protocol.errors import MeshError
 
 
@@ -38,11 +35,8 @@ async def open_api(
     agent: Agent, home: Path, stop: Callable[[], None], unlock: Unlock, traffic: Callable[[], dict[str, Any]]
 ) -> FastAPI:
     """Also opens the ports that were open when the agent last stopped."""
-    api, nursery, fleet = (
-        new_api("meshpeer agent", list(SweepSubmission.model_fields)),
-        agent.floor.nursery,
-        Fleet(agent.floor),
-    )
+    api = new_api("meshpeer agent", list(SweepSubmission.model_fields))
+    nursery, fleet = agent.floor.nursery, Fleet(agent.floor)
     ask_for_a_token(api)
     JobRoutes(agent, courier_routes(api, agent)).add_to(api)
     InsightRoutes(agent).add_to(api)
@@ -58,19 +52,9 @@ async def open_api(
 
     @api.get("/v1/me", tags=["node"])
     async def me(request: Request) -> Me:
-        mesh, name = agent.world.mesh, caller_of(request).name
-        about = Me(
-            role="member" if name else "buyer",
-            network=mesh.name,
-            id=agent.world.identity.id,
-            paid=bool(mesh.token),
-        )
-        more = (
-            {"credit": team.view(agent.team.find(name))}
-            if name
-            else {"operator_key": fleet.key, "hosts": len(fleet.ids())}
-        )
-        return about.model_copy(update=more)
+        if name := caller_of(request).name:
+            return Me.of(agent.world, "member", credit=team.view(agent.team.find(name)))
+        return Me.of(agent.world, "buyer", operator_key=fleet.key, hosts=len(fleet.ids()))
 
     @api.get("/metrics", tags=["metrics"], **TEXT)
     async def own_metrics() -> Response:

@@ -1,6 +1,5 @@
 """The ports on which a node serves its API and dashboard. None is open until it is asked for."""
 
-import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -10,8 +9,6 @@ from fastapi import Body, FastAPI, Request
 from meshpeer.peer.web.gate import Gate, require_local
 from meshpeer.peer.web.server import Guarded, serve
 from meshpeer.protocol.errors import MeshError
-
-log = logging.getLogger(__name__)
 
 AGENT_PORT, PROVIDER_PORT, PORTS_TRIED = 4803, 4804, 200
 

@@ -49,20 +49,12 @@ class SweepSubmission(Submission):
 
 
 def view_of(agent: Agent, job: Job) -> JobView:
-    live, service, leases = (
-        agent.live.get(job.id),
-        agent.courses.services.get(job.id),
-        agent.ledger.leases_of(job.id),
-    )
-    if live is None:
+    leases = agent.ledger.leases_of(job.id)
+    if (live := agent.live.get(job.id)) is None:
         return JobView.of(job, leases)
-    return JobView.of(
-        job,
-        leases,
-        live.path,
-        len(service.ready) if service and job.state == "running" else 0,
-        live.share_done,
-    )
+    service = agent.courses.services.get(job.id)
+    ready = len(service.ready) if service and job.state == "running" else 0
+    return JobView.of(job, leases, live.path, ready, live.share_done)
 
 
 class JobRoutes:

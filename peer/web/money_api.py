@@ -97,7 +97,7 @@ def money_routes(api: FastAPI, agent: Agent, unlock: Unlock) -> None:
             gas_wei=gas.balance_wei,
         )
 
-    @api.post("/v1/wallet/unlock", tags=["money"], status_code=200)
+    @api.post("/v1/wallet/unlock", tags=["money"])
     async def unlock_wallet(passphrase: Annotated[str, Body(embed=True)]) -> dict[str, bool]:
         """Until the agent stops."""
         agent.paying()

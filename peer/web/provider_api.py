@@ -53,10 +53,7 @@ def provider_api(
 
     @api.get("/v1/me")
     async def me() -> Me:
-        mesh = premises.world.mesh
-        return Me(
-            role="provider", network=mesh.name, id=premises.world.identity.id, paid=bool(mesh.token), hosts=1
-        )
+        return Me.of(premises.world, "provider", hosts=1)
 
     @api.get("/v1/status")
     async def status() -> dict[str, Any]:

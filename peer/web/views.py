@@ -11,6 +11,7 @@ from meshpeer.peer.buyer.quote import Quote
 from meshpeer.peer.buyer.sweep_results import folder_of
 from meshpeer.peer.buyer.team import Kind
 from meshpeer.peer.buyer.trials import Trial
+from meshpeer.peer.world import World
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.records import Benchmark, Offer
 
@@ -244,3 +245,9 @@ class Me(BaseModel):
     operator_key: str | None = None
     hosts: int = 0
     credit: TokenView | None = None
+
+    @classmethod
+    def of(cls, world: World, role: str, **more: object) -> Self:
+        return cls(
+            role=role, network=world.mesh.name, id=world.identity.id, paid=bool(world.mesh.token), **more
+        )

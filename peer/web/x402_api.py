@@ -132,10 +132,8 @@ def _buying_routes(api: FastAPI, counter: Counter, max_ms: int) -> None:
 
 
 def _view(counter: Counter, sold: Sold) -> dict[str, Any]:
-    lease, last = (
-        counter.provider.leases.get(sold.lease),
-        counter.provider.premises.ledger.last_receipt(sold.lease),
-    )
+    lease = counter.provider.leases.get(sold.lease)
+    last = counter.provider.premises.ledger.last_receipt(sold.lease)
     state, code, reason = "running", None, None
     if ending := last and last.ending:
         code = ending.exit_code if ending.cause == "exited" else None
@@ -171,8 +169,11 @@ def _job_routes(api: FastAPI, counter: Counter) -> None:
             raise NotFound("There is no such job.")
         return sold
 
+    def lease_of(job: str) -> Lease | None:
+        return provider.leases.get(find(job).lease)
+
     def kept(job: str) -> Lease:
-        if (lease := provider.leases.get(find(job).lease)) is None:
+        if (lease := lease_of(job)) is None:
             raise NotFound(
                 "The job's logs and outputs are gone. They are kept for 24 hours, or until a DELETE."
             )
@@ -181,14 +182,14 @@ def _job_routes(api: FastAPI, counter: Counter) -> None:
     @api.get("/v1/jobs/{job}")
     async def status(job: str, wait_s: Annotated[float, Query(ge=0)] = 0) -> dict[str, Any]:
         """Waits up to `wait_s`, and a minute at most, for the job to end."""
-        if lease := provider.leases.get(find(job).lease):
+        if lease := lease_of(job):
             with trio.move_on_after(min(wait_s, LONGEST_WAIT_S)):
                 await lease.until_ended()
         return _view(counter, find(job))
 
     @api.post("/v1/jobs/{job}/cancel")
     async def cancel(job: str) -> dict[str, Any]:
-        if lease := provider.leases.get(find(job).lease):
+        if lease := lease_of(job):
             lease.stop("cancelled")
         return await status(job, LONGEST_WAIT_S)
 
@@ -196,7 +197,7 @@ def _job_routes(api: FastAPI, counter: Counter) -> None:
     async def delete(job: str) -> None:
         """Stops it, and deletes its logs and outputs. The receipt stays."""
         await cancel(job)
-        if lease := provider.leases.get(find(job).lease):
+        if lease := lease_of(job):
             lease.released.set()
 
     @api.get("/v1/jobs/{job}/logs")
