@@ -18,7 +18,7 @@ from libp2p.peer.peerstore import PeerStore, PeerStoreError
 from multiaddr import Multiaddr
 
 from meshpeer.peer.net import multistream, muxer
-from meshpeer.peer.net.connections import Connection, Connections, connection_of
+from meshpeer.peer.net.connections import Connection, Connections, Handler, connection_of
 from meshpeer.peer.net.dialler import Dialler
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, PeerError
@@ -146,9 +146,12 @@ class Host(BasicHost):
                     self._parsed[1].append(Multiaddr(f"{addr}/p2p/{self.get_id()}"))
         return list(self._parsed[1])
 
+    def offer(self, protocol: Any, handler: Handler) -> None:
+        self.multiselect.add_handler(protocol, None)  # for identify to list
+        self._connections.handlers[protocol] = handler
+
     def set_stream_handler(self, protocol_id: Any, stream_handler: Any) -> None:
-        self.multiselect.add_handler(protocol_id, stream_handler)  # for identify to list
-        self._connections.handlers[protocol_id] = partial(_handle, protocol_id, stream_handler)
+        self.offer(protocol_id, partial(_handle, protocol_id, stream_handler))
 
     async def identified(self) -> None:
         """Identify is asked of each peer as it connects."""

@@ -73,15 +73,11 @@ class Libp2pNetwork:
         self._serving = trio.Event()
         self._sink: RecordSink | None = None
         if listeners:
-            self._offer(PROTOCOL, self._converse)
-            self._offer(circuit.STOP, partial(circuit.be_called, self.reception))
-            self._offer(punch.PROTOCOL, partial(punch.be_punched, self.connections))
+            self.host.offer(PROTOCOL, self._converse)
+            self.host.offer(circuit.STOP, partial(circuit.be_called, self.reception))
+            self.host.offer(punch.PROTOCOL, partial(punch.be_punched, self.connections))
         if self.relay:
-            self._offer(circuit.HOP, self.relay.serve)
-
-    def _offer(self, protocol: str, handler: Callable[[muxer.Stream], Awaitable[None]]) -> None:
-        self.host.set_stream_handler(protocol, None)  # for identify to list
-        self.connections.handlers[protocol] = handler
+            self.host.offer(circuit.HOP, self.relay.serve)
 
     @property
     def addrs(self) -> tuple[str, ...]:

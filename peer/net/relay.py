@@ -31,7 +31,7 @@ class Quotas:
     bytes_a_day: int
 
 
-class Allowance:
+class Throttle:
     """A token bucket of bytes, kept as the time at which it will be full again."""
 
     def __init__(self, bytes_a_second: float, burst_s: float) -> None:
@@ -49,8 +49,8 @@ class Relay:
         self.circuits: dict[Stream, tuple[str, str]] = {}  # each with its caller's address and its host
         self.carried_bytes = self.refused = 0
         self._quotas = quotas
-        self._hosts: dict[str, tuple[Connection, Allowance]] = {}
-        self._today = Allowance(quotas.bytes_a_day / 86_400, 86_400)
+        self._hosts: dict[str, tuple[Connection, Throttle]] = {}
+        self._today = Throttle(quotas.bytes_a_day / 86_400, 86_400)
         connections.held_bytes = limits.RELAY_HELD_BYTES
 
     @property
@@ -80,22 +80,22 @@ class Relay:
         return stream.close(FIN)
 
     def _reserve(self, host: Connection) -> int:
-        earlier, allowance = self._hosts.pop(
-            host.peer, (host, Allowance(self._quotas.host_bytes_a_second, BURST_S))
+        earlier, throttle = self._hosts.pop(
+            host.peer, (host, Throttle(self._quotas.host_bytes_a_second, BURST_S))
         )
         earlier.guest = False
         full = self.hosts >= self._quotas.hosts
         alike = sum(other.party.source == host.party.source for other, _ in self._hosts.values())
         if full or alike >= limits.RELAYED_HOSTS_OF_SOURCE:
             return int(pb.RESERVATION_REFUSED)
-        self._hosts[host.peer], host.guest = (host, allowance), True
+        self._hosts[host.peer], host.guest = (host, throttle), True
         return int(pb.OK)
 
     async def _connect(self, near: Stream, peer: str) -> int | None:
         """Returns why not, or None when the circuit has ended."""
         if peer not in self._hosts:
             return int(pb.NO_RESERVATION)
-        (host, allowance), source = self._hosts[peer], near.muxer.party.source
+        (host, throttle), source = self._hosts[peer], near.muxer.party.source
         if not self._make_room(source, peer):
             return int(pb.RESOURCE_LIMIT_EXCEEDED)
         self.circuits[near] = source, peer
@@ -109,7 +109,7 @@ class Relay:
             try:
                 await circuit.send(near, pb.HopMessage(type=pb.HopMessage.STATUS, status=pb.OK))
                 await race(
-                    partial(self._carry, near, far, allowance), partial(self._carry, far, near, allowance)
+                    partial(self._carry, near, far, throttle), partial(self._carry, far, near, throttle)
                 )
             finally:
                 far.close()
@@ -133,7 +133,7 @@ class Relay:
         newest.close()
         return True
 
-    async def _carry(self, source: Stream, sink: Stream, allowance: Allowance) -> None:
+    async def _carry(self, source: Stream, sink: Stream, throttle: Throttle) -> None:
         """Past a quota a circuit slows and is never cut, so that a job's heartbeats and payments go on."""
         piece = PIECE_BYTES
         while True:
@@ -141,7 +141,7 @@ class Relay:
             await source.muxer.party.take_turn()
             await sink.write(data := source.take(piece))
             self.carried_bytes += len(data)
-            owed_s = max(allowance.spend(len(data)), self._today.spend(len(data)))
+            owed_s = max(throttle.spend(len(data)), self._today.spend(len(data)))
             spent = owed_s > 1
             piece = limits.LEAST_RELAYED_BYTES_A_SECOND if spent else PIECE_BYTES
             source.most_window = FIRST_WINDOW_BYTES if spent else WINDOW_BYTES
