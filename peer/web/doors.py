@@ -1,5 +1,6 @@
 """The ports on which a node serves its API and dashboard. None is open until it is asked for."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -56,12 +57,15 @@ class LoopbackDoor(Door):
     async def url(self, port: int | None = None) -> str:
         async with self._turn:
             if not self.at or port not in (None, self.at.port):
-                before = [int(self._note.read_text())] if self._note.exists() else []
-                await self._open_one(
-                    [port] if port else [*before, *range(self._first_port, self._first_port + PORTS_TRIED, 2)]
-                )
+                await self._open_one([port] if port else self._usual_ports())
             assert self.at
             return f"http://127.0.0.1:{self.at.port}"
+
+    def _usual_ports(self) -> list[int]:
+        ports = list(range(self._first_port, self._first_port + PORTS_TRIED, 2))
+        with suppress(FileNotFoundError, ValueError):  # a crash or a full disk may have left it empty
+            ports.insert(0, int(self._note.read_text()))
+        return ports
 
     async def _open_one(self, ports: list[int]) -> None:
         for port in ports:

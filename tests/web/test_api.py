@@ -147,6 +147,14 @@ def test_a_port_that_is_taken_leaves_the_old_one_open_and_a_file_is_the_final_on
     assert (job.wait().state, get().text) == ("succeeded", "last\n")
 
 
+def test_an_agent_starts_though_a_crash_left_the_note_of_its_port_empty(shared, mesh):
+    mesh.create_token("dee", "1")  # so that the port is opened at the start
+    shared.ctl("agent", "stop")
+    (shared.home / "agent.port").write_text("")
+    shared.ctl("agent", "start")
+    assert mesh.dashboard().startswith("http://127.0.0.1:")
+
+
 def test_a_log_can_be_read_from_near_its_end(mesh):
     job = mesh.run(["seq", "300000"]).id
     origin, secret = mesh.dashboard().split("/#token=")
