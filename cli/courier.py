@@ -77,7 +77,7 @@ def download(client: RemoteClient, job: str, out: str, what: str) -> Json:
         checkout(Path(scratch), manifest, Path(out))
     return {
         "out": out,
-        "files": sum(entry.kind == "file" for entry in manifest.entries),
+        "files": len(manifest.files),
         "bytes": manifest.size,
     }
 

@@ -88,8 +88,8 @@ def join(network: str, as_json: bool, **where: Any) -> None:
       meshctl join my-lab --peer /ip4/192.0.2.7/tcp/4801/p2p/12D3KooW...
       meshctl join base --peer /ip4/192.0.2.7/tcp/4801/p2p/12D3KooW... --rpc URL
     """
-    from meshpeer.peer.discovery import OTHER_NETWORK
     from meshpeer.peer.node import wallet_keys
+    from meshpeer.peer.registrar import OTHER_NETWORK
     from meshpeer.peer.settings import NetworkSettings, load
     from meshpeer.simulations.devnet import enrol, switch_network
 

@@ -8,8 +8,8 @@ from meshpeer.cli.job_options import job_options, manner_options
 from meshpeer.cli.quote import show_quote
 from meshpeer.cli.render import figure, note, report, table
 from meshpeer.cli.run import leave, see_through, summary
-from meshpeer.peer.buyer.template import text_of
 from meshpeer.protocol import limits
+from meshpeer.protocol.text import text_of
 from meshpeer.sdk import Mesh
 from meshpeer.sdk.jobs import Json
 

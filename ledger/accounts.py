@@ -56,6 +56,10 @@ class Account:
         return self.deposit.amount if self.deposit else 0
 
     @property
+    def unspent(self) -> int:
+        return max(self.balance - self.spent, 0)
+
+    @property
     def spent(self) -> int:
         """The most that the provider has taken or could take, honest or not."""
         return max(min(self.signed, self.balance + self.pledged), self.claimed)

@@ -11,16 +11,13 @@ import trio
 from meshpeer.peer.bell import Bell, stagger
 from meshpeer.peer.directory import Directory
 from meshpeer.peer.link import Links
-from meshpeer.peer.registrar import OTHER_NETWORK, Registrar
-from meshpeer.peer.topics import all_topics, topics_of
+from meshpeer.peer.topics import all_topics
 from meshpeer.peer.world import World
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import LinkLost, PeerError, PeerFault, Refused
 from meshpeer.protocol.messages import ListRecords, Records
 from meshpeer.protocol.records import Contact
-
-__all__ = ["LAN_S", "OTHER_NETWORK", "PULL_TRIES", "Discovery", "topics_of"]
 
 PULL_FROM = 3
 PULL_TRIES = 24
@@ -39,7 +36,6 @@ class Discovery:
         self.directory = Directory(world, selling=selling)
         self.problem: str | None = None  # why the last pull reached nobody
         self.joined = trio.Event()  # some peer has answered us, or asked
-        self.answer = Registrar(world, self.directory, self.joined).answer
         self._world = world
         self._links = links
         self._first_contacts = first_contacts

@@ -1,7 +1,6 @@
 """Where the real adapters are wired in: for any node, and for the agent. `hosting.py` adds a provider's."""
 
 import gc
-import logging
 import os
 import resource
 import signal
@@ -36,8 +35,6 @@ from meshpeer.protocol.errors import InputError
 
 if TYPE_CHECKING:
     from meshpeer.peer.net.network import Libp2pNetwork, Setup
-
-log = logging.getLogger(__name__)
 
 
 class SystemClock:

@@ -62,13 +62,17 @@ class Manifest(Model):
         return sum(entry.size for entry in self.entries)
 
     @property
+    def files(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.kind == "file"]
+
+    @property
     def large(self) -> list[Entry]:
-        return [e for e in self.entries if e.kind == "file" and e.size >= limits.LARGE_FILE_BYTES]
+        return [entry for entry in self.files if entry.size >= limits.LARGE_FILE_BYTES]
 
     @property
     def contents(self) -> list[Entry]:
         """One file for each distinct content that is not empty."""
-        return list({e.digest: e for e in self.entries if e.kind == "file" and e.size}.values())
+        return list({e.digest: e for e in self.files if e.size}.values())
 
 
 def assemble(entries: Iterable[Entry], left_out: Iterable[str] = (), *, bounded: bool = True) -> Manifest:

@@ -1,5 +1,6 @@
 """Durations, sizes and strangers' words, as people type and read them."""
 
+import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -104,3 +105,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
     close = get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+def text_of(value: object) -> str:
+    return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)

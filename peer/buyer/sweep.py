@@ -16,7 +16,7 @@ from meshpeer.peer.buyer.jobs import LiveJob
 from meshpeer.peer.buyer.outcome import CANCELLED, Outcome
 from meshpeer.peer.buyer.spec import JobSpec
 from meshpeer.peer.buyer.sweep_results import folder_of, log_path, read_metrics
-from meshpeer.peer.buyer.template import Template, text_of
+from meshpeer.peer.buyer.template import Template
 from meshpeer.peer.buyer.trials import Params, Result, Trial
 from meshpeer.peer.buyer.worker import Worker
 from meshpeer.peer.transfer.layout import EARLIER
@@ -25,7 +25,7 @@ from meshpeer.protocol.codec import digest, dump, pack
 from meshpeer.protocol.errors import FileError, InputError
 from meshpeer.protocol.manifest import Manifest, assemble, moved_under
 from meshpeer.protocol.messages import TrialOrder
-from meshpeer.protocol.text import counted
+from meshpeer.protocol.text import counted, text_of
 
 PARALLEL = 8
 ORDER_BYTES = 32 * limits.KIB

@@ -11,7 +11,6 @@ from functools import partial
 from itertools import compress
 
 from meshpeer.peer.buyer.desk import Desk
-from meshpeer.peer.buyer.template import text_of
 from meshpeer.peer.buyer.trials import Result, Trial
 from meshpeer.peer.job_log import JobLog
 from meshpeer.peer.transfer.layout import LOGS, TABLE
@@ -20,6 +19,7 @@ from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import FileError, InputError, PeerError
 from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.protocol.manifest import PARTS, Entry, Manifest, assemble, moved_under
+from meshpeer.protocol.text import text_of
 
 METRICS_FILES = b"metrics.json", b"metrics.jsonl"
 METRICS_BYTES, METRICS, METRIC_CHARS, COLUMNS = 16 * limits.MIB, 100, 200, 1000

@@ -1,13 +1,12 @@
 """Filling a sweep's command with one trial's parameters. A value is never split, nor read by a shell."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from posixpath import basename
 
 from meshpeer.protocol.errors import InputError
-from meshpeer.protocol.text import did_you_mean
+from meshpeer.protocol.text import did_you_mean, text_of
 
 SHELLS = ("sh", "bash", "dash", "ash", "zsh", "ksh")
 _BRACES = re.compile(r"\{\{([^{}]+)\}\}|(?<!\$)\{([^{}]+)\}")
@@ -15,10 +14,6 @@ _INERT = re.compile(r"[\w.,:/+@%-]+", re.ASCII)
 # A variable's value is never parsed again, so a wrong guess of the quoting cannot run it.
 _REFERENCES = {"#": "%s", "": '"${%s}"', '"': "${%s}", "'": "'\"${%s}\"'"}
 _TOKENS = re.compile(r"""\\.|\$\(|<<|['"`()\n]|(?<![^\s;])#""", re.DOTALL)
-
-
-def text_of(value: object) -> str:
-    return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
 
 
 def _script_of(command: Sequence[str]) -> int | None:

@@ -5,8 +5,9 @@ from functools import partial
 import trio
 
 from meshpeer.peer.bell import race
-from meshpeer.peer.discovery import Discovery, topics_of
+from meshpeer.peer.discovery import Discovery
 from meshpeer.peer.provider.premises import Premises
+from meshpeer.peer.topics import topics_of
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import pack
 from meshpeer.protocol.oversight import operator_tag

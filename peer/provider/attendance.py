@@ -103,4 +103,6 @@ class Attendance:
             if (took_s := trio.current_time() - timed_at) > 1:
                 size = int(min(max((offset - timed_offset) / took_s * BATCH_S, PIECE_BYTES), BATCH_BYTES))
                 timed_at, timed_offset = trio.current_time(), offset
+            if isinstance(lease.job, Trials) and lease.log.file.size - offset < PIECE_BYTES:
+                await lease.job.gather()
         await trio.sleep_forever()

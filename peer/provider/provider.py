@@ -24,6 +24,7 @@ from meshpeer.peer.provider.staging import Staging
 from meshpeer.peer.provider.till import ChannelOver
 from meshpeer.peer.provider.trials import Trials
 from meshpeer.peer.provider.visits import Visits
+from meshpeer.peer.registrar import Registrar
 from meshpeer.peer.world import JOB_FOLDERS, Running, Stream, Task, monotonic_ms
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, MeshError, Refused
@@ -74,6 +75,7 @@ class Provider:
         self._staging = Staging(premises, links)
         self._visits = Visits(premises, self._lease_of)
         self._advertiser = Advertiser(premises, self.discovery, machine)
+        self._registrar = Registrar(premises.world, self.discovery.directory, self.discovery.joined)
         self._links: dict[str, Link] = {}
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -192,7 +194,7 @@ class Provider:
         await answer_requests(
             stream,
             {
-                ListRecords: self.discovery.answer,
+                ListRecords: self._registrar.answer,
                 Probe: self.probes.answer,
                 Ask: self.bidding.bid,
                 Hire: self._hire,

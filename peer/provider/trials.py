@@ -22,6 +22,9 @@ from meshpeer.protocol.messages import Assign, Terminal, TrialOrder
 
 HAND_BACK_AFTER_S = 1.0  # what is queued behind a long trial could run elsewhere
 HELD_ENTRIES = 10_000
+AMPLE, GATHER_S = 10, 0.1
+
+NOTHING = Manifest()
 
 Emit = Callable[[int, bytes], None]
 
@@ -38,7 +41,10 @@ class Trials:
         self._ending: Literal["stop", "kill"] | None = None
         self._changed = Bell()
         self._job: Running | None = None
-        self._ran_s, self._counted_at = 0.0, 0.0
+        self._ran_s, self._counted_at, self._limit_s = 0.0, 0.0, 0.0
+        self._kill_at: float | None = None  # once the trial is late
+        self._alarm = trio.CancelScope()
+        self._folders = {name: task.folder / name for name in ("output", "checkpoint", "tmp", "home")}
 
     def folder_of(self, number: int) -> Path:
         return self._task.folder / "trials" / str(number)
@@ -57,6 +63,11 @@ class Trials:
         self.outputs.pop(number, None)
         self._changed.ring()
 
+    async def gather(self) -> None:
+        """While it has plenty to run, news can wait, and go in one message."""
+        with trio.move_on_after(GATHER_S):
+            await self._changed.until(lambda: len(self._queue) < AMPLE)
+
     def _can_go_on(self) -> bool:
         held = sum(
             len(manifest.entries) for manifest in self.outputs.values()
@@ -64,8 +75,8 @@ class Trials:
         return not self._frozen and (held < HELD_ENTRIES if self._queue else self._last)
 
     async def _empty(self, *names: str) -> None:
-        for folder in (self._task.folder / name for name in names):
-            await self._files.revert(folder, Manifest(), folder, {})
+        for name in names:
+            await self._files.revert(folder := self._folders[name], NOTHING, folder, {})
 
     def _count(self) -> float:
         """How long the trial has run, less the time that it was frozen."""
@@ -91,6 +102,15 @@ class Trials:
         return await self._job.enter(command, terminal)
 
     async def wait(self, emit: Emit) -> Exit:
+        ended: list[Exit] = []
+
+        async def run_all() -> None:
+            ended.append(await self._run_all(emit))
+
+        await race(run_all, partial(self._keep_time, emit))
+        return ended[0]
+
+    async def _run_all(self, emit: Emit) -> Exit:
         while True:
             await self._revert()  # so that no trial sees what another left
             await self._changed.until(lambda: self._ending or self._can_go_on())
@@ -100,15 +120,13 @@ class Trials:
                 return failure
 
     async def _run(self, order: TrialOrder, emit: Emit) -> Exit | None:
-        task, hashes, ended = self._task, OutputHashes(), Exit(0)
+        task, hashes = self._task, OutputHashes()
+        if len(self._queue) == AMPLE - 1:
+            self._changed.ring()
 
         def record(stream: int, data: bytes) -> None:
             hashes.add(stream, data)
             emit(stream, data)
-
-        async def exited() -> None:
-            nonlocal ended
-            ended = await job.wait(record)
 
         own = task._replace(
             lease=f"{task.lease}-{order.number}",
@@ -118,10 +136,11 @@ class Trials:
         )
         job = self._job = await self._runtime.start(own)
         self._ran_s, self._counted_at = 0, trio.current_time()
+        self._limit_s, self._kill_at = order.timeout_ms / 1000, None
+        self._alarm.deadline = self._counted_at + min(self._limit_s, HAND_BACK_AFTER_S)
         if self._ending or self._frozen:
             job.signal(self._ending or "freeze")
-        late = trio.Event()
-        await race(exited, partial(self._keep_time, job, order.timeout_ms / 1000, late, emit))
+        ended = await job.wait(record)
         self._job, ran_ms = None, min(int(self._count() * 1000), limits.DURATION_MS)
         if self._ending or ended.cause == "host_stopped":
             await self._empty("output")
@@ -132,7 +151,7 @@ class Trials:
         outputs, problem = await self._set_aside(order.number)
         stdout, stderr = hashes.digests
         ending = Ending(
-            cause="timeout" if late.is_set() else ended.cause,
+            cause=ended.cause if self._kill_at is None else "timeout",
             exit_code=ended.code,
             stdout=stdout,
             stderr=stderr,
@@ -146,23 +165,31 @@ class Trials:
         )
         return ended if was_full and self._was_full else None
 
-    async def _keep_time(self, job: Running, limit_s: float, late: trio.Event, emit: Emit) -> None:
-        while (ran_s := self._count()) < limit_s:
+    async def _keep_time(self, emit: Emit) -> None:
+        while True:
+            with trio.move_on_at(self._mind(self._job, emit) if self._job else math.inf) as self._alarm:
+                await self._changed.wait()
+
+    def _mind(self, job: Running, emit: Emit) -> float:
+        """Returns when to look again."""
+        ran_s, now, limit_s = self._count(), trio.current_time(), self._limit_s
+        if ran_s < limit_s:
             while self._queue and ran_s >= HAND_BACK_AFTER_S:
                 self._taken.remove(number := self._queue.pop().number)
                 emit(VERDICT, pack(Verdict(number=number)))
             due_s = limit_s if ran_s >= HAND_BACK_AFTER_S else min(limit_s, HAND_BACK_AFTER_S)
-            with trio.move_on_after(math.inf if self._frozen else due_s - ran_s + 0.001):
-                await self._changed.wait()
-        late.set()
-        job.signal("stop")
-        await trio.sleep(limits.STOP_GRACE_S)
-        job.signal("kill")
-        await trio.sleep_forever()
+            return math.inf if self._frozen else now + due_s - ran_s + 0.001
+        if self._kill_at is None:
+            self._kill_at = now + limits.STOP_GRACE_S
+            job.signal("stop")
+        elif now >= self._kill_at:
+            self._kill_at = math.inf
+            job.signal("kill")
+        return self._kill_at
 
     async def _set_aside(self, number: int) -> tuple[bytes | None, str | None]:
         """Returns the digest of the trial's outputs, or why there is none."""
-        files, output = self._files, self._task.folder / "output"
+        files, output = self._files, self._folders["output"]
         files.reclaim(output)
         try:
             outputs = await files.scan(output)

@@ -4,8 +4,8 @@ As a subreaper it inherits whatever the job leaves behind, even after setsid or 
 provider dies, its socket closes and it kills the job. It is run by path, with the pid of a
 porter if its jobs belong in that one's namespaces.
 
-The provider sends a letter. `R` comes with three descriptors, a length and a pickled job.
-The keeper answers `+` once the job has started, and then its exit code as one byte.
+The provider sends a letter. `R` and `Q` come with three descriptors, a length and a pickled job. To `R` the
+keeper answers `+` once the job has started. Then it sends the exit code as one byte.
 """
 
 import ctypes
@@ -120,10 +120,11 @@ def main() -> None:
         signal.signal(number, lambda *_: None)
     try:
         while (received := socket.recv_fds(provider, 1, 3))[0]:
-            if received[0] != b"R":
+            if received[0] not in b"RQ":
                 continue  # a signal for a job that had just ended
             job = spawn(provider, received[1])
-            provider.sendall(b"+")
+            if received[0] == b"R":
+                provider.sendall(b"+")
             code = job if isinstance(job, int) else watch(provider, job, child_ended)
             reap_all()
             provider.sendall(bytes([code]))

@@ -42,15 +42,23 @@ class Keeper:
         self.socket.setblocking(False)
 
     async def run(
-        self, command: Sequence[str], env: Mapping[str, str], folder: Path, pipes: list[int]
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        folder: str,
+        pipes: list[int],
+        *,
+        sure: bool = True,
     ) -> None:
-        request = pickle.dumps((list(command), env, str(folder)))
-        unsent = memoryview(b"R" + len(request).to_bytes(4) + request)
+        """Unless it must be `sure`, it returns before the job has started."""
+        request = pickle.dumps((list(command), env, folder))
+        unsent = memoryview((b"R" if sure else b"Q") + len(request).to_bytes(4) + request)
         unsent = unsent[socket.send_fds(self.socket, [unsent], pipes) :]
         while unsent:
             await trio.lowlevel.wait_writable(self.socket)
             unsent = unsent[self.socket.send(unsent) :]
-        await self.answer()
+        if sure:
+            await self.answer()
 
     def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
         with suppress(OSError):  # `answer` reports a dead keeper
@@ -60,6 +68,10 @@ class Keeper:
         with suppress(OSError, ValueError, trio.ClosedResourceError):
             if self.socket.fileno() >= 0:  # trio would hold -1 as busy from then on
                 await trio.lowlevel.wait_readable(self.socket)
+        return self.read_answer()
+
+    def read_answer(self) -> int:
+        with suppress(OSError):
             if answer := self.socket.recv(1):
                 return answer[0]
         raise MeshError("the process that watched the job was killed")
@@ -86,7 +98,7 @@ class KeptGuest:
             self._theirs, ends = [source[0], out[1], err[1]], [source[1], out[0], err[0]]
         self._input, *self._outputs = map(trio.lowlevel.FdStream, ends)
 
-    async def launch(self, command: Sequence[str], env: Mapping[str, str], folder: Path) -> None:
+    async def launch(self, command: Sequence[str], env: Mapping[str, str], folder: str) -> None:
         try:
             await self.keeper.run(command, env, folder, self._theirs)
         except BaseException:

@@ -2,9 +2,10 @@
 
 import fcntl
 import os
+import selectors
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -12,7 +13,7 @@ from typing import Literal
 import trio
 
 from meshpeer.gpu.backend import visibility
-from meshpeer.peer.bell import Runner, race
+from meshpeer.peer.bell import race
 from meshpeer.peer.runtimes import egress
 from meshpeer.peer.runtimes.enclosure import Enclosure, connect, host_socket
 from meshpeer.peer.runtimes.kept import Keeper, KeptGuest
@@ -24,7 +25,7 @@ from meshpeer.protocol.messages import Terminal
 from meshpeer.protocol.records import Machine
 
 IDLE_KEEPERS = 8
-READ_BYTES = 256 * 1024
+PIPE_BYTES, READ_BYTES = 64 * limits.KIB, 256 * limits.KIB
 
 
 def default_path() -> str:
@@ -67,10 +68,10 @@ class ProcessRuntime:
             "PYTHONUNBUFFERED": "1",
             **task.env,
             **visibility(task.gpus),
-            "MESH_OUTPUT": str(task.folder / "output"),
-            "MESH_CHECKPOINT": str(task.folder / "checkpoint"),
+            "MESH_OUTPUT": f"{task.folder}/output",
+            "MESH_CHECKPOINT": f"{task.folder}/checkpoint",
         }
-        job = Process(self, env, task.folder / "work")
+        job = Process(self, env, f"{task.folder}/work")
         try:
             await job.launch(task)
         except OSError as error:
@@ -96,15 +97,16 @@ class ProcessRuntime:
 
 
 class Process:
-    def __init__(self, runtime: ProcessRuntime, env: dict[str, str], folder: Path) -> None:
+    def __init__(self, runtime: ProcessRuntime, env: dict[str, str], folder: str) -> None:
         self.wire: Wire | None = None
         self._runtime, self._env, self._folder = runtime, env, folder
         self._keeper: Keeper | None = None
         self._guests: list[Keeper] = []
         self._enclosure: Enclosure | None = None
         self._way_out: trio.SocketListener | None = None
-        self._pipes: dict[int, int] = {}
-        self._ended = False
+        self._streams: dict[int, int] = {}  # by the pipe's reading end
+        self._open = ExitStack()
+        self._ended, self._code = False, 0
 
     async def _enclose(self, address: str | None) -> None:
         self._enclosure = await Enclosure.open()
@@ -116,24 +118,21 @@ class Process:
         return Keeper(self._enclosure.porter.pid) if self._enclosure else self._runtime.lend_keeper()
 
     async def launch(self, task: Task) -> None:
-        theirs = [os.open(os.devnull, os.O_RDONLY)]
         try:
             if task.enclosed and self._runtime.enclosure == "private":
                 await self._enclose(task.address)
-            for stream in (STDOUT, STDERR):
-                self._pipes[stream], write_end = os.pipe()
-                theirs.append(write_end)
-                os.set_blocking(self._pipes[stream], False)
-                with suppress(OSError, AttributeError):  # a torrent then comes in fewer pieces; Linux only
-                    fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, READ_BYTES)
+            theirs = [os.open(os.devnull, os.O_RDONLY)]
+            self._open.callback(os.close, theirs[0])
+            for stream in (STDOUT, STDERR):  # we hold both ends, so only data ever wakes us
+                for end in (ends := os.pipe()):
+                    self._open.callback(os.close, end)
+                self._streams[ends[0]] = stream
+                theirs.append(ends[1])
             self._keeper = self._new_keeper()
-            await self._keeper.run(task.command, self._env, self._folder, theirs)
+            await self._keeper.run(task.command, self._env, self._folder, theirs, sure=not task.trial)
         except BaseException:
             await self._finish()
             raise
-        finally:
-            for end in theirs:
-                os.close(end)
 
     def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
         for keeper in (self._keeper, *self._guests) if self._keeper and not self._ended else ():
@@ -156,31 +155,42 @@ class Process:
         return guest
 
     async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
-        code = 0
-
-        async def exited() -> None:
-            nonlocal code
-            assert self._keeper
-            code = await self._keeper.answer()
-            self._ended = True
-
-        chores: list[Runner] = [partial(_pump, stream, pipe, emit) for stream, pipe in self._pipes.items()]
-        if self._way_out:
-            chores.append(partial(trio.serve_listeners, egress.forward, [self._way_out]))
         try:
-            await race(exited, *chores)
-            for stream, pipe in self._pipes.items():  # every writer is dead, so the rest is all there
-                with suppress(BlockingIOError):
-                    while data := os.read(pipe, READ_BYTES):
-                        emit(stream, data)
+            if self._way_out:
+                await race(
+                    partial(self._follow, emit),
+                    partial(trio.serve_listeners, egress.forward, [self._way_out]),
+                )
+            else:
+                await self._follow(emit)
         finally:
             await self._finish()
-        return Exit(code)
+        return Exit(self._code)
+
+    async def _follow(self, emit: Callable[[int, bytes], None]) -> None:
+        """One selector, since a task for each pipe would cost more than a short job does."""
+        assert self._keeper
+        with selectors.DefaultSelector() as selector:
+            for fd in (*self._streams, self._keeper.socket.fileno()):
+                selector.register(fd, selectors.EVENT_READ)
+            while True:
+                await trio.lowlevel.wait_readable(selector.fileno())
+                ready = [key.fd for key, _ in selector.select(0)]
+                for pipe in sorted(self._streams.keys() & ready):
+                    emit(self._streams[pipe], data := os.read(pipe, READ_BYTES))
+                    if len(data) == PIPE_BYTES:  # a torrent then comes in fewer pieces; Linux only
+                        with suppress(OSError, AttributeError):
+                            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, READ_BYTES)
+                if self._keeper.socket.fileno() in ready:
+                    self._code, self._ended = self._keeper.read_answer(), True
+                    break
+            while pipes := [key.fd for key, _ in selector.select(0) if key.fd in self._streams]:
+                for pipe in pipes:  # every writer is dead, so the rest is all there
+                    emit(self._streams[pipe], os.read(pipe, READ_BYTES))
 
     async def _finish(self) -> None:
         reusable, self._ended = self._ended and not self._enclosure, True
-        for pipe in self._pipes.values():
-            os.close(pipe)
+        self._open.close()
         for guest in self._guests:
             await guest.dismiss()
         if self._keeper:
@@ -189,11 +199,3 @@ class Process:
             self._way_out.socket.close()
         if self._enclosure:
             self._enclosure.close()
-
-
-async def _pump(stream: int, pipe: int, emit: Callable[[int, bytes], None]) -> None:
-    while True:
-        await trio.lowlevel.wait_readable(pipe)
-        if not (data := os.read(pipe, READ_BYTES)):
-            await trio.sleep_forever()  # a job may close its output long before it ends
-        emit(stream, data)

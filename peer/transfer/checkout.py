@@ -25,7 +25,7 @@ THREADS = min(os.cpu_count() or 1, 8)
 
 def checkout(store: Path, manifest: Manifest, root: Path) -> None:
     make_room(root, 0)
-    small = [e for e in manifest.entries if e.kind == "file" and e.size < limits.LARGE_FILE_BYTES]
+    small = [e for e in manifest.files if e.size < limits.LARGE_FILE_BYTES]
     with closing(Confined(root)) as folder, closing(Store(store)) as kept:
         for entry in manifest.entries:
             if entry.kind == "folder":

@@ -141,9 +141,7 @@ def courier_routes(api: FastAPI, agent: Agent) -> Uploads:
         except OSError as error:
             raise FileError(f"Cannot take those names: {error.strerror}.") from None
         uploads.note(folder)
-        return [
-            os.fsdecode(e.path) for e in (await files.snapshot(folder, store)).entries if e.kind == "file"
-        ]
+        return [os.fsdecode(e.path) for e in (await files.snapshot(folder, store)).files]
 
     @api.get("/v1/jobs/{job}/outputs", tags=["files"], **BYTES)
     async def outputs(job: str, checkpoint: bool = False) -> Response:

@@ -164,7 +164,7 @@ class InsightRoutes:
         self, job: str, limit: Annotated[int, Query(ge=0, le=10**7)] = 1000, text: str = ""
     ) -> FilesView:
         """Its outputs whose paths have `text`. Of a running job, they are fetched now."""
-        entries = [entry for entry in (await self._list(job))[1].entries if entry.kind == "file"]
+        entries = (await self._list(job))[1].files
         named = (
             FileView(path=entry.path.decode(errors="replace"), size=entry.size)
             for entry in entries
@@ -178,7 +178,7 @@ class InsightRoutes:
         """One of them, as last listed. It is never served as a page, whatever it holds."""
         found = self._agent.find(job)
         store, manifest = self._listed.get((found.id, found.ended_ms)) or await self._list(job)
-        named = (e for e in manifest.entries if e.kind == "file" and e.path.decode(errors="replace") == path)
+        named = (e for e in manifest.files if e.path.decode(errors="replace") == path)
         if (entry := next(named, None)) is None:
             raise NotFound(f"Job {job} has no output {path!r:.100}.")
         body = contents(self._agent.world.files, store, store, [entry])

@@ -212,7 +212,7 @@ class JobRoutes:
         require_local(request, "name the agent's own folders")
         store, manifest = await self._agent.export(self._agent.find(job), checkpoint=checkpoint)
         await self._agent.world.files.checkout(store, manifest, Path(out))
-        return FetchView(out=out, files=sum(e.kind == "file" for e in manifest.entries), bytes=manifest.size)
+        return FetchView(out=out, files=len(manifest.files), bytes=manifest.size)
 
     async def receipts(self, job: str) -> dict[str, Any]:
         """The bundle that `meshctl verify` checks."""

@@ -129,9 +129,7 @@ def agent_metrics(agent: "Agent", connections: int) -> Iterator[Metric]:
         yield from histogram.collect()
     accounts = agent.ledger.accounts.values()
     yield _counter("spent_units", "Token units paid for receipts", sum(account.owed for account in accounts))
-    yield _gauge(
-        "in_channels_units", "Deposited and unspent", sum(max(a.balance - a.spent, 0) for a in accounts)
-    )
+    yield _gauge("in_channels_units", "Deposited and unspent", sum(a.unspent for a in accounts))
     yield _gauge("providers_known", "Hosts with a current record", len(selling))
     yield _gauge("connections", "To peers", connections)
     offers = defaultdict(list)

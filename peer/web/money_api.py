@@ -90,7 +90,7 @@ def money_routes(api: FastAPI, agent: Agent, unlock: Unlock) -> None:
         return WalletView(
             address=checksummed(wallet.address),
             balance=balance,
-            in_channels=sum(max(account.balance - account.spent, 0) for account in accounts.values()),
+            in_channels=sum(account.unspent for account in accounts.values()),
             spent=sum(account.spent for account in accounts.values()),
             locked=wallet.key is None,
             gas_address=checksummed(gas.address),

@@ -202,7 +202,7 @@ class QuoteView(BaseModel):
             likely_cost=quote.likely,
             max_cost=quote.most,
             upload_bytes=inputs.size,
-            upload_files=sum(entry.kind == "file" for entry in inputs.entries),
+            upload_files=len(inputs.files),
             left_out=list(inputs.left_out),
             would_run=quote.would_run,
             problem=quote.problem,

@@ -142,7 +142,7 @@ def _view(counter: Counter, sold: Sold) -> dict[str, Any]:
     elif sold.lease not in counter.provider.deals:
         again = "" if last else " Send the same request and payment again, at no charge."
         state, reason = "failed", f"The host lost the job.{again}"
-    files = [entry for entry in lease.outputs.entries if entry.kind == "file"] if lease else []
+    files = lease.outputs.files if lease else []
     return {
         "id": sold.token,
         "url": f"/v1/jobs/{sold.token}",
@@ -224,7 +224,7 @@ def _job_routes(api: FastAPI, counter: Counter) -> None:
     async def output(job: str, path: str) -> Response:
         """Only what the last receipt lists can be named, so no path leads anywhere else."""
         lease = kept(job)
-        entry = next((e for e in lease.outputs.entries if e.kind == "file" and _name(e) == path), None)
+        entry = next((e for e in lease.outputs.files if _name(e) == path), None)
         if entry is None:
             raise NotFound("The job wrote no such file." if lease.issued.ending else "The job has not ended.")
         body = contents(premises.world.files, premises.folder(lease.deal) / "output", None, [entry])
