@@ -97,9 +97,8 @@ class NvidiaGpus:
             if (event := _ask(nvml.nvmlEventSetWait_v2, self._events, 0)) is None:
                 return
             card = _ask(nvml.nvmlDeviceGetUUID, event.device)
-            if (
-                card not in self._xids or self._xids[card] in APPLICATION_XIDS
-            ):  # a fault stays until a restart
+            # A fault stays until a restart.
+            if card not in self._xids or self._xids[card] in APPLICATION_XIDS:
                 self._xids[card] = event.eventData
 
     def _state(self, handle: str) -> GpuState:

@@ -65,7 +65,7 @@ TRANSFER_WITH_AUTHORIZATION = Function(
 )
 
 _ERRORS = {
-    keccak(f"{name}()".encode())[:4]: re.sub(r"(?<=.)([A-Z])", r" \1", name).lower()
+    "0x" + keccak(f"{name}()".encode())[:4].hex(): re.sub(r"(?<=.)([A-Z])", r" \1", name).lower()
     for name in (
         *("InvalidChannel", "ZeroDeposit", "DepositOverflow", "DepositCollectionFailed", "InvalidCollector"),
         *("InvalidSignature", "NotReceiverAuthorizer", "NotAuthorizedToClaim", "EmptyBatch"),
@@ -79,5 +79,4 @@ _ERRORS = {
 
 def error_name(data: object) -> str | None:
     """For the channel contract's errors, which a node reports only as a hash."""
-    known = isinstance(data, str) and re.fullmatch(r"0x[0-9a-f]{8}", data)
-    return _ERRORS.get(bytes.fromhex(str(data)[2:])) if known else None
+    return _ERRORS.get(data) if isinstance(data, str) else None

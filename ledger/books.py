@@ -25,18 +25,9 @@ class Line(NamedTuple):
     amount: int
 
     def named(self, by: Grouping) -> dict[str, object]:
-        if by == "job":
-            return {
-                "job": self.key,
-                "first_day": self.first_day,
-                "last_day": self.last_day,
-                "peers": self.peers.split(","),
-            } | self._totals
-        return {by: self.key} | self._totals
-
-    @property
-    def _totals(self) -> dict[str, object]:
-        return {"leases": self.leases, "billed_ms": self.billed_ms, "amount": self.amount}
+        totals = {"leases": self.leases, "billed_ms": self.billed_ms, "amount": self.amount}
+        of_job = {"first_day": self.first_day, "last_day": self.last_day, "peers": self.peers.split(",")}
+        return {by: self.key, **(of_job if by == "job" else {}), **totals}
 
 
 def _day(now_ms: int) -> str:

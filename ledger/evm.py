@@ -68,9 +68,8 @@ class EvmChain:
     async def read(self, channels: Sequence[bytes]) -> Sight:
         def now(node: Node) -> tuple[int, int]:
             head = self._rpc.head(node)
-            return head.confirmed, head.time_s if head.confirmed == head.number else node.block_time_s(
-                head.confirmed
-            )
+            block = head.confirmed
+            return block, head.time_s if block == head.number else node.block_time_s(block)
 
         (block, time_s), seen = await self._rpc.run(now), dict[bytes, OnChain]()
         for at in range(0, len(channels), CHANNELS_IN_CALL):  # each alone, so that a rate limit undoes little

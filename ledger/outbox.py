@@ -138,11 +138,8 @@ class Outbox:
     def _signed(self, row: Any, fees: Fees) -> bytes:
         """Signatures are deterministic, so the stored fields give the same bytes each time."""
         fields = {"chainId": self._chain_id, "nonce": row["nonce"], "gas": row["gas"], "data": row["data"]}
-        fields |= {
-            "to": checksummed(row["recipient"]),
-            "maxFeePerGas": fees[0],
-            "maxPriorityFeePerGas": fees[1],
-        }
+        fields |= {"maxFeePerGas": fees.max_fee_wei, "maxPriorityFeePerGas": fees.tip_wei}
+        fields["to"] = checksummed(row["recipient"])
         return bytes(eth_account().sign_transaction(fields, self._key.secret).raw_transaction)
 
     async def _enqueue(self, purpose: str, recipient: str, data: bytes) -> int:

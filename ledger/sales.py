@@ -62,6 +62,6 @@ class Sales:
 
 
 def _sold(row: Any) -> Sold:
-    packed: dict[str, Any] = {"voucher": Voucher, "transfer": Transfer}
-    opened: dict[str, Any] = {name: row[name] and unpack(model, row[name]) for name, model in packed.items()}
-    return replace(Sold(**row), **opened, paid=bool(row["paid"]))
+    voucher = row["voucher"] and unpack(Voucher, row["voucher"])
+    transfer = row["transfer"] and unpack(Transfer, row["transfer"])
+    return replace(Sold(**row), voucher=voucher, transfer=transfer, paid=bool(row["paid"]))

@@ -8,7 +8,7 @@ from meshpeer.ledger.accounts import Account
 from meshpeer.ledger.books import Books
 from meshpeer.ledger.database import Database, Migrations
 from meshpeer.ledger.receipts import Deal, Tally
-from meshpeer.protocol.codec import M, Model, pack, unpack
+from meshpeer.protocol.codec import Model, pack, unpack
 from meshpeer.protocol.deals import ChannelConfig, Deposit, Receipt, Voucher
 from meshpeer.protocol.messages import Payment
 from meshpeer.protocol.signed import Mesh, Signed
@@ -105,7 +105,8 @@ class Ledger:
         )
 
     def extend_lease(self, deal: Deal) -> None:
-        self._db.write("UPDATE leases SET extension = ? WHERE id = ?", _pack(deal.extension), deal.lease)
+        extension = deal.extension and pack(deal.extension)
+        self._db.write("UPDATE leases SET extension = ? WHERE id = ?", extension, deal.lease)
 
     def has_lease(self, lease: str) -> bool:
         return self._db.one("SELECT 1 FROM leases WHERE id = ?", lease) is not None
@@ -135,7 +136,7 @@ class Ledger:
         row = self._db.one(
             "SELECT receipt FROM receipts WHERE lease = ? ORDER BY sequence DESC LIMIT 1", lease
         )
-        return unpack(Receipt, unpack(Signed, row["receipt"]).body) if row else None
+        return _receipt(row) if row else None
 
     def mark(self, name: str, value: int) -> None:
         self._db.write("INSERT OR REPLACE INTO marks VALUES (?, ?)", name, value)
@@ -148,22 +149,21 @@ class Ledger:
         sql = "SELECT receipt FROM receipts WHERE lease = ? AND sequence >= ? ORDER BY sequence"
         return [unpack(Signed, row["receipt"]) for row in self._db.all(sql, lease, sequence)]
 
+    def _of_job(self, job: str, columns: str, rest: str = "") -> list[Any]:
+        """With the leases of its members, whose ids are its own, a dash and a number."""
+        return self._db.all(f"SELECT {columns} FROM leases WHERE job >= ? AND job < ? {rest}", job, job + ".")
+
     def leases_of(self, job: str) -> list[LeaseRow]:
-        """With those of its members, whose ids are its own, a dash and a number."""
-        sql = "SELECT * FROM leases WHERE job >= ? AND job < ? AND NOT declined ORDER BY rowid"
-        rows = self._db.all(sql, job, job + ".")
-        return [self._lease_row(row) for row in rows]
+        return [self._lease_row(row) for row in self._of_job(job, "*", "AND NOT declined ORDER BY rowid")]
 
     def paid(self, job: str) -> int:
-        sql = "SELECT coalesce(sum(paid), 0) FROM leases WHERE job >= ? AND job < ?"
-        return int(self._db.one(sql, job, job + ".")[0])
+        return int(self._of_job(job, "coalesce(sum(paid), 0)")[0][0])
 
     def promised(self, job: str) -> int:
         """What its ended leases were paid, and the most that its open ones may cost. Prepayments aside."""
-        ours, span = "FROM leases WHERE job >= ? AND job < ?", (job, job + ".")
-        paid: int = self._db.one(f"SELECT coalesce(sum(paid), 0) {ours} AND ended_ms IS NOT NULL", *span)[0]
-        rows = self._db.all(f"SELECT award, extension {ours} AND ended_ms IS NULL", *span)
-        return paid + sum(self._deal(row).max_cost for row in rows)
+        paid: int = self._of_job(job, "coalesce(sum(paid), 0)", "AND ended_ms IS NOT NULL")[0][0]
+        still_open = self._of_job(job, "award, extension", "AND ended_ms IS NULL")
+        return paid + sum(self._deal(row).max_cost for row in still_open)
 
     def _lease_row(self, row: Any) -> LeaseRow:
         deal = self._deal(row)
@@ -191,17 +191,15 @@ class Ledger:
         self._db.write("INSERT OR IGNORE INTO verdicts VALUES (?, ?, ?)", lease, position, verdict)
 
     def verdicts(self, lease: str) -> list[bytes]:
-        return [
-            row[0]
-            for row in self._db.all("SELECT verdict FROM verdicts WHERE lease = ? ORDER BY position", lease)
-        ]
+        sql = "SELECT verdict FROM verdicts WHERE lease = ? ORDER BY position"
+        return [row["verdict"] for row in self._db.all(sql, lease)]
 
     def sampled_receipts(self, lease: str, most: int) -> list[tuple[Receipt, int | None]]:
         """Evenly spaced, with the last. Each has the time at which it was stored."""
         last = self._db.one("SELECT coalesce(max(sequence), 0) FROM receipts WHERE lease = ?", lease)[0]
         sql = "SELECT * FROM receipts WHERE lease = ? AND (? - sequence) % ? = 0 ORDER BY sequence"
         rows = self._db.all(sql, lease, last, last // most + 1)
-        return [(unpack(Receipt, unpack(Signed, row["receipt"]).body), row["at_ms"]) for row in rows]
+        return [(_receipt(row), row["at_ms"]) for row in rows]
 
     def paid_receipts(self, lease: str) -> list[tuple[Signed, Payment]]:
         sql = "SELECT * FROM receipts WHERE lease = ? AND payment IS NOT NULL ORDER BY sequence"
@@ -219,21 +217,17 @@ class Ledger:
 @lru_cache(maxsize=1024)
 def _open_deal(mesh: Mesh, award: bytes, extension: bytes | None) -> Deal:
     """Each of a job's leases looks at all the others, to see what is left of the budget."""
-    return Deal.of(mesh, unpack(Signed, award)).extended(_unpack(Signed, extension))
+    return Deal.of(mesh, unpack(Signed, award)).extended(unpack(Signed, extension) if extension else None)
 
 
-def _pack(model: Model | None) -> bytes | None:
-    return None if model is None else pack(model)
-
-
-def _unpack(model: type[M], data: bytes | None) -> M | None:
-    return None if data is None else unpack(model, data)
+def _receipt(row: Any) -> Receipt:
+    return unpack(Receipt, unpack(Signed, row["receipt"]).body)
 
 
 def _account(row: Any) -> Account:
     return replace(
         Account(**row),
         config=unpack(ChannelConfig, row["config"]),
-        voucher=_unpack(Voucher, row["voucher"]),
-        deposit=_unpack(Deposit, row["deposit"]),
+        voucher=row["voucher"] and unpack(Voucher, row["voucher"]),
+        deposit=row["deposit"] and unpack(Deposit, row["deposit"]),
     )

@@ -42,10 +42,8 @@ class Standing:
     def reliability(self, newcomer_odds: float, now_ms: int) -> float:
         """The chance that a lease ends well. An hour of paid work counts as much as a finished job."""
         credit = self.finished + self.billed_ms / HOUR_MS
-        good, bad = (
-            PRIOR + credit,
-            PRIOR * newcomer_odds + self._blame_at(now_ms) * max(credit / MOST_CREDIT, 1) ** 0.5,
-        )
+        good = PRIOR + credit
+        bad = PRIOR * newcomer_odds + self._blame_at(now_ms) * max(credit / MOST_CREDIT, 1) ** 0.5
         return float(good / (good + bad))
 
 

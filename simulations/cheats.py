@@ -19,10 +19,6 @@ from meshpeer.simulations.simulator import MESH, SimNode, Simulation
 Mangler = Callable[[bytes], Sequence[bytes]]
 
 
-def _withholding(kind: str) -> Mangler:
-    return lambda frame: [] if kind_of(frame) == kind else [frame]
-
-
 def _overbilling(node: SimNode[Provider], random: Random) -> Mangler:
     """For more time than went by, or at more than the price."""
     time_too = random.random() < 0.5
@@ -48,7 +44,8 @@ def corrupt_provider(node: SimNode[Provider], kind: str, random: Random) -> Mang
 
 
 def corrupt_buyer(kind: str) -> Mangler:
-    return _withholding("Payment" if kind == "non_payers" else "Start")
+    withheld = "Payment" if kind == "non_payers" else "Start"
+    return lambda frame: [] if kind_of(frame) == withheld else [frame]
 
 
 async def pester(node: SimNode[Agent]) -> None:

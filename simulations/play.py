@@ -136,12 +136,8 @@ class Play:
             async with trio.open_nursery() as working:
                 for user in users:
                     working.start_soon(user.run)
-                await together(
-                    [
-                        partial(mischief.run, scenario.span_s + longest_s / 2),
-                        partial(trio.sleep, scenario.span_s),
-                    ]
-                )
+                faults = partial(mischief.run, scenario.span_s + longest_s / 2)
+                await together([faults, partial(trio.sleep, scenario.span_s)])
                 for pest in pests:
                     await pest.crash()
                 # Enough for every job to queue behind all of the others, and then to use all of its retries.
@@ -228,11 +224,8 @@ def _crash(error: BaseException) -> Violation:
 
 
 def play(scenario: Scenario, seed: int) -> Results:
-    results, errors, logger = (
-        Results(seed=seed, jobs_submitted=scenario.jobs.count),
-        _Errors(),
-        logging.getLogger("meshpeer"),
-    )
+    results = Results(seed=seed, jobs_submitted=scenario.jobs.count)
+    errors, logger = _Errors(), logging.getLogger("meshpeer")
 
     async def run(sim: Simulation) -> None:
         nonlocal results

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import trio
 
 from meshpeer.protocol.money import rent
-from meshpeer.simulations.checks import Checks, Violation
+from meshpeer.simulations.checks import ROUNDING_MS, Checks, Violation
 from meshpeer.simulations.simulator import Simulation
 from meshpeer.simulations.workload import User
 
@@ -123,8 +123,7 @@ def gather(
     hosts = {node.id: node for node in sim.providers if node.id not in cheats}
     for lease, run in checks.runs.items():
         if (deal := checks.deals[lease]).provider in hosts:
-            unpaid_ms = max(int(1000 * run.worked_s) - checks.paid_ms(hosts[deal.provider], lease) - 3, 0)
-            results.losses["hosts, to cheats" if deal.buyer in cheats else "hosts, on credit"] += rent(
-                deal.rate, unpaid_ms
-            )
+            unpaid_ms = int(1000 * run.worked_s) - checks.paid_ms(hosts[deal.provider], lease) - ROUNDING_MS
+            loser = "hosts, to cheats" if deal.buyer in cheats else "hosts, on credit"
+            results.losses[loser] += rent(deal.rate, max(unpaid_ms, 0))
     return results

@@ -2,7 +2,7 @@
 
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -11,6 +11,8 @@ from meshpeer.peer.node import find_gpus
 from meshpeer.peer.settings import Duration, Settings, Usdc, load
 from meshpeer.protocol.errors import InputError
 from meshpeer.protocol.text import did_you_mean
+
+T = TypeVar("T")
 
 MOST_PROVIDERS, MOST_JOBS = 100_000, 1_000_000
 
@@ -22,12 +24,7 @@ def _pair(value: object) -> object:
     return value if isinstance(value, list | tuple) else (value, value)
 
 
-Prices = Annotated[
-    tuple[Usdc, Usdc], BeforeValidator(_pair), AfterValidator(lambda pair: tuple(sorted(pair)))
-]
-Durations = Annotated[
-    tuple[Duration, Duration], BeforeValidator(_pair), AfterValidator(lambda pair: tuple(sorted(pair)))
-]
+Span = Annotated[tuple[T, T], BeforeValidator(_pair), AfterValidator(lambda pair: tuple(sorted(pair)))]
 
 
 def _simulable(spec: str) -> str:
@@ -38,13 +35,13 @@ def _simulable(spec: str) -> str:
 class Providers(Settings):
     count: Annotated[int, Field(ge=1, le=MOST_PROVIDERS)] = 20
     gpus: Annotated[str, AfterValidator(_simulable)] = "h100"
-    price: Prices = (2_000_000, 3_000_000)
+    price: Span[Usdc] = (2_000_000, 3_000_000)
 
 
 class Jobs(Settings):
     count: Annotated[int, Field(ge=1, le=MOST_JOBS)] = 100
     buyers: Annotated[int, Field(ge=1, le=1000)] = 4
-    length: Durations = (60_000, 60_000)
+    length: Span[Duration] = (60_000, 60_000)
     gpus: Annotated[int, Field(ge=1)] = 1
     load: Annotated[float, Field(gt=0, le=100)] = 0.7
     retries: Annotated[int, Field(ge=0, le=100)] = 3
@@ -72,7 +69,7 @@ class Faults(Settings):
     one_way_partitions: Hourly = 0
     chain_stalls: Hourly = 0
     reorganisations: Hourly = 0
-    lasting: Durations = (2000, 60_000)
+    lasting: Span[Duration] = (2000, 60_000)
     clock_skew: Duration | None = None
 
 

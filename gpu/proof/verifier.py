@@ -12,7 +12,7 @@ from meshpeer.gpu.proof.reference import Words, block, digests, low_bytes, round
 
 WORK_SAMPLES = 56  # a tenth skipped is caught in 99.7% of challenges
 MEMORY_SAMPLES = 16  # a quarter missing, in 99%
-ENTRIES_IN_WORD = 4
+MEMORY_WIDTH = 4 * TILE  # in entries, since a kept word holds the low bytes of four
 
 Roots = Sequence[bytes]  # one for each GPU
 
@@ -51,7 +51,7 @@ def _picks(plan: Plan, gpus: int, seed: bytes) -> tuple[list[tuple[int, int]], l
         ]
 
     work = pick(b"work", WORK_SAMPLES, _tiles(plan.work, TILE))
-    return work, pick(b"memory", MEMORY_SAMPLES, _tiles(plan.memory, ENTRIES_IN_WORD * TILE))
+    return work, pick(b"memory", MEMORY_SAMPLES, _tiles(plan.memory, MEMORY_WIDTH))
 
 
 def wanted_leaves(plan: Plan, gpus: int, seed: bytes) -> list[Leaf]:
@@ -68,7 +68,7 @@ def find_fault(transcript: Transcript, openings: Sequence[Opened]) -> str | None
         return "it did not open its commitment"
     leaves = {}
     for place, (data, path) in zip(wanted, openings, strict=True):
-        tiles = _tiles(plan.memory, ENTRIES_IN_WORD * TILE) if place.tree else _tiles(plan.work, TILE)
+        tiles = _tiles(plan.memory, MEMORY_WIDTH) if place.tree else _tiles(plan.work, TILE)
         if not opens(roots[place.tree][place.gpu], -(-tiles // LEAF_DIGESTS), place.leaf, data, path):
             return "its answer is not what it committed to"
         leaves[place] = data
@@ -84,9 +84,7 @@ def find_fault(transcript: Transcript, openings: Sequence[Opened]) -> str | None
             return "its products are wrong"
     keys = [sweep_key(transcript.sweep_seed, roots[1 : 1 + sweep]) for sweep in range(SWEEPS)]
     for gpu, tile in dict.fromkeys(memory):
-        kept = low_bytes(
-            _recompute(plan.memory, transcript.memory_seed, gpu, tile, ENTRIES_IN_WORD * TILE)[0]
-        )
+        kept = low_bytes(_recompute(plan.memory, transcript.memory_seed, gpu, tile, MEMORY_WIDTH)[0])
         if any(committed(gpu, 1 + sweep, tile) != digests(kept, key) for sweep, key in enumerate(keys)):
             return "it lacks the VRAM that it claims"
     return None

@@ -11,6 +11,8 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.deals import ChannelConfig, Deposit, Transfer
 from meshpeer.simulations.fakes.contracts import GAS_PRICE_WEI, TRANSACTION_GAS, Effect, Sent, SimContracts
 
+PLENTY_WEI = 10**20
+
 
 class SimChain:
     """What it has sent is mined whether or not it lives on."""
@@ -44,7 +46,7 @@ class SimChain:
         return [config for config, time_s in opened.items() if config.payer == payer and time_s >= since_s]
 
     async def gas(self) -> Gas:
-        return Gas(self._sender, (await self._reach()).wei.get(self._sender, 10**20), GAS_PRICE_WEI)
+        return Gas(self._sender, (await self._reach()).wei.get(self._sender, PLENTY_WEI), GAS_PRICE_WEI)
 
     async def tend(self) -> None:
         await self._reach()
@@ -70,7 +72,7 @@ class SimChain:
         sent = contracts.once.get((self._sender, once)) if once else None
         if sent is None or (sent.done and not sent.mined):
             call()
-            if contracts.wei.get(self._sender, 10**20) < TRANSACTION_GAS * GAS_PRICE_WEI:
+            if contracts.wei.get(self._sender, PLENTY_WEI) < TRANSACTION_GAS * GAS_PRICE_WEI:
                 raise LacksGas(
                     f"It needs gas, and {checksummed(self._sender)} has too little. Send ETH there."
                 )

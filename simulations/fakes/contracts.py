@@ -74,10 +74,12 @@ class SimContracts:
     def time_s(self) -> int:
         return self.clock.now_ms() // 1000
 
+    @property
+    def _next_block_at(self) -> float:
+        return max(trio.current_time(), self._stalled_until) + self.block_s
+
     def send(self, sender: str, call: Callable[[], Effect]) -> Sent:
-        self.waiting.append(
-            sent := Sent(sender, call, max(trio.current_time(), self._stalled_until) + self.block_s)
-        )
+        self.waiting.append(sent := Sent(sender, call, self._next_block_at))
         return sent
 
     def stall(self, for_s: float) -> float:
@@ -85,7 +87,7 @@ class SimContracts:
         self.mine()
         self._stalled_until = max(self._stalled_until, trio.current_time() + for_s)
         for sent in self.waiting:
-            sent.due_at = self._stalled_until + self.block_s
+            sent.due_at = self._next_block_at
         return self._stalled_until
 
     def snapshot(self) -> Snapshot:
@@ -100,8 +102,7 @@ class SimContracts:
             self.waiting.extendleft(reversed(self._mined[to.mined :]))
             del self._mined[to.mined :]
             for sent in self.waiting:
-                sent.done, sent.mined = False, None
-                sent.due_at = max(trio.current_time(), self._stalled_until) + self.block_s
+                sent.done, sent.mined, sent.due_at = False, None, self._next_block_at
 
     def mine(self) -> None:
         while self.waiting and self.waiting[0].due_at <= trio.current_time():
