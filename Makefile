@@ -28,6 +28,7 @@ ALONE := unshare --net sh -c 'ip link set lo up && ip addr add 192.0.2.1/32 dev 
 bench: .venv/installed-dev
 	PYTHONPATH=tests $(ALONE) $(BIN)/python benchmarks/schedulers.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/loads.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/commands.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/run.py
 
 bench-dashboard: .venv/installed-dev
