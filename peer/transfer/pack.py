@@ -17,7 +17,8 @@ FRESH_S = 3600  # marking a row as used rewrites it, so that is not done more of
 ROW_BYTES = 100
 
 # It survives a crash of the process. A power cut may spoil it, and then it is dropped.
-SCHEMA = """PRAGMA synchronous = OFF; PRAGMA cache_size = -16000; PRAGMA auto_vacuum = FULL;
+SCHEMA = """PRAGMA synchronous = OFF; PRAGMA cache_size = -16000; PRAGMA page_size = 8192;
+    PRAGMA auto_vacuum = FULL;
     CREATE TABLE IF NOT EXISTS contents (
         digest BLOB PRIMARY KEY, used_s INTEGER NOT NULL, data BLOB NOT NULL)"""
 

@@ -20,7 +20,7 @@ from meshpeer.protocol.text import format_bytes
 
 SPARE_DISK_BYTES = 256 * limits.MIB  # the ledger must always have room
 IN_MEMORY_BYTES = 16 * limits.MIB
-UNPACKED_BYTES = 4 * limits.MIB
+UNPACKED_BYTES = 16 * limits.MIB
 
 
 class Changed(FileError):
