@@ -69,7 +69,7 @@ def reads():
         }.items():
             made[name] = job = make().id
             Path(scratch, f"{job}.json").write_bytes(buyer.ctl("receipts", job, "--json").stdout)
-        paths = client.call("GET", "/openapi.json")["paths"]
+        paths = client.call("GET", "/v1/openapi.json")["paths"]
         routes = [path for path, ways in paths.items() if "get" in ways and "events" not in path]
         rows = [
             (

@@ -62,6 +62,8 @@ def _place(entry: Entry, pieces: Iterable[bytes], folder: Confined) -> None:
         if isinstance(pieces, tuple):  # whole and checked, so it needs no other name on its way
             with suppress(FileExistsError):
                 return _create(entry, pieces, parent, name)
+            if _is_there(entry, b"".join(pieces), folder):  # replacing a file costs ten times as much
+                return None
         _create(entry, pieces, parent, passing := f".meshpeer-{secrets.token_hex(8)}".encode())
         try:  # a rename replaces a link that is in the way, where opening would follow it
             os.replace(passing, name, src_dir_fd=parent, dst_dir_fd=parent)
@@ -71,6 +73,13 @@ def _place(entry: Entry, pieces: Iterable[bytes], folder: Confined) -> None:
     except OSError as error:
         error.filename = os.fsdecode(entry.path)
         raise
+
+
+def _is_there(entry: Entry, data: bytes, folder: Confined) -> bool:
+    with suppress(OSError), folder.read(entry.path) as file:
+        executable = bool(os.fstat(file.fileno()).st_mode & 0o100)
+        return (entry.kind, entry.executable, data) == ("file", executable, file.read(entry.size + 1))
+    return False
 
 
 def _create(entry: Entry, pieces: Iterable[bytes], parent: int, name: bytes) -> None:
