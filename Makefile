@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --dist loadfile
 PACKAGES := cli examples gpu ledger market peer protocol sdk simulations
 
-.PHONY: install demo test test-anvil lint fuzz bench bench-dashboard bench-network contracts vendor wheel-check pins
+.PHONY: install demo test test-anvil test-kubernetes lint fuzz bench bench-dashboard bench-network contracts vendor wheel-check pins
 
 install: .venv/installed
 
@@ -16,6 +16,10 @@ test: .venv/installed-dev
 
 test-anvil: .venv/installed-dev
 	MESHPEER_TEST_CHAIN=anvil $(PYTEST) -n 3 tests/cli
+
+# The cluster takes over the network namespace that it is started in.
+test-kubernetes: .venv/installed-dev
+	unshare --net $(BIN)/pytest -m kubernetes $(ONLY)
 
 lint: .venv/installed-dev build/view
 	$(BIN)/ruff check .
@@ -53,8 +57,9 @@ wheel-check: .venv/installed-dev
 PIN := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --override build/overrides.txt
 pins:
 	mkdir -p build && echo 'fastecdsa>=3' > build/overrides.txt
-	$(PIN) pyproject.toml --extra devnet --extra report --group dev -o requirements/dev.txt
+	$(PIN) pyproject.toml --extra devnet --extra report --extra kubernetes --extra outside --group dev -o requirements/dev.txt
 	$(PIN) pyproject.toml --extra devnet --extra report --constraint requirements/dev.txt -o requirements/run.txt
+	$(PIN) pyproject.toml --extra kubernetes --extra outside --constraint requirements/dev.txt -o requirements/kubernetes.txt
 
 .venv/installed: pyproject.toml requirements/run.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "meshpeer needs Python 3.11 or newer: try make PYTHON=python3.11")'

@@ -1,6 +1,7 @@
 """The commands that set a host up and check it."""
 
 import logging
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -33,7 +34,9 @@ def provider_settings(home: Home) -> "ProviderSettings":
 @click.option("--payout", "payout_address", metavar="ADDRESS", help="Receives the earnings.")
 @click.option("--allow", metavar="BUYER", multiple=True, help="Serve only these ids, or x402 addresses.")
 @click.option(
-    "--runtime", type=click.Choice(["docker", "process"]), help="Default: docker, or process if free."
+    "--runtime",
+    type=click.Choice(["docker", "process", "kubernetes"]),
+    help="Default: docker, or process if free.",
 )
 @click.option("--operator", "operators", metavar="KEY", multiple=True, help="From `meshctl hosts --key`.")
 @click.option("--region", metavar="NAME", help="Where it is, for buyers who ask: eu-de, us-west.")
@@ -43,9 +46,18 @@ def provider_settings(home: Home) -> "ProviderSettings":
     "--x402", type=click.IntRange(1, 65535), metavar="PORT", help="Also sell to x402 clients over HTTP."
 )
 @click.option("--simulate", metavar="SPEC", help="Pretend to have these GPUs (devnet only).")
+@click.option(
+    "--with",
+    "more",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="Further settings, in TOML.",
+)
 @click.option("--force", is_flag=True, help="Replace the config. Keys and the ledger are kept.")
 @json_option
-def init(network: str, x402: int | None, relay: bool, force: bool, as_json: bool, **given: Any) -> None:
+def init(
+    network: str, x402: int | None, relay: bool, more: Path | None, force: bool, as_json: bool, **given: Any
+) -> None:
     """Write the config and make this host's keys. Give the network's name, or an invitation.
 
     \b
@@ -55,7 +67,7 @@ def init(network: str, x402: int | None, relay: bool, force: bool, as_json: bool
     """
     from meshpeer.ledger.eip712 import checksummed
     from meshpeer.peer.node import find_gpus, keys_of
-    from meshpeer.peer.settings import ProviderSettings, check, save
+    from meshpeer.peer.settings import ProviderSettings, check, read, save
     from meshpeer.simulations.dev_chain import DevChain
 
     home = Home()
@@ -64,15 +76,14 @@ def init(network: str, x402: int | None, relay: bool, force: bool, as_json: bool
     where = {key: given.pop(key) for key in ("peers", "members", "no_mdns", "chain", "rpc", "token")}
     joined = describe_network(network, **where)
     chain, given["x402"] = joined.chain, x402 and {"port": x402}
-    sell = not relay or bool(given["simulate"] or given["price"] or given["allow"])
-    if chain and sell and not given["price"]:
+    given = (read(more) if more else {}) | {key: value for key, value in given.items() if value}
+    sell = not relay or bool(given.keys() & {"simulate", "price", "allow"})
+    if chain and sell and "price" not in given:
         raise InputError("A network with a chain needs a price. Give one, as in --price 2.50.")
-    fields = {"price": "0", "runtime": "docker" if chain and sell else "process"} | {
-        key: value for key, value in given.items() if value
-    }
+    fields = {"price": "0", "runtime": "docker" if chain and sell else "process"} | given
     relaying: Json = {"relay": {}, "sell": sell} if relay else {}
     settings = check(ProviderSettings, fields | relaying | {"network": joined})
-    gpus = find_gpus(settings.simulate).devices if sell else ()
+    gpus = find_gpus(settings.simulate).devices if sell and not settings.kubernetes else ()
     keys = keys_of(home.path, settings.network, "provider")
     if chain and chain.is_play and sell:
         DevChain(chain.rpc_url).give_gas(keys.authorizer.address)
@@ -85,7 +96,8 @@ def init(network: str, x402: int | None, relay: bool, force: bool, as_json: bool
         "simulated": bool(settings.simulate),
     }
     found = counted(len(gpus), "simulated GPU" if settings.simulate else "GPU")
-    open_to_all = settings.charges and settings.runtime == "docker"
+    found = "a cluster" if settings.kubernetes else found
+    open_to_all = settings.charges and settings.runtime != "process"
     unlisted = (
         "" if settings.allow or open_to_all else "Add your buyers' ids to `allow` there, or no job can run.\n"
     )
@@ -107,20 +119,21 @@ def init(network: str, x402: int | None, relay: bool, force: bool, as_json: bool
 def benchmark(as_json: bool) -> None:
     """Take a buyer's challenge, and keep the result for the record. The provider must be stopped."""
     from meshpeer.gpu.proof.plan import implausible
-    from meshpeer.peer.hosting import Benchmarks, by_kind
-    from meshpeer.peer.node import find_gpus
+    from meshpeer.peer.benchmarks import Benchmarks, by_kind
+    from meshpeer.peer.hosting import open_gpus
 
     home, results = Home(), []
-    gpus = find_gpus(provider_settings(home).simulate if home.provider_file.exists() else None)
+    settings = provider_settings(home) if home.provider_file.exists() else None
     if home.lock("provider") is None:
         raise MeshError("It needs the GPUs to itself. Run `meshpeer drain --wait`, and stop the provider.")
 
     async def measure() -> None:
-        for kind, alike in by_kind(gpus.devices).items():
-            claim, verdict = await Benchmarks(home.path, gpus).measure(alike)
-            described = {"gpu_model": kind.model, "gpu_count": len(alike), "simulated": kind.simulated}
-            sweep = {"sweep_ms": round(verdict.sweep_s * 1000), "doubt": implausible(kind, claim)}
-            results.append(described | claim.model_dump() | sweep)
+        async with open_gpus(settings, "benchmark") as (gpus, workers, measured):
+            for kind, alike in by_kind(measured).items():
+                claim, verdict = await Benchmarks(home.path, gpus, workers).measure(alike)
+                described = {"gpu_model": kind.model, "gpu_count": len(alike), "simulated": kind.simulated}
+                sweep = {"sweep_ms": round(verdict.sweep_s * 1000), "doubt": implausible(kind, claim)}
+                results.append(described | claim.model_dump() | sweep)
 
     def row(result: Json) -> tuple[object, ...]:
         speed = "scaled down" if result["simulated"] else format_ops(result["ops_per_s"])

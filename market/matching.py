@@ -36,14 +36,14 @@ def gpu_miss(need: Need, gpu: GpuKind) -> Miss | None:
     return None
 
 
-def _version(text: str) -> list[int]:
+def version(text: str) -> list[int]:
     return [*map(int, re.findall(r"[0-9]{1,4}", text)), 0, 0][:3]
 
 
 def machine_miss(need: Need, machine: Machine) -> Miss | None:
     if need.regions and not any(f"{machine.region or ''}-".startswith(f"{each}-") for each in need.regions):
         return Miss(7, f"another region ({machine.region or 'none stated'})")
-    if need.cuda and _version(machine.cuda or "") < _version(need.cuda):
+    if need.cuda and version(machine.cuda or "") < version(need.cuda):
         return Miss(7, f"an older CUDA ({machine.cuda or 'none'})")
     if machine.cpus < need.cpus:
         return Miss(7, f"too few CPUs ({machine.cpus})")

@@ -17,6 +17,7 @@ from meshpeer.peer.provider.earnings import totals
 from meshpeer.peer.provider.provider import Provider
 from meshpeer.peer.provider.status import describe
 from meshpeer.peer.settings import ProviderSettings
+from meshpeer.protocol import limits
 from meshpeer.protocol.codec import dump, load, validate
 from meshpeer.protocol.errors import InputError, Refused
 from meshpeer.protocol.money import format_usdc
@@ -86,7 +87,8 @@ class Controls:
             "region": self._settings.region,
             "repriced": self._price_file.exists(),
             "advice": status["advice"][:64],
-            "leases": status["leases"][:1024],
+            "gpus": status["gpus"][: limits.GPUS],
+            "leases": status["leases"][: limits.GPUS],
             "claimed": claimed,
             "unclaimed": unclaimed,
             "days": self._recent_days(now),

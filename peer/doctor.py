@@ -4,22 +4,24 @@ import os
 import statistics
 import tempfile
 from collections.abc import Awaitable, Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
 
 import trio
 
-from meshpeer.gpu.backend import Gpu
+from meshpeer.gpu.backend import Gpu, Gpus
 from meshpeer.gpu.proof.benchmark import measure
 from meshpeer.gpu.proof.plan import implausible
+from meshpeer.gpu.proof.team import Workers
 from meshpeer.gpu.proof.workers import backend_for
 from meshpeer.ledger.database import Database
 from meshpeer.ledger.store import Ledger
 from meshpeer.peer import node
+from meshpeer.peer.benchmarks import by_kind
 from meshpeer.peer.chains import check_chain
 from meshpeer.peer.discovery import LAN_S, Discovery
-from meshpeer.peer.hosting import by_kind, open_runtime
+from meshpeer.peer.hosting import open_gpus, open_runtime
 from meshpeer.peer.link import Links
 from meshpeer.peer.network_status import examine
 from meshpeer.peer.probes import Probes, Summary, summarise
@@ -52,6 +54,7 @@ class Doctor:
         self._settings = settings
         self._running = running
         self._keys = node.keys_of(home, settings.network, "provider")
+        self._owner = f"doctor-{self._keys.identity.id}"  # so that a running provider's jobs are left alone
         self._gpus: list[Gpu] = []
         self._probes: Summary | None = None
 
@@ -73,17 +76,22 @@ class Doctor:
                 tell(Finding(name, None if isinstance(error, Untried) else False, str(error)))
 
     async def _gpu(self) -> str:
-        gpus = node.find_gpus(self._settings.simulate)
-        self._gpus, said = list(gpus.devices), []
+        async with open_gpus(self._settings, self._owner) as (gpus, workers, self._gpus):
+            return await self._examine_gpus(gpus, workers)
+
+    async def _examine_gpus(self, gpus: Gpus, workers: Workers) -> str:
+        said = []
         states = dict(zip(self._gpus, await gpus.survey(self._gpus), strict=True))
         for gpu, state in states.items():
             if state.fault:
                 raise MeshError(f"GPU {gpu.handle}: {state.fault}. Reset it, or reboot.")
         for kind, alike in by_kind(self._gpus).items():
-            said.append(f"{len(alike)} x {kind.model}{' (simulated)' if kind.simulated else ''}")
+            said.append(
+                f"{len(by_kind(gpus.devices)[kind])} x {kind.model}{' (simulated)' if kind.simulated else ''}"
+            )
             idle = [gpu for gpu in alike if not states[gpu].occupied]
             if self._settings.charges and idle and not self._running:
-                benchmark, _ = await measure(idle, backend_for(idle[0]))
+                benchmark, _ = await measure(idle, backend_for(idle[0]), workers)
                 if doubt := implausible(kind, benchmark):
                     raise MeshError(
                         f"Buyers would refuse the {kind.model} for {doubt}. Check its cooling and power."
@@ -98,23 +106,20 @@ class Doctor:
         if not gpus:
             raise Untried("It needs a GPU to pass to a job.")
         folder = node.state_folder(self._home, settings.network, "provider")
-        # Under a name of its own, so that a running provider's bridge and containers are left alone.
-        async with open_runtime(settings, f"doctor-{os.getpid()}", folder, 1) as runtime:
-            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        async with open_runtime(settings, self._owner, folder, 1) as runtime:
+            with tempfile.TemporaryDirectory(dir=folder) as scratch, ExitStack() as stack:
                 for name in JOB_FOLDERS:
                     Path(scratch, name).mkdir()
+                runtime.hold(lease := os.urandom(16).hex(), gpus, Path(scratch))
+                stack.callback(runtime.release, lease)
                 boxed, said = runtime.name == "container", bytearray()
                 command = ["nvidia-smi", "-L"] if gpus[0].vendor == "nvidia" else ["true"]
                 try:
-                    image = await runtime.pull(None, None, lambda done, total: None) if boxed else None
+                    image = await runtime.pull(None, None, lambda *_: None, lease) if boxed else None
                 except MeshError as error:
-                    raise MeshError(
-                        f"`docker.default_image` cannot be pulled: {error}. Change it, or fix the network."
-                    ) from None
+                    raise MeshError(f"`{settings.runtime}.default_image` cannot be used: {error}.") from None
                 try:
-                    job = await runtime.start(
-                        Task(os.urandom(16).hex(), command, {}, gpus, Path(scratch), image)
-                    )
+                    job = await runtime.start(Task(lease, command, {}, gpus, Path(scratch), image))
                 except MeshError as error:
                     raise MeshError(f"{error}. NVIDIA GPUs need the NVIDIA Container Toolkit.") from None
                 if (await job.wait(lambda stream, data: said.extend(data))).code:

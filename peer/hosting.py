@@ -1,87 +1,82 @@
 """Wiring a provider to the real machine: its GPUs, their benchmarks, and its runtime."""
 
 import gc
-import json
 import logging
 import os
 import random
 import shutil
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 import psutil
 import trio
 
 from meshpeer.gpu.backend import Gpu, Gpus, SimulatedGpus
-from meshpeer.gpu.proof.benchmark import measure
-from meshpeer.gpu.proof.exam import Verdict
-from meshpeer.gpu.proof.plan import simulated_claim
-from meshpeer.gpu.proof.workers import backend_for, open_workers
+from meshpeer.gpu.proof.team import Workers
+from meshpeer.gpu.proof.workers import open_workers
 from meshpeer.ledger.chain import ChainDown
 from meshpeer.ledger.store import Ledger
 from meshpeer.peer import node
 from meshpeer.peer.bell import race
+from meshpeer.peer.benchmarks import Benchmarks, by_kind
 from meshpeer.peer.chains import check_chain
-from meshpeer.peer.keys import write_private
 from meshpeer.peer.provider.policy import Policy
+from meshpeer.peer.runtimes.admission import forbidden_networks
 from meshpeer.peer.runtimes.enclosure import can_make
 from meshpeer.peer.runtimes.process import ProcessRuntime
-from meshpeer.peer.settings import ProviderSettings
+from meshpeer.peer.settings import KubernetesSettings, ProviderSettings
 from meshpeer.peer.world import Runtime
 from meshpeer.protocol.addresses import Ip
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.identity import Identity
-from meshpeer.protocol.records import Benchmark, GpuKind, Machine
+from meshpeer.protocol.records import Machine
+
+if TYPE_CHECKING:
+    from meshpeer.peer.runtimes.kubernetes.runtime import KubernetesRuntime
 
 log = logging.getLogger(__name__)
 
 
-def by_kind(gpus: Sequence[Gpu]) -> dict[GpuKind, list[Gpu]]:
-    return {
-        kind: [gpu for gpu in gpus if gpu.kind == kind] for kind in dict.fromkeys(gpu.kind for gpu in gpus)
-    }
+@asynccontextmanager
+async def open_gpus(
+    settings: ProviderSettings | None, owner: str
+) -> AsyncIterator[tuple[Gpus, Workers, list[Gpu]]]:
+    """To measure them: the last are all of a machine's, or one of each kind in a cluster."""
+    if settings and settings.kubernetes:
+        async with _open_cluster(settings.kubernetes, owner) as cluster:
+            if not cluster.devices:
+                raise MeshError(" ".join(cluster.advice()))
+            yield cluster, cluster.workers, [alike[0] for alike in by_kind(cluster.devices).values()]
+    else:
+        gpus = node.find_gpus(settings.simulate if settings else None)
+        yield gpus, open_workers, list(gpus.devices)
 
 
-class Benchmarks:
-    """Kept for each model until the operator measures again: at a restart the cards may all be leased."""
+def _open_cluster(
+    settings: KubernetesSettings, owner: str
+) -> AbstractAsyncContextManager["KubernetesRuntime"]:
+    if find_spec("lightkube") is None:
+        raise MeshError(
+            "The Kubernetes client is not installed. Install meshpeer with its `kubernetes` extra."
+        )
+    from meshpeer.peer.runtimes.kubernetes.runtime import open_kubernetes
 
-    def __init__(self, home: Path, gpus: Gpus) -> None:
-        self._file = home / "benchmarks.json"
-        self._gpus = gpus
-        self._stored: dict[str, object] = {}
-        with suppress(FileNotFoundError, ValueError):
-            self._stored = json.loads(self._file.read_bytes())
-
-    async def measure(self, alike: list[Gpu]) -> tuple[Benchmark, Verdict]:
-        states = await self._gpus.survey(alike)
-        idle = [gpu for gpu, state in zip(alike, states, strict=True) if not (state.fault or state.occupied)]
-        if not idle:
-            raise MeshError(f"No {alike[0].kind.model} is sound and idle, so none can be measured.")
-        benchmark, verdict = await measure(idle, backend_for(idle[0]))
-        if not idle[0].kind.simulated:
-            self._stored[idle[0].kind.model] = benchmark.model_dump()
-            write_private(self._file, json.dumps(self._stored, indent=2).encode())
-        return benchmark, verdict
-
-    async def of(self, alike: list[Gpu]) -> Benchmark:
-        if alike[0].kind.simulated:
-            return simulated_claim(alike[0].kind)
-        backend_for(alike[0])  # which fails now, not at a buyer's challenge, if its package is missing
-        if stored := self._stored.get(alike[0].kind.model):
-            return Benchmark.model_validate(stored)
-        log.info("measuring the %s, which takes a minute or so", alike[0].kind.model)
-        return (await self.measure(alike))[0]
+    return open_kubernetes(settings, owner)
 
 
 @asynccontextmanager
 async def open_runtime(
     settings: ProviderSettings, owner: str, folder: Path, gpus: int
 ) -> AsyncIterator[Runtime]:
-    if settings.runtime == "process":
+    if settings.kubernetes:
+        async with _open_cluster(settings.kubernetes, owner) as cluster:
+            yield cluster
+    elif settings.runtime == "process":
         fallback: Literal["shared"] | None = "shared" if settings.network.mesh.is_devnet else None
         async with aclosing(
             ProcessRuntime(settings.job_path, "private" if await can_make() else fallback)
@@ -98,10 +93,8 @@ def _may_reach(settings: ProviderSettings, ip: Ip) -> bool:
     """As a job could: a container has only the IPv4 internet, and a plain process has all."""
     if settings.runtime == "process":
         return True
-    from meshpeer.peer.runtimes.docker.firewall import forbidden_networks
-
     return ip.version == 4 and not any(
-        ip in each for each in forbidden_networks(settings.docker.deny_networks)
+        ip in each for each in forbidden_networks(settings.containers.deny_networks)
     )
 
 
@@ -126,15 +119,14 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
     from meshpeer.peer.web.server import Public, serve
     from meshpeer.peer.web.x402_api import x402_api
 
-    gpus, network = (
-        node.find_gpus(settings.simulate) if settings.sell else SimulatedGpus([]),
-        settings.network,
-    )
+    local, network = settings.sell and not settings.kubernetes, settings.network
+    gpus = node.find_gpus(settings.simulate) if local else SimulatedGpus([])
+    workers: Workers = open_workers
     policy = _with_stand_ins(settings.policy, node.keys_of(home, network, "provider").identity)
     with suppress(ChainDown):  # jobs are taken up all the same, and each node is checked when it answers
         if network.chain and settings.payout_address:
             await trio.to_thread.run_sync(check_chain, network.chain)
-    stored, paid = Benchmarks(home, gpus), by_kind(gpus.devices) if settings.charges else {}
+    stored, paid = Benchmarks(home, gpus, workers), by_kind(gpus.devices) if settings.charges else {}
     stock = Stock(
         gpus.devices, policy.pricing, {kind: await stored.of(alike) for kind, alike in paid.items()}
     )
@@ -146,6 +138,14 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
         runtime = await stack.enter_async_context(
             open_runtime(settings, world.identity.id, world.folder, len(gpus.devices))
         )
+        nursery = await stack.enter_async_context(trio.open_nursery())
+        if settings.kubernetes:
+            from meshpeer.peer.runtimes.kubernetes.stocking import keep_stocked
+
+            gpus = cluster = cast("KubernetesRuntime", runtime)
+            workers, world = cluster.workers, replace(world, files=cluster.files)
+            speeds = Benchmarks(home, cluster, workers) if settings.charges else None
+            await nursery.start(keep_stocked, cluster, stock, speeds)
         if not runtime.enclosure and settings.sell:
             lacks = "CAP_SYS_ADMIN" if settings.runtime == "docker" else "the right to make user namespaces"
             log.warning("it takes no services or multi-host jobs, for lack of %s", lacks)
@@ -160,10 +160,9 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
             region=settings.region,
         )
         downloads = WebDownloads(partial(_may_reach, settings))
-        premises = Premises(world, policy, ledger, stock, gpus, open_workers, runtime, till, downloads)
+        premises = Premises(world, policy, ledger, stock, gpus, workers, runtime, till, downloads)
         provider = Provider(premises, machine, network.contacts)
         controls = Controls(provider, net, settings, home)
-        nursery = await stack.enter_async_context(trio.open_nursery())
         await nursery.start(provider.run)
         nursery.start_soon(Reach(world, net, provider.discovery, provider.probes).run)
         if settings.metrics_port:

@@ -14,121 +14,44 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    PlainSerializer,
-    PlainValidator,
     model_validator,
 )
 from pydantic import ValidationError as Invalid
 
 from meshpeer.gpu.spec import parse_spec
-from meshpeer.ledger.eip712 import checksummed
 from meshpeer.ledger.evm import Access
 from meshpeer.ledger.vouchers import CHANNELS, COLLECTOR
 from meshpeer.market.matching import MAX_LEAST_DEPOSIT, MAX_WITHDRAW_DELAY_S
 from meshpeer.market.pricing import PriceList
 from meshpeer.peer.buyer.preferences import Preferences
+from meshpeer.peer.fields import (
+    BuyerId,
+    ByteRate,
+    Duration,
+    EvmAddress,
+    OperatorKey,
+    PeerAddr,
+    Region,
+    RpcUrl,
+    Size,
+    Usdc,
+    gpu_spec,
+    member,
+    own_address,
+    shaped,
+)
 from meshpeer.peer.keys import write_private
 from meshpeer.peer.provider.policy import Policy
 from meshpeer.protocol import limits
-from meshpeer.protocol.addresses import PORT, parse_endpoint
+from meshpeer.protocol.addresses import PORT
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import InputError
-from meshpeer.protocol.identity import is_peer_id
 from meshpeer.protocol.images import check_image
-from meshpeer.protocol.money import format_usdc, parse_usdc
 from meshpeer.protocol.records import Contact
 from meshpeer.protocol.signed import Mesh, Token
-from meshpeer.protocol.text import did_you_mean, parse_bytes, parse_duration_ms, printable
+from meshpeer.protocol.text import did_you_mean, printable
 
 DEVELOPMENT_CHAINS = (31337, 1337)
-
-
-def _shaped(pattern: str, example: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text, re.ASCII):
-            raise ValueError(f"{text!r} should look like {example}")
-        return text
-
-    return AfterValidator(check)
-
-
-def _peer(text: str) -> str:
-    if not is_peer_id(text.rpartition("/")[2]):
-        raise ValueError(f"{text!r} has no whole peer id: 52 characters, starting 12D3KooW")
-    return text
-
-
-def _member(text: str) -> str:
-    """A whole address will do."""
-    return _peer(text.strip().rpartition("/")[2])
-
-
-def _peer_address(text: str) -> str:
-    if parse_endpoint(text.rpartition("/p2p/")[0]) is None:
-        if text.startswith("meshpeer:"):
-            raise ValueError("that is an invitation: give it in place of the network's name")
-        raise ValueError(f"{text!r} should look like /ip4/192.0.2.7/tcp/4801/p2p/12D3KooW...")
-    return _peer(text)
-
-
-def _own_address(example: str, *, names: bool) -> AfterValidator:
-    def check(text: str) -> str:
-        if not ((endpoint := parse_endpoint(text)) and not endpoint.relay and (names or endpoint.ip)):
-            raise ValueError(f"{text!r} should look like {example}")
-        return text
-
-    return AfterValidator(check)
-
-
-def evm_address(text: str) -> str:
-    if not re.fullmatch(r"0x[0-9a-fA-F]{40}", text) or int(text, 16) == 0:
-        raise InputError(f"{text!r} is not an address: 0x and 40 hex digits")
-    if text[2:] not in (text[2:].lower(), text[2:].upper(), checksummed(text)[2:]):
-        raise InputError(f"{text!r} fails its checksum, so it has a typo")
-    return checksummed(text)
-
-
-def rpc_url(text: str) -> str:
-    """The error leaves the URL out, since it may hold an API key."""
-    if not re.fullmatch(r"https?://(\S+@)?([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?([/?]\S*)?", text):
-        raise InputError("An RPC URL should look like https://mainnet.base.org or http://127.0.0.1:8545.")
-    return text
-
-
-def _rate(value: object) -> int:
-    """Links are sold in bits, and files are weighed in bytes, so a small b alone could be either."""
-    found = re.fullmatch(r"\s*([\d.]+\s*[kKmMgG]i?)(B(?:/s)?|(?i:bit/s|bits?|bps))\s*", str(value))
-    if not found:
-        raise InputError(f'{value!r} is not a rate. Write it as "25MB/s" or "200Mbit/s".')
-    return parse_bytes(f"{found[1]}B") // (1 if found[2] in ("B", "B/s") else 8)
-
-
-def _usdc(value: object) -> int:
-    return parse_usdc(format(value, "f") if isinstance(value, Decimal) else str(value))
-
-
-Usdc = Annotated[int, PlainValidator(_usdc), PlainSerializer(format_usdc)]
-Size = Annotated[
-    int, PlainValidator(lambda value: parse_bytes(str(value))), PlainSerializer(lambda n: f"{n / 1000:f}kB")
-]
-BuyerId = Annotated[
-    str, AfterValidator(lambda text: evm_address(text) if text.startswith("0x") else _peer(text))
-]
-EvmAddress = Annotated[str, AfterValidator(evm_address)]
-RpcUrl = Annotated[str, AfterValidator(rpc_url)]
-Duration = Annotated[
-    int,
-    PlainValidator(lambda value: parse_duration_ms(str(value))),
-    PlainSerializer(lambda ms: f"{ms / 1000:g}s"),
-]
-ByteRate = Annotated[int, PlainValidator(_rate), PlainSerializer(lambda n: f"{n / 1000:f}kB/s")]
-Region = Annotated[
-    str,
-    AfterValidator(lambda text: text.strip().lower()),
-    _shaped(r"[a-z0-9][a-z0-9-]{0,62}", "eu-de or us-west"),
-]
-OperatorKey = Annotated[str, _shaped(r"12D3KooW\w{44}\.[0-9a-f]{32}", "what `meshctl hosts --key` prints")]
-PeerAddr = Annotated[str, AfterValidator(_peer_address)]
 
 
 class Settings(BaseModel):
@@ -176,9 +99,9 @@ class ChainSettings(Settings):
 
 
 class NetworkSettings(Settings):
-    name: Annotated[str, _shaped(r"[a-z0-9][a-z0-9-]{0,39}", "my-lab: lower case, digits and dashes")]
+    name: Annotated[str, shaped(r"[a-z0-9][a-z0-9-]{0,39}", "my-lab: lower case, digits and dashes")]
     peers: tuple[PeerAddr, ...] = ()
-    members: tuple[Annotated[str, AfterValidator(_member)], ...] = Field(default=(), max_length=1000)
+    members: tuple[Annotated[str, AfterValidator(member)], ...] = Field(default=(), max_length=1000)
     mdns: bool = True
     dial: tuple[Annotated[str, AfterValidator(lambda text: str(ip_network(text, False)))], ...] = ()
     chain: ChainSettings | None = None
@@ -204,28 +127,41 @@ class NetworkSettings(Settings):
         return [Contact(peer, (addr,)) for addr, _, peer in (text.rpartition("/p2p/") for text in self.peers)]
 
 
-def _gpu_spec(text: str) -> str:
-    parse_spec(text)
-    return text
-
-
-class DockerSettings(Settings):
-    url: str | None = None  # by default $DOCKER_HOST, or the usual socket
+class ContainerSettings(Settings):
     default_image: Annotated[str, AfterValidator(check_image)] = "python:3.12-slim"
     allow_images: tuple[str, ...] = ("*",)
     deny_images: tuple[str, ...] = ()
-    local_images: tuple[str, ...] = ()  # that anyone may run from this engine, with no pull
     private_registries: tuple[str, ...] = ()
-    max_image: Size = 50 * 10**9
-    image_cache: Size = 200 * 10**9
-    ram: Size | None = None  # for all leases together
-    disk: Size | None = None
     internet: bool = True
     deny_networks: tuple[Annotated[str, AfterValidator(lambda text: str(IPv4Network(text, False)))], ...] = ()
     dns: tuple[Annotated[str, AfterValidator(lambda text: str(IPv4Address(text)))], ...] = (
         "1.1.1.1",
         "8.8.8.8",
     )
+
+
+class DockerSettings(ContainerSettings):
+    url: str | None = None  # by default $DOCKER_HOST, or the usual socket
+    local_images: tuple[str, ...] = ()  # that anyone may run from this engine, with no pull
+    max_image: Size = 50 * 10**9
+    image_cache: Size = 200 * 10**9
+    ram: Size | None = None  # for all leases together
+    disk: Size | None = None
+
+
+class KubernetesSettings(ContainerSettings):
+    image: Annotated[str, AfterValidator(check_image)]  # meshpeer's own
+    namespace: str = "meshpeer-jobs"
+    kubeconfig: str | None = None
+    node_selector: dict[str, str] = {}
+    tolerate: tuple[str, ...] = ("nvidia.com/gpu", "amd.com/gpu")
+    runtime_class: str | None = None
+    priority_class: str | None = None
+    cpus_per_gpu: Annotated[float, Field(ge=0.1, le=1024)] | None = None
+    ram_per_gpu: Annotated[Size, Field(ge=10**8)] | None = None
+    disk_per_gpu: Annotated[Size, Field(ge=10**6)] | None = None
+    check_policy: bool = True
+    simulated: bool = False
 
 
 class X402Settings(Settings):
@@ -274,7 +210,7 @@ class BuyerSettings(Settings):
 
 class ProviderSettings(Settings):
     price: Usdc
-    prices: dict[Annotated[str, AfterValidator(_gpu_spec)], Usdc] = {}
+    prices: dict[Annotated[str, AfterValidator(gpu_spec)], Usdc] = {}
     min_price: Usdc = 0
     surge_percent: Annotated[int, Field(ge=0, le=1000)] = 0
     payout_address: EvmAddress | None = None
@@ -282,16 +218,16 @@ class ProviderSettings(Settings):
     claim_above: Annotated[Usdc, Field(gt=0)] = Policy.claim_above
     withdraw_delay: Duration = Policy.withdraw_delay_s * 1000
     start_within: Annotated[Duration, Field(le=limits.LATEST_START_MS)] | None = None
-    runtime: Literal["docker", "process"] = "docker"
+    runtime: Literal["docker", "process", "kubernetes"] = "docker"
     allow: tuple[BuyerId, ...] = ()
     deny: tuple[BuyerId, ...] = ()
     operators: tuple[OperatorKey, ...] = Field(default=(), max_length=8)
     file_cache: Size = 100 * 10**9
-    listen: tuple[Annotated[str, _own_address("/ip4/0.0.0.0/tcp/4801", names=False)], ...] = Field(
+    listen: tuple[Annotated[str, own_address("/ip4/0.0.0.0/tcp/4801", names=False)], ...] = Field(
         default=(f"/ip4/0.0.0.0/tcp/{PORT}",), min_length=1, max_length=8
     )
     announce: tuple[
-        Annotated[str, _own_address("/ip4/192.0.2.7/tcp/4801 or /dns/gpu.example.org/tcp/4801", names=True)],
+        Annotated[str, own_address("/ip4/192.0.2.7/tcp/4801 or /dns/gpu.example.org/tcp/4801", names=True)],
         ...,
     ] = Field(default=(), max_length=16)
     region: Region | None = None
@@ -300,6 +236,7 @@ class ProviderSettings(Settings):
     log_format: Literal["text", "json"] = "text"
     simulate: str | None = None
     docker: DockerSettings = DockerSettings()
+    kubernetes: KubernetesSettings | None = None
     x402: X402Settings | None = None
     relay: Annotated[RelaySettings | None, BeforeValidator(_switch)] = None
     sell: bool = True
@@ -324,9 +261,19 @@ class ProviderSettings(Settings):
             )
         if self.x402 and not self.charges:
             raise ValueError("the x402 endpoint sells jobs, so it needs a chain and a price")
-        if self.simulate and not self.network.mesh.is_devnet:
+        if (self.runtime == "kubernetes") != bool(self.kubernetes):
+            raise ValueError('`runtime = "kubernetes"` and a [kubernetes] section with `image` go together')
+        if self.kubernetes and self.simulate:
+            raise ValueError("a cluster's GPUs are read from its nodes. Use `kubernetes.simulated = true`")
+        if (
+            self.simulate or (self.kubernetes and self.kubernetes.simulated)
+        ) and not self.network.mesh.is_devnet:
             raise ValueError("simulated GPUs are allowed only on the network named devnet")
         return self
+
+    @property
+    def containers(self) -> ContainerSettings:
+        return self.kubernetes or self.docker
 
     @property
     def charges(self) -> bool:
@@ -391,8 +338,12 @@ def check(model: type[S], fields: dict[str, Any], origin: object = None) -> S:
 
 
 def load(model: type[S], path: Path) -> S:
+    return check(model, read(path), path)
+
+
+def read(path: Path) -> dict[str, Any]:
     try:
-        return check(model, tomllib.loads(path.read_text("utf-8-sig"), parse_float=Decimal), path)
+        return tomllib.loads(path.read_text("utf-8-sig"), parse_float=Decimal)
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
 

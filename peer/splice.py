@@ -2,10 +2,11 @@
 
 import math
 from contextlib import suppress
+from functools import partial
 
 import trio
 
-from meshpeer.peer.bell import race
+from meshpeer.peer.bell import race, together
 from meshpeer.peer.link import Link
 from meshpeer.protocol.messages import Chunk, Eof
 
@@ -40,3 +41,15 @@ async def splice(link: Link, stream: trio.abc.HalfCloseableStream) -> None:
 
     with suppress(*BROKEN):
         await race(outwards, inwards)
+
+
+async def bridge(one: trio.abc.HalfCloseableStream, other: trio.abc.HalfCloseableStream) -> None:
+    """The same between two plain streams, until both have ended."""
+
+    async def copy(source: trio.abc.ReceiveStream, target: trio.abc.HalfCloseableStream) -> None:
+        with suppress(*BROKEN):
+            while data := await source.receive_some(PIECE_BYTES):
+                await target.send_all(data)
+        await target.send_eof()
+
+    await together([partial(copy, one, other), partial(copy, other, one)])

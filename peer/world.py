@@ -167,6 +167,11 @@ class Wire(Protocol):
 class Running(Protocol):
     wire: Wire | None
 
+    @property
+    def unseen_ms(self) -> int:
+        """For how long we have not been able to see it run. That time is not billed."""
+        return 0
+
     async def connect(self, port: int) -> trio.abc.HalfCloseableStream:
         """To the job's own loopback. Raises Refused if nothing listens there."""
 
@@ -186,11 +191,31 @@ class UnusableSource(MeshError):
     """The fault is in an image, a URL or a login, so another host would do no better."""
 
 
+# Shared will do for a devnet, whose hosts are one machine. Ports will do for a service, but not for nodes.
+Enclosing = Literal["private", "shared", "ports"]
+
+
 class Runtime(Protocol):
     name: Literal["process", "container"]  # only a container may run a stranger's job
     internet: bool
     outlives: bool  # whether its jobs survive the provider, to be adopted by the next
-    enclosure: Literal["private", "shared"] | None  # shared will do for a devnet, whose hosts are one machine
+    enclosure: Enclosing | None
+
+    def describe(self, machine: Machine) -> Machine:
+        """For the record."""
+        return machine
+
+    def advice(self) -> list[str]:
+        """What keeps jobs away."""
+        return []
+
+    def hold(self, lease: str, gpus: Sequence[Gpu], folder: Path) -> None:
+        """At the award, where others could take the GPUs meanwhile."""
+        return
+
+    def release(self, lease: str) -> None:
+        """Nothing more will run or be fetched. It may be said twice."""
+        return
 
     def share(self, machine: Machine, gpus: int) -> Machine:
         """What a lease of that many GPUs may use."""
@@ -198,7 +223,9 @@ class Runtime(Protocol):
     def disk_bytes(self, gpus: int) -> int:
         """What a lease of that many GPUs may store."""
 
-    async def pull(self, image: str | None, login: str | None, progress: Callable[[int, int], None]) -> str:
+    async def pull(
+        self, image: str | None, login: str | None, progress: Callable[[int, int], None], lease: str = ""
+    ) -> str:
         """Returns a name that means exactly what this login was shown."""
 
     async def start(self, task: Task) -> Running: ...

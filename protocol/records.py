@@ -72,7 +72,7 @@ class Record(Model):
     sequence: Count
     expires_ms: Count
     addrs: Annotated[tuple[Multiaddr, ...], Field(max_length=16)]
-    offers: Annotated[tuple[Offer, ...], Field(max_length=16)]  # none: the host has left
+    offers: Annotated[tuple[Offer, ...], Field(max_length=limits.OFFERS)]  # none: the host has left
     machine: Machine
     runtimes: Annotated[tuple[Name, ...], Field(max_length=8)]
     terms: Terms | None
@@ -91,6 +91,7 @@ class Need(Model):
     count: GpuCount = 1
     container: bool = False
     enclosed: bool = False  # a service, or one of several nodes
+    wired: bool = False  # one of several nodes
     internet: bool = False
     linked: bool = False
     cuda: Version | None = None

@@ -16,7 +16,8 @@ from meshpeer.ledger.outbox import Outbox
 from meshpeer.ledger.rpc import Rpc
 from meshpeer.ledger.vouchers import CHANNELS, COLLECTOR
 from meshpeer.peer.chains import PLAY_TOKEN, describe_chain
-from meshpeer.peer.settings import DEVELOPMENT_CHAINS, ChainSettings, rpc_url
+from meshpeer.peer.fields import rpc_url
+from meshpeer.peer.settings import DEVELOPMENT_CHAINS, ChainSettings
 from meshpeer.protocol.errors import ChainError, InputError
 
 TOKEN = checksummed(PLAY_TOKEN)

@@ -17,9 +17,10 @@ from typing import Any
 import psutil
 
 from meshpeer.ledger.eip712 import eth_account
+from meshpeer.peer.fields import evm_address
 from meshpeer.peer.keys import write_private
 from meshpeer.peer.node import find_gpus, keys_of, wallet_keys
-from meshpeer.peer.settings import NetworkSettings, ProviderSettings, check, evm_address, load, save
+from meshpeer.peer.settings import NetworkSettings, ProviderSettings, check, load, save
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.money import USDC, format_usdc
 from meshpeer.protocol.oversight import operator_key

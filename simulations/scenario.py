@@ -7,8 +7,9 @@ from typing import Annotated, Self, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from meshpeer.gpu.spec import parse_spec
+from meshpeer.peer.fields import Duration, Usdc
 from meshpeer.peer.node import find_gpus
-from meshpeer.peer.settings import Duration, Settings, Usdc, load
+from meshpeer.peer.settings import Settings, load
 from meshpeer.protocol.errors import InputError
 from meshpeer.protocol.text import did_you_mean
 

@@ -4,6 +4,7 @@ import os
 import sys
 
 import pytest
+from cluster import Cluster
 from hypothesis import settings
 from site_with_docker import Site
 from support import Buyer, chain_node
@@ -76,4 +77,10 @@ def buyer(tmp_path):
 def site():
     """A real Docker engine and registries, in network namespaces of their own."""
     with Site() as built:
+        yield built
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with Cluster() as built:
         yield built

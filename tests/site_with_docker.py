@@ -7,13 +7,12 @@ public subnet. `internet` is behind the host's default route, and has an open an
 import io
 import json
 import os
-import shutil
 import subprocess
-import tarfile
 from contextlib import suppress
 
 import bcrypt
 import docker
+from images import busybox_layer
 from namespaces import Namespaces
 from support import eventually
 
@@ -87,15 +86,7 @@ class Site(Namespaces):
 
     def build(self, name, ballast=0, changes=()):
         """Busybox, with a file of random bytes that makes the image one of a kind."""
-        archive, busybox = io.BytesIO(), shutil.which("busybox")
-        with tarfile.open(fileobj=archive, mode="w") as tar:
-            tar.add(busybox, "bin/busybox")
-            for applet in set(subprocess.check_output([busybox, "--list"], text=True).split()) - {"busybox"}:
-                link = tarfile.TarInfo(f"bin/{applet}")
-                link.type, link.linkname = tarfile.SYMTYPE, "busybox"
-                tar.addfile(link)
-            (entry := tarfile.TarInfo("ballast")).size = ballast + 16
-            tar.addfile(entry, io.BytesIO(os.urandom(entry.size)))
+        busybox_layer(archive := io.BytesIO(), os.urandom(ballast + 16))
         repository, _, tag = name.rpartition(":")
         self.api.import_image_from_data(archive.getvalue(), repository, tag, changes=list(changes))
 

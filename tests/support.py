@@ -43,8 +43,8 @@ def need_torch():
 
 
 @contextmanager
-def chain_node(kind, *options, inside=(), host="127.0.0.1"):
-    (port,) = free_ports(1)
+def chain_node(kind, *options, inside=(), host="127.0.0.1", port=None):
+    port = port or free_ports(1)[0]
     if kind == "embedded":
         command = [sys.executable, "-m", "meshpeer.simulations.embedded_chain", str(port)]
     elif shutil.which("anvil"):

@@ -14,9 +14,10 @@ class Watched:
     async def start(self, nursery, runtime, folder, *command, env=None, image=None, **more):
         for name in JOB_FOLDERS:
             (folder / name).mkdir(exist_ok=True)
-        image = await runtime.pull(image, None, lambda done, total: None) if runtime.outlives else None
-        self.lease = os.urandom(16).hex()
-        self.job = await runtime.start(Task(self.lease, command, env or {}, GPUS, folder, image, **more))
+        self.lease, gpus = os.urandom(16).hex(), getattr(runtime, "devices", GPUS)[:2]
+        runtime.hold(self.lease, gpus, folder)
+        image = await runtime.pull(image, None, lambda *_: None, self.lease) if runtime.outlives else None
+        self.job = await runtime.start(Task(self.lease, command, env or {}, gpus, folder, image, **more))
         return self.watch(nursery)
 
     def watch(self, nursery):

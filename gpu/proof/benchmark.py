@@ -8,7 +8,7 @@ import trio
 from meshpeer.gpu.backend import Gpu
 from meshpeer.gpu.proof.exam import Verdict, examine
 from meshpeer.gpu.proof.plan import WORK_S, plan_for, simulated_claim
-from meshpeer.gpu.proof.team import Team, Worker
+from meshpeer.gpu.proof.team import Team, Worker, Workers
 from meshpeer.gpu.proof.workers import open_workers
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.records import Benchmark, GpuKind
@@ -32,10 +32,12 @@ async def _find_speed(workers: Sequence[Worker], kind: GpuKind, backend: str) ->
     return claim
 
 
-async def measure(gpus: Sequence[Gpu], backend: str) -> tuple[Benchmark, Verdict]:
+async def measure(
+    gpus: Sequence[Gpu], backend: str, opener: Workers = open_workers
+) -> tuple[Benchmark, Verdict]:
     """Like GPUs, all at once, since they share power and cooling. The slowest sets the figure."""
     kind = gpus[0].kind
-    async with open_workers(gpus, backend) as workers:
+    async with opener(gpus, backend) as workers:
         claim = simulated_claim(kind) if kind.simulated else await _find_speed(workers, kind, backend)
         team = Team(workers, plan_for(kind, claim))
         await team.warm()

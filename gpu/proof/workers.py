@@ -68,13 +68,14 @@ class ProcessWorker:
 
 
 @asynccontextmanager
-async def open_workers(gpus: Sequence[Gpu], backend: str) -> AsyncIterator[Sequence[Worker]]:
+async def open_workers(gpus: Sequence[Gpu], backend: str, first: int = 0) -> AsyncIterator[Sequence[Worker]]:
+    """`first` is the place of the first of them among the lease's GPUs."""
     if backend == "numpy":
-        yield [ThreadWorker(Prover(load_kernel(backend), index)) for index in range(len(gpus))]
+        yield [ThreadWorker(Prover(load_kernel(backend), index)) for index, _ in enumerate(gpus, first)]
         return
     processes: list[trio.Process] = []
     try:
-        for index, gpu in enumerate(gpus):
+        for index, gpu in enumerate(gpus, first):
             env = os.environ | visibility([gpu])
             if gpu.pci:  # Mesa's way to show Vulkan one card
                 env["DRI_PRIME"] = f"pci-{gpu.pci.replace(':', '_').replace('.', '_')}!"

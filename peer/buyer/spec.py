@@ -178,6 +178,7 @@ class JobSpec(Program):
         more = {
             "vram_bytes": max(gpus.vram_bytes, self.vram_bytes),
             "enclosed": self.kind in ("service", "nodes"),
+            "wired": self.nodes > 1,
             "internet": bool(self.inputs),
             "linked": self.nvlink,
             "regions": tuple(self.region),

@@ -25,7 +25,7 @@ class Advertiser:
         self._discovery = discovery
         self._machine = machine
         self._left = False
-        self._topics = topics_of(self._world.mesh, (gpu.kind for gpu in premises.stock.devices))
+        self._kinds = dict.fromkeys(gpu.kind for gpu in premises.stock.devices)  # all that it has had
         self._renew(premises.stock.offers)
 
     @property
@@ -43,7 +43,7 @@ class Advertiser:
             expires_ms=now_ms + self._life_ms,
             addrs=world.network.addrs,
             offers=offers,
-            machine=self._machine,
+            machine=self._premises.runtime.describe(self._machine),
             runtimes=(self._premises.runtime.name,),
             terms=self._premises.terms,
             internet=self._premises.runtime.internet,
@@ -58,12 +58,14 @@ class Advertiser:
     async def _publish(self, offers: tuple[Offer, ...]) -> None:
         signed = self._renew(offers)
         await self._world.db.flush()
-        await self._world.network.advertise(pack(signed), self._topics)
+        self._kinds |= dict.fromkeys(offer.gpu for offer in offers)
+        await self._world.network.advertise(pack(signed), topics_of(self._world.mesh, self._kinds))
 
     @property
     def _news(self) -> tuple[object, ...]:
         network = self._world.network
-        return self._premises.stock.offers, network.addrs, network.relaying
+        machine = self._premises.runtime.describe(self._machine)
+        return self._premises.stock.offers, machine, network.addrs, network.relaying
 
     async def run(self) -> None:
         """News does not wait for the DHT to take the record before it."""

@@ -52,7 +52,7 @@ class Bidding:
 
     def note_unpaid(self, deal: Deal, held_ms: int) -> None:
         """A long hold counts for more, so that strangers get a small share of the GPUs' time at most."""
-        host_ms = held_ms * deal.bid.offer.count // len(self._premises.stock.devices)
+        host_ms = held_ms * deal.bid.offer.count // max(len(self._premises.stock.devices), 1)
         rations = max(1, host_ms * UNPAID_SHARE_ONE_IN // UNPAID_OF_STRANGERS.every_ms)
         self._unpaid.spend(
             deal.buyer, monotonic_ms(), known=self._premises.knows(deal.buyer), rations=rations
@@ -74,6 +74,8 @@ class Bidding:
             internet=runtime.internet,
         ):
             raise self._refuse("no_fit", miss.reason)
+        if ask.need.wired and runtime.enclosure == "ports":
+            raise self._refuse("no_fit", "running no job of several nodes")
         if ask.wait_ms:
             with trio.move_on_after(ask.wait_ms / 1000):
                 await stock.changed.until(available)
@@ -108,6 +110,8 @@ class Bidding:
             raise PeerFault("the bid was already awarded")
         if (deal.award.port or deal.award.role == "node") and not premises.runtime.enclosure:
             raise Refused("it has no private network for a job")
+        if deal.award.role == "node" and premises.runtime.enclosure == "ports":
+            raise Refused("it runs no job of several nodes")
         if deal.prepaid_ms > limits.PREPAY_MS + limits.RECEIPT_EVERY_MS and deal.award.prepay > 1:
             raise Refused("it takes prepayment for 7 days at most")
         return deal

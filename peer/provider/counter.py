@@ -234,7 +234,7 @@ class Counter:
             image = None
             if premises.runtime.name == "container":
                 with trio.move_on_after(limits.PULL_S) as pulling:
-                    image = await premises.runtime.pull(order.image, order.login, lambda done, total: None)
+                    image = await premises.runtime.pull(order.image, order.login, lambda *_: None, deal.lease)
                 if pulling.cancelled_caught:
                     raise Unavailable(f"The pull took over {limits.PULL_S // 60} minutes.")
             await self.provider.require_sound(gpus)

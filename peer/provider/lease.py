@@ -40,6 +40,7 @@ class Lease:
         """It goes on from whatever the ledger holds. Without a job, that includes the last receipt."""
         self.deal = deal
         self.log = log
+        self.job = job
         self.changed = log.grown
         self.issued = self.paid = premises.ledger.last_paid(deal)[0]
         self.unpaid: dict[int, tuple[Signed, Tally]] = {}  # in order
@@ -60,14 +61,13 @@ class Lease:
             deal.award.timeout_ms,
             min(premises.policy.credit_ms, deal.credit_ms),
             premises.policy.hold_ms,
-            since_ms=monotonic_ms() + 1,  # so that rounding never bills time that has not passed
+            since_ms=self._now_ms() + 1,  # so that rounding never bills time that has not passed
             state="running" if job else "stopped",
             banked_ms=self.issued.billed_ms,
             paid_ms=max(self.paid.billed_ms, deal.prepaid_ms),
         )
         self._premises = premises
         self._gpus = gpus
-        self.job = job
         self._hashes = OutputHashes()
         self._log_bytes = min(limits.LOG_BYTES, disk_bytes // 10)
         self._metered = Bell()
@@ -75,6 +75,10 @@ class Lease:
         self._detail: str | None = None
         self._exit_code = 255
         self._log_is_whole = True
+
+    def _now_ms(self) -> int:
+        """The meter's clock, which stands still while the job cannot be seen."""
+        return monotonic_ms() - (self.job.unseen_ms if self.job else 0)
 
     async def run(self, left_unpaid: Callable[[int], None]) -> str:
         """Returns why the lease ended, once the buyer has let it go."""
@@ -84,6 +88,7 @@ class Lease:
             if self._cause in PLANNED:
                 await self.checkpoints.after_stop(self._exit_code)
             await self._issue(await self._ending())
+            self._premises.runtime.release(self.deal.lease)
         if self.issued.amount > self.deal.award.prepay:
             with trio.move_on_after(limits.REPLY_S):
                 await self.released.wait()
@@ -103,7 +108,7 @@ class Lease:
         """Billing ends now, and the job gets its grace for free."""
         if self.meter.state != "stopped":
             self._cause, self._detail = cause, detail
-            self._set(self.meter.to("stopped", monotonic_ms()))
+            self._set(self.meter.to("stopped", self._now_ms()))
 
     async def until_ended(self) -> None:
         await self.changed.until(lambda: self.issued.ending or self.gone)
@@ -128,7 +133,7 @@ class Lease:
         """Freeze the job for the provider's restart, and tell the buyer to wait."""
         self.restarting = True
         if self.meter.state == "running":
-            self._act("freeze", monotonic_ms())
+            self._act("freeze", self._now_ms())
         self.changed.ring()
 
     async def find_outputs(self) -> None:
@@ -188,7 +193,7 @@ class Lease:
         except MeshError as error:
             log.error("lease %s: %s", self.deal.lease, error)
             self._cause = "host_stopped"
-        self._set(self.meter.to("stopped", monotonic_ms()))
+        self._set(self.meter.to("stopped", self._now_ms()))
 
     def _record(self, stream: int, data: bytes) -> None:
         """In pieces that cross a slow link well within a heartbeat."""
@@ -212,7 +217,7 @@ class Lease:
 
     async def _keep_time(self) -> None:
         while due := self.meter.next_action():
-            now_ms, (action_ms, action) = monotonic_ms(), due
+            now_ms, (action_ms, action) = self._now_ms(), due
             unbilled_ms = self.meter.billed_ms(now_ms) - self.issued.billed_ms
             running = self.meter.state == "running"
             action_ms = now_ms + self.meter.hold_ms if self.restarting else action_ms
@@ -284,7 +289,7 @@ class Lease:
         world, ledger = self._premises.world, self._premises.ledger
         telemetry = self._premises.stock.readings(self._gpus)
         receipt = self.issued.draft(
-            self.meter.billed_ms(monotonic_ms()), telemetry, ending, self._hashes.verdicts
+            self.meter.billed_ms(self._now_ms()), telemetry, ending, self._hashes.verdicts
         )
         signed = seal(world.mesh, world.identity, receipt)
         tally = self.issued.after(signed, receipt)

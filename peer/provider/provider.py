@@ -168,8 +168,8 @@ class Provider:
             else:
                 with trio.move_on_after(IDLE_SURVEY_EVERY_S):
                     await stock.changed.wait()
-            before = dict(stock.states)
-            for gpu, state in zip(stock.devices, await self.premises.survey(stock.devices), strict=True):
+            before, devices = dict(stock.states), stock.devices
+            for gpu, state in zip(devices, await self.premises.survey(devices), strict=True):
                 if state.fault and not before[gpu.handle].fault:
                     log.error("GPU %s has failed: %s", gpu.handle, state.fault)
                 if state.fault and (lease := self.leases.get(stock.holders.get(gpu.handle, ""))):
@@ -239,6 +239,7 @@ class Provider:
         try:
             for name in JOB_FOLDERS:
                 self._world.files.make_folder(premises.folder(deal) / name)
+            premises.runtime.hold(deal.lease, gpus, premises.folder(deal))
             lease = await self._start(deal, await stage(gpus))
         except BaseException as error:
             self.bidding.note_unpaid(deal, monotonic_ms() - hired_ms)
@@ -331,6 +332,7 @@ class Provider:
 
     async def _end(self, deal: Deal, reason: str) -> None:
         self.premises.stock.release(deal.lease)
+        self.premises.runtime.release(deal.lease)
         large = self._staging.large.get(deal.lease) if reason in ("exited", "cancelled") else None
         self._staging.forget(deal)
         await self.premises.clear(deal, large, self._nursery)

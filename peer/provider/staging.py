@@ -135,7 +135,7 @@ class Staging:
         if premises.runtime.name == "container":
             if not isinstance(request, Pull):
                 raise PeerFault("a job with no image")
-            pull = partial(premises.runtime.pull, request.image, request.login)
+            pull = partial(premises.runtime.pull, request.image, request.login, lease=deal.lease)
             returns.image = returns.image or await _report_on(link, pull, "pull", limits.PULL_S)
             await link.send(Done())
             request = await following()

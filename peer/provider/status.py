@@ -67,6 +67,7 @@ def _advice(provider: Provider) -> Iterator[str]:
     yield from premises.till.lookout.warnings if premises.till else ()
     if not discovery.joined.is_set():
         yield f"No peer was reached: {discovery.problem or 'none is on this LAN, or in `network.peers`'}."
+    yield from premises.runtime.advice()
     if not stock.devices:
         return
     if not policy.allow and (premises.runtime.name == "process" or not any(o.price for o in stock.offers)):

@@ -1,12 +1,13 @@
 """Which GPUs are for sale, and which are free. Nothing here awaits, so a reservation is atomic."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from meshpeer.gpu.backend import Gpu, GpuState, best_linked
 from meshpeer.market.matching import gpu_miss
 from meshpeer.market.pricing import Pricing
 from meshpeer.peer.bell import Bell
+from meshpeer.protocol import limits
 from meshpeer.protocol.deals import GpuReading
 from meshpeer.protocol.records import Benchmark, GpuKind, Need, Offer
 
@@ -18,35 +19,64 @@ def _all_linked(gpus: Sequence[Gpu]) -> bool:
     return all(handles - {gpu.handle} <= gpu.links for gpu in gpus)
 
 
+class Width(NamedTuple):
+    """Where like GPUs are spread over several machines: the most that one job can get."""
+
+    offered: int
+    free: int
+
+
+_ONE_MACHINE = Width(limits.GPUS, limits.GPUS)
+
+
 class Stock:
     def __init__(
         self, devices: Sequence[Gpu], pricing: Pricing, benchmarks: Mapping[GpuKind, Benchmark]
     ) -> None:
-        self.devices = devices
+        self.devices: Sequence[Gpu] = ()
         self.holders: dict[str, str] = {}  # the lease on each GPU that has one
-        self.states = {gpu.handle: GpuState() for gpu in devices}
+        self.states: dict[str, GpuState] = {}
         self.draining = False
         self.changed = Bell()
-        self._pricing = pricing
+        self.pricing = pricing
+        self.restock(devices, benchmarks)
+
+    def restock(
+        self,
+        devices: Sequence[Gpu],
+        benchmarks: Mapping[GpuKind, Benchmark],
+        widths: Mapping[GpuKind, Width] | None = None,
+    ) -> None:
+        """A GPU that is leased stays until it is let go."""
+        held = (gpu for gpu in self.devices if gpu.handle in self.holders)
+        self.devices, self._widths = list(dict.fromkeys([*devices, *held])), widths
+        self.states = {gpu.handle: GpuState() for gpu in self.devices} | self.states
         self._catalogue = {
             kind: Offer(
                 gpu=kind,
-                count=count,
-                price=pricing.price(kind, 0, len(devices)),
+                count=1,
+                price=0,
                 benchmark=benchmarks.get(kind),
-                linked=max(1 + len(gpu.links) for gpu in devices if gpu.kind == kind),
+                linked=max(1 + len(gpu.links) for gpu in self.devices if gpu.kind == kind),
             )
-            for kind, count in Counter(gpu.kind for gpu in devices).items()
+            for kind in dict.fromkeys(gpu.kind for gpu in self.devices)
         }
+        self.reprice(self.pricing)
 
     def reprice(self, pricing: Pricing) -> None:
         """A lease, and a bid that is out, keep their price."""
-        self._pricing = pricing
+        self.pricing = pricing
         for kind, offer in self._catalogue.items():
             self._catalogue[kind] = offer.model_copy(
                 update={"price": pricing.price(kind, 0, len(self.devices))}
             )
         self.changed.ring()
+
+    def _width(self, kind: GpuKind) -> Width:
+        return _ONE_MACHINE if self._widths is None else self._widths.get(kind, Width(0, 0))
+
+    def _most(self, kind: GpuKind) -> int:
+        return min(len(self._sound(kind)), self._width(kind).offered)
 
     def _sound(self, kind: GpuKind) -> list[Gpu]:
         return [gpu for gpu in self.devices if gpu.kind == kind and not self.states[gpu.handle].fault]
@@ -54,24 +84,25 @@ class Stock:
     @property
     def offers(self) -> tuple[Offer, ...]:
         """For the record: all that is sound, whether or not it is free."""
-        counts = {} if self.draining else {kind: len(self._sound(kind)) for kind in self._catalogue}
-        return tuple(self._catalogue[kind].model_copy(update={"count": n}) for kind, n in counts.items() if n)
+        counts = {} if self.draining else {kind: self._most(kind) for kind in self._catalogue}
+        offers = [self._catalogue[kind].model_copy(update={"count": n}) for kind, n in counts.items() if n]
+        return tuple(offers[: limits.OFFERS])
 
     def price(self, kind: GpuKind) -> int:
-        return self._pricing.price(kind, len(self.holders), len(self.devices))
+        return self.pricing.price(kind, len(self.holders), len(self.devices))
 
     def fitting(self, need: Need) -> list[Offer]:
         """What we could bid, at the price of the moment, if those GPUs were free."""
         return [
             offer.model_copy(update={"count": need.count, "price": self.price(kind)})
             for kind, offer in self._catalogue.items()
-            if gpu_miss(need, kind) is None and len(self._sound(kind)) >= need.count
+            if gpu_miss(need, kind) is None and self._most(kind) >= need.count
         ]
 
     def free_for(self, offer: Offer) -> list[Gpu] | None:
         unleased = (gpu for gpu in self._sound(offer.gpu) if gpu.handle not in self.holders)
         free = [gpu for gpu in unleased if not self.states[gpu.handle].occupied]
-        return free if len(free) >= offer.count else None
+        return free if min(len(free), self._width(offer.gpu).free) >= offer.count else None
 
     def bid_for(self, need: Need) -> Offer | None:
         """It says how many of the GPUs that it would get are linked."""

@@ -8,14 +8,13 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from functools import partial
 from ipaddress import IPv4Address
-from typing import Literal
 
 import trio
 
 from meshpeer.peer.bell import Bell, together
 from meshpeer.peer.directory import open_listing
 from meshpeer.peer.link import Link, Links
-from meshpeer.peer.world import WIRE, Wire, World
+from meshpeer.peer.world import WIRE, Enclosing, Wire, World
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import PeerError, PeerFault, Refused
 from meshpeer.protocol.messages import Chunk, Done, Node, Tether
@@ -46,7 +45,7 @@ class Tethers:
         self._closed = self.whole = False
         self._changed = Bell()
 
-    def environment(self, gpus: int, enclosure: Literal["private", "shared"] | None) -> dict[str, str]:
+    def environment(self, gpus: int, enclosure: Enclosing | None) -> dict[str, str]:
         """torchrun reads its options from PET_*. A script that is started directly reads the others."""
         master, interface = (str(FIRST), WIRE) if enclosure == "private" else ("127.0.0.1", "lo")
         shared = {"MASTER_ADDR": master, "MASTER_PORT": MASTER_PORT, "NNODES": len(self._nodes)}

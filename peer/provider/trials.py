@@ -41,10 +41,15 @@ class Trials:
         self._ending: Literal["stop", "kill"] | None = None
         self._changed = Bell()
         self._job: Running | None = None
+        self._unseen_ms = 0  # of the trials that have ended
         self._ran_s, self._counted_at, self._limit_s = 0.0, 0.0, 0.0
         self._kill_at: float | None = None  # once the trial is late
         self._alarm = trio.CancelScope()
         self._folders = {name: task.folder / name for name in ("output", "checkpoint", "tmp", "home")}
+
+    @property
+    def unseen_ms(self) -> int:
+        return self._unseen_ms + (self._job.unseen_ms if self._job else 0)
 
     def folder_of(self, number: int) -> Path:
         return self._task.folder / "trials" / str(number)
@@ -141,6 +146,7 @@ class Trials:
         if self._ending or self._frozen:
             job.signal(self._ending or "freeze")
         ended = await job.wait(record)
+        self._unseen_ms += job.unseen_ms
         self._job, ran_ms = None, min(int(self._count() * 1000), limits.DURATION_MS)
         if self._ending or ended.cause == "host_stopped":
             await self._empty("output")

@@ -1,6 +1,5 @@
 """What a buyer may do in a lease while it runs: connect to its port, run a command, fetch outputs."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -9,6 +8,7 @@ from functools import partial
 import trio
 
 from meshpeer.peer.bell import race
+from meshpeer.peer.guests import attend
 from meshpeer.peer.link import Link
 from meshpeer.peer.provider.lease import Lease
 from meshpeer.peer.provider.premises import Premises
@@ -18,7 +18,7 @@ from meshpeer.peer.transfer.exchange import Shipment
 from meshpeer.peer.world import Running
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import Refused
-from meshpeer.protocol.messages import Chunk, Connect, Done, Eof, Exec, Exited, Output, Peek, Terminal
+from meshpeer.protocol.messages import Connect, Done, Exec, Peek
 
 PEEKS, LOOK_EVERY_S = 2, 2
 
@@ -66,30 +66,10 @@ class Visits:
         await trio.sleep(0 if link.stream.lost else limits.REPLY_S)  # for the last of its words to cross
 
     async def run(self, link: Link, request: Exec) -> None:
-        async def say(stream: int, data: bytes) -> None:
-            await answered.wait()
-            await link.send(Output(stream=stream, data=data))
-
-        async def speak() -> None:
-            code = await guest.wait(say)
-            await answered.wait()
-            await link.send(Exited(code=code))
-            await trio.sleep(limits.IDLE_LINK_S)  # the buyer hangs up, once it has read it all
-
-        async def listen() -> None:
-            await link.send(Done())
-            answered.set()
-            while True:
-                match await link.receive(Chunk, Eof, Terminal, within_s=math.inf):
-                    case Terminal() as terminal:
-                        await guest.resize(terminal)
-                    case message:
-                        await guest.write(message.data if isinstance(message, Chunk) else b"")
-
         with self._visit(link, request.lease, "commands", limits.EXECS) as lease:
-            guest, answered = await _running(lease).enter(request.command, request.terminal), trio.Event()
+            guest = await _running(lease).enter(request.command, request.terminal)
             with closing(link):
-                await race(speak, listen, partial(self._outlast, link, lease))
+                await race(partial(attend, link, guest), partial(self._outlast, link, lease))
 
     async def peek(self, link: Link, request: Peek) -> None:
         files = self._premises.world.files

@@ -3,14 +3,12 @@
 import re
 import socket
 from contextlib import suppress
-from functools import partial
 from urllib.parse import urlsplit
 
 import trio
 
-from meshpeer.peer.bell import together
 from meshpeer.peer.runtimes.enclosure import Enclosure
-from meshpeer.peer.splice import BROKEN, PIECE_BYTES
+from meshpeer.peer.splice import BROKEN, bridge
 
 HEAD_BYTES = 65_536
 
@@ -23,13 +21,6 @@ async def listen(enclosure: Enclosure) -> tuple[trio.SocketListener, dict[str, s
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     env = {"http_proxy": url, "https_proxy": url, "no_proxy": "localhost,127.0.0.1,0.0.0.0,::1,198.18.0.0/24"}
     return trio.SocketListener(listener), env | {name.upper(): value for name, value in env.items()}
-
-
-async def _copy(source: trio.SocketStream, target: trio.SocketStream) -> None:
-    with suppress(*BROKEN):
-        while data := await source.receive_some(PIECE_BYTES):
-            await target.send_all(data)
-    await target.send_eof()
 
 
 async def forward(job: trio.SocketStream) -> None:
@@ -52,5 +43,5 @@ async def forward(job: trio.SocketStream) -> None:
                 rest = re.sub(rb"(?i)\r\n(proxy-)?connection:[^\r]*", b"", rest)
                 body = b"%s %s %s\r\nConnection: close\r\n\r\n%s" % (method, path, rest, body)
             await far.send_all(body)
-            await together([partial(_copy, job, far), partial(_copy, far, job)])
+            await bridge(job, far)
     return None

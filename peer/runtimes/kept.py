@@ -29,11 +29,11 @@ _LETTERS = {"freeze": b"F", "thaw": b"T", "stop": b"S", "kill": b"K"}
 
 
 class Keeper:
-    def __init__(self, porter: int | None = None) -> None:
+    def __init__(self, porter: int | None = None, python: Sequence[str] = (sys.executable,)) -> None:
         self.socket, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-I", str(KEEPER), *[str(porter)] * bool(porter)],
+                [*python, "-I", str(KEEPER), *[str(porter)] * bool(porter)],
                 stdin=theirs.fileno(),
                 env={},
                 cwd="/",

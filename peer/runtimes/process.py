@@ -17,7 +17,7 @@ from meshpeer.peer.bell import race
 from meshpeer.peer.runtimes import egress
 from meshpeer.peer.runtimes.enclosure import Enclosure, connect, host_socket
 from meshpeer.peer.runtimes.kept import Keeper, KeptGuest
-from meshpeer.peer.world import Exit, Guest, Running, Task, Wire
+from meshpeer.peer.world import Enclosing, Exit, Guest, Running, Runtime, Task, Wire
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import MeshError, Refused
 from meshpeer.protocol.log_frames import STDERR, STDOUT
@@ -33,17 +33,21 @@ def default_path() -> str:
     return f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin"
 
 
-class ProcessRuntime:
+class ProcessRuntime(Runtime):
     name: Literal["process", "container"] = "process"
     internet = True
     outlives = False
 
     def __init__(
-        self, path: str | None = None, enclosure: Literal["private", "shared"] | None = "private"
+        self,
+        path: str | None = None,
+        enclosure: Enclosing | None = "private",
+        python: Sequence[str] = (sys.executable,),
     ) -> None:
         self.enclosure = enclosure
         self._path = path or default_path()
-        self._idle = [Keeper()]  # starting one takes longer than all the rest of a short job
+        self._python = python
+        self._idle = [Keeper(python=python)]  # starting one takes longer than all the rest of a short job
 
     def share(self, machine: Machine, gpus: int) -> Machine:
         return machine
@@ -51,7 +55,9 @@ class ProcessRuntime:
     def disk_bytes(self, gpus: int) -> int:
         return limits.FOLDER_BYTES
 
-    async def pull(self, image: str | None, login: str | None, progress: Callable[[int, int], None]) -> str:
+    async def pull(
+        self, image: str | None, login: str | None, progress: Callable[[int, int], None], lease: str = ""
+    ) -> str:
         raise MeshError("it runs no containers")
 
     async def adopt(self, folders: Mapping[str, Path]) -> dict[str, tuple[list[str], Running]]:
@@ -83,7 +89,7 @@ class ProcessRuntime:
             if (keeper := self._idle.pop()).process.poll() is None:
                 return keeper
             keeper.socket.close()
-        return Keeper()
+        return Keeper(python=self._python)
 
     async def take_back(self, keeper: Keeper) -> None:
         if len(self._idle) < IDLE_KEEPERS:
@@ -96,7 +102,7 @@ class ProcessRuntime:
             await self._idle.pop().dismiss()
 
 
-class Process:
+class Process(Running):
     def __init__(self, runtime: ProcessRuntime, env: dict[str, str], folder: str) -> None:
         self.wire: Wire | None = None
         self._runtime, self._env, self._folder = runtime, env, folder

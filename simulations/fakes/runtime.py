@@ -14,7 +14,7 @@ import trio
 
 from meshpeer.gpu.backend import visibility
 from meshpeer.peer.bell import Bell
-from meshpeer.peer.world import Exit, Guest, Running, Task, Wire
+from meshpeer.peer.world import Enclosing, Exit, Guest, Running, Runtime, Task, Wire
 from meshpeer.protocol.errors import Refused
 from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.protocol.messages import Terminal
@@ -25,7 +25,7 @@ STEP_S, WRITE_S = 5.0, 0.3
 _KILLED = {"stop": 143, "kill": 137}
 
 
-class SimJob:
+class SimJob(Running):
     def __init__(self, task: Task, runtime: "SimRuntime") -> None:
         self.task = task
         self.began_at = trio.current_time()
@@ -131,12 +131,12 @@ class SimJob:
             self._runtime.watcher(self)
 
 
-class SimRuntime:
+class SimRuntime(Runtime):
     """As a container runtime it takes strangers, and any image."""
 
     internet = True
     outlives = False
-    enclosure: Literal["private", "shared"] | None = "private"
+    enclosure: Enclosing | None = "private"
 
     def __init__(self, files: SimFiles) -> None:
         self.name: Literal["process", "container"] = "process"
@@ -152,7 +152,9 @@ class SimRuntime:
     def disk_bytes(self, gpus: int) -> int:
         return gpus * 10**9
 
-    async def pull(self, image: str | None, login: str | None, progress: Callable[[int, int], None]) -> str:
+    async def pull(
+        self, image: str | None, login: str | None, progress: Callable[[int, int], None], lease: str = ""
+    ) -> str:
         return image or "default"
 
     async def adopt(self, folders: Mapping[str, Path]) -> dict[str, tuple[list[str], Running]]:

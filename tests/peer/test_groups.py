@@ -180,7 +180,7 @@ async def test_a_host_cannot_report_on_another_trial(sim):
 async def test_nodes_start_together_and_nothing_is_billed_until_the_slowest_is_ready(sim):
     buyer, *hosts = await market(sim, PRICE, PRICE, PRICE)
 
-    async def slow_pull(image, login, progress):
+    async def slow_pull(image, login, progress, lease):
         await trio.sleep(900)
         return "image"
 

@@ -27,25 +27,33 @@ async def process():
     await runtime.aclose()
 
 
-@pytest.fixture(params=["fake", "process", "docker"])
+REAL = ["process", "docker", pytest.param("kubernetes", marks=pytest.mark.kubernetes)]
+
+
+@pytest.fixture(params=["fake", *REAL])
 def site_if_needed(request):
-    return request.param, request.getfixturevalue("site") if request.param == "docker" else None
+    needed = {"docker": "site", "kubernetes": "cluster"}.get(request.param)
+    return request.param, needed and request.getfixturevalue(needed)
 
 
 @pytest.fixture
 async def runtime(site_if_needed, process, tmp_path):
     kind, site = site_if_needed
     if site:
-        async with site.runtime(tmp_path) as docker:
-            yield docker
+        async with site.runtime(tmp_path) as opened:
+            yield opened
     else:
         yield process if kind == "process" else SimRuntime(SimFiles())
+
+
+def visible(runtime):
+    return b"0,1" if runtime.enclosure == "ports" else b"2,5"  # a pod has no others
 
 
 async def test_streams_variables_and_exit_code(runtime, nursery, tmp_path):
     script = "echo $CUDA_VISIBLE_DEVICES $WHO; echo oops >&2; exit 3"
     job = await Watched().start(nursery, runtime, tmp_path, "sh", "-c", script, env={"WHO": "me"})
-    assert await job.result() == (3, b"2,5 me\n", b"oops\n")
+    assert await job.result() == (3, visible(runtime) + b" me\n", b"oops\n")
 
 
 async def test_no_such_command(runtime, nursery, tmp_path):
@@ -72,7 +80,7 @@ async def test_a_frozen_job_does_nothing_until_thawed(runtime, nursery, tmp_path
     assert await job.result() == (0, b"a\nb\n", b"")
 
 
-real_only = pytest.mark.parametrize("site_if_needed", ["process", "docker"], indirect=True)
+real_only = pytest.mark.parametrize("site_if_needed", REAL, indirect=True)
 
 
 async def converse(guest, *inputs):
@@ -93,17 +101,16 @@ async def test_a_guest_shares_the_jobs_files_and_variables_and_ends_with_it(runt
     job = await Watched().start(nursery, runtime, tmp_path, "sh", "-c", script, env={"WHO": "me"})
     await job.lines(1)
     guest = await job.job.enter(["sh", "-c", "cat file -; echo $WHO $CUDA_VISIBLE_DEVICES >&2; exit 3"], None)
-    assert await converse(guest, b"\0\xff", b"") == (3, b"made\n\0\xff", b"me 2,5\n")
+    assert await converse(guest, b"\0\xff", b"") == (3, b"made\n\0\xff", b"me %s\n" % visible(runtime))
     guest = await job.job.enter(["sh", "-c", "stty size; echo $TERM; tty -s"], Terminal(rows=31, columns=99))
     assert await converse(guest) == (0, b"31 99\r\nxterm\r\n", b"")
-    guest = await job.job.enter(["sh", "-c", "sleep 1; echo late >file; sleep 100"], None)
+    guest = await job.job.enter(["sh", "-c", "sleep 1; echo late; sleep 100"], None)
     await trio.sleep(0.3)
     job.job.signal("freeze")
     await trio.sleep(1.2)
-    assert (tmp_path / "work/file").read_text() == "made\n"
     job.job.signal("kill")
     await job.result()
-    assert (await converse(guest))[0] == 137
+    assert (await converse(guest))[:2] == (137, b"")
 
 
 @real_only

@@ -20,7 +20,7 @@ from meshpeer.peer.runtimes.docker.guest import DockerGuest
 from meshpeer.peer.runtimes.docker.output import Follower, wait_for_copy
 from meshpeer.peer.runtimes.enclosure import Enclosure, connect
 from meshpeer.peer.transfer.store import SPARE_DISK_BYTES
-from meshpeer.peer.world import Exit, Guest, Wire
+from meshpeer.peer.world import Exit, Guest, Running, Wire
 from meshpeer.protocol.errors import MeshError, Refused
 from meshpeer.protocol.messages import Terminal
 from meshpeer.protocol.text import format_bytes
@@ -33,7 +33,7 @@ GATE = ".mesh-gate"
 GATED = ["sh", "-c", f'read _ </mesh/home/{GATE}; exec "$@"', "meshpeer"]
 
 
-class Container:
+class Container(Running):
     def __init__(
         self, engine: Engine, name: str, folder: Path, disk_bytes: int, nursery: trio.Nursery
     ) -> None:

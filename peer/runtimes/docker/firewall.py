@@ -8,19 +8,10 @@ from contextlib import suppress
 import psutil
 import trio
 
-from meshpeer.peer.interfaces import own_interfaces
+from meshpeer.peer.runtimes.admission import forbidden_networks
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
-from meshpeer.protocol.addresses import PRIVATE
 
 log = logging.getLogger(__name__)
-
-
-def forbidden_networks(extra: tuple[str, ...]) -> list[ipaddress.IPv4Network]:
-    """With this machine's own subnets, since an operator's LAN may have public addresses."""
-    named = (ipaddress.ip_network(text, strict=False) for text in (*PRIVATE, *extra, *own_interfaces()))
-    return list(
-        ipaddress.collapse_addresses(each for each in named if isinstance(each, ipaddress.IPv4Network))
-    )
 
 
 def ruleset(bridge: str, forbidden: list[ipaddress.IPv4Network]) -> str:

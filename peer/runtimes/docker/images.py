@@ -1,28 +1,22 @@
 """Pulling images within bounds, and clearing out those that we pulled."""
 
-import ipaddress
 import json
-import re
 import shutil
-import socket
 import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import docker
-import trio
 from pydantic import BaseModel, Field, TypeAdapter
 
 from meshpeer.peer.keys import write_private
+from meshpeer.peer.runtimes.admission import allowed_image, listed, pull_failure, refuse_private
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
-from meshpeer.peer.runtimes.docker.firewall import forbidden_networks
 from meshpeer.peer.settings import DockerSettings
 from meshpeer.peer.transfer.store import SPARE_DISK_BYTES
-from meshpeer.peer.world import UnusableSource
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError, MeshError
 from meshpeer.protocol.images import HUB, Image, parse_image
@@ -31,9 +25,6 @@ from meshpeer.protocol.text import format_bytes
 IN_USE_S = limits.FUNDING_S + 60  # from a pull to the container that holds the image
 # These name a digest only for an image that its repository really holds.
 HONEST_REGISTRIES = (HUB, "ghcr.io", "nvcr.io", "quay.io", "gcr.io", "public.ecr.aws")
-_NO_SUCH_IMAGE = (
-    r"not found|manifest unknown|does not exist|denied|unauthorized|no basic auth|authentication required"
-)
 
 
 class Known(BaseModel):
@@ -43,16 +34,6 @@ class Known(BaseModel):
 
 
 _INDEX = TypeAdapter(dict[str, Known])
-
-
-def listed(image: Image, patterns: tuple[str, ...]) -> bool:
-    """A pattern may leave out the tag, and Docker Hub's name."""
-    names = [
-        name.removeprefix(prefix)
-        for name in (str(image), image.repository)
-        for prefix in ("", f"{HUB}/", f"{HUB}/library/")
-    ]
-    return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
 
 class Images:
@@ -66,14 +47,12 @@ class Images:
         self, reference: str | None, login: str | None, progress: Callable[[int, int], None]
     ) -> str:
         settings, api = self._settings, self._engine.api
-        image = parse_image(reference or settings.default_image)
-        if listed(image, settings.deny_images) or (reference and not listed(image, settings.allow_images)):
-            raise MeshError("it does not allow that image")
+        image = allowed_image(reference, settings)
         if listed(image, settings.local_images):
             with suppress(EngineError):
                 return str((await self._inspect(str(image)))["Id"])
-        if reference and image.registry not in settings.private_registries:
-            await self._refuse_private(image.registry)
+        if reference:
+            await refuse_private(image.registry, settings)
         user, _, password = (login or "").partition(":")
         # Always one of our own, even if empty, or the SDK would send the operator's logins.
         auth = {"username": user, "password": password, "serveraddress": image.registry} if login else {}
@@ -83,7 +62,7 @@ class Images:
             pinned = image._replace(version=described["Descriptor"]["digest"])
             found = await self._fetch(pinned, auth, progress)
         except EngineError as error:
-            raise _sorted_out(str(error)) from None
+            raise pull_failure(str(error)) from None
         known = self._known[found["Id"]]
         # A stranger's registry can claim the digest of an image that is already here.
         vouched = not reference or image.registry in HONEST_REGISTRIES
@@ -115,18 +94,6 @@ class Images:
 
     async def _inspect(self, name: str) -> Any:
         return await self._engine.call(lambda: self._engine.api.inspect_image(name))
-
-    async def _refuse_private(self, registry: str) -> None:
-        """The engine pulls from outside the jobs' firewall."""
-        try:
-            found = await trio.socket.getaddrinfo(registry.partition(":")[0], 443, type=socket.SOCK_STREAM)
-        except (OSError, UnicodeError):
-            raise MeshError(f"it cannot look up {registry}") from None
-        forbidden = forbidden_networks(self._settings.deny_networks)
-        for ip in (ipaddress.ip_address(info[4][0]) for info in found):
-            ip = getattr(ip, "ipv4_mapped", None) or ip
-            if any(ip in network for network in forbidden) or (ip.version == 6 and not ip.is_global):
-                raise MeshError(f"it does not pull from {registry}, which is on a private network")
 
     def _too_large(self) -> MeshError:
         return MeshError(f"the image is over its limit of {format_bytes(self._settings.max_image)}")
@@ -197,11 +164,3 @@ def _operators(listing: Any) -> Known:
     """For an image that was here before we pulled it."""
     names = (name for name in listing["RepoDigests"] or () if not name.startswith("<"))
     return Known(ours=False, repositories=[parse_image(name).repository for name in names])
-
-
-def _sorted_out(said: str) -> MeshError:
-    if re.search(_NO_SUCH_IMAGE, said, re.IGNORECASE):
-        return UnusableSource(
-            "no such image, or it is private and the login (--registry-login) is not good for it"
-        )
-    return MeshError(f"the pull failed: {said:.300}")

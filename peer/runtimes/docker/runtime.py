@@ -14,6 +14,7 @@ from docker.types import DeviceRequest, LogConfig, Mount, Ulimit
 
 from meshpeer.gpu.backend import visibility
 from meshpeer.peer.bell import together
+from meshpeer.peer.runtimes.admission import NOBODY, TOOLKIT_SWITCHES
 from meshpeer.peer.runtimes.docker.container import GATED, Container
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
 from meshpeer.peer.runtimes.docker.firewall import Firewall
@@ -21,26 +22,12 @@ from meshpeer.peer.runtimes.docker.images import Images
 from meshpeer.peer.runtimes.docker.output import start_copying
 from meshpeer.peer.runtimes.enclosure import can_join
 from meshpeer.peer.settings import DockerSettings
-from meshpeer.peer.world import Running, Task
+from meshpeer.peer.world import Enclosing, Running, Runtime, Task
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.records import Machine
 
 OWNER, LEASE, GPUS, DISK = (f"meshpeer.{name}" for name in ("provider", "lease", "gpus", "disk"))
-# Where NVIDIA's is the default runtime, each of these adds devices, and InfiniBand would pass the firewall.
-TOOLKIT_SWITCHES = {
-    f"NVIDIA_{name}": ""
-    for name in (
-        "MOFED",
-        "GDS",
-        "NVSWITCH",
-        "GDRCOPY",
-        "IMEX_CHANNELS",
-        "MIG_CONFIG_DEVICES",
-        "MIG_MONITOR_DEVICES",
-    )
-}
-NOBODY = 65534
 PROCESSES_OF_GPU = 4096
 ENFORCE_EVERY_S = 30
 VOLUMES = 16
@@ -55,7 +42,7 @@ FOLDERS = {
 }
 
 
-class DockerRuntime:
+class DockerRuntime(Runtime):
     name: Literal["process", "container"] = "container"
     outlives = True
 
@@ -68,7 +55,7 @@ class DockerRuntime:
         )
         self.images = Images(self.engine, settings, folder / "images.json")
         self.internet = False
-        self.enclosure: Literal["private", "shared"] | None = "private" if can_join() else None
+        self.enclosure: Enclosing | None = "private" if can_join() else None
         self._settings = settings
         self._owner = owner
         self._gpus = gpus
@@ -86,7 +73,9 @@ class DockerRuntime:
     def disk_bytes(self, gpus: int) -> int:
         return self._disk_bytes * gpus // self._gpus
 
-    async def pull(self, image: str | None, login: str | None, progress: Callable[[int, int], None]) -> str:
+    async def pull(
+        self, image: str | None, login: str | None, progress: Callable[[int, int], None], lease: str = ""
+    ) -> str:
         return await self.images.pull(image, login, progress)
 
     async def tidy(self) -> None:

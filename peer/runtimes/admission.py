@@ -1,0 +1,81 @@
+"""What a stranger's container may be and reach, whichever engine runs it."""
+
+import ipaddress
+import re
+import socket
+from fnmatch import fnmatchcase
+
+import trio
+
+from meshpeer.peer.interfaces import own_interfaces
+from meshpeer.peer.settings import ContainerSettings
+from meshpeer.peer.world import UnusableSource
+from meshpeer.protocol.addresses import PRIVATE
+from meshpeer.protocol.errors import MeshError
+from meshpeer.protocol.images import HUB, Image, parse_image
+
+# Where NVIDIA's is the default runtime, each of these adds devices, and InfiniBand would pass the firewall.
+TOOLKIT_SWITCHES = {
+    f"NVIDIA_{name}": ""
+    for name in (
+        "MOFED",
+        "GDS",
+        "NVSWITCH",
+        "GDRCOPY",
+        "IMEX_CHANNELS",
+        "MIG_CONFIG_DEVICES",
+        "MIG_MONITOR_DEVICES",
+    )
+}
+NOBODY = 65534
+_NO_SUCH_IMAGE = (
+    r"not found|manifest unknown|does not exist|denied|unauthorized|no basic auth|authentication required"
+)
+
+
+def forbidden_networks(extra: tuple[str, ...]) -> list[ipaddress.IPv4Network]:
+    """With this machine's own subnets, since an operator's LAN may have public addresses."""
+    named = (ipaddress.ip_network(text, strict=False) for text in (*PRIVATE, *extra, *own_interfaces()))
+    return list(
+        ipaddress.collapse_addresses(each for each in named if isinstance(each, ipaddress.IPv4Network))
+    )
+
+
+def listed(image: Image, patterns: tuple[str, ...]) -> bool:
+    """A pattern may leave out the tag, and Docker Hub's name."""
+    names = [
+        name.removeprefix(prefix)
+        for name in (str(image), image.repository)
+        for prefix in ("", f"{HUB}/", f"{HUB}/library/")
+    ]
+    return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+
+def allowed_image(reference: str | None, settings: ContainerSettings) -> Image:
+    image = parse_image(reference or settings.default_image)
+    if listed(image, settings.deny_images) or (reference and not listed(image, settings.allow_images)):
+        raise MeshError("it does not allow that image")
+    return image
+
+
+async def refuse_private(registry: str, settings: ContainerSettings) -> None:
+    """The engine pulls from outside the jobs' firewall."""
+    if registry in settings.private_registries:
+        return
+    try:
+        found = await trio.socket.getaddrinfo(registry.partition(":")[0], 443, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise MeshError(f"it cannot look up {registry}") from None
+    forbidden = forbidden_networks(settings.deny_networks)
+    for ip in (ipaddress.ip_address(info[4][0]) for info in found):
+        ip = getattr(ip, "ipv4_mapped", None) or ip
+        if any(ip in network for network in forbidden) or (ip.version == 6 and not ip.is_global):
+            raise MeshError(f"it does not pull from {registry}, which is on a private network")
+
+
+def pull_failure(said: str) -> MeshError:
+    if re.search(_NO_SUCH_IMAGE, said, re.IGNORECASE):
+        return UnusableSource(
+            "no such image, or it is private and the login (--registry-login) is not good for it"
+        )
+    return MeshError(f"the pull failed: {said:.300}")

@@ -1,0 +1,105 @@
+"""A job that runs in a pod."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from functools import partial
+
+import trio
+
+from meshpeer.peer.bell import Bell, race
+from meshpeer.peer.guests import FarGuest
+from meshpeer.peer.link import Link
+from meshpeer.peer.runtimes.kubernetes import talk
+from meshpeer.peer.runtimes.kubernetes.files import PodFiles
+from meshpeer.peer.runtimes.kubernetes.pod import LeasePod
+from meshpeer.peer.runtimes.kubernetes.talk import Ended, Follow, Signal, Steer, Visit
+from meshpeer.peer.world import Exit, Guest, Running, monotonic_ms
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import LinkLost, PeerError
+from meshpeer.protocol.log_frames import VERDICT
+from meshpeer.protocol.messages import Done, Exec, Heartbeat, Message, Output, Terminal
+
+SEEN_FOR_MS = 500  # after its last word
+UNREACHABLE_S, REDIAL_S, STEER_S = 60, 0.5, 2
+
+
+class PodJob(Running):
+    def __init__(self, pod: LeasePod, files: PodFiles) -> None:
+        self.wire = None
+        self._pod, self._files = pod, files
+        self._signal: Signal = "thaw"
+        self._signalled = Bell()
+        self._pieces = self._unseen_ms = 0
+        self._heard_ms, self._seen_until_ms = monotonic_ms(), monotonic_ms() + SEEN_FOR_MS
+        self._ended: Ended | None = None
+        self._exit: Exit | None = None  # once its outputs are here
+        pod.running = True
+
+    @property
+    def unseen_ms(self) -> int:
+        return self._unseen_ms + max(monotonic_ms() - self._seen_until_ms, 0)
+
+    def _see(self, for_ms: int) -> None:
+        self._unseen_ms, self._seen_until_ms = self.unseen_ms, monotonic_ms() + for_ms
+
+    def signal(self, what: Signal) -> None:
+        if self._signal in ("freeze", "thaw") or what == "kill":
+            self._signal = what
+            self._signalled.ring()
+
+    async def _open(self, request: Message) -> Link:
+        link = await self._pod.call(request)
+        try:
+            await link.receive(Done)
+        except BaseException:
+            link.close()
+            raise
+        return link
+
+    async def connect(self, port: int) -> trio.SocketStream:
+        return talk.socket_of(await self._open(Visit(port=port)))
+
+    async def enter(self, command: Sequence[str], terminal: Terminal | None) -> Guest:
+        return FarGuest(await self._open(Exec(lease="0" * 32, command=tuple(command), terminal=terminal)))
+
+    async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
+        try:
+            await race(partial(self._see_through, emit), self._pod.until_ended)
+        except PeerError as error:
+            self._exit = Exit(137, "host_stopped", str(error))
+        finally:
+            self._see(0)
+            self._pod.running = False
+        return self._exit or self._pod.fate() or Exit(137, "host_stopped", "its pod stopped answering")
+
+    async def _see_through(self, emit: Callable[[int, bytes], None]) -> None:
+        while monotonic_ms() - self._heard_ms < 1000 * UNREACHABLE_S:
+            with suppress(LinkLost):
+                if not self._ended:
+                    with closing(await self._pod.call(Follow(seen=self._pieces))) as link:
+                        await race(partial(self._steer, link), partial(self._listen, link, emit))
+                assert self._ended
+                await self._files.bring_outputs(self._pod)
+                self._exit = self._pod.out_of_memory if self._ended.out_of_memory else Exit(self._ended.code)
+                return
+            self._see(0)
+            await trio.sleep(REDIAL_S)
+
+    async def _steer(self, link: Link) -> None:
+        while True:
+            await link.send(Steer(signal=(sent := self._signal)))
+            with trio.move_on_after(STEER_S if sent == self._signal else 0):
+                await self._signalled.wait()
+
+    async def _listen(self, link: Link, emit: Callable[[int, bytes], None]) -> None:
+        while True:
+            heard: Output | Heartbeat | Ended
+            heard = await link.receive(Output, Heartbeat, Ended, within_s=limits.SILENCE_S)
+            self._heard_ms = monotonic_ms()
+            self._see(0 if isinstance(heard, Ended) else SEEN_FOR_MS)
+            if isinstance(heard, Ended):
+                self._ended = heard
+                return
+            if isinstance(heard, Output) and heard.stream != VERDICT:
+                self._pieces += 1
+                emit(heard.stream, heard.data)

@@ -1,0 +1,231 @@
+"""The runtime that fronts a cluster. Kubernetes places the pods."""
+
+import secrets
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Literal
+
+import trio
+from lightkube.resources.networking_v1 import NetworkPolicy
+
+from meshpeer.gpu.backend import Gpu, GpuState
+from meshpeer.gpu.proof.team import Worker
+from meshpeer.market.matching import version
+from meshpeer.peer.bell import race
+from meshpeer.peer.provider.stock import Width
+from meshpeer.peer.runtimes.admission import allowed_image, forbidden_networks, refuse_private
+from meshpeer.peer.runtimes.kubernetes import specs, talk
+from meshpeer.peer.runtimes.kubernetes.cluster import Cluster, api_errors
+from meshpeer.peer.runtimes.kubernetes.files import PodFiles
+from meshpeer.peer.runtimes.kubernetes.job import PodJob
+from meshpeer.peer.runtimes.kubernetes.nodes import CPU, DISK, RAM, GpuNode, Json, room, share_of_gpu, width
+from meshpeer.peer.runtimes.kubernetes.pod import LeasePod
+from meshpeer.peer.runtimes.kubernetes.talk import Cards, Run
+from meshpeer.peer.settings import KubernetesSettings
+from meshpeer.peer.world import Running, Runtime, Task
+from meshpeer.protocol import limits
+from meshpeer.protocol.codec import digest, pack
+from meshpeer.protocol.errors import Refused
+from meshpeer.protocol.messages import Done
+from meshpeer.protocol.records import GpuKind, Machine
+
+
+def _slot(node: GpuNode, number: int) -> Gpu:
+    """Which card a pod gets is the cluster's business, so ours are only counted."""
+    kind = node.kind
+    handle = f"{kind.family}-{digest(pack(kind)).hex()[:4]}-{number}"
+    return Gpu(handle, kind, None if kind.simulated else node.maker.vendor)
+
+
+class KubernetesRuntime(Runtime):
+    """It is also the provider's GPUs."""
+
+    name: Literal["process", "container"] = "container"
+    outlives = True
+    enclosure = "ports"
+
+    def __init__(self, settings: KubernetesSettings, owner: str, trap: int, nursery: trio.Nursery) -> None:
+        self.internet = settings.internet
+        self._owner = digest(owner.encode()).hex()[:20]
+        self.cluster = Cluster(settings, self._owner)
+        self.devices: Sequence[Gpu] = ()
+        self.widths: dict[GpuKind, Width] = {}
+        self.driver: str | None = None
+        self.cuda: str | None = None
+        self.counted: Callable[[], None] = lambda: None
+        self._settings, self._trap, self._nursery = settings, trap, nursery
+        self._pods: dict[str, LeasePod] = {}
+        self.files = PodFiles(self._pods)
+        self._like: dict[GpuKind, GpuNode] = {}  # kept for nodes that have gone
+        self._share: dict[str, float] = dict.fromkeys((CPU, RAM, DISK), 0)
+        self._deleting: set[LeasePod] = set()
+
+    def count(self) -> None:
+        cluster, alike = self.cluster, defaultdict[GpuKind, list[GpuNode]](list)
+        for node in cluster.nodes.values():
+            alike[node.kind].append(node)
+            self._like[node.kind] = node
+        self._share = share_of_gpu(cluster.nodes.values(), self._settings) if alike else self._share
+        others, everyone, devices = cluster.used(ours=False), cluster.used(ours=True), list[Gpu]()
+        unplaced = [pod.handles for pod in self._pods.values() if not (pod.placed or pod.fate())]
+        self.widths = {}
+        for kind, nodes in alike.items():
+            offered = [room(node, others[node.name], self._share) for node in nodes]
+            free = [0 if cluster.problems else room(node, everyone[node.name], self._share) for node in nodes]
+            slots = [_slot(nodes[0], number) for number in range(sum(offered))]
+            handles = {gpu.handle for gpu in slots}
+            self.widths[kind] = width(offered, free, (len(each) for each in unplaced if each[0] in handles))
+            stem = _slot(nodes[0], 0).handle[:-1]  # a restart must find those of running pods
+            held = (int(each.removeprefix(stem)) for each in self._in_pods() if each.startswith(stem))
+            devices += [*slots, *(_slot(nodes[0], number) for number in held if number >= len(slots))]
+        self.devices = devices
+        self.driver, self.cuda = (
+            min((getattr(node, name) or "" for node in cluster.nodes.values()), key=version, default="")
+            or None
+            for name in ("driver", "cuda")
+        )
+        self.counted()
+
+    def _in_pods(self) -> list[str]:
+        pods = self.cluster.pods.values()
+        return [each for pod in pods for each in pod["metadata"]["annotations"][specs.GPUS].split(",")]
+
+    async def keep_counting(self) -> None:
+        while True:
+            began = trio.current_time()
+            self.count()
+            rest_s = 10 * (trio.current_time() - began)  # a large cluster is never still
+            await self.cluster.changed.wait()
+            await trio.sleep(rest_s)
+
+    async def survey(self, gpus: Sequence[Gpu]) -> list[GpuState]:
+        """The device plugin takes a card that fails out of its node's count."""
+        return [GpuState()] * len(gpus)
+
+    def advice(self) -> list[str]:
+        unsold = [f"Node {name} is not offered: {why}." for name, why in sorted(self.cluster.unsold.items())]
+        none = ["No node has free nvidia.com/gpu or amd.com/gpu, with CPU and RAM to go with it."]
+        return [
+            *(f"No bid is made. {why}." for why in set(self.cluster.problems.values())),
+            *unsold[:20],
+            *none * (not self.devices),
+        ]
+
+    def describe(self, machine: Machine) -> Machine:
+        return self.share(machine, max((each.offered for each in self.widths.values()), default=0))
+
+    def share(self, machine: Machine, gpus: int) -> Machine:
+        cpus, ram_bytes = (int(self._share[name] * gpus) for name in (CPU, RAM))
+        more = {"disk_bytes": self.disk_bytes(gpus), "driver": self.driver, "cuda": self.cuda}
+        return machine.model_copy(update={"cpus": cpus, "ram_bytes": ram_bytes} | more)
+
+    def disk_bytes(self, gpus: int) -> int:
+        return int(self._share[DISK] * gpus / 2)
+
+    async def enforce(self) -> None:
+        """Again before each job, for nodes that have come, and in case it was deleted."""
+        addresses = (address for each in self.cluster.addresses.values() for address in each)
+        forbidden = forbidden_networks((*self._settings.deny_networks, *addresses))
+        policy = specs.policy(self._owner, forbidden, internet=self.internet)
+        with api_errors():
+            await self.cluster.api.apply(NetworkPolicy.from_dict(policy), force=True)
+
+    def hold(self, lease: str, gpus: Sequence[Gpu], folder: Path | None) -> None:
+        like, token = self._like[gpus[0].kind], secrets.token_hex(32)
+        spec = specs.pod(self._settings, self._owner, lease, gpus, like, self._share, token)
+        pod = self._keep(lease, spec, folder)
+        self._nursery.start_soon(pod.create)
+        self.count()
+
+    def _keep(self, lease: str, spec: Json, folder: Path | None) -> LeasePod:
+        pod = self._pods[lease] = LeasePod(self.cluster, spec, folder)
+        self._nursery.start_soon(race, pod.remind, pod.until_ended)
+        return pod
+
+    def release(self, lease: str) -> None:
+        async def delete(pod: LeasePod) -> None:
+            try:
+                await pod.delete()
+            finally:
+                self._deleting.discard(pod)
+                self.cluster.changed.ring()
+
+        if pod := self._pods.pop(lease, None):
+            self._deleting.add(pod)
+            self._nursery.start_soon(delete, pod)
+
+    async def until_deleted(self) -> None:
+        await self.cluster.changed.until(lambda: not self._deleting)
+
+    @asynccontextmanager
+    async def workers(self, gpus: Sequence[Gpu], backend: str) -> AsyncIterator[Sequence[Worker]]:
+        """In the lease's pod; or for a benchmark, in one of its own."""
+        own = secrets.token_hex(16)
+        if not (held := [pod for pod in self._pods.values() if pod.folder and gpus[0].handle in pod.handles]):
+            self.hold(own, gpus, None)
+        try:
+            async with (held[-1] if held else self._pods[own]).workers(gpus, backend) as workers:
+                yield workers
+        finally:
+            self.release(own)
+
+    async def pull(
+        self, image: str | None, login: str | None, progress: Callable[[int, int], None], lease: str = ""
+    ) -> str:
+        wanted = allowed_image(image, self._settings)
+        if image:
+            await refuse_private(wanted.registry, self._settings)
+        await self.enforce()
+        await self._pods[lease].admit(wanted, login, self._trap if self._settings.check_policy else None)
+        return str(wanted)
+
+    async def start(self, task: Task) -> Running:
+        pod = next((pod for pod in self._pods.values() if pod.folder == task.folder), None)
+        if pod is None or task.address:
+            raise Refused("it has no pod for that job")
+        run = Run(
+            command=tuple(task.command), env=dict(task.env), cards=Cards.of(task.gpus), trial=task.trial
+        )
+        await pod.ask(run, Done, limits.LATEST_START_MS / 1000)
+        return PodJob(pod, self.files)
+
+    async def adopt(self, folders: Mapping[str, Path]) -> dict[str, tuple[list[str], Running]]:
+        adopted = dict[str, tuple[list[str], Running]]()
+        for name, found in list(self.cluster.pods.items()):
+            if (lease := name.removeprefix(specs.pod_name(""))) in self._pods:
+                continue
+            (pod := self._keep(lease, found, folders.get(lease))).made.set()
+            pod.port = talk.WARDEN_PORT
+            if pod.folder and pod.has_warden:
+                adopted[lease] = pod.handles, PodJob(pod, self.files)
+            else:
+                self.release(lease)
+        return adopted
+
+    async def tidy(self) -> None:
+        """Each kubelet clears out its own images."""
+
+
+@asynccontextmanager
+async def open_kubernetes(settings: KubernetesSettings, owner: str) -> AsyncIterator[KubernetesRuntime]:
+    async def hang_up(stream: trio.SocketStream) -> None:
+        await stream.aclose()
+
+    trap = talk.listen(0)  # a pod that can reach this is not held by our network policy
+    async with trio.open_nursery() as nursery:
+        runtime = KubernetesRuntime(settings, owner, trap.socket.getsockname()[1], nursery)
+        nursery.start_soon(trio.serve_listeners, hang_up, [trap])
+        try:
+            await runtime.cluster.start(nursery)
+            await runtime.enforce()
+            runtime.count()
+            nursery.start_soon(runtime.keep_counting)
+            yield runtime
+        finally:
+            with trio.move_on_after(limits.DIAL_S):
+                await runtime.until_deleted()
+            nursery.cancel_scope.cancel()
+            with trio.CancelScope(shield=True, relative_deadline=1):
+                await runtime.cluster.api.close()
