@@ -4,22 +4,23 @@ import shlex
 
 import click
 
-from meshpeer.cli.completion import complete_gpu, complete_job
+from meshpeer.cli.completion import complete_job
 from meshpeer.cli.follow import show_log
 from meshpeer.cli.job_options import folder_option, usdc_option
 from meshpeer.cli.render import (
+    cost_text,
     facts,
     gpu_name,
     gpus_text,
     json_option,
     local_time,
-    offers_table,
     report,
     table,
     usdc,
 )
 from meshpeer.cli.run import exit_code, summary
 from meshpeer.cli.sweep import trials_table
+from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.text import counted, format_bytes, format_duration, short_id
 from meshpeer.sdk import Mesh
 from meshpeer.sdk.jobs import Json, gather
@@ -27,28 +28,15 @@ from meshpeer.sdk.jobs import Json, gather
 job_argument = click.argument("job", shell_complete=complete_job)
 
 
-@click.command()
-@click.option(
-    "--gpu",
-    metavar="SPEC",
-    default="any",
-    shell_complete=complete_gpu,
-    help="Only hosts that could run this.",
-)
-@json_option
-def offers(gpu: str, as_json: bool) -> None:
-    """List the GPUs on the network, cheapest first.
+def _gpus(job: Json) -> str:
+    if outside := job["outside"]:
+        return f"{outside['gpus']} on {outside['cloud']}"
+    return gpu_name(job["attempts"][-1]) if job["attempts"] else str(job["gpu"])
 
-    \b
-      meshctl offers --gpu h100:8
-    """
-    with Mesh() as mesh:
 
-        def render(found: list[Json]) -> str:
-            problem = not found and (mesh.agent() or {}).get("problem")
-            return offers_table(found) if found else f"No offers{f': {problem}' if problem else ''}."
-
-        report(as_json, mesh.offers(gpu), render)
+def _machine(outside: Json) -> str:
+    where = ", ".join(filter(None, (outside[key] for key in ("cloud", "region", "instance", "gpus"))))
+    return f"{outside['name']}: {where}, at {format_usdc(outside['rate'])} USD an hour"
 
 
 def _jobs_table(jobs: list[Json]) -> str:
@@ -57,8 +45,8 @@ def _jobs_table(jobs: list[Json]) -> str:
             job["id"],
             job["state"],
             "" if job["exit_code"] is None else job["exit_code"],
-            gpu_name(job["attempts"][-1]) if job["attempts"] else job["gpu"],
-            usdc(job["cost"]),
+            _gpus(job),
+            cost_text(job),
             local_time(job["created_ms"]),
             f"{shlex.join(job['command']):.50}",
         )
@@ -91,7 +79,8 @@ def _status_text(job: Json) -> str:
         ("url", job["url"] and f"{job['url']} ({counted(job['ready'], 'replica')} ready)"),
         ("path", job["path"]),
         ("exit code", job["exit_code"]),
-        ("cost", usdc(job["cost"])),
+        ("machine", job["outside"] and _machine(job["outside"])),
+        ("cost", cost_text(job)),
         ("budget", None if job["budget"] is None else usdc(job["budget"])),
         (
             "checkpoint",

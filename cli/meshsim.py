@@ -59,6 +59,7 @@ def _rows(summary: Json) -> list[tuple[str, str]]:
             "cost",
             usdc(summary["spent"]) + (f", at prices {over - 1:.1%} above the best possible" if over else ""),
         ),
+        ("income a GPU-hour", listed(summary["incomes"], usdc)),
         ("losses", listed(summary["losses"], usdc)),
         ("messages", f"{summary['messages']:,}; {summary['asks_an_auction']} asks for each award"),
         ("simulated", format_duration(1000 * summary["simulated_s"])),

@@ -54,6 +54,12 @@ def usdc(units: int) -> str:
     return f"{format_usdc(units)} USDC"
 
 
+def cost_text(job: dict[str, Any]) -> str:
+    return (
+        f"about {format_usdc(job['outside']['estimated_cost'])} USD" if job["outside"] else usdc(job["cost"])
+    )
+
+
 def local_time(ms: int | None) -> str | None:
     return None if ms is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(ms / 1000))
 

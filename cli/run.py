@@ -11,7 +11,7 @@ from meshpeer.cli.completion import complete_job
 from meshpeer.cli.follow import STDERR_FD, STDOUT_FD, show_log
 from meshpeer.cli.job_options import checked_by, job_options, manner_options
 from meshpeer.cli.quote import show_quote
-from meshpeer.cli.render import INTERRUPTED, MESH_FAILED, PIPE_CLOSED, note, report, usdc
+from meshpeer.cli.render import INTERRUPTED, MESH_FAILED, PIPE_CLOSED, cost_text, note, report, usdc
 from meshpeer.protocol import limits
 from meshpeer.protocol.text import format_duration, parse_duration_ms
 from meshpeer.sdk import AgentLost, Job, Mesh, MeshError, Result
@@ -25,6 +25,8 @@ def exit_code(result: Result) -> int:
 def summary(result: Result) -> str:
     billed = format_duration(sum(attempt["billed_ms"] for attempt in result.status["attempts"]))
     bill = f" ({billed}, {usdc(result.cost)})" if result.status["attempts"] else ""
+    if outside := result.status["outside"]:
+        bill = f" (on {outside['cloud']}, {cost_text(result.status)})"
     reason = f": {result.reason}" if result.state == "failed" else ""
     kind = "sweep" if result.status["kind"] == "sweep" else "job"
     return f"{kind} {result.id} {result.state}{bill}{reason}"
@@ -106,6 +108,11 @@ def leave(job: Job, *, quiet: bool, as_json: bool) -> int:
 )
 @click.option(
     "--resume", metavar="JOB", help="Start from that job's checkpoint.", shell_complete=complete_job
+)
+@click.option(
+    "--fallback/--no-fallback",
+    default=None,
+    help="Use your own cloud, by SkyPilot, if the mesh is full or dearer.",
 )
 @manner_options
 @click.argument("command", nargs=-1)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from meshpeer.market.pricing import PriceList
 from meshpeer.peer import network_status
 from meshpeer.peer.keys import write_private
 from meshpeer.peer.link import Link
@@ -56,7 +55,6 @@ class Controls:
 
     def _set_price(self, price: int | None) -> None:
         settings, pricing = self._settings, self._settings.policy.pricing
-        assert isinstance(pricing, PriceList)
         if price is None:
             self._price_file.unlink(missing_ok=True)
         elif not (price and settings.charges):  # which changes who may run jobs, and what must be proved
@@ -67,7 +65,7 @@ class Controls:
             )
         else:
             write_private(self._price_file, json.dumps({"price": price, "over": self._configured}).encode())
-            pricing = replace(pricing, default=price, by_model=())
+            pricing = replace(pricing, default=price, by_model=(), follow_percent=None)
         self._provider.premises.stock.reprice(pricing)
 
     def _recent_days(self, now: datetime) -> list[dict[str, object]]:

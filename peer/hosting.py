@@ -109,6 +109,8 @@ def _with_stand_ins(policy: Policy, host: Identity) -> Policy:
 
 async def run_provider(home: Path, settings: ProviderSettings, socket: Path, draining: bool) -> None:
     from meshpeer.peer.controls import Controls
+    from meshpeer.peer.outside import OutsidePrices, run_for_gpu
+    from meshpeer.peer.provider.arbitrage import Arbitrage
     from meshpeer.peer.provider.counter import Counter
     from meshpeer.peer.provider.premises import Premises
     from meshpeer.peer.provider.provider import Provider
@@ -163,7 +165,11 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
         premises = Premises(world, policy, ledger, stock, gpus, workers, runtime, till, downloads)
         provider = Provider(premises, machine, network.contacts)
         controls = Controls(provider, net, settings, home)
+        prices = OutsidePrices(settings.outside, home, world.clock.now_ms)
+        arbitrage = Arbitrage(premises, prices.fresh, partial(run_for_gpu, world.folder))
         await nursery.start(provider.run)
+        nursery.start_soon(prices.keep_fresh)
+        nursery.start_soon(arbitrage.run)
         nursery.start_soon(Reach(world, net, provider.discovery, provider.probes).run)
         if settings.metrics_port:
             await nursery.start(serve, metrics_app(controls), settings.metrics_port)

@@ -169,6 +169,7 @@ async def run_agent(
     home: Path, network: NetworkSettings, preferences: Preferences, socket: Path, ready: Callable[[], None]
 ) -> None:
     from meshpeer.peer.buyer.agent import open_agent
+    from meshpeer.peer.skypilot.cloud import SkyPilot
     from meshpeer.peer.web.agent_api import open_api
     from meshpeer.peer.web.gateway import LocalGateway
     from meshpeer.peer.web.server import serve
@@ -180,7 +181,9 @@ async def run_agent(
             if wallet and keystore.path.exists():
                 wallet.key = await trio.to_thread.run_sync(keystore.unlock, passphrase)
 
-        async with open_agent(world, wallet, preferences, network.contacts, LocalGateway()) as agent:
+        async with open_agent(
+            world, wallet, preferences, network.contacts, LocalGateway(), SkyPilot()
+        ) as agent:
             stop = trio.Event()
             api = await open_api(agent, home, stop.set, unlock, net.traffic)
             await agent.floor.nursery.start(serve, api, socket)

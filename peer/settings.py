@@ -23,6 +23,7 @@ from meshpeer.ledger.evm import Access
 from meshpeer.ledger.vouchers import CHANNELS, COLLECTOR
 from meshpeer.market.matching import MAX_LEAST_DEPOSIT, MAX_WITHDRAW_DELAY_S
 from meshpeer.market.pricing import PriceList
+from meshpeer.market.subletting import SubletTerms
 from meshpeer.peer.buyer.preferences import Preferences
 from meshpeer.peer.fields import (
     BuyerId,
@@ -52,6 +53,21 @@ from meshpeer.protocol.signed import Mesh, Token
 from meshpeer.protocol.text import did_you_mean, printable
 
 DEVELOPMENT_CHAINS = (31337, 1337)
+# But for Akash, those of gpuhunt's that need no account.
+MARKETS = (
+    "akash",
+    "aws",
+    "azure",
+    "cloudrift",
+    "gcp",
+    "lambdalabs",
+    "nebius",
+    "oci",
+    "runpod",
+    "vastai",
+    "verda",
+    "vultr",
+)
 
 
 class Settings(BaseModel):
@@ -197,7 +213,44 @@ class RelaySettings(Settings):
     ] = 100 * 10**9
 
 
+def _source(text: str) -> str:
+    name = re.sub(r"[\s._-]", "", text.lower())
+    if text.lower().endswith(".csv") or name in MARKETS:
+        return name if name in MARKETS else text
+    hint = did_you_mean(name, MARKETS) or f" The markets are {', '.join(MARKETS)}."
+    raise ValueError(f"{text!r:.60} is neither a market nor a .csv file.{hint}")
+
+
+class OutsideSettings(Settings):
+    sources: tuple[Annotated[str, AfterValidator(_source)], ...] = Field(default=(), max_length=32)
+    every: Annotated[Duration, Field(ge=60_000)] = 3_600_000
+    stale_after: Duration = 24 * 3_600_000
+
+
+class SubletSettings(Settings):
+    start: tuple[str, ...] = Field(min_length=1)
+    stop: tuple[str, ...] = Field(min_length=1)
+    earns: Annotated[Usdc, Field(gt=0)] | None = None
+    earns_percent: Annotated[int, Field(ge=0, le=100)] = 0
+    idle: Duration = SubletTerms.idle_ms
+    term: Duration = SubletTerms.term_ms
+    margin_percent: Annotated[int, Field(ge=0, le=1000)] = SubletTerms.margin_percent
+
+    @model_validator(mode="after")
+    def _says_what_it_earns(self) -> Self:
+        if bool(self.earns) == bool(self.earns_percent):
+            raise ValueError("give one of `earns` (USDC a GPU-hour) and `earns_percent` (of the going price)")
+        return self
+
+    @property
+    def terms(self) -> SubletTerms:
+        return SubletTerms(
+            self.start, self.stop, self.earns, self.earns_percent, self.idle, self.term, self.margin_percent
+        )
+
+
 class BuyerSettings(Settings):
+    outside: OutsideSettings = OutsideSettings()
     budget: Usdc | None = Preferences.budget
     new_host_limit: Usdc = Preferences.new_host_limit
     idle_refund: Duration = Preferences.idle_refund_ms
@@ -213,6 +266,7 @@ class ProviderSettings(Settings):
     prices: dict[Annotated[str, AfterValidator(gpu_spec)], Usdc] = {}
     min_price: Usdc = 0
     surge_percent: Annotated[int, Field(ge=0, le=1000)] = 0
+    follow_percent: Annotated[int, Field(ge=10, le=400)] | None = None
     payout_address: EvmAddress | None = None
     least_deposit: Annotated[Usdc, Field(gt=0, le=MAX_LEAST_DEPOSIT)] = Policy.least_deposit
     claim_above: Annotated[Usdc, Field(gt=0)] = Policy.claim_above
@@ -237,6 +291,8 @@ class ProviderSettings(Settings):
     simulate: str | None = None
     docker: DockerSettings = DockerSettings()
     kubernetes: KubernetesSettings | None = None
+    outside: OutsideSettings = OutsideSettings()
+    sublet: SubletSettings | None = None
     x402: X402Settings | None = None
     relay: Annotated[RelaySettings | None, BeforeValidator(_switch)] = None
     sell: bool = True
@@ -271,6 +327,18 @@ class ProviderSettings(Settings):
             raise ValueError("simulated GPUs are allowed only on the network named devnet")
         return self
 
+    @model_validator(mode="after")
+    def _can_arbitrage(self) -> Self:
+        if (self.follow_percent or (self.sublet and self.sublet.earns_percent)) and not self.outside.sources:
+            raise ValueError("`follow_percent` and `sublet.earns_percent` need `sources` under [outside]")
+        if self.outside.sources and not self.price:
+            raise ValueError("outside prices are judged against your own, so `price` must be above 0")
+        if self.follow_percent and not self.min_price:
+            raise ValueError("`follow_percent` needs a `min_price`, below which no feed can take you")
+        if self.sublet and self.kubernetes:
+            raise ValueError("a cluster needs no [sublet]: GPUs that other pods have are not offered")
+        return self
+
     @property
     def containers(self) -> ContainerSettings:
         return self.kubernetes or self.docker
@@ -283,7 +351,7 @@ class ProviderSettings(Settings):
     def policy(self) -> Policy:
         by_model = tuple((parse_spec(spec), price) for spec, price in self.prices.items())
         return Policy(
-            PriceList(self.price, by_model, self.min_price, self.surge_percent),
+            PriceList(self.price, by_model, self.min_price, self.surge_percent, self.follow_percent),
             payout=self.payout_address,
             allow=frozenset(self.allow),
             deny=frozenset(self.deny),
@@ -292,6 +360,7 @@ class ProviderSettings(Settings):
             withdraw_delay_s=self.withdraw_delay // 1000,
             least_deposit=self.least_deposit,
             claim_above=self.claim_above,
+            sublet=self.sublet.terms if self.sublet else None,
             start_ms=self.start_within,
         )
 

@@ -94,6 +94,7 @@ class AsyncMesh(_Wrapper[Mesh]):
     quote = _awaited(Mesh.quote)
     jobs = _awaited(Mesh.jobs)
     offers = _awaited(Mesh.offers)
+    outside = _awaited(Mesh.outside)
     bids = _awaited(Mesh.bids)
     wallet = _awaited(Mesh.wallet)
     unlock = _awaited(Mesh.unlock)

@@ -56,7 +56,7 @@ def _value(key: str, value: Any, folder: Path) -> object:
             raise InputError(f"{key} should be one value.")
         case "dir" | "out", _:
             return folder / os.path.expanduser(value)
-        case "nvlink", _ if value.lower() in _SWITCHES:
+        case "nvlink" | "fallback", _ if value.lower() in _SWITCHES:
             return _SWITCHES[value.lower()]
         case "retries" | "port" | "nodes" | "cpus" | "concurrency" | "parallel", _:
             if not (value.isascii() and value.isdigit() and len(value) < 10):

@@ -183,6 +183,10 @@ class Mesh:
     def offers(self, gpu: str = "any") -> list[Json]:
         return self._list("/v1/offers", gpu=gpu)
 
+    def outside(self, gpu: str = "any") -> Json:
+        """Other markets' `prices`, and how each of the `sources` in meshctl.toml has fared."""
+        return dict(self._client.call("GET", f"/v1/outside?{urlencode({'gpu': gpu}, errors='replace')}"))
+
     def bids(self, gpu: str = "any") -> list[Json]:
         """Live bids, the would-be winner first. Nothing is reserved."""
         return self._list("/v1/bids", gpu=gpu)

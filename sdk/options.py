@@ -46,6 +46,7 @@ class Options(TypedDict, total=False):
     replicas: int | str | tuple[int, int] | None  # 2, "1-4" or (1, 4)
     concurrency: int | None
     nodes: int | None
+    fallback: bool | None  # to your own cloud account, through SkyPilot
 
 
 class SweepOptions(Options, total=False):

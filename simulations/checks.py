@@ -39,6 +39,7 @@ class Checks:
         self.runs: dict[str, SimJob] = {}
         self._sim = sim
         self._cheats = cheats
+        self.sublets: dict[tuple[str, str], float] = {}  # since when, by host and GPU
         self._nodes: dict[str, SimNode[Any]] = {}
         self._on_channel: defaultdict[bytes | None, list[Deal]] = defaultdict(list)
         self._running: dict[str, dict[str, SimJob]] = defaultdict(dict)
@@ -100,9 +101,16 @@ class Checks:
             "one lease a GPU",
             f"{host} ran two jobs on a GPU",
         )
+        away = [gpu for gpu in job.task.gpus if (node.id, gpu.handle) in self.sublets]
+        self.require(not away, "one market a GPU", f"{host} ran a job on a GPU that was sublet")
         welcome = node.runtime.name == "container" or self.deals[lease].buyer not in self._cheats
         self.require(welcome, "strangers in containers", f"{host} ran a stranger's job as a process")
         self.runs[lease] = running[lease] = job
+
+    def sublet(self, node: SimNode[Provider], handle: str) -> None:
+        busy = any(gpu.handle == handle for job in self._running[node.id].values() for gpu in job.task.gpus)
+        self.require(not busy, "one market a GPU", f"{short_id(node.id)} sublet a GPU that was leased")
+        self.sublets[node.id, handle] = trio.current_time()
 
     def _ended(self, node: SimNode[Provider], job: SimJob) -> None:
         del self._running[node.id][job.task.lease]

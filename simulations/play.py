@@ -26,6 +26,7 @@ from meshpeer.protocol.money import USDC
 from meshpeer.simulations import cheats
 from meshpeer.simulations.checks import SIGNED, Checks, Violation
 from meshpeer.simulations.faults import Mischief
+from meshpeer.simulations.other_market import OtherMarket
 from meshpeer.simulations.results import Results, Sample, gather, sample
 from meshpeer.simulations.scenario import Scenario
 from meshpeer.simulations.simulator import SimNode, Simulation, simulate
@@ -48,6 +49,7 @@ class Play:
         self._sim = sim
         self._random = Random(sim.seed)
         self._manglers: dict[str, cheats.Mangler] = {}
+        self._other = scenario.outside and OtherMarket(scenario.outside, scenario.providers.gpus, self.checks)
         network = scenario.network
         sim.ether.wire = self._carry
         sim.ether.latency_s, sim.ether.far_s = network.near / 1000, network.far / 1000
@@ -79,9 +81,15 @@ class Play:
         providers, private = self._scenario.providers, self._random.random() < 0.2
         allow = frozenset(buyer.id for buyer in self._buyers if private)
         pricing = PriceList(self._random.randint(*providers.price))
-        node = self._sim.add_provider(
-            providers.gpus, Policy(pricing, allow=allow, withdraw_delay_s=WITHDRAW_DELAY_S)
+        policy, number = (
+            Policy(pricing, allow=allow, withdraw_delay_s=WITHDRAW_DELAY_S),
+            len(self._sim.providers),
         )
+        node = self._sim.add_provider(
+            providers.gpus, self._other.policy(number, policy) if self._other else policy
+        )
+        if self._other:
+            self._other.join(number, node)
         node.runtime.name = "process" if private else "container"
         self._place(node)
         if cheat:
@@ -127,9 +135,11 @@ class Play:
             User(scenario, self._buyers[n % len(self._buyers)], n, random) for n in range(scenario.jobs.count)
         ]
         mischief = Mischief(sim, scenario.faults, random, self._buyers, self._replace_provider)
-        longest_s = scenario.jobs.length[1] / 1000
+        longest_s, began = scenario.jobs.length[1] / 1000, trio.current_time()
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._keep_watch)
+            if self._other:
+                nursery.start_soon(self._other.pay)
             for pest in pests:
                 pest.nursery.start_soon(cheats.pester, pest)
             nursery.start_soon(cheats.flood, sim, scenario.dishonest.fake_records, Random(random.random()))
@@ -146,11 +156,13 @@ class Play:
             nursery.cancel_scope.cancel()
         for user in users:
             self.checks.require(user.ended, "jobs end", f"job {user.id} never ended")
-        done = [user for user in users if user.ended]
+        hours, done = (trio.current_time() - began) / 3600, [user for user in users if user.ended]
         await self._close(done, mischief.gone)
-        return gather(
+        results = gather(
             sim, self.checks, users, self.cheats, self.samples, self.sent, self.kinds, mischief.struck
         )
+        results.incomes = self._other.incomes(sim.providers, hours) if self._other else {}
+        return results
 
     async def _keep_watch(self) -> None:
         every_s = max(self._scenario.span_s / SAMPLES, 5)

@@ -41,6 +41,7 @@ class Results:
     messages: dict[str, list[int]] = field(default_factory=dict)
     asks_an_auction: float = 0
     spent: int = 0
+    incomes: dict[str, int] = field(default_factory=dict)  # a GPU-hour, by a host's way with another market
     losses: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -67,6 +68,7 @@ class Results:
             "asks_an_auction": round(self.asks_an_auction, 1),
             "messages": sum(map(sum, self.messages.values())),
             "spent": self.spent,
+            "incomes": self.incomes,
             "losses": dict(self.losses),
         }
 

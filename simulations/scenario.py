@@ -90,6 +90,19 @@ class Dishonest(Settings):
         return {kind: getattr(self, kind) for kind in ("fake_gpus", "idlers", "overbillers", "no_shows")}
 
 
+class Outside(Settings):
+    """Another market. A third of the hosts ignore it, a third follow its price, and a third sublet to it."""
+
+    price: Span[Usdc] = (1_500_000, 3_500_000)
+    period: Duration = 3_600_000
+    floor: Usdc = 1_000_000
+    follow_percent: Annotated[int, Field(ge=10, le=400)] = 95
+    earns_percent: Annotated[int, Field(ge=1, le=100)] = 50
+    idle: Duration = 120_000
+    term: Duration = 600_000
+    switch: Duration = 20_000
+
+
 class Scenario(Settings):
     description: str = ""
     providers: Providers = Providers()
@@ -97,6 +110,7 @@ class Scenario(Settings):
     network: Network = Network()
     faults: Faults = Faults()
     dishonest: Dishonest = Dishonest()
+    outside: Outside | None = None
 
     @model_validator(mode="after")
     def _can_be_played(self) -> Self:

@@ -11,10 +11,12 @@ from blake3 import blake3
 from meshpeer.gpu.proof.plan import simulated_claim
 from meshpeer.ledger.eip712 import EvmKey
 from meshpeer.ledger.store import Ledger
+from meshpeer.market.outside import OutsidePrice
 from meshpeer.peer.buyer.agent import Agent
 from meshpeer.peer.buyer.preferences import Preferences
 from meshpeer.peer.buyer.wallet import Wallet
 from meshpeer.peer.node import find_gpus
+from meshpeer.peer.provider.arbitrage import Arbitrage, Command
 from meshpeer.peer.provider.policy import Policy
 from meshpeer.peer.provider.premises import Premises
 from meshpeer.peer.provider.provider import Provider
@@ -61,6 +63,7 @@ class SimNode(Generic[Role]):
         self.chain = SimChain(sim.contracts, self.authorizer.address)
         self.files, self.db = SimFiles(), SimDatabase()
         self.runtime, self.cards = SimRuntime(self.files), SimCards()
+        self.outside: tuple[Callable[[], Sequence[OutsidePrice]], Command] | None = None
         self.up = False
         self.down = trio.Event()
         self._sim = sim
@@ -139,6 +142,8 @@ class Simulation:
                 cards.devices, own.pricing, {g.kind: simulated_claim(g.kind) for g in cards.devices}
             )
             premises = Premises(world, own, ledger, stock, cards, node.cards.open, node.runtime, till)
+            if node.outside:
+                nursery.start_soon(Arbitrage(premises, *node.outside).run)
             nursery.start_soon((provider := Provider(premises, MACHINE, self._contacts())).run)
             return provider
 

@@ -34,7 +34,7 @@ def archive(name, layer, env=("PATH=/bin",), command=()):
         "config": {"Env": env, "Cmd": command},
         "rootfs": {"type": "layers", "diff_ids": layers},
     }
-    with tarfile.open(path := layer.with_suffix(".image"), "w") as tar:
+    with tarfile.open(path := layer.with_suffix(".image"), "w", dereference=True) as tar:
         tar.add(layer, "layer.tar")
         _add(tar, "config.json", json.dumps(config).encode())
         listed = [{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]

@@ -15,6 +15,7 @@ from meshpeer.peer.buyer.auction import Floor
 from meshpeer.peer.buyer.course import Courses, Gateway
 from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.experience import Experiences
+from meshpeer.peer.buyer.fallback import Cloud
 from meshpeer.peer.buyer.funds import Funds
 from meshpeer.peer.buyer.job_store import JobStore
 from meshpeer.peer.buyer.jobs import Job, LiveJob
@@ -35,7 +36,7 @@ from meshpeer.peer.world import World
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import unpack
 from meshpeer.protocol.deals import Receipt
-from meshpeer.protocol.errors import FileError, InputError, MeshError
+from meshpeer.protocol.errors import FileError, Forbidden, InputError, MeshError
 from meshpeer.protocol.log_frames import EVENT, frame
 from meshpeer.protocol.manifest import PARTS, Manifest
 from meshpeer.protocol.money import format_usdc
@@ -56,6 +57,7 @@ class Agent:
         contacts: Sequence[Contact],
         nursery: trio.Nursery,
         gateway: Gateway | None = None,
+        cloud: Cloud | None = None,
     ):
         links = Links(world.network)
         self.world = world
@@ -78,7 +80,7 @@ class Agent:
         idle_ms = preferences.idle_refund_ms
         self.refunds = Refunds(self.funds, self.ledger, world.clock, idle_ms) if self.funds else None
         self.desk = Desk(self.floor, self.ledger, self.store, TrialStore(world.db), self.funds, preferences)
-        self.courses = Courses(self.desk, Attempts(self.desk, self.discovery, self.refunds), gateway)
+        self.courses = Courses(self.desk, Attempts(self.desk, self.discovery, self.refunds), gateway, cloud)
         self.live = self.courses.live
         self.team = Team(world.db, self.store, self.ledger)
         world.files.make_folder(world.folder / "logs")
@@ -110,6 +112,16 @@ class Agent:
     ) -> LiveJob:
         """`inputs` stands for `spec.dir` where that has been read already."""
         spec = self.budgeted(spec, owner)
+        if spec.fallback and owner:
+            raise Forbidden(
+                "--fallback spends on the cloud account of the agent's owner, so only they may use it."
+            )
+        if spec.fallback and not spec.budget:
+            raise InputError(
+                "--fallback spends real money, so the job needs a limit. Give one, as in --budget 20."
+            )
+        if spec.fallback and self.courses.cloud:
+            self.courses.cloud.require()
         if self.world.mesh.token and spec.budget != 0:
             if spec.budget is None and not self.world.mesh.is_devnet:
                 raise InputError("This network is paid, so a job needs a limit. Give one, as in --budget 20.")
@@ -300,7 +312,8 @@ async def open_agent(
     preferences: Preferences,
     contacts: Sequence[Contact],
     gateway: Gateway,
+    cloud: Cloud,
 ) -> AsyncIterator[Agent]:
     async with trio.open_nursery() as nursery:
-        yield Agent(world, wallet, preferences, contacts, nursery, gateway)
+        yield Agent(world, wallet, preferences, contacts, nursery, gateway, cloud)
         nursery.cancel_scope.cancel()

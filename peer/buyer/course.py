@@ -12,6 +12,7 @@ from meshpeer.ledger.database import StoreFailure
 from meshpeer.peer.buyer import checkpoints
 from meshpeer.peer.buyer.attempts import Attempts
 from meshpeer.peer.buyer.desk import Desk
+from meshpeer.peer.buyer.fallback import Cloud, Fallback
 from meshpeer.peer.buyer.group import Group
 from meshpeer.peer.buyer.jobs import Interrupted, Job, LiveJob, Part, Stopped
 from meshpeer.peer.buyer.nodes import Nodes
@@ -43,12 +44,13 @@ def _failure(job: Job, error: Exception) -> Outcome:
 
 
 class Courses:
-    def __init__(self, desk: Desk, attempts: Attempts, gateway: Gateway | None) -> None:
+    def __init__(self, desk: Desk, attempts: Attempts, gateway: Gateway | None, cloud: Cloud | None) -> None:
         self.live: dict[str, LiveJob] = {}
         self.services: dict[str, Service] = {}
         self.sweeps: dict[str, Sweep] = {}
         self.watchers: list[Callable[[str], None]] = []
         self._desk, self._attempts, self._gateway = desk, attempts, gateway
+        self.cloud = cloud
         self._world, self._store = desk.floor.world, desk.store
 
     def launch(self, job: Job, part: Part | None = None, parent: LiveJob | None = None) -> LiveJob:
@@ -142,6 +144,13 @@ class Courses:
 
     async def _run(self, live: LiveJob) -> tuple[Rental | None, Outcome]:
         spec = live.job.spec
+        if spec.fallback and self.cloud and not self._desk.ledger.leases_of(live.job.id):
+            fallback, restarted = Fallback(self._desk, self.cloud, live), bool(live.job.outside)
+            if not restarted:
+                self._attempts.require_secrets(live)
+                await self._attempts.hiring.warm()
+            if restarted or await fallback.choose():
+                return None, await fallback.run(restarted=restarted)
         if live.parent or not spec.has_members:
             return await self._attempts.run(live)
         group = Group(self._desk, live, self.launch)

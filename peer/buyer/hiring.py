@@ -51,6 +51,9 @@ class Hiring:
         self._discovery, self._timings = discovery, desk.timings
         self._queues: dict[tuple[Demand, int], Queue] = {}
 
+    async def warm(self) -> None:
+        await self._discovery.warm()
+
     async def hire(self, live: LiveJob, attempt: int, shunned: Collection[str]) -> tuple[Deal, Link]:
         async def take(auction: Auction) -> tuple[Deal, Link] | None:
             while entrant := await auction.next_winner():

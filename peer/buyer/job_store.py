@@ -4,7 +4,7 @@ import json
 from typing import Any, Literal, get_args
 
 from meshpeer.ledger.database import Database
-from meshpeer.peer.buyer.jobs import Job, State
+from meshpeer.peer.buyer.jobs import Job, Outside, State
 from meshpeer.peer.buyer.spec import JobSpec
 from meshpeer.protocol.codec import pack
 from meshpeer.protocol.errors import InputError, NotFound
@@ -33,6 +33,7 @@ MIGRATIONS = [
         "CREATE TABLE auctions (job TEXT NOT NULL, lease TEXT NOT NULL, bids TEXT NOT NULL)",
         "CREATE INDEX auctions_of_job ON auctions (job)",
     ],
+    ["ALTER TABLE jobs ADD outside TEXT"],
 ]
 
 
@@ -50,9 +51,10 @@ class JobStore:
     def save(self, job: Job) -> None:
         self._db.write(
             "UPDATE jobs SET state = ?, exit_code = ?, reason = ?, ended_ms = ?, cancelling = ?, "
-            "checkpoint_ms = ?, checkpoint_bytes = ?, cause = ?, url = ?, cost = ? WHERE id = ?",
+            "checkpoint_ms = ?, checkpoint_bytes = ?, cause = ?, url = ?, cost = ?, outside = ? WHERE id = ?",
             *(job.state, job.exit_code, job.reason, job.ended_ms, job.cancelling),
-            *(job.checkpoint_ms, job.checkpoint_bytes, job.cause, job.url, job.cost, job.id),
+            *(job.checkpoint_ms, job.checkpoint_bytes, job.cause, job.url, job.cost),
+            *(job.outside and job.outside.model_dump_json(), job.id),
         )
 
     def save_spec(self, job: Job) -> None:
@@ -155,4 +157,5 @@ def _job(row: Any) -> Job:
         url=row["url"],
         owner=row["owner"],
         cost=row["cost"],
+        outside=row["outside"] and Outside.model_validate_json(row["outside"]),
     )

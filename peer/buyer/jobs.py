@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import trio
+from pydantic import BaseModel
 
 from meshpeer.ledger.receipts import Deal
 from meshpeer.peer.bell import Bell
@@ -37,6 +38,23 @@ class Stopped(MeshError):
         self.cause = cause
 
 
+class Outside(BaseModel):
+    """A machine on the user's own cloud account."""
+
+    cloud: str
+    region: str | None
+    instance: str
+    gpus: str
+    rate: int  # for an hour, by SkyPilot's catalogue
+    name: str = ""  # SkyPilot's
+    started_ms: int = 0
+    launched: bool = False
+    ended_ms: int | None = None
+
+    def describe(self) -> str:
+        return f"{self.cloud} ({self.gpus})"
+
+
 @dataclass
 class Job:
     """One with several leases at once has a member for each: jobs named ID-1, ID-2 and so on."""
@@ -56,6 +74,7 @@ class Job:
     url: str | None = None
     owner: str | None = None  # the name of the token that submitted it
     cost: int | None = None  # once it has ended, for its owner's credit
+    outside: Outside | None = None
 
     @property
     def root(self) -> str:

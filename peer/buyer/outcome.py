@@ -20,7 +20,7 @@ class Outcome(NamedTuple):
 CANCELLED = Outcome("cancelled", None, "Cancelled.")
 
 
-def _of_its_own(spec: JobSpec, ending: Ending) -> Outcome | None:
+def of_its_own(spec: JobSpec, ending: Ending) -> Outcome | None:
     """Where the job itself is why it ended."""
     code = ending.exit_code
     match ending.cause:
@@ -44,7 +44,7 @@ def _of_its_own(spec: JobSpec, ending: Ending) -> Outcome | None:
 
 
 def judge_trial(spec: JobSpec, ending: Ending) -> Outcome:
-    if outcome := _of_its_own(spec, ending):
+    if outcome := of_its_own(spec, ending):
         return outcome
     raise PeerFault("a verdict on a trial that did not end by itself")
 
@@ -54,7 +54,7 @@ def judge(live: LiveJob, ending: Ending) -> Outcome:
     spec = live.job.spec
     if live.job.cancelling and ending.cause != "exited":
         return CANCELLED
-    if outcome := _of_its_own(spec, ending):
+    if outcome := of_its_own(spec, ending):
         return outcome
     match ending.cause:
         case "budget" if spec.budget is not None:

@@ -125,6 +125,7 @@ class JobSpec(Program):
     ready: Annotated[str, _shaped(r"/[!-~]{0,1000}", "/health")] | None = None
     replicas: tuple[Replicas, Replicas] | None = None  # the least and the most
     concurrency: Annotated[StrictInt, Field(ge=1, le=limits.CONNECTIONS_TO_PORT)] | None = None
+    fallback: StrictBool = False  # to the user's own cloud account
     nodes: Annotated[StrictInt, Field(ge=1, le=limits.NODES)] = 1
     parallel: Annotated[StrictInt, Field(ge=1, le=limits.PARALLEL)] | None = None  # which makes it a sweep
 
@@ -144,6 +145,27 @@ class JobSpec(Program):
             raise ValueError("Give the least number of replicas first, as in 1-4.")
         if (self.parallel or self.replicas) and self.resume:
             raise ValueError("--resume is for one job's checkpoint. To go on with a sweep, run it again.")
+        return self
+
+    @model_validator(mode="after")
+    def _can_fall_back(self) -> Self:
+        """Rather than run a job outside with one of its conditions dropped."""
+        unmet = {
+            "a sweep": self.parallel,
+            "--nodes": self.nodes > 1,
+            "--port": self.port,
+            "--prepay": self.prepay_ms,
+            "--resume": self.resume,
+            "--input": self.inputs,
+            "--region": self.region,
+            "--cuda": self.cuda,
+            "--nvlink": self.nvlink,
+            "--registry-login": self.registry_login,
+            "--stall-timeout": self.stall_timeout_ms,
+            "a GPU's form": parse_spec(self.gpu).form,
+        }
+        for name in (name for name, given in unmet.items() if given and self.fallback):
+            raise ValueError(f"--fallback cannot go with {name}, which only the mesh provides for.")
         return self
 
     @model_validator(mode="after")

@@ -76,6 +76,8 @@ class Bidding:
             raise self._refuse("no_fit", miss.reason)
         if ask.need.wired and runtime.enclosure == "ports":
             raise self._refuse("no_fit", "running no job of several nodes")
+        if not (ask.browsing or available()):
+            stock.note_wanted(ask.need, trio.current_time())
         if ask.wait_ms:
             with trio.move_on_after(ask.wait_ms / 1000):
                 await stock.changed.until(available)

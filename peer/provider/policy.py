@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 
-from meshpeer.market.pricing import Pricing
+from meshpeer.market.pricing import PriceList
+from meshpeer.market.subletting import SubletTerms
 from meshpeer.protocol import limits
 from meshpeer.protocol.money import USDC
 
 
 @dataclass(frozen=True)
 class Policy:
-    pricing: Pricing
+    pricing: PriceList
     payout: str | None = None
     allow: frozenset[str] = frozenset()
     deny: frozenset[str] = frozenset()
@@ -21,4 +22,5 @@ class Policy:
     least_deposit: int = USDC
     claim_above: int = 5 * USDC
     idle_refund_ms: int = 24 * 3_600_000
+    sublet: SubletTerms | None = None
     start_ms: int | None = None  # by default, what suits the runtime

@@ -37,7 +37,7 @@ def describe(provider: Provider, first_advice: Iterable[str] = ()) -> dict[str, 
                 "price": stock.price(gpu.kind),
                 "lease": stock.holders.get(gpu.handle),
                 "fault": stock.states[gpu.handle].fault,
-                "occupied": stock.states[gpu.handle].occupied,
+                "occupied": stock.states[gpu.handle].occupied or gpu.handle in stock.away,
                 "telemetry": stock.states[gpu.handle].reading.model_dump(),
             }
             for gpu in stock.devices
@@ -76,6 +76,8 @@ def _advice(provider: Provider) -> Iterator[str]:
         state = stock.states[gpu.handle]
         if state.fault:
             yield f"GPU {gpu.handle} is not offered: {state.fault}. Reset it, then restart meshpeer."
+        elif gpu.handle in stock.away:
+            yield f"GPU {gpu.handle} is sublet to another market. The log has the figures."
         elif state.occupied and gpu.handle not in stock.holders:
             yield f"GPU {gpu.handle} is not offered until another process leaves it."
     rivals = [

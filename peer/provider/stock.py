@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from meshpeer.gpu.backend import Gpu, GpuState, best_linked
 from meshpeer.market.matching import gpu_miss
-from meshpeer.market.pricing import Pricing
+from meshpeer.market.pricing import PriceList
 from meshpeer.peer.bell import Bell
 from meshpeer.protocol import limits
 from meshpeer.protocol.deals import GpuReading
@@ -31,10 +31,12 @@ _ONE_MACHINE = Width(limits.GPUS, limits.GPUS)
 
 class Stock:
     def __init__(
-        self, devices: Sequence[Gpu], pricing: Pricing, benchmarks: Mapping[GpuKind, Benchmark]
+        self, devices: Sequence[Gpu], pricing: PriceList, benchmarks: Mapping[GpuKind, Benchmark]
     ) -> None:
         self.devices: Sequence[Gpu] = ()
         self.holders: dict[str, str] = {}  # the lease on each GPU that has one
+        self.away: set[str] = set()  # those that another market has, or may have
+        self.wanted: dict[GpuKind, tuple[int, float]] = {}  # how many a buyer last lacked, and when
         self.states: dict[str, GpuState] = {}
         self.draining = False
         self.changed = Bell()
@@ -63,7 +65,7 @@ class Stock:
         }
         self.reprice(self.pricing)
 
-    def reprice(self, pricing: Pricing) -> None:
+    def reprice(self, pricing: PriceList) -> None:
         """A lease, and a bid that is out, keep their price."""
         self.pricing = pricing
         for kind, offer in self._catalogue.items():
@@ -99,9 +101,15 @@ class Stock:
             if gpu_miss(need, kind) is None and self._most(kind) >= need.count
         ]
 
+    def free(self, kind: GpuKind) -> list[Gpu]:
+        ours = (gpu for gpu in self._sound(kind) if gpu.handle not in self.away)
+        return [gpu for gpu in ours if not (gpu.handle in self.holders or self.states[gpu.handle].occupied)]
+
+    def note_wanted(self, need: Need, now: float) -> None:
+        self.wanted.update((offer.gpu, (need.count, now)) for offer in self.fitting(need))
+
     def free_for(self, offer: Offer) -> list[Gpu] | None:
-        unleased = (gpu for gpu in self._sound(offer.gpu) if gpu.handle not in self.holders)
-        free = [gpu for gpu in unleased if not self.states[gpu.handle].occupied]
+        free = self.free(offer.gpu)
         return free if min(len(free), self._width(offer.gpu).free) >= offer.count else None
 
     def bid_for(self, need: Need) -> Offer | None:

@@ -24,6 +24,7 @@ from meshpeer.peer.web.market_api import market_routes
 from meshpeer.peer.web.metrics import agent_metrics, scrape
 from meshpeer.peer.web.money_api import Unlock, money_routes
 from meshpeer.peer.web.openapi import TEXT, ask_for_a_token
+from meshpeer.peer.web.outside_api import outside_routes
 from meshpeer.peer.web.session_api import session_routes
 from meshpeer.peer.web.sharing import Sharing
 from meshpeer.peer.web.team_api import TeamRoutes, authorize
@@ -42,6 +43,7 @@ async def open_api(
     InsightRoutes(agent).add_to(api)
     session_routes(api, agent)
     market_routes(api, agent)
+    outside_routes(api, agent, home)
     money_routes(api, agent, unlock)
     host_routes(api, fleet)
     gate = Gate(api, lambda digest: team.identify(digest), partial(authorize, agent))

@@ -1,18 +1,20 @@
 """What the agent's API answers with. Money is in the token's smallest unit; prices are for a GPU-hour."""
 
+import time
 from collections.abc import Container
 from typing import Any, Self
 
 from pydantic import BaseModel
 
 from meshpeer.ledger.store import LeaseRow
-from meshpeer.peer.buyer.jobs import Job, State, Why
+from meshpeer.peer.buyer.jobs import Job, Outside, State, Why
 from meshpeer.peer.buyer.quote import Quote
 from meshpeer.peer.buyer.sweep_results import folder_of
 from meshpeer.peer.buyer.team import Kind
 from meshpeer.peer.buyer.trials import Trial
 from meshpeer.peer.world import World
 from meshpeer.protocol.manifest import Manifest
+from meshpeer.protocol.money import rent
 from meshpeer.protocol.records import Benchmark, Offer
 
 
@@ -72,6 +74,17 @@ class AttemptView(OfferView):
     reason: str | None
 
 
+class OutsideJobView(Outside):
+    """Its cost is an estimate in millionths of a dollar, apart from what was paid on the mesh."""
+
+    estimated_cost: int
+
+    @classmethod
+    def of(cls, machine: Outside) -> Self:
+        took_ms = max((machine.ended_ms or time.time_ns() // 10**6) - machine.started_ms, 0)
+        return cls(**machine.model_dump(), estimated_cost=rent(machine.rate, took_ms))
+
+
 class JobView(BaseModel):
     id: str
     state: State
@@ -93,6 +106,7 @@ class JobView(BaseModel):
     checkpoint_ms: int | None
     checkpoint_bytes: int | None
     attempts: list[AttemptView]
+    outside: OutsideJobView | None
 
     @classmethod
     def of(
@@ -139,6 +153,7 @@ class JobView(BaseModel):
             checkpoint_ms=job.checkpoint_ms,
             checkpoint_bytes=job.checkpoint_bytes,
             attempts=attempts,
+            outside=job.outside and OutsideJobView.of(job.outside),
         )
 
 

@@ -46,7 +46,8 @@ def fleet(cluster, tmp_path_factory):
         buyer.host = lambda *words: cluster.kubectl(
             "exec", "-n", "meshpeer", "meshpeer-0", "--", "meshpeer", *words, "--json", check=False
         )
-        status = json.loads(eventually(lambda: buyer.host("status"), 120))
+        eventually(lambda: "addrs" in buyer.host("status"), 60)
+        status = json.loads(buyer.host("status"))
         buyer.ctl("join", "devnet", "--rpc", rpc, "--peer", status["addrs"][0])
         eventually(lambda: offered(buyer))
         yield buyer

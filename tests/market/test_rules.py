@@ -4,8 +4,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
+from meshpeer.gpu.catalogue import CARDS, simulate
 from meshpeer.market.auction import Experience, expected_cost, winner
 from meshpeer.market.meter import Meter
+from meshpeer.market.outside import OutsidePrice, going_price
+from meshpeer.market.pricing import PriceList
+from meshpeer.market.subletting import Outlook, SubletTerms, why_lend, why_recall
 
 hosts = st.dictionaries(
     st.text("abcdef", min_size=1), st.tuples(st.integers(0, 9), st.integers(0, 3), st.booleans())
@@ -69,3 +73,25 @@ class Metering(RuleBasedStateMachine):
 
 
 TestMetering = Metering.TestCase
+
+
+_CENTS = st.integers(0, 10**9)
+
+
+@given(prices=st.lists(_CENTS, max_size=5), floor=_CENTS, percent=st.integers(10, 400))
+def test_no_feed_takes_a_price_below_the_floor_or_far_from_the_operators_own(prices, floor, percent):
+    gpu = simulate(CARDS[0])
+    feeds = [OutsidePrice(market=str(n), gpu=gpu, count=1, price=price) for n, price in enumerate(prices)]
+    going = going_price(feeds, gpu, 2_000_000)
+    assert going is None or 500_000 <= going <= 8_000_000
+    pricing = PriceList(
+        2_000_000, floor=floor, follow_percent=percent, going=((gpu, going),) if going else ()
+    )
+    assert pricing.price(gpu, 0, 1) >= max(floor, 1)
+
+
+@given(st.builds(Outlook, _CENTS, st.none() | _CENTS, _CENTS, st.booleans(), st.integers(0, 10**7), _CENTS))
+def test_a_gpu_never_has_cause_both_to_go_and_to_come_back_nor_either_within_its_term(now):
+    terms = SubletTerms(("start",), ("stop",))
+    causes = [why for why in (why_lend(terms, now), why_recall(terms, now)) if why]
+    assert len(causes) <= (now.settled_ms >= terms.term_ms)

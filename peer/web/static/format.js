@@ -51,3 +51,5 @@ export function figure(value) {
   if (typeof value === "number") return String(Number(value.toPrecision(Number.isInteger(value) ? 15 : 6)));
   return typeof value === "object" && value !== null ? JSON.stringify(value) : String(value ?? "");
 }
+
+export const costText = (job) => (job.outside ? `about ${usdc(job.outside.estimated_cost)}` : usdc(job.cost));

@@ -1,7 +1,7 @@
 import { useEffect } from "preact/hooks";
 import { call, request, save } from "/api.js";
 import { Chart } from "/chart.js";
-import { bytes, commandText, counted, duration, gpuName, parseUsdc, shortId, sum, usdc, when } from "/format.js";
+import { bytes, commandText, costText, counted, duration, gpuName, parseUsdc, shortId, sum, usdc, when } from "/format.js";
 import { billed, Progress } from "/jobs.js";
 import { useData, useNews } from "/live.js";
 import { Log } from "/log.js";
@@ -90,7 +90,7 @@ function Details({ job, update }) {
     ${job.url && html`<div class="notice">Serving at <a href=${job.url} target="_blank" rel="noreferrer">${job.url}</a> on the agent's machine, with ${counted(job.ready, "replica")} ready.</div>`}
     <${Stats}
       items=${[
-        ["Cost", usdc(job.cost), job.budget == null ? "no budget" : `of ${usdc(job.budget)}`],
+        ["Cost", costText(job), job.budget == null ? "no budget" : `of ${usdc(job.budget)}`],
         ["Billed", duration(billed(job))],
         job.progress != null && ["Progress", html`${Math.round(job.progress * 100)}% <${Progress} job=${job} />`],
         job.exit_code != null && ["Exit code", job.exit_code],
@@ -102,7 +102,7 @@ function Details({ job, update }) {
     <${Charts} leases=${usage.data ?? []} />
     <${Outputs} job=${job} />
     <${Card} title="Attempts">
-      ${job.attempts.length ? html`<${Table} stacks columns=${ATTEMPTS} rows=${job.attempts} pageRows=${10} />` : html`<${Empty} title="None">No host has been hired for it.<//>`}
+      ${job.attempts.length ? html`<${Table} stacks columns=${ATTEMPTS} rows=${job.attempts} pageRows=${10} />` : html`<${Empty} title="None">${job.outside ? `It runs on your own ${job.outside.cloud} account.` : "No host has been hired for it."}<//>`}
     <//>
     <div class="halves">
       <${Card} title="Bids">${bids.length ? html`<${Table} columns=${BIDS} rows=${bids} pageRows=${6} />` : html`<${Empty} title="None">No auction has closed for it.<//>`}<//>

@@ -1,5 +1,5 @@
 import { useMemo, useState } from "preact/hooks";
-import { counted, gib, gpuName, shortId, sum, tops, UNKNOWN, usdc } from "/format.js";
+import { counted, gib, gpuName, shortId, sum, tops, UNKNOWN, usdc, when } from "/format.js";
 import { useData, useNews } from "/live.js";
 import { Badge, Card, Empty, Heading, html, Loaded, Simulated, Stats, Table } from "/widgets.js";
 
@@ -65,7 +65,27 @@ function Offers({ offers }) {
     <//>`;
 }
 
+const OUTSIDE = [
+  { name: "Market", by: (p) => p.market },
+  { name: "GPU", by: gpuName, show: (p) => html`<strong>${gpuName(p)}</strong>` },
+  { name: "VRAM", by: (p) => p.vram_bytes, show: (p) => (p.vram_bytes ? gib(p.vram_bytes) : UNKNOWN), number: true },
+  { name: "Least count", by: (p) => p.gpu_count, number: true },
+  { name: "A GPU-hour", by: (p) => p.price, show: (p) => html`<strong>${usdc(p.price)}</strong>`, number: true },
+  { name: "Lowest on the mesh", by: (p) => p.mesh_price, show: (p) => usdc(p.mesh_price), number: true },
+  { name: "Fetched", by: (p) => p.fetched_ms, show: (p) => html`${when(p.fetched_ms)} ${p.stale && html`<${Badge}>stale<//>`}` },
+];
+
+function Outside({ outside: { sources, prices } }) {
+  if (!sources.length) return null;
+  return html`<${Card} title="Other markets">
+    ${prices.length > 0 && html`<${Table} stacks columns=${OUTSIDE} rows=${prices} sorted=${["A GPU-hour", 1]} />`}
+    ${sources.filter((source) => source.problem).map((source) => html`<p key=${source.name}><small>${source.name}: ${source.problem}</small></p>`)}
+  <//>`;
+}
+
 export function Market() {
+  const outside = useData("/v1/outside", { gapMs: 2000 });
+  useNews("market", outside.reload);
   const source = useData("/v1/offers", { gapMs: 2000 });
   useNews("market", source.reload);
   useNews("job", (job) => job.ended_ms && source.reload());
@@ -75,5 +95,6 @@ export function Market() {
   return html`<${Heading} title="Market" about="What hosts advertise, in USDC. A speed is verified once it has passed your own challenge.">
       <a role="button" href="#/new">New job</a>
     <//>
-    <${Loaded} source=${source}>${(offers) => (offers.length ? html`<${Offers} offers=${offers} />` : none)}<//>`;
+    <${Loaded} source=${source}>${(offers) => (offers.length ? html`<${Offers} offers=${offers} />` : none)}<//>
+    ${outside.data && html`<${Outside} outside=${outside.data} />`}`;
 }

@@ -1,0 +1,201 @@
+"""A job that the mesh cannot fill, or only for more, on the user's own cloud account.
+
+Nothing there is signed or metered: its cost is the catalogue's rate times our clock.
+"""
+
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import closing, suppress
+from functools import partial
+from itertools import compress
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+import trio
+
+from meshpeer.peer.bell import race, together
+from meshpeer.peer.buyer.desk import Desk
+from meshpeer.peer.buyer.jobs import Interrupted, LiveJob, Outside, Stopped
+from meshpeer.peer.buyer.outcome import CANCELLED, Outcome, of_its_own
+from meshpeer.peer.buyer.quote import quote
+from meshpeer.peer.buyer.spec import JobSpec
+from meshpeer.protocol import limits
+from meshpeer.protocol.codec import digest
+from meshpeer.protocol.deals import Ending
+from meshpeer.protocol.errors import LinkLost, MeshError
+from meshpeer.protocol.log_frames import STDERR, STDOUT
+from meshpeer.protocol.manifest import Manifest
+from meshpeer.protocol.money import affordable_ms, format_usdc
+
+T = TypeVar("T")
+
+RESERVE_MS = 5 * 60_000  # of the budget, for collecting and taking the machine down
+LEAST_MS = 15 * 60_000  # a machine can take ten minutes to come up
+UNREACHABLE_S, WORKED_S, RETRY_S = 600, 120, 5
+
+
+class Cloud(Protocol):
+    """A failure is a MeshError; a LinkLost, if the machine may only be out of reach."""
+
+    def require(self) -> None:
+        """That it is installed."""
+
+    async def quote(self, spec: JobSpec, most_rate: int) -> Outside: ...
+
+    async def launch(self, machine: Outside, spec: JobSpec, job: str, work: Path, until_ms: int) -> Outside:
+        """At no higher rate. The job is stopped at `until_ms`, and the machine then removes itself."""
+
+    async def follow(self, machine: Outside, stream: int, offset: int, emit: Callable[[bytes], None]) -> None:
+        """Until the job has ended."""
+
+    async def ending(self, machine: Outside) -> tuple[int, str]:
+        """Its exit code, and what stopped it: nothing, "timeout" or "budget"."""
+
+    async def stop(self, machine: Outside) -> None: ...
+
+    async def fetch(self, machine: Outside, into: Path) -> None: ...
+
+    async def remove(self, machine: Outside) -> None: ...
+
+
+class Fallback:
+    def __init__(self, desk: Desk, cloud: Cloud, live: LiveJob) -> None:
+        self._desk, self._cloud, self._live, self._job = desk, cloud, live, live.job
+        self._world = desk.floor.world
+        self._scratch = self._world.folder / "outside" / live.job.id
+
+    async def choose(self) -> bool:
+        """Whether it goes outside. If not, the user is told why."""
+        live, spec = self._live, self._job.spec
+        with live.interruptible():
+            here = (await quote(self._desk, spec)).rate
+            if here == 0:
+                return False
+            try:
+                machine = await self._cloud.quote(spec, min(_most_rate(spec), (here or limits.AMOUNT) - 1))
+            except MeshError as error:
+                live.tell("fallback", f"staying on the mesh: {error}")
+                return False
+        why = f"the mesh asks {format_usdc(here)}" if here else "the mesh has no GPU free for it"
+        live.tell(
+            "fallback", f"launching on {machine.describe()} at {format_usdc(machine.rate)} USD an hour; {why}"
+        )
+        machine.name, machine.started_ms = f"meshpeer-{self._job.id}", self._world.clock.now_ms()
+        self._job.outside, self._job.reason = machine, f"starting a machine on {machine.describe()}"
+        await self._save()  # so that no machine is ever left unknown
+        return True
+
+    async def _save(self) -> None:
+        self._desk.store.save(self._job)
+        self._live.stir()
+        await self._world.db.flush()
+
+    async def run(self, *, restarted: bool) -> Outcome:
+        machine = self._job.outside
+        assert machine
+        try:
+            if restarted and not machine.launched:
+                raise Stopped(
+                    "hosts", "The agent restarted while the machine was starting. Submit the job again."
+                )
+            if not restarted:
+                machine = await self._launch(machine)
+            outcome = await self._attend(machine)
+        except Interrupted:
+            outcome = CANCELLED
+        except MeshError as error:
+            outcome = Outcome("failed", None, str(error), "hosts")
+        await self._world.files.remove(self._scratch)
+        try:
+            await self._cloud.remove(machine)
+        except MeshError as error:
+            advice = f"Its machine may still be running, and billed: run `sky down {machine.name}`. {error}"
+            outcome = outcome._replace(state="failed", reason=f"{outcome.reason or ''} {advice}".strip())
+        machine.ended_ms = self._world.clock.now_ms()
+        return outcome
+
+    async def _launch(self, machine: Outside) -> Outside:
+        spec, work = self._job.spec, self._scratch / "work"
+        lasts_ms = affordable_ms(machine.rate, spec.budget or 0) if machine.rate else limits.DURATION_MS
+        until_ms = machine.started_ms + min(lasts_ms, limits.DURATION_MS) - RESERVE_MS
+        with self._live.interruptible():
+            await self._lay_out(self._live.inputs or Manifest(), work)
+            machine = await self._cloud.launch(machine, spec, self._job.id, work, until_ms)
+        machine.launched, self._job.outside = True, machine
+        self._job.state, self._job.reason = "running", None
+        await self._save()
+        return machine
+
+    async def _lay_out(self, inputs: Manifest, work: Path) -> None:
+        """Just what a host would be sent. A snapshot lacks the large files."""
+        files, store = self._world.files, self._desk.snapshots
+        lacking = list(compress(inputs.contents, await files.missing(store, inputs.contents)))
+        with (
+            closing(files.source(Path(self._job.spec.dir or store), store, lacking)) as source,
+            closing(files.sink(store, lacking, durable=False)) as sink,
+        ):
+            while data := await source.read():
+                await sink.write(data)
+        await files.checkout(store, inputs, work)
+
+    async def _attend(self, machine: Outside) -> Outcome:
+        live, cloud, sizes = self._live, self._cloud, {STDOUT: 0, STDERR: 0}
+        await live.log.mend(lambda kind, data, end: sizes.update({kind: sizes.get(kind, 0) + len(data)}))
+
+        def emit(stream: int, data: bytes) -> None:
+            if sum(sizes.values()) > limits.LOG_BYTES:
+                raise MeshError("Stopped: its log is over 16 GiB.")
+            live.record(stream, data)
+            sizes[stream] += len(data)
+
+        async def follow(stream: int) -> None:
+            await _persist(lambda: cloud.follow(machine, stream, sizes[stream], partial(emit, stream)))
+
+        async def pass_on_cancel() -> None:
+            await live.nudged.until(lambda: self._job.cancelling)
+            with trio.move_on_after(limits.REPLY_S), suppress(MeshError):
+                await cloud.stop(machine)
+                await trio.sleep_forever()
+            raise Interrupted("cancelled")
+
+        streams = [partial(follow, STDOUT), partial(follow, STDERR)]
+        await race(partial(together, streams, first_fails=True), pass_on_cancel)
+        code, stopped_by = await _persist(partial(cloud.ending, machine))
+        await _persist(partial(cloud.fetch, machine, output := self._scratch / "output"))
+        outputs = await self._world.files.keep(output, self._desk.results, limits.FOLDER_BYTES)
+        await self._world.compute(os.sync)  # the only other copy is about to go
+        self._desk.store.save_manifest(self._job.id, "outputs", outputs)
+        await self._save()
+        if self._job.cancelling:
+            return CANCELLED
+        if stopped_by == "budget":
+            budget = format_usdc(self._job.spec.budget or 0)
+            return Outcome("failed", None, f"Stopped at its budget of {budget} USD.", "budget")
+        empty = digest(b"")
+        ending = Ending(
+            cause="timeout" if stopped_by else "exited",
+            exit_code=code,
+            stdout=empty,
+            stderr=empty,
+            outputs=None,
+        )
+        return of_its_own(self._job.spec, ending) or CANCELLED
+
+
+def _most_rate(spec: JobSpec) -> int:
+    by_budget = (spec.budget or 0) * 3_600_000 // LEAST_MS
+    return by_budget if spec.max_price is None else min(by_budget, spec.max_price * spec.need.count)
+
+
+async def _persist(work: Callable[[], Awaitable[T]]) -> T:
+    failing_since = trio.current_time()
+    while True:
+        began = trio.current_time()
+        try:
+            return await work()
+        except LinkLost as error:
+            if trio.current_time() - began > WORKED_S:
+                failing_since = trio.current_time()
+            if trio.current_time() - failing_since > UNREACHABLE_S:
+                raise MeshError(f"Its machine cannot be reached, and may be gone: {error}") from None
+        await trio.sleep(RETRY_S)

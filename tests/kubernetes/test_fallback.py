@@ -1,0 +1,109 @@
+"""--fallback, with the real SkyPilot aimed at the test cluster."""
+
+import json
+import os
+import subprocess
+from contextlib import suppress
+
+import images
+import psutil
+import pytest
+from support import Buyer, eventually, missing
+
+from meshpeer.simulations.devnet import listening
+
+pytestmark = [pytest.mark.kubernetes, pytest.mark.timeout(600)]
+
+BUILT, IMAGE = images.ROOT / "build/skypilot", "local.test/skypilot:1"
+RUN = "run", "--fallback", "--budget", "5"
+
+
+@pytest.fixture(scope="module")
+def user(cluster, tmp_path_factory):
+    """Its cloud has H100s at 1.50, and its mesh has a T4 and an H100 at 2.00 and 2.25."""
+    if not (BUILT / "layer.tar").exists():
+        missing("tests/skypilot.sh has not run")
+    (layer := cluster.folder / "sky.tar").symlink_to(BUILT / "layer.tar")
+    cluster.load(
+        images.archive(IMAGE, layer, ["PATH=/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin", "UV_OFFLINE=1"])
+    )
+    home = tmp_path_factory.mktemp("user")
+    (home / ".sky").mkdir()
+    (home / ".kube").mkdir()
+    (home / ".kube/config").write_text(cluster.admin.read_text())
+    small = {"imagePullPolicy": "Never", "image": IMAGE}
+    config = {
+        "allowed_clouds": ["kubernetes"],
+        "kubernetes": {
+            "pricing": {"accelerators": {"H100": 1.5}},
+            "pod_config": {"spec": {"containers": [small]}},
+        },
+    }
+    (home / ".sky/config.yaml").write_text(json.dumps(config))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(home))
+        patch.setenv("PATH", f"{BUILT}/client/bin:{os.environ['PATH']}")
+        patch.setenv("SKYPILOT_DISABLE_USAGE_COLLECTION", "1")
+        with subprocess.Popen(
+            ["sky", "api", "start", "--foreground"], stdout=subprocess.DEVNULL, start_new_session=True
+        ) as server:
+            try:
+                eventually(lambda: listening(46580), 120)
+                subprocess.run(["sky", "check", "kubernetes"], check=True)
+                with (buyer := Buyer(home / "mesh")).devnet("--peers", "2", "--gpus", "t4,h100"):
+                    yield buyer
+            finally:
+                for process in (*psutil.Process(server.pid).children(recursive=True), server):
+                    with suppress(psutil.Error):
+                        process.kill()
+
+
+def test_a_job_stays_on_the_mesh_where_the_cloud_has_nothing_better(user):
+    done = user.ctl(*RUN, "--gpu", "t4", "echo", "hi")
+    assert (done.stdout, "staying on the mesh" in done.stderr) == (b"hi\n", True)
+
+
+def test_a_job_that_the_mesh_cannot_fill_runs_outside_and_outlives_the_agent(user, cluster, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/data").write_bytes(data := os.urandom(2_000_000))
+    (tmp_path / "in/.env").write_text("hush")
+    script = 'cat data; echo "$KEY $1" $(ls -A) >&2; sleep 15; cp data $MESH_OUTPUT; echo end; exit 3'
+    options = (
+        "--gpu",
+        "h100:2",
+        "--cpus",
+        1,
+        "--ram",
+        "3GB",
+        "--dir",
+        tmp_path / "in",
+        "--out",
+        tmp_path / "out",
+    )
+    words = *RUN, "--detach", *options, "--secret", "KEY", "sh", "-c", script, "sh", "$(it's) `text`"
+    job = user.json(*words, env={"KEY": "a $ecret"})["id"]
+    eventually(lambda: user.ctl("logs", job).stdout or user.json("status", job)["ended_ms"], 400)
+    assert user.json("status", job)["state"] == "running", user.json("status", job)["reason"]
+    user.ctl("agent", "stop")
+    status = eventually(lambda: (now := user.json("status", job))["ended_ms"] and now, 120)
+    logs, outside = user.ctl("logs", job), status["outside"]
+    assert (status["exit_code"], logs.stdout, (tmp_path / "out/data").read_bytes()) == (
+        3,
+        data + b"end\n",
+        data,
+    )
+    assert "a $ecret $(it's) `text` .skyignore data\n" in logs.stderr
+    assert (outside["rate"], status["cost"]) == (3_000_000, 0)
+    assert outside["estimated_cost"] == 3_000_000 * (outside["ended_ms"] - outside["started_ms"]) // 3_600_000
+    assert b"on Kubernetes  about 0." in user.ctl("ps").stdout
+    eventually(lambda: not cluster.get("pods", "default"), 60)
+
+
+def test_a_job_that_is_cheaper_outside_goes_there_and_can_be_cancelled(user, cluster):
+    job = user.detach(
+        *RUN[1:], "--gpu", "h100", "--cpus", 1, "--ram", "3GB", "sh", "-c", "echo up; sleep 999"
+    )
+    eventually(lambda: user.ctl("logs", job).stdout or user.json("status", job)["ended_ms"], 400)
+    status = user.json("cancel", job)
+    assert (status["state"], status["outside"]["rate"], status["attempts"]) == ("cancelled", 1_500_000, [])
+    eventually(lambda: not cluster.get("pods", "default"), 60)
