@@ -15,7 +15,8 @@ AKASH, BUCKET, VAST = (
     "dstack-gpu-pricing.s3.eu-west-1.amazonaws.com",
     "console.vast.ai",
 )
-HEADER = "instance_name,location,price,cpu,memory,gpu_count,gpu_name,gpu_memory,spot,disk_size,gpu_vendor,flags,cpu_arch"
+HEADER = "instance_name,location,price,cpu,memory,gpu_count,gpu_name,gpu_memory,spot,disk_size,gpu_vendor"
+HEADER += ",flags,cpu_arch"
 
 
 def akash(*models):

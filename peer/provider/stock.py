@@ -129,6 +129,7 @@ class Stock:
         if offer.linked >= offer.count and not _all_linked(gpus):
             return None
         self.holders.update((gpu.handle, lease) for gpu in gpus)
+        self.wanted.pop(offer.gpu, None)  # whoever else waits will ask again
         self.changed.ring()
         return gpus
 

@@ -56,8 +56,10 @@ def fleet(cluster, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _no_pod_is_left(cluster):
+def _no_pod_is_left(fleet, cluster):
     yield
+    for job in (job for job in fleet.json("ps") if not job["ended_ms"]):
+        fleet.ctl("cancel", job["id"])
     eventually(lambda: not cluster.get("pods"), 30)
 
 
@@ -118,7 +120,7 @@ def test_a_pod_is_confined_and_can_be_visited(fleet, cluster, tmp_path):
     assert build_opener(ProxyHandler({})).open(url).read() == b"served\n"
     probe = "id -u; grep -E 'CapEff|NoNewPrivs|Seccomp:' /proc/self/status"
     probe += "; ls /var/run/secrets || touch /x || env"
-    seen = fleet.ctl("exec", job, "sh", "-c", probe).stdout.decode()
+    seen = fleet.ctl("exec", job, "--", "sh", "-c", probe).stdout.decode()
     assert seen.split()[:7] == ["65534", "CapEff:", "0" * 16, "NoNewPrivs:", "1", "Seccomp:", "2"]
     assert ("WORD=hush" in seen, "KUBERNETES" in seen, "TOKEN" in seen) == (True, False, False)
     fleet.ctl("fetch", job, "--out", tmp_path)

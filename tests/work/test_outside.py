@@ -1,12 +1,12 @@
 """Outside prices, for a buyer and for an operator; and subletting."""
 
-import json
 import os
 import signal
 import time
 from contextlib import contextmanager
 
 import pytest
+import tomli_w
 from price_servers import AKASH, VAST, PriceServers, akash, catalogue, vast
 from support import Buyer, alive, eventually
 
@@ -35,7 +35,7 @@ def running(host, top="", sections=""):
         eventually(lambda: not alive(pid))
     with (host.home / "log").open("a") as log, host.spawn("run", stderr=log) as process:
         try:
-            eventually(lambda: host.json("status").get("gpus"))
+            eventually(lambda: b'"gpus"' in host.spawn("status", "--json").communicate()[0])
             yield process
         finally:
             process.terminate()
@@ -135,7 +135,9 @@ def test_idle_gpus_are_sublet_come_back_for_a_buyer_and_are_never_in_both_market
     (other := tmp_path / "other").mkdir()
     start = ["sh", "-c", f"touch {other}/starting; sleep 2; touch {other}/gpu-$MESH_GPU"]
     stop = ["sh", "-c", f"test ! -e {other}/broken && rm -f {other}/gpu-{{gpu}}"]
-    sublet = f'[sublet]\nstart = {json.dumps(start)}\nstop = {json.dumps(stop)}\nearns = "1"\nidle = "1s"\nterm = "4s"'
+    sublet = tomli_w.dumps(
+        {"sublet": {"start": start, "stop": stop, "earns": "1", "idle": "1s", "term": "4s"}}
+    )
     look = "sh", "-c", f"ls {other} | grep -c gpu-$CUDA_VISIBLE_DEVICES; true"
     with running(host, sections=sublet) as provider:
         eventually((other / "starting").exists)
