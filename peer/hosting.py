@@ -169,7 +169,7 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
         arbitrage = Arbitrage(premises, prices.fresh, partial(run_for_gpu, world.folder))
         await nursery.start(provider.run)
         nursery.start_soon(prices.keep_fresh)
-        nursery.start_soon(arbitrage.run)
+        nursery.start_soon(arbitrage.run, int(1000 * psutil.boot_time()))
         nursery.start_soon(Reach(world, net, provider.discovery, provider.probes).run)
         if settings.metrics_port:
             await nursery.start(serve, metrics_app(controls), settings.metrics_port)

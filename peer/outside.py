@@ -88,13 +88,15 @@ class OutsidePrices:
         command = [sys.executable, "-m", "meshpeer.cli.price_feed", str(self._path(source) or source)]
         feed, problem = feed.model_copy(update={"tried_ms": self._now_ms()}), f"no answer in {FETCH_S} s"
         seen_ms = min(self._saved_ms(source) or feed.tried_ms, feed.tried_ms)
-        with trio.move_on_after(FETCH_S):
-            done = await trio.run_process(
-                command, capture_stdout=True, capture_stderr=True, check=False, cwd="/"
-            )
-            problem = _last_line(done.stderr) or "it failed" if done.returncode else ""
-            if not problem:
-                feed.prices, feed.fetched_ms = _PRICES.validate_json(done.stdout), seen_ms
+        try:
+            with trio.move_on_after(FETCH_S):
+                done = await trio.run_process(
+                    command, capture_stdout=True, capture_stderr=True, check=False, cwd="/"
+                )
+                if not (problem := _last_line(done.stderr) or "it failed" if done.returncode else ""):
+                    feed.prices, feed.fetched_ms = _PRICES.validate_json(done.stdout), seen_ms
+        except (OSError, ValidationError) as error:
+            problem = f"its reader failed ({type(error).__name__})"
         if problem and problem != feed.problem:
             log.warning("no prices from %s: %s", source, problem)
         feed.problem, self._feeds[source] = problem or None, feed
@@ -110,8 +112,8 @@ async def run_for_gpu(locks: Path, words: Sequence[str], gpu: str) -> None:
     """One at a time for a GPU, even if we die: a late start must not follow the next provider's stop."""
     lock = locks / f"sublet-{digest(gpu.encode()).hex()[:16]}.lock"
     limited = "flock", "--close", str(lock), "timeout", "--kill-after=10", str(COMMAND_S)
-    with tempfile.TemporaryFile() as said:  # not a pipe, which what it leaves running would hold open
-        try:
+    try:
+        with tempfile.TemporaryFile() as said:  # not a pipe, which what it leaves running would hold open
             process = await trio.lowlevel.open_process(
                 [*limited, *(word.replace("{gpu}", gpu) for word in words)],
                 stdin=subprocess.DEVNULL,
@@ -120,8 +122,8 @@ async def run_for_gpu(locks: Path, words: Sequence[str], gpu: str) -> None:
                 env=os.environ | {"MESH_GPU": gpu},
                 start_new_session=True,
             )
-        except OSError as error:
-            raise MeshError(f"cannot run flock: {error.strerror}") from None
-        if code := await process.wait():
-            said.seek(max(said.seek(0, os.SEEK_END) - 1000, 0))
-            raise MeshError(f"exit code {code}: {_last_line(said.read())}".rstrip(": "))
+            if code := await process.wait():
+                said.seek(max(said.seek(0, os.SEEK_END) - 1000, 0))
+                raise MeshError(f"exit code {code}: {_last_line(said.read())}".rstrip(": "))
+    except OSError as error:
+        raise MeshError(f"cannot run it under flock: {error.strerror}") from None

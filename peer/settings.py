@@ -171,6 +171,7 @@ class KubernetesSettings(ContainerSettings):
     kubeconfig: str | None = None
     node_selector: dict[str, str] = {}
     tolerate: tuple[str, ...] = ("nvidia.com/gpu", "amd.com/gpu")
+    groups: tuple[Annotated[int, Field(gt=0)], ...] = ()  # that own the GPUs' device files, as AMD's need
     runtime_class: str | None = None
     priority_class: str | None = None
     cpus_per_gpu: Annotated[float, Field(ge=0.1, le=1024)] | None = None

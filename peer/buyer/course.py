@@ -149,8 +149,10 @@ class Courses:
             if not restarted:
                 self._attempts.require_secrets(live)
                 await self._attempts.hiring.warm()
-            if restarted or await fallback.choose():
-                return None, await fallback.run(restarted=restarted)
+            if (restarted or await fallback.choose()) and (
+                outcome := await fallback.run(restarted=restarted)
+            ):
+                return None, outcome
         if live.parent or not spec.has_members:
             return await self._attempts.run(live)
         group = Group(self._desk, live, self.launch)

@@ -22,16 +22,21 @@ from meshpeer.peer.buyer.spec import JobSpec
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.deals import Ending
-from meshpeer.protocol.errors import LinkLost, MeshError
+from meshpeer.protocol.errors import FileError, LinkLost, MeshError
 from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.money import affordable_ms, format_usdc
+from meshpeer.protocol.text import format_duration
 
 T = TypeVar("T")
 
 RESERVE_MS = 5 * 60_000  # of the budget, for collecting and taking the machine down
 LEAST_MS = 15 * 60_000  # a machine can take ten minutes to come up
-UNREACHABLE_S, WORKED_S, RETRY_S = 600, 120, 5
+LAUNCH_S, RETRY_S, ASK_EVERY = 3600, 5, 12
+
+
+class NoCapacity(MeshError):
+    """No machine was had."""
 
 
 class Cloud(Protocol):
@@ -42,7 +47,7 @@ class Cloud(Protocol):
 
     async def quote(self, spec: JobSpec, most_rate: int) -> Outside: ...
 
-    async def launch(self, machine: Outside, spec: JobSpec, job: str, work: Path, until_ms: int) -> Outside:
+    async def launch(self, machine: Outside, spec: JobSpec, job: str, work: Path, until_ms: int) -> None:
         """At no higher rate. The job is stopped at `until_ms`, and the machine then removes itself."""
 
     async def follow(self, machine: Outside, stream: int, offset: int, emit: Callable[[bytes], None]) -> None:
@@ -53,7 +58,10 @@ class Cloud(Protocol):
 
     async def stop(self, machine: Outside) -> None: ...
 
-    async def fetch(self, machine: Outside, into: Path) -> None: ...
+    async def fetch(self, machine: Outside, into: Path) -> str | None:
+        """Returns why some outputs could not be read."""
+
+    async def exists(self, machine: Outside) -> bool: ...
 
     async def remove(self, machine: Outside) -> None: ...
 
@@ -90,7 +98,8 @@ class Fallback:
         self._live.stir()
         await self._world.db.flush()
 
-    async def run(self, *, restarted: bool) -> Outcome:
+    async def run(self, *, restarted: bool) -> Outcome | None:
+        """None if the cloud turned out to have no machine, so that the mesh is still to be tried."""
         machine = self._job.outside
         assert machine
         try:
@@ -99,32 +108,44 @@ class Fallback:
                     "hosts", "The agent restarted while the machine was starting. Submit the job again."
                 )
             if not restarted:
-                machine = await self._launch(machine)
-            outcome = await self._attend(machine)
+                await self._launch(machine)
+            outcome: Outcome | None = await self._attend(machine)
+        except NoCapacity as error:
+            self._live.tell("fallback", f"back to the mesh: {error}")
+            outcome = None
         except Interrupted:
             outcome = CANCELLED
-        except MeshError as error:
-            outcome = Outcome("failed", None, str(error), "hosts")
-        await self._world.files.remove(self._scratch)
+        except Exception as error:  # whatever it is, the machine must go
+            outcome = Outcome(
+                "failed", None, str(error) if isinstance(error, MeshError) else repr(error), "hosts"
+            )
         try:
             await self._cloud.remove(machine)
         except MeshError as error:
             advice = f"Its machine may still be running, and billed: run `sky down {machine.name}`. {error}"
-            outcome = outcome._replace(state="failed", reason=f"{outcome.reason or ''} {advice}".strip())
+            reason = f"{(outcome and outcome.reason) or ''} {advice}".strip()
+            outcome = (outcome or CANCELLED)._replace(state="failed", reason=reason)
+        if outcome is None:
+            self._job.outside = self._job.reason = None
+            await self._save()
         machine.ended_ms = self._world.clock.now_ms()
+        with suppress(FileError):
+            await self._world.files.remove(self._scratch)
         return outcome
 
-    async def _launch(self, machine: Outside) -> Outside:
+    async def _launch(self, machine: Outside) -> None:
         spec, work = self._job.spec, self._scratch / "work"
         lasts_ms = affordable_ms(machine.rate, spec.budget or 0) if machine.rate else limits.DURATION_MS
         until_ms = machine.started_ms + min(lasts_ms, limits.DURATION_MS) - RESERVE_MS
-        with self._live.interruptible():
+        left_s = min((until_ms - self._world.clock.now_ms()) / 1000, LAUNCH_S)
+        with self._live.interruptible(), trio.move_on_after(max(left_s, 0)) as launching:
             await self._lay_out(self._live.inputs or Manifest(), work)
-            machine = await self._cloud.launch(machine, spec, self._job.id, work, until_ms)
-        machine.launched, self._job.outside = True, machine
+            await self._cloud.launch(machine, spec, self._job.id, work, until_ms)
+        if launching.cancelled_caught:
+            raise MeshError(f"The machine had not started after {format_duration(int(1000 * left_s))}.")
+        machine.launched = True
         self._job.state, self._job.reason = "running", None
         await self._save()
-        return machine
 
     async def _lay_out(self, inputs: Manifest, work: Path) -> None:
         """Just what a host would be sent. A snapshot lacks the large files."""
@@ -138,6 +159,19 @@ class Fallback:
                 await sink.write(data)
         await files.checkout(store, inputs, work)
 
+    async def _persist(self, machine: Outside, work: Callable[[], Awaitable[T]]) -> T:
+        """For as long as the machine may be there: it may be we who are offline."""
+        failures = 0
+        while True:
+            with suppress(LinkLost):
+                return await work()
+            if self._job.cancelling:
+                raise Interrupted("cancelled")
+            with suppress(LinkLost):
+                await trio.sleep(RETRY_S)
+                if (failures := failures + 1) % ASK_EVERY == 0 and not await self._cloud.exists(machine):
+                    raise MeshError("Its machine is gone, with whatever had not been fetched.")
+
     async def _attend(self, machine: Outside) -> Outcome:
         live, cloud, sizes = self._live, self._cloud, {STDOUT: 0, STDERR: 0}
         await live.log.mend(lambda kind, data, end: sizes.update({kind: sizes.get(kind, 0) + len(data)}))
@@ -149,7 +183,9 @@ class Fallback:
             sizes[stream] += len(data)
 
         async def follow(stream: int) -> None:
-            await _persist(lambda: cloud.follow(machine, stream, sizes[stream], partial(emit, stream)))
+            await self._persist(
+                machine, lambda: cloud.follow(machine, stream, sizes[stream], partial(emit, stream))
+            )
 
         async def pass_on_cancel() -> None:
             await live.nudged.until(lambda: self._job.cancelling)
@@ -160,8 +196,11 @@ class Fallback:
 
         streams = [partial(follow, STDOUT), partial(follow, STDERR)]
         await race(partial(together, streams, first_fails=True), pass_on_cancel)
-        code, stopped_by = await _persist(partial(cloud.ending, machine))
-        await _persist(partial(cloud.fetch, machine, output := self._scratch / "output"))
+        code, stopped_by = await self._persist(machine, partial(cloud.ending, machine))
+        if problem := await self._persist(
+            machine, partial(cloud.fetch, machine, output := self._scratch / "output")
+        ):
+            live.tell("left_out", f"not downloaded: {problem}")
         outputs = await self._world.files.keep(output, self._desk.results, limits.FOLDER_BYTES)
         await self._world.compute(os.sync)  # the only other copy is about to go
         self._desk.store.save_manifest(self._job.id, "outputs", outputs)
@@ -185,17 +224,3 @@ class Fallback:
 def _most_rate(spec: JobSpec) -> int:
     by_budget = (spec.budget or 0) * 3_600_000 // LEAST_MS
     return by_budget if spec.max_price is None else min(by_budget, spec.max_price * spec.need.count)
-
-
-async def _persist(work: Callable[[], Awaitable[T]]) -> T:
-    failing_since = trio.current_time()
-    while True:
-        began = trio.current_time()
-        try:
-            return await work()
-        except LinkLost as error:
-            if trio.current_time() - began > WORKED_S:
-                failing_since = trio.current_time()
-            if trio.current_time() - failing_since > UNREACHABLE_S:
-                raise MeshError(f"Its machine cannot be reached, and may be gone: {error}") from None
-        await trio.sleep(RETRY_S)

@@ -43,7 +43,7 @@ class Outside(BaseModel):
 
     cloud: str
     region: str | None
-    instance: str
+    instance: str | None
     gpus: str
     rate: int  # for an hour, by SkyPilot's catalogue
     name: str = ""  # SkyPilot's

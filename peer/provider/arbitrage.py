@@ -60,14 +60,15 @@ class Arbitrage:
         self._used_ms: dict[str, int] = {}
         self._back_ms: dict[str, int] = {}
 
-    async def run(self) -> None:
-        follows = self._premises.policy.pricing.follow_percent
+    async def run(self, booted_ms: int = 0) -> None:
+        follows, handles = (
+            self._premises.policy.pricing.follow_percent,
+            {gpu.handle for gpu in self._stock.devices},
+        )
         async with trio.open_nursery() as self._nursery:
             for handle, sublet in self._sublets.items():
-                if not (
-                    sublet.settled and self._terms and any(g.handle == handle for g in self._stock.devices)
-                ):
-                    self._recall(handle, "the provider restarted, and cannot tell that it should stay")
+                if not (sublet.settled and self._terms and handle in handles and sublet.since_ms > booted_ms):
+                    self._recall(handle, "after a restart, it is not sure to be at work there")
             while follows or self._terms:
                 going = self._follow()
                 if terms := self._terms:

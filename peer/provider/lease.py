@@ -11,6 +11,7 @@ import trio
 
 from meshpeer.gpu.backend import Gpu
 from meshpeer.ledger.receipts import Deal, Tally, check_countersignature
+from meshpeer.ledger.store import Ledger
 from meshpeer.market.meter import Meter
 from meshpeer.peer.bell import Bell, race
 from meshpeer.peer.job_log import PIECE_BYTES, JobLog, OutputHashes
@@ -33,6 +34,16 @@ PLANNED = "cancelled", "timeout", "budget", "host_stopped"
 UNATTENDED_RECEIPTS, UNATTENDED_EVERY_MS = 12, 60_000
 
 
+def standing(ledger: Ledger, deal: Deal) -> tuple[Tally, Tally, dict[int, tuple[Signed, Tally]]]:
+    """What was paid, what was issued, and the receipts between them, in order."""
+    issued = paid = ledger.last_paid(deal)[0]
+    unpaid = {}
+    for signed in ledger.receipts_from(deal.lease, paid.count):
+        issued = issued.after(signed, unpack(Receipt, signed.body))
+        unpaid[issued.count - 1] = signed, issued
+    return paid, issued, unpaid
+
+
 class Lease:
     def __init__(
         self, premises: Premises, deal: Deal, gpus: list[Gpu], job: Running | None, log: JobLog
@@ -42,11 +53,7 @@ class Lease:
         self.log = log
         self.job = job
         self.changed = log.grown
-        self.issued = self.paid = premises.ledger.last_paid(deal)[0]
-        self.unpaid: dict[int, tuple[Signed, Tally]] = {}  # in order
-        for signed in premises.ledger.receipts_from(deal.lease, self.paid.count):
-            self.issued = self.issued.after(signed, unpack(Receipt, signed.body))
-            self.unpaid[self.issued.count - 1] = signed, self.issued
+        self.paid, self.issued, self.unpaid = standing(premises.ledger, deal)
         self.outputs = Manifest()
         disk_bytes = premises.runtime.disk_bytes(deal.bid.offer.count)
         self.checkpoints = Checkpoints(
@@ -89,6 +96,8 @@ class Lease:
                 await self.checkpoints.after_stop(self._exit_code)
             await self._issue(await self._ending())
             self._premises.runtime.release(self.deal.lease)
+            if self.job.unseen_ms > self.meter.banked_ms + self.meter.credit_ms:
+                left_unpaid(self.job.unseen_ms)
         if self.issued.amount > self.deal.award.prepay:
             with trio.move_on_after(limits.REPLY_S):
                 await self.released.wait()

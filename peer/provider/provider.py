@@ -17,7 +17,7 @@ from meshpeer.peer.probes import Probes
 from meshpeer.peer.provider.advertiser import Advertiser
 from meshpeer.peer.provider.attendance import Attendance
 from meshpeer.peer.provider.bidding import Bidding
-from meshpeer.peer.provider.lease import Lease
+from meshpeer.peer.provider.lease import Lease, standing
 from meshpeer.peer.provider.lending import Lending
 from meshpeer.peer.provider.premises import Premises
 from meshpeer.peer.provider.staging import Staging
@@ -136,9 +136,8 @@ class Provider:
         """Take up the leases whose jobs still run, or whose results are still to be collected."""
         premises, ledger = self.premises, self.premises.ledger
         deals = ledger.open_leases()
-        adopted = await premises.runtime.adopt(
-            {deal.lease: premises.folder(deal) for deal in deals if self._outlives(deal)}
-        )
+        running = (deal for deal in deals if self._outlives(deal) and not standing(ledger, deal)[1].ending)
+        adopted = await premises.runtime.adopt({deal.lease: premises.folder(deal) for deal in running})
         await self._world.files.remove(self._world.folder / "leases", keep=[deal.lease for deal in deals])
         for deal in deals:
             self.deals[deal.lease] = deal

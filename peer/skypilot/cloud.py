@@ -6,47 +6,88 @@ import re
 import shlex
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import trio
 import yaml
 
+from meshpeer.market.outside import CENT
+from meshpeer.peer.buyer.fallback import NoCapacity
 from meshpeer.peer.buyer.jobs import Outside
 from meshpeer.peer.buyer.spec import JobSpec
 from meshpeer.peer.skypilot import task
 from meshpeer.protocol.errors import InputError, LinkLost, MeshError
-from meshpeer.protocol.money import format_usdc
+from meshpeer.protocol.money import format_usdc, parse_usdc
 from meshpeer.protocol.text import printable
 
-ASK = Path(__file__).with_name("ask.py")
-QUOTE_S, LAUNCH_S, REMOVE_S, START_S = 90, 3600, 600, 600
-SSH_FAILED = 255
+UNAVAILABLE = b"ResourcesUnavailableError"
+QUOTE_S, REMOVE_S, START_S, REMOVE_TRIES = 90, 600, 600, 3
+SSH_FAILED, SOME_UNREAD = 255, (23, 24)
 KEEPALIVE = "-o", "ServerAliveInterval=15", "-o", "ConnectTimeout=30", "-o", "BatchMode=yes"
 
 
+def _lines(said: bytes) -> list[str]:
+    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", said.decode(errors="replace")).strip().splitlines()
+
+
+def chosen_in(said: bytes) -> Outside | None:
+    """From the last table that a launch has printed. Its SDK's `optimize` returns nothing."""
+    rows = [re.split(r"\s{2,}", line.strip()) for line in _lines(said)]
+    head = next((row for row in rows if row[-1] == "CHOSEN"), [])
+    row = dict(zip(head, next((row for row in reversed(rows) if row[-1] == "\u2714"), []), strict=False))
+    if not (
+        row.keys() >= {"INFRA", "INSTANCE", "GPUS"} and re.fullmatch(r"\d+\.\d+", row.get("COST ($)", ""))
+    ):
+        return None
+    cloud, _, region = row["INFRA"].removesuffix(")").partition(" (")
+    instance, rate = row["INSTANCE"].strip("-") or None, parse_usdc(row["COST ($)"])
+    return Outside(cloud=cloud, region=region or None, instance=instance, gpus=row["GPUS"], rate=rate)
+
+
 def _gist(said: bytes) -> str:
-    lines = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", said.decode(errors="replace")).strip().splitlines()
+    lines = _lines(said)
     errors = [line for line in lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
     return printable((errors or lines or ["it said nothing"])[-1].strip()[:400])
 
 
-async def _run(
-    command: Sequence[str], within_s: float, stdin: bytes = b"", env: Mapping[str, str] | None = None
-) -> subprocess.CompletedProcess[bytes]:
+def _environment(more: Mapping[str, str]) -> dict[str, str]:
+    return {**os.environ, "SKYPILOT_DISABLE_USAGE_COLLECTION": "1", "PYTHONUNBUFFERED": "1", **more}
+
+
+async def _run(command: Sequence[str], within_s: float) -> subprocess.CompletedProcess[bytes]:
     with trio.move_on_after(within_s):
         try:
             return await trio.run_process(
-                command,
-                stdin=stdin,
-                capture_stdout=True,
-                capture_stderr=True,
-                check=False,
-                env={**os.environ, "SKYPILOT_DISABLE_USAGE_COLLECTION": "1", **(env or {})},
+                command, capture_stdout=True, capture_stderr=True, check=False, env=_environment({})
             )
         except OSError as error:
             raise MeshError(f"Cannot run {command[0]}: {error.strerror}.") from None
-    raise MeshError(f"SkyPilot gave no answer in {within_s:.0f} s.")
+    raise LinkLost(f"{Path(command[0]).name} gave no answer in {within_s:.0f} s.")
+
+
+async def _stream(
+    command: Sequence[str], hear: Callable[[bytes], None], stderr: int, env: Mapping[str, str] | None = None
+) -> int:
+    try:
+        process = await trio.lowlevel.open_process(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            env=_environment(env or {}),
+        )
+    except OSError as error:
+        raise MeshError(f"Cannot run {command[0]}: {error.strerror}.") from None
+    assert process.stdout
+    try:
+        async with process.stdout:
+            async for data in process.stdout:
+                hear(bytes(data))
+        return await process.wait()
+    finally:
+        process.kill()
 
 
 class SkyPilot:
@@ -61,29 +102,25 @@ class SkyPilot:
             "--fallback needs SkyPilot. Run `pipx install 'skypilot[aws]'` for your clouds, and `sky check`."
         )
 
-    async def _ask(self, *words: str, stdin: bytes = b"") -> Outside:
-        python = Path(self._sky()).resolve().with_name("python")
-        done = await _run([str(python), "-I", str(ASK), *words], QUOTE_S, stdin)
-        if done.returncode:
-            raise MeshError(_gist(done.stderr))
-        return Outside.model_validate_json(done.stdout)
-
     async def quote(self, spec: JobSpec, most_rate: int) -> Outside:
-        none = f"SkyPilot has nothing for {format_usdc(most_rate)} USD an hour or less"
         if "any_of" not in (resources := task.resources(spec, most_rate)):
             raise MeshError("SkyPilot has no name for such a GPU")
-        try:
-            machine = await self._ask("quote", stdin=json.dumps({"resources": resources}).encode())
-        except MeshError as error:
-            raise MeshError(f"{none} ({error!s:.200})") from None
-        if machine.rate > most_rate:
-            raise MeshError(none)
-        return machine
+        with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+            yaml.safe_dump({"resources": resources}, file)
+            done = await _run([self._sky(), "launch", "--dryrun", "--yes", file.name], QUOTE_S)
+        machine = chosen_in(said := done.stdout + done.stderr)
+        if machine and machine.rate <= most_rate:
+            return machine
+        if machine or UNAVAILABLE in said:
+            raise MeshError(
+                f"SkyPilot has no such GPU for {format_usdc(most_rate // CENT * CENT)} USD an hour or less"
+            )
+        raise MeshError(f"SkyPilot gave no price: {_gist(said)}")
 
-    async def launch(self, machine: Outside, spec: JobSpec, job: str, work: Path, until_ms: int) -> Outside:
+    async def launch(self, machine: Outside, spec: JobSpec, job: str, work: Path, until_ms: int) -> None:
         aliases = task.secret_names(spec)
         described = {
-            "resources": task.resources(spec, machine.rate + 1),
+            "resources": task.resources(spec, machine.rate + CENT // 2),
             "workdir": str(work),
             "secrets": dict.fromkeys(aliases),
             "run": task.script(spec, job, until_ms),
@@ -94,13 +131,21 @@ class SkyPilot:
         options = ["--yes", "--detach-run", "--down", "--idle-minutes-to-autostop", "1", "--wait-for", "jobs"]
         options += [word for alias in aliases for word in ("--secret", alias)]
         secrets = {alias: spec.secrets[name] for alias, name in aliases.items()}
-        done = await _run(
-            [self._sky(), "launch", "-c", machine.name, *options, str(file)], LAUNCH_S, env=secrets
-        )
-        if done.returncode:
-            raise MeshError(f"SkyPilot could not start the machine: {_gist(done.stdout + done.stderr)}")
-        got = await self._ask("describe", machine.name)
-        return got.model_copy(update={"name": machine.name, "started_ms": machine.started_ms})
+        said = bytearray()
+
+        def mind(data: bytes) -> None:
+            """Its limit on the price does not hold when it moves on to another region."""
+            said.extend(data)
+            if chosen := chosen_in(bytes(said)):
+                if chosen.rate > machine.rate:
+                    raise NoCapacity(f"the cloud has none left at {format_usdc(machine.rate)} USD an hour")
+                machine.cloud, machine.region = chosen.cloud, chosen.region
+                machine.instance, machine.gpus = chosen.instance, chosen.gpus
+
+        command = [self._sky(), "launch", "-c", machine.name, *options, str(file)]
+        if await _stream(command, mind, subprocess.STDOUT, secrets):
+            failure = NoCapacity if UNAVAILABLE in said else MeshError
+            raise failure(f"SkyPilot could not start the machine: {_gist(bytes(said))}")
 
     def _ssh(self, machine: Outside) -> list[str]:
         return ["ssh", "-F", os.path.expanduser(f"~/.sky/generated/ssh/{machine.name}"), *KEEPALIVE]
@@ -116,20 +161,7 @@ class SkyPilot:
         script = (
             f'{started} && cd {task.FOLDER} && tail -c +{offset + 1} -f -s 0.2 --pid="$(cat pid)" {stream}'
         )
-        process = await trio.lowlevel.open_process(
-            [*self._ssh(machine), machine.name, script],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-        )
-        assert process.stdout
-        try:
-            async with process.stdout:
-                async for data in process.stdout:
-                    emit(bytes(data))
-            code = await process.wait()
-        finally:
-            process.kill()
+        code = await _stream([*self._ssh(machine), machine.name, script], emit, subprocess.DEVNULL)
         if code == SSH_FAILED:
             raise LinkLost("ssh failed")
         if code:
@@ -144,13 +176,33 @@ class SkyPilot:
     async def stop(self, machine: Outside) -> None:
         await self._there(machine, 'kill "$(cat job)"')
 
-    async def fetch(self, machine: Outside, into: Path) -> None:
+    async def fetch(self, machine: Outside, into: Path) -> str | None:
         into.mkdir(parents=True, exist_ok=True)
         source = f"{machine.name}:{task.FOLDER}/output/"
-        command = ["rsync", "-rlE", "--partial", "-e", shlex.join(self._ssh(machine)), source, f"{into}/"]
-        if (done := await _run(command, 24 * 3600)).returncode:
+        command = ["rsync", "-rlp", "--partial", "-e", shlex.join(self._ssh(machine)), source, f"{into}/"]
+        if (done := await _run(command, 24 * 3600)).returncode not in (0, *SOME_UNREAD):
             raise LinkLost(_gist(done.stderr))
+        return _gist(done.stderr) if done.returncode else None
+
+    async def _listed(self, *words: str) -> list[dict[str, str]]:
+        done = await _run([self._sky(), *words, "--output", "json"], QUOTE_S)
+        if done.returncode or not (found := re.search(rb"(?ms)^\[(\]|$.*^\])", done.stdout)):
+            raise LinkLost(_gist(done.stdout + done.stderr))
+        return list(json.loads(found[0]))
+
+    async def exists(self, machine: Outside) -> bool:
+        return any(
+            each["name"] == machine.name for each in await self._listed("status", "--refresh", machine.name)
+        )
 
     async def remove(self, machine: Outside) -> None:
-        if (done := await _run([self._sky(), "down", "--yes", machine.name], REMOVE_S)).returncode:
-            raise MeshError(_gist(done.stdout + done.stderr))
+        """A launch lives on in SkyPilot's server when its command is killed, and `down` exits 0 if it fails."""
+        for _ in range(REMOVE_TRIES):
+            if pending := [
+                each["request_id"] for each in await self._listed("api", "status", "-c", machine.name)
+            ]:
+                await _run([self._sky(), "api", "cancel", "--yes", *pending], QUOTE_S)
+            done = await _run([self._sky(), "down", "--yes", machine.name], REMOVE_S)
+            if not await self.exists(machine):
+                return
+        raise MeshError(_gist(done.stdout + done.stderr))

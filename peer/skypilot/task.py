@@ -12,6 +12,7 @@ from meshpeer.protocol.money import USDC
 
 FOLDER = ".meshpeer"  # in the machine's home
 LINGER_S = 3600  # for an agent that is away when the job ends; SkyPilot removes a machine that is idle
+COLLECT_S = 180  # of the five minutes that the budget keeps back
 _NAMES = {("a100", 81_920): "A100-80GB", ("v100", 32_768): "V100-32GB"}
 
 # SkyPilot's own log merges and decorates the streams, so they go to files.
@@ -33,7 +34,7 @@ began=$(date +%s)
 ) &
 echo $! >"$mesh/pid"
 wait
-left=$(({until_s} - $(date +%s)))
+left=$(({until_s} + {collect_s} - $(date +%s)))
 if [ "$left" -gt 0 ]; then sleep $((left < {linger_s} ? left : {linger_s})); fi
 """
 
@@ -75,4 +76,5 @@ def script(spec: JobSpec, job: str, until_ms: int) -> str:
         timeout_s=math.ceil((spec.timeout_ms or limits.DURATION_MS) / 1000),
         grace_s=limits.STOP_GRACE_S,
         linger_s=LINGER_S,
+        collect_s=COLLECT_S,
     )

@@ -47,6 +47,7 @@ class Intake:
         while self._unhashed and self._file:
             self._hasher.update(kept := self._file.read(limits.CHUNK_BYTES))
             self._unhashed = bool(kept)
+        make_room(self._store, len(data))  # other transfers may have taken what there was
         view = memoryview(data)
         while view:
             if self._file is None and self._waiting[-1].size <= len(view) and not self._durable:

@@ -194,6 +194,12 @@ def test_time_in_which_the_pod_is_not_seen_is_not_billed(fleet):
     assert 1000 < fleet.json("wait", job)["attempts"][0]["billed_ms"] < 4500
 
 
+def test_a_pod_whose_warden_does_not_obey_is_deleted_all_the_same(fleet):
+    job = fleet.detach("sh", "-c", "echo up; kill -STOP $PPID; sleep 999")
+    fleet.first_line(job)
+    assert fleet.json("cancel", job)["state"] == "cancelled"
+
+
 def test_a_restarted_provider_adopts_its_pods(fleet):
     job = fleet.detach(
         "sh", "-c", "for n in $(seq 30); do echo $n; sleep 0.2; done; echo end >$MESH_OUTPUT/f"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from contextlib import suppress
 
@@ -15,6 +16,11 @@ from meshpeer.simulations.devnet import listening
 pytestmark = [pytest.mark.kubernetes, pytest.mark.timeout(600)]
 
 BUILT, IMAGE = images.ROOT / "build/skypilot", "local.test/skypilot:1"
+CATALOGUES = {  # which SkyPilot would download
+    "common/accelerators.csv": "AcceleratorName,Clouds\nH100,[]\nT4,[]\n",
+    "common/metadata.csv": "GPU,MemoryGB,Manufacturer\nH100,80,NVIDIA\n",
+    "kubernetes/images.csv": f"Tag,Region,ImageId\nskypilot:custom-gpu-ubuntu-2204-v2,,{IMAGE}\n",
+}
 RUN = "run", "--fallback", "--budget", "5"
 
 
@@ -28,7 +34,14 @@ def user(cluster, tmp_path_factory):
         images.archive(IMAGE, layer, ["PATH=/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin", "UV_OFFLINE=1"])
     )
     home = tmp_path_factory.mktemp("user")
-    (home / ".sky").mkdir()
+    for name, text in CATALOGUES.items():
+        (path := home / ".sky/catalogs/v8" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    (home / "passwd").write_text(f"root:x:0:0::{home}:/bin/sh\n")  # where ssh looks for ~, whatever HOME is
+    (ssh := home / "bin/ssh").parent.mkdir()
+    inner = f'mount --bind {home}/passwd /etc/passwd && exec {shutil.which("ssh")} "$@"'
+    ssh.write_text(f"#!/bin/sh\nexec unshare --mount sh -c '{inner}' ssh \"$@\"\n")
+    ssh.chmod(0o755)
     (home / ".kube").mkdir()
     (home / ".kube/config").write_text(cluster.admin.read_text())
     small = {"imagePullPolicy": "Never", "image": IMAGE}
@@ -42,7 +55,7 @@ def user(cluster, tmp_path_factory):
     (home / ".sky/config.yaml").write_text(json.dumps(config))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOME", str(home))
-        patch.setenv("PATH", f"{BUILT}/client/bin:{os.environ['PATH']}")
+        patch.setenv("PATH", f"{home}/bin:{BUILT}/client/bin:{os.environ['PATH']}")
         patch.setenv("SKYPILOT_DISABLE_USAGE_COLLECTION", "1")
         with subprocess.Popen(
             ["sky", "api", "start", "--foreground"], stdout=subprocess.DEVNULL, start_new_session=True
@@ -60,7 +73,7 @@ def user(cluster, tmp_path_factory):
 
 def test_a_job_stays_on_the_mesh_where_the_cloud_has_nothing_better(user):
     done = user.ctl(*RUN, "--gpu", "t4", "echo", "hi")
-    assert (done.stdout, "staying on the mesh" in done.stderr) == (b"hi\n", True)
+    assert (done.stdout, "staying on the mesh: SkyPilot has no such GPU" in done.stderr) == (b"hi\n", True)
 
 
 def test_a_job_that_the_mesh_cannot_fill_runs_outside_and_outlives_the_agent(user, cluster, tmp_path):
@@ -107,3 +120,16 @@ def test_a_job_that_is_cheaper_outside_goes_there_and_can_be_cancelled(user, clu
     status = user.json("cancel", job)
     assert (status["state"], status["outside"]["rate"], status["attempts"]) == ("cancelled", 1_500_000, [])
     eventually(lambda: not cluster.get("pods", "default"), 60)
+
+
+def test_a_job_that_is_cancelled_while_it_launches_leaves_no_machine(user, cluster):
+    job = user.detach(*RUN[1:], "--gpu", "h100:2", "--cpus", 1, "--ram", "3GB", "sleep", "999")
+    eventually(lambda: cluster.get("pods", "default"), 60)
+    assert user.json("cancel", job)["state"] == "cancelled"
+    eventually(lambda: not cluster.get("pods", "default"), 60)
+
+
+def test_a_job_that_runs_out_of_time_keeps_its_outputs(user, tmp_path):
+    options = "--gpu", "h100:2", "--cpus", 1, "--ram", "3GB", "--timeout", "2s", "--out", tmp_path
+    done = user.ctl(*RUN, *options, "sh", "-c", "echo early >$MESH_OUTPUT/f; sleep 999", code=125)
+    assert ("Timed out after 2s" in done.stderr, (tmp_path / "f").read_text()) == (True, "early\n")

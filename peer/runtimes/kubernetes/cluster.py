@@ -6,6 +6,7 @@ from contextlib import aclosing, contextmanager
 from typing import Any, NamedTuple
 
 import httpx2
+import msgspec
 import trio
 from lightkube import ApiError, AsyncClient, ConfigError, KubeConfig
 from lightkube.resources.core_v1 import Node, Pod
@@ -31,7 +32,7 @@ def api_errors() -> Iterator[None]:
         yield
     except ApiError as error:
         raise ClusterError(f"Kubernetes: {error.status.message}", error.status.code) from None
-    except (httpx2.HTTPError, OSError) as error:
+    except (httpx2.HTTPError, OSError, ValueError, msgspec.DecodeError) as error:
         raise ClusterError(f"Kubernetes does not answer ({error or type(error).__name__})") from None
     except ConfigError as error:
         raise ClusterError(

@@ -3,10 +3,13 @@
 Ours are copies: what is put in them goes to the pod, and what is read from them comes from it first.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
+
+import trio
 
 from meshpeer.peer.runtimes.kubernetes.pod import LeasePod
 from meshpeer.peer.runtimes.kubernetes.talk import Collect, Furnish, Glance, Glimpse
@@ -19,6 +22,7 @@ from meshpeer.protocol.errors import FileError, PeerError, Refused
 from meshpeer.protocol.manifest import Manifest, unpack_manifest
 from meshpeer.protocol.messages import Done, Folder
 
+SLOWEST_BYTES_A_SECOND, HASHED_BYTES_A_SECOND = 10 * limits.MIB, 200 * limits.MIB  # the GPUs wait, unbilled
 LISTING = "output.listing"  # a scan of our copy would not tell what was left out, or why all was
 
 
@@ -60,19 +64,26 @@ class PodFiles(DiskFiles):
             return await self._collect(pod, Collect(folder="checkpoint"), store, room_bytes)
 
     async def _collect(self, pod: LeasePod, request: Collect, store: Path, room_bytes: int) -> Manifest:
-        with closing(await pod.call(request)) as link:
-            offer = await link.receive(Folder, within_s=limits.DOWNLOAD_S)
+        def progress(done: int, total: int) -> None:
+            patience.deadline = began + done / SLOWEST_BYTES_A_SECOND
+
+        began = trio.current_time() + 2 * limits.REPLY_S + room_bytes / HASHED_BYTES_A_SECOND
+        with closing(await pod.call(request)) as link, trio.move_on_at(began) as patience:
+            offer = await link.receive(Folder, within_s=math.inf)
             durable = request.folder == "checkpoint"  # whose store has no pack
-            manifest = await receive_folder(link, self, offer, store, durable=durable, room_bytes=room_bytes)
+            manifest = await receive_folder(
+                link, self, offer, store, durable=durable, room_bytes=room_bytes, progress=progress
+            )
             await link.send(Done())
-        return manifest
+            return manifest
+        raise PeerError("its pod gave the job's files up too slowly")
 
     async def bring_outputs(self, pod: LeasePod) -> None:
         assert pod.folder
         root, store = pod.folder / "output", pod.folder / "arriving"
         async with pod.collecting:
             try:
-                manifest = await self._collect(pod, Collect(folder="output"), store, 2 * pod.disk_bytes)
+                manifest = await self._collect(pod, Collect(folder="output"), store, pod.disk_bytes)
                 await self.remove(root)
                 await super().checkout(store, manifest, root)
                 listing: bytes | str = pack(manifest)

@@ -20,17 +20,19 @@ from meshpeer.protocol.log_frames import VERDICT
 from meshpeer.protocol.messages import Done, Exec, Heartbeat, Message, Output, Terminal
 
 SEEN_FOR_MS = 500  # after its last word
-UNREACHABLE_S, REDIAL_S, STEER_S = 60, 0.5, 2
+REDIAL_S, STEER_S, KILL_S, COLLECT_TRIES = 0.5, 2, 10, 3
+# A warden that was taken over could hide from the meter, so a pod may be unseen for only this much of its life.
+UNSEEN_MS, UNSEEN_ONE_IN = 60_000, 20
 
 
 class PodJob(Running):
-    def __init__(self, pod: LeasePod, files: PodFiles) -> None:
+    def __init__(self, pod: LeasePod, files: PodFiles, *, trial: bool = False) -> None:
         self.wire = None
-        self._pod, self._files = pod, files
+        self._pod, self._files, self._trial = pod, files, trial
         self._signal: Signal = "thaw"
         self._signalled = Bell()
         self._pieces = self._unseen_ms = 0
-        self._heard_ms, self._seen_until_ms = monotonic_ms(), monotonic_ms() + SEEN_FOR_MS
+        self._seen_until_ms = monotonic_ms() + SEEN_FOR_MS
         self._ended: Ended | None = None
         self._exit: Exit | None = None  # once its outputs are here
         pod.running = True
@@ -64,25 +66,38 @@ class PodJob(Running):
 
     async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
         try:
-            await race(partial(self._see_through, emit), self._pod.until_ended)
+            await race(partial(self._see_through, emit), self._pod.until_ended, self._enforce)
         except PeerError as error:
             self._exit = Exit(137, "host_stopped", str(error))
         finally:
             self._see(0)
-            self._pod.running = False
+            self._pod.running, self._pod.unseen_ms = False, self._pod.unseen_ms + self._unseen_ms
         return self._exit or self._pod.fate() or Exit(137, "host_stopped", "its pod stopped answering")
 
+    async def _enforce(self) -> None:
+        killing_s, pod = 0, self._pod
+        while not self._ended:
+            await trio.sleep(1)
+            if (killing_s := killing_s + (self._signal == "kill")) > KILL_S:
+                raise PeerError("its pod would not stop")
+            if pod.unseen_ms + self.unseen_ms > UNSEEN_MS + (monotonic_ms() - pod.known_ms) // UNSEEN_ONE_IN:
+                raise PeerError("its pod stopped answering")
+        await trio.sleep_forever()
+
     async def _see_through(self, emit: Callable[[int, bytes], None]) -> None:
-        while monotonic_ms() - self._heard_ms < 1000 * UNREACHABLE_S:
+        while not self._ended:
+            try:
+                with closing(await self._pod.call(Follow(seen=self._pieces))) as link:
+                    await race(partial(self._steer, link), partial(self._listen, link, emit))
+            except LinkLost:
+                self._see(0)
+                await trio.sleep(REDIAL_S)
+        self._see(limits.DURATION_MS if self._trial else 0)  # a lease is billed between its trials too
+        for _ in range(COLLECT_TRIES):
             with suppress(LinkLost):
-                if not self._ended:
-                    with closing(await self._pod.call(Follow(seen=self._pieces))) as link:
-                        await race(partial(self._steer, link), partial(self._listen, link, emit))
-                assert self._ended
                 await self._files.bring_outputs(self._pod)
                 self._exit = self._pod.out_of_memory if self._ended.out_of_memory else Exit(self._ended.code)
                 return
-            self._see(0)
             await trio.sleep(REDIAL_S)
 
     async def _steer(self, link: Link) -> None:
@@ -95,8 +110,7 @@ class PodJob(Running):
         while True:
             heard: Output | Heartbeat | Ended
             heard = await link.receive(Output, Heartbeat, Ended, within_s=limits.SILENCE_S)
-            self._heard_ms = monotonic_ms()
-            self._see(0 if isinstance(heard, Ended) else SEEN_FOR_MS)
+            self._see(SEEN_FOR_MS)
             if isinstance(heard, Ended):
                 self._ended = heard
                 return

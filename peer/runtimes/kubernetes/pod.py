@@ -18,7 +18,7 @@ from meshpeer.peer.runtimes.kubernetes import specs, talk
 from meshpeer.peer.runtimes.kubernetes.cluster import Cluster, ClusterError, api_errors
 from meshpeer.peer.runtimes.kubernetes.nodes import DISK, RAM, Json, amounts
 from meshpeer.peer.runtimes.kubernetes.talk import Call, Cards, Leave, Prove, Result, Trespass
-from meshpeer.peer.world import Exit
+from meshpeer.peer.world import Exit, monotonic_ms
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, MeshError, PeerError, Refused
 from meshpeer.protocol.images import Image
@@ -50,6 +50,7 @@ class LeasePod:
         self.port = talk.PRELUDE_PORT
         self.collecting = trio.Lock()
         self.running = False
+        self.known_ms, self.unseen_ms = monotonic_ms(), 0
         self._cluster, self._spec = cluster, spec
         container = spec["spec"]["containers"][0]
         self._token = next(each["value"] for each in container["env"] if each["name"] == talk.TOKEN)

@@ -1,5 +1,6 @@
 """A pod's first container. It answers the GPU challenge, and leaves the kit for the second."""
 
+import os
 import pickle
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from contextlib import suppress
 
 import trio
 
+from meshpeer.gpu.amd import AmdGpus
 from meshpeer.peer.link import Link
 from meshpeer.peer.runtimes.kubernetes import talk
 from meshpeer.peer.runtimes.kubernetes.talk import Call, Leave, Prove, Result, Trespass
@@ -21,6 +23,8 @@ async def _prove(link: Link, request: Prove) -> None:
     from meshpeer.gpu.proof.workers import open_workers  # most leases are not challenged
 
     gpu = request.cards.gpus[request.index]
+    if gpu.vendor == "amd":  # /sys shows all of the node's, and Vulkan picks one by its address
+        gpu = [each for each in AmdGpus().devices if all(map(os.path.exists, each.nodes))][request.index]
     async with open_workers([gpu], request.backend, request.index) as (worker,):
         while True:
             asked = await link.receive(Call, within_s=limits.CHALLENGE_STEP_S)

@@ -18,7 +18,7 @@ from meshpeer.peer.provider.stock import Width
 from meshpeer.peer.runtimes.admission import allowed_image, forbidden_networks, refuse_private
 from meshpeer.peer.runtimes.kubernetes import specs, talk
 from meshpeer.peer.runtimes.kubernetes.cluster import Cluster, api_errors
-from meshpeer.peer.runtimes.kubernetes.files import PodFiles
+from meshpeer.peer.runtimes.kubernetes.files import LISTING, PodFiles
 from meshpeer.peer.runtimes.kubernetes.job import PodJob
 from meshpeer.peer.runtimes.kubernetes.nodes import CPU, DISK, RAM, GpuNode, Json, room, share_of_gpu, width
 from meshpeer.peer.runtimes.kubernetes.pod import LeasePod
@@ -188,8 +188,9 @@ class KubernetesRuntime(Runtime):
         run = Run(
             command=tuple(task.command), env=dict(task.env), cards=Cards.of(task.gpus), trial=task.trial
         )
+        (task.folder / LISTING).unlink(missing_ok=True)  # the last trial's
         await pod.ask(run, Done, limits.LATEST_START_MS / 1000)
-        return PodJob(pod, self.files)
+        return PodJob(pod, self.files, trial=task.trial)
 
     async def adopt(self, folders: Mapping[str, Path]) -> dict[str, tuple[list[str], Running]]:
         adopted = dict[str, tuple[list[str], Running]]()

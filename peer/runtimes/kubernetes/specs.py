@@ -96,6 +96,7 @@ def pod(
                 "runAsNonRoot": True,
                 "runAsUser": NOBODY,
                 "runAsGroup": NOBODY,
+                "supplementalGroups": list(settings.groups),
                 "seccompProfile": {"type": "RuntimeDefault"},
             },
             "nodeSelector": settings.node_selector | like.selector,
