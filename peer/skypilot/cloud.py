@@ -196,7 +196,7 @@ class SkyPilot:
         )
 
     async def remove(self, machine: Outside) -> None:
-        """A launch lives on in SkyPilot's server when its command is killed, and `down` exits 0 if it fails."""
+        """A launch outlives its command in SkyPilot's server, and `down` exits 0 if it fails."""
         for _ in range(REMOVE_TRIES):
             if pending := [
                 each["request_id"] for each in await self._listed("api", "status", "-c", machine.name)

@@ -21,7 +21,7 @@ from meshpeer.protocol.messages import Done, Exec, Heartbeat, Message, Output, T
 
 SEEN_FOR_MS = 500  # after its last word
 REDIAL_S, STEER_S, KILL_S, COLLECT_TRIES = 0.5, 2, 10, 3
-# A warden that was taken over could hide from the meter, so a pod may be unseen for only this much of its life.
+# A warden that was taken over could hide from the meter, so a pod may go unseen for only this long.
 UNSEEN_MS, UNSEEN_ONE_IN = 60_000, 20
 
 
