@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --dist loadfile
 PACKAGES := cli examples gpu ledger market peer protocol sdk simulations
 
-.PHONY: install demo test test-anvil test-kubernetes lint fuzz bench bench-dashboard bench-network contracts vendor wheel-check pins
+.PHONY: install demo test test-anvil test-kubernetes lint fuzz bench bench-dashboard bench-volunteers bench-network contracts vendor wheel-check pins
 
 install: .venv/installed
 
@@ -12,7 +12,8 @@ demo: .venv/installed
 
 # More workers than cores, since most tests wait for processes.
 test: .venv/installed-dev
-	$(PYTEST) -n 3
+	$(PYTEST) -n 3 -m 'not kubernetes and not alone'
+	$(PYTEST) -m alone tests/web/test_volunteers.py
 
 test-anvil: .venv/installed-dev
 	MESHPEER_TEST_CHAIN=anvil $(PYTEST) -n 3 tests/cli
@@ -37,6 +38,9 @@ bench: .venv/installed-dev
 
 bench-dashboard: .venv/installed-dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/dashboard.py
+
+bench-volunteers: .venv/installed-dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/volunteers.py
 
 bench-network: .venv/installed-dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/network.py $(ONLY)

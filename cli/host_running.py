@@ -137,7 +137,7 @@ def drain(wait: bool, now: bool, undo: bool, as_json: bool) -> None:
     report(as_json, {"draining": not undo, "leases": leases}, lambda _: text)
 
 
-def _ask_provider(method: str, path: str, body: object = None) -> Json:
+def ask_provider(method: str, path: str, body: object = None) -> Json:
     try:
         return dict(Client(Home().socket("provider")).call(method, path, body))
     except NotRunning:
@@ -145,7 +145,7 @@ def _ask_provider(method: str, path: str, body: object = None) -> Json:
 
 
 def dashboard_url(port: int | None) -> str:
-    return str(_ask_provider("POST", "/v1/dashboard", {"port": port})["url"])
+    return str(ask_provider("POST", "/v1/dashboard", {"port": port})["url"])
 
 
 @click.command()
@@ -154,6 +154,6 @@ def dashboard_url(port: int | None) -> str:
 def price(price: str, as_json: bool) -> None:
     """Change the price of a GPU-hour, with no restart. It lasts until the config's prices are edited."""
     body = {"price": price if price == "configured" else parse_usdc(price)}
-    said = _ask_provider("PATCH", f"/v1/hosts/{_ask_provider('GET', '/v1/me')['id']}", body)
+    said = ask_provider("PATCH", f"/v1/hosts/{ask_provider('GET', '/v1/me')['id']}", body)
     prices = {gpu_name(gpu): gpu["price"] for gpu in said["gpus"]}
     report(as_json, prices, lambda _: facts(*((model, usdc(each)) for model, each in prices.items())))

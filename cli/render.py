@@ -88,7 +88,7 @@ def offers_table(offers: list[dict[str, Any]]) -> str:
             short_id(o["provider"]),
             gpu_name(o),
             o["gpu_count"],
-            f"{o['vram_bytes'] / 2**30:.0f} GiB",
+            f"{o['vram_bytes'] / 2**30:.0f} GiB" if o["vram_bytes"] else "",
             usdc(o["price"]),
             *([_record(o["reputation"])] if known else []),
         )

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from meshpeer.protocol.limits import MIB
-from meshpeer.protocol.records import GpuKind
+from meshpeer.protocol.records import WEBGPU, GpuKind
 
 OTHER = "other"
 
@@ -63,7 +63,7 @@ CARDS = (
     Card("rtx5090", None, "NVIDIA GeForce RTX 5090", 32_607, 838),
     Card("mi300x", None, "AMD Instinct MI300X", 196_592, 2615),
 )
-FAMILIES = tuple(dict.fromkeys(card.family for card in CARDS))
+FAMILIES = (*dict.fromkeys(card.family for card in CARDS), WEBGPU)
 FORMS = ("sxm", "pcie", "nvl")
 
 

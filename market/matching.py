@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from meshpeer.protocol.money import USDC, format_usdc
-from meshpeer.protocol.records import GpuKind, Machine, Need, Offer, Record, Terms
+from meshpeer.protocol.records import WEBGPU, GpuKind, Machine, Need, Offer, Record, Terms
 from meshpeer.protocol.text import counted, format_bytes
 
 # A host's terms decide how much of the buyer's money is locked, and for how long.
@@ -27,7 +27,7 @@ class Demand:
 
 
 def gpu_miss(need: Need, gpu: GpuKind) -> Miss | None:
-    if need.family not in (None, gpu.family):
+    if need.family != gpu.family and (need.family or gpu.family == WEBGPU):  # which runs no ordinary job
         return Miss(1, f"another GPU model ({gpu.family})")
     if need.form not in (None, gpu.form):
         return Miss(2, f"another form of the GPU ({gpu.form or 'unknown'})")

@@ -117,8 +117,12 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
     from meshpeer.peer.provider.stock import Stock
     from meshpeer.peer.reach import Reach
     from meshpeer.peer.transfer.download import WebDownloads
+    from meshpeer.peer.volunteers.accounts import Accounts
+    from meshpeer.peer.volunteers.pool import Pool
+    from meshpeer.peer.volunteers.runtime import BrowserRuntime
     from meshpeer.peer.web.provider_api import metrics_app, provider_api
     from meshpeer.peer.web.server import Public, serve
+    from meshpeer.peer.web.volunteer_api import Volunteering
     from meshpeer.peer.web.x402_api import x402_api
 
     local, network = settings.sell and not settings.kubernetes, settings.network
@@ -162,7 +166,9 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
             region=settings.region,
         )
         downloads = WebDownloads(partial(_may_reach, settings))
-        premises = Premises(world, policy, ledger, stock, gpus, workers, runtime, till, downloads)
+        pool = Pool(world, stock, Accounts(world, till, keys.wallet))
+        browsers = BrowserRuntime(world, pool, settings.volunteers, policy.pricing.volunteers)
+        premises = Premises(world, policy, ledger, stock, gpus, workers, runtime, till, downloads, browsers)
         provider = Provider(premises, machine, network.contacts)
         controls = Controls(provider, net, settings, home)
         prices = OutsidePrices(settings.outside, home, world.clock.now_ms)
@@ -178,7 +184,10 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
             public = Public(x402.address, x402.port, x402.tls_cert, x402.tls_key)
             await nursery.start(serve, x402_api(counter, x402.longest_job), public)
             log.info("selling over x402 at %s/v1/jobs", public.url)
-        await nursery.start(serve, provider_api(provider, controls, net, settings, home, nursery), socket)
+        api = provider_api(provider, controls, net, settings, home, nursery)
+        (volunteering := Volunteering(browsers, home, nursery)).add_to(api)
+        nursery.start_soon(volunteering.run)
+        await nursery.start(serve, api, socket)
         doing = " and ".join(["selling"] * settings.sell + ["relaying"] * bool(settings.relay)) or "listening"
         log.info(
             "%s on %s at %s/p2p/%s",

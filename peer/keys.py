@@ -19,7 +19,7 @@ _NAMES = ("node", "wallet", "authorizer")
 
 class Keys(NamedTuple):
     identity: Identity
-    wallet: EvmKey  # for play money only: real money is in a keystore, or at a payout address
+    wallet: EvmKey  # a buyer's play money, or what a host pays its volunteers from
     authorizer: EvmKey  # the provider's hot key; or it signs the play wallet's vouchers
 
 

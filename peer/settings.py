@@ -181,12 +181,10 @@ class KubernetesSettings(ContainerSettings):
     simulated: bool = False
 
 
-class X402Settings(Settings):
-    port: Annotated[int, Field(ge=1, le=65535)]
+class Listening(Settings):
     address: Annotated[str, AfterValidator(lambda text: str(ip_address(text)))] = "127.0.0.1"
     tls_cert: str | None = None
     tls_key: str | None = None
-    longest_job: Annotated[Duration, Field(le=limits.PREPAY_MS)] = 24 * 3_600_000
 
     @model_validator(mode="after")
     def _is_private(self) -> Self:
@@ -199,6 +197,20 @@ class X402Settings(Settings):
                 "a public address needs tls_cert and tls_key, or payments could be stolen on the way"
             )
         return self
+
+
+class X402Settings(Listening):
+    port: Annotated[int, Field(ge=1, le=65535)]
+    longest_job: Annotated[Duration, Field(le=limits.PREPAY_MS)] = 24 * 3_600_000
+
+
+class VolunteerSettings(Listening):
+    port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    url: Annotated[str, shaped(r"https://[^\s#?]+", "https://gpus.example.org")] | None = None
+    price: Annotated[Usdc, Field(gt=0)] = 100_000
+    share_percent: Annotated[int, Field(ge=0, le=100)] = 80
+    check_percent: Annotated[int, Field(ge=1, le=100)] = 5
+    pay_above: Annotated[Usdc, Field(gt=0)] = 1_000_000
 
 
 def _switch(value: object) -> object:
@@ -294,6 +306,7 @@ class ProviderSettings(Settings):
     kubernetes: KubernetesSettings | None = None
     outside: OutsideSettings = OutsideSettings()
     sublet: SubletSettings | None = None
+    volunteers: VolunteerSettings = VolunteerSettings()
     x402: X402Settings | None = None
     relay: Annotated[RelaySettings | None, BeforeValidator(_switch)] = None
     sell: bool = True
@@ -351,8 +364,11 @@ class ProviderSettings(Settings):
     @property
     def policy(self) -> Policy:
         by_model = tuple((parse_spec(spec), price) for spec, price in self.prices.items())
+        volunteers = self.volunteers.price if self.network.chain and self.payout_address else 0
         return Policy(
-            PriceList(self.price, by_model, self.min_price, self.surge_percent, self.follow_percent),
+            PriceList(
+                self.price, by_model, self.min_price, self.surge_percent, volunteers, self.follow_percent
+            ),
             payout=self.payout_address,
             allow=frozenset(self.allow),
             deny=frozenset(self.deny),

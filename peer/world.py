@@ -193,10 +193,11 @@ class UnusableSource(MeshError):
 
 # Shared will do for a devnet, whose hosts are one machine. Ports will do for a service, but not for nodes.
 Enclosing = Literal["private", "shared", "ports"]
+RuntimeName = Literal["process", "container", "browser"]
 
 
 class Runtime(Protocol):
-    name: Literal["process", "container"]  # only a container may run a stranger's job
+    name: RuntimeName  # a plain process may not run a stranger's job
     internet: bool
     outlives: bool  # whether its jobs survive the provider, to be adopted by the next
     enclosure: Enclosing | None
@@ -285,6 +286,9 @@ class Look(NamedTuple):
 
 class Files(Protocol):
     """Folders, and stores of contents by hash. A local failure is a FileError."""
+
+    async def sync(self) -> None:
+        """Until all that was written would survive a power cut."""
 
     def make_folder(self, path: Path) -> None: ...
 

@@ -9,6 +9,8 @@ from meshpeer.protocol.codec import Address, Amount, Count, Model, Name, Text
 from meshpeer.protocol.errors import PeerFault
 from meshpeer.protocol.signed import Mesh, Signed, unseal
 
+WEBGPU = "webgpu"  # the family of GPUs that browsers lend
+
 GpuCount = Annotated[int, Field(ge=1, le=limits.GPUS)]
 Version = Annotated[str, Field(pattern=r"^\d{1,3}(\.\d{1,3}){0,2}$")]
 Multiaddr = Annotated[str, Field(pattern=r"^/[!-~]{1,250}$")]

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from meshpeer.gpu.catalogue import card_of
-from meshpeer.protocol.records import Benchmark, GpuKind
+from meshpeer.protocol.records import WEBGPU, Benchmark, GpuKind
 
 TILE = 64  # a digest covers 64 x 64 words
 LARGEST_INNER = 16_384
@@ -55,6 +55,8 @@ def work_for(ops_per_s: float) -> Product:
 
 
 def plan_for(gpu: GpuKind, claim: Benchmark) -> Plan:
+    if gpu.family == WEBGPU:  # a browser tells no VRAM, so none is claimed
+        return Plan(work_for(claim.ops_per_s), Product(4 * TILE, TILE, 1))
     size = gpu.vram_bytes * FILLED * (SIMULATED_VRAM if gpu.simulated else 1)
     side = _power_of_two(math.sqrt(size / 8), 4 * TILE, 8192)
     # Sized for the card's peak where we know it, or a host would understate its speed to get cheap contents.
@@ -85,7 +87,7 @@ def implausible(gpu: GpuKind, claim: Benchmark | None) -> str | None:
     if claim is None:
         return "having no benchmark of its GPUs"
     if gpu.simulated:
-        sane = claim.backend == "numpy" and claim.ops_per_s <= 10**10 and gpu.vram_bytes <= 2**40
+        sane = claim.backend in ("numpy", WEBGPU) and claim.ops_per_s <= 10**10 and gpu.vram_bytes <= 2**40
         return None if sane else "a benchmark that no simulated GPU has"
     if claim.backend not in FLOORS or (card and card.is_nvidia and claim.backend != "cuda"):
         return f"a benchmark by {claim.backend}, which proves too little for its GPU"

@@ -205,7 +205,7 @@ class Attempts:
         live.tell(
             "awarded", f"job {job.root} won {gpus} on {short_id(deal.provider)} at {price}", lease=deal.lease
         )
-        if not deal.bid.internet:
+        if not deal.bid.internet and deal.bid.runtime != "browser":
             live.tell("offline", "this host gives jobs no network")
         return link, deal
 

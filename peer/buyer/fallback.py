@@ -3,7 +3,6 @@
 Nothing there is signed or metered: its cost is the catalogue's rate times our clock.
 """
 
-import os
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from functools import partial
@@ -202,7 +201,7 @@ class Fallback:
         ):
             live.tell("left_out", f"not downloaded: {problem}")
         outputs = await self._world.files.keep(output, self._desk.results, limits.FOLDER_BYTES)
-        await self._world.compute(os.sync)  # the only other copy is about to go
+        await self._world.files.sync()  # the only other copy is about to go
         self._desk.store.save_manifest(self._job.id, "outputs", outputs)
         await self._save()
         if self._job.cancelling:

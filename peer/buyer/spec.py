@@ -9,9 +9,10 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, S
 from meshpeer.gpu.spec import parse_spec
 from meshpeer.market.matching import Demand
 from meshpeer.protocol import limits
+from meshpeer.protocol.browser_tasks import read_order, require_kind
 from meshpeer.protocol.images import check_image
 from meshpeer.protocol.manifest import check_path
-from meshpeer.protocol.records import Need
+from meshpeer.protocol.records import WEBGPU, Need
 
 ARGUMENT_BYTES = 128 * limits.KIB - 1  # Linux's limit
 ARGUMENTS = limits.LIST_ITEMS
@@ -166,6 +167,16 @@ class JobSpec(Program):
         }
         for name in (name for name, given in unmet.items() if given and self.fallback):
             raise ValueError(f"--fallback cannot go with {name}, which only the mesh provides for.")
+        return self
+
+    @model_validator(mode="after")
+    def _suits_a_browser(self) -> Self:
+        if (need := self.need).family == WEBGPU:
+            (require_kind if self.parallel else read_order)(self.command)  # a sweep's has placeholders
+            if need.count > 1 or need.container or need.enclosed or need.internet or self.fallback:
+                raise ValueError(
+                    "A browser is one GPU, with no image, port, URL input or fallback. For many, use a sweep."
+                )
         return self
 
     @model_validator(mode="after")

@@ -35,12 +35,12 @@ class Bidding:
         self.answers[tally] += 1
         return Refused(reason)
 
-    def admit(self, buyer: str, price: int) -> None:
+    def admit(self, buyer: str, price: int, family: str | None = None) -> None:
         premises, policy = self._premises, self._premises.policy
         if self.leaving or premises.stock.draining:
             raise self._refuse("draining", "it is shutting down")
-        # Only a container can hold a stranger, and nobody means to give GPUs to the whole world.
-        closed = policy.allow or premises.runtime.name != "container" or price == 0
+        # A plain process cannot hold a stranger, and nobody means to give GPUs to the whole world.
+        closed = policy.allow or premises.runtime_for(family).name == "process" or price == 0
         if buyer in policy.deny or (closed and buyer not in policy.allow):
             raise self._refuse("not_allowed", "you are not on its allow list")
         if price and premises.till and (premises.till.lookout.short_of_gas or premises.till.lookout.unsafe):
@@ -61,10 +61,10 @@ class Bidding:
     async def bid(self, link: Link, ask: Ask) -> None:
         premises, stock, world = self._premises, self._premises.stock, self._premises.world
 
-        runtime, available = premises.runtime, partial(stock.bid_for, ask.need)
+        runtime, available = premises.runtime_for(ask.need.family), partial(stock.bid_for, ask.need)
         fitting = stock.fitting(ask.need)
-        self.admit(link.peer, min((offer.price for offer in fitting), default=1))
-        if not fitting:
+        self.admit(link.peer, min((offer.price for offer in fitting), default=1), ask.need.family)
+        if not fitting or (runtime.name == "browser" and ask.need.count > 1):
             raise self._refuse("no_fit", "it has nothing that fits")
         share = runtime.share(self._machine, ask.need.count)
         if miss := machine_miss(ask.need, share) or runtime_miss(
@@ -93,8 +93,8 @@ class Bidding:
             terms=premises.terms,
             issued_ms=now_ms,
             expires_ms=now_ms + limits.BID_LIFE_MS,
-            runtime=premises.runtime.name,
-            internet=premises.runtime.internet,
+            runtime=runtime.name,
+            internet=runtime.internet,
             start_ms=premises.start_ms,
             machine=share,
         )
@@ -105,12 +105,12 @@ class Bidding:
         deal = Deal.verified(world.mesh, hire.award)
         if (deal.buyer, deal.provider) != (buyer, world.identity.id):
             raise PeerFault("the award is between other peers")
-        self.admit(buyer, deal.bid.offer.price)
+        self.admit(buyer, deal.bid.offer.price, deal.bid.offer.gpu.family)
         if deal.bid.expires_ms <= world.clock.now_ms():
             raise Refused("the bid has expired")
         if premises.ledger.has_lease(deal.lease):
             raise PeerFault("the bid was already awarded")
-        if (deal.award.port or deal.award.role == "node") and not premises.runtime.enclosure:
+        if (deal.award.port or deal.award.role == "node") and not premises.runtime_of(deal).enclosure:
             raise Refused("it has no private network for a job")
         if deal.award.role == "node" and premises.runtime.enclosure == "ports":
             raise Refused("it runs no job of several nodes")

@@ -25,7 +25,7 @@ from meshpeer.protocol.codec import digest
 from meshpeer.protocol.deals import Award, Bid, ChannelConfig, Deposit, Sale, Transfer, Voucher, lease_id
 from meshpeer.protocol.errors import ChainError, InputError, MeshError, PeerFault
 from meshpeer.protocol.money import rent
-from meshpeer.protocol.records import Need, Offer
+from meshpeer.protocol.records import WEBGPU, Need, Offer
 from meshpeer.protocol.signed import Signed, seal
 
 BATCH, EXACT = "invalid_batch_settlement_evm_", "invalid_exact_evm_"  # x402's error codes start so
@@ -81,7 +81,7 @@ class Counter:
         stock = self._premises.stock
         if need.container and self._premises.runtime.name != "container":
             raise InputError("This host runs no images.")
-        if not (fitting := [offer for offer in stock.fitting(need) if offer.price]):
+        if need.family == WEBGPU or not (fitting := [offer for offer in stock.fitting(need) if offer.price]):
             raise InputError("This host sells no such GPUs. GET /v1/offers lists what it has.")
         return min(fitting, key=lambda offer: (not stock.free_for(offer), offer.price))
 

@@ -55,7 +55,7 @@ class Lease:
         self.changed = log.grown
         self.paid, self.issued, self.unpaid = standing(premises.ledger, deal)
         self.outputs = Manifest()
-        disk_bytes = premises.runtime.disk_bytes(deal.bid.offer.count)
+        disk_bytes = premises.runtime_of(deal).disk_bytes(deal.bid.offer.count)
         self.checkpoints = Checkpoints(
             premises.world.files, premises.folder(deal), disk_bytes, self.changed.ring
         )
@@ -95,8 +95,11 @@ class Lease:
             if self._cause in PLANNED:
                 await self.checkpoints.after_stop(self._exit_code)
             await self._issue(await self._ending())
-            self._premises.runtime.release(self.deal.lease)
-            if self.job.unseen_ms > self.meter.banked_ms + self.meter.credit_ms:
+            self._premises.runtime_of(self.deal).release(self.deal.lease)
+            hidden = self.job.unseen_ms > self.meter.banked_ms + self.meter.credit_ms
+            if (
+                hidden and self.deal.bid.runtime == "container"
+            ):  # a browser's absence is not the buyer's doing
                 left_unpaid(self.job.unseen_ms)
         if self.issued.amount > self.deal.award.prepay:
             with trio.move_on_after(limits.REPLY_S):

@@ -1,14 +1,15 @@
 """What all of a provider's leases share."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import trio
 
 from meshpeer.gpu.backend import Gpu, Gpus, GpuState
-from meshpeer.gpu.proof.team import Workers
+from meshpeer.gpu.proof.team import Worker, Workers
 from meshpeer.ledger.receipts import Deal
 from meshpeer.ledger.store import Ledger
 from meshpeer.peer.provider.policy import Policy
@@ -18,10 +19,14 @@ from meshpeer.peer.world import Downloads, Runtime, World
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError
 from meshpeer.protocol.manifest import Entry
-from meshpeer.protocol.records import Terms
+from meshpeer.protocol.records import WEBGPU, Terms
 
 SURVEY_S = 10
 PROCESS_START_MS = 5000
+
+
+class Browsers(Runtime, Protocol):
+    def workers(self, gpus: Sequence[Gpu], backend: str) -> AbstractAsyncContextManager[Sequence[Worker]]: ...
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,16 @@ class Premises:
     runtime: Runtime
     till: Till | None
     downloads: Downloads | None = None
+    browsers: Browsers | None = None
+
+    def runtime_for(self, family: str | None) -> Runtime:
+        return self.browsers if self.browsers and family == WEBGPU else self.runtime
+
+    def runtime_of(self, deal: Deal) -> Runtime:
+        return self.runtime_for(deal.bid.offer.gpu.family)
+
+    def workers_for(self, family: str) -> Workers:
+        return self.browsers.workers if self.browsers and family == WEBGPU else self.workers
 
     @property
     def terms(self) -> Terms | None:
@@ -81,11 +96,13 @@ class Premises:
             self.till.finish_prepaid(deal)
 
     async def survey(self, gpus: Sequence[Gpu]) -> list[GpuState]:
-        states = [GpuState(fault="its driver hangs")] * len(gpus)
+        own = [gpu for gpu in gpus if gpu.kind.family != WEBGPU]
+        states = [GpuState(fault="its driver hangs")] * len(own)
         with trio.move_on_after(SURVEY_S):
-            states = await self.gpus.survey(gpus)
-        self.stock.observe(gpus, states)
-        return states
+            states = await self.gpus.survey(own)
+        self.stock.observe(own, states)
+        found = dict(zip(own, states, strict=True))
+        return [found.get(gpu, GpuState()) for gpu in gpus]
 
     async def take_back(
         self, deal: Deal, gpus: Sequence[Gpu], failed: Callable[[str], None] | None = None

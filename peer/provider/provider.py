@@ -130,7 +130,7 @@ class Provider:
 
     def _outlives(self, deal: Deal) -> bool:
         """A queue of trials, and the wire between nodes, live in this process."""
-        return self.premises.runtime.outlives and deal.award.role == "job"
+        return self.premises.runtime_of(deal).outlives and deal.award.role == "job"
 
     async def _recover(self) -> None:
         """Take up the leases whose jobs still run, or whose results are still to be collected."""
@@ -238,7 +238,7 @@ class Provider:
         try:
             for name in JOB_FOLDERS:
                 self._world.files.make_folder(premises.folder(deal) / name)
-            premises.runtime.hold(deal.lease, gpus, premises.folder(deal))
+            premises.runtime_of(deal).hold(deal.lease, gpus, premises.folder(deal))
             lease = await self._start(deal, await stage(gpus))
         except BaseException as error:
             self.bidding.note_unpaid(deal, monotonic_ms() - hired_ms)
@@ -267,7 +267,7 @@ class Provider:
         await self._require_funds(deal)
         await self.require_sound(task.gpus)
         premises.ledger.start_lease(deal.lease, self._world.clock.now_ms())
-        if premises.runtime.outlives or deal.award.prepay:
+        if premises.runtime_of(deal).outlives or deal.award.prepay:
             await (
                 premises.ledger.flush()
             )  # or a restart would take the job for an orphan, or lose its voucher
@@ -285,8 +285,8 @@ class Provider:
     async def _run(self, deal: Deal, task: Task) -> Running:
         premises = self.premises
         if (work := self._staging.work.get(deal.lease)) is None:
-            return await premises.runtime.start(task)
-        return Trials(premises.runtime, self._world.files, task, premises.store(deal), work)
+            return await premises.runtime_of(deal).start(task)
+        return Trials(premises.runtime_of(deal), self._world.files, task, premises.store(deal), work)
 
     def _open_spool(self, deal: Deal) -> JobLog:
         return JobLog(self._world.files.open_log(self.premises.folder(deal) / "log"))
@@ -331,7 +331,7 @@ class Provider:
 
     async def _end(self, deal: Deal, reason: str) -> None:
         self.premises.stock.release(deal.lease)
-        self.premises.runtime.release(deal.lease)
+        self.premises.runtime_of(deal).release(deal.lease)
         large = self._staging.large.get(deal.lease) if reason in ("exited", "cancelled") else None
         self._staging.forget(deal)
         await self.premises.clear(deal, large, self._nursery)

@@ -132,7 +132,7 @@ class Staging:
             await self._prove(link, deal, gpus)
             request = await following()
         await funded()
-        if premises.runtime.name == "container":
+        if premises.runtime_of(deal).name == "container":
             if not isinstance(request, Pull):
                 raise PeerFault("a job with no image")
             pull = partial(premises.runtime.pull, request.image, request.login, lease=deal.lease)
@@ -207,7 +207,7 @@ class Staging:
             return (await link.receive(Seed, within_s=limits.SILENCE_S)).seed
 
         with trio.move_on_after(2 * limits.CHALLENGE_STEP_S):
-            async with premises.workers(gpus, offer.benchmark.backend) as workers:
+            async with premises.workers_for(offer.gpu.family)(gpus, offer.benchmark.backend) as workers:
                 team = Team(workers, plan_for(offer.gpu, offer.benchmark))
                 await team.warm()
                 await link.send(Done())
@@ -224,13 +224,13 @@ class Staging:
         """The buyer's store, and how much of it the lease has room for."""
         self.receiving += 1
         try:
-            yield self._premises.store(deal), self._premises.runtime.disk_bytes(deal.bid.offer.count)
+            yield self._premises.store(deal), self._premises.runtime_of(deal).disk_bytes(deal.bid.offer.count)
         finally:
             self.receiving -= 1
 
     async def _download(self, deal: Deal, request: Download, progress: Progress) -> Manifest:
         premises = self._premises
-        if not (premises.downloads and premises.runtime.internet):
+        if not (premises.downloads and premises.runtime_of(deal).internet):
             raise Refused("it gives jobs no internet")
         with self._filling(deal) as (store, room):
             manifest = await premises.downloads.fetch(request, store, room, progress)

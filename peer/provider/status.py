@@ -7,6 +7,7 @@ from meshpeer.gpu.proof.plan import implausible
 from meshpeer.ledger.eip712 import checksummed
 from meshpeer.peer.provider.provider import Provider
 from meshpeer.protocol.money import format_usdc
+from meshpeer.protocol.records import WEBGPU
 from meshpeer.protocol.text import counted
 
 
@@ -100,5 +101,5 @@ def _advice(provider: Provider) -> Iterator[str]:
         yield f"{counted(answers['bid'], 'bid')} made, and none won."
     if not answers:
         yield "No buyer has asked for a bid yet. `meshpeer doctor` checks that they can reach you."
-    if not premises.runtime.internet:
+    if not premises.runtime.internet and any(gpu.kind.family != WEBGPU for gpu in stock.devices):
         yield "Jobs get no network here, and buyers are told so. `meshpeer doctor` says why."

@@ -1,6 +1,7 @@
 """Which GPUs are for sale, and which are free. Nothing here awaits, so a reservation is atomic."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from meshpeer.gpu.backend import Gpu, GpuState, best_linked
@@ -41,6 +42,9 @@ class Stock:
         self.draining = False
         self.changed = Bell()
         self.pricing = pricing
+        self._sources: dict[str, Sequence[Gpu]] = {}
+        self._benchmarks: dict[GpuKind, Benchmark] = {}
+        self._widths: dict[GpuKind, Width] = {}
         self.restock(devices, benchmarks)
 
     def restock(
@@ -48,17 +52,22 @@ class Stock:
         devices: Sequence[Gpu],
         benchmarks: Mapping[GpuKind, Benchmark],
         widths: Mapping[GpuKind, Width] | None = None,
+        source: str = "own",
     ) -> None:
-        """A GPU that is leased stays until it is let go."""
+        """It replaces what came from that source. A GPU that is leased stays until it is let go."""
+        self._sources[source] = devices
+        self._benchmarks.update(benchmarks)
+        self._widths.update(widths or {})
         held = (gpu for gpu in self.devices if gpu.handle in self.holders)
-        self.devices, self._widths = list(dict.fromkeys([*devices, *held])), widths
+        self.devices = list(dict.fromkeys(chain(*self._sources.values(), held)))
+        self._widths.update((kind, Width(0, 0)) for kind in self._kinds_gone())
         self.states = {gpu.handle: GpuState() for gpu in self.devices} | self.states
         self._catalogue = {
             kind: Offer(
                 gpu=kind,
                 count=1,
                 price=0,
-                benchmark=benchmarks.get(kind),
+                benchmark=self._benchmarks.get(kind),
                 linked=max(1 + len(gpu.links) for gpu in self.devices if gpu.kind == kind),
             )
             for kind in dict.fromkeys(gpu.kind for gpu in self.devices)
@@ -75,7 +84,10 @@ class Stock:
         self.changed.ring()
 
     def _width(self, kind: GpuKind) -> Width:
-        return _ONE_MACHINE if self._widths is None else self._widths.get(kind, Width(0, 0))
+        return self._widths.get(kind, _ONE_MACHINE)
+
+    def _kinds_gone(self) -> set[GpuKind]:
+        return self._widths.keys() - {gpu.kind for gpu in chain(*self._sources.values())}
 
     def _most(self, kind: GpuKind) -> int:
         return min(len(self._sound(kind)), self._width(kind).offered)

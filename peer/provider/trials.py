@@ -117,7 +117,8 @@ class Trials:
 
     async def _run_all(self, emit: Emit) -> Exit:
         while True:
-            await self._revert()  # so that no trial sees what another left
+            if self._runtime.name != "browser":  # whose tasks change no file
+                await self._revert()  # so that no trial sees what another left
             await self._changed.until(lambda: self._ending or self._can_go_on())
             if self._ending or not self._queue:
                 return Exit(143 if self._ending else 0)

@@ -17,7 +17,7 @@ from meshpeer.peer.bell import race
 from meshpeer.peer.runtimes import egress
 from meshpeer.peer.runtimes.enclosure import Enclosure, connect, host_socket
 from meshpeer.peer.runtimes.kept import Keeper, KeptGuest
-from meshpeer.peer.world import Enclosing, Exit, Guest, Running, Runtime, Task, Wire
+from meshpeer.peer.world import Enclosing, Exit, Guest, Running, Runtime, RuntimeName, Task, Wire
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import MeshError, Refused
 from meshpeer.protocol.log_frames import STDERR, STDOUT
@@ -34,7 +34,7 @@ def default_path() -> str:
 
 
 class ProcessRuntime(Runtime):
-    name: Literal["process", "container"] = "process"
+    name: RuntimeName = "process"
     internet = True
     outlives = False
 

@@ -97,6 +97,9 @@ class DiskFiles:
         self._private = private  # never uploaded, even from inside the folder that was named
         self._hashes: Hashes = {}
 
+    async def sync(self) -> None:
+        await _in_thread(os.sync)
+
     def make_folder(self, path: Path) -> None:
         with _file_errors():
             path.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """The ports on which a node serves its API and dashboard. None is open until it is asked for."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -8,24 +9,24 @@ import trio
 from fastapi import Body, FastAPI, Request
 
 from meshpeer.peer.web.gate import Gate, require_local
-from meshpeer.peer.web.server import Guarded, serve
+from meshpeer.peer.web.server import Guarded, Public, serve
 from meshpeer.protocol.errors import MeshError
 
 AGENT_PORT, PROVIDER_PORT, PORTS_TRIED = 4803, 4804, 200
 
 
 class Door:
-    def __init__(self, gate: Gate, nursery: trio.Nursery) -> None:
-        self.at: Guarded | None = None
-        self._gate, self._nursery = gate, nursery
+    def __init__(self, app: object, nursery: trio.Nursery) -> None:
+        self.at: Guarded | Public | None = None
+        self._app, self._nursery = app, nursery
         self._serving, self._closed = trio.CancelScope(), trio.Event()
 
-    async def open(self, where: Guarded) -> None:
+    async def open(self, where: Guarded | Public) -> None:
         async def run(task_status: trio.TaskStatus[None]) -> None:
             self._closed = trio.Event()
             try:
                 with trio.CancelScope() as self._serving:
-                    await serve(self._gate, where, task_status)
+                    await serve(self._app, where, task_status)
             finally:
                 self._closed.set()
 
@@ -39,6 +40,14 @@ class Door:
             raise
         self.at = where
 
+    async def open_first(self, places: Sequence[Guarded | Public]) -> Guarded | Public:
+        for place in places[:-1]:
+            with suppress(MeshError):
+                await self.open(place)
+                return place
+        await self.open(places[-1])
+        return places[-1]
+
     async def close(self) -> None:
         if self.at:
             self.at = None
@@ -51,13 +60,16 @@ class LoopbackDoor(Door):
 
     def __init__(self, api: FastAPI, gate: Gate, nursery: trio.Nursery, note: Path, first_port: int) -> None:
         super().__init__(gate, nursery)
+        self._gate = gate
         self._note, self._first_port, self._turn = note, first_port, trio.Lock()
         api.post("/v1/dashboard", tags=["node"])(self.dashboard)
 
     async def url(self, port: int | None = None) -> str:
         async with self._turn:
             if not self.at or port not in (None, self.at.port):
-                await self._open_one([port] if port else self._usual_ports())
+                ports = [port] if port else self._usual_ports()
+                opened = await self.open_first([Guarded("127.0.0.1", each) for each in ports])
+                self._note.write_text(str(opened.port))
             assert self.at
             return f"http://127.0.0.1:{self.at.port}"
 
@@ -66,16 +78,6 @@ class LoopbackDoor(Door):
         with suppress(FileNotFoundError, ValueError):  # a crash or a full disk may have left it empty
             ports.insert(0, int(self._note.read_text()))
         return ports
-
-    async def _open_one(self, ports: list[int]) -> None:
-        for port in ports:
-            try:
-                await self.open(Guarded("127.0.0.1", port))
-                self._note.write_text(str(port))
-                return
-            except MeshError:
-                if port == ports[-1]:
-                    raise
 
     async def dashboard(
         self, request: Request, port: Annotated[int | None, Body(embed=True, ge=1, le=65_535)] = None

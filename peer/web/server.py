@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 BODY_BYTES = 64 * limits.MIB
 PUBLIC_BODY_BYTES, PUBLIC_REQUESTS, PUBLIC_REQUESTS_OF_CLIENT = 2 * limits.MIB, 256, 64
+MESSAGE_BYTES = 256 * limits.KIB
 CONNECTIONS, CONNECTIONS_OF_SOURCE = 4096, 512
 
 
@@ -84,7 +85,9 @@ def _bounded(app: Any, body_bytes: int) -> Any:
 def _rationed(app: Any) -> Any:
     busy: list[str] = []
 
-    async def rationed(scope: Any, receive: Any, send: Any) -> None:
+    async def rationed(scope: Any, receive: Any, send: Any) -> Any:
+        if scope["type"] == "websocket":  # it lasts, and counts as a connection
+            return await app(scope, receive, send)
         client = (scope.get("client") or [""])[0]
         if len(busy) >= PUBLIC_REQUESTS or busy.count(client) >= PUBLIC_REQUESTS_OF_CLIENT:
             return await failure(429, "Too many requests at once.")(scope, receive, send)
@@ -185,7 +188,7 @@ async def serve(app: Any, where: Where, task_status: trio.TaskStatus[None]) -> N
     if isinstance(where, Public):
         app = _rationed(_bounded(app, PUBLIC_BODY_BYTES))
         config.certfile, config.keyfile, config.alpn_protocols = where.tls_cert, where.tls_key, ["http/1.1"]
-        config.keep_alive_timeout = limits.REPLY_S
+        config.keep_alive_timeout, config.websocket_max_message_size = limits.REPLY_S, MESSAGE_BYTES
         where.check_tls()
     elif isinstance(where, Guarded):
         app, config.keep_alive_timeout = _bounded(app, BODY_BYTES), limits.REPLY_S

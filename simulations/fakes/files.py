@@ -102,6 +102,9 @@ class SimFiles:
             raise FileError(f"{entry.path.decode()!r} changed after it was hashed.")
         return data
 
+    async def sync(self) -> None:
+        await trio.lowlevel.checkpoint()
+
     def make_folder(self, path: Path) -> None:
         pass
 

@@ -14,7 +14,7 @@ import trio
 
 from meshpeer.gpu.backend import visibility
 from meshpeer.peer.bell import Bell
-from meshpeer.peer.world import Enclosing, Exit, Guest, Running, Runtime, Task, Wire
+from meshpeer.peer.world import Enclosing, Exit, Guest, Running, Runtime, RuntimeName, Task, Wire
 from meshpeer.protocol.errors import Refused
 from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.protocol.messages import Terminal
@@ -139,7 +139,7 @@ class SimRuntime(Runtime):
     enclosure: Enclosing | None = "private"
 
     def __init__(self, files: SimFiles) -> None:
-        self.name: Literal["process", "container"] = "process"
+        self.name: RuntimeName = "process"
         self.jobs: list[SimJob] = []
         self.files = files
         self.idle = False  # it only pretends to run jobs

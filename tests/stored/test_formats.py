@@ -9,6 +9,7 @@ from scenes import held, market, run, scene, signed, view
 
 from meshpeer.ledger.bundle import check_bundle
 from meshpeer.peer.keys import load_keys
+from meshpeer.peer.volunteers.accounts import Accounts
 from meshpeer.protocol.log_frames import STDOUT, read_frames
 from meshpeer.simulations.fakes.database import SimDatabase
 from meshpeer.simulations.simulator import MESH
@@ -46,6 +47,8 @@ async def test_jobs_and_ledgers_open_whole(sim, release):
         (sweep,), team = buyer.role.store.recent(9, "ana"), buyer.role.team
         assert [trial.result.state for trial in buyer.role.desk.trials.all(sweep.id)] == ["succeeded"] * 2
         assert 0 < 5 * 10**6 - team.left(team.holder("digest").name) == view(buyer, sweep.id).cost
+        (lent,) = Accounts(host.role.premises.world, None, None).all()
+        assert (lent.address, lent.pending, lent.owed) == ("0x" + "11" * 20, 400, 800)
     assert buyer.role.bundle(buyer.role.find(job.id))["attempts"] == bundle["attempts"]
     assert [entry.path for entry in buyer.role.store.manifest(job.id, "outputs").entries] == [b"b"]
     assert (await run(buyer, "sleep 1")).state == "succeeded"

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import psutil
 import trio
@@ -22,7 +22,7 @@ from meshpeer.peer.runtimes.docker.images import Images
 from meshpeer.peer.runtimes.docker.output import start_copying
 from meshpeer.peer.runtimes.enclosure import can_join
 from meshpeer.peer.settings import DockerSettings
-from meshpeer.peer.world import Enclosing, Running, Runtime, Task
+from meshpeer.peer.world import Enclosing, Running, Runtime, RuntimeName, Task
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.records import Machine
@@ -43,7 +43,7 @@ FOLDERS = {
 
 
 class DockerRuntime(Runtime):
-    name: Literal["process", "container"] = "container"
+    name: RuntimeName = "container"
     outlives = True
 
     def __init__(

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Literal
 
 import trio
 from lightkube.resources.networking_v1 import NetworkPolicy
@@ -24,7 +23,7 @@ from meshpeer.peer.runtimes.kubernetes.nodes import CPU, DISK, RAM, GpuNode, Jso
 from meshpeer.peer.runtimes.kubernetes.pod import LeasePod
 from meshpeer.peer.runtimes.kubernetes.talk import Cards, Run
 from meshpeer.peer.settings import KubernetesSettings
-from meshpeer.peer.world import Running, Runtime, Task
+from meshpeer.peer.world import Running, Runtime, RuntimeName, Task
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack
 from meshpeer.protocol.errors import Refused
@@ -42,7 +41,7 @@ def _slot(node: GpuNode, number: int) -> Gpu:
 class KubernetesRuntime(Runtime):
     """It is also the provider's GPUs."""
 
-    name: Literal["process", "container"] = "container"
+    name: RuntimeName = "container"
     outlives = True
     enclosure = "ports"
 

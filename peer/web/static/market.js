@@ -20,7 +20,7 @@ const COLUMNS = [
   { name: "Host", by: (o) => shortId(o.provider), show: (o) => html`<span class="mono" title=${o.provider}>${shortId(o.provider)}</span>` },
   { name: "GPU", by: gpuName, show: (o) => html`<strong>${gpuName(o)}</strong><${Simulated} gpu=${o} />` },
   { name: "Count", by: (o) => o.gpu_count, number: true },
-  { name: "VRAM", by: (o) => o.vram_bytes, show: (o) => gib(o.vram_bytes), number: true },
+  { name: "VRAM", by: (o) => o.vram_bytes, show: (o) => (o.vram_bytes ? gib(o.vram_bytes) : UNKNOWN), number: true },
   { name: "A GPU-hour", by: (o) => o.price, show: (o) => html`<strong>${usdc(o.price)}</strong>`, number: true },
   { name: "Speed", by: (o) => o.verified_ops_per_s ?? o.benchmark?.ops_per_s, show: speed },
   { name: "Your record", by: (o) => (tried(o) ? o.reputation.reliability : null), show: record },

@@ -34,12 +34,27 @@ function parseTable(text) {
   return rows.filter((row) => row.some(Boolean));
 }
 
+const endingOf = (path) => path.split(".").at(-1).toLowerCase();
+export const isImage = (path) => typeof path === "string" && path.includes(".") && Object.hasOwn(IMAGES, endingOf(path));
+
+async function image(job, path, signal) {
+  const blob = new Blob([await (await open(job, path, signal)).blob()], { type: `image/${IMAGES[endingOf(path)]}` });
+  return html`<img src=${await dataUrl(blob)} alt=${path} />`;
+}
+
+export function Thumbnail({ job, path, name }) {
+  const [shown, show] = useState(null);
+  useEffect(() => {
+    const stop = new AbortController();
+    image(job, path, AbortSignal.any([stop.signal, AbortSignal.timeout(10_000)])).then(show, () => show(null));
+    return () => stop.abort();
+  }, [path]);
+  return html`<span class="thumbnail">${shown ?? name}</span>`;
+}
+
 async function preview(job, { path, size }, signal) {
-  const ending = path.split(".").at(-1).toLowerCase();
-  if (Object.hasOwn(IMAGES, ending) && size <= IMAGE_BYTES) {
-    const blob = new Blob([await (await open(job, path, signal)).blob()], { type: `image/${IMAGES[ending]}` });
-    return html`<img src=${await dataUrl(blob)} alt=${path} />`;
-  }
+  const ending = endingOf(path);
+  if (isImage(path) && size <= IMAGE_BYTES) return image(job, path, signal);
   const text = await head(await open(job, path, signal));
   if (text.includes("\0") || !text) return html`<${Empty} title="No preview">${text ? "It is not text, or a small image." : "It is empty."}<//>`;
   const cut = size > TEXT_BYTES;

@@ -1,0 +1,1 @@
+"""GPUs that browsers lend: a provider's second runtime, whose jobs are `wgsl` and `onnx` tasks."""

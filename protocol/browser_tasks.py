@@ -1,0 +1,89 @@
+"""The two commands that a job on `webgpu` can be. Buyer and host read them alike."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
+
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import InputError
+
+KINDS = "wgsl", "onnx"
+TYPES = {"f32": "float32", "i32": "int32", "u32": "uint32"}
+KERNEL_BYTES, MODEL_BYTES, BUFFER_BYTES = 256 * limits.KIB, 256 * limits.MIB, 64 * limits.MIB
+BUFFERS, GROUPS, TASK_S = 8, 65_535, 60  # the first two are what every WebGPU device allows
+
+
+class Wanted(NamedTuple):
+    name: str
+    type: str
+    length: int
+
+
+class Order(NamedTuple):
+    kind: str
+    program: str
+    inputs: list[tuple[str | None, str]]  # each file, with the model's name for it
+    outputs: list[Wanted]
+    groups: list[int]
+    entry: str
+    labels: str | None
+    picture: str | None
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        usage = " ".join(self.format_usage().removeprefix("usage: ").split())
+        raise InputError(f"In `{self.prog}`, {message}. Write: {usage}")
+
+
+def _wanted(text: str) -> Wanted:
+    if not (found := re.fullmatch(r"(\w{1,60}):([fiu]32):([1-9]\d{0,8})", text, re.ASCII)):
+        raise argparse.ArgumentTypeError("an output is like sum:f32:1024, with f32, i32 or u32")
+    return Wanted(found[1], TYPES[found[2]], int(found[3]))
+
+
+def _groups(text: str) -> list[int]:
+    if not re.fullmatch(r"[1-9]\d{0,4}([,x][1-9]\d{0,4}){0,2}", text, re.ASCII):
+        raise argparse.ArgumentTypeError("it is like 64, or 8,8")
+    return [int(each) for each in re.split("[,x]", text)]
+
+
+def _parsers() -> dict[str, _Parser]:
+    wgsl, onnx = (_Parser(kind, add_help=False, allow_abbrev=False) for kind in KINDS)
+    wgsl.add_argument("program", metavar="KERNEL.wgsl")
+    wgsl.add_argument("--groups", type=_groups, required=True, metavar="X[,Y[,Z]]")
+    wgsl.add_argument("--in", dest="inputs", action="append", default=[], metavar="FILE")
+    wgsl.add_argument(
+        "--out", dest="outputs", type=_wanted, action="append", required=True, metavar="NAME:TYPE:COUNT"
+    )
+    wgsl.add_argument("--entry", default="main", metavar="NAME")
+    wgsl.set_defaults(labels=None, picture=None)
+    onnx.add_argument("program", metavar="MODEL.onnx")
+    onnx.add_argument("inputs", nargs="+", metavar="[NAME=]INPUT.npy")
+    onnx.add_argument("--labels", metavar="FILE")
+    onnx.add_argument("--picture", metavar="FILE")
+    onnx.set_defaults(outputs=[], groups=[], entry="")
+    return {"wgsl": wgsl, "onnx": onnx}
+
+
+_PARSERS = _parsers()
+
+
+def require_kind(command: Sequence[str]) -> None:
+    if command[0] not in KINDS:
+        raise InputError(f"A browser runs `wgsl` or `onnx`, not {command[0]!r:.40}.")
+
+
+def read_order(command: Sequence[str]) -> Order:
+    require_kind(command)
+    given = vars(_PARSERS[command[0]].parse_args(command[1:]))
+    parts = (text.rpartition("=") if command[0] == "onnx" else ("", "", text) for text in given.pop("inputs"))
+    order = Order(command[0], inputs=[(name or None, path) for name, _, path in parts], **given)
+    if order.kind == "wgsl" and len(order.inputs) + len(order.outputs) > BUFFERS:
+        raise InputError(f"A kernel can have {BUFFERS} buffers at most.")
+    if max(order.groups, default=0) > GROUPS or 4 * sum(each.length for each in order.outputs) > BUFFER_BYTES:
+        raise InputError(f"A kernel can have {GROUPS:,} groups each way, and 64 MiB of output, at most.")
+    if len({each.name for each in order.outputs}) < len(order.outputs):
+        raise InputError("Two outputs have the same name.")
+    return order
