@@ -11,7 +11,8 @@ from meshpeer.protocol.errors import InputError
 KINDS = "wgsl", "onnx"
 TYPES = {"f32": "float32", "i32": "int32", "u32": "uint32"}
 KERNEL_BYTES, MODEL_BYTES, BUFFER_BYTES = 256 * limits.KIB, 256 * limits.MIB, 64 * limits.MIB
-BUFFERS, GROUPS, TASK_S = 8, 65_535, 60  # the first two are what every WebGPU device allows
+TASK_S, WORDS = 60, 100
+BUFFERS, GROUPS = 8, 65_535  # what every WebGPU device allows
 
 
 class Wanted(NamedTuple):
@@ -77,6 +78,8 @@ def require_kind(command: Sequence[str]) -> None:
 
 def read_order(command: Sequence[str]) -> Order:
     require_kind(command)
+    if len(command) > WORDS:  # argparse takes quadratic time
+        raise InputError(f"A browser's task can have {WORDS} words at most.")
     given = vars(_PARSERS[command[0]].parse_args(command[1:]))
     parts = (text.rpartition("=") if command[0] == "onnx" else ("", "", text) for text in given.pop("inputs"))
     order = Order(command[0], inputs=[(name or None, path) for name, _, path in parts], **given)

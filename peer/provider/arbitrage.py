@@ -19,7 +19,7 @@ from meshpeer.peer.provider.premises import Premises
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.money import format_usdc
-from meshpeer.protocol.records import WEBGPU, GpuKind
+from meshpeer.protocol.records import GpuKind
 from meshpeer.protocol.text import format_duration
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ class Arbitrage:
 
     def _follow(self) -> dict[GpuKind, int | None]:
         stock, before, prices = self._stock, self._stock.pricing, self._prices()
-        kinds = dict.fromkeys(gpu.kind for gpu in stock.devices if gpu.kind.family != WEBGPU)
+        kinds = dict.fromkeys(gpu.kind for gpu in stock.own)
         going = {kind: going_price(prices, kind, before.listed(kind)) for kind in kinds}
         after = replace(before, going=tuple((kind, price) for kind, price in going.items() if price))
         if moved := [kind for kind in kinds if after.price(kind, 0, 1) != before.price(kind, 0, 1)]:

@@ -52,7 +52,9 @@ class Bidding:
 
     def note_unpaid(self, deal: Deal, held_ms: int) -> None:
         """A long hold counts for more, so that strangers get a small share of the GPUs' time at most."""
-        host_ms = held_ms * deal.bid.offer.count // max(len(self._premises.stock.devices), 1)
+        stock = self._premises.stock
+        among = stock.devices if deal.bid.runtime == "browser" else stock.own
+        host_ms = held_ms * deal.bid.offer.count // max(len(among), 1)
         rations = max(1, host_ms * UNPAID_SHARE_ONE_IN // UNPAID_OF_STRANGERS.every_ms)
         self._unpaid.spend(
             deal.buyer, monotonic_ms(), known=self._premises.knows(deal.buyer), rations=rations

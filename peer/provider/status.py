@@ -7,7 +7,6 @@ from meshpeer.gpu.proof.plan import implausible
 from meshpeer.ledger.eip712 import checksummed
 from meshpeer.peer.provider.provider import Provider
 from meshpeer.protocol.money import format_usdc
-from meshpeer.protocol.records import WEBGPU
 from meshpeer.protocol.text import counted
 
 
@@ -41,7 +40,7 @@ def describe(provider: Provider, first_advice: Iterable[str] = ()) -> dict[str, 
                 "occupied": stock.states[gpu.handle].occupied or gpu.handle in stock.away,
                 "telemetry": stock.states[gpu.handle].reading.model_dump(),
             }
-            for gpu in stock.devices
+            for gpu in stock.own
         ],
         "leases": [
             {
@@ -101,5 +100,5 @@ def _advice(provider: Provider) -> Iterator[str]:
         yield f"{counted(answers['bid'], 'bid')} made, and none won."
     if not answers:
         yield "No buyer has asked for a bid yet. `meshpeer doctor` checks that they can reach you."
-    if not premises.runtime.internet and any(gpu.kind.family != WEBGPU for gpu in stock.devices):
+    if not premises.runtime.internet and stock.own:
         yield "Jobs get no network here, and buyers are told so. `meshpeer doctor` says why."

@@ -10,7 +10,7 @@ from meshpeer.market.pricing import PriceList
 from meshpeer.peer.bell import Bell
 from meshpeer.protocol import limits
 from meshpeer.protocol.deals import GpuReading
-from meshpeer.protocol.records import Benchmark, GpuKind, Need, Offer
+from meshpeer.protocol.records import WEBGPU, Benchmark, GpuKind, Need, Offer
 
 _UNKNOWN = GpuReading()
 
@@ -60,6 +60,7 @@ class Stock:
         self._widths.update(widths or {})
         held = (gpu for gpu in self.devices if gpu.handle in self.holders)
         self.devices = list(dict.fromkeys(chain(*self._sources.values(), held)))
+        self.own = [gpu for gpu in self.devices if gpu.kind.family != WEBGPU]  # the rest are volunteers'
         self._widths.update((kind, Width(0, 0)) for kind in self._kinds_gone())
         self.states = {gpu.handle: GpuState() for gpu in self.devices} | self.states
         self._catalogue = {
@@ -78,9 +79,7 @@ class Stock:
         """A lease, and a bid that is out, keep their price."""
         self.pricing = pricing
         for kind, offer in self._catalogue.items():
-            self._catalogue[kind] = offer.model_copy(
-                update={"price": pricing.price(kind, 0, len(self.devices))}
-            )
+            self._catalogue[kind] = offer.model_copy(update={"price": pricing.price(kind, 0, len(self.own))})
         self.changed.ring()
 
     def _width(self, kind: GpuKind) -> Width:
@@ -103,7 +102,7 @@ class Stock:
         return tuple(offers[: limits.OFFERS])
 
     def price(self, kind: GpuKind) -> int:
-        return self.pricing.price(kind, len(self.holders), len(self.devices))
+        return self.pricing.price(kind, sum(gpu.handle in self.holders for gpu in self.own), len(self.own))
 
     def fitting(self, need: Need) -> list[Offer]:
         """What we could bid, at the price of the moment, if those GPUs were free."""
@@ -147,6 +146,8 @@ class Stock:
 
     def release(self, lease: str) -> None:
         self.holders = {gpu: holder for gpu, holder in self.holders.items() if holder != lease}
+        if len(self.devices) > sum(map(len, self._sources.values())):  # one left while it was leased
+            self.restock(self._sources["own"], {})
         self.changed.ring()
 
     def observe(self, gpus: Sequence[Gpu], states: Sequence[GpuState]) -> None:

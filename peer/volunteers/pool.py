@@ -15,6 +15,7 @@ from meshpeer.gpu.proof.workers import ThreadWorker
 from meshpeer.peer.bell import Bell, race
 from meshpeer.peer.provider.stock import Stock, Width
 from meshpeer.peer.volunteers.accounts import Accounts
+from meshpeer.peer.volunteers.memory import Memory
 from meshpeer.peer.volunteers.tab import Tab, TabKernel
 from meshpeer.peer.world import World
 from meshpeer.protocol.errors import LinkLost, MeshError, Refused
@@ -22,9 +23,13 @@ from meshpeer.protocol.records import WEBGPU, Benchmark, GpuKind
 
 log = logging.getLogger(__name__)
 
-MOST_TABS, EXAMS_AT_ONCE = 1000, 8
+MOST_TABS, EXAMS_AT_ONCE, MOST_STRIKES = 1000, 8, 3
 PLAY_OPS_PER_S = 3 * 10**7  # so that a devnet takes a browser's software renderer
 WAIT_S = 30
+
+
+class NobodyFree(Refused):
+    """None came free in time, or none is left that has not had the task."""
 
 
 def prover_in(tab: Tab) -> Worker:
@@ -38,7 +43,7 @@ class Pool:
         play = world.mesh.is_devnet
         self.kind = GpuKind(model="WebGPU", family=WEBGPU, vram_bytes=0, simulated=play)
         self.tabs: set[Tab] = set()
-        self.accounts = accounts
+        self.accounts, self.memory = accounts, Memory()
         self._claim = Benchmark(backend=WEBGPU, ops_per_s=PLAY_OPS_PER_S if play else LEAST_OPS_PER_S)
         self._world, self._stock = world, stock
         self._idle: list[Tab] = []
@@ -60,6 +65,8 @@ class Pool:
     def _require_welcome(self, tab: Tab) -> None:
         if self.accounts.of(tab.key).dropped:
             raise Refused("Results from this browser differed from those of two others, so it was dropped.")
+        if tab.strikes >= MOST_STRIKES:
+            raise Refused("This GPU keeps failing tasks that others can do.")
         if len(self.tabs) >= MOST_TABS:
             raise Refused("This host has all the volunteers that it can take. Try again later.")
 
@@ -68,6 +75,7 @@ class Pool:
             fault = await self._examine(tab) and await self._examine(tab)  # once may be the network
         if fault:
             raise Refused(f"This GPU did not pass the check: {fault}.")
+        self._require_welcome(tab)  # others may have come meanwhile
         self.accounts.open(tab.key, address)
         self.tabs.add(tab)
         self._idle.append(tab)
@@ -113,6 +121,12 @@ class Pool:
             if tab.key == key:
                 tab.dismiss("it was dropped")
 
+    def strike(self, tab: Tab) -> None:
+        """It may only be a small GPU, so it keeps its earnings."""
+        tab.strikes += 1
+        if tab.strikes >= MOST_STRIKES:
+            tab.dismiss("it keeps failing")
+
     def has_other(self, keys: Collection[str]) -> bool:
         return any(tab.key not in keys and not tab.gone for tab in self.tabs)
 
@@ -120,7 +134,7 @@ class Pool:
     async def lend(
         self, program: str = "", but: Collection[str] = (), within_s: float = WAIT_S
     ) -> AsyncIterator[Tab]:
-        """One that has the program, if any does. Raises Refused if none comes free, or no other is left."""
+        """One that has the program, if any does."""
 
         def fitting() -> list[Tab]:
             return [tab for tab in self._idle if tab.key not in but and not tab.gone]
@@ -128,8 +142,8 @@ class Pool:
         with trio.move_on_after(within_s):
             await self._changed.until(lambda: fitting() or (but and not self.has_other(but)))
         if not (tabs := fitting()):
-            raise Refused("its volunteers have gone")
-        self._idle.remove(tab := max(tabs, key=lambda each: program in each.blobs))
+            raise NobodyFree("its volunteers have gone")
+        self._idle.remove(tab := max(tabs, key=lambda each: (-each.strikes, program in each.blobs)))
         try:
             yield tab
         finally:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Protocol
 
@@ -13,14 +13,15 @@ from pydantic import BaseModel, Field, ValidationError
 from meshpeer.gpu.proof.plan import Product
 from meshpeer.gpu.proof.reference import Keys
 from meshpeer.peer.bell import Bell, race
+from meshpeer.peer.volunteers.memory import Answer, Memory
 from meshpeer.peer.volunteers.work import TYPES, Arrays, Work
 from meshpeer.protocol import limits
 from meshpeer.protocol.browser_tasks import BUFFER_BYTES, TASK_S
 from meshpeer.protocol.codec import Text
-from meshpeer.protocol.errors import LinkLost, MeshError
+from meshpeer.protocol.errors import LinkLost, MeshError, Refused
 
 PING_S, SILENCE_S = 1, 3
-PIECE_BYTES, CACHE_BYTES = 128 * limits.KIB, 512 * limits.MIB
+PIECE_BYTES, CACHE_BYTES, CACHE_FILES = 128 * limits.KIB, 512 * limits.MIB, 100
 SLOWEST_BYTES_A_SECOND = 500_000
 SPARE_WORDS = 100  # that it may say beyond those that were asked for
 
@@ -51,17 +52,17 @@ class Word(BaseModel):
 
 
 class Tab:
-    def __init__(self, socket: Socket, key: str) -> None:
-        self.key = key
+    def __init__(self, socket: Socket, key: str, memory: Memory) -> None:
+        self.key, self._memory = key, memory
+        self.strikes = 0  # tasks in a row that it failed and another did
         self.gone: str | None = None
         self.blobs: dict[str, int] = {}  # what it holds, by size, the least recently used first
-        self.sent_bytes = 0
         self._socket = socket
         self._sending = trio.StrictFIFOLock()
         self._changed = Bell()
         self._task, self._words_due = 0, SPARE_WORDS
-        self._answer: Word | None = None
-        self._bytes: bytearray | None = None  # of the answer that is awaited
+        self._answer: Word | Refused | None = None
+        self._bytes: Answer | None = None  # of the answer that is awaited
 
     async def _send(self, data: str | bytes) -> None:
         async with self._sending:
@@ -98,61 +99,92 @@ class Tab:
             with trio.move_on_after(SILENCE_S) as waiting:
                 heard = await self._socket.receive()
             if waiting.cancelled_caught:
-                raise LinkLost("it went silent")
+                return self.dismiss("it went silent")
             if isinstance(heard, bytes):
-                self._words_due -= self._bytes is None or len(heard) < PIECE_BYTES
-                if self._bytes is not None and len(self._bytes) <= BUFFER_BYTES:
-                    self._bytes += heard
+                self._words_due -= self._bytes is None or bool(self._answer) or len(heard) < PIECE_BYTES
+                self._keep(heard)
             else:
                 self._words_due -= 1
-                if (word := Word.model_validate_json(heard)).task == self._task and word.kind != "pong":
-                    self._answer = word
-                    self._changed.ring()
-            if self._words_due < 0 or (self._bytes and len(self._bytes) > BUFFER_BYTES):
-                raise LinkLost("it says more than it was asked")
+                self._note(Word.model_validate_json(heard))
+            if self._words_due < 0 or len(self._bytes or ()) > BUFFER_BYTES:
+                return self.dismiss("it says more than it was asked")
 
-    async def _supply(self, work: Work) -> None:
-        for name, data in work.blobs:
-            if self.blobs.pop(name, None) is None:
-                await self.tell("blob", name=name, size=len(data))
-                for at in range(0, len(data), PIECE_BYTES):
-                    self._words_due += 1  # a ping waits behind these, so it answers each
-                    await self._send(data[at : at + PIECE_BYTES])
-                self.sent_bytes += len(data)
-            self.blobs[name] = len(data)
-        while sum(self.blobs.values()) > CACHE_BYTES or len(self.blobs) > len(work.blobs) + SPARE_WORDS:
-            self.blobs.pop(oldest := next(iter(self.blobs)))
-            await self.tell("forget", name=oldest)
-
-    async def run(self, work: Work) -> Arrays:
-        """Raises TaskFailed, or LinkLost. A cancelled task costs the page its worker, and so what it held."""
-        self._task, self._answer, self._bytes = self._task + 1, None, bytearray()
-        sending_s = (
-            sum(len(data) for name, data in work.blobs if name not in self.blobs) / SLOWEST_BYTES_A_SECOND
-        )
-
-        async def ask() -> None:
-            await self._supply(work)
-            await self.tell("task", task=self._task, **work.message)
-            self._words_due += 1
-            await trio.sleep_forever()
-
+    def _keep(self, piece: bytes) -> None:
+        if self._bytes is None or self._answer:
+            return
         try:
-            with trio.move_on_after(TASK_S + sending_s):
-                await race(ask, lambda: self._changed.until(lambda: self._answer or self.gone))
+            self._memory.require(len(piece))
+        except Refused as refusal:
+            self._answer = refusal
+            self._changed.ring()
+        else:
+            self._bytes += piece
+
+    def _note(self, word: Word) -> None:
+        if word.kind == "pong" or self._bytes is None or self._answer:
+            return
+        if word.task == self._task:
+            self._answer = word
+            self._changed.ring()
+        else:
+            self._bytes.clear()  # they were a cancelled task's
+
+    async def _until(
+        self, done: Callable[[], object], within_s: float, send: Callable[[], Awaitable[None]]
+    ) -> None:
+        """Giving up costs the page its worker, and so all that it held."""
+
+        async def send_and_wait() -> None:
+            await send()
+            await self._changed.until(done)
+
+        finished = False
+        try:
+            with trio.move_on_after(within_s) as waiting:
+                await race(send_and_wait, lambda: self._changed.until(lambda: self.gone))
             if self.gone:
                 raise LinkLost(self.gone)
-            if self._answer is None:
-                raise TaskFailed(f"it took over {TASK_S} s")
-            return self._arrays(self._answer, self._bytes)
+            if not (finished := not waiting.cancelled_caught):
+                raise TaskFailed(f"it took over {within_s:.0f} s")
         finally:
-            self._bytes = None
-            if self._answer is None and not self.gone:
+            if not (finished or self.gone):
                 self.blobs.clear()
-                with trio.CancelScope(shield=True), suppress(LinkLost):
+                with trio.CancelScope(shield=True, relative_deadline=limits.REPLY_S), suppress(LinkLost):
                     await self.tell("reset")
 
-    def _arrays(self, answer: Word, data: bytearray) -> Arrays:
+    async def supply(self, work: Work) -> None:
+        async def send() -> None:
+            for blob in work.blobs:
+                if self.blobs.pop(blob.name, None) is None:
+                    await self.tell("blob", name=blob.name, size=len(blob))
+                    for at in range(0, len(blob), PIECE_BYTES):
+                        self._words_due += 1  # a ping waits behind these, so it answers each
+                        await self._send(blob.data[at : at + PIECE_BYTES])
+                self.blobs[blob.name] = len(blob)
+            while sum(self.blobs.values()) > CACHE_BYTES or len(self.blobs) > len(work.blobs) + CACHE_FILES:
+                self.blobs.pop(oldest := next(iter(self.blobs)))
+                await self.tell("forget", name=oldest)
+
+        await self._until(
+            lambda: True, limits.REPLY_S + sum(map(len, work.blobs)) / SLOWEST_BYTES_A_SECOND, send
+        )
+
+    async def run(self, work: Work) -> Arrays:
+        """After `supply`. Both raise TaskFailed, or LinkLost; and this, Refused if memory is short."""
+        data = self._bytes = self._memory.answer()
+        self._task, self._answer, self._words_due = self._task + 1, None, self._words_due + 1
+        try:
+            await self._until(
+                lambda: self._answer, TASK_S, lambda: self.tell("task", task=self._task, **work.message)
+            )
+        finally:
+            answer, self._answer, self._bytes = self._answer, None, None
+        if isinstance(answer, Refused):
+            raise answer
+        assert answer
+        return self._arrays(answer, data, work.message.get("outputs"))
+
+    def _arrays(self, answer: Word, data: Answer, wanted: list[dict[str, Any]] | None) -> Arrays:
         if answer.kind == "failed":
             raise TaskFailed(answer.message)
         arrays, at = {}, 0
@@ -160,7 +192,13 @@ class Tab:
             for each in answer.outputs:
                 array = np.frombuffer(data, each.type, math.prod(each.shape), at).reshape(each.shape)
                 arrays[each.name], at = array, at + array.nbytes
-        if at != len(data) or not 0 < len(arrays) == len(answer.outputs):
+        given = [{"name": each.name, "type": each.type, "length": sum(each.shape)} for each in answer.outputs]
+        flat = all(len(each.shape) == 1 for each in answer.outputs)
+        if (
+            at != len(data)
+            or not 0 < len(arrays) == len(given)
+            or (wanted and not (flat and given == wanted))
+        ):
             self.dismiss("its answer was malformed")
             raise LinkLost("its answer was malformed")
         return arrays

@@ -6,7 +6,6 @@ import math
 import os
 import re
 from contextlib import closing
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshpeer.peer.transfer.confine import Confined
+from meshpeer.peer.volunteers.memory import Blob, Memory
 from meshpeer.protocol import browser_tasks as limits
 from meshpeer.protocol.browser_tasks import Order
-from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import InputError
 from meshpeer.protocol.text import format_bytes, printable
 
@@ -25,16 +24,6 @@ Arrays = dict[str, NDArray[Any]]
 TYPES = "float32", "float16", "int64", "int32", "uint32", "int8", "uint8", "bool"
 TOLERANCE, HALF_TOLERANCE = 1e-3, 2e-2  # of an output's largest value; GPUs round differently
 LABELS_BYTES, PICTURE_BYTES, ROWS_PRINTED = 4 * 2**20, 20 * 10**6, 1000
-REMEMBERED_MODELS = 4
-
-
-class Blob(NamedTuple):
-    name: str  # its hash
-    data: bytes
-
-    @classmethod
-    def of(cls, data: bytes) -> "Blob":
-        return cls(digest(data).hex(), data)
 
 
 class Work(NamedTuple):
@@ -52,12 +41,6 @@ def _read(root: Path, name: str, most: int) -> bytes:
         raise InputError(
             f"Cannot read {name!r:.80}: {getattr(error, 'strerror', error)}. Is it in --dir?"
         ) from None
-
-
-@lru_cache(REMEMBERED_MODELS)
-def _program(root: Path, name: str, most: int) -> Blob:
-    """Nothing changes a lease's files, and each of a sweep's trials names the same model."""
-    return Blob.of(_read(root, name, most))
 
 
 def _array(name: str, data: bytes) -> NDArray[Any]:
@@ -78,21 +61,23 @@ def _array(name: str, data: bytes) -> NDArray[Any]:
     return array.astype(dtype.newbyteorder("<"), order="C", copy=False)
 
 
-def load(order: Order, root: Path) -> Work:
-    blobs = [
-        _program(root, order.program, limits.KERNEL_BYTES if order.kind == "wgsl" else limits.MODEL_BYTES)
-    ]
-    inputs, room = [], limits.BUFFER_BYTES
+def load_program(order: Order, root: Path, memory: Memory) -> Blob:
+    most = limits.KERNEL_BYTES if order.kind == "wgsl" else limits.MODEL_BYTES
+    return memory.blob(_read(root, order.program, most))
+
+
+def load(order: Order, root: Path, program: Blob, memory: Memory) -> Work:
+    blobs, inputs, room = [program], [], limits.BUFFER_BYTES
     for name, path in order.inputs:
         data, described = _read(root, path, room), {}
         room -= len(data)
         if order.kind == "onnx" or path.lower().endswith(".npy"):
             array = _array(path, data)
             data, described = array.tobytes(), {"name": name, "type": array.dtype.name, "shape": array.shape}
-        blobs.append(Blob.of(data))
+        blobs.append(memory.blob(data))
         inputs.append({"blob": blobs[-1].name, **described})
     outputs = [each._asdict() for each in order.outputs]
-    message = {"type": order.kind, "program": blobs[0].name, "inputs": inputs, "outputs": outputs}
+    message = {"type": order.kind, "program": program.name, "inputs": inputs, "outputs": outputs}
     return Work(message | {"groups": order.groups, "entry": order.entry}, blobs)
 
 

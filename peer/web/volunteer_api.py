@@ -114,7 +114,6 @@ class Volunteering:
         return {
             "url": f"{(settings.url or self._door.at.url).rstrip('/')}/#{self._link}",
             "connected": len(self._pool.tabs),
-            "sent_bytes": sum(tab.sent_bytes for tab in self._pool.tabs),
             "price": self._browsers.price,
             "purse": checksummed(accounts.purse.address),
             "problem": accounts.problem,
@@ -153,7 +152,9 @@ class Volunteering:
                 if not hmac.compare_digest(hello.link.encode(), self._link.encode()):
                     raise Refused("This link is not complete, or no longer works. Ask for a new one.")
                 address = evm_address(hello.address.strip()) if hello.address.strip() else None
-                await self._pool.host(Tab(socket, digest(hello.key.encode()).hex()), address)
+                await self._pool.host(
+                    Tab(socket, digest(hello.key.encode()).hex(), self._pool.memory), address
+                )
             except (Refused, InputError) as error:
                 with trio.fail_after(limits.DIAL_S):
                     await socket.send(json.dumps({"kind": "bye", "reason": str(error)}))

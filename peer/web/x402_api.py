@@ -26,7 +26,7 @@ from meshpeer.protocol.deals import Transfer
 from meshpeer.protocol.errors import ChainError, InputError, MeshError, NotFound
 from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.protocol.manifest import Entry
-from meshpeer.protocol.records import Need
+from meshpeer.protocol.records import WEBGPU, Need
 from meshpeer.protocol.text import format_duration
 
 LONGEST_WAIT_S = 60
@@ -77,7 +77,8 @@ def _buying_routes(api: FastAPI, counter: Counter, max_ms: int) -> None:
     async def offers() -> list[OfferView]:
         """Prices are for a GPU-hour, in the token's smallest unit."""
         stock, host = premises.stock, premises.world.identity.id
-        return [OfferView.of(host, o.model_copy(update={"price": stock.price(o.gpu)})) for o in stock.offers]
+        sold = (offer for offer in stock.offers if offer.gpu.family != WEBGPU)  # whose tasks need files
+        return [OfferView.of(host, o.model_copy(update={"price": stock.price(o.gpu)})) for o in sold]
 
     @api.post("/v1/jobs", status_code=201)
     async def buy(

@@ -217,8 +217,9 @@ async def test_packed_files_arrive_heal_and_are_pruned(tmp_path):
     assert await send() > 2000
     await files.prune(tmp_path, 3600)
     assert await send() == 0
+    full_bytes = pack.stat().st_size
     await files.prune(tmp_path / "store", 3600, 0)
-    assert (pack.stat().st_size < 20_000, await send() > 2_500_000) == (True, True)
+    assert (pack.stat().st_size < full_bytes / 2, await send() > 2_500_000) == (True, True)
 
 
 async def test_a_known_file_that_the_snapshots_have_lost_is_kept_again(tmp_path, monkeypatch):

@@ -2,7 +2,7 @@ import pytest
 
 from meshpeer.gpu.backend import GpuState
 from meshpeer.gpu.catalogue import identify
-from meshpeer.peer import hosting
+from meshpeer.peer import benchmarks
 from meshpeer.peer.node import find_gpus
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.records import Benchmark
@@ -12,14 +12,17 @@ async def test_idle_cards_are_measured_once_so_that_a_restart_needs_none(tmp_pat
     gpus, measured = find_gpus("h100:3"), []
     alike = [gpu._replace(kind=identify("NVIDIA H100 PCIe", 80 * 2**30)) for gpu in gpus.devices]
 
-    async def measure(idle, backend):
+    async def measure(idle, backend, workers):
         measured.append([gpu.handle for gpu in idle])
         return Benchmark(backend="cuda", ops_per_s=10**15), None
 
-    monkeypatch.setattr(hosting, "measure", measure)
+    monkeypatch.setattr(benchmarks, "measure", measure)
     gpus.states["1"] = GpuState(occupied=True)
-    first = await hosting.Benchmarks(tmp_path, gpus).of(alike)
+    first = await benchmarks.Benchmarks(tmp_path, gpus, None).of(alike)
     gpus.states |= dict.fromkeys("02", GpuState(occupied=True))
-    assert (await hosting.Benchmarks(tmp_path, gpus).of(alike[1:]), measured) == (first, [["0", "2"]])
+    assert (await benchmarks.Benchmarks(tmp_path, gpus, None).of(alike[1:]), measured) == (
+        first,
+        [["0", "2"]],
+    )
     with pytest.raises(MeshError, match="sound and idle"):
-        await hosting.Benchmarks(tmp_path, gpus).measure(alike)
+        await benchmarks.Benchmarks(tmp_path, gpus, None).measure(alike)

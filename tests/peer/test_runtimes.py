@@ -104,13 +104,29 @@ async def test_a_guest_shares_the_jobs_files_and_variables_and_ends_with_it(runt
     assert await converse(guest, b"\0\xff", b"") == (3, b"made\n\0\xff", b"me %s\n" % visible(runtime))
     guest = await job.job.enter(["sh", "-c", "stty size; echo $TERM; tty -s"], Terminal(rows=31, columns=99))
     assert await converse(guest) == (0, b"31 99\r\nxterm\r\n", b"")
-    guest = await job.job.enter(["sh", "-c", "sleep 1; echo late; sleep 100"], None)
-    await trio.sleep(0.3)
+    guest = await job.job.enter(["sh", "-c", "while sleep 0.05; do echo beat; done"], None)
+    beats, codes = [], []
+
+    async def heard(stream, data):
+        beats.append(trio.current_time())
+
+    async def wait():
+        codes.append(await guest.wait(heard))
+
+    async def until(condition):
+        with trio.fail_after(30):
+            while not condition():
+                await trio.sleep(0.05)
+
+    nursery.start_soon(wait)
+    await until(lambda: beats)
     job.job.signal("freeze")
-    await trio.sleep(1.2)
+    await until(lambda: trio.current_time() - beats[-1] > 1)
+    assert not codes
     job.job.signal("kill")
     await job.result()
-    assert (await converse(guest))[:2] == (137, b"")
+    await until(lambda: codes)
+    assert codes == [137]
 
 
 @real_only

@@ -41,7 +41,7 @@ def test_a_config_as_an_editor_saves_it_survives_saving(tmp_path):
         ("[network]", '[docker]\nmax_imgae = "1GB"\n[network]', "Did you mean max_image"),
         ("[network]", "[docker]\nram = 64\n[network]", "Give a unit"),
         ("[network]", "[prices]\nh1000 = 2\n[network]", "Did you mean h100"),
-        ("[network]", 'runtime = "Podman"\n[network]', "'docker' or 'process'"),
+        ("[network]", 'runtime = "Podman"\n[network]', "'docker', 'process'"),
         ("31337", "8453", "needs `confirmations`"),
         ("7d", "5m", "from 15m"),
         ("0.25", "50", "least_deposit"),

@@ -21,7 +21,7 @@ BUGS = {
         "nothing forgotten",
     ),
     "a double-booked GPU": (
-        ("peer.provider.stock:Stock.free_for", " if gpu.handle not in self.holders", ""),
+        ("peer.provider.stock:Stock.free", "gpu.handle in self.holders or ", ""),
         "one lease a GPU",
     ),
     "a GPU that is never let go": (

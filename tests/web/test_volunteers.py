@@ -250,6 +250,29 @@ def test_a_liar_is_dropped_unpaid_and_the_honest_are_paid(crowd, own, mesh, tmp_
     expect(tabs[owed.index(max(owed))].locator("#paid")).not_to_have_text("$0.00")
 
 
+def test_a_tab_that_fails_what_others_can_do_is_sent_away(crowd, mesh, tmp_path):
+    failing, command = crowd.join(), doubling(tmp_path)
+    failing.workers[0].evaluate("() => void (GPUDevice.prototype.pushErrorScope = null)")
+    crowd.join()
+    offered(mesh, 2)
+    trials = mesh.map(command, {"n": range(8)}, gpu="webgpu", dir=tmp_path)
+    assert trials.state == "succeeded"
+    expect(failing.get_by_role("status")).to_contain_text("keeps failing")
+
+
+def test_a_paused_task_earns_nothing_and_starts_again(crowd, mesh, tmp_path):
+    page = crowd.join(paid := address(), f"{WATCHED} window.stall = true")
+    offered(mesh, 1)
+    job = mesh.submit(doubling(tmp_path), gpu="webgpu", dir=tmp_path, budget="0.00003")
+    eventually(lambda: job.status()["state"] == "paused")
+    page.evaluate("() => window.stall = false")
+    assert crowd.account(paid) is None
+    job.extend("1")
+    result = job.wait()
+    assert (result.exit_code, page.evaluate("() => seen").count("wgsl")) == (0, 2)
+    assert crowd.account(paid)["pending"] <= result.cost
+
+
 def test_closing_the_page_ends_its_link(crowd, mesh):
     page = crowd.join()
     crowd.host.ctl("volunteers", "--close")
