@@ -8,19 +8,17 @@ from statistics import median
 
 import psutil
 from browser import WEBGPU, chromium
+from figures import timed
 from support import Buyer
 from volunteering import WATCHED, close, crowd_at, doubling, lose_device, offered, sleep
 
-from meshpeer.cli.render import table
 from meshpeer.sdk import Mesh
 
 TABS, TRIALS, WATCH_S = int(os.environ.get("TABS", 200)), 1000, 20
 
 
 def timed_ms(work):
-    began = time.perf_counter()
-    work()
-    return 1000 * (time.perf_counter() - began)
+    return 1000 * timed(work)
 
 
 def dispatch(crowd, mesh, command, options):
@@ -65,14 +63,14 @@ def many(crowd, mesh, command, options, host):
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        buyer, work, rows = Buyer(Path(folder, "home")), Path(folder, "work"), []
+        buyer, work = Buyer(Path(folder, "home")), Path(folder, "work")
         command, options = doubling(work), {"gpu": "webgpu", "dir": work}
         with buyer.devnet("--peers", "1") as net, chromium(*WEBGPU) as browser, Mesh(buyer.home) as mesh:
             faults = [(failover, fault) for fault in (close, sleep, lose_device)]
             for part, *more in ((dispatch,), *faults, (many, psutil.Process(net["peers"][0]["pid"]))):
                 with crowd_at(browser, buyer.hosts[0]) as crowd:
-                    rows += part(crowd, mesh, command, options, *more)
-        print(table(("WORK", "RESULT"), rows))
+                    for work_done, result in part(crowd, mesh, command, options, *more):
+                        print(f"{work_done:50}{result}", flush=True)
 
 
 if __name__ == "__main__":

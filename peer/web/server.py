@@ -76,7 +76,14 @@ def _bounded(app: Any, body_bytes: int) -> Any:
         if int(headers.get(b"content-length", 0)) > body_bytes or b"transfer-encoding" in headers:
             error = f"A request must state its length, of at most {body_bytes // limits.MIB} MiB."
             return await failure(413, error)(scope, receive, send)
-        await app(scope, receive, send)
+
+        async def send_whole(message: Any) -> None:
+            # Starlette cancels a file's last send as it ends, before Hypercorn has started its idle timer.
+            last = message["type"] == "http.response.body" and not message.get("more_body")
+            with trio.CancelScope(shield=last):
+                await send(message)
+
+        await app(scope, receive, send_whole)
         return None
 
     return bounded
