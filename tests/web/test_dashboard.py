@@ -79,6 +79,19 @@ def test_the_market_is_filtered_and_sorted_by_keyboard(visit, url, mesh):
     expect(page.get_by_text("Nothing matches")).to_be_visible()
 
 
+def test_other_markets_are_shown_beside_the_mesh(visit, shared):
+    other = shared.other
+    (other.home / "own.csv").write_text("gpu,price,market\nh100,2.25,<b>ours</b>\n")
+    (config := other.home / "meshctl.toml").write_text('outside.sources = ["own.csv", "absent.csv"]')
+    other.ctl("agent", "stop")
+    try:
+        page = visit(other.json("dashboard", "--no-browser")["url"])
+        expect(card(page, "Other markets")).to_contain_text(re.compile(r"<b>ours</b>.*\$2\.25.*absent\.csv"))
+    finally:
+        config.unlink()
+        other.ctl("agent", "stop")
+
+
 def test_a_job_from_the_form_to_its_receipts(visit, url, shared, tmp_path):
     (code := tmp_path / "code/data").mkdir(parents=True)
     (code / "t.csv").write_text(f'name;loss\n"a;{ATTACK}";0.5\n')

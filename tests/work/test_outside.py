@@ -1,15 +1,12 @@
 """Outside prices, for a buyer and for an operator; and subletting."""
 
 import os
-import re
 import signal
 import time
 from contextlib import contextmanager
 
 import pytest
 import tomli_w
-from browser import chromium
-from playwright.sync_api import expect
 from price_servers import AKASH, VAST, PriceServers, akash, catalogue, vast
 from support import Buyer, alive, eventually
 
@@ -81,17 +78,6 @@ def test_a_buyer_compares_only_when_asked_and_a_dead_feed_is_named(world):
         ["WHERE", "vastai", "mesh,", "aws", "runpod:"],
         [],
     )
-
-
-def test_the_dashboard_shows_other_markets(world):
-    _, buyer, _ = world
-    (buyer.home / "own.csv").write_text("gpu,price,market\nh100,2.25,<b>ours</b>\n")
-    (buyer.home / "meshctl.toml").write_text('outside.sources = ["own.csv", "absent.csv"]')
-    buyer.ctl("agent", "stop")
-    with chromium() as browser:
-        (page := browser.new_page()).goto(buyer.json("dashboard", "--no-browser")["url"])
-        card = page.get_by_role("region", name="Other markets")
-        expect(card).to_contain_text(re.compile(r"<b>ours</b>.*\$2\.25.*absent\.csv"), timeout=30_000)
 
 
 @pytest.mark.parametrize(
