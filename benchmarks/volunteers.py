@@ -1,20 +1,22 @@
 """make bench-volunteers: real tabs in Chromium, with software WebGPU."""
 
 import os
+import shutil
+import sys
 import tempfile
 import time
 from pathlib import Path
 from statistics import median
 
 import psutil
-from browser import WEBGPU, chromium
+from browser import FLAGS, WEBGPU, chromium
 from figures import timed
 from support import Buyer
 from volunteering import WATCHED, close, crowd_at, doubling, lose_device, offered, sleep
 
 from meshpeer.sdk import Mesh
 
-TABS, TRIALS, WATCH_S = int(os.environ.get("TABS", 200)), 1000, 20
+TABS, TABS_A_BROWSER, TRIALS, WATCH_S = int(os.environ.get("TABS", 200)), 50, 1000, 20
 
 
 def timed_ms(work):
@@ -47,7 +49,11 @@ def failover(crowd, mesh, command, options, fault):
 
 
 def many(crowd, mesh, command, options, host):
-    for _ in range(TABS):
+    for number in range(TABS):
+        if number % TABS_A_BROWSER == 0:  # so that they do not all share one GPU process
+            launch = crowd.browser.browser_type.launch
+            crowd.browser = launch(executable_path=shutil.which("chromium"), args=[*FLAGS, *WEBGPU])
+            print(f"{number} tabs; {psutil.virtual_memory().available / 1e9:.0f} GB free", file=sys.stderr)
         crowd.join()
     offered(mesh, TABS)
     host.cpu_percent()

@@ -79,7 +79,7 @@ function Outside({ outside: { sources, prices } }) {
   if (!sources.length) return null;
   return html`<${Card} title="Other markets">
     ${prices.length > 0 && html`<${Table} stacks columns=${OUTSIDE} rows=${prices} sorted=${["A GPU-hour", 1]} />`}
-    ${sources.filter((source) => source.problem).map((source) => html`<p key=${source.name}><small>${source.name}: ${source.problem}</small></p>`)}
+    ${sources.filter((source) => source.problem).map((source) => html`<p class="body" key=${source.name}><small>${source.name}: ${source.problem}</small></p>`)}
   <//>`;
 }
 
