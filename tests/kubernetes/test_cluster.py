@@ -195,8 +195,9 @@ def test_time_in_which_the_pod_is_not_seen_is_not_billed(fleet):
 
 
 def test_a_pod_whose_warden_does_not_obey_is_deleted_all_the_same(fleet):
-    job = fleet.detach("sh", "-c", "echo up; kill -STOP $PPID; sleep 999")
+    job = fleet.detach("sh", "-c", "echo up; sleep 1; kill -STOP $PPID; sleep 999")
     fleet.first_line(job)
+    time.sleep(2)
     assert fleet.json("cancel", job)["state"] == "cancelled"
 
 
