@@ -27,7 +27,7 @@ def gpu_spec(text: str) -> str:
 def shaped(pattern: str, example: str) -> AfterValidator:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text, re.ASCII):
-            raise ValueError(f"{text!r} should look like {example}")
+            raise ValueError(f"{text!r:.40} should look like {example}")
         return text
 
     return AfterValidator(check)

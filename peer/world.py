@@ -228,14 +228,17 @@ class Runtime(Protocol):
         self, image: str | None, login: str | None, progress: Callable[[int, int], None], lease: str = ""
     ) -> str:
         """Returns a name that means exactly what this login was shown."""
+        raise MeshError("it runs no containers")
 
     async def start(self, task: Task) -> Running: ...
 
     async def adopt(self, folders: Mapping[str, Path]) -> dict[str, tuple[list[str], Running]]:
         """The GPUs and job of each of these leases that still has one. Its own other jobs are removed."""
+        return {}
 
     async def tidy(self) -> None:
         """Bring its cache within the quota."""
+        return
 
 
 class Downloads(Protocol):

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, S
 
 from meshpeer.gpu.spec import parse_spec
 from meshpeer.market.matching import Demand
+from meshpeer.peer.fields import shaped
 from meshpeer.protocol import limits
 from meshpeer.protocol.browser_tasks import read_order, require_kind
 from meshpeer.protocol.images import check_image
@@ -47,15 +48,6 @@ def _input_url(url: str) -> str:
     if not re.fullmatch(r"(https?|s3|hf)://[^\0-\x1f/][^\0-\x1f]{0,8000}", url):
         raise ValueError("must start with https://, http://, s3:// or hf://")
     return url
-
-
-def _shaped(pattern: str, advice: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text, re.ASCII):
-            raise ValueError(f"{text!r:.40} should look like {advice}")
-        return text
-
-    return AfterValidator(check)
 
 
 Size = Annotated[StrictInt, Field(ge=0, lt=2**62)]
@@ -116,14 +108,14 @@ class JobSpec(Program):
     ram_bytes: Size = 0
     disk_bytes: Size = 0
     cpus: Size = 0
-    cuda: Annotated[str, _shaped(r"\d{1,3}(\.\d{1,3}){0,2}", "12.4")] | None = None
+    cuda: Annotated[str, shaped(r"\d{1,3}(\.\d{1,3}){0,2}", "12.4")] | None = None
     nvlink: StrictBool = False
     region: Annotated[
-        list[Annotated[str, _shaped(r"[a-z0-9][a-z0-9-]{0,62}", "eu or us-west")]], Field(max_length=32)
+        list[Annotated[str, shaped(r"[a-z0-9][a-z0-9-]{0,62}", "eu or us-west")]], Field(max_length=32)
     ] = []
     inputs: Annotated[Inputs, Field(max_length=limits.INPUTS)] = {}  # the URL for each path in its directory
     port: Annotated[StrictInt, Field(ge=1, le=65_535)] | None = None
-    ready: Annotated[str, _shaped(r"/[!-~]{0,1000}", "/health")] | None = None
+    ready: Annotated[str, shaped(r"/[!-~]{0,1000}", "/health")] | None = None
     replicas: tuple[Replicas, Replicas] | None = None  # the least and the most
     concurrency: Annotated[StrictInt, Field(ge=1, le=limits.CONNECTIONS_TO_PORT)] | None = None
     fallback: StrictBool = False  # to the user's own cloud account

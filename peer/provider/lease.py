@@ -97,9 +97,7 @@ class Lease:
             await self._issue(await self._ending())
             self._premises.runtime_of(self.deal).release(self.deal.lease)
             hidden = self.job.unseen_ms > self.meter.banked_ms + self.meter.credit_ms
-            if (
-                hidden and self.deal.bid.runtime == "container"
-            ):  # a browser's absence is not the buyer's doing
+            if hidden and self.deal.bid.runtime == "container":  # a lost tab is not the buyer's doing
                 left_unpaid(self.job.unseen_ms)
         if self.issued.amount > self.deal.award.prepay:
             with trio.move_on_after(limits.REPLY_S):

@@ -4,7 +4,7 @@ import fcntl
 import os
 import selectors
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -54,17 +54,6 @@ class ProcessRuntime(Runtime):
 
     def disk_bytes(self, gpus: int) -> int:
         return limits.FOLDER_BYTES
-
-    async def pull(
-        self, image: str | None, login: str | None, progress: Callable[[int, int], None], lease: str = ""
-    ) -> str:
-        raise MeshError("it runs no containers")
-
-    async def adopt(self, folders: Mapping[str, Path]) -> dict[str, tuple[list[str], Running]]:
-        return {}
-
-    async def tidy(self) -> None:
-        """It keeps no cache."""
 
     async def start(self, task: Task) -> "Process":
         env = {

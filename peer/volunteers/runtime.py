@@ -1,6 +1,6 @@
 """Jobs that browsers run. A lease holds a place in the pool, and each task goes to whoever is free."""
 
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -24,7 +24,6 @@ from meshpeer.peer.world import (
 )
 from meshpeer.protocol import limits
 from meshpeer.protocol.browser_tasks import Order
-from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.records import Machine
 
 DISK_BYTES = 10 * limits.GIB
@@ -59,17 +58,6 @@ class BrowserRuntime(Runtime):
 
     def disk_bytes(self, gpus: int) -> int:
         return DISK_BYTES
-
-    async def pull(
-        self, image: str | None, login: str | None, progress: Callable[[int, int], None], lease: str = ""
-    ) -> str:
-        raise MeshError("a browser runs no containers")
-
-    async def adopt(self, folders: Mapping[str, Path]) -> dict[str, tuple[list[str], Running]]:
-        return {}
-
-    async def tidy(self) -> None:
-        """It keeps no cache."""
 
     async def start(self, task: Task) -> Running:
         return BrowserJob(self.world, self.pool, self.settings, self.price, task, self.load)
