@@ -19,6 +19,7 @@ from meshpeer.peer.transfer.checkout import checkout
 from meshpeer.peer.transfer.intake import Intake
 from meshpeer.peer.transfer.scan import Scan
 from meshpeer.peer.transfer.stale import set_aside
+from meshpeer.peer.transfer.upload_rules import UploadRules
 from meshpeer.peer.web.local_port import is_ours, listen_near
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import pack
@@ -33,9 +34,9 @@ REQUEST_BYTES = 8 * limits.MIB
 RETRY_S, GIVE_UP_S, RELAY_IDLE_S = 5, 86_400, 8 * 3600
 
 
-def upload(client: RemoteClient, job: str, folder: str, but: str) -> Json:
+def upload(client: RemoteClient, job: str, folder: str, out: str) -> Json:
     root = Path(folder)
-    manifest = Scan(root, {}, private=Home().path, but=Path(but) if but else None, ignoring=True).manifest()
+    manifest = Scan(root, UploadRules(root, Home().path, Path(out) if out else None), {}).manifest()
     want = client.call("PUT", path := f"/v1/uploads/{job}", pack(manifest))
     wanted = list(compress(manifest.contents, bytes.fromhex(want["wanted"])))
     skipped, pending = want["held"], bytearray()

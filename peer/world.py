@@ -305,10 +305,10 @@ class Files(Protocol):
 
     async def scan(self, root: Path) -> Manifest: ...
 
-    async def snapshot(self, root: Path, store: Path, but: Path | None = None) -> Manifest:
+    async def snapshot(self, root: Path, store: Path, out: Path | None = None) -> Manifest:
         """Scan with the ignore rules, and keep small files in `store`, safe from later edits.
 
-        `but` is a folder to skip.
+        `out` is where the job's outputs will go.
         """
 
     async def look(self, root: Path, known: bytes) -> Look:

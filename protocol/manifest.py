@@ -1,7 +1,6 @@
 """A folder, described by content hashes. A valid manifest cannot name anything outside its folder."""
 
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -12,6 +11,7 @@ from meshpeer.protocol.errors import Cut, PeerError, PeerFault
 from meshpeer.protocol.text import printable
 
 NAME_BYTES = 255  # what Linux's file systems take
+NOTES_SHOWN = 20
 PARTS = "parts"  # in a store of contents: the beginnings of files whose transfer was cut
 
 
@@ -26,6 +26,10 @@ def check_path(path: bytes) -> bytes:
     return path
 
 
+def _is_unset(value: object) -> bool:
+    return not value
+
+
 class Entry(Model):
     path: Annotated[bytes, AfterValidator(check_path)]  # bytes, since file names need not be text
     kind: Literal["file", "folder", "link"]
@@ -33,6 +37,9 @@ class Entry(Model):
     digest: bytes = b""
     executable: bool = False
     target: bytes = b""  # of a link: the path of a file or folder in the same manifest
+    private: bool = Field(default=False, exclude_if=_is_unset)  # only its owner may read it
+    # In a checkpoint, since programs find their latest save by its time.
+    mtime_ns: Count = Field(default=0, exclude_if=_is_unset)
 
 
 class Manifest(Model):
@@ -75,9 +82,20 @@ class Manifest(Model):
         return list({e.digest: e for e in self.files if e.size}.values())
 
 
+def note_on(path: bytes, why: str) -> str:
+    """Tells the user that a path was left out."""
+    shown = path if len(path) <= 200 else path[:100] + b"..." + path[-97:]
+    return printable(f"{shown.decode(errors='replace')} ({why})")
+
+
+def shorten_notes(notes: Sequence[str]) -> tuple[str, ...]:
+    more = len(notes) - NOTES_SHOWN
+    return (*notes[:NOTES_SHOWN], f"{more} more") if more > 1 else tuple(notes)
+
+
 def assemble(entries: Iterable[Entry], left_out: Iterable[str] = (), *, bounded: bool = True) -> Manifest:
     """A valid tree of them, with the folders that they need. Of two that clash, the first stays."""
-    tree, sizes, notes, size = dict[bytes, Entry](), dict[bytes, int](), list(islice(left_out, 31)), 0
+    tree, sizes, notes, size = dict[bytes, Entry](), dict[bytes, int](), list(left_out), 0
 
     def has_room(path: bytes) -> bool:
         folder = path.rpartition(b"/")[0]
@@ -86,21 +104,21 @@ def assemble(entries: Iterable[Entry], left_out: Iterable[str] = (), *, bounded:
         return not folder or (folder in tree and tree[folder].kind == "folder")
 
     for entry in entries:
-        full = (
-            len(tree) + limits.PATH_DEPTH > limits.MANIFEST_ENTRIES or size + entry.size > limits.FOLDER_BYTES
-        )
+        folder = entry.path.rpartition(b"/")[0]
+        needed = 1 if not folder or folder in tree else limits.PATH_DEPTH
+        full = len(tree) + needed > limits.MANIFEST_ENTRIES or size + entry.size > limits.FOLDER_BYTES
         try:
             check_path(entry.path)
             if (full and bounded) or sizes.setdefault(entry.digest, entry.size) != entry.size:
                 raise ValueError("there is no room for it")
         except ValueError as error:
-            notes[31:] = [printable(f"{entry.path[-100:].decode(errors='replace')} ({error})")]
+            notes.append(note_on(entry.path, str(error)))
             continue
         if entry.path not in tree and has_room(entry.path):
             tree[entry.path], size = entry, size + entry.size
     targets = {b"", *(path for path, entry in tree.items() if entry.kind != "link")}
     kept = (entry for entry in tree.values() if entry.kind != "link" or entry.target in targets)
-    return Manifest.model_construct(entries=tuple(kept), left_out=tuple(notes))
+    return Manifest.model_construct(entries=tuple(kept), left_out=shorten_notes(notes))
 
 
 def moved_under(folder: bytes, entries: Iterable[Entry]) -> list[Entry]:

@@ -94,7 +94,7 @@ class RemoteClient(Client):
         """Turn a submission's folders into an upload, and a note of where its outputs go."""
         folder, out = body.pop("dir", None), body.pop("out", None)
         if folder:
-            self.send_courier("upload", body["id"], folder, out if out and "grid" in body else "")
+            self.send_courier("upload", body["id"], folder, out or "")
             body["uploaded"] = True
         if out and not quote:
             os.makedirs(out, exist_ok=True)

@@ -119,8 +119,9 @@ class Courses:
             return
         live.inputs = self._store.manifest(job.id, "inputs")
         if job.spec.dir and live.inputs is None:
+            out = Path(job.spec.out) if job.spec.out else None
             with live.interruptible():
-                live.inputs = await self._world.files.snapshot(Path(job.spec.dir), self._desk.snapshots)
+                live.inputs = await self._world.files.snapshot(Path(job.spec.dir), self._desk.snapshots, out)
             self._store.save_manifest(job.id, "inputs", live.inputs)
         for what in live.inputs.left_out if live.inputs and not self._desk.ledger.leases_of(job.id) else ():
             live.tell("left_out", f"not uploaded: {what}")

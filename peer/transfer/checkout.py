@@ -29,7 +29,7 @@ def checkout(store: Path, manifest: Manifest, root: Path) -> None:
     with closing(Confined(root)) as folder, closing(Store(store)) as kept:
         for entry in manifest.entries:
             if entry.kind == "folder":
-                folder.make_folder(entry.path)
+                folder.make_folder(entry.path, entry.private)
             elif entry.kind == "link":
                 _place(entry, (), folder)
         large = [entry for entry in manifest.large if not _take_spare(store, entry, folder)]
@@ -39,6 +39,15 @@ def checkout(store: Path, manifest: Manifest, root: Path) -> None:
             for entry, pieces in zip(small, kept.pieces(small), strict=True):
                 _place(entry, pieces, folder)
             deque(copies, 0)
+        for entry in manifest.entries:  # last, since each new file changes its folder's time
+            if entry.mtime_ns:
+                parent, name = folder.parent(entry.path)
+                os.utime(name, ns=(entry.mtime_ns, entry.mtime_ns), dir_fd=parent, follow_symlinks=False)
+
+
+def _mode(entry: Entry) -> int:
+    """Before the umask."""
+    return (0o777 if entry.executable else 0o666) & (0o700 if entry.private else 0o777)
 
 
 def _take_spare(store: Path, entry: Entry, folder: Confined) -> bool:
@@ -46,7 +55,7 @@ def _take_spare(store: Path, entry: Entry, folder: Confined) -> bool:
     with suppress(OSError):
         if os.stat(spare).st_size == entry.size:
             os.replace(spare, name, dst_dir_fd=parent)
-            os.chmod(name, 0o755 if entry.executable else 0o644, dir_fd=parent)
+            os.chmod(name, _mode(entry) & 0o755, dir_fd=parent)
             return True
     return False
 
@@ -77,17 +86,22 @@ def _place(entry: Entry, pieces: Iterable[bytes], folder: Confined) -> None:
 
 def _is_there(entry: Entry, data: bytes, folder: Confined) -> bool:
     with suppress(OSError), folder.read(entry.path) as file:
-        executable = bool(os.fstat(file.fileno()).st_mode & 0o100)
-        return (entry.kind, entry.executable, data) == ("file", executable, file.read(entry.size + 1))
+        mode = os.fstat(file.fileno()).st_mode
+        alike = entry.executable == bool(mode & 0o100) and not (entry.private and mode & 0o077)
+        return entry.kind == "file" and alike and data == file.read(entry.size + 1)
     return False
 
 
 def _create(entry: Entry, pieces: Iterable[bytes], parent: int, name: bytes) -> None:
     if entry.kind == "link":
-        target = os.path.relpath(b"/" + entry.target, b"/" + os.path.dirname(entry.path))
-        os.symlink(target, name, dir_fd=parent)
+        create_link(entry, parent, name)
     else:
-        write_new(name, pieces, 0o777 if entry.executable else 0o666, parent)
+        write_new(name, pieces, _mode(entry), parent)
+
+
+def create_link(entry: Entry, parent: int, name: bytes) -> None:
+    target = os.path.relpath(b"/" + entry.target, b"/" + os.path.dirname(entry.path))
+    os.symlink(target, name, dir_fd=parent)
 
 
 def salvage(store: Path, entries: Sequence[Entry], root: Path) -> None:

@@ -15,9 +15,18 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 class Confined:
     """Holding each folder open means that one swapped for a link meanwhile leads nowhere."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, under: bytes = b"") -> None:
+        """With `under`, that folder of `root` takes its place."""
         self._root = os.open(root, _FOLDER)
         self._last = (b"", os.dup(self._root))  # manifests list neighbours together
+        try:
+            inner = self.folder(under)
+        except OSError:
+            self.close()
+            raise
+        if under:
+            os.dup2(inner, self._root, inheritable=False)
+            self._last = (b"", inner)
 
     def folder(self, path: bytes) -> int:
         """A descriptor, good until the next call."""
@@ -55,10 +64,10 @@ class Confined:
             raise OSError(errno.EINVAL, "not a regular file", os.fsdecode(path))
         return fd
 
-    def make_folder(self, path: bytes) -> None:
+    def make_folder(self, path: bytes, private: bool = False) -> None:
         parent, name = self.parent(path)
         with suppress(FileExistsError):
-            os.mkdir(name, dir_fd=parent)
+            os.mkdir(name, 0o700 if private else 0o777, dir_fd=parent)
         self.folder(path)
 
     def close(self) -> None:

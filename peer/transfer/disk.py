@@ -12,8 +12,11 @@ from meshpeer.peer.transfer import pristine, stale, stillness
 from meshpeer.peer.transfer import store as blobs
 from meshpeer.peer.transfer.checkout import checkout, salvage
 from meshpeer.peer.transfer.intake import Intake
+from meshpeer.peer.transfer.listing import copy_files, list_place, move_files
 from meshpeer.peer.transfer.prune import prune
 from meshpeer.peer.transfer.scan import Hashes, Scan
+from meshpeer.peer.transfer.selection import Listing, Place, Stats, size_of
+from meshpeer.peer.transfer.upload_rules import UploadRules
 from meshpeer.peer.world import Look
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError
@@ -22,6 +25,8 @@ from meshpeer.protocol.manifest import Entry, Manifest
 T = TypeVar("T")
 
 REMEMBERED_HASHES = 2 * limits.MANIFEST_ENTRIES
+
+_check = trio.from_thread.check_cancelled  # so that a thread stops reading once its task is cancelled
 
 
 @contextmanager
@@ -37,6 +42,13 @@ def _file_errors() -> Iterator[None]:
 async def _in_thread(work: Callable[[], T], *, abandon: bool = False) -> T:
     with _file_errors():
         return await trio.to_thread.run_sync(work, abandon_on_cancel=abandon)
+
+
+def _has_children(place: Place) -> bool:
+    path = os.path.join(os.fsencode(place.root), place.under)
+    with _file_errors(), suppress(FileNotFoundError), os.scandir(path) as children:
+        return next(children, None) is not None
+    return False
 
 
 class DiskLog:
@@ -93,8 +105,8 @@ class DiskSink:
 
 
 class DiskFiles:
-    def __init__(self, private: Path | None = None) -> None:
-        self._private = private  # never uploaded, even from inside the folder that was named
+    def __init__(self, home: Path | None = None) -> None:
+        self._home = home  # never uploaded, even from inside the folder that was named
         self._hashes: Hashes = {}
 
     async def sync(self) -> None:
@@ -114,35 +126,50 @@ class DiskFiles:
     async def set_aside(self, root: Path, keep: Container[str], sweep: str) -> bool:
         return await _in_thread(lambda: stale.set_aside(root, keep, sweep))
 
+    async def listing(
+        self, place: Place, *, skip: Collection[bytes] = (), known: Stats | None = None
+    ) -> Listing:
+        if not _has_children(place):  # as in most jobs, which then need no thread
+            return Listing({})
+        return await _in_thread(lambda: list_place(place, skip, known, _check), abandon=True)
+
+    async def copy(self, place: Place, chosen: Listing, store: Path, *, timed: bool = False) -> Manifest:
+        return await _in_thread(lambda: copy_files(place, chosen, store, timed, _check))
+
+    async def move_files(self, place: Place, chosen: Stats, to: Path) -> Sequence[bytes]:
+        return await _in_thread(lambda: move_files(place, chosen, to))
+
     async def scan(self, root: Path) -> Manifest:
-        with _file_errors(), os.scandir(root) as listing:
-            if next(listing, None) is None:
-                return Manifest()
-        return await _in_thread(
-            Scan(root, {}, check_cancelled=trio.from_thread.check_cancelled).manifest, abandon=True
-        )
+        def list_and_hash() -> Manifest:
+            found = list_place(Place(root), (), None, _check)
+            return copy_files(Place(root), found, None, False, _check)
+
+        return await _in_thread(list_and_hash, abandon=True) if _has_children(Place(root)) else Manifest()
 
     def _remembered(self) -> Hashes:
         if len(self._hashes) > REMEMBERED_HASHES:
             self._hashes = {}
         return self._hashes
 
-    async def snapshot(self, root: Path, store: Path, but: Path | None = None) -> Manifest:
-        return await _in_thread(
-            lambda: Scan(root, self._remembered(), store, self._private, but=but, ignoring=True).manifest(),
-            abandon=True,
-        )
+    async def snapshot(self, root: Path, store: Path, out: Path | None = None) -> Manifest:
+        def scan() -> Manifest:
+            return Scan(
+                root, UploadRules(root, self._home, out), self._remembered(), store, _check
+            ).manifest()
+
+        return await _in_thread(scan, abandon=True)
 
     async def look(self, root: Path, known: bytes) -> Look:
-        with _file_errors(), suppress(FileNotFoundError), os.scandir(root) as listing:
-            if next(listing, None):  # most jobs save nothing, and need no thread
+        with _file_errors(), suppress(FileNotFoundError), os.scandir(root) as children:
+            if next(children, None):  # most jobs save nothing, and need no thread
                 return await _in_thread(lambda: stillness.look(root, known), abandon=True)
         return Look(b"", None)
 
     async def keep(self, root: Path, store: Path, room_bytes: int) -> Manifest:
-        return await _in_thread(
-            lambda: Scan(root, self._remembered(), store, room_bytes=room_bytes).manifest()
-        )
+        found = await self.listing(Place(root))
+        if size_of(found.stats) > room_bytes:
+            raise FileError("The folder grew too large to copy.")
+        return await self.copy(Place(root), found, store)
 
     async def retain(self, store: Path, manifest: Manifest) -> None:
         await _in_thread(lambda: blobs.retain(store, manifest))

@@ -4,7 +4,7 @@ import os
 import secrets
 import shutil
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from io import FileIO
 from pathlib import Path
@@ -150,13 +150,16 @@ def stored(store: Path, entry: Entry) -> Iterator[bytes]:
         raise _damaged(entry) from None
 
 
-def take_in(fd: int, most: int, store: Store | None) -> tuple[int, bytes]:
+def take_in(
+    fd: int, most: int, store: Store | None, check_cancelled: Callable[[], None]
+) -> tuple[int, bytes]:
     """A file's size and hash. With `store`, the very bytes that were hashed are kept there."""
     hasher, size = blake3(), 0
 
     def pieces() -> Iterator[bytes]:
         nonlocal size
         while size < most and (data := os.read(fd, min(most - size, limits.CHUNK_BYTES))):
+            check_cancelled()
             hasher.update(data)
             size += len(data)
             yield data

@@ -135,7 +135,7 @@ class JobRoutes:
         agent, (spec, inputs), owner = self._agent, self._spec(given, request), caller_of(request).name
         trials = len(given.grid) if isinstance(given, SweepSubmission) else 0
         if spec.dir:
-            results = Path(given.out) if given.out and trials else None
+            results = Path(given.out) if given.out else None
             inputs = await agent.world.files.snapshot(Path(spec.dir), agent.desk.snapshots, results)
         await agent.discovery.warm()
         return QuoteView.of(

@@ -132,7 +132,7 @@ class SimFiles:
             entries[Path(name)] = Entry(path=name.encode(), kind="file", size=len(data), digest=digest(data))
         return Manifest(entries=tuple(entries[path] for path in sorted(entries)))
 
-    async def snapshot(self, root: Path, store: Path, but: Path | None = None) -> Manifest:
+    async def snapshot(self, root: Path, store: Path, out: Path | None = None) -> Manifest:
         self.require_room()
         manifest = await self.scan(root)
         for entry in manifest.contents:
