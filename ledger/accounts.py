@@ -15,6 +15,10 @@ Kind = Literal["metered", "prepaid", "http"]
 # Never back to open, since a top-up would revive old vouchers; but x402's own clients reuse one channel.
 State = Literal["open", "withdrawing", "closing", "closed"]
 
+# How long a change to a channel may still be undone, or made again, by a reorganisation.
+# It is no shorter than a deposit's authorization, which can be mined again until it lapses.
+FINALITY_S = 3600
+
 
 @dataclass(frozen=True)
 class Account:
@@ -32,6 +36,8 @@ class Account:
     deposit: Deposit | None = None  # signed by the buyer, and not yet seen on the chain
     sponsored: int = 0  # how often the provider has paid gas for the buyer
     used_ms: int = 0
+    reverted: int = 0  # taken out of the balance by a reorganisation, and likely to be mined again
+    final_at_s: int = 0  # the chain's time until which the channel must be watched; 0 once that has passed
 
     @property
     def signed(self) -> int:
@@ -62,10 +68,17 @@ class Account:
     @property
     def spent(self) -> int:
         """The most that the provider has taken or could take, honest or not."""
-        return max(min(self.signed, self.balance + self.pledged), self.claimed)
+        return max(min(self.signed, self.balance + self.pledged + self.reverted), self.claimed)
+
+    def can_finish_withdrawal(self, time_s: int) -> bool:
+        return 0 < self.withdrawal_s <= time_s - self.config.withdraw_delay
 
 
-def observe(account: Account, seen: OnChain) -> Account:
+def observe(account: Account, seen: OnChain, time_s: int) -> Account:
+    """Bring an account up to date with a reading that was made at the chain's time `time_s`."""
+    before = OnChain(account.balance, account.claimed, account.withdrawal_s, account.refunds)
+    final_at_s = account.final_at_s if seen == before else time_s + FINALITY_S
+    final = time_s >= final_at_s
     landed = seen.balance >= account.balance + account.pledged
     state = account.state
     if state == "open" and seen.withdrawal_s:
@@ -78,7 +91,18 @@ def observe(account: Account, seen: OnChain) -> Account:
         owed=seen.claimed if seen.claimed > account.signed else account.owed,  # our own record was lost
         deposit=None if landed else account.deposit,
         state=state,
+        reverted=0 if final else _reverted(account, seen, time_s),
+        final_at_s=0 if final else final_at_s,
     )
+
+
+def _reverted(account: Account, seen: OnChain, time_s: int) -> int:
+    """What the balance lacks with no refund or withdrawal to explain it."""
+    refunded = seen.refunds > account.refunds
+    withdrawn = account.can_finish_withdrawal(time_s) and not seen.withdrawal_s
+    if refunded or withdrawn:
+        return 0
+    return max(account.balance + account.reverted - seen.balance, 0)
 
 
 def follows(config: ChannelConfig, token: Token, terms: Terms) -> bool:

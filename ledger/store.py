@@ -22,7 +22,7 @@ def _open_books(mesh: Mesh, db: Database) -> None:
 
 
 def _migrations(mesh: Mesh) -> Migrations:
-    return [_FIRST, [*_SECOND, partial(_open_books, mesh)], _THIRD]
+    return [_FIRST, [*_SECOND, partial(_open_books, mesh)], _THIRD, _FOURTH]
 
 
 _FIRST = [
@@ -61,6 +61,12 @@ _THIRD = [
         lease TEXT, position INTEGER, verdict BLOB NOT NULL, PRIMARY KEY (lease, position)) WITHOUT ROWID""",
     "ALTER TABLE receipts ADD at_ms INTEGER",
     "CREATE INDEX unstarted_leases ON leases (id) WHERE started_ms IS NULL",
+]
+_FOURTH = [
+    "ALTER TABLE channels ADD reverted INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE channels ADD final_at_s INTEGER NOT NULL DEFAULT 0",
+    # A channel that emptied with no refund may have been read during a reorganisation. Read it once more.
+    "UPDATE channels SET final_at_s = 1 WHERE balance = 0 AND refunds = 0 AND (state != 'open' OR sponsored)",
 ]
 
 _COLUMNS = [field.name for field in fields(Account)]

@@ -27,7 +27,7 @@ class Sightings:
         for asked in accounts:
             account = self._ledger.accounts.get(asked.id, asked)
             if reading > self._latest.get(asked.id, 0):  # or a slow reading would overwrite a later one
-                account = observe(account, sight.channels[asked.id])
+                account = observe(account, sight.channels[asked.id], sight.time_s)
                 if asked.deposit and asked.deposit == account.deposit:
                     lapsed = sight.time_s >= asked.deposit.valid_before_s
                     account = replace(account, deposit=None) if lapsed else account

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import trio
 
-from meshpeer.ledger.accounts import Account, Kind, follows
+from meshpeer.ledger.accounts import FINALITY_S, Account, Kind, follows
 from meshpeer.ledger.eip712 import checksummed
 from meshpeer.ledger.receipts import Deal, Tally
 from meshpeer.ledger.store import Ledger
@@ -26,7 +26,7 @@ DEPOSIT_FOR_MS = 20 * 60_000
 TOP_UP_BELOW_MS = 5 * 60_000
 START_ABOVE_MS = 60_000  # so that a lease which joins does not starve the others before a top-up lands
 
-AUTHORIZATION_S = 3600
+AUTHORIZATION_S = FINALITY_S  # so that no deposit can land in a channel that is no longer watched
 LOOK_EVERY_S = 2
 
 
@@ -76,7 +76,7 @@ class Funds:
         account = self._accounts[_channel(deal)]
         if account.state == "open":
             self._save(replace(account, state="closing"))
-        return bool(account.balance or account.deposit)
+        return bool(account.balance or account.deposit or account.reverted)
 
     def draw(self, tally: Tally, new_host_limit: int) -> None:
         """Count the lease, as it now stands, against its channel."""
@@ -187,7 +187,7 @@ class Funds:
         if not self.is_new(deal.provider):
             return limits.AMOUNT
         limit = max((drawing.new_host_limit for drawing in self._drawing[_channel(deal)].values()), default=0)
-        locked = sum(a.free + a.pledged for a in self._accounts.values() if self.is_new(a.peer))
+        locked = sum(a.free + a.pledged + a.reverted for a in self._accounts.values() if self.is_new(a.peer))
         if limit - locked < least:
             raise MeshError(
                 f"A deposit of {format_usdc(least)} USDC would lock more than {format_usdc(limit)} at hosts "

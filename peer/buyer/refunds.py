@@ -1,6 +1,8 @@
 """Getting deposits back: from the host if it will, and otherwise by withdrawing alone.
 
 `close` takes whichever step is next, so it is safe to repeat, and a restart needs only the channel's state.
+A closed channel is still read until its last change is final. If a reorganisation has put money back into it,
+it is closed again.
 """
 
 import logging
@@ -22,6 +24,7 @@ from meshpeer.protocol.messages import Close
 log = logging.getLogger(__name__)
 
 TEND_EVERY_S = 10
+WATCH_EVERY_S = 60
 ASK_AGAIN_S = 600
 AFTER_CHAIN_ERROR_S = 30
 REFUND_LAG_S = 20
@@ -39,6 +42,7 @@ class Refunds:
         self._clock = clock
         self._idle_ms = idle_ms
         self._next_try: dict[bytes, float] = {}
+        self._next_watch = 0.0
 
     def _in_use(self, but: str | None = None) -> set[bytes | None]:
         return {deal.channel for deal in self._ledger.open_leases() if deal.lease != but}
@@ -48,7 +52,7 @@ class Refunds:
         if channel in self._in_use(ending):
             raise MeshError("a job is still running on it")
         before = self._accounts[channel]
-        if before.state != "closed":
+        if not _is_closed(before):
             self._ledger.save_account(replace(before, state="closing"))
         self._next_try[channel] = trio.current_time() + ASK_AGAIN_S
         await self._ledger.flush()
@@ -80,12 +84,14 @@ class Refunds:
                 self._next_try[channel] = trio.current_time() + AFTER_CHAIN_ERROR_S
                 raise MeshError(f"its host {excuse}. {error} The agent keeps trying.") from None
             account = await self._sightings.refresh(account)
-        elif account.free and self._is_ripe(account):
+        elif account.free and account.can_finish_withdrawal(self._sightings.time_s):
             await self._chain.finish_withdrawal(account.config)
             account = await self._sightings.refresh(account)
-        if not (account.free or account.deposit):
-            self._ledger.save_account(replace(account, state="closed"))
+        self._ledger.save_account(replace(account, state="closed" if _is_empty(account) else "closing"))
+        if _is_empty(account):
             self._ledger.books.square(account, self._clock.now_ms())
+        elif not account.free:  # so that a deposit is asked for as soon as it lands
+            self._next_try.pop(channel, None)
 
     async def _ask(self, account: Account) -> Account:
         await self._funds.ask(account.peer, Close(config=account.config, voucher=account.voucher))
@@ -93,9 +99,6 @@ class Refunds:
         while (account := await self._sightings.refresh(account)).free and trio.current_time() < deadline:
             await trio.sleep(LOOK_EVERY_S)
         return account
-
-    def _is_ripe(self, account: Account) -> bool:
-        return 0 < account.withdrawal_s <= self._sightings.time_s - account.config.withdraw_delay
 
     async def recover(self, days: int) -> list[Account]:
         """Find the wallet's channels that the ledger lacks, as after a lost disk, and start to close them."""
@@ -121,14 +124,24 @@ class Refunds:
         while True:
             await trio.sleep(TEND_EVERY_S)
             with suppress(ChainError):  # it is shown when the user asks
+                await self._watch_closed()
                 await self._tend()
+
+    async def _watch_closed(self) -> None:
+        if trio.current_time() < self._next_watch:
+            return
+        if recent := [a for a in self._accounts.values() if a.state == "closed" and a.final_at_s]:
+            self._next_watch = trio.current_time() + WATCH_EVERY_S
+            await self._sightings.refresh_all(recent)
+            await self._ledger.flush()
 
     async def _tend(self) -> None:
         idle_since_ms = self._clock.now_ms() - self._idle_ms
         over = [
             account
             for account in self._accounts.values()
-            if (account.state != "closed" and (account.balance or account.deposit))
+            if not _is_closed(account)
+            and (account.balance or account.deposit or account.reverted or account.state == "closing")
             and (account.state != "open" or account.kind == "prepaid" or account.used_ms <= idle_since_ms)
         ]
         in_use = self._in_use() if over else set()
@@ -139,7 +152,7 @@ class Refunds:
             )
 
     def _is_due(self, account: Account) -> bool:
-        ready = self._is_ripe(account) or not (account.free or account.deposit)
+        ready = account.can_finish_withdrawal(self._sightings.time_s) or _is_empty(account)
         return (ready and account.id not in self.problems) or trio.current_time() >= self._next_try.get(
             account.id, 0
         )
@@ -151,3 +164,12 @@ class Refunds:
         except MeshError as error:
             if str(error) != known:
                 log.warning("channel 0x%s is not closed: %s", account.id.hex()[:12], error)
+
+
+def _is_empty(account: Account) -> bool:
+    """Whether nothing of the buyer's is in the channel, or can still arrive there."""
+    return not (account.free or account.deposit or account.reverted)
+
+
+def _is_closed(account: Account) -> bool:
+    return account.state == "closed" and _is_empty(account)

@@ -41,6 +41,11 @@ class Lookout:
     def holding(self) -> list[Account]:
         return [account for account in self._ledger.accounts.values() if account.balance > account.claimed]
 
+    @property
+    def _watched(self) -> list[Account]:
+        """A channel that looks empty is watched too, while a reorganisation can still refill it."""
+        return [a for a in self._ledger.accounts.values() if a.balance > a.claimed or a.final_at_s]
+
     def _needs(self, visits: int) -> int:
         return MARGIN * (PAYOUT_GAS + CLAIM_GAS * len(self.holding) + VISIT_GAS * visits)
 
@@ -85,8 +90,8 @@ class Lookout:
     async def look(self) -> None:
         try:
             self.gas = await self._chain.gas()
-            if holding := self.holding:
-                await self.sightings.refresh_all(holding)
+            if watched := self._watched:
+                await self.sightings.refresh_all(watched)
             await self._chain.tend()
             if self.gas.priced_out:
                 raise ChainError("The chain's fees are above max_fee_gwei, so nothing can be claimed.")
@@ -107,6 +112,6 @@ class Lookout:
                 for warning in self.warnings:
                     log.warning("%s", warning)
             for _ in range(IDLE_WATCH_S // WATCH_S):
-                await trio.sleep(max(WATCH_S, len(self.holding) / CHANNELS_A_SECOND))
+                await trio.sleep(max(WATCH_S, len(self._watched) / CHANNELS_A_SECOND))
                 if self.holding or self.outage or self.short_of_gas:
                     break

@@ -102,10 +102,7 @@ class Settlement:
             await self._lookout.spare_gas()
             transaction = await self._chain.refund(account.config, amount)
             account = await self._sightings.refresh(account)
-        state: State = (
-            "closed" if account.kind != "http" else "withdrawing" if account.withdrawal_s else "open"
-        )
-        self._ledger.save_account(replace(account, state=state))
+        self._ledger.save_account(replace(account, state=_state_after_refund(account)))
         self._ledger.books.square(account, self._clock.now_ms())
         await self._ledger.flush()
         return amount, transaction
@@ -143,3 +140,10 @@ class Settlement:
                 log.warning("cannot settle: %s", error)
                 retry_at, retry_s = trio.current_time() + retry_s, min(2 * retry_s, SLOWEST_RETRY_S)
                 await trio.sleep(AFTER_FAILURE_S)
+
+
+def _state_after_refund(account: Account) -> State:
+    if account.kind == "http":  # x402's clients go on using their channel
+        return "withdrawing" if account.withdrawal_s else "open"
+    # A deposit that is mined again will need its claim and its refund.
+    return "closing" if account.reverted else "closed"

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import trio
 
-from meshpeer.ledger.accounts import Account, check_voucher, credit, follows
+from meshpeer.ledger.accounts import FINALITY_S, Account, check_voucher, credit, follows
 from meshpeer.ledger.chain import Chain, ChainDown, LacksGas, Rejected
 from meshpeer.ledger.receipts import Deal
 from meshpeer.ledger.store import Ledger
@@ -143,6 +143,8 @@ class Till:
         async with self.sponsoring(deal.buyer, config.payer):
             self.check_channel(deal)
             account = self.count_visit(self.account(deal))
+            # The lookout must find the deposit even if our own reading, below, fails or misses it.
+            self._save(replace(account, final_at_s=self.lookout.sightings.time_s + FINALITY_S))
             await self._ledger.flush()  # a channel that we forgot could never be refunded
             try:
                 transaction = await self.chain.deposit(config, deposit)

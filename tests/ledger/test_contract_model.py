@@ -102,7 +102,7 @@ class Channels(RuleBasedStateMachine):
             assert real._replace(withdrawal_s=bool(real.withdrawal_s)) == expected._replace(
                 withdrawal_s=bool(expected.withdrawal_s)
             )
-            account = self.accounts[n] = replace(observe(account, real), state="open")
+            account = self.accounts[n] = replace(observe(account, real, 0), state="open")
             assert account.claimed + account.unclaimed + account.free == account.balance
         held = [s.dev.balance(key.address) for key in (s.payer, s.cold)]
         assert held == [model.balances[key.address] for key in (s.payer, s.cold)]
