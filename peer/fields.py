@@ -16,7 +16,7 @@ from meshpeer.protocol.addresses import parse_endpoint
 from meshpeer.protocol.errors import InputError
 from meshpeer.protocol.identity import is_peer_id
 from meshpeer.protocol.money import format_usdc, parse_usdc
-from meshpeer.protocol.text import parse_bytes, parse_duration_ms
+from meshpeer.protocol.text import exact_bytes, exact_duration, parse_bytes, parse_duration_ms
 
 
 def gpu_spec(text: str) -> str:
@@ -89,20 +89,16 @@ def _usdc(value: object) -> int:
 
 
 Usdc = Annotated[int, PlainValidator(_usdc), PlainSerializer(format_usdc)]
-Size = Annotated[
-    int, PlainValidator(lambda value: parse_bytes(str(value))), PlainSerializer(lambda n: f"{n / 1000:f}kB")
-]
+Size = Annotated[int, PlainValidator(lambda value: parse_bytes(str(value))), PlainSerializer(exact_bytes)]
 BuyerId = Annotated[
     str, AfterValidator(lambda text: evm_address(text) if text.startswith("0x") else _peer(text))
 ]
 EvmAddress = Annotated[str, AfterValidator(evm_address)]
 RpcUrl = Annotated[str, AfterValidator(rpc_url)]
 Duration = Annotated[
-    int,
-    PlainValidator(lambda value: parse_duration_ms(str(value))),
-    PlainSerializer(lambda ms: f"{ms / 1000:g}s"),
+    int, PlainValidator(lambda value: parse_duration_ms(str(value))), PlainSerializer(exact_duration)
 ]
-ByteRate = Annotated[int, PlainValidator(_rate), PlainSerializer(lambda n: f"{n / 1000:f}kB/s")]
+ByteRate = Annotated[int, PlainValidator(_rate), PlainSerializer(lambda n: f"{exact_bytes(n)}/s")]
 Region = Annotated[
     str,
     AfterValidator(lambda text: text.strip().lower()),

@@ -19,7 +19,8 @@ _UNIT_MS = {
     ]
     for name in names.split()
 }
-_PART = r"(\d{1,12}(?:\.\d+)?)\s*([a-z]+)\s*"
+_PART = r"(\d{1,12}(?:\.\d+)?(?:e[-+]?\d\d?)?)\s*([a-z]+)\s*"
+_SIZE_BYTES = 4 * 10**18
 
 
 def parse_duration_ms(text: str) -> int:
@@ -68,6 +69,12 @@ def format_duration(ms: int) -> str:
     return f"{hours}h{minutes:02d}m" if hours else f"{minutes}m{seconds:02d}s"
 
 
+def exact_duration(ms: int) -> str:
+    """Write a duration so that `parse_duration_ms` reads the same one back."""
+    unit = next(unit for unit in ("d", "h", "m", "s", "ms") if ms % _UNIT_MS[unit] == 0)
+    return f"{ms // _UNIT_MS[unit]}{unit}"
+
+
 def format_bytes(size: int) -> str:
     for unit, scale in (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
         if size >= scale:
@@ -75,11 +82,25 @@ def format_bytes(size: int) -> str:
     return f"{size} B"
 
 
+def exact_bytes(size: int) -> str:
+    """Write a size so that `parse_bytes` reads the same one back."""
+    for unit, scale in (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if size % scale == 0:
+            return f"{size // scale}{unit}"
+    return f"{size // 1000}.{size % 1000:03d}kB"
+
+
 def parse_bytes(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?)\s*([kmgt])(i?)b?", text.strip().lower(), re.ASCII)
-    if not match or not float(match[1]):
+    match = re.fullmatch(r"(\d{1,20})(?:\.(\d{1,40}))?\s*([kmgt])(i?)b?", text.strip().lower(), re.ASCII)
+    if not match:
         raise InputError(f'{text!r} is not a size. Give a unit, as in "500MB" or "2TB".')
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
+    whole, fraction, prefix, binary = match.groups("")
+    scale: int = (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1)
+    # In integers, because 1.001 * 1000 is less than 1001 as a float.
+    size: int = int(whole + fraction) * scale // 10 ** len(fraction)
+    if not 0 < size <= _SIZE_BYTES:
+        raise InputError(f"{text!r} is out of range: a size is from 1 byte to 4,000,000 TB.")
+    return size
 
 
 def format_ops(ops_per_s: float) -> str:

@@ -1,7 +1,10 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from meshpeer.peer.keys import load_keys
-from meshpeer.peer.settings import ProviderSettings, RelaySettings, check, load, save
+from meshpeer.peer.settings import BuyerSettings, ProviderSettings, RelaySettings, check, load, read, save
+from meshpeer.protocol import limits
 from meshpeer.protocol.errors import InputError, MeshError
 from meshpeer.protocol.signed import Mesh
 
@@ -29,6 +32,39 @@ def test_a_config_as_an_editor_saves_it_survives_saving(tmp_path):
     assert (settings.price, load(ProviderSettings, path)) == (2_100_000, settings)
 
 
+def typed(most, units):
+    amounts = st.decimals("0.1", most, places=4) | st.integers(1, most)
+    return st.builds("{}{}".format, amounts, st.sampled_from(units))
+
+
+@given(
+    duration=typed(366, ["s", "m", "h", "d"]) | st.integers(1, limits.DURATION_MS).map("{}ms".format),
+    size=typed(3_000_000, ["kB", "KiB", "MB", "GiB", "TB", "TiB"]),
+    rate=typed(100_000, ["MB/s", "MiB/s", "Gbit/s"]),
+    amount=typed(10**9, ["", " USDC"]),
+    fee=st.floats(1e-12, 10**6),
+    path=st.text(),
+)
+def test_every_kind_of_value_is_read_back_as_it_was_saved(
+    tmp_path_factory, duration, size, rate, amount, fee, path
+):
+    (file := tmp_path_factory.getbasetemp() / "saved.toml").write_text(CONFIG)
+    fields = read(file) | {"price": amount, "file_cache": size, "job_path": path}
+    fields["outside"] = {"stale_after": duration}
+    fields["docker"] = {"ram": size}
+    fields["relay"] = {"host_rate": rate, "daily": f"{size}/day"}
+    fields["network"]["chain"]["max_fee_gwei"] = fee
+    settings = check(ProviderSettings, fields)
+    save(settings, file)
+    assert load(ProviderSettings, file) == settings
+
+
+def test_a_duration_with_an_exponent_is_read_and_then_saved_plainly(tmp_path):
+    (path := tmp_path / "meshctl.toml").write_text('idle_refund = "2.592e+06s"')
+    save(load(BuyerSettings, path), path)
+    assert read(path) == {"idle_refund": "30d"}
+
+
 @pytest.mark.parametrize(
     ("old", "new", "advice"),
     [
@@ -43,6 +79,7 @@ def test_a_config_as_an_editor_saves_it_survives_saving(tmp_path):
         ("[network]", "[prices]\nh1000 = 2\n[network]", "Did you mean h100"),
         ("[network]", 'runtime = "Podman"\n[network]', "'docker', 'process'"),
         ("31337", "8453", "needs `confirmations`"),
+        ("1.5 GiB", "0.0001kB", "from 1 byte"),
         ("7d", "5m", "from 15m"),
         ("0.25", "50", "least_deposit"),
         ("[network]", '[x402]\nport = 80\naddress = "0.0.0.0"\n[network]', "needs tls_cert"),
