@@ -1,6 +1,7 @@
 """Text for the terminal, and the one function that turns errors into it."""
 
 import gc
+import io
 import json
 import os
 import sys
@@ -104,6 +105,8 @@ def run_program(group: click.Group, name: str) -> None:
         print(f"{name}: {printable(str(message))}", file=sys.stderr)
         return code
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, for what the locale cannot show
     try:
         code = group.main(prog_name=name, standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
