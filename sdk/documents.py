@@ -2,11 +2,17 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
+from meshpeer.protocol import limits
 from meshpeer.protocol.errors import InputError
 
-TEXT_BYTES, YAML_BYTES = 64 * 2**20, 4 * 2**20
+TEXT_BYTES = 64 * 2**20
+
+
+class Unquoted(str):
+    """Text that had no quotes, so its writer may have meant a number."""
+
+    __slots__ = ()
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -24,27 +30,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
     return text
 
 
-def parse_yaml(text: str, origin: object) -> Any:
-    """Every value stays the text that was typed: `1e-3`, `0.10`, `12.10` and `no` are not reinterpreted."""
-    import yaml
-
-    class Loader(yaml.BaseLoader):
-        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-            seen = set()
-            for key, _ in node.value:
-                if str(key.value) in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"{key.value!r:.40} is given twice", problem_mark=key.start_mark
-                    )
-                seen.add(str(key.value))
-            return super().construct_mapping(node, deep)
-
-    if len(text) > YAML_BYTES:
-        raise InputError(f"{origin} is over 4 MiB, the limit for YAML.")
-    try:
-        return yaml.load(text, Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"In {origin}{line}: {error.problem}.") from None
-    except (yaml.YAMLError, RecursionError):
-        raise InputError(f"{origin} has a control character, or is nested too deeply.") from None
+def check_trials(count: int) -> None:
+    """Refuse a grid that is too large. Readers stop counting once they are past the limit."""
+    if count > limits.TRIALS:
+        raise InputError(f"The grid has at least {count:,} trials, and the limit is {limits.TRIALS:,}.")

@@ -11,41 +11,32 @@ from typing import Any
 
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import InputError
-from meshpeer.sdk.documents import parse_yaml, read_text
+from meshpeer.sdk.documents import TEXT_BYTES, Unquoted, check_trials, read_text
+from meshpeer.sdk.json_reader import parse_json
 from meshpeer.sdk.spreadsheets import parse_csv
 
 Params = dict[str, Any]
 Grid = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Mapping[str, Any]]
 
-
-def _parse_json(text: str) -> Any:
-    """One value, or one a line. A file of one line is one trial."""
-    decoder, values, at = json.JSONDecoder(), [], 0
-    try:
-        while start := re.compile(r"[^\s,]").search(text, at):
-            value, at = decoder.raw_decode(text, start.start())
-            values.append(value)
-    except json.JSONDecodeError as error:
-        raise InputError(f"line {error.lineno}: {error.msg}.") from None
-    except RecursionError:
-        raise InputError("it is nested too deeply.") from None
-    return values
+_WORDS = {"true": True, "false": False, "null": None, "~": None}
+_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,99})")
+_FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]{0,99})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
 
 
-def _cross(axes: Mapping[str, Any]) -> Iterable[Params]:
-    lists = [
-        list(islice(v, limits.TRIALS + 1))
-        if isinstance(v, Iterable) and not isinstance(v, str | bytes | Mapping)
-        else [v]
-        for v in axes.values()
-    ]
-    if (count := math.prod(map(len, lists))) > limits.TRIALS:
-        raise InputError(f"The grid has {count:,} trials, and the limit is {limits.TRIALS:,}.")
-    return (dict(zip(axes, values, strict=True)) for values in product(*lists))
+def _typed(text: str) -> Any:
+    """Read an unquoted YAML scalar. One that YAML's versions disagree on, as `010` and `no`, stays text."""
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if _FLOAT.fullmatch(text):
+        return float(text)
+    return _WORDS.get(text.lower(), text)
 
 
 def _plain(value: Any, depth: int = 0) -> Any:
-    """What JSON can carry. YAML's aliases can make a small file vast, so depth and length are bounded."""
+    """Convert a parameter to what JSON can carry."""
+    if isinstance(value, Unquoted):
+        # A list or a mapping reaches the command as JSON, where text would get quotes that nobody typed.
+        return _typed(str(value)) if depth else str(value)
     value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's numbers
     if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
         return value
@@ -58,12 +49,33 @@ def _plain(value: Any, depth: int = 0) -> Any:
     return [_plain(inner, depth + 1) for inner in value]
 
 
+def _cross(grid: Mapping[str, Any]) -> list[Params]:
+    """Make every combination of the values, unless there would be too many to send."""
+    axes: dict[str, list[Any]] = {}
+    count = 1
+    for name, given in grid.items():
+        is_list = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
+        values = list(islice(given, limits.TRIALS + 1)) if is_list else [given]
+        if not values:
+            raise InputError(f"The list for {str(name)!r:.40} is empty, so there are no trials.")
+        count *= len(values)
+        check_trials(count)
+        axes[str(name)] = [_plain(value) for value in values]
+    trial_bytes = sum(len(name) + len(json.dumps(values)) / len(values) for name, values in axes.items())
+    if count * trial_bytes > TEXT_BYTES:
+        raise InputError(f"The grid's {count:,} trials are over 64 MiB together. Send long values in files.")
+    return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+
+
 def _records(grid: Any) -> list[Params]:
     if not isinstance(grid, Iterable) or isinstance(grid, str):
         raise InputError("A grid is a list of records, or a list of values for each name.")
-    records = list(islice(_cross(grid) if isinstance(grid, Mapping) else grid, limits.TRIALS + 1))
-    if not 0 < len(records) <= limits.TRIALS:
-        raise InputError(f"The grid has {f'over {limits.TRIALS:,}' if records else 'no'} trials.")
+    if isinstance(grid, Mapping) and grid:
+        return _cross(grid)
+    records = list(islice(grid, limits.TRIALS + 1))
+    check_trials(len(records))
+    if not records:
+        raise InputError("The grid has no trials.")
     for number, record in enumerate(records, 1):
         if not isinstance(record, Mapping) or not record:
             raise InputError(f"Trial {number} should name its parameters, as in {{'lr': 0.1}}.")
@@ -71,20 +83,20 @@ def _records(grid: Any) -> list[Params]:
 
 
 def read_grid(grid: Grid, texts: Sequence[object] = ()) -> list[Params]:
-    """`texts` are the command and variables: the names in their braces tell a header from a title."""
+    """Read a grid. `texts` are the command and variables: their placeholders tell a header from a title."""
     if not isinstance(grid, str | os.PathLike):
         return _records(grid.to_dict("records") if hasattr(grid, "to_dict") else grid)
     text, suffix = read_text(grid), Path(grid).suffix.lower()
-    parsed = parse_yaml(text, grid) if suffix in (".yaml", ".yml") else None
+    if is_yaml := suffix in (".yaml", ".yml"):
+        from meshpeer.sdk.yaml_reader import parse_yaml  # PyYAML is slow to import
+
+        parsed = parse_yaml(text, grid)
     try:
-        if suffix in (".json", ".jsonl", ".ndjson") or (not suffix and text.lstrip()[:1] in ("{", "[")):
-            values = _parse_json(text)
-            whole = len(values) == 1 and (suffix == ".json" or isinstance(values[0], list))
-            parsed = values[0] if whole else values
-        elif suffix not in (".yaml", ".yml"):
-            parsed = parse_csv(
-                text, {name.casefold() for each in texts for name in re.findall(r"\{([^{}]+)\}", str(each))}
-            )
+        if suffix in (".json", ".jsonl", ".ndjson") or (not suffix and re.match(r"\s*[{\[]", text)):
+            parsed = parse_json(text, crossed=suffix == ".json")
+        elif not is_yaml:
+            used = {name.casefold() for each in texts for name in re.findall(r"\{([^{}]+)\}", str(each))}
+            parsed = parse_csv(text, used, lists=True)
         return _records(parsed)
     except InputError as error:
         raise InputError(f"In {grid}, {str(error)[0].lower()}{str(error)[1:]}") from None

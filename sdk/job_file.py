@@ -2,18 +2,18 @@
 
 import os
 import re
-import shlex
 from pathlib import Path
 from typing import Any
 
 from meshpeer.protocol.errors import InputError
+from meshpeer.protocol.scripts import parse_command
 from meshpeer.protocol.text import did_you_mean
-from meshpeer.sdk.documents import parse_yaml, read_text
+from meshpeer.sdk.documents import read_text
+from meshpeer.sdk.yaml_reader import parse_yaml
 
 NEEDS = "vram", "cuda", "nvlink", "ram", "disk", "cpus", "region"
 _SYNONYMS = {"gpus": "gpu", "secret": "secrets", "input": "inputs", "regions": "region"}
 _SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
-_SHELL = re.compile(r"[|&;<>()$`*?\n#~]|^\w+=")
 
 
 def _keys(fields: object, known: list[str]) -> dict[str, Any]:
@@ -41,7 +41,7 @@ def _texts(key: str, value: Any) -> list[str]:
 def _value(key: str, value: Any, folder: Path) -> object:
     match key, value:
         case "command", str():
-            return ["sh", "-c", value] if _SHELL.search(value.strip()) else shlex.split(value)
+            return parse_command(value)
         case "env" | "inputs", dict():
             return dict(zip(value, _texts(key, list(value.values())), strict=True))
         case "env", _:
@@ -50,7 +50,7 @@ def _value(key: str, value: Any, folder: Path) -> object:
             return dict(pair.split("=", 1) for pair in _texts(key, value))
         case "secrets" | "region", _:
             return [name for text in _texts(key, value) for name in re.findall(r"[^,\s]+", text)]
-        case "command" | "inputs", _:
+        case "command" | "inputs" | "outputs", _:
             return _texts(key, value)
         case _, list() | dict():
             raise InputError(f"{key} should be one value.")
@@ -68,7 +68,7 @@ def _value(key: str, value: Any, folder: Path) -> object:
 
 
 def read_job_file(path: str | os.PathLike[str], options: list[str]) -> dict[str, Any]:
-    """Its folders are relative to it."""
+    """Read a job file into options. `dir` and `out` are relative to the file."""
     document = parse_yaml(read_text(path), path)
     try:
         fields = _keys(document, [*options, "command", "needs", "parallel"])

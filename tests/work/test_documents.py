@@ -1,15 +1,20 @@
 """Grids, job files and the filling of commands."""
 
 import os
+import re
 import subprocess
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshpeer.peer.buyer.template import Template
+from meshpeer.protocol import limits
+from meshpeer.protocol.scripts import parse_command
 from meshpeer.sdk import InputError
 from meshpeer.sdk.grids import read_grid
+from meshpeer.sdk.job_file import read_job_file
 from meshpeer.sdk.options import submission
 
 CLEAN = [{"name": "a, b", "lr": "0.5", "batch": "32"}, {"name": "café", "lr": "1.25", "batch": "1024"}]
@@ -57,6 +62,14 @@ def test_lists_are_crossed_and_yaml_keeps_what_was_typed(tmp_path):
     [
         ("g.csv", "lr;batch\n1;1,024\n", "line 2: batch is 1,024"),
         ("g.csv", "lr;batch\n0,5;1.024\n", "line 2: batch is 1.024"),
+        ("g.csv", 'lr,batch\n0.1,"1,024"\n', "line 2: batch is 1,024"),
+        ("g.csv", "lr,batch\n0.1,10 000\n", "line 2: batch is 10 000"),
+        ("g.csv", "lr,batch\n0.1,512\n0.1,256 128\n", "line 3: batch is 256 128"),
+        ("g.csv", 'lr,batch\n"0,5",32\n', "line 2: lr is 0,5"),
+        ("g.csv", 'lr,batch\n0.5,32\n"0,25",32\n', "line 3: lr is 0,25"),
+        ("g.csv", "lr;batch\n0,001;128,64\n", "line 2: batch is 128,64"),
+        ("g.csv", "lr;batch\n1;3,3\n", "line 2: batch is 3,3"),
+        ("g.tsv", "lr\tbatch\n1\t128,64\n", "line 2: batch is 128,64"),
         ("g.csv", "lr,batch\n1,2\n0,5,32\n", "line 3 has 3 cells"),
         ("g.csv", "lr,batch\n1,2\nmade by Ann\n", "line 3 has one cell"),
         ("g.csv", "x,lr,batch\na,1,2\nTotal,1,2\n", "row of totals"),
@@ -67,6 +80,11 @@ def test_lists_are_crossed_and_yaml_keeps_what_was_typed(tmp_path):
         ("g.csv", "lr\n1\n".encode("utf-16"), "not UTF-8"),
         ("g.jsonl", '{"lr": 1}\n{lr: 2}\n', "line 2"),
         ("g.jsonl", "[" * 100_000, "too deeply"),
+        ("g.json", '{"lr": [1, 2', "line 1"),
+        ("g.json", '{"lr": [1], "batch": []}', "'batch' is empty"),
+        ("g.yaml", "[" * 100, "too deeply"),
+        ("g.yaml", "- &a [" + "1," * 999 + "]\n- &b [" + "*a," * 999 + "]\n" + "- *b\n" * 9, "aliases"),
+        ("g.yaml", "a: [" + "1," * 999 + "]\nb: " + "x" * 100_000, "over 64 MiB together"),
         ("g.yaml", "lr: [1]\nlr: [2]\n", "line 2: 'lr' is given twice"),
         ("g.yaml", "a: &a [" + "1," * 100 + "]\nb: *a\nc: *a\n", "1,000,000 trials"),
     ],
@@ -77,29 +95,138 @@ def test_a_doubtful_grid_is_refused_with_its_cause(tmp_path, name, text, cause):
         read_grid(saved(tmp_path, text, name), USES)
 
 
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("lr,x\n0.1,256 128\n", ["256 128"]),
+        ("lr;x\n0,1;256 128\n0,2;64 32\n", ["256 128", "64 32"]),
+        ("lr\tx\n0.001\t128,64\n", ["128,64"]),
+        ('lr,x\n1,"128,64"\n1,32\n', ["128,64", "32"]),
+        ('lr,x\n0.1,"0,1"\n', ["0,1"]),
+        ("lr;x\n1;0,1\n1;0,1,2,3\n", ["0,1", "0,1,2,3"]),
+        ("lr;x\n0,1;0.9,0.999\n", ["0.9,0.999"]),
+        ('lr,x\n1,"0,001"\n1,"0,5"\n', ["0.001", "0.5"]),
+        ("lr;x\n1;0,001\n1;auto\n", ["0.001", "auto"]),
+        ("lr\tx\n0,001\t1,5\n0,01\t12,5\n", ["1.5", "12.5"]),
+        ("lr;x\n1;1,5E-03\n1;1.024,5\n", ["1.5E-03", "1024.5"]),
+        ("lr,x\n1,1'024\n1,3.100\n", ["1024", "3.100"]),
+    ],
+)
+def test_a_cell_is_changed_only_where_it_has_one_reading(tmp_path, text, values):
+    assert [trial["x"] for trial in read_grid(saved(tmp_path, text), ["{lr}", "{x}"])] == values
+
+
+def test_a_list_or_mapping_in_yaml_reaches_the_command_as_json(tmp_path):
+    text = "x: [[64, 32], ['64', 007, relu, no], {p: 0.5, on: true, q: null}, 1e-3]"
+    template = Template(["train", "{x}"], {}, ["x"])
+    assert [template.fill(trial)[0][1] for trial in read_grid(saved(tmp_path, text, "g.yaml"))] == [
+        "[64, 32]",
+        '["64", "007", "relu", "no"]',
+        '{"p": 0.5, "on": true, "q": null}',
+        "1e-3",
+    ]
+
+
+GRIDS = {
+    "rows.csv": lambda count: "lr\n" + "0.5\n" * count,
+    "rows.jsonl": lambda count: '{"lr":0.5}\n' * count,
+    "rows.json": lambda count: "[" + ",".join(['{"lr":0.5}'] * count) + "]",
+    "crossed.json": lambda count: '{"lr":[' + ",".join(["0.5"] * count) + "]}",
+    "rows.yaml": lambda count: "- lr: 0.5\n" * count,
+    "crossed.yaml": lambda count: "lr:\n" + "- 0.5\n" * count,
+}
+
+
+@pytest.mark.parametrize("name", GRIDS)
+def test_a_grid_is_read_up_to_the_limit_and_no_further(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(limits, "TRIALS", 100)
+    assert len(read_grid(saved(tmp_path, GRIDS[name](100), name))) == 100
+    text = GRIDS[name](200_000)
+    path = saved(tmp_path, text, name)
+    monkeypatch.setattr("meshpeer.sdk.documents.TEXT_BYTES", len(text))  # a read reserves this much
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match="the limit"):
+            read_grid(path)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes < 4 * len(text)
+
+
 @settings(max_examples=60)
 @given(st.text(st.sampled_from("a $`'\"\\;&|<>(){}*?#!~\n=-é"), max_size=12))
 def test_a_value_is_one_argument_even_in_a_shells_script(value):
+    def output(command):
+        filled, env = Template(command, {}, ["x"]).fill({"x": value})
+        return subprocess.check_output(filled, env=os.environ | env, text=True)
+
     script = """# don't {x}
     printf '[%s]' {x} "<{x}>" 'it is # {x}' "it's" "$(printf %s. {x})" """
-    command, env = Template(["sh", "-ec", script], {}, ["x"]).fill({"x": value})
-    said = subprocess.check_output(command, env=os.environ | env, text=True)
-    assert said == f"[{value}][<{value}>][it is # {value}][it's][{value}.]"
+    said = f"[{value}][<{value}>][it is # {value}][it's][{value}.]"
+    assert output(["sh", "-ec", script]) == output(parse_command(script)) == said
+    in_bash = r"printf '[%s]' $((1 + 1)) $'it\'s\t{x}' {x}; cat <<<{x}"
+    assert output(parse_command(in_bash)) == f"[2][it's\t{value}][{value}]{value}\n"
     assert Template(["p", "--x={x}"], {"X": "{x}"}, ["x"]).fill({"x": value}) == (
         ["p", f"--x={value}"],
         {"X": value},
     )
 
 
-def test_other_braces_are_left_alone_and_a_typo_is_not():
+@pytest.mark.parametrize("script", ["cat <<END\n{x}\nEND", "echo `echo {x}`", "echo $(( {x} + 1 ))"])
+def test_a_value_is_refused_where_the_shell_could_run_it(script):
+    with pytest.raises(InputError, match="--env NAME="):
+        Template(parse_command(script), {}, ["x"]).fill({"x": "a[$(date)]"})
+
+
+def test_other_braces_are_left_alone():
     words = ["python", "-c", "print(f'{y}', {lr})", '{"a": {"b": 1}}', "${lr}", "{{lr}}"]
     assert Template(words, {}, ["lr"]).fill({"lr": 0.5})[0][2:] == ["print(f'{y}', 0.5)", *words[3:5], "{lr}"]
     assert Template(["bash", "-e", "go.sh", "-c", "{x}"], {}, ["x"]).fill({"x": "a b"})[0][-1] == "a b"
     assert Template(["bash", "-o", "pipefail", "-c", "{x}"], {}, ["x"]).fill({"x": "a b"})[1]
-    with pytest.raises(InputError, match="--env NAME="):
-        Template(["sh", "-c", "cat <<END\n{x}\nEND"], {}, ["x"]).fill({"x": "a b"})
-    with pytest.raises(InputError, match="Did you mean batch"):
-        Template(["train", "{bacth}"], {}, ["batch"])
+    escaped = Template(["sh", "-c", "awk '{{print}}'"], {"A": "{{text}}"}, ["note"])
+    assert escaped.fill({"note": ""}) == (["sh", "-c", "awk '{print}'"], {"A": "{text}"})
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "train {lr} | awk '{print}'",
+        "lr={lr}; train ${lr} $lr",
+        "for lr in 1 {lr}; do train $lr; done",
+        "train {lr} ${HOME} {1..3} {a,b}; find . -exec ls {} +  # {lrr} $lr",
+        "train {lr} 'out=${lr}'",
+    ],
+)
+def test_a_scripts_own_braces_and_variables_are_left_alone(script):
+    command, _ = Template(["sh", "-c", script], {}, ["lr"]).fill({"lr": 0.5})
+    assert command[2] == re.sub(r"(?<!\$)\{lr\}", "0.5", script)
+
+
+@pytest.mark.parametrize(
+    ("command", "env", "advice"),
+    [
+        (["train", "{lrr}"], {}, "Did you mean lr"),
+        (["train", "${lr}"], {}, "Write {lr}, not ${lr}"),
+        (["train", "{{lr}}"], {}, "Write {lr}, not {{lr}}"),
+        (["train"], {"RATE": "{lrr}"}, "Did you mean lr"),
+        (["train"], {"RATE": "${lr}"}, "Write {lr}"),
+        (["python", "-c", "train({rate})"], {}, "No parameter is named 'rate'"),
+        (["sh", "-c", "train {lrr}"], {}, "Did you mean lr"),
+        (["sh", "-c", "train {lr} --name '{lrr}'"], {}, "Did you mean lr"),
+        (["sh", "-c", "train {lr} {batch}"], {}, "No parameter is named 'batch'"),
+        (["sh", "-c", 'train "{rate}"'], {}, "No parameter is named 'rate'"),
+        (["sh", "-c", "train {lr:.2f}"], {}, "Write {lr}"),
+        (["sh", "-c", "train ${lr}"], {}, "Write {lr}, not ${lr}"),
+        (["sh", "-c", "train ${LR:-1}"], {}, "Write {lr}"),
+        (["sh", "-c", "train lr=$lr"], {}, "Write {lr}, not $lr"),
+        (["sh", "-c", "train --lr=$lr --name {lr}"], {}, "Write {lr}, not $lr"),
+        (parse_command("cd code\ntrain {lrr}"), {}, "Did you mean lr"),
+    ],
+)
+def test_a_mistyped_placeholder_is_refused(command, env, advice):
+    with pytest.raises(InputError, match=re.escape(advice)):
+        Template(command, env, ["lr"])
 
 
 JOB = """
@@ -148,11 +275,15 @@ def test_a_job_file_is_read_as_typed_and_options_override_it(tmp_path, monkeypat
         "timeout_ms": 8 * 3_600_000,
     }
     assert submission(["ls"], options)["command"] == ["ls"]
-    assert submission(None, {"file": saved(tmp_path, "command: a && b\n")})["command"] == [
-        "sh",
-        "-c",
-        "a && b",
-    ]
+
+
+@pytest.mark.parametrize(
+    ("typed", "patterns"),
+    [("runs/*.pt", ["runs/*.pt"]), ("['*.pt', 'a, b']", ["*.pt", "a, b"])],
+)
+def test_outputs_and_the_checkpoint_are_not_relative_to_the_job_file(tmp_path, typed, patterns):
+    path = saved(tmp_path, f"outputs: {typed}\ncheckpoint: runs\n", "job.yaml")
+    assert read_job_file(path, ["outputs", "checkpoint"]) == {"outputs": patterns, "checkpoint": "runs"}
 
 
 @pytest.mark.parametrize(
@@ -165,6 +296,8 @@ def test_a_job_file_is_read_as_typed_and_options_override_it(tmp_path, monkeypat
         ("command: [a, {lr}]", "in quotes"),
         ("command: x\n\tgpu: h100", "line 2"),
         ("command: echo 'x", "closing quotation"),
+        ("command: x\nimage: *.pt", "line 2: .* in quotes"),
+        ("command: x\n---\ncommand: y", "line 2: a second document"),
         ("gpu: h100", "no COMMAND"),
         ("", "key: value"),
     ],

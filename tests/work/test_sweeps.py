@@ -168,3 +168,14 @@ def test_results_of_other_code_are_moved_aside_and_a_log_is_no_change(mesh, tmp_
         mesh.job(f"{last.id}-1").cancel()
     with pytest.raises(InputError, match=r"Write \{x\}, not"):
         mesh.map(["echo", "{x:.2f}"], {"x": [1]})
+
+
+def test_a_job_files_script_runs_each_trial_under_an_ascii_locale(shared, tmp_path):
+    (grid := tmp_path / "grid.csv").write_text("name\nZoë B\n", "utf-8")
+    (job := tmp_path / "job.yaml").write_text(
+        "command: |\n  [[ -n {name} ]]\n  echo {name}\n  false\n  true\n"
+    )
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    ran = shared.ctl("sweep", grid, "-f", job, "--out", tmp_path / "out", env=ascii_only, code=1)
+    assert rb"Zo\xeb B  failed" in ran.stdout
+    assert [log.read_text("utf-8") for log in tmp_path.glob("out/logs/*.stdout")] == ["Zoë B\n"]
