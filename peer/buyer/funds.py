@@ -45,6 +45,7 @@ class Funds:
         self._accounts = ledger.accounts
         self._drawing: defaultdict[bytes, dict[str, Drawing]] = defaultdict(dict)
         self._problems: dict[bytes, str] = {}  # why the last top-up failed
+        self._next_top_up: dict[bytes, float] = {}
 
     def channel(self, peer: str, terms: Terms, kind: Kind) -> ChannelConfig:
         wallet, clock = self.wallet, self._floor.world.clock
@@ -114,7 +115,9 @@ class Funds:
         channel = _channel(deal)
         if self.shortfall(deal, TOP_UP_BELOW_MS) <= 0:
             return None
-        if not self.locks[channel].locked():
+        # A host can send receipts at any rate, and each try reads the chain.
+        if not self.locks[channel].locked() and trio.current_time() >= self._next_top_up.get(channel, 0):
+            self._next_top_up[channel] = trio.current_time() + LOOK_EVERY_S
             self._floor.nursery.start_soon(self._top_up_quietly, deal)
         return self._problems.get(channel)
 

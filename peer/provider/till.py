@@ -27,7 +27,8 @@ from meshpeer.protocol.signed import Token
 VISITS_OF_PAYER, VISITS_OF_STRANGERS = Rate(10, 3_600_000), Rate(60, 600_000)
 VISITS_IN_LEAST_DEPOSIT = 20  # a payer earns one for each such share of it that it has spent here
 READINGS_OF_BUYER, READINGS_OF_STRANGERS = Rate(30, 5000), Rate(120, 1000)
-CONFIRM_EVERY_S = 3
+# For vouchers above the known balance. An honest buyer sends one only if we missed its top-up.
+CONFIRMS_OF_BUYER, CONFIRMS_OF_STRANGERS = Rate(3, 60_000), Rate(20, 10_000)
 NOTHING_SENT = Rejected, ChainDown, LacksGas
 
 
@@ -57,6 +58,8 @@ class Till:
         self._clock = clock
         self._listed = policy.allow
         self._readings = Rations(READINGS_OF_BUYER, READINGS_OF_STRANGERS)
+        self._failed_sponsorings = Rations(READINGS_OF_BUYER, READINGS_OF_STRANGERS)
+        self._confirms = Rations(CONFIRMS_OF_BUYER, CONFIRMS_OF_STRANGERS)
         self._visits = Rations(VISITS_OF_PAYER, VISITS_OF_STRANGERS)
 
     def account(self, deal: Deal) -> Account:
@@ -84,14 +87,23 @@ class Till:
     def knows(self, account: Account) -> bool:
         return account.id in self._ledger.accounts
 
+    def _is_known(self, buyer: str) -> bool:
+        """Whether the buyer is listed or has paid, so that strangers cannot use up its readings."""
+        if buyer in self._listed:
+            return True
+        return any(a.peer == buyer and a.owed >= self.visit_price for a in self._ledger.accounts.values())
+
     def ration_reading(self, buyer: str, rations: int = 1) -> None:
         """Before a request makes us read the chain. An RPC service that shut us out would stop our claims."""
+        self._spend_reading(self._readings, buyer, rations)
+
+    def _spend_reading(self, limit: Rations, buyer: str, rations: int) -> None:
         if buyer in self._listed:
             return
-        known = any(a.peer == buyer and a.owed >= self.visit_price for a in self._ledger.accounts.values())
-        if rations > 0 and not self._readings.has(buyer, monotonic_ms(), known=known):
+        known = self._is_known(buyer)
+        if rations > 0 and not limit.has(buyer, monotonic_ms(), known=known):
             raise Refused("it has looked at the chain for too many requests lately")
-        self._readings.spend(buyer, monotonic_ms(), known=known, rations=rations)
+        limit.spend(buyer, monotonic_ms(), known=known, rations=rations)
 
     @asynccontextmanager
     async def sponsoring(self, buyer: str, signer: str, *, earning: int | None = None) -> AsyncIterator[None]:
@@ -99,6 +111,7 @@ class Till:
 
         `signer` is an address that the buyer has proved to be its own. With `earning`, it pays outright.
         """
+        self._spend_reading(self._failed_sponsorings, buyer, 1)
         await self.lookout.spare_gas()
         theirs = [account for account in self._ledger.accounts.values() if account.config.payer == signer]
         earned = sum(a.owed for a in theirs) >= (1 + sum(a.sponsored for a in theirs)) * self.visit_price
@@ -115,6 +128,8 @@ class Till:
         finally:
             if rationed and refund:
                 self._visits.spend(signer, monotonic_ms(), known=False, rations=-1)
+        # A try that fails uses no visit, but it reads the chain. So only success gives its reading back.
+        self._spend_reading(self._failed_sponsorings, buyer, -1)
 
     def count_visit(self, account: Account, visits: int = 1) -> Account:
         account = self._ledger.accounts.get(account.id, account)
@@ -167,19 +182,34 @@ class Till:
         self.check_channel(deal)
 
     async def confirm(self, deal: Deal, voucher: Voucher) -> None:
-        """A top-up may be on its way, or have landed since we looked. Meanwhile the job runs on credit."""
-        account = self.account(deal)
-        if voucher.amount <= max(account.balance, account.signed):
+        """Look for the top-up behind a voucher that is above the known balance.
+
+        A buyer past its ration is not refused. It waits for the lookout, which reads the channel anyway.
+        Meanwhile the job runs on credit.
+        """
+        if self._covers(deal, voucher):
             return
+        account = self.account(deal)
+        check_voucher(self.token.chain_id, account.id, account.config, voucher)
         with trio.move_on_after(limits.CHAIN_S):
-            while True:
-                with suppress(ChainError):
-                    if (await self._refresh(account)).balance < voucher.amount:
-                        await self.chain.catch_up()
-                        await self._refresh(account)
-                    return
-                await trio.sleep(CONFIRM_EVERY_S)
+            while not self._covers(deal, voucher):
+                if self._confirms.take(deal.buyer, monotonic_ms(), known=self._is_known(deal.buyer)):
+                    with suppress(ChainError):
+                        await self._find_top_up(account, voucher)
+                        return
+                await self.lookout.looked.wait()
+            return
         raise Refused("it cannot reach the chain")
+
+    def _covers(self, deal: Deal, voucher: Voucher) -> bool:
+        account = self.account(deal)
+        return voucher.amount <= max(account.balance, account.signed)
+
+    async def _find_top_up(self, account: Account, voucher: Voucher) -> None:
+        account = await self._refresh(account)
+        if account.balance < voucher.amount:  # our own transaction may still be waiting
+            await self.chain.catch_up()
+            await self._refresh(account)
 
     def take(self, deal: Deal, voucher: Voucher, owed: int) -> None:
         """`owed` is the channel's new total."""
