@@ -7,6 +7,19 @@ from meshpeer.cli.render import facts, json_option, report, table, usdc
 from meshpeer.sdk.jobs import Json
 
 
+def _rows(account: Json) -> list[tuple[object, ...]]:
+    """A volunteer's row, and one more for each other place that its payouts went to."""
+    name = account["key"][:8] + " (dropped)" * account["dropped"]
+    earlier = dict(account["paid_to"])
+    paid_here = earlier.pop(account["address"], 0)
+    amounts = account["pending"], account["owed"], paid_here
+    rows: list[tuple[object, ...]] = [(name, account["address"] or "", account["tasks"], *map(usdc, amounts))]
+    rows += [("", f"{address} (replaced)", "", "", "", usdc(paid)) for address, paid in earlier.items()]
+    if unrecorded := account["paid"] - sum(account["paid_to"].values()):
+        rows.append(("", "(not recorded)", "", "", "", usdc(unrecorded)))
+    return rows
+
+
 def _text(found: Json) -> str:
     if not found["url"]:
         return "The page is closed, and its link will not work again."
@@ -18,15 +31,7 @@ def _text(found: Json) -> str:
         ("paid from", found["purse"] if found["price"] else None),
         ("problem", found["problem"]),
     )
-    rows = [
-        (
-            each["key"][:8] + " (dropped)" * each["dropped"],
-            each["address"] or "",
-            each["tasks"],
-            *(usdc(each[name]) for name in ("pending", "owed", "paid")),
-        )
-        for each in found["accounts"]
-    ]
+    rows = [row for account in found["accounts"] for row in _rows(account)]
     header = "VOLUNTEER", "ADDRESS", "TASKS", "UNCHECKED", "OWED", "PAID"
     return f"{head}\n\n{table(header, rows)}" if rows else head
 

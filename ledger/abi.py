@@ -59,6 +59,7 @@ NAME = Function("name", (), ("string",))
 VERSION = Function("version", (), ("string",))
 DECIMALS = Function("decimals", (), ("uint8",))
 DOMAIN_SEPARATOR = Function("DOMAIN_SEPARATOR", (), ("bytes32",))
+AUTHORIZATION_STATE = Function("authorizationState", ("address", "bytes32"), ("bool",))
 TRANSFER_WITH_AUTHORIZATION = Function(
     "transferWithAuthorization",
     ("address", "address", "uint256", "uint256", "uint256", "bytes32", "uint8", "bytes32", "bytes32"),

@@ -85,6 +85,9 @@ class Chain(Protocol):
     def transferred(self, transfer: Transfer) -> str | None:
         """The hash of our own transaction that made it."""
 
+    async def is_used(self, transfer: Transfer) -> bool:
+        """Whether any transfer with its payer and nonce was made, whoever submitted it."""
+
     async def claim(self, rows: Sequence[Claim]) -> str:
         """All rows or none."""
 

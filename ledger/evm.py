@@ -139,6 +139,12 @@ class EvmChain:
     def transferred(self, transfer: Transfer) -> str | None:
         return self._outbox.succeeded(self._token.address, _transfer_call(transfer))
 
+    async def is_used(self, transfer: Transfer) -> bool:
+        (used,) = await self._view(
+            self._token.address, abi.AUTHORIZATION_STATE, transfer.payer, transfer.nonce
+        )
+        return bool(used)
+
     async def claim(self, rows: Sequence[Claim]) -> str:
         data = abi.CLAIM([((abi.fields(config), v.amount), v.signature, total) for config, v, total in rows])
         return await self._outbox.send("claim", CHANNELS, data)

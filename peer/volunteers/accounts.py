@@ -1,19 +1,14 @@
-"""What each volunteer has earned, and paying it out.
+"""What each volunteer has earned.
 
 Earnings are pending until a result of the volunteer's agrees with another's, and are then owed.
 """
 
 from typing import NamedTuple
 
-import trio
-
-from meshpeer.ledger.eip712 import EvmKey
-from meshpeer.ledger.vouchers import transfer_digest
+from meshpeer.ledger.eip712 import EvmKey, checksummed
 from meshpeer.peer.provider.till import Till
+from meshpeer.peer.volunteers.payouts import Payouts
 from meshpeer.peer.world import World
-from meshpeer.protocol.codec import pack, unpack
-from meshpeer.protocol.deals import Transfer
-from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.money import HOUR_MS
 
 MIGRATIONS = [
@@ -24,9 +19,17 @@ MIGRATIONS = [
             owed INTEGER NOT NULL DEFAULT 0, paid INTEGER NOT NULL DEFAULT 0,
             dropped INTEGER NOT NULL DEFAULT 0, dust INTEGER NOT NULL DEFAULT 0)""",
         "CREATE TABLE payouts (key TEXT PRIMARY KEY, transfer BLOB NOT NULL)",
-    ]
+    ],
+    [
+        # A waiting payout has a signed transfer for each address that it was meant for.
+        """CREATE TABLE authorizations (
+            key TEXT NOT NULL, transfer BLOB NOT NULL, PRIMARY KEY (key, transfer))""",
+        "INSERT INTO authorizations SELECT key, transfer FROM payouts",
+        "DROP TABLE payouts",
+        """CREATE TABLE paid_to (
+            key TEXT NOT NULL, address TEXT NOT NULL, amount INTEGER NOT NULL, PRIMARY KEY (key, address))""",
+    ],
 ]
-FOR_EVER_S = 2**40  # one authorization is tried until it works, so that no second can pay the same
 
 
 class Account(NamedTuple):
@@ -44,9 +47,8 @@ class Accounts:
     def __init__(self, world: World, till: Till | None, purse: EvmKey) -> None:
         world.db.migrate("volunteers", MIGRATIONS)
         self.purse = purse
-        self.problem: str | None = None
-        self._world, self._db, self._till = world, world.db, till
-        self._paying = trio.Lock()
+        self.payouts = Payouts(world, till.chain, purse) if till else None
+        self._db = world.db
 
     def of(self, key: str) -> Account:
         row = self._db.one("SELECT * FROM volunteers WHERE key = ?", key)
@@ -76,39 +78,7 @@ class Accounts:
     def drop(self, key: str) -> None:
         self._change(key, "pending = 0, dropped = 1")
 
-    async def pay(self, least: int) -> list[str]:
-        """Returns who was paid. Each authorization is on disk before it is sent."""
-        if not (self._till and (token := self._world.mesh.token)):
-            return []
-        async with self._paying:
-            sql = """SELECT * FROM volunteers WHERE owed >= ? AND address IS NOT NULL
-                AND key NOT IN (SELECT key FROM payouts)"""
-            for row in self._db.all(sql, max(least, 1)):
-                blank = Transfer(
-                    payer=self.purse.address,
-                    receiver=row["address"],
-                    amount=row["owed"],
-                    valid_after_s=0,
-                    valid_before_s=FOR_EVER_S,
-                    nonce=self._world.clock.random(32),
-                    signature=bytes(65),
-                )
-                signed = blank.model_copy(
-                    update={"signature": self.purse.sign(transfer_digest(token, blank))}
-                )
-                self._db.write("INSERT INTO payouts VALUES (?, ?)", row["key"], pack(signed))
-            await self._db.flush()
-            self.problem = None
-            due = self._db.all("SELECT * FROM payouts")
-            return [key for key, packed in due if await self._send(self._till, key, unpack(Transfer, packed))]
-
-    async def _send(self, till: Till, key: str, transfer: Transfer) -> bool:
-        try:
-            await till.chain.transfer(transfer)
-        except MeshError as error:
-            self.problem = f"A payout is waiting. {error}"
-            return False
-        self._change(key, "owed = owed - ?, paid = paid + ?", transfer.amount, transfer.amount)
-        self._db.write("DELETE FROM payouts WHERE key = ?", key)
-        await self._db.flush()
-        return True
+    def paid_to(self, key: str) -> dict[str, int]:
+        """What was sent to each of the volunteer's addresses, where that is known."""
+        rows = self._db.all("SELECT address, amount FROM paid_to WHERE key = ? ORDER BY rowid", key)
+        return {checksummed(address): amount for address, amount in rows}

@@ -109,8 +109,11 @@ class Pool:
         with suppress(LinkLost):
             await tab.tell("account", **self.accounts.of(tab.key)._asdict())
 
-    async def pay(self, least: int) -> None:
-        paid = await self.accounts.pay(least)
+    async def pay(self, least: int, *, retry_now: bool = False) -> None:
+        """Send the payouts that are due, and tell the tabs whose volunteers were paid."""
+        if self.accounts.payouts is None:
+            return
+        paid = await self.accounts.payouts.pay(least, retry_now=retry_now)
         for tab in [tab for tab in self.tabs if tab.key in paid]:
             await self.report(tab)
 

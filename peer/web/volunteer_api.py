@@ -109,15 +109,18 @@ class Volunteering:
                 )
                 write_private(self._note, json.dumps({"link": self._link, "port": at.port}).encode())
         if pay:
-            await self._pool.pay(0)
+            await self._pool.pay(0, retry_now=True)
         assert isinstance(self._door.at, Public)
         return {
             "url": f"{(settings.url or self._door.at.url).rstrip('/')}/#{self._link}",
             "connected": len(self._pool.tabs),
             "price": self._browsers.price,
             "purse": checksummed(accounts.purse.address),
-            "problem": accounts.problem,
-            "accounts": [each._asdict() | {"dropped": bool(each.dropped)} for each in accounts.all()],
+            "problem": accounts.payouts.problem if accounts.payouts else None,
+            "accounts": [
+                each._asdict() | {"dropped": bool(each.dropped), "paid_to": accounts.paid_to(each.key)}
+                for each in accounts.all()
+            ],
         }
 
     async def close(self) -> dict[str, None]:

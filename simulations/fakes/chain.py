@@ -92,6 +92,9 @@ class SimChain:
         sent = self._contracts.once.get((self._sender, transfer))
         return sent.mined if sent else None
 
+    async def is_used(self, transfer: Transfer) -> bool:
+        return (await self._reach()).is_used(transfer)
+
     async def claim(self, rows: Sequence[Claim]) -> str:
         return await self._send(partial(self._contracts.claim, self._sender, rows))
 

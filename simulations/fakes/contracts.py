@@ -153,6 +153,9 @@ class SimContracts:
 
         return effect
 
+    def is_used(self, transfer: Transfer) -> bool:
+        return (transfer.payer, transfer.nonce) in self._used
+
     def claim(self, sender: str, rows: Sequence[Claim]) -> Effect:
         _require(rows, "empty batch")
         totals: dict[ChannelConfig, int] = {}

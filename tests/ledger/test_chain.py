@@ -95,6 +95,16 @@ async def test_an_exact_payment_is_made_once(s):
     assert await s.chain.balance(s.cold.address) == 70
 
 
+async def test_of_two_transfers_with_one_nonce_only_one_is_made(s):
+    first = await s.transfer(70)
+    second = await s.transfer(70, nonce=first.nonce, receiver=s.other.address)
+    assert not await s.chain.is_used(second)
+    await s.strangers.transfer(first)
+    assert await s.chain.is_used(second)
+    with pytest.raises(Rejected, match="authorization used"):
+        await s.chain.transfer(second)
+
+
 async def test_a_key_without_gas_is_named(s):
     await s.chain.deposit(s.config, await s.authorize(100))
     if s.dev is None:

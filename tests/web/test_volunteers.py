@@ -247,6 +247,7 @@ def test_a_liar_is_dropped_unpaid_and_the_honest_are_paid(crowd, own, mesh, tmp_
     assert [chain.balance(each) for each in (liar, *honest)] == [0, *owed]
     assert [crowd.account(liar)[name] for name in ("dropped", "pending", "owed")] == [True, 0, 0]
     assert [crowd.account(each)["paid"] for each in honest] == owed
+    assert [sum(crowd.account(each)["paid_to"].values()) for each in honest] == owed
     expect(tabs[owed.index(max(owed))].locator("#paid")).not_to_have_text("$0.00")
 
 
