@@ -188,7 +188,7 @@ def inside(word):
 def test_time_in_which_the_pod_is_not_seen_is_not_billed(fleet):
     job = fleet.detach("sh", "-c", "echo up; sleep 8")
     fleet.first_line(job)
-    (warden := inside(lambda words: words[-1:] == ["meshpeer.peer.runtimes.kubernetes.warden"])).suspend()
+    (warden := inside(lambda words: words[-2:-1] == ["meshpeer.peer.runtimes.kubernetes.warden"])).suspend()
     time.sleep(5)
     warden.resume()
     assert 1000 < fleet.json("wait", job)["attempts"][0]["billed_ms"] < 4500
@@ -234,10 +234,11 @@ def test_trials_share_a_pod_and_each_starts_clean(fleet, tmp_path):
     ("script", "reason"),
     [("tail /dev/zero", "Out of memory"), ("head -c 900000000 /dev/zero >big; sleep 999", "Disk full")],
 )
-def test_going_over_a_limit_is_the_jobs_own_failure(fleet, script, reason):
-    job = fleet.detach("sh", "-c", script)
+def test_going_over_a_limit_is_the_jobs_own_failure_and_keeps_its_outputs(fleet, tmp_path, script, reason):
+    job = fleet.detach("--out", tmp_path, "sh", "-ec", f"echo kept >$MESH_OUTPUT/f; {script}")
     status = eventually(lambda: (now := fleet.json("status", job))["ended_ms"] and now, 90)
     assert (status["reason"].startswith(reason), len(status["attempts"])) == (True, 1)
+    assert (tmp_path / "f").read_text() == "kept\n"
 
 
 def test_no_job_runs_where_network_policies_are_not_enforced(fleet, cluster):

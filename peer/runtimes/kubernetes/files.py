@@ -12,7 +12,7 @@ from typing import Literal
 import trio
 
 from meshpeer.peer.runtimes.kubernetes.pod import LeasePod
-from meshpeer.peer.runtimes.kubernetes.talk import Collect, Furnish, Glance, Glimpse
+from meshpeer.peer.runtimes.kubernetes.talk import FILES_PORT, Collect, Furnish, Glance, Glimpse
 from meshpeer.peer.transfer.disk import DiskFiles
 from meshpeer.peer.transfer.exchange import Shipment, receive_folder
 from meshpeer.peer.world import Look
@@ -23,6 +23,7 @@ from meshpeer.protocol.manifest import Manifest, unpack_manifest
 from meshpeer.protocol.messages import Done, Folder
 
 SLOWEST_BYTES_A_SECOND, HASHED_BYTES_A_SECOND = 10 * limits.MIB, 200 * limits.MIB  # the GPUs wait, unbilled
+ARRIVING = "arriving"
 LISTING = "output.listing"  # a scan of our copy would not tell what was left out, or why all was
 
 
@@ -54,23 +55,23 @@ class PodFiles(DiskFiles):
         if (pod := self._pod_of(root)) is None:
             return await super().look(root, known)
         with _as_file_errors():
-            seen = await pod.ask(Glance(known=known), Glimpse)
+            seen = await pod.ask(Glance(known=known), Glimpse, port=FILES_PORT)
         return Look(seen.mark, seen.writing, size=seen.size)
 
     async def keep(self, root: Path, store: Path, room_bytes: int) -> Manifest:
         if (pod := self._pod_of(root)) is None:
             return await super().keep(root, store, room_bytes)
         with _as_file_errors():
-            return await self._collect(pod, Collect(folder="checkpoint"), store, room_bytes)
+            return await self._collect(pod, Collect.model_validate({"folder": root.name}), store, room_bytes)
 
     async def _collect(self, pod: LeasePod, request: Collect, store: Path, room_bytes: int) -> Manifest:
         def progress(done: int, total: int) -> None:
             patience.deadline = began + done / SLOWEST_BYTES_A_SECOND
 
         began = trio.current_time() + 2 * limits.REPLY_S + room_bytes / HASHED_BYTES_A_SECOND
-        with closing(await pod.call(request)) as link, trio.move_on_at(began) as patience:
+        with closing(await pod.call(request, FILES_PORT)) as link, trio.move_on_at(began) as patience:
             offer = await link.receive(Folder, within_s=math.inf)
-            durable = request.folder == "checkpoint"  # whose store has no pack
+            durable = store.name != ARRIVING  # other stores have no pack
             manifest = await receive_folder(
                 link, self, offer, store, durable=durable, room_bytes=room_bytes, progress=progress
             )
@@ -80,10 +81,10 @@ class PodFiles(DiskFiles):
 
     async def bring_outputs(self, pod: LeasePod) -> None:
         assert pod.folder
-        root, store = pod.folder / "output", pod.folder / "arriving"
+        root, store = pod.folder / "output", pod.folder / ARRIVING
         async with pod.collecting:
             try:
-                manifest = await self._collect(pod, Collect(folder="output"), store, pod.disk_bytes)
+                manifest = await self._collect(pod, Collect(folder="output"), store, pod.most_stored_bytes)
                 await self.remove(root)
                 await super().checkout(store, manifest, root)
                 listing: bytes | str = pack(manifest)

@@ -9,10 +9,10 @@ import trio
 from meshpeer.peer.bell import Bell, race
 from meshpeer.peer.guests import FarGuest
 from meshpeer.peer.link import Link
-from meshpeer.peer.runtimes.kubernetes import talk
 from meshpeer.peer.runtimes.kubernetes.files import PodFiles
 from meshpeer.peer.runtimes.kubernetes.pod import LeasePod
 from meshpeer.peer.runtimes.kubernetes.talk import Ended, Follow, Signal, Steer, Visit
+from meshpeer.peer.runtimes.kubernetes.tunnel import Tunnel
 from meshpeer.peer.world import Exit, Guest, Running, monotonic_ms
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, PeerError
@@ -34,7 +34,6 @@ class PodJob(Running):
         self._pieces = self._unseen_ms = 0
         self._seen_until_ms = monotonic_ms() + SEEN_FOR_MS
         self._ended: Ended | None = None
-        self._exit: Exit | None = None  # once its outputs are here
         pod.running = True
 
     @property
@@ -58,33 +57,61 @@ class PodJob(Running):
             raise
         return link
 
-    async def connect(self, port: int) -> trio.SocketStream:
-        return talk.socket_of(await self._open(Visit(port=port)))
+    async def connect(self, port: int) -> Tunnel:
+        return Tunnel(await self._open(Visit(port=port)))
 
     async def enter(self, command: Sequence[str], terminal: Terminal | None) -> Guest:
         return FarGuest(await self._open(Exec(lease="0" * 32, command=tuple(command), terminal=terminal)))
 
     async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
+        """Follow the job to its end. Then bring its outputs, however it ended, if the pod is still there."""
+        pod = self._pod
         try:
-            await race(partial(self._see_through, emit), self._pod.until_ended, self._enforce)
-        except PeerError as error:
-            self._exit = Exit(137, "host_stopped", str(error))
+            ended = await self._until_exit(emit)
+            self._see(limits.DURATION_MS if self._trial else 0)  # a lease is billed between its trials too
+            has_outputs = await self._bring_outputs()
         finally:
             self._see(0)
-            self._pod.running, self._pod.unseen_ms = False, self._pod.unseen_ms + self._unseen_ms
-        return self._exit or self._pod.fate() or Exit(137, "host_stopped", "its pod stopped answering")
+            pod.running, pod.unseen_ms = False, pod.unseen_ms + self._unseen_ms
+        if has_outputs or ended.cause == "host_stopped":
+            return ended
+        return pod.loss() or Exit(137, "host_stopped", "its pod stopped answering")
+
+    async def _until_exit(self, emit: Callable[[int, bytes], None]) -> Exit:
+        try:
+            await race(partial(self._follow, emit), self._pod.until_ended, self._enforce)
+        except PeerError as error:
+            return Exit(137, "host_stopped", str(error))
+        if self._ended:
+            return self._pod.exit_for(self._ended.code, self._ended.cause)
+        return self._pod.fate() or Exit(137, "host_stopped", "its pod stopped answering")
+
+    async def _bring_outputs(self) -> bool:
+        """Returns whether they arrived."""
+        arrived = False
+
+        async def bring() -> None:
+            nonlocal arrived
+            for _ in range(COLLECT_TRIES):
+                with suppress(PeerError):
+                    await self._files.bring_outputs(self._pod)
+                    arrived = True
+                    return
+                await trio.sleep(REDIAL_S)
+
+        await race(bring, self._pod.until_lost)
+        return arrived
 
     async def _enforce(self) -> None:
         killing_s, pod = 0, self._pod
-        while not self._ended:
+        while True:
             await trio.sleep(1)
             if (killing_s := killing_s + (self._signal == "kill")) > KILL_S:
                 raise PeerError("its pod would not stop")
             if pod.unseen_ms + self.unseen_ms > UNSEEN_MS + (monotonic_ms() - pod.known_ms) // UNSEEN_ONE_IN:
                 raise PeerError("its pod stopped answering")
-        await trio.sleep_forever()
 
-    async def _see_through(self, emit: Callable[[int, bytes], None]) -> None:
+    async def _follow(self, emit: Callable[[int, bytes], None]) -> None:
         while not self._ended:
             try:
                 with closing(await self._pod.call(Follow(seen=self._pieces))) as link:
@@ -92,13 +119,6 @@ class PodJob(Running):
             except LinkLost:
                 self._see(0)
                 await trio.sleep(REDIAL_S)
-        self._see(limits.DURATION_MS if self._trial else 0)  # a lease is billed between its trials too
-        for _ in range(COLLECT_TRIES):
-            with suppress(LinkLost):
-                await self._files.bring_outputs(self._pod)
-                self._exit = self._pod.out_of_memory if self._ended.out_of_memory else Exit(self._ended.code)
-                return
-            await trio.sleep(REDIAL_S)
 
     async def _steer(self, link: Link) -> None:
         while True:

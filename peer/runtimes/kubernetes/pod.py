@@ -1,10 +1,12 @@
 """One lease's pod, from the provider's side, until its job starts."""
 
 import pickle
-from collections.abc import AsyncIterator, Callable, Sequence
+import ssl
+import tempfile
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import trio
 from lightkube.resources import core_v1
@@ -12,12 +14,15 @@ from lightkube.resources import core_v1
 from meshpeer.gpu.backend import Gpu
 from meshpeer.gpu.proof.team import Worker
 from meshpeer.peer.bell import race
+from meshpeer.peer.keys import write_private
 from meshpeer.peer.link import Link
 from meshpeer.peer.runtimes.admission import pull_failure
 from meshpeer.peer.runtimes.kubernetes import specs, talk
+from meshpeer.peer.runtimes.kubernetes.certificates import make_credentials
 from meshpeer.peer.runtimes.kubernetes.cluster import Cluster, ClusterError, api_errors
 from meshpeer.peer.runtimes.kubernetes.nodes import DISK, RAM, Json, amounts
 from meshpeer.peer.runtimes.kubernetes.talk import Call, Cards, Leave, Prove, Result, Trespass
+from meshpeer.peer.runtimes.kubernetes.tls import load_context
 from meshpeer.peer.world import Exit, monotonic_ms
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, MeshError, PeerError, Refused
@@ -30,6 +35,7 @@ R = TypeVar("R", bound=Message)
 PLACE_S = 15  # for the scheduler; a pod that is on its way out may be in the way
 POLL_S = 0.05
 REMIND_S = 300
+CREDENTIALS = "tls"  # in the lease's folder, for a provider that restarts
 _PULL_FAILED = "ErrImagePull", "ImagePullBackOff", "InvalidImageName"
 
 
@@ -52,21 +58,42 @@ class LeasePod:
         self.running = False
         self.known_ms, self.unseen_ms = monotonic_ms(), 0
         self._cluster, self._spec = cluster, spec
-        container = spec["spec"]["containers"][0]
-        self._token = next(each["value"] for each in container["env"] if each["name"] == talk.TOKEN)
-        self._limits = amounts(container["resources"]["limits"])
-        self.disk_bytes = int(amounts(container["resources"]["requests"])[DISK]) // 2
+        resources = spec["spec"]["containers"][-1]["resources"]  # the job's
+        self._limits = amounts(resources["limits"])
+        self.disk_bytes = specs.lease_disk_bytes(resources)
+        self.most_stored_bytes = int(self._limits[DISK])  # a job is over its disk by the time it is stopped
+        self._tls: ssl.SSLContext | None = None
         self._refusal: str | None = None
         self._seen = False
 
     async def create(self) -> None:
+        for_provider, for_pod = make_credentials()
         try:
+            self._tls = await trio.to_thread.run_sync(self._store_credentials, for_provider)
             with api_errors():
-                await self._cluster.api.create(core_v1.Pod.from_dict(self._spec))
-        except ClusterError as error:
+                made = await self._cluster.api.create(core_v1.Pod.from_dict(self._spec))
+                secret = specs.tls_secret(made.to_dict(), for_pod)
+                await self._cluster.api.create(core_v1.Secret.from_dict(secret))
+        except (MeshError, OSError) as error:
             self._refusal = str(error)
         self.made.set()
         self._cluster.changed.ring()
+
+    def _store_credentials(self, files: Mapping[str, str]) -> ssl.SSLContext:
+        with tempfile.TemporaryDirectory() as scratch:  # a benchmark's pod has no folder
+            folder = (self.folder or Path(scratch)) / CREDENTIALS
+            for name, text in files.items():
+                write_private(folder / name, text.encode())
+            return load_context(folder, server_side=False)
+
+    def adopt(self) -> bool:
+        """Take over a pod that an earlier provider made. Returns whether its job can be followed."""
+        self.made.set()
+        self.port = talk.WARDEN_PORT
+        if self.folder:
+            with suppress(OSError):
+                self._tls = load_context(self.folder / CREDENTIALS, server_side=False)
+        return self._tls is not None and "terminated" in self._states().get(specs.PRELUDE, {})
 
     @property
     def found(self) -> Json:
@@ -83,47 +110,59 @@ class LeasePod:
         containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
         return {each["name"]: each.get("state", {}) for each in containers}
 
-    @property
-    def has_warden(self) -> bool:
-        return "terminated" in self._states().get(specs.PRELUDE, {})
+    def exit_for(self, code: int, cause: Literal["exited", "out_of_memory", "disk_full"]) -> Exit:
+        """The exit, with the limit that the job met."""
+        details = {
+            "out_of_memory": f"this lease has {format_bytes(int(self._limits[RAM]))} of RAM",
+            "disk_full": f"this lease has {format_bytes(self.disk_bytes)} of disk",
+        }
+        return Exit(code, cause, details.get(cause))
 
-    @property
-    def out_of_memory(self) -> Exit:
-        return Exit(137, "out_of_memory", f"this lease has {format_bytes(int(self._limits[RAM]))} of RAM")
-
-    def fate(self) -> Exit | None:
-        """How it ended, if it has."""
+    def loss(self) -> Exit | None:
+        """Why the pod and its files are out of reach for good, if they are."""
+        if self._refusal:
+            return Exit(137, "host_stopped", self._refusal)
         if not (pod := self.found):
-            gone = self._refusal or ("its pod was deleted" if self._seen else None)
-            return Exit(137, "host_stopped", gone) if gone else None
-        status, ended = pod["status"], self._states().get(specs.JOB, {}).get("terminated", {})
+            return Exit(137, "host_stopped", "its pod was deleted") if self._seen else None
+        status = pod["status"]
         if status.get("reason") == "Evicted" and "exceeds" in status.get("message", "").partition(".")[0]:
-            return Exit(137, "disk_full", f"this lease has {format_bytes(self.disk_bytes)} of disk")
+            return self.exit_for(137, "disk_full")
         if status.get("reason") == "Evicted" or _condition(pod, "DisruptionTarget").get("status") == "True":
             return Exit(137, "host_stopped", "its pod was evicted")
         if pod["metadata"].get("deletionTimestamp"):
             return Exit(137, "host_stopped", "its pod was deleted")
-        if ended.get("reason") == "OOMKilled":
-            return self.out_of_memory
-        if status.get("phase") in ("Failed", "Succeeded"):
-            said = (
-                state["terminated"].get("message")
-                for state in self._states().values()
-                if "terminated" in state
-            )
-            why = status.get("message") or next(filter(None, said), "").strip().rpartition("\n")[2]
-            return Exit(137, "host_stopped", f"its pod ended: {why or 'no reason was given':.300}")
+        if status.get("phase") in ("Failed", "Succeeded") or "terminated" in self._states().get(
+            specs.FILES, {}
+        ):
+            return self._container_exit()
         return None
+
+    def fate(self) -> Exit | None:
+        """Why no job can run in the pod any more, if none can. Its files may still be there."""
+        if loss := self.loss():
+            return loss
+        return self._container_exit() if "terminated" in self._states().get(specs.JOB, {}) else None
+
+    def _container_exit(self) -> Exit:
+        ended = {name: state["terminated"] for name, state in self._states().items() if "terminated" in state}
+        if ended.get(specs.JOB, {}).get("reason") == "OOMKilled":
+            return self.exit_for(137, "out_of_memory")
+        said = next(filter(None, (each.get("message") for each in ended.values())), "")
+        why = self.found["status"].get("message") or said.strip().rpartition("\n")[2]
+        return Exit(137, "host_stopped", f"its pod ended: {why or 'no reason was given':.300}")
 
     async def until_ended(self) -> None:
         await self._cluster.changed.until(self.fate)
+
+    async def until_lost(self) -> None:
+        await self._cluster.changed.until(self.loss)
 
     async def _until(self, ready: Callable[[], object]) -> None:
         await self._cluster.changed.until(lambda: self.fate() or ready())
         if fate := self.fate():
             raise Refused(fate.detail or "its pod ended")
 
-    async def _until_listening(self, container: str, image: str | None = None) -> None:
+    async def _until_listening(self, container: str, port: int, image: str | None = None) -> None:
         """The pod itself is asked, since the API server hears of its start up to a second later."""
 
         def pull_error() -> str:
@@ -141,7 +180,7 @@ class LeasePod:
         async def answers() -> None:
             while True:
                 with suppress(LinkLost):
-                    await self.ask(Done(), Done)
+                    await self.ask(Done(), Done, port=port)
                     return
                 await trio.sleep(POLL_S)
 
@@ -152,25 +191,35 @@ class LeasePod:
             raise Refused(f"its cluster has no room for the pod: {why:.300}")
         await race(fail, answers)
 
-    async def call(self, request: Message) -> Link:
-        if self.fate() or not (ip := self.found.get("status", {}).get("podIP")):  # an address is used again
+    async def call(self, request: Message, port: int | None = None) -> Link:
+        """Start a conversation: with the prelude or the warden, unless another port is given."""
+        over = self.loss() if port == talk.FILES_PORT else self.fate()
+        ip = self.found.get("status", {}).get("podIP")
+        if over or not ip or self._tls is None:
             raise LinkLost("its pod is not running")
-        return await talk.call(ip, self.port, self._token, request)
+        return await talk.call(ip, port or self.port, self._tls, request)
 
-    async def ask(self, request: Message, kind: type[R], within_s: float = limits.REPLY_S) -> R:
-        with closing(await self.call(request)) as link:
+    async def ask(
+        self, request: Message, kind: type[R], within_s: float = limits.REPLY_S, port: int | None = None
+    ) -> R:
+        with closing(await self.call(request, port)) as link:
             return await link.receive(kind, within_s=within_s)
 
+    async def _tell_all(self, request: Message) -> None:
+        """Send it to each of the containers that run."""
+        for port in (self.port, talk.FILES_PORT):
+            with suppress(PeerError):
+                await self.ask(request, Done, port=port)
+
     async def remind(self) -> None:
-        """That the provider is still here, through a long upload."""
+        """Tell the containers that the provider is still here. Each ends after a long silence."""
         while True:
             await trio.sleep(REMIND_S)
-            with suppress(PeerError):
-                await self.ask(Done(), Done)
+            await self._tell_all(Done())
 
     @asynccontextmanager
     async def workers(self, gpus: Sequence[Gpu], backend: str) -> AsyncIterator[Sequence[Worker]]:
-        await self._until_listening(specs.PRELUDE)
+        await self._until_listening(specs.PRELUDE, talk.PRELUDE_PORT)
         with ExitStack() as stack:
             requests = (Prove(cards=Cards.of(gpus), index=n, backend=backend) for n in range(len(gpus)))
             yield [FarWorker(stack.enter_context(closing(await self.call(each)))) for each in requests]
@@ -178,7 +227,7 @@ class LeasePod:
     async def admit(self, image: Image, login: str | None, forbidden_port: int | None) -> None:
         """Returns once the warden runs in that image. No stranger's code is in the pod before this."""
         if self.port == talk.PRELUDE_PORT:
-            await self._until_listening(specs.PRELUDE)
+            await self._until_listening(specs.PRELUDE, talk.PRELUDE_PORT)
             with api_errors():
                 if login:
                     await self._cluster.api.create(
@@ -190,13 +239,14 @@ class LeasePod:
                 await self.ask(Trespass(port=forbidden_port), Done)
             await self.ask(Leave(), Done, limits.CHALLENGE_STEP_S)
             self.port = talk.WARDEN_PORT
-        await self._until_listening(specs.JOB, str(image))
+        await self._until_listening(specs.JOB, talk.WARDEN_PORT, str(image))
+        await self._until_listening(specs.FILES, talk.FILES_PORT)
 
     async def delete(self) -> Any:
         await self.made.wait()
-        if self.port == talk.WARDEN_PORT:  # it ignores SIGTERM, so this frees the GPUs seconds sooner
-            with trio.move_on_after(1), suppress(MeshError):
-                await self.ask(Leave(), Done)
+        if self.port == talk.WARDEN_PORT:  # they ignore SIGTERM, so this frees the GPUs seconds sooner
+            with trio.move_on_after(1):
+                await self._tell_all(Leave())
         while True:
             try:
                 with api_errors():

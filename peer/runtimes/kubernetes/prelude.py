@@ -1,10 +1,11 @@
-"""A pod's first container. It answers the GPU challenge, and leaves the kit for the second."""
+"""A pod's first container. It answers the GPU challenge, and leaves the kit for the job's container."""
 
 import os
 import pickle
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import trio
 
@@ -12,6 +13,7 @@ from meshpeer.gpu.amd import AmdGpus
 from meshpeer.peer.link import Link
 from meshpeer.peer.runtimes.kubernetes import talk
 from meshpeer.peer.runtimes.kubernetes.talk import Call, Leave, Prove, Result, Trespass
+from meshpeer.peer.world import JOB_FOLDERS
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import Refused
 from meshpeer.protocol.messages import Done
@@ -39,7 +41,7 @@ async def _reaches(ip: str, port: int) -> bool:
 
 
 async def _trespass(link: Link, request: Trespass) -> None:
-    provider = talk.socket_of(link).socket.getpeername()[0].removeprefix("::ffff:")
+    provider = talk.caller_ip(link)
     for _ in range(KNOCKS):
         if not await _reaches(provider, request.port):
             return await link.send(Done())
@@ -48,6 +50,8 @@ async def _trespass(link: Link, request: Trespass) -> None:
 
 
 def main() -> None:
+    for name in (*JOB_FOLDERS, "home"):
+        Path(talk.ROOT, name).mkdir(exist_ok=True)
     # In a process of its own, so that it takes only what the warden imports.
     kit = subprocess.Popen([sys.executable, "-m", f"{__package__}.kit", talk.KIT])
 

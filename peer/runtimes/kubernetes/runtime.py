@@ -132,15 +132,14 @@ class KubernetesRuntime(Runtime):
             await self.cluster.api.apply(NetworkPolicy.from_dict(policy), force=True)
 
     def hold(self, lease: str, gpus: Sequence[Gpu], folder: Path | None) -> None:
-        like, token = self._like[gpus[0].kind], secrets.token_hex(32)
-        spec = specs.pod(self._settings, self._owner, lease, gpus, like, self._share, token)
+        spec = specs.pod(self._settings, self._owner, lease, gpus, self._like[gpus[0].kind], self._share)
         pod = self._keep(lease, spec, folder)
         self._nursery.start_soon(pod.create)
         self.count()
 
     def _keep(self, lease: str, spec: Json, folder: Path | None) -> LeasePod:
         pod = self._pods[lease] = LeasePod(self.cluster, spec, folder)
-        self._nursery.start_soon(race, pod.remind, pod.until_ended)
+        self._nursery.start_soon(race, pod.remind, pod.until_lost)
         return pod
 
     def release(self, lease: str) -> None:
@@ -196,9 +195,8 @@ class KubernetesRuntime(Runtime):
         for name, found in list(self.cluster.pods.items()):
             if (lease := name.removeprefix(specs.pod_name(""))) in self._pods:
                 continue
-            (pod := self._keep(lease, found, folders.get(lease))).made.set()
-            pod.port = talk.WARDEN_PORT
-            if pod.folder and pod.has_warden:
+            pod = self._keep(lease, found, folders.get(lease))
+            if pod.adopt():
                 adopted[lease] = pod.handles, PodJob(pod, self.files)
             else:
                 self.release(lease)

@@ -2,25 +2,56 @@
 
 import base64
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from ipaddress import IPv4Network
 
 from meshpeer.gpu.backend import Gpu
 from meshpeer.peer.runtimes.admission import NOBODY, TOOLKIT_SWITCHES
 from meshpeer.peer.runtimes.kubernetes import talk
-from meshpeer.peer.runtimes.kubernetes.nodes import CPU, DISK, RAM, Amounts, GpuNode, Json
+from meshpeer.peer.runtimes.kubernetes.nodes import CPU, DISK, RAM, Amounts, GpuNode, Json, amounts
 from meshpeer.peer.settings import KubernetesSettings
 from meshpeer.protocol.images import HUB, Image
 
 OWNER, GPUS = "meshpeer/provider", "meshpeer/gpus"
-PRELUDE, JOB = "prelude", "job"
+PRELUDE, JOB, FILES = "prelude", "job", "files"
 NO_IMAGE = "meshpeer.invalid/not-chosen"  # a kubelet that is late with the real one runs nothing
-KIT_BYTES = 256 * 2**20
+# The warden stops a job at its lease's disk. An eviction deletes the job's files, so the kubelet's limit is
+# only for a job that escapes the warden. It is higher by what a fast disk takes while the warden measures.
+DISK_MARGIN_BYTES = 32 * 2**30
+FILES_SHARE = 0.1  # of the lease's CPU and RAM, requested for the file server; the job may use it too
+FILES_RAM_BYTES = 2**30  # enough for the longest manifest
 _PACKAGE = "meshpeer.peer.runtimes.kubernetes"
 
 
 def pod_name(lease: str) -> str:
     return f"meshpeer-{lease}"
+
+
+def _credentials_name(name_of_pod: str) -> str:
+    return f"{name_of_pod}-tls"
+
+
+def _resources(share: Amounts, count: int, gpu_resource: str) -> dict[str, Json]:
+    """For each container. The job's requests and the file server's add up to the lease's share."""
+    millicpus, ram_bytes = max(int(1000 * share[CPU] * count), 1), int(share[RAM] * count)
+    disk_bytes = int(share[DISK] * count)
+    files_millicpus, files_ram_bytes = int(FILES_SHARE * millicpus), int(FILES_SHARE * ram_bytes)
+    whole = {gpu_resource: str(count), CPU: f"{millicpus}m", RAM: str(ram_bytes), DISK: str(disk_bytes)}
+    limits = whole | {DISK: str(disk_bytes + DISK_MARGIN_BYTES)}
+    rest = {CPU: f"{millicpus - files_millicpus}m", RAM: str(ram_bytes - files_ram_bytes)}
+    return {
+        PRELUDE: {"limits": limits, "requests": whole},
+        JOB: {"limits": limits, "requests": whole | rest},
+        FILES: {
+            "limits": {CPU: whole[CPU], RAM: str(max(FILES_RAM_BYTES, files_ram_bytes))},
+            "requests": {CPU: f"{files_millicpus}m", RAM: str(files_ram_bytes)},
+        },
+    }
+
+
+def lease_disk_bytes(resources: Json) -> int:
+    """What the job may store. The other half of its request is for files on their way in."""
+    return int(amounts(resources["requests"])[DISK]) // 2
 
 
 def pod(
@@ -30,20 +61,13 @@ def pod(
     gpus: Sequence[Gpu],
     like: GpuNode,
     share: Amounts,
-    token: str,
 ) -> Json:
     """The job's image is set later. Its command, variables and secrets never reach the API server."""
     count, name = len(gpus), pod_name(lease)
-    limits = {
-        like.maker.resource: str(count),
-        CPU: f"{max(int(1000 * share[CPU] * count), 1)}m",
-        RAM: str(int(share[RAM] * count)),
-        DISK: str(int(share[DISK] * count) + KIT_BYTES),
-    }
-    env = {talk.TOKEN: token, "HOME": "/tmp", "USER": "mesh", **TOOLKIT_SWITCHES}
+    resources = _resources(share, count, like.maker.resource)
+    env = {"HOME": "/tmp", "USER": "mesh", **TOOLKIT_SWITCHES}
     common = {
         "env": [{"name": key, "value": value} for key, value in env.items()],
-        "resources": {"limits": limits, "requests": limits | {DISK: str(int(share[DISK] * count))}},
         "securityContext": {
             "allowPrivilegeEscalation": False,
             "readOnlyRootFilesystem": True,
@@ -51,22 +75,42 @@ def pod(
         },
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
-    mounts = {talk.ROOT: "mesh", "/tmp": "tmp", "/var/tmp": "tmp", "/dev/shm": "shm"}
+    mesh = {"name": "mesh", "mountPath": talk.ROOT}
+    tls = {"name": "tls", "mountPath": talk.CREDENTIALS, "readOnly": True}
     prelude = common | {
         "name": PRELUDE,
         "image": settings.image,
         "command": ["python", "-m", f"{_PACKAGE}.prelude"],
-        "volumeMounts": [{"name": "kit", "mountPath": talk.KIT}, {"name": "scratch", "mountPath": "/tmp"}],
+        "resources": resources[PRELUDE],
+        "volumeMounts": [
+            mesh,
+            tls,
+            {"name": "kit", "mountPath": talk.KIT},
+            {"name": "scratch", "mountPath": "/tmp"},
+        ],
     }
+    files = common | {
+        "name": FILES,
+        "image": settings.image,
+        "command": ["python", "-m", f"{_PACKAGE}.file_server"],
+        "resources": resources[FILES],
+        "volumeMounts": [mesh, tls],
+    }
+    warden = [*talk.PYTHON, "-I", "-S", "-X", "utf8", "-m", f"{_PACKAGE}.warden"]
     job = common | {
         "name": JOB,
         "image": NO_IMAGE,
         "imagePullPolicy": "Always",  # or one buyer could run another's private image from the node's cache
-        "command": [*talk.PYTHON, "-I", "-S", "-X", "utf8", "-m", f"{_PACKAGE}.warden"],
+        "command": [*warden, str(lease_disk_bytes(resources[JOB]))],
         "workingDir": talk.ROOT,
+        "resources": resources[JOB],
         "volumeMounts": [
+            mesh,
+            tls,
             {"name": "kit", "mountPath": talk.KIT, "readOnly": True},
-            *({"name": volume, "mountPath": path} for path, volume in mounts.items()),
+            {"name": "tmp", "mountPath": "/tmp"},
+            {"name": "tmp", "mountPath": "/var/tmp"},
+            {"name": "shm", "mountPath": "/dev/shm"},
         ],
     }
     shm = {"medium": "Memory", "sizeLimit": str(int(share[RAM] * count / 2))}
@@ -81,10 +125,11 @@ def pod(
         },
         "spec": {
             "initContainers": [prelude],
-            "containers": [job],
+            "containers": [files, job],  # started in order, and the job's image may be slow to pull
             "volumes": [
                 *({"name": each, "emptyDir": {}} for each in ("kit", "scratch", "mesh", "tmp")),
                 {"name": "shm", "emptyDir": shm},
+                {"name": "tls", "secret": {"secretName": _credentials_name(name)}},
             ],
             "restartPolicy": "Never",
             "terminationGracePeriodSeconds": 1,
@@ -108,19 +153,21 @@ def pod(
     }
 
 
+def _secret(owning: Json, name: str, kind: str, data: Mapping[str, str]) -> Json:
+    """A secret that the pod names from the start, and takes away when it goes."""
+    owner = {"apiVersion": "v1", "kind": "Pod"} | {key: owning["metadata"][key] for key in ("name", "uid")}
+    return {"metadata": {"name": name, "ownerReferences": [owner]}, "type": kind, "stringData": dict(data)}
+
+
+def tls_secret(owning: Json, files: Mapping[str, str]) -> Json:
+    return _secret(owning, _credentials_name(owning["metadata"]["name"]), "Opaque", files)
+
+
 def login(owning: Json, image: Image, credentials: str) -> Json:
-    """The pod names it from the start, and takes it away when it goes."""
     registry = "https://index.docker.io/v1/" if image.registry == HUB else image.registry
     auths = {registry: {"auth": base64.b64encode(credentials.encode()).decode()}}
-    name, uid = owning["metadata"]["name"], owning["metadata"]["uid"]
-    return {
-        "metadata": {
-            "name": name,
-            "ownerReferences": [{"apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid}],
-        },
-        "type": "kubernetes.io/dockerconfigjson",
-        "stringData": {".dockerconfigjson": json.dumps({"auths": auths})},
-    }
+    data = {".dockerconfigjson": json.dumps({"auths": auths})}
+    return _secret(owning, owning["metadata"]["name"], "kubernetes.io/dockerconfigjson", data)
 
 
 def policy(owner: str, forbidden: Iterable[IPv4Network], *, internet: bool) -> Json:
@@ -128,7 +175,7 @@ def policy(owner: str, forbidden: Iterable[IPv4Network], *, internet: bool) -> J
         "namespaceSelector": {},
         "podSelector": {"matchLabels": {"app.kubernetes.io/name": "meshpeer"}},
     }
-    ports = [{"port": port} for port in (talk.PRELUDE_PORT, talk.WARDEN_PORT)]
+    ports = [{"port": port} for port in (talk.FILES_PORT, talk.PRELUDE_PORT, talk.WARDEN_PORT)]
     outside = {"ipBlock": {"cidr": "0.0.0.0/0", "except": list(map(str, forbidden))}}
     return {
         "apiVersion": "networking.k8s.io/v1",

@@ -1,13 +1,15 @@
-"""What the provider and a pod say to each other: over TCP, one conversation a connection, behind a token.
+"""What the provider and a pod say to each other: over mutual TLS, one conversation a connection.
 
 The warden shares a container with a stranger's code, so the provider believes it no more than a peer.
 """
 
-import hmac
+import logging
 import os
 import socket
+import ssl
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import trio
@@ -15,16 +17,17 @@ from pydantic import Field
 
 from meshpeer.gpu.backend import Gpu
 from meshpeer.peer.link import Handler, Link, answer_requests
-from meshpeer.peer.splice import BROKEN
+from meshpeer.peer.runtimes.kubernetes.tls import TlsStream, load_context
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import Count, Text
-from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault
+from meshpeer.protocol.errors import LinkLost, MeshError
 from meshpeer.protocol.messages import Command, Done, Environment, Message
 from meshpeer.protocol.records import GpuKind
 
-PRELUDE_PORT, WARDEN_PORT = 61_998, 61_999  # above the ports that Linux hands out
-TOKEN = "MESHPEER_POD_TOKEN"
-ROOT, KIT = "/mesh", "/.meshpeer"
+log = logging.getLogger(__name__)
+
+FILES_PORT, PRELUDE_PORT, WARDEN_PORT = 61_997, 61_998, 61_999  # above the ports that Linux hands out
+ROOT, KIT, CREDENTIALS = "/mesh", "/.meshpeer", "/.meshpeer-tls"
 PYTHON = f"{KIT}/lib/ld.so", "--library-path", f"{KIT}/lib", f"{KIT}/bin/warden"
 BEAT_S = 0.25
 ORPHAN_S = 3600  # with no word from the provider, a pod gives its GPUs up
@@ -99,7 +102,7 @@ class Steer(Message):
 
 class Ended(Message):
     code: Annotated[int, Field(ge=0, le=255)]
-    out_of_memory: bool
+    cause: Literal["exited", "out_of_memory", "disk_full"]
 
 
 class Glance(Message):
@@ -115,68 +118,25 @@ class Glimpse(Message):
 
 
 class Collect(Message):
-    folder: Literal["output", "checkpoint"]
+    folder: Literal["work", "output", "checkpoint"]
 
 
 class Visit(Message):
-    """After `Done`, the socket leads to this port of the job's."""
+    """After `Done`, the link is spliced to this port of the job's."""
 
     port: Count
 
 
-class TcpStream:
-    """It never reads ahead, so the socket can go on as a plain one."""
-
-    peer = source = "pod"
-    path = "direct"
-
-    def __init__(self, stream: trio.SocketStream) -> None:
-        self.raw, self.lost, self.stale = stream, False, False
-        self._sending = trio.Lock()
-        self._unread = bytearray()
-
-    def favour(self, favoured: bool) -> None:
-        pass
-
-    async def send(self, frames: Sequence[bytes]) -> None:
-        async with self._sending:
-            try:
-                await self.raw.send_all(b"".join(len(frame).to_bytes(4) + frame for frame in frames))
-            except BROKEN:
-                raise LinkLost("the pod's connection was lost") from None
-
-    async def _fill(self, size: int) -> None:
-        with suppress(*BROKEN):
-            while len(self._unread) < size and (
-                data := await self.raw.receive_some(size - len(self._unread))
-            ):
-                self._unread += data
-        if len(self._unread) < size:
-            raise LinkLost("the pod's connection was lost")
-
-    async def receive(self) -> bytes:
-        await self._fill(4)
-        if (size := int.from_bytes(self._unread[:4])) > limits.FRAME_BYTES:
-            raise PeerFault("a message over the limit")
-        await self._fill(4 + size)
-        frame, self._unread = bytes(memoryview(self._unread)[4:]), bytearray()
-        return frame
-
-    def close(self) -> None:
-        self.lost = self.stale = True
-        self.raw.socket.close()
+def caller_ip(link: Link) -> str:
+    assert isinstance(link.stream, TlsStream)
+    return str(link.stream.socket.getpeername()[0]).removeprefix("::ffff:")
 
 
-def socket_of(link: Link) -> trio.SocketStream:
-    assert isinstance(link.stream, TcpStream)
-    return link.stream.raw
-
-
-async def call(ip: str, port: int, token: str, request: Message) -> Link:
+async def call(ip: str, port: int, context: ssl.SSLContext, request: Message) -> Link:
     with trio.move_on_after(limits.DIAL_S), suppress(OSError):
-        link = Link(stream := TcpStream(await trio.open_tcp_stream(ip, port)))
+        link = Link(stream := TlsStream(await trio.open_tcp_stream(ip, port), context))
         try:
-            await stream.send([token.encode()])
+            await stream.handshake()
         except BaseException:
             link.close()
             raise
@@ -201,19 +161,21 @@ async def leave(link: Link, request: Leave) -> None:
 async def serve(
     port: int, handlers: Mapping[type[Message], Handler], *chores: Callable[[], Awaitable[None]]
 ) -> None:
-    """Until told to leave."""
-    token = os.environ.pop(TOKEN).encode()
+    """Answer the provider, and nobody else, until it says to leave or has been silent for too long."""
+    context = load_context(Path(CREDENTIALS), server_side=True)
 
     async def still_here(link: Link, request: Done) -> None:
         await link.send(Done())
 
-    async def converse(raw: trio.SocketStream) -> None:
-        with closing(stream := TcpStream(raw)), suppress(MeshError, trio.TooSlowError):
-            with trio.fail_after(limits.DIAL_S):
-                offered = await stream.receive()
-            if hmac.compare_digest(offered, token):
+    async def converse(tcp: trio.SocketStream) -> None:
+        try:
+            with closing(stream := TlsStream(tcp, context)), suppress(MeshError, trio.TooSlowError):
+                with trio.fail_after(limits.DIAL_S):
+                    await stream.handshake()
                 nursery.cancel_scope.relative_deadline = ORPHAN_S
                 await answer_requests(stream, {Done: still_here, Leave: leave, **handlers})
+        except Exception:  # a bug in one conversation must not end the container, and lose the job's files
+            log.exception("a conversation with the provider")
 
     async with trio.open_nursery() as nursery:
         nursery.cancel_scope.relative_deadline = ORPHAN_S

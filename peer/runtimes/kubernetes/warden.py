@@ -2,7 +2,9 @@
 
 import os
 import re
+import resource
 import signal
+import sys
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
@@ -14,29 +16,19 @@ from meshpeer.peer.guests import attend
 from meshpeer.peer.job_log import JobLog
 from meshpeer.peer.link import Handler, Link
 from meshpeer.peer.runtimes.kubernetes import talk
-from meshpeer.peer.runtimes.kubernetes.talk import (
-    Collect,
-    Ended,
-    Follow,
-    Furnish,
-    Glance,
-    Glimpse,
-    Run,
-    Signal,
-    Steer,
-    Visit,
-)
+from meshpeer.peer.runtimes.kubernetes.disk_quota import DiskQuota
+from meshpeer.peer.runtimes.kubernetes.talk import Ended, Follow, Furnish, Run, Signal, Steer, Visit
 from meshpeer.peer.runtimes.process import ProcessRuntime
-from meshpeer.peer.splice import BROKEN, bridge
+from meshpeer.peer.splice import splice
 from meshpeer.peer.transfer.disk import DiskFiles
-from meshpeer.peer.transfer.exchange import Shipment, receive_folder
-from meshpeer.peer.world import JOB_FOLDERS, Running, Task
+from meshpeer.peer.transfer.exchange import receive_folder
+from meshpeer.peer.world import Running, Task
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import MeshError, Refused
 from meshpeer.protocol.manifest import Entry, Manifest, assemble
 from meshpeer.protocol.messages import Done, Exec, Folder, Heartbeat, Message, Output
 
-ROOT = Path(talk.ROOT)
+ROOT, TMP = Path(talk.ROOT), Path("/tmp")
 STORE = ROOT / ".store"
 KILLS = "/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"
 
@@ -49,7 +41,8 @@ def _oom_kills() -> int:
 
 
 class Warden:
-    def __init__(self) -> None:
+    def __init__(self, disk_bytes: int) -> None:
+        self._quota = DiskQuota(disk_bytes, [ROOT, TMP], skipped=[STORE])
         self._files, self._runtime = DiskFiles(), ProcessRuntime(enclosure=None, python=talk.PYTHON)
         self._log = JobLog(self._files.open_log(ROOT / ".log"))
         self._work: list[Entry] = []
@@ -67,8 +60,6 @@ class Warden:
             Furnish: self._furnish,
             Run: self._run,
             Follow: self._follow,
-            Glance: self._glance,
-            Collect: self._collect,
             Exec: self._exec,
             Visit: self._connect,
         }
@@ -85,7 +76,10 @@ class Warden:
         if request.trial:
             self._pristine = self._pristine or assemble(self._work)
             await files.revert(STORE, self._pristine, ROOT / "work", self._stamps)
-            for folder in (ROOT / "output", ROOT / "checkpoint", Path("/tmp")):
+            emptied = [ROOT / "output", ROOT / "checkpoint", TMP]
+            if self._ended and self._ended.cause == "disk_full":
+                emptied.append(ROOT / "home")  # otherwise it stays, as a cache
+            for folder in emptied:
                 await files.revert(STORE, Manifest(), folder, {})
         else:
             await files.remove(STORE)
@@ -101,16 +95,40 @@ class Warden:
         while True:
             await self._started.until(lambda: self._job)
             assert self._job
-            kills = _oom_kills()
             try:
-                code = (await self._job.wait(self._log.append)).code
+                ended = await self._watch(self._job)
             except MeshError:  # its keeper was killed, so only the container's end will stop it
                 os._exit(137)
-            self._job, self._ended = None, Ended(code=code, out_of_memory=bool(code) and _oom_kills() > kills)
+            self._job, self._ended = None, ended
             self._log.grown.ring()
 
+    async def _watch(self, job: Running) -> Ended:
+        """Wait for the job's end, and kill it if it fills the disk."""
+        kills, code, filled_disk = _oom_kills(), 0, False
+
+        async def wait() -> None:
+            nonlocal code
+            code = (await job.wait(self._log.append)).code
+
+        async def guard_disk() -> None:
+            nonlocal filled_disk
+            await self._quota.until_full()
+            filled_disk = True
+            self._steer("kill")
+            await trio.sleep_forever()
+
+        await race(wait, guard_disk)
+        if filled_disk or code == 128 + signal.SIGXFSZ:
+            return Ended(code=code, cause="disk_full")
+        if code and _oom_kills() > kills:
+            return Ended(code=code, cause="out_of_memory")
+        if code and await self._quota.room_bytes() <= 0:  # a write was refused before we next measured
+            return Ended(code=code, cause="disk_full")
+        return Ended(code=code, cause="exited")
+
     def _steer(self, what: Signal) -> None:
-        if self._job and what != self._signal and (self._signal != "stop" or what == "kill"):
+        ending = self._signal in ("stop", "kill")
+        if self._job and what != self._signal and (not ending or what == "kill"):
             self._signal = what
             self._job.signal(what)
 
@@ -145,14 +163,6 @@ class Warden:
         self._follower = None
         await link.send(self._ended)
 
-    async def _glance(self, link: Link, request: Glance) -> None:
-        look = await self._files.look(ROOT / "checkpoint", request.known)
-        await link.send(Glimpse(mark=look.mark, writing=look.writing, size=look.size))
-
-    async def _collect(self, link: Link, request: Collect) -> None:
-        root = ROOT / request.folder
-        await Shipment(link, self._files, await self._files.scan(root), root, None).complete()
-
     def _running(self) -> Running:
         if self._job is None:
             raise Refused("the job has ended")
@@ -165,16 +175,17 @@ class Warden:
 
     async def _connect(self, link: Link, request: Visit) -> None:
         async with await self._running().connect(request.port) as stream:
-            with closing(link), suppress(*BROKEN):
+            with closing(link):
                 await link.send(Done())
-                await bridge(talk.socket_of(link), stream)
+                await splice(link, stream)
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the first process gets only the signals that it handles
-    for name in (*JOB_FOLDERS, "home"):
-        (ROOT / name).mkdir(exist_ok=True)
-    warden = Warden()
+    disk_bytes = int(sys.argv[1])
+    # One call of fallocate could pass the kubelet's limit before the folders are next measured.
+    resource.setrlimit(resource.RLIMIT_FSIZE, (disk_bytes, disk_bytes))
+    warden = Warden(disk_bytes)
     trio.run(talk.serve, talk.WARDEN_PORT, warden.handlers, warden.watch_jobs)
 
 

@@ -36,7 +36,7 @@ metadata:
   namespace: {{ .Values.jobsNamespace }}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [create, patch, delete]}
-  - {apiGroups: [""], resources: [secrets], verbs: [create]}  # buyers' registry logins
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}  # pods' TLS keys, and buyers' registry logins
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -1,0 +1,56 @@
+"""Noticing that a job has filled its disk, before the kubelet evicts its pod and deletes its files."""
+
+import os
+import shutil
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import trio
+
+POLL_S, MEASURE_EVERY_S = 0.1, 1
+BLOCK_BYTES = 512
+
+
+def used_bytes(folders: Sequence[Path], skipped: Collection[Path] = ()) -> int:
+    """The space that the folders take on disk. What cannot be read is left to the kubelet's limit."""
+    pending, skipped_paths = list(map(str, folders)), set(map(str, skipped))
+    total, linked = 0, set[int]()
+    while pending:
+        with suppress(OSError), os.scandir(pending.pop()) as entries:
+            for entry in entries:
+                with suppress(OSError):  # the job has just removed it
+                    info = entry.stat(follow_symlinks=False)
+                    if entry.path in skipped_paths or info.st_ino in linked:
+                        continue
+                    total += info.st_blocks * BLOCK_BYTES
+                    if entry.is_dir(follow_symlinks=False):
+                        pending.append(entry.path)
+                    elif info.st_nlink > 1:
+                        linked.add(info.st_ino)
+    return total
+
+
+class DiskQuota:
+    def __init__(self, limit_bytes: int, folders: Sequence[Path], skipped: Collection[Path] = ()) -> None:
+        self._limit_bytes, self._folders, self._skipped = limit_bytes, folders, skipped
+
+    async def room_bytes(self) -> int:
+        used = await trio.to_thread.run_sync(used_bytes, self._folders, self._skipped, abandon_on_cancel=True)
+        return self._limit_bytes - used
+
+    def _node_used_bytes(self) -> int:
+        return shutil.disk_usage(self._folders[0]).used
+
+    async def until_full(self) -> None:
+        """Measure for a tenth of the time, and at once when the node's disk fills by the room left."""
+        room_bytes, rest_s = self._limit_bytes, float(MEASURE_EVERY_S)
+        node_used_bytes = self._node_used_bytes()
+        while room_bytes > 0:
+            with trio.move_on_after(rest_s):
+                await trio.sleep(POLL_S)
+                while self._node_used_bytes() - node_used_bytes < room_bytes:
+                    await trio.sleep(POLL_S)
+            began, node_used_bytes = trio.current_time(), self._node_used_bytes()
+            room_bytes = await self.room_bytes()
+            rest_s = max(MEASURE_EVERY_S, 10 * (trio.current_time() - began))
