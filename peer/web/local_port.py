@@ -4,7 +4,11 @@ import os
 import socket
 import struct
 import sys
+from collections import deque
 from contextlib import suppress
+from ipaddress import ip_address
+
+import psutil
 
 from meshpeer.protocol.errors import MeshError
 
@@ -12,6 +16,7 @@ HOST = "127.0.0.1"
 PORTS = range(18_000, 30_000)  # below those that the kernel gives to outgoing connections
 _SOCK_DIAG, _BY_FAMILY, _REQUEST, _ANY = 4, 20, 1, 2**32 - 1
 _OWNER_AT = 80
+_recent_callers = deque[int](maxlen=8)  # process ids
 
 
 def listen_near(port: int, wanted: int | None) -> socket.socket:
@@ -52,10 +57,40 @@ def _read_tables(theirs: tuple[str, int], ours: tuple[str, int]) -> tuple[int, i
     return 0, 0
 
 
-def is_ours(theirs: tuple[str, int], ours: tuple[str, int]) -> bool:
-    """Root's too, which is how WSL relays Windows. Only Linux says whose a socket is."""
-    if sys.platform != "linux":
+def _is_same_end(listed: tuple[str, int] | tuple[()], wanted: tuple[str, int]) -> bool:
+    """An IPv6 socket lists an IPv4 address as ::ffff:a.b.c.d, or on macOS as ::a.b.c.d."""
+    if not listed or listed[1] != wanted[1]:
+        return False
+    prefix, ipv4 = divmod(int(ip_address(listed[0])), 2**32)
+    return prefix in (0, 0xFFFF) and ipv4 == int(ip_address(wanted[0]))
+
+
+def _holds_caller(pid: int, theirs: tuple[str, int], ours: tuple[str, int]) -> bool:
+    """Whether the process is this user's, and has the caller's end of the connection."""
+    with suppress(psutil.Error, OSError, RuntimeError, ValueError):
+        process = psutil.Process(pid)
+        return process.uids().real == os.getuid() and any(
+            _is_same_end(each.laddr, theirs) and _is_same_end(each.raddr, ours)
+            for each in process.net_connections("tcp")
+        )
+    return False
+
+
+def _search_own_processes(theirs: tuple[str, int], ours: tuple[str, int]) -> bool:
+    """For macOS, which lets a user list the sockets of their own processes. Any failure counts as no."""
+    if any(_holds_caller(pid, theirs, ours) for pid in tuple(_recent_callers)):  # a browser calls many times
         return True
+    for pid in reversed(psutil.pids()):
+        if _holds_caller(pid, theirs, ours):
+            _recent_callers.appendleft(pid)
+            return True
+    return False
+
+
+def is_ours(theirs: tuple[str, int], ours: tuple[str, int]) -> bool:
+    """Whether this user made the connection. On Linux root may too, which is how WSL relays Windows."""
+    if sys.platform != "linux":
+        return _search_own_processes(theirs, ours)
     try:
         owner, inode = _ask_kernel(theirs, ours)
     except OSError:
