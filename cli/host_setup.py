@@ -73,7 +73,7 @@ def init(
     home = Home()
     if home.provider_file.exists() and not force:
         raise InputError(f"{home.provider_file} exists. Edit it, or replace it with --force.")
-    where = {key: given.pop(key) for key in ("peers", "members", "no_mdns", "chain", "rpc", "token")}
+    where = {key: given.pop(key) for key in ("peers", "members", "mdns", "chain", "rpc", "token")}
     joined = describe_network(network, **where)
     chain, given["x402"] = joined.chain, x402 and {"port": x402}
     given = (read(more) if more else {}) | {key: value for key, value in given.items() if value}

@@ -20,7 +20,9 @@ network_options = options(
     click.option("--rpc", metavar="URL", multiple=True, help="A node of the chain. Repeat it for fallbacks."),
     click.option("--token", metavar="ADDRESS", help="USDC, on a chain other than Base."),
     click.option("--member", "members", metavar="ID", multiple=True, help="Talk only to these peers."),
-    click.option("--no-mdns", is_flag=True, help="Do not look for peers on the LAN."),
+    click.option(
+        "--mdns/--no-mdns", default=None, help="Trust peers on the LAN. Default: not on a public chain."
+    ),
 )
 
 
@@ -28,7 +30,7 @@ def describe_network(
     name: str,
     peers: tuple[str, ...],
     members: tuple[str, ...],
-    no_mdns: bool,
+    mdns: bool | None,
     chain: str | None,
     rpc: tuple[str, ...],
     token: str | None,
@@ -47,7 +49,7 @@ def describe_network(
         chain, rpc, token = invited.chain_options(chain, rpc, token)
     else:
         chain = chain or (name if name in KNOWN else None)
-    given = {"peers": peers, "members": members} | ({"mdns": False} if no_mdns else {})
+    given = {"peers": peers, "members": members} | ({} if mdns is None else {"mdns": mdns})
     fields: Json = {"name": name} | {key: value for key, value in given.items() if value != ()}
     network = check(NetworkSettings, fields)
     if not (chain or rpc):
@@ -111,5 +113,7 @@ def join(network: str, as_json: bool, **where: Any) -> None:
     note(f"your id, for hosts that keep a list of buyers or members, is {buyer}")
     if not settings.chain and any(home.path.glob(f"networks/{settings.name}.*/buyer/wallet.json")):
         note(f"your wallet is on a network {settings.name} that has a chain: join with its --chain or --rpc")
+    if not (settings.peers or settings.looks_on_lan or settings.mdns is False):
+        note("no first contact was given: join with an invitation or --peer, or with --mdns on a trusted LAN")
     if settings.chain and not wallet_keys(home.path, settings):
         note("next, make a wallet for this network: `meshctl wallet create`, or `import`")

@@ -8,8 +8,9 @@ from meshpeer.ledger import abi
 from meshpeer.ledger.chain import Rejected
 from meshpeer.ledger.evm import vet
 from meshpeer.ledger.rpc import Node, Rpc, WrongChain
+from meshpeer.peer.chain_ids import DEVELOPMENT_CHAINS
 from meshpeer.peer.fields import evm_address, rpc_url
-from meshpeer.peer.settings import DEVELOPMENT_CHAINS, ChainSettings, check
+from meshpeer.peer.settings import ChainSettings, check
 from meshpeer.protocol.errors import InputError
 from meshpeer.protocol.text import did_you_mean
 

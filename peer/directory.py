@@ -13,6 +13,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from meshpeer.peer.bell import Bell
+from meshpeer.peer.chain_ids import DEVELOPMENT_CHAINS
 from meshpeer.peer.world import World
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import pack, unpack
@@ -24,6 +25,9 @@ MIGRATIONS = [
     ["CREATE TABLE records (peer TEXT PRIMARY KEY, record BLOB NOT NULL)"],
     ["ALTER TABLE records ADD COLUMN inside INTEGER NOT NULL DEFAULT 0"],
 ]
+
+# The column `inside` is 0, or says under which rule the peer became an insider.
+LAN_TRUSTED, LAN_DISTRUSTED = 1, 2
 
 FORGET_AFTER_MS = 30 * 86_400_000
 SAME_TIME_MS = 60_000
@@ -61,7 +65,9 @@ class Directory:
         self.listings = {signed.signer: Listing(signed, unpack(Record, signed.body)) for signed in stored}
         self._ids = sorted(self.listings)
         self._bytes = sum(len(listing.signed.body) for listing in self.listings.values())
-        self._vouched = {row["peer"] for row in rows if row["inside"]}
+        is_public = world.mesh.token is not None and world.mesh.token.chain_id not in DEVELOPMENT_CHAINS
+        self._rule = LAN_DISTRUSTED if is_public and not world.network.lan else LAN_TRUSTED
+        self._vouched = {row["peer"] for row in rows if row["inside"] in (self._rule, LAN_DISTRUSTED)}
         world.network.insiders.update(self._vouched)
 
     @property
@@ -116,9 +122,8 @@ class Directory:
             insort(self._ids, peer)
         self.listings[peer] = listing
         self.unreachable.discard(peer)
-        self._world.db.write(
-            "INSERT OR REPLACE INTO records VALUES (?, ?, ?)", peer, packed, peer in self._vouched
-        )
+        inside = self._rule if peer in self._vouched else 0
+        self._world.db.write("INSERT OR REPLACE INTO records VALUES (?, ?, ?)", peer, packed, inside)
         if not known and self.narrow:
             for extra in self._ids[:FEW:-1]:
                 if extra != self._own:
@@ -131,7 +136,7 @@ class Directory:
             self._vouched.add(peer)
             self._world.network.insiders.add(peer)
             self.unreachable.discard(peer)
-            self._world.db.write("UPDATE records SET inside = 1 WHERE peer = ?", peer)
+            self._world.db.write("UPDATE records SET inside = ? WHERE peer = ?", self._rule, peer)
             self.changed.ring()
 
     def inspect(self, data: bytes) -> tuple[str, int]:

@@ -8,8 +8,9 @@ from typing import Annotated
 
 from pydantic import Field
 
+from meshpeer.peer.chain_ids import DEVELOPMENT_CHAINS
 from meshpeer.peer.chains import KNOWN, PLAY_TOKEN
-from meshpeer.peer.settings import DEVELOPMENT_CHAINS, NetworkSettings
+from meshpeer.peer.settings import NetworkSettings
 from meshpeer.protocol import limits
 from meshpeer.protocol.addresses import is_loopback, is_public
 from meshpeer.protocol.codec import Address, Model, Name, PeerId, pack, unpack

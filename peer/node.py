@@ -112,10 +112,11 @@ def _setup(network: NetworkSettings, host: ProviderSettings | None) -> "Setup":
 
     told = [addr for contact in network.contacts for addr in contact.addrs]
     loopback = any(map(is_loopback, [*told, *(host.listen if host else ())]))
-    rules = Rules(network.contacts, frozenset(network.members), network.dial, loopback)
     # A network on this machine alone has no business on the LAN.
     addrs = host.listen if host else told
-    mdns = network.mdns and not (addrs and all(map(is_loopback, addrs)))
+    mdns = network.looks_on_lan and not (addrs and all(map(is_loopback, addrs)))
+    trusts_lan = mdns or not network.is_public
+    rules = Rules(network.contacts, frozenset(network.members), network.dial, loopback, trusts_lan)
     if host is None:
         return Setup(rules=rules, mdns=mdns)
     ipv6 = (

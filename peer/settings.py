@@ -25,6 +25,7 @@ from meshpeer.market.matching import MAX_LEAST_DEPOSIT, MAX_WITHDRAW_DELAY_S
 from meshpeer.market.pricing import PriceList
 from meshpeer.market.subletting import SubletTerms
 from meshpeer.peer.buyer.preferences import Preferences
+from meshpeer.peer.chain_ids import DEVELOPMENT_CHAINS as DEVELOPMENT_CHAINS
 from meshpeer.peer.fields import (
     BuyerId,
     ByteRate,
@@ -52,7 +53,6 @@ from meshpeer.protocol.records import Contact
 from meshpeer.protocol.signed import Mesh, Token
 from meshpeer.protocol.text import did_you_mean, printable
 
-DEVELOPMENT_CHAINS = (31337, 1337)
 # But for Akash, those of gpuhunt's that need no account.
 MARKETS = (
     "akash",
@@ -118,7 +118,7 @@ class NetworkSettings(Settings):
     name: Annotated[str, shaped(r"[a-z0-9][a-z0-9-]{0,39}", "my-lab: lower case, digits and dashes")]
     peers: tuple[PeerAddr, ...] = ()
     members: tuple[Annotated[str, AfterValidator(member)], ...] = Field(default=(), max_length=1000)
-    mdns: bool = True
+    mdns: bool | None = None  # see `looks_on_lan` for the default
     dial: tuple[Annotated[str, AfterValidator(lambda text: str(ip_network(text, False)))], ...] = ()
     chain: ChainSettings | None = None
 
@@ -131,6 +131,18 @@ class NetworkSettings(Settings):
     @property
     def mesh(self) -> Mesh:
         return Mesh(name=self.name, token=self.chain.asset if self.chain else None)
+
+    @property
+    def is_public(self) -> bool:
+        """Whether it pays on a public chain, so that anyone may be on it."""
+        return self.chain is not None and not self.chain.is_play
+
+    @property
+    def looks_on_lan(self) -> bool:
+        """Whether to use mDNS. Whoever answers becomes an insider, so an open public network must ask."""
+        if self.mdns is not None:
+            return self.mdns
+        return bool(self.members) or not self.is_public
 
     @property
     def folder_name(self) -> str:

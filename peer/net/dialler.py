@@ -135,7 +135,7 @@ class Dialler:
                 closing(await sockets.connect(ip, port)) as socket,
             ):
                 await self._connections.secure(socket, peer)  # behind one NAT, the port may be another host's
-                self._gate.met(peer, ip)
+                self._gate.called_back(peer, ip)
                 return str(Endpoint.at(ip, port))
         return None
 

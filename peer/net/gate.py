@@ -21,6 +21,7 @@ class Rules:
     members: frozenset[str] = frozenset()  # none: the network is open
     dial: Sequence[str] = ()  # private ranges that anyone's record may name
     loopback: bool = False  # the network is, at least in part, on this machine
+    trusts_lan: bool = True  # a stranger who calls from a private address may become an insider
 
 
 class Gate:
@@ -29,7 +30,7 @@ class Gate:
         self.neighbours: dict[str, Contact] = {}  # announced on a LAN
         self._given = {(contact.peer, addr) for contact in rules.contacts for addr in contact.addrs}
         self._members = rules.members | {own} if rules.members else frozenset()
-        self._loopback = rules.loopback
+        self._loopback, self._trusts_lan = rules.loopback, rules.trusts_lan
         self._open = [ip_network(text) for text in rules.dial]
         self._interfaces: list[Interface] = []
         self._looked_at = -float("inf")
@@ -69,6 +70,11 @@ class Gate:
             return trusted and (self._loopback or not ip.is_loopback)
         # Others in a data centre's subnet may be honest hosts, and our own port is no use for a scan.
         return trusted or port == PORT or not self.is_on_link(ip)
+
+    def called_back(self, peer: str, ip: Ip) -> None:
+        """Note that a peer who called us has answered our call. Anyone on the LAN can do that much."""
+        if self._trusts_lan or ip.is_loopback or self.trusts(peer) or any(ip in each for each in self._open):
+            self.met(peer, ip)
 
     def met(self, peer: str, ip: Ip) -> None:
         """Only for a call of ours: one that comes in through a proxy merely looks private."""
