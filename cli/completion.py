@@ -5,6 +5,7 @@ from contextlib import suppress
 import click
 from click.shell_completion import CompletionItem, get_completion_class
 
+from meshpeer.protocol.scripts import format_command
 from meshpeer.protocol.text import printable
 from meshpeer.sdk import Mesh, MeshError
 
@@ -14,7 +15,7 @@ def complete_job(context: click.Context, parameter: click.Parameter, typed: str)
     with suppress(MeshError), Mesh() as mesh:
         jobs = mesh.jobs() if mesh.agent(start=False) else []
         return [
-            CompletionItem(job["id"], help=printable(f"{job['state']}: {' '.join(job['command']):.50}"))
+            CompletionItem(job["id"], help=printable(f"{job['state']}: {format_command(job['command']):.50}"))
             for job in jobs
             if job["id"].startswith(typed)
         ]

@@ -1,7 +1,5 @@
 """The commands that look at jobs and offers."""
 
-import shlex
-
 import click
 
 from meshpeer.cli.completion import complete_job
@@ -21,6 +19,7 @@ from meshpeer.cli.render import (
 from meshpeer.cli.run import exit_code, summary
 from meshpeer.cli.sweep import trials_table
 from meshpeer.protocol.money import format_usdc
+from meshpeer.protocol.scripts import format_command
 from meshpeer.protocol.text import counted, format_bytes, format_duration, short_id
 from meshpeer.sdk import Mesh
 from meshpeer.sdk.jobs import Json, gather
@@ -48,7 +47,7 @@ def _jobs_table(jobs: list[Json]) -> str:
             _gpus(job),
             cost_text(job),
             local_time(job["created_ms"]),
-            f"{shlex.join(job['command']):.50}",
+            f"{format_command(job['command']):.50}",
         )
         for job in jobs
     ]
@@ -73,7 +72,7 @@ def ps(everything: bool, as_json: bool) -> None:
 def _status_text(job: Json) -> str:
     head = facts(
         ("job", job["id"]),
-        ("command", shlex.join(job["command"])),
+        ("command", format_command(job["command"])),
         ("state", job["state"]),
         ("reason", job["reason"]),
         ("url", job["url"] and f"{job['url']} ({counted(job['ready'], 'replica')} ready)"),

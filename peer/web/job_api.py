@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import trio
 from fastapi import APIRouter, Body, FastAPI, Query, Request
 from fastapi.responses import Response, StreamingResponse
-from pydantic import Field, JsonValue, StrictInt
+from pydantic import Field, JsonValue, StrictInt, field_validator
 
 from meshpeer.peer.bell import race
 from meshpeer.peer.buyer.agent import Agent
@@ -25,6 +25,7 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.errors import InputError, NotFound
 from meshpeer.protocol.log_frames import EVENT, frame
 from meshpeer.protocol.manifest import Manifest
+from meshpeer.protocol.scripts import parse_command
 
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 
@@ -34,6 +35,12 @@ class Submission(JobSpec):
     id: Annotated[str, Field(pattern=JOB_ID)] | None = Field(default=None, exclude=True)
     uploaded: bool = Field(default=False, exclude=True)  # its directory came by /v1/uploads/ID
     parallel: None = None
+
+    @field_validator("command", mode="before", json_schema_input_type=list[str] | str)
+    @classmethod
+    def _parse_text(cls, command: object) -> object:
+        """Read a command that is one text as a job file's is read."""
+        return parse_command(command) if isinstance(command, str) else command
 
     @property
     def spec(self) -> JobSpec:

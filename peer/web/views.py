@@ -16,6 +16,7 @@ from meshpeer.peer.world import World
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.money import rent
 from meshpeer.protocol.records import Benchmark, Offer
+from meshpeer.protocol.scripts import format_command
 
 
 class OfferView(BaseModel):
@@ -99,6 +100,7 @@ class JobView(BaseModel):
     ready: int  # its replicas that take requests
     path: str | None  # to its host, while it has one
     command: list[str]
+    command_text: str  # for people: a script is shown as it was typed
     gpu: str
     budget: int | None
     created_ms: int
@@ -146,6 +148,7 @@ class JobView(BaseModel):
             progress=progress,
             owner=job.owner,
             command=job.spec.command,
+            command_text=format_command(job.spec.command),
             gpu=job.spec.gpu,
             budget=job.spec.budget,
             created_ms=job.created_ms,

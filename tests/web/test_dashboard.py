@@ -129,6 +129,24 @@ def test_a_job_from_the_form_to_its_receipts(visit, url, shared, tmp_path):
     assert not list(shared.home.glob(f"networks/*/buyer/uploads/{job}*"))
 
 
+def test_a_script_in_the_form_runs_as_a_job_files_does_and_is_shown_as_typed(visit, url, shared):
+    page = visit(url, "new")
+    page.get_by_label("Command").fill("[[ -d . ]]\nprintf '<%s>' \\")
+    page.get_by_label("Command").press("Enter")
+    page.keyboard.type("  --lr")
+    page.keyboard.press("Shift+Enter")
+    page.keyboard.type("false; echo done")
+    page.keyboard.press("Enter")
+    expect(page.locator("h1")).to_contain_text("failed")
+    expect(page.get_by_role("log")).to_contain_text("<--lr>")
+    typed = r"[[ -d . ]]\nprintf '<%s>' \\n  --lr\nfalse; echo done"
+    expect(page.locator("main")).to_contain_text(typed)
+    job = page.url.rpartition("/")[2]
+    assert shared.ctl("logs", job).stdout == b"<--lr>"
+    assert typed in shared.ctl("status", job).stdout.decode()
+    assert typed[:40] in shared.ctl("ps").stdout.decode()
+
+
 def test_the_list_of_jobs_is_live_and_a_job_can_be_cancelled(visit, url, mesh):
     page = visit(url, "jobs")
     expect(page.get_by_role("searchbox")).to_be_visible()

@@ -45,7 +45,6 @@ export const shortId = (peer) => peer.slice(-8);
 export const gpuName = (gpu) => gpu.gpu_model.replace(/^NVIDIA /, "");
 export const counted = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
 export const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
-export const commandText = (words) => words.map((word) => (/^[\w@%+=:,./{}-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`)).join(" ");
 
 export function figure(value) {
   if (typeof value === "number") return String(Number(value.toPrecision(Number.isInteger(value) ? 15 : 6)));

@@ -1,7 +1,7 @@
 import { useEffect } from "preact/hooks";
 import { call, request, save } from "/api.js";
 import { Chart } from "/chart.js";
-import { bytes, commandText, costText, counted, duration, gpuName, parseUsdc, shortId, sum, usdc, when } from "/format.js";
+import { bytes, costText, counted, duration, gpuName, parseUsdc, shortId, sum, usdc, when } from "/format.js";
 import { billed, Progress } from "/jobs.js";
 import { useData, useNews } from "/live.js";
 import { Log } from "/log.js";
@@ -80,7 +80,7 @@ function Details({ job, update }) {
   const post = async (path, json) => update(await call(`/v1/jobs/${job.id}/${path}`, { json }));
   const bids = (auctions.data ?? []).flatMap((auction, n) => auction.bids.map((bid) => ({ ...bid, auction: n + 1 })));
   const limit = job.reason?.includes("--new-host-limit") ? ["new_host_limit", "New limit for the host"] : ["budget", "New total budget"];
-  return html`<${Heading} title=${html`<span class="mono">${job.id}</span> <${Badge} state=${job.state} />`} about=${html`<span class="mono">${commandText(job.command).slice(0, 1000)}</span>`}>
+  return html`<${Heading} title=${html`<span class="mono">${job.id}</span> <${Badge} state=${job.state} />`} about=${html`<span class="mono">${job.command_text.slice(0, 1000)}</span>`}>
       ${!job.ended_ms &&
       html`${(job.budget > 0 || limit[0] !== "budget") &&
         html`<${AmountForm} label=${limit[1]} button="Extend" work=${(text) => post("extend", { [limit[0]]: parseUsdc(text, "the amount") })} />`}

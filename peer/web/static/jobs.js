@@ -1,6 +1,6 @@
 import { useState } from "preact/hooks";
 import { call } from "/api.js";
-import { commandText, costText, duration, gpuName, sum, when } from "/format.js";
+import { costText, duration, gpuName, sum, when } from "/format.js";
 import { useData, useNews, useSettled } from "/live.js";
 import { Action, Badge, Card, Empty, Heading, html, Loaded, Table } from "/widgets.js";
 
@@ -13,7 +13,7 @@ export const Progress = ({ job }) => job.progress != null && html`<progress valu
 const COLUMNS = [
   { name: "Job", show: (job) => html`<a class="mono" href="#/jobs/${job.id}">${job.id}</a>${job.kind !== "job" && html` <${Badge}>${job.kind}<//>`}` },
   { name: "State", show: (job) => html`<${Badge} state=${job.state} /> <${Progress} job=${job} />` },
-  { name: "Command", show: (job) => html`<span class="mono">${commandText(job.command).slice(0, 200)}</span>`, wide: true },
+  { name: "Command", show: (job) => html`<span class="mono">${job.command_text.slice(0, 200)}</span>`, wide: true },
   { name: "GPU", show: (job) => (job.outside ? `${job.outside.gpus} on ${job.outside.cloud}` : job.attempts.length ? gpuName(job.attempts.at(-1)) : job.gpu) },
   { name: "Billed", show: (job) => duration(billed(job)), number: true },
   { name: "Cost", show: costText, number: true },

@@ -14,13 +14,18 @@ function variables(text) {
   return Object.fromEntries(lines.map((line) => [line.slice(0, line.indexOf("=")).trim(), line.slice(line.indexOf("=") + 1)]));
 }
 
-// A line with no shell syntax runs as it is, so that an image needs no shell.
-const words = (line) => (/^[\w@%+:,./ -][\w@%+=:,./ -]*$/.test(line) && !/^\w+=/.test(line) ? line.split(/ +/) : ["sh", "-c", line]);
+// Enter submits, as in a shell. With Shift, or after a backslash, it starts another line of the script.
+function submitOnEnter(event) {
+  const { value, selectionStart, form } = event.target;
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing || value[selectionStart - 1] === "\\") return;
+  event.preventDefault();
+  form.requestSubmit();
+}
 
 function specOf(form) {
   const given = (name, read) => (form[name].trim() ? read(form[name].trim()) : undefined);
   return {
-    command: given("command", words) ?? ["true"],
+    command: given("command", String) ?? "true",
     gpu: given("gpu", String),
     image: given("image", String),
     budget: given("budget", (text) => parseUsdc(text, "the budget")),
@@ -119,7 +124,11 @@ export function Submit({ me }) {
     <div class="halves">
       <${Card} title="Job">
         <form class="body" onSubmit=${submit.run} onInput=${({ target }) => target.name && setForm({ ...form, [target.name]: target.value })}>
-          ${field("command", "Command", { placeholder: "python train.py", required: true, class: "mono" })}
+          <label>
+            Command
+            <textarea name="command" class="mono" placeholder="python train.py" required autocapitalize="off" spellcheck=${false}
+              rows=${Math.max(form.command.split("\n").length, 2)} value=${form.command} onKeyDown=${submitOnEnter}></textarea>
+          </label>
           <div class="pair">
             ${field("gpu", "GPU", { placeholder: "h100:8, 80GB or any" })} ${field("image", "Image", { placeholder: "The host's default" })}
             ${field("budget", "Budget (USDC)", { placeholder: me.credit ? "Your remaining credit" : "Not set", inputmode: "decimal" })}
