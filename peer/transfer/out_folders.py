@@ -19,6 +19,7 @@ from blake3 import blake3
 from meshpeer.protocol import limits
 
 RECORDS = "out-folders"  # in meshpeer's home, with one file for each folder
+SCRATCH_PREFIX = b".meshpeer-"  # of the folder that a download is written to first
 MAX_RECORDS = 256
 MAX_OWN_FILES = 1000  # a folder with more is the user's own, and is not recorded
 # A delivery is taken to last no longer than it would on a slow disk.
@@ -60,7 +61,7 @@ class OutFolders:
             self._names = set(os.listdir(self._records))
 
     def own_files(self, folder: bytes) -> list[bytes] | None:
-        """The paths of the user's own files in a folder, or None if no outputs went there.
+        """The paths of the user's own files in a folder, or None if it holds no outputs.
 
         `folder` is an absolute path with no links in it.
         """
@@ -68,7 +69,9 @@ class OutFolders:
         record = _load(self._records / name, folder) if name in self._names else None
         if record is None:
             return None
-        return [os.fsencode(path) for path in _own_files(folder, record)]
+        files = dict(_files_in(folder))
+        own_files = _own_files(files, record)
+        return [os.fsencode(path) for path in own_files] if len(own_files) < len(files) else None
 
 
 def _own_files_before_delivery(folder: bytes, record: _Record | None) -> list[str]:
@@ -76,11 +79,10 @@ def _own_files_before_delivery(folder: bytes, record: _Record | None) -> list[st
         return [path for path, _ in islice(_files_in(folder), MAX_OWN_FILES + 1)]
     if time.time() < record.delivered_at_s + DELIVERY_BASE_S:  # spares a sweep a walk for each trial
         return record.own_files
-    return _own_files(folder, record)
+    return _own_files(dict(_files_in(folder)), record)
 
 
-def _own_files(folder: bytes, record: _Record) -> list[str]:
-    files = dict(_files_in(folder))
+def _own_files(files: dict[str, os.stat_result], record: _Record) -> list[str]:
     new_sizes = [info.st_size for info in files.values() if info.st_ctime >= record.delivered_at_s]
     writing_s = len(new_sizes) / DELIVERY_FILES_PER_S + sum(new_sizes) / DELIVERY_BYTES_PER_S
     ended_at_s = record.delivered_at_s + DELIVERY_BASE_S + writing_s
@@ -89,7 +91,8 @@ def _own_files(folder: bytes, record: _Record) -> list[str]:
 
 
 def _files_in(folder: bytes) -> Iterator[tuple[str, os.stat_result]]:
-    for parent, _, names in os.walk(folder):
+    for parent, subfolders, names in os.walk(folder):
+        subfolders[:] = [name for name in subfolders if not name.startswith(SCRATCH_PREFIX)]
         for name in names:
             path = os.path.join(parent, name)
             with suppress(FileNotFoundError):

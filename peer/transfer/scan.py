@@ -1,6 +1,8 @@
 """Turning a user's folder into the manifest of an upload. Blocking."""
 
 import os
+import stat
+import textwrap
 import time
 from collections.abc import Callable
 from contextlib import closing, nullcontext
@@ -8,13 +10,15 @@ from itertools import compress
 from pathlib import Path
 
 from meshpeer.peer.transfer.confine import Confined
+from meshpeer.peer.transfer.credentials import SCANNED_BYTES, holds_credential
 from meshpeer.peer.transfer.listing import stat_of
 from meshpeer.peer.transfer.store import Store, take_in
-from meshpeer.peer.transfer.upload_rules import UploadRules
+from meshpeer.peer.transfer.upload_rules import HOW_TO_SEND, UploadRules
 from meshpeer.peer.transfer.walk import Walk
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError
-from meshpeer.protocol.manifest import Entry, Manifest, check_path, shorten_notes
+from meshpeer.protocol.manifest import NOTES_SHOWN, Entry, Manifest, check_path, note_on, shorten_notes
+from meshpeer.protocol.text import printable
 
 # A snapshot keeps code and configuration, which people edit while a job is queued, and no second dataset.
 KEPT_FILE_BYTES, KEPT_LARGE_BYTES = 16 * limits.MIB, 32 * limits.MIB
@@ -44,34 +48,36 @@ class Scan:
         self._root, self._rules, self._hashes = root, rules, hashes
         self._store = Store(keep, packing=True) if keep else None
         self._assumed: list[Entry] = []  # to be in the store, since their hashes were known
+        self._withheld: list[bytes] = []  # files whose content is a credential
         self._check_cancelled = check_cancelled
         self._large_bytes = 0
 
     def manifest(self) -> Manifest:
-        entries: dict[bytes, Entry] = {}
         with closing(Confined(self._root)) as root, closing(self._store) if self._store else nullcontext():
             walk = self._walk(root)
-            for path, info in walk.found.items():
-                entries[path] = self._entry(root, path, info, walk.targets.get(path, b""))
-            if store := self._store:
-                for entry in compress(self._assumed, store.missing(self._assumed)):
-                    size, digest = self._read(root, entry.path, entry.size, store)
-                    entries[entry.path] = entry.model_copy(update={"size": size, "digest": digest})
-                store.flush()
-        notes = shorten_notes(sorted([*self._rules.left_out, *walk.left_out]))
-        return Manifest(entries=tuple(entries.values()), left_out=notes)
+            files = self._files(root, walk)
+        for path in self._withheld:
+            del walk.found[path]
+        walk.resolve_links([os.fsencode(os.path.realpath(self._root))])  # last: none may lead to a credential
+        entries = tuple(
+            files.get(path) or stat_of(info, walk.targets.get(path, b"")).entry(path)
+            for path, info in walk.found.items()
+        )
+        credentials = _credential_notes(sorted([*self._rules.credentials, *self._withheld]))
+        others = sorted([*self._rules.left_out, *walk.left_out])
+        return Manifest(entries=entries, left_out=shorten_notes([*credentials, *others]))
 
     def _walk(self, root: Confined) -> Walk:
         """A folder that cannot be sent whole is refused here, before any file is read."""
         walk = Walk(root, self._check_cancelled)
-        walk.run(self._rules.select, limits.MANIFEST_ENTRIES + 1)
+        with closing(self._rules):
+            walk.run(self._rules.select, limits.MANIFEST_ENTRIES + 1)
         for error in walk.unreadable:
             raise error
         for path in walk.unsendable:
             sendable(path)
         if not walk.fits:
             raise FileError(f"The folder has over {limits.MANIFEST_ENTRIES:,} files, or over 1 TiB.")
-        walk.resolve_links([os.fsencode(os.path.realpath(self._root))])
         return walk
 
     def _keeps(self, size: int) -> bool:
@@ -81,24 +87,56 @@ class Scan:
             self._large_bytes += size
         return keeps
 
-    def _entry(self, root: Confined, path: bytes, info: os.stat_result, target: bytes) -> Entry:
-        found = stat_of(info, target)
-        if found.kind != "file":
-            return found.entry(path)
-        key = (info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns)
+    def _files(self, root: Confined, walk: Walk) -> dict[bytes, Entry | None]:
+        """The entry of each regular file, or None for one that holds a credential."""
+        files = {}
+        for path, info in walk.found.items():
+            if stat.S_ISREG(info.st_mode):
+                files[path] = self._entry(root, path, info)
+        if store := self._store:
+            for entry in compress(self._assumed, store.missing(self._assumed)):
+                files[entry.path] = self._read(root, entry.path, walk.found[entry.path], store)
+            store.flush()
+        return files
+
+    def _entry(self, root: Confined, path: bytes, info: os.stat_result) -> Entry | None:
         store = self._store if self._keeps(info.st_size) else None
-        known, settled = self._hashes.get(key), time.time_ns() - info.st_ctime_ns > SETTLED_NS
-        size, digest = (info.st_size, known) if known else self._read(root, path, info.st_size, store)
-        entry = found.entry(path, size, digest)
-        if known and store:
+        digest = self._hashes.get(_version(info))
+        if digest is None:
+            return self._read(root, path, info, store)
+        entry = stat_of(info, b"").entry(path, info.st_size, digest)
+        if store:
             self._assumed.append(entry)
-        elif settled:
-            self._hashes[key] = digest
         return entry
 
-    def _read(self, root: Confined, path: bytes, most: int, store: Store | None) -> tuple[int, bytes]:
+    def _read(self, root: Confined, path: bytes, info: os.stat_result, store: Store | None) -> Entry | None:
+        """Hash a file and copy it to the store, unless it holds a credential that must stay behind."""
+        settled = time.time_ns() - info.st_ctime_ns > SETTLED_NS
+        is_credential = False
         fd = root.open(path)
         try:
-            return take_in(fd, most, store, self._check_cancelled)
+            if 0 < info.st_size <= SCANNED_BYTES:
+                is_credential = holds_credential(os.pread(fd, info.st_size, 0))
+            if is_credential and not self._rules.allows_credential(path):
+                self._withheld.append(path)
+                return None
+            size, digest = take_in(fd, info.st_size, store, self._check_cancelled)
         finally:
             os.close(fd)
+        if settled and not is_credential:  # a file whose hash is known is not judged again
+            self._hashes[_version(info)] = digest
+        return stat_of(info, b"").entry(path, size, digest)
+
+
+def _version(info: os.stat_result) -> tuple[int, ...]:
+    return info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
+
+
+def _credential_notes(paths: list[bytes]) -> list[str]:
+    """A note for each credential. Many share their notes, since a manifest has room for only a few."""
+    if len(paths) <= NOTES_SHOWN // 2:
+        return [note_on(path, f"looks like a credential; {HOW_TO_SEND}") for path in paths]
+    why = " (look like credentials; list one with a ! in .meshignore to send it)"
+    names = printable(b", ".join(paths).decode(errors="replace"))
+    lines = textwrap.wrap(names, limits.TEXT_CHARS - len(why), break_on_hyphens=False)
+    return [line.removesuffix(",") + why for line in lines]
