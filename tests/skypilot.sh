@@ -8,7 +8,7 @@ rm -rf "$out"
 python3 -m venv "$out/client"
 "$out/client/bin/pip" install --quiet uv
 uv=$out/client/bin/uv
-"$uv" pip install --quiet --python "$out/client/bin/python" "skypilot[kubernetes]==$version"
+"$uv" pip install --quiet --compile-bytecode --python "$out/client/bin/python" "skypilot[kubernetes]==$version"
 
 mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Release: bookworm' | head -1)
 packages=rsync,curl,wget,netcat-openbsd,gcc,patch,pciutils,openssh-server,python3,sudo,procps,fuse3

@@ -8,13 +8,13 @@ from contextlib import closing, suppress
 from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 import trio
 
 from meshpeer.peer.bell import race, together
 from meshpeer.peer.buyer.desk import Desk
-from meshpeer.peer.buyer.jobs import Interrupted, LiveJob, Outside, Stopped
+from meshpeer.peer.buyer.jobs import Interrupted, LiveJob, Outside
 from meshpeer.peer.buyer.outcome import CANCELLED, Outcome, of_its_own
 from meshpeer.peer.buyer.quote import quote
 from meshpeer.peer.buyer.spec import JobSpec
@@ -28,6 +28,7 @@ from meshpeer.protocol.money import affordable_ms, format_usdc
 from meshpeer.protocol.text import format_duration
 
 T = TypeVar("T")
+Folder = Literal["output", "work", "checkpoint"]
 
 RESERVE_MS = 5 * 60_000  # of the budget, for collecting and taking the machine down
 LEAST_MS = 15 * 60_000  # a machine can take ten minutes to come up
@@ -47,7 +48,16 @@ class Cloud(Protocol):
     async def quote(self, spec: JobSpec, most_rate: int) -> Outside: ...
 
     async def launch(self, machine: Outside, spec: JobSpec, job: str, work: Path, until_ms: int) -> None:
-        """At no higher rate. The job is stopped at `until_ms`, and the machine then removes itself."""
+        """Begin a launch, which goes on if the agent stops.
+
+        The job is stopped at `until_ms`, and the machine then removes itself.
+        """
+
+    async def until_launched(self, machine: Outside, work: Path) -> None:
+        """Wait for the launch, which an earlier agent may have begun. Raises NoCapacity if the rate rises."""
+
+    async def extend(self, machine: Outside, until_ms: int) -> None:
+        """Move the time at which the job is stopped."""
 
     async def follow(self, machine: Outside, stream: int, offset: int, emit: Callable[[bytes], None]) -> None:
         """Until the job has ended."""
@@ -57,8 +67,8 @@ class Cloud(Protocol):
 
     async def stop(self, machine: Outside) -> None: ...
 
-    async def fetch(self, machine: Outside, into: Path) -> str | None:
-        """Returns why some outputs could not be read."""
+    async def fetch(self, machine: Outside, folder: Folder, into: Path) -> str | None:
+        """Copy a folder; of "work", only what the job created or changed. Returns why any is missing."""
 
     async def exists(self, machine: Outside) -> bool: ...
 
@@ -102,12 +112,8 @@ class Fallback:
         machine = self._job.outside
         assert machine
         try:
-            if restarted and not machine.launched:
-                raise Stopped(
-                    "hosts", "The agent restarted while the machine was starting. Submit the job again."
-                )
-            if not restarted:
-                await self._launch(machine)
+            if not machine.launched:
+                await self._launch(machine, restarted=restarted)
             outcome: Outcome | None = await self._attend(machine)
         except NoCapacity as error:
             self._live.tell("fallback", f"back to the mesh: {error}")
@@ -132,14 +138,21 @@ class Fallback:
             await self._world.files.remove(self._scratch)
         return outcome
 
-    async def _launch(self, machine: Outside) -> None:
-        spec, work = self._job.spec, self._scratch / "work"
-        lasts_ms = affordable_ms(machine.rate, spec.budget or 0) if machine.rate else limits.DURATION_MS
-        until_ms = machine.started_ms + min(lasts_ms, limits.DURATION_MS) - RESERVE_MS
-        left_s = min((until_ms - self._world.clock.now_ms()) / 1000, LAUNCH_S)
+    def _until_ms(self, machine: Outside) -> int:
+        """When the job must stop, to stay within its budget as that is now."""
+        budget = self._job.spec.budget or 0
+        lasts_ms = affordable_ms(machine.rate, budget) if machine.rate else limits.DURATION_MS
+        return machine.started_ms + min(lasts_ms, limits.DURATION_MS) - RESERVE_MS
+
+    async def _launch(self, machine: Outside, *, restarted: bool) -> None:
+        work, until_ms = self._scratch / "work", self._until_ms(machine)
+        # An agent that comes back late may find the job finished, so it gets time to look.
+        left_s = LAUNCH_S if restarted else min((until_ms - self._world.clock.now_ms()) / 1000, LAUNCH_S)
         with self._live.interruptible(), trio.move_on_after(max(left_s, 0)) as launching:
-            await self._lay_out(self._live.inputs or Manifest(), work)
-            await self._cloud.launch(machine, spec, self._job.id, work, until_ms)
+            if not restarted:
+                await self._lay_out(self._live.inputs or Manifest(), work)
+                await self._cloud.launch(machine, self._job.spec, self._job.id, work, until_ms)
+            await self._persist(machine, partial(self._cloud.until_launched, machine, work))
         if launching.cancelled_caught:
             raise MeshError(f"The machine had not started after {format_duration(int(1000 * left_s))}.")
         machine.launched = True
@@ -171,6 +184,18 @@ class Fallback:
                 if (failures := failures + 1) % ASK_EVERY == 0 and not await self._cloud.exists(machine):
                     raise MeshError("Its machine is gone, with whatever had not been fetched.")
 
+    async def _collect(self, machine: Outside) -> Manifest:
+        """Fetch the outputs. With --out, failing those, the changed files, and then the checkpoint."""
+        folders: list[Folder] = ["output", "work", "checkpoint"] if self._job.spec.out else ["output"]
+        for folder in folders:
+            into = self._scratch / "fetched" / folder
+            if problem := await self._persist(machine, partial(self._cloud.fetch, machine, folder, into)):
+                self._live.tell("left_out", f"not downloaded: {problem}")
+            outputs = await self._world.files.keep(into, self._desk.results, limits.FOLDER_BYTES)
+            if outputs.files:
+                return outputs
+        return Manifest()
+
     async def _attend(self, machine: Outside) -> Outcome:
         live, cloud, sizes = self._live, self._cloud, {STDOUT: 0, STDERR: 0}
         await live.log.mend(lambda kind, data, end: sizes.update({kind: sizes.get(kind, 0) + len(data)}))
@@ -193,14 +218,18 @@ class Fallback:
                 await trio.sleep_forever()
             raise Interrupted("cancelled")
 
+        async def pass_on_budget() -> None:
+            """At the start too, since it may have been raised during the launch or just before a restart."""
+            while True:
+                budget = self._job.spec.budget
+                await self._persist(machine, partial(cloud.extend, machine, self._until_ms(machine)))
+                while self._job.spec.budget == budget:
+                    await live.nudged.wait()
+
         streams = [partial(follow, STDOUT), partial(follow, STDERR)]
-        await race(partial(together, streams, first_fails=True), pass_on_cancel)
+        await race(partial(together, streams, first_fails=True), pass_on_cancel, pass_on_budget)
         code, stopped_by = await self._persist(machine, partial(cloud.ending, machine))
-        if problem := await self._persist(
-            machine, partial(cloud.fetch, machine, output := self._scratch / "output")
-        ):
-            live.tell("left_out", f"not downloaded: {problem}")
-        outputs = await self._world.files.keep(output, self._desk.results, limits.FOLDER_BYTES)
+        outputs = await self._collect(machine)
         await self._world.files.sync()  # the only other copy is about to go
         self._desk.store.save_manifest(self._job.id, "outputs", outputs)
         await self._save()

@@ -1,4 +1,4 @@
-"""The Cloud interface, on SkyPilot's command and the SSH entry that it writes for each machine."""
+"""The Cloud interface, on SkyPilot and the SSH entry that it writes for each machine."""
 
 import json
 import os
@@ -7,29 +7,31 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import trio
-import yaml
 
 from meshpeer.market.outside import CENT
-from meshpeer.peer.buyer.fallback import NoCapacity
+from meshpeer.peer.buyer.fallback import Folder, NoCapacity
 from meshpeer.peer.buyer.jobs import Outside
 from meshpeer.peer.buyer.spec import JobSpec
-from meshpeer.peer.skypilot import task
+from meshpeer.peer.skypilot import launching, task
+from meshpeer.peer.skypilot.launcher import LAUNCHED, REFUSED
 from meshpeer.protocol.errors import InputError, LinkLost, MeshError
 from meshpeer.protocol.money import format_usdc, parse_usdc
 from meshpeer.protocol.text import printable
 
 UNAVAILABLE = b"ResourcesUnavailableError"
-QUOTE_S, REMOVE_S, START_S, REMOVE_TRIES = 90, 600, 600, 3
+LAUNCH_LOG = "launch.log"
+QUOTE_S, REMOVE_S, START_S, LIST_S, REMOVE_TRIES = 90, 600, 600, 1800, 3
 SSH_FAILED, SOME_UNREAD = 255, (23, 24)
 KEEPALIVE = "-o", "ServerAliveInterval=15", "-o", "ConnectTimeout=30", "-o", "BatchMode=yes"
 
 
 def _lines(said: bytes) -> list[str]:
-    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", said.decode(errors="replace")).strip().splitlines()
+    text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", said.decode(errors="replace"))
+    return re.sub(r"<sky-payload.*?</sky-payload>", "", text).strip().splitlines()  # which drive its spinners
 
 
 def chosen_in(said: bytes) -> Outside | None:
@@ -46,37 +48,46 @@ def chosen_in(said: bytes) -> Outside | None:
     return Outside(cloud=cloud, region=region or None, instance=instance, gpus=row["GPUS"], rate=rate)
 
 
+def _note_choice(machine: Outside, said: bytes) -> None:
+    """SkyPilot's limit on the price does not hold when it moves on to another region."""
+    if chosen := chosen_in(said):
+        if chosen.rate > machine.rate:
+            raise NoCapacity(f"the cloud has none left at {format_usdc(machine.rate)} USD an hour")
+        machine.cloud, machine.region = chosen.cloud, chosen.region
+        machine.instance, machine.gpus = chosen.instance, chosen.gpus
+
+
 def _gist(said: bytes) -> str:
     lines = _lines(said)
+    if refusals := [line.removeprefix(REFUSED) for line in lines if line.startswith(REFUSED)]:
+        return refusals[-1]
     errors = [line for line in lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
     return printable((errors or lines or ["it said nothing"])[-1].strip()[:400])
 
 
-def _environment(more: Mapping[str, str]) -> dict[str, str]:
-    return {**os.environ, "SKYPILOT_DISABLE_USAGE_COLLECTION": "1", "PYTHONUNBUFFERED": "1", **more}
+def _environment() -> dict[str, str]:
+    return {**os.environ, "SKYPILOT_DISABLE_USAGE_COLLECTION": "1", "PYTHONUNBUFFERED": "1"}
 
 
 async def _run(command: Sequence[str], within_s: float) -> subprocess.CompletedProcess[bytes]:
     with trio.move_on_after(within_s):
         try:
             return await trio.run_process(
-                command, capture_stdout=True, capture_stderr=True, check=False, env=_environment({})
+                command, capture_stdout=True, capture_stderr=True, check=False, env=_environment()
             )
         except OSError as error:
             raise MeshError(f"Cannot run {command[0]}: {error.strerror}.") from None
     raise LinkLost(f"{Path(command[0]).name} gave no answer in {within_s:.0f} s.")
 
 
-async def _stream(
-    command: Sequence[str], hear: Callable[[bytes], None], stderr: int, env: Mapping[str, str] | None = None
-) -> int:
+async def _stream(command: Sequence[str], hear: Callable[[bytes], None]) -> int:
     try:
         process = await trio.lowlevel.open_process(
             command,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            stderr=stderr,
-            env=_environment(env or {}),
+            stderr=subprocess.DEVNULL,
+            env=_environment(),
         )
     except OSError as error:
         raise MeshError(f"Cannot run {command[0]}: {error.strerror}.") from None
@@ -105,13 +116,16 @@ class SkyPilot:
     async def quote(self, spec: JobSpec, most_rate: int) -> Outside:
         if "any_of" not in (resources := task.resources(spec, most_rate)):
             raise MeshError("SkyPilot has no name for such a GPU")
-        with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
-            yaml.safe_dump({"resources": resources}, file)
-            done = await _run([self._sky(), "launch", "--dryrun", "--yes", file.name], QUOTE_S)
+        with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+            json.dump({"resources": resources}, file)
+            file.flush()
+            done = await _run([launching.python_of(self._sky()), str(launching.LAUNCHER), file.name], QUOTE_S)
         machine = chosen_in(said := done.stdout + done.stderr)
-        if machine and machine.rate <= most_rate:
+        if REFUSED.encode() in said:
+            raise MeshError(_gist(said))
+        if machine and machine.rate <= most_rate and not done.returncode:
             return machine
-        if machine or UNAVAILABLE in said:
+        if (machine and machine.rate > most_rate) or UNAVAILABLE in said:
             raise MeshError(
                 f"SkyPilot has no such GPU for {format_usdc(most_rate // CENT * CENT)} USD an hour or less"
             )
@@ -125,33 +139,37 @@ class SkyPilot:
             "secrets": dict.fromkeys(aliases),
             "run": task.script(spec, job, until_ms),
         }
-        (file := work.with_name("task.yaml")).write_text(yaml.safe_dump(described))
+        (file := work.with_name("task.json")).write_text(json.dumps(described))
         (ignores := work / ".skyignore").unlink(missing_ok=True)
         ignores.touch()  # or it would apply .gitignore again, and not .meshignore
-        options = ["--yes", "--detach-run", "--down", "--idle-minutes-to-autostop", "1", "--wait-for", "jobs"]
-        options += [word for alias in aliases for word in ("--secret", alias)]
         secrets = {alias: spec.secrets[name] for alias, name in aliases.items()}
-        said = bytearray()
+        python = launching.python_of(self._sky())
+        await launching.start(
+            python, file, machine.name, work.with_name(LAUNCH_LOG), _environment() | secrets
+        )
 
-        def mind(data: bytes) -> None:
-            """Its limit on the price does not hold when it moves on to another region."""
-            said.extend(data)
-            if chosen := chosen_in(bytes(said)):
-                if chosen.rate > machine.rate:
-                    raise NoCapacity(f"the cloud has none left at {format_usdc(machine.rate)} USD an hour")
-                machine.cloud, machine.region = chosen.cloud, chosen.region
-                machine.instance, machine.gpus = chosen.instance, chosen.gpus
-
-        command = [self._sky(), "launch", "-c", machine.name, *options, str(file)]
-        if await _stream(command, mind, subprocess.STDOUT, secrets):
+    async def until_launched(self, machine: Outside, work: Path) -> None:
+        launchers = await trio.to_thread.run_sync(launching.find, machine.name)
+        log, said, running = work.with_name(LAUNCH_LOG), b"", True
+        if not log.exists():
+            raise NoCapacity("the agent restarted before it had asked for the machine")
+        while running:
+            await trio.sleep(launching.POLL_S)
+            running = any(map(launching.is_running, launchers))
+            if log.stat().st_size > len(said):
+                said = log.read_bytes()
+                _note_choice(machine, said)
+        if LAUNCHED.encode() not in said:
             failure = NoCapacity if UNAVAILABLE in said else MeshError
-            raise failure(f"SkyPilot could not start the machine: {_gist(bytes(said))}")
+            raise failure(f"SkyPilot could not start the machine: {_gist(said)}")
+        await self._listed("status", machine.name)  # which writes the machine's SSH entry
 
     def _ssh(self, machine: Outside) -> list[str]:
         return ["ssh", "-F", os.path.expanduser(f"~/.sky/generated/ssh/{machine.name}"), *KEEPALIVE]
 
-    async def _there(self, machine: Outside, script: str) -> bytes:
-        done = await _run([*self._ssh(machine), machine.name, f"cd {task.FOLDER} && {script}"], QUOTE_S)
+    async def _there(self, machine: Outside, script: str, within_s: float = QUOTE_S) -> bytes:
+        command = f"mkdir -p {task.FOLDER} && cd {task.FOLDER} && {script}"
+        done = await _run([*self._ssh(machine), machine.name, command], within_s)
         if done.returncode:
             raise LinkLost(_gist(done.stderr))
         return done.stdout
@@ -161,7 +179,7 @@ class SkyPilot:
         script = (
             f'{started} && cd {task.FOLDER} && tail -c +{offset + 1} -f -s 0.2 --pid="$(cat pid)" {stream}'
         )
-        code = await _stream([*self._ssh(machine), machine.name, script], emit, subprocess.DEVNULL)
+        code = await _stream([*self._ssh(machine), machine.name, script], emit)
         if code == SSH_FAILED:
             raise LinkLost("ssh failed")
         if code:
@@ -176,10 +194,16 @@ class SkyPilot:
     async def stop(self, machine: Outside) -> None:
         await self._there(machine, 'kill "$(cat job)"')
 
-    async def fetch(self, machine: Outside, into: Path) -> str | None:
+    async def extend(self, machine: Outside, until_ms: int) -> None:
+        await self._there(machine, task.extension(until_ms))
+
+    async def fetch(self, machine: Outside, folder: Folder, into: Path) -> str | None:
         into.mkdir(parents=True, exist_ok=True)
-        source = f"{machine.name}:{task.FOLDER}/output/"
-        command = ["rsync", "-rlp", "--partial", "-e", shlex.join(self._ssh(machine)), source, f"{into}/"]
+        command = ["rsync", "-rlp", "--partial", "-e", shlex.join(self._ssh(machine))]
+        if folder == "work":
+            await self._there(machine, task.list_changes(), LIST_S)
+            command += ["--from0", f"--files-from=:{task.FOLDER}/{task.CHANGED}"]
+        command += [f"{machine.name}:{task.FOLDER}/{folder}/", f"{into}/"]
         if (done := await _run(command, 24 * 3600)).returncode not in (0, *SOME_UNREAD):
             raise LinkLost(_gist(done.stderr))
         return _gist(done.stderr) if done.returncode else None
@@ -196,12 +220,9 @@ class SkyPilot:
         )
 
     async def remove(self, machine: Outside) -> None:
-        """A launch outlives its command in SkyPilot's server, and `down` exits 0 if it fails."""
+        """Stop its launch, and take it down. `sky down` exits 0 even if it fails."""
+        await launching.stop(machine.name)
         for _ in range(REMOVE_TRIES):
-            if pending := [
-                each["request_id"] for each in await self._listed("api", "status", "-c", machine.name)
-            ]:
-                await _run([self._sky(), "api", "cancel", "--yes", *pending], QUOTE_S)
             done = await _run([self._sky(), "down", "--yes", machine.name], REMOVE_S)
             if not await self.exists(machine):
                 return

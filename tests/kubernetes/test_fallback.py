@@ -21,6 +21,15 @@ CATALOGUES = {  # which SkyPilot would download
     "common/metadata.csv": "GPU,MemoryGB,Manufacturer\nH100,80,NVIDIA\n",
     "kubernetes/images.csv": f"Tag,Region,ImageId\nskypilot:custom-gpu-ubuntu-2204-v2,,{IMAGE}\n",
 }
+CREDENTIALS = (  # `sky launch` would copy these
+    ".config/gcloud/credentials.db",
+    ".runpod/config.toml",
+    ".lambda_cloud/lambda_keys",
+    ".fluidstack/api_key",
+    ".cloudflare/r2.credentials",
+    ".cloudflare/accountid",
+)
+SMALL = "--gpu", "h100:2", "--cpus", 1, "--ram", "3GB"
 RUN = "run", "--fallback", "--budget", "5"
 
 
@@ -63,12 +72,20 @@ def user(cluster, tmp_path_factory):
             try:
                 eventually(lambda: listening(46580), 120)
                 subprocess.run(["sky", "check", "kubernetes"], check=True)
+                for name in CREDENTIALS:
+                    (home / name).parent.mkdir(parents=True, exist_ok=True)
+                    (home / name).write_text("[r2]\nkey = made-up\n")
                 with (buyer := Buyer(home / "mesh")).devnet("--peers", "2", "--gpus", "t4,h100"):
                     yield buyer
             finally:
                 for process in (*psutil.Process(server.pid).children(recursive=True), server):
                     with suppress(psutil.Error):
                         process.kill()
+
+
+def final_status(user, job):
+    """A launch can take longer than one command is given."""
+    return eventually(lambda: (now := user.json("status", job))["ended_ms"] and now, 400)
 
 
 def test_a_job_stays_on_the_mesh_where_the_cloud_has_nothing_better(user):
@@ -95,10 +112,12 @@ def test_a_job_that_the_mesh_cannot_fill_runs_outside_and_outlives_the_agent(use
     )
     words = *RUN, "--detach", *options, "--secret", "KEY", "sh", "-c", script, "sh", "$(it's) `text`"
     job = user.json(*words, env={"KEY": "a $ecret"})["id"]
+    eventually(lambda: cluster.get("pods", "default"), 120)
+    user.ctl("agent", "stop")  # while the machine is starting
     eventually(lambda: user.ctl("logs", job).stdout or user.json("status", job)["ended_ms"], 400)
     assert user.json("status", job)["state"] == "running", user.json("status", job)["reason"]
     user.ctl("agent", "stop")
-    status = eventually(lambda: (now := user.json("status", job))["ended_ms"] and now, 120)
+    status = final_status(user, job)
     logs, outside = user.ctl("logs", job), status["outside"]
     assert (status["exit_code"], logs.stdout, (tmp_path / "out/data").read_bytes()) == (
         3,
@@ -130,6 +149,46 @@ def test_a_job_that_is_cancelled_while_it_launches_leaves_no_machine(user, clust
 
 
 def test_a_job_that_runs_out_of_time_keeps_its_outputs(user, tmp_path):
-    options = "--gpu", "h100:2", "--cpus", 1, "--ram", "3GB", "--timeout", "2s", "--out", tmp_path
-    done = user.ctl(*RUN, *options, "sh", "-c", "echo early >$MESH_OUTPUT/f; sleep 999", code=125)
-    assert ("Timed out after 2s" in done.stderr, (tmp_path / "f").read_text()) == (True, "early\n")
+    options = *SMALL, "--timeout", "2s", "--out", tmp_path
+    job = user.detach(*RUN[1:], *options, "sh", "-c", "echo early >$MESH_OUTPUT/f; sleep 999")
+    assert "Timed out after 2s" in final_status(user, job)["reason"]
+    assert (tmp_path / "f").read_text() == "early\n"
+
+
+def test_the_machine_has_no_credentials_and_the_jobs_changes_are_its_outputs(user, tmp_path):
+    (tmp_path / "in").mkdir()
+    for name in ("same", "edited"):
+        (tmp_path / "in" / name).write_text("before\n")
+    script = "ls -A ~ >home; echo after >>edited; echo c >$MESH_CHECKPOINT/c"
+    script += "; mkdir -p runs/1 env __pycache__; touch runs/1/model env/pyvenv.cfg __pycache__/x"
+    options = *SMALL, "--dir", tmp_path / "in", "--out", tmp_path / "out"
+    assert final_status(user, user.detach(*RUN[1:], *options, "sh", "-c", script))["state"] == "succeeded"
+    files = {str(path.relative_to(tmp_path / "out")) for path in tmp_path.glob("out/**/*") if path.is_file()}
+    assert files == {"home", "edited", "runs/1/model"}
+    in_home = set((tmp_path / "out/home").read_text().split())
+    assert ".meshpeer" in in_home
+    assert not in_home & {".kube", *(name.partition("/")[0] for name in CREDENTIALS)}
+
+
+def test_extend_moves_the_machines_deadline_and_a_checkpoint_is_the_last_resort(user, tmp_path):
+    script = "until first=$(cat ~/.meshpeer/until); do sleep 1; done; echo $first"
+    script += "; while [ $(cat ~/.meshpeer/until) = $first ]; do sleep 1; done"
+    script += "; cp ~/.meshpeer/until $MESH_CHECKPOINT"
+    job = user.detach(*RUN[1:], *SMALL, "--out", tmp_path, "sh", "-c", script)
+    first = int(eventually(lambda: user.ctl("logs", job).stdout, 400))
+    user.ctl("extend", job, "--budget", "8")
+    assert final_status(user, job)["state"] == "succeeded"
+    assert int((tmp_path / "until").read_text()) - first == 3600  # 3 USD more, at 3 USD an hour
+
+
+def test_a_machine_removes_itself_at_its_deadline_with_no_agent(user, cluster):
+    job = user.detach(
+        *RUN[1:], *SMALL, "sh", "-c", "until cat ~/.meshpeer/until; do sleep 1; done; sleep 999"
+    )
+    eventually(lambda: user.ctl("logs", job).stdout, 400)
+    user.ctl("agent", "stop")
+    (pod,) = cluster.get("pods", "default")
+    long_ago = "echo 1 >~/.meshpeer/until"
+    cluster.kubectl("exec", "-n", "default", pod["metadata"]["name"], "--", "sh", "-c", long_ago)
+    eventually(lambda: not cluster.get("pods", "default"), 300)
+    assert user.json("cancel", job)["ended_ms"]
