@@ -13,6 +13,7 @@ from pathlib import Path
 import bcrypt
 import images
 import psutil
+import trio
 from namespaces import Namespaces
 from support import eventually
 
@@ -264,6 +265,9 @@ class Cluster(Namespaces):
     @asynccontextmanager
     async def runtime(self, folder, **changes):
         async with open_kubernetes(self.settings(**changes), str(folder)) as runtime:
+            with trio.fail_after(60):
+                while len(runtime.devices) < 4:  # the last test's pods may still hold some
+                    await trio.sleep(0.1)
             yield runtime
             for lease in list(runtime._pods):
                 runtime.release(lease)
