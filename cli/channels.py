@@ -56,7 +56,9 @@ def _closing_text(closing: Json) -> str:
     if closing["back_at_s"]:
         return _withdrawal(closing)
     waiting = (
-        "" if closing["state"] == "closed" else ". It closes once an unused deposit's signature has lapsed"
+        ""
+        if closing["state"] == "closed"
+        else ". It closes once a deposit that may still arrive has landed or lapsed"
     )
     return f"{closing['id'][:14]} {closing['state']}, {usdc(closing['refunded'])} refunded{waiting}"
 

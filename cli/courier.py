@@ -15,8 +15,9 @@ from itertools import compress
 from pathlib import Path
 
 from meshpeer.peer.transfer import store
-from meshpeer.peer.transfer.checkout import checkout
+from meshpeer.peer.transfer.deliver import deliver
 from meshpeer.peer.transfer.intake import Intake
+from meshpeer.peer.transfer.layout import Delivery
 from meshpeer.peer.transfer.scan import Scan
 from meshpeer.peer.transfer.stale import set_aside
 from meshpeer.peer.transfer.upload_rules import UploadRules
@@ -53,8 +54,9 @@ def upload(client: RemoteClient, job: str, folder: str, out: str) -> Json:
 
 def download(client: RemoteClient, job: str, out: str, what: str) -> Json:
     os.makedirs(out, exist_ok=True)
+    query = f"checkpoint={what == 'checkpoint'}&workdir={what == 'workdir'}"
     with (
-        client.open("GET", f"/v1/jobs/{job}/outputs?checkpoint={what == 'checkpoint'}") as response,
+        client.open("GET", f"/v1/jobs/{job}/outputs?{query}") as response,
         client.reading(),
         tempfile.TemporaryDirectory(prefix=".meshpeer-", dir=out) as scratch,
     ):
@@ -74,12 +76,16 @@ def download(client: RemoteClient, job: str, out: str, what: str) -> Json:
                 for path in (each.relative_to(out) for each in Path(out).glob("[0-9]*/**/*"))
                 if str(path) not in paths
             }
-            set_aside(Path(out), paths - mixed, job)
-        checkout(Path(scratch), manifest, Path(out))
+            set_aside(Path(out), paths - mixed, job, Home().path)
+        advised = json.loads(response.getheader("delivery", ""))  # which may not choose a path here
+        delivery = Delivery(job, bool(advised["replace"]), bool(advised["is_sweep"]))
+        moved = deliver(Path(scratch), manifest, Path(out), delivery, Home().path)
     return {
         "out": out,
         "files": len(manifest.files),
         "bytes": manifest.size,
+        "left_out": manifest.left_out,
+        "displaced": moved,
     }
 
 

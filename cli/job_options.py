@@ -68,10 +68,17 @@ job_options = options(
         multiple=True,
         help="The host downloads it: https://, s3:// or hf://.",
     ),
-    folder_option("--out", help="Receives what the job writes under $MESH_OUTPUT."),
+    folder_option("--out", help="Receives the outputs: $MESH_OUTPUT, or else what the job wrote."),
+    click.option(
+        "--outputs",
+        metavar="PATTERN",
+        multiple=True,
+        callback=_or_unset,
+        help="Paths in the working directory that are outputs.",
+    ),
     click.option("--env", metavar="K=V", multiple=True, callback=_variables, help="Set a variable."),
     click.option(
-        "--secret", "secrets", metavar="NAME", multiple=True, help="Pass one from your environment."
+        "--secret", "secrets", metavar="NAME", multiple=True, help="From your environment, or else stored."
     ),
     click.option("--vram", metavar="40GB", callback=_size, help="Least for each GPU."),
     click.option("--cuda", metavar="12.4", help="Least version that the driver supports."),
@@ -88,7 +95,7 @@ job_options = options(
     ),
     usdc_option("--max-price", help="Most for a GPU-hour."),
     usdc_option("--budget", help="Most for all of it."),
-    usdc_option("--new-host-limit", help="Most at an untried host. Default: 100."),
+    usdc_option("--new-host-limit", help="Most at an untried host. Default: the budget."),
     click.option(
         "--timeout", metavar="8h", callback=_duration, help="Longest running time, of a job or a trial."
     ),

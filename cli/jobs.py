@@ -1,5 +1,7 @@
 """The commands that look at jobs and offers."""
 
+import time
+
 import click
 
 from meshpeer.cli.completion import complete_job
@@ -12,6 +14,7 @@ from meshpeer.cli.render import (
     gpus_text,
     json_option,
     local_time,
+    note,
     report,
     table,
     usdc,
@@ -21,7 +24,7 @@ from meshpeer.cli.sweep import trials_table
 from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.scripts import format_command
 from meshpeer.protocol.text import counted, format_bytes, format_duration, short_id
-from meshpeer.sdk import Mesh
+from meshpeer.sdk import Mesh, Result
 from meshpeer.sdk.jobs import Json, gather
 
 job_argument = click.argument("job", shell_complete=complete_job)
@@ -69,6 +72,22 @@ def ps(everything: bool, as_json: bool) -> None:
         report(as_json, mesh.jobs(10**9 if everything else 100), _jobs_table)
 
 
+def _checkpoint_text(job: Json) -> str | None:
+    copy = problem = None
+    if copied_ms := job["checkpoint_ms"]:
+        age = format_duration(max(time.time_ns() // 10**6 - copied_ms, 0))
+        copy = f"{format_bytes(job['checkpoint_bytes'])}, copied {age} ago ({local_time(copied_ms)})"
+    if job["checkpoint_problem"]:
+        problem = f"no {'newer ' if copy else ''}copy can be made: {job['checkpoint_problem']}"
+    return "; ".join(filter(None, (copy, problem))) or None
+
+
+def _kept_text(job: Json, kept: Json) -> str:
+    option = "--workdir" if kept["folder"] == "work" else "--checkpoint"
+    files = f"{counted(kept['files'], 'file')}, {format_bytes(kept['size'])}"
+    return f"{files}, for up to 24 hours: meshctl fetch {job['id']} {option} --out DIR"
+
+
 def _status_text(job: Json) -> str:
     head = facts(
         ("job", job["id"]),
@@ -81,11 +100,8 @@ def _status_text(job: Json) -> str:
         ("machine", job["outside"] and _machine(job["outside"])),
         ("cost", cost_text(job)),
         ("budget", None if job["budget"] is None else usdc(job["budget"])),
-        (
-            "checkpoint",
-            job["checkpoint_ms"]
-            and f"{format_bytes(job['checkpoint_bytes'])}, at {local_time(job['checkpoint_ms'])}",
-        ),
+        ("checkpoint", _checkpoint_text(job)),
+        *(("on its host", _kept_text(job, kept)) for kept in job["kept"]),
         ("submitted", local_time(job["created_ms"])),
         ("ended", local_time(job["ended_ms"])),
     )
@@ -138,6 +154,12 @@ def logs(job: str, follow: bool, trial: int | None, as_json: bool) -> None:
             show_log((item for item in log if item[0] != "left_out"), news=False)
 
 
+def _report_end(result: Result, as_json: bool) -> None:
+    for kept in result.status["kept"]:
+        note(f"its host keeps {_kept_text(result.status, kept)}")
+    report(as_json, result.status, lambda _: summary(result))
+
+
 @click.command()
 @job_argument
 @json_option
@@ -149,7 +171,7 @@ def wait(job: str, as_json: bool) -> int:
     """
     with Mesh() as mesh:
         result = mesh.job(job).wait()
-    report(as_json, result.status, lambda _: summary(result))
+    _report_end(result, as_json)
     return exit_code(result)
 
 
@@ -164,22 +186,28 @@ def cancel(job: str, as_json: bool) -> None:
     """
     with Mesh() as mesh:
         result = mesh.job(job).cancel()
-    report(as_json, result.status, lambda _: summary(result))
+    _report_end(result, as_json)
 
 
 @click.command()
 @job_argument
 @folder_option("--out", required=True, help="Where to put them.")
 @click.option("--checkpoint", is_flag=True, help="Its last checkpoint instead.")
+@click.option("--workdir", is_flag=True, help="The other files that it wrote in its working directory.")
 @json_option
-def fetch(job: str, out: str, checkpoint: bool, as_json: bool) -> None:
-    """Copy what a job wrote under $MESH_OUTPUT. It may still be running.
+def fetch(job: str, out: str, checkpoint: bool, workdir: bool, as_json: bool) -> None:
+    """Copy a job's outputs. It may still be running.
 
     \b
       meshctl fetch 3f2a --out results
+      meshctl fetch 3f2a --workdir --out rest
     """
     with Mesh() as mesh:
-        fetched = mesh.job(job).fetch(out, checkpoint=checkpoint)
+        fetched = mesh.job(job).fetch(out, checkpoint=checkpoint, workdir=workdir)
+    for what in fetched["left_out"]:
+        note(f"not downloaded: {what}")
+    for what in fetched["displaced"]:
+        note(what)
     report(
         as_json,
         fetched,

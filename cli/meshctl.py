@@ -20,6 +20,7 @@ HOMES = {
     "offers": "offers",
     "receipts": "receipts",
     "run": "run",
+    "secrets": "secret",
     "shell": "exec",
     "sweep": "sweep",
     "team": "token",

@@ -39,6 +39,8 @@ def show_quote(quote: Json, as_json: bool) -> int:
     report(as_json, quote, _text)
     for what in quote["left_out"]:
         note(f"not uploaded: {what}")
+    if limit := quote["new_host_limit"]:
+        note(f"the job would pause at your limit of {usdc(limit)} for a new host. Raise --new-host-limit.")
     if quote["problem"]:
         note(quote["problem"])
     return 0 if quote["would_run"] else MESH_FAILED

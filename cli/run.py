@@ -106,6 +106,7 @@ def leave(job: Job, *, quiet: bool, as_json: bool) -> int:
     callback=checked_by(parse_duration_ms),
     help="Pay ahead, so that the agent may go offline.",
 )
+@click.option("--checkpoint", metavar="DIR", help="The folder of the working directory that it saves to.")
 @click.option(
     "--resume", metavar="JOB", help="Start from that job's checkpoint.", shell_complete=complete_job
 )

@@ -25,7 +25,7 @@ from meshpeer.market.matching import MAX_LEAST_DEPOSIT, MAX_WITHDRAW_DELAY_S
 from meshpeer.market.pricing import PriceList
 from meshpeer.market.subletting import SubletTerms
 from meshpeer.peer.buyer.preferences import Preferences
-from meshpeer.peer.chain_ids import DEVELOPMENT_CHAINS as DEVELOPMENT_CHAINS
+from meshpeer.peer.chain_ids import DEVELOPMENT_CHAINS
 from meshpeer.peer.fields import (
     BuyerId,
     ByteRate,
@@ -277,7 +277,7 @@ class SubletSettings(Settings):
 class BuyerSettings(Settings):
     outside: OutsideSettings = OutsideSettings()
     budget: Usdc | None = Preferences.budget
-    new_host_limit: Usdc = Preferences.new_host_limit
+    new_host_limit: Usdc | None = Preferences.new_host_limit
     idle_refund: Duration = Preferences.idle_refund_ms
     log_format: Literal["text", "json"] = "text"
 

@@ -14,6 +14,8 @@ import trio
 from meshpeer.gpu.backend import Gpu
 from meshpeer.ledger.database import Database
 from meshpeer.peer.bell import Bell
+from meshpeer.peer.transfer.layout import Delivery
+from meshpeer.peer.transfer.selection import Listing, Place, Stats
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.identity import Identity
 from meshpeer.protocol.manifest import Entry, Manifest
@@ -133,6 +135,7 @@ class Task(NamedTuple):
     enclosed: bool = False  # it needs a network that only we can reach into
     trial: bool = False  # others use its folder after it
     address: str | None = None  # its own among the nodes of its job, on `WIRE`
+    checkpoint: str = "checkpoint"  # the path of $MESH_CHECKPOINT in `folder`
 
 
 class Exit(NamedTuple):
@@ -185,6 +188,10 @@ class Running(Protocol):
 
         Cancelling it kills the job, unless the runtime's jobs outlive the provider.
         """
+
+    async def remove(self) -> None:
+        """End what a cancelled `wait` has left running."""
+        return
 
 
 class UnusableSource(MeshError):
@@ -280,13 +287,6 @@ class Sink(Protocol):
     def close(self) -> None: ...
 
 
-class Look(NamedTuple):
-    mark: bytes  # changes whenever anything in the folder does; empty if it has no files
-    writing: str | None  # a file that is open for writing
-    problem: str | None = None
-    size: int = 0
-
-
 class Files(Protocol):
     """Folders, and stores of contents by hash. A local failure is a FileError."""
 
@@ -303,7 +303,8 @@ class Files(Protocol):
     async def set_aside(self, root: Path, keep: Container[str], sweep: str) -> bool:
         """Move other sweeps' trials out of the way. Returns whether there were any."""
 
-    async def scan(self, root: Path) -> Manifest: ...
+    async def scan(self, root: Path) -> Manifest:
+        """All of a folder that a manifest can hold. Its notes name the rest."""
 
     async def snapshot(self, root: Path, store: Path, out: Path | None = None) -> Manifest:
         """Scan with the ignore rules, and keep small files in `store`, safe from later edits.
@@ -311,11 +312,37 @@ class Files(Protocol):
         `out` is where the job's outputs will go.
         """
 
-    async def look(self, root: Path, known: bytes) -> Look:
-        """Writers are not looked for if the mark is the known one."""
+    async def until_filled(self, place: Place) -> None:
+        """Returns soon after the folder has something in it."""
 
-    async def keep(self, root: Path, store: Path, room_bytes: int) -> Manifest:
-        """Scan, and copy all of the contents that `store` lacks into it."""
+    async def listing(
+        self, place: Place, *, skip: Collection[bytes] = (), known: Stats | None = None
+    ) -> Listing:
+        """With `skip`, folders of those names are left out, and so are environments.
+
+        With `known`, a file that differs from that earlier listing gets its `writing` and `first_line`.
+        """
+
+    async def copy(
+        self, place: Place, chosen: Listing, store: Path | None, *, timed: bool = False
+    ) -> Manifest:
+        """Copy the files into `store`, each up to its listed size. One that cannot be read is left out.
+
+        With no `store`, they are only hashed. With `timed`, each entry has the time that its file had
+        after it was read.
+        """
+
+    async def move_files(self, place: Place, chosen: Stats, to: Path) -> Sequence[bytes]:
+        """Move them from a job that has ended to a folder of this machine. Returns those that stayed."""
+
+    async def archive_rest(self, root: Path, to: Path, skip: Collection[bytes] = ()) -> Entry | None:
+        """Pack what a listing of `root` left out for its depth or its number, into one new file in `to`."""
+
+    async def deliver(self, store: Path, manifest: Manifest, out: Path, delivery: Delivery) -> list[str]:
+        """Put a job's files in the user's folder. Returns notes on those that had to go elsewhere in it."""
+
+    async def expire(self, root: Path, age_s: float) -> bool:
+        """Remove its folders of that age, and then the oldest while the disk is low. True if any are left."""
 
     async def retain(self, store: Path, manifest: Manifest) -> None:
         """Drop all other contents."""

@@ -108,6 +108,14 @@ class Extension(Model):
     max_cost: Amount
 
 
+class Kept(Model):
+    """Files of a job that are not its outputs. Its host keeps them for a time."""
+
+    folder: Literal["work", "checkpoint"]
+    files: Count
+    size: Count
+
+
 class Ending(Model):
     cause: Cause
     exit_code: Annotated[int, Field(ge=0, le=255)]
@@ -117,6 +125,7 @@ class Ending(Model):
     problem: Text | None = None  # why the outputs could not be collected
     detail: Text | None = None  # of the cause
     checkpoint: Bytes32 | None = None  # the last one's digest, if the job was stopped
+    kept: Annotated[tuple[Kept, ...], Field(max_length=2)] = ()
 
 
 class Verdict(Model):

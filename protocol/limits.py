@@ -27,6 +27,7 @@ GPUS, OFFERS = 1024, 16
 NODES, REPLICAS, PARALLEL = 64, 64, 256
 TRIALS, TRIALS_QUEUED, VERDICT_BYTES = 100_000, 64, 8 * KIB
 INPUTS = 100
+OUTPUT_PATTERNS, PATTERN_CHARS = 100, 200
 EXECS, CONNECTIONS_TO_PORT = 16, 1024  # at once, for one lease
 
 RECORD_LIFE_MS = 24 * 3_600_000
@@ -57,6 +58,7 @@ REPLY_S = 30
 FUNDING_S = 120
 CHAIN_S = 600  # for a transaction to be confirmed
 HOLD_MS = 300_000  # at least the longest that a buyer redials
+KEEP_OUTPUTS_S = 24 * 3600  # and other files that a job left on its host
 PAUSE_MS = 30 * 60_000
 PREPAY_MS = 7 * 24 * 3_600_000
 CHALLENGE_STEP_S = 180  # the first loads PyTorch and compiles

@@ -12,6 +12,7 @@ from meshpeer.protocol.text import printable
 
 NAME_BYTES = 255  # what Linux's file systems take
 NOTES_SHOWN = 20
+REST_ARCHIVE = b"other-outputs.tar"  # holds the outputs that are too deep or too many for a manifest
 PARTS = "parts"  # in a store of contents: the beginnings of files whose transfer was cut
 
 
@@ -127,6 +128,17 @@ def moved_under(folder: bytes, entries: Iterable[Entry]) -> list[Entry]:
         return entry.model_copy(update={"path": folder + b"/" + entry.path, "target": target})
 
     return list(map(moved, entries))
+
+
+def subtree(manifest: Manifest, folder: bytes) -> Manifest:
+    """What lies in one of its folders, as a manifest of its own."""
+    prefix = folder + b"/"
+
+    def moved(entry: Entry) -> Entry:
+        target = (entry.target + b"/").removeprefix(prefix).rstrip(b"/")
+        return entry.model_copy(update={"path": entry.path.removeprefix(prefix), "target": target})
+
+    return assemble(moved(entry) for entry in manifest.entries if entry.path.startswith(prefix))
 
 
 def unpack_manifest(data: bytes, most_entries: int = limits.MANIFEST_ENTRIES) -> Manifest:

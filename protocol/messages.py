@@ -1,6 +1,6 @@
 """The messages of the trade protocol. docs/protocol.md gives their order."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -13,10 +13,12 @@ from meshpeer.protocol.manifest import check_path
 from meshpeer.protocol.records import Multiaddr, Need
 from meshpeer.protocol.signed import Signature, Signed
 
-PROTOCOL = "/meshpeer/trade/4"
+PROTOCOL = "/meshpeer/trade/5"
 
 Command = Annotated[tuple[str, ...], Field(min_length=1)]
 Environment = dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str]
+JobFolder = Literal["work", "output", "checkpoint"]
+Pattern = Annotated[str, Field(min_length=1, max_length=limits.PATTERN_CHARS)]
 Cells = Annotated[int, Field(ge=0, le=65_535)]
 
 _KINDS: dict[str, type["Message"]] = {}
@@ -208,14 +210,30 @@ class Wait(Message):
     """Another node is not ready yet."""
 
 
+def _plain_path(path: str) -> str:
+    check_path(path.encode())
+    return path
+
+
+class Layout(Model):
+    """Which files of the working directory are the job's checkpoint, and which are its outputs."""
+
+    checkpoint: Annotated[str, AfterValidator(_plain_path)] | None = None
+    outputs: Annotated[tuple[Pattern, ...], Field(max_length=limits.OUTPUT_PATTERNS)] = ()
+    collect_changes: bool = False  # if it has no other outputs, they are all that it changed there
+
+
 class Restore(Message):
-    """The folder that follows is the checkpoint."""
+    """The folder that follows is the snapshot to resume from."""
+
+    layout: Layout = Layout()
 
 
 class Start(Message):
     command: Command
     env: Environment = Field(repr=False)
     prepayment: Voucher | None = None
+    layout: Layout = Layout()
 
 
 class Resume(Message):
@@ -313,9 +331,10 @@ class Assign(Message):
 
 
 class Peek(Message):
-    """Send the outputs as they are now, or those of a trial that has ended."""
+    """Send one of the job's folders, as it is now or as it was kept; or the outputs of an ended trial."""
 
     lease: LeaseId
+    folder: JobFolder = "output"
     trial: Count | None = None
 
 

@@ -72,7 +72,7 @@ class Job:
         for item in read_log(self._client, response):
             if remote and isinstance(item, Event):
                 if item.name == "ended":
-                    remote.settle(item.fields["job"])
+                    yield from (Event("warning", note, {}) for note in remote.settle(item.fields["job"]))
                 elif item.name == "ready" and (url := self.status()["url"]):
                     item = Event("ready", str(item.message).replace(item.fields["url"], url), {"url": url})
                 elif item.name == "outputs" and remote.expects(self.id):
@@ -159,13 +159,16 @@ class Job:
         body = {name: units(name, value) for name, value in given.items() if value is not None}
         return self._status("POST", "/extend", body)
 
-    def fetch(self, out: str | os.PathLike[str] = ".", *, checkpoint: bool = False) -> Json:
-        """Copy what the job has written under $MESH_OUTPUT into `out`, or its last checkpoint."""
+    def fetch(
+        self, out: str | os.PathLike[str] = ".", *, checkpoint: bool = False, workdir: bool = False
+    ) -> Json:
+        """Copy the job's outputs into `out`; or its checkpoint; or the other files that it left."""
+        if checkpoint and workdir:
+            raise InputError("Fetch --checkpoint and --workdir one at a time.")
         if remote := self._client.remote:
-            return dict(
-                remote.send_courier("download", self.id, absolute(out), "checkpoint" if checkpoint else "")
-            )
-        body = {"out": absolute(out), "checkpoint": checkpoint}
+            what = "checkpoint" if checkpoint else "workdir" if workdir else ""
+            return dict(remote.send_courier("download", self.id, absolute(out), what))
+        body = {"out": absolute(out), "checkpoint": checkpoint, "workdir": workdir}
         return dict(self._client.call("POST", f"{self._path}/fetch", body))
 
     def receipts(self) -> Json:

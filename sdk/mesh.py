@@ -246,6 +246,17 @@ class Mesh:
             self._client.call("PATCH", f"/v1/hosts/{quote(host, '')}", {"draining": draining, "price": given})
         )
 
+    def secrets(self) -> list[Json]:
+        """The `name` of each secret that you have stored."""
+        return self._list("/v1/secrets")
+
+    def set_secret(self, name: str, value: str) -> Json:
+        """Store it on the agent's machine, for your jobs that name it in `secrets`."""
+        return dict(self._client.call("PUT", f"/v1/secrets/{quote(name, '')}", {"value": value}))
+
+    def remove_secret(self, name: str) -> Json:
+        return dict(self._client.call("DELETE", f"/v1/secrets/{quote(name, '')}"))
+
     def tokens(self) -> list[Json]:
         return self._list("/v1/tokens")
 

@@ -22,8 +22,10 @@ class Options(TypedDict, total=False):
     registry_login: str | None  # the name of a variable that holds USER:PASSWORD
     dir: str | os.PathLike[str] | None
     out: str | os.PathLike[str] | None
+    outputs: str | Sequence[str] | None  # patterns for paths in the working directory
+    checkpoint: str | os.PathLike[str] | None  # a folder of the working directory
     env: Mapping[str, str] | None
-    secrets: Sequence[str] | None  # names in this process's environment
+    secrets: Sequence[str] | None  # names in this process's environment, or of stored secrets
     max_price: "str | Decimal | None"  # USDC for a GPU-hour
     budget: "str | Decimal | None"  # USDC
     timeout: str | float | None  # "8h", or seconds
@@ -84,6 +86,11 @@ def submission(
         body[name] = (
             body[name] | value if name in _ADDED and name in body and isinstance(value, dict) else value
         )
+    if secrets := body.get("secrets"):  # the agent looks for a stored value where we have none
+        body["secret_names"] = list(secrets)
+        body["secrets"] = {name: value for name, value in secrets.items() if value is not None}
+    if login_name := body.get("registry_login"):
+        body |= {"registry_login_name": login_name, "registry_login": os.environ.get(login_name)}
     if not body.get("command"):
         raise InputError("There is no COMMAND. Give one after --, or as `command` in a job file.")
     return body
@@ -155,9 +162,14 @@ def _convert(name: str, value: Any) -> object:
         case "env" if isinstance(value, Mapping):
             return dict(value)
         case "registry_login":
-            return _secret(value)
+            return _secret_name(value)
         case "secrets":
-            return {secret: _secret(secret) for secret in ([value] if isinstance(value, str) else value)}
+            names = [value] if isinstance(value, str) else value
+            return {secret: os.environ.get(_secret_name(secret)) for secret in names}
+        case "outputs":
+            return [os.fspath(each) for each in ([value] if isinstance(value, str | os.PathLike) else value)]
+        case "checkpoint":
+            return os.fspath(value)
         case "max_price" | "budget" | "new_host_limit":
             return units(name, value)
         case "timeout" | "stall_timeout" | "prepay":
@@ -166,12 +178,10 @@ def _convert(name: str, value: Any) -> object:
     return value
 
 
-def _secret(name: str) -> str:
+def _secret_name(name: str) -> str:
     if not name.isidentifier():
         raise InputError("A secret is named, not typed. Export it in a variable, and pass only that name.")
-    if name not in os.environ:
-        raise InputError(f"The secret {name!r} is not in your environment. Export it first.")
-    return os.environ[name]
+    return name
 
 
 def question(by: str | None, since: object, until: object, reconcile: bool) -> str:

@@ -96,6 +96,8 @@ class RemoteClient(Client):
         if folder:
             self.send_courier("upload", body["id"], folder, out or "")
             body["uploaded"] = True
+        if out:
+            body["collect_changes"] = True
         if out and not quote:
             os.makedirs(out, exist_ok=True)
             self._awaited.mkdir(0o700, parents=True, exist_ok=True)
@@ -117,18 +119,23 @@ class RemoteClient(Client):
     def expects(self, job: str) -> bool:
         return (self._awaited / job).exists()
 
-    def settle(self, status: dict[str, Any]) -> None:
-        """Bring the outputs of a job that has ended, if it was submitted here with a folder for them."""
+    def settle(self, status: dict[str, Any]) -> list[str]:
+        """Bring the outputs of a job that has ended, if it was submitted here with a folder for them.
+
+        Returns notes on files that had to go elsewhere in that folder.
+        """
         note = self._awaited / str(status["id"]).replace("/", "")
         if status["ended_ms"] and note.is_file():
             what = "sweep" if status["kind"] == "sweep" else ""
             try:
-                self.send_courier("download", note.name, os.fsdecode(note.read_bytes()), what)
+                fetched = self.send_courier("download", note.name, os.fsdecode(note.read_bytes()), what)
             except MeshError as error:
                 raise MeshError(
                     f"{error} The outputs are safe: `meshctl fetch {status['id']} --out DIR`."
                 ) from None
             note.unlink(missing_ok=True)
+            return list(fetched["displaced"])
+        return []
 
     def localize(self, status: dict[str, Any]) -> dict[str, Any]:
         if status["url"]:

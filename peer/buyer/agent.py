@@ -19,19 +19,22 @@ from meshpeer.peer.buyer.fallback import Cloud
 from meshpeer.peer.buyer.funds import Funds
 from meshpeer.peer.buyer.job_store import JobStore
 from meshpeer.peer.buyer.jobs import Job, LiveJob
+from meshpeer.peer.buyer.outputs import collect_late, fetch_kept
 from meshpeer.peer.buyer.preferences import Preferences
+from meshpeer.peer.buyer.presence import Presence
 from meshpeer.peer.buyer.proofs import Proofs
 from meshpeer.peer.buyer.refunds import Refunds
 from meshpeer.peer.buyer.shortlist import Shortlister
 from meshpeer.peer.buyer.spec import JobSpec
-from meshpeer.peer.buyer.sweep import check_grid, identity_of
+from meshpeer.peer.buyer.sweep import check_grid, identity_of, own_logs
 from meshpeer.peer.buyer.team import Team
 from meshpeer.peer.buyer.trials import Params, TrialStore
-from meshpeer.peer.buyer.visits import outputs_so_far
+from meshpeer.peer.buyer.visits import files_so_far
 from meshpeer.peer.buyer.wallet import Wallet
 from meshpeer.peer.discovery import Discovery
 from meshpeer.peer.job_log import JobLog
 from meshpeer.peer.link import Links
+from meshpeer.peer.transfer.snapshot import split
 from meshpeer.peer.world import World
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import unpack
@@ -39,6 +42,7 @@ from meshpeer.protocol.deals import Receipt
 from meshpeer.protocol.errors import FileError, Forbidden, InputError, MeshError
 from meshpeer.protocol.log_frames import EVENT, frame
 from meshpeer.protocol.manifest import PARTS, Manifest
+from meshpeer.protocol.messages import JobFolder
 from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.records import Contact
 from meshpeer.protocol.text import counted
@@ -46,6 +50,10 @@ from meshpeer.protocol.text import counted
 LIVE_JOBS = 10_000
 ENDING_S = 2  # a job that refuses a visit may be ending
 KEEP_SNAPSHOTS_S = 7 * 86_400
+
+
+def _still_writing(sweep: Job) -> MeshError:
+    return MeshError(f"Sweep {sweep.id} is still writing to that folder. Wait for it, or give another --out.")
 
 
 class Agent:
@@ -66,6 +74,7 @@ class Agent:
         self.store = JobStore(world.db)
         proofs = Proofs(world)
         directory, seen = self.discovery.directory, Experiences(world.db, world.clock)
+        presence = Presence(world.clock, links, self.discovery, wallet.chain if wallet else None)
         self.floor = Floor(
             world,
             links,
@@ -73,6 +82,7 @@ class Agent:
             seen,
             proofs,
             Shortlister(directory, seen, proofs),
+            presence,
             self.discovery.refresh_soon,
             nursery,
         )
@@ -85,6 +95,7 @@ class Agent:
         self.team = Team(world.db, self.store, self.ledger)
         world.files.make_folder(world.folder / "logs")
         nursery.start_soon(self.discovery.run)
+        nursery.start_soon(presence.run)
         nursery.start_soon(self._tidy)
         if self.refunds:
             nursery.start_soon(self.refunds.run)
@@ -111,7 +122,7 @@ class Agent:
         owner: str | None = None,
     ) -> LiveJob:
         """`inputs` stands for `spec.dir` where that has been read already."""
-        spec = self.budgeted(spec, owner)
+        spec = self.desk.secrets.require(self.budgeted(spec, owner), owner)
         if spec.fallback and owner:
             raise Forbidden(
                 "--fallback spends on the cloud account of the agent's owner, so only they may use it."
@@ -135,7 +146,7 @@ class Agent:
             earlier = self.find(spec.resume.strip().lower(), owner)
             if earlier.ended_ms is None:
                 raise MeshError(f"Job {earlier.id} has not ended. Try `meshctl wait {earlier.id}` first.")
-            checkpoints.checkpoint_of(self.desk, earlier)
+            checkpoints.require_snapshot(self.desk, earlier)
             spec = spec.model_copy(update={"resume": earlier.id})
         if spec.out:
             self.world.files.make_folder(Path(spec.out))  # fail now, not after the job was paid for
@@ -163,19 +174,19 @@ class Agent:
         if spec.dir and inputs is None:
             results = Path(spec.out) if spec.out else None
             inputs = await self.world.files.snapshot(Path(spec.dir), self.desk.snapshots, results)
-        trials, identity = (
-            self.desk.trials,
-            identity_of(spec, inputs, out := out or spec.out, grid_file, owner),
-        )
+        trials, out = self.desk.trials, out or spec.out
+        not_inputs = {(grid_file or "").encode(), *await own_logs(self.desk, spec, inputs)}
+        identity = identity_of(spec, inputs, out, not_inputs, owner)
         earlier = self.find(last) if (last := trials.latest(identity)) else None
         if earlier and earlier.ended_ms is None:
             same = [trial.params for trial in trials.all(earlier.id)] == list(grid)
             if same and not fresh and not earlier.cancelling:
                 return self.live[earlier.id]
             if out:
-                raise MeshError(
-                    f"Sweep {earlier.id} is still writing to that folder. Wait for it, or cancel it."
-                )
+                raise _still_writing(earlier)
+        for other in (live.job for live in self.live.values() if spec.out and not live.parent):
+            if other.spec.parallel and other.spec.out == spec.out and other.ended_ms is None:
+                raise _still_writing(other)
         # With no folder to complete, a sweep that ended well leaves nothing to go on with.
         going_on = earlier and earlier.ended_ms and not fresh and (out or earlier.state != "succeeded")
         live = self.submit(spec, job_id, inputs, owner)
@@ -203,7 +214,7 @@ class Agent:
         changes = {"budget": budget, "new_host_limit": new_host_limit}
         for name, now in (
             ("budget", job.spec.budget),
-            ("new_host_limit", self.desk.new_host_limit(job.spec)),
+            ("new_host_limit", min(self.desk.spend_limit(job.spec), self.desk.lock_limit(job.spec))),
         ):
             if (new := changes[name]) is not None and now is not None and new <= now:
                 raise InputError(
@@ -216,6 +227,7 @@ class Agent:
         for each in (live, *live.members):
             each.job.spec = each.job.spec.model_copy(update=raised)
             self.store.save_spec(each.job)
+        self.desk.budgets[job.id] = job.spec.budget or 0
         await self.world.db.flush()
         for each in (live, *live.members):
             each.nudge()
@@ -261,21 +273,34 @@ class Agent:
                 else:
                     return
 
-    async def export(self, job: Job, *, checkpoint: bool = False) -> tuple[Path, Manifest]:
+    async def export(self, job: Job, folder: JobFolder = "output") -> tuple[Path, Manifest]:
         """The files, and the store that has them. A job that is running gives what it has so far."""
-        live = self.live.get(job.id)
-        if checkpoint:
-            saver = next((each.job for each in live.members if each.job.checkpoint_ms), job) if live else job
-            return self.desk.checkpoints(saver.id), checkpoints.checkpoint_of(self.desk, saver)
+        live, desk = self.live.get(job.id), self.desk
+        if folder == "checkpoint":
+            return await self._export_checkpoint(job, live)
+        if folder == "work" and job.spec.parallel:
+            raise InputError("A sweep keeps only its trials' outputs. Name more of them with --outputs.")
         if live and not (job.ended_ms or job.spec.parallel):
             try:
-                return self.desk.snapshots, await outputs_so_far(self.desk, live)
+                return desk.snapshots, await files_so_far(desk, live, folder)
             except MeshError:
                 with trio.move_on_after(0 if job.state == "queued" else ENDING_S):
                     await live.ended.wait()
                 if not job.ended_ms:
                     raise
-        return self.desk.results, await self.courses.outputs(job)
+        if folder == "output":
+            await collect_late(desk, job)
+            return desk.results, await self.courses.outputs(job)
+        if (kept := await fetch_kept(desk, job, "work")) is None:
+            raise InputError(f"Job {job.id} left no files in its working directory beside its outputs.")
+        return desk.snapshots, kept
+
+    async def _export_checkpoint(self, job: Job, live: LiveJob | None) -> tuple[Path, Manifest]:
+        desk = self.desk
+        if job.state == "succeeded" and (kept := await fetch_kept(desk, job, "checkpoint")):
+            return desk.snapshots, kept
+        saver = next((each.job for each in live.members if each.job.checkpoint_ms), job) if live else job
+        return desk.checkpoints(saver.id), split(checkpoints.require_snapshot(desk, saver)).checkpoint
 
     def bundle(self, job: Job) -> Json:
         attempts = []

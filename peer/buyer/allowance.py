@@ -29,7 +29,7 @@ class Allowance:
 
     def draw(self, tally: Tally) -> None:
         if self._funds:
-            self._funds.draw(replace(tally, deal=self.deal), self._desk.new_host_limit(self._live.job.spec))
+            self._funds.draw(replace(tally, deal=self.deal), self._desk.lock_limit(self._live.job.spec))
 
     async def review(self, tally: Tally) -> None:
         """Leaves the reason for a pause, if there is one, in `live.held_back`."""
@@ -86,7 +86,7 @@ class Allowance:
         return f"To go on: meshctl extend {self._live.job.root} {option} {format_usdc(2 * now)}"
 
     def _mind_trust(self) -> tuple[str, str] | None:
-        funds, deal, limit = self._funds, self.deal, self._desk.new_host_limit(self._live.job.spec)
+        funds, deal, limit = self._funds, self.deal, self._desk.spend_limit(self._live.job.spec)
         if not (funds and funds.is_new(deal.provider)):
             return None
         spent, advice = funds.spent_at(deal.provider), self._raising("--new-host-limit", limit)

@@ -10,25 +10,28 @@ from meshpeer.ledger.chain import ChainDown
 from meshpeer.ledger.receipts import Deal
 from meshpeer.ledger.store import LeaseRow
 from meshpeer.market.reputation import Fault
-from meshpeer.peer.buyer.checkpoints import Unrestored
+from meshpeer.peer.buyer.checkpoints import Unrestored, starting_point, swap_snapshots
 from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.hiring import Hiring
-from meshpeer.peer.buyer.jobs import Interrupted, LiveJob, Stopped
+from meshpeer.peer.buyer.jobs import Interrupted, Job, LiveJob, Stopped
 from meshpeer.peer.buyer.outcome import Outcome, judge
 from meshpeer.peer.buyer.proofs import Unproven
-from meshpeer.peer.buyer.redial import abandon
+from meshpeer.peer.buyer.purse import unpromised
+from meshpeer.peer.buyer.redial import HostLost, OutOfReach, abandon
 from meshpeer.peer.buyer.refunds import Refunds
 from meshpeer.peer.buyer.rental import NeverStarted, Rental
 from meshpeer.peer.discovery import Discovery
 from meshpeer.peer.link import Link
 from meshpeer.protocol import limits
 from meshpeer.protocol.deals import Ending
-from meshpeer.protocol.errors import Breach, LinkLost, MeshError, PeerError, PeerFault
+from meshpeer.protocol.errors import Breach, LinkLost, MeshError, PeerError, PeerFault, Refused
 from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.text import counted, short_id
 
 FALSE_STARTS = 32
+EXCUSED = 100  # with one host and no chain, nothing ever shows that a failure is the host's
 OUTAGE_S = 3600
+AT_ONCE_MS = 5 * 60_000  # loading a large model and its data can take this long
 
 
 @dataclass
@@ -36,6 +39,8 @@ class Tries:
     shunned: set[str] = field(default_factory=set)
     false_starts: int = 0
     repeats: int = 0  # false starts that count as retries
+    excused: int = 0
+    fell_back: bool = False  # to the earlier snapshot, with no new save since
 
     def false_start(self, failure: str) -> None:
         self.false_starts += 1
@@ -49,6 +54,32 @@ def _fault(error: PeerError, ending: Ending | None) -> Fault:
     if isinstance(error, PeerFault | Breach):
         return "fraud" if isinstance(error, PeerFault) else "breach"
     return "stopped" if ending and ending.cause == "host_stopped" else "lost"
+
+
+def _went_unpaid(ending: Ending | None) -> bool:
+    """Whether the host stopped the job for lack of a payment or an extension from us."""
+    return ending is not None and ending.cause in ("unpaid", "budget")
+
+
+def failed_at_once(exit_code: int | None, billed_ms: int) -> bool:
+    """In a way that a damaged checkpoint could explain. 126 and 127 mean that the command never ran."""
+    return exit_code not in (None, 0, 126, 127) and billed_ms < AT_ONCE_MS
+
+
+def try_earlier_snapshot(desk: Desk, live: LiveJob, tries: Tries, *, was_restored: bool) -> bool:
+    """For a job that failed at once. Returns whether it is to start again, from the snapshot before."""
+    job = live.job
+    if tries.fell_back:  # so the job itself is at fault, and the later snapshot was likely sound
+        swap_snapshots(desk, job)
+        return False
+    if job.cancelling or not (was_restored and swap_snapshots(desk, job)):
+        return False
+    tries.fell_back = True
+    job.excused += 1
+    job.state, job.reason, live.path = "queued", "it failed at once, so its checkpoint may be damaged", None
+    desk.store.save(job)
+    live.tell("retrying", f"{job.reason}; going back a save, and starting again {starting_point(desk, job)}")
+    return True
 
 
 @contextmanager
@@ -81,6 +112,8 @@ class Attempts:
             last = None if live.part.hired else last
             link, deal = (None, last.deal) if last else await self._hire(live, attempts, tries.shunned)
             rental, ending = Rental(self._desk, live, deal), None
+            began_ms = last.started_ms if last else self._world.clock.now_ms()
+            was_restored = bool(job.checkpoint_ms and began_ms and job.checkpoint_ms <= began_ms)
             try:
                 with _attempting(live, deal):
                     if link:
@@ -89,7 +122,8 @@ class Attempts:
                         assert last
                         assert last.started_ms
                         ending = await rental.take_up(last.started_ms)
-                outcome = judge(live, ending)
+                spare = unpromised(self._ledger, live)
+                outcome = judge(live, ending, rental.deal, rental.billed_ms, spare)
             except Unproven as error:  # nothing ran, so it is no attempt: the next bid wins
                 self._ledger.decline_lease(deal.lease, self._world.clock.now_ms(), str(error))
                 self.end_lease(deal, str(error))
@@ -107,14 +141,39 @@ class Attempts:
                 await self._await_chain(live, error)
             except PeerError as error:
                 await rental.release()
-                our_absence = ending and ending.cause == "unpaid" and rental.was_away
-                if not (our_absence or isinstance(error, Unrestored)):
+                excused = tries.excused < EXCUSED and await self._is_our_fault(rental, error, ending)
+                tries.excused += excused
+                # A link that was cut may be why the job went unpaid, and either side may have cut it.
+                in_doubt = isinstance(error, Unrestored) or (rental.was_cut and _went_unpaid(ending))
+                if not (excused or in_doubt):
                     seen.note(deal.provider, _fault(error, ending), rental.billed_ms)
-                await self._fail(live, deal, error, tries)
+                tries.fell_back &= not rental.has_new_save
+                await self._fail(live, deal, error, tries, excused=excused)
             else:
                 if ending.cause == "exited":  # one that we stopped proves nothing
                     seen.note(deal.provider, None, rental.billed_ms, job.spec.dir)
-                return rental, outcome
+                at_once = not rental.has_new_save and failed_at_once(ending.exit_code, rental.billed_ms)
+                suspect = ending.cause == "exited" and at_once and live.part.role != "node"
+                if not (suspect and try_earlier_snapshot(self._desk, live, tries, was_restored=was_restored)):
+                    return rental, outcome
+                self.end_lease(deal, "it failed at once from its checkpoint")
+                await self._ledger.flush()
+                await rental.release()
+                await self.refund_prepayment(live, deal)
+
+    async def _is_our_fault(self, rental: Rental, error: PeerError, ending: Ending | None) -> bool:
+        """Whether the attempt ended because this agent was asleep, offline or out of disk."""
+        if isinstance(error, PeerFault | HostLost):
+            return False
+        if isinstance(error, OutOfReach):
+            return True
+        late_start = isinstance(error, Breach) and not rental.billed_ms
+        if ending is None and (isinstance(error, LinkLost) or late_start):
+            presence = self._desk.floor.presence
+            await presence.is_offline(rental.deal.provider)
+            return presence.was_absent_since(rental.heard_at)
+        rental.note_absence()
+        return rental.was_absent and (_went_unpaid(ending) or (ending is None and isinstance(error, Refused)))
 
     async def _await_chain(self, live: LiveJob, outage: ChainDown) -> None:
         """Holding no GPUs meanwhile."""
@@ -129,8 +188,14 @@ class Attempts:
                     return
         raise outage
 
-    async def _fail(self, live: LiveJob, deal: Deal, error: PeerError, tries: Tries) -> None:
+    async def _fail(
+        self, live: LiveJob, deal: Deal, error: PeerError, tries: Tries, *, excused: bool
+    ) -> None:
         job, failure = live.job, f"host {short_id(deal.provider)} failed: {error}"
+        attempts = self._ledger.leases_of(job.id)
+        if excused:
+            failure = f"host {short_id(deal.provider)} was lost while this agent was away: {error}"
+            job.excused += attempts[-1].started_ms is not None
         self.end_lease(deal, str(error))
         if isinstance(error, LinkLost | Breach):
             self._desk.floor.nursery.start_soon(abandon, self._desk, deal)
@@ -138,19 +203,25 @@ class Attempts:
             raise Interrupted("cancelled") from None
         if live.part.role == "node":  # all of them start again, or none
             raise Stopped("hosts", failure) from None
-        attempts = self._ledger.leases_of(job.id)
+        if not excused:
+            self._use_retry(job, attempts, failure, tries)
+        self._requeue(live, failure)
+        await self.refund_prepayment(live, deal)
+
+    def _use_retry(self, job: Job, attempts: list[LeaseRow], failure: str, tries: Tries) -> None:
+        """Raises Stopped if there is none left."""
+        deal = attempts[-1].deal
         # A new host that never began the job has cost nothing, and anyone can make such hosts.
         if attempts[-1].started_ms is None and job.spec.retries and deal.provider not in tries.shunned:
             tries.false_start(failure)
         else:
             tries.repeats += attempts[-1].started_ms is None
-            if sum(row.started_ms is not None for row in attempts) + tries.repeats > job.spec.retries:
+            started = sum(row.started_ms is not None for row in attempts)
+            if started - job.excused + tries.repeats > job.spec.retries:
                 raise Stopped(
                     "hosts", f"Gave up after {counted(len(attempts), 'attempt')}; {failure}."
                 ) from None
         tries.shunned.add(deal.provider)
-        self._requeue(live, failure)
-        await self.refund_prepayment(live, deal)
 
     async def refund_prepayment(self, live: LiveJob, deal: Deal) -> None:
         if not (
@@ -176,17 +247,14 @@ class Attempts:
     def _requeue(self, live: LiveJob, failure: str) -> None:
         live.job.state, live.job.reason, live.path = "queued", failure, None
         self._desk.store.save(live.job)
-        live.tell(
-            "retrying", f"{failure}; starting again{' from its checkpoint' if live.job.checkpoint_ms else ''}"
-        )
+        live.tell("retrying", f"{failure}; starting again {starting_point(self._desk, live.job)}")
 
-    def require_secrets(self, live: LiveJob) -> None:
-        if live.job.has_secrets and not live.job.spec.has_secrets:
-            raise MeshError("The agent restarted, and secrets are never stored. Submit the job again.")
+    async def require_secrets(self, live: LiveJob) -> None:
+        await self._desk.secrets.wait_for(live, self._desk.store)
 
     def over_limit(self, live: LiveJob) -> set[str]:
         """The untried hosts at which the job may spend no more."""
-        return self._funds.new_hosts_at(self._desk.new_host_limit(live.job.spec)) if self._funds else set()
+        return self._funds.new_hosts_at(self._desk.spend_limit(live.job.spec)) if self._funds else set()
 
     async def _hire(self, live: LiveJob, attempts: list[LeaseRow], shunned: set[str]) -> tuple[Link, Deal]:
         job = live.job
@@ -195,7 +263,7 @@ class Attempts:
         elif live.part.role == "node":
             raise Stopped("hosts", "its host did not start it")
         else:
-            self.require_secrets(live)
+            await self.require_secrets(live)
             self.hiring.require_money(live)
             with live.interruptible():
                 deal, link = await self.hiring.hire(live, len(attempts), shunned | self.over_limit(live))

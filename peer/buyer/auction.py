@@ -13,6 +13,7 @@ from meshpeer.market.auction import check_bid, expected_cost, winner
 from meshpeer.market.matching import Demand, explain
 from meshpeer.peer.bell import Bell
 from meshpeer.peer.buyer.experience import Experiences
+from meshpeer.peer.buyer.presence import Presence
 from meshpeer.peer.buyer.proofs import Proofs
 from meshpeer.peer.buyer.shortlist import Shortlister
 from meshpeer.peer.directory import Directory
@@ -41,6 +42,7 @@ class Floor:
     experiences: Experiences
     proofs: Proofs
     shortlister: Shortlister
+    presence: Presence
     refresh_soon: Callable[[], None]  # the directory
     nursery: trio.Nursery  # a late answer is still read, so that its stream can be used again
 

@@ -1,4 +1,4 @@
-"""The buyer's copy of a job's checkpoint. A new one replaces it only when all of it is on disk."""
+"""The buyer's two snapshots of a job: the latest and the one before. A new one counts once it is on disk."""
 
 from contextlib import suppress
 
@@ -10,11 +10,13 @@ from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.jobs import Job, LiveJob
 from meshpeer.peer.link import Link
 from meshpeer.peer.transfer.exchange import Shipment, receive_folder
+from meshpeer.peer.transfer.snapshot import has_only_logs, latest_step, saved_files
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack
 from meshpeer.protocol.errors import FileError, InputError, LinkLost, PeerError, Refused
 from meshpeer.protocol.manifest import Entry, Manifest, assemble
 from meshpeer.protocol.messages import Done, FetchCheckpoint, Folder, Restore, Saved
+from meshpeer.protocol.text import format_duration
 
 RETRY_S, LAST_TRIES = 2, 5
 WARNINGS = 20  # for one attempt, or a host could fill the log
@@ -29,10 +31,12 @@ class Copier:
 
     def __init__(self, desk: Desk, live: LiveJob, deal: Deal) -> None:
         self.silence = trio.CancelScope()  # the wait for the host's next word on the lease
+        self.has_new_save = False  # whether this attempt has got further than the snapshot that it was given
         self._warnings = 0
         self._desk = desk
         self._live = live
         self._deal = deal
+        self._hosts_problem: str | None = None
         self._announced: bytes | None = None
         self._answered: bytes | None = None
         self._news = Bell()
@@ -45,6 +49,17 @@ class Copier:
         """On a slow link a checkpoint holds heartbeats up."""
         self.silence.deadline += (total - done) / limits.SLOWEST_BYTES_A_SECOND
 
+    def _report(self, problem: str | None) -> None:
+        job = self._live.job
+        if problem == job.checkpoint_problem:
+            return
+        for each in (self._live, self._live.parent):
+            if each:
+                each.job.checkpoint_problem = problem
+                self._desk.store.save(each.job)
+        if problem:
+            self._warn(f"there is no new copy of the checkpoint: {problem}")
+
     def _warn(self, message: str) -> None:
         self._warnings += 1
         if self._warnings <= WARNINGS:
@@ -52,8 +67,8 @@ class Copier:
 
     def hear(self, saved: Saved) -> bool:
         """Returns whether the job has saved something new."""
-        if saved.problem:
-            self._warn(f"the host cannot copy the checkpoint: {saved.problem}")
+        self._hosts_problem = saved.problem
+        self._report(saved.problem)
         before, self._announced = self._announced, saved.digest
         self._news.ring()
         return saved.digest != before
@@ -76,7 +91,7 @@ class Copier:
         except LinkLost:
             return False
         except (PeerError, FileError) as error:
-            self._warn(f"a checkpoint could not be copied, so the one before it stands: {error}")
+            self._report(f"it could not be fetched: {error}")
             if isinstance(error, FileError):
                 await trio.sleep(30 * RETRY_S)
                 return False
@@ -93,32 +108,85 @@ class Copier:
         )
         try:
             if isinstance(answer, Folder):
-                files, store, beside = floor.world.files, desk.checkpoints(job.id), held or Manifest()
+                files, store, beside = floor.world.files, desk.checkpoints(job.id), _held_entries(desk, job)
                 manifest = await receive_folder(
                     link, files, answer, store, durable=True, beside=beside, progress=self._moving
                 )
-                await _adopt(desk, job, manifest)
-                self._live.tell("checkpoint", bytes=job.checkpoint_bytes)
+                await self._take(manifest)
                 await link.send(Done())
         except BaseException:
             link.close()
             raise
         floor.links.give_back(link)
 
+    async def _take(self, manifest: Manifest) -> None:
+        desk, job = self._desk, self._live.job
+        before = snapshot_of(desk, job) or Manifest()
+        self.has_new_save |= bool(saved_files(manifest) - saved_files(before))
+        await _adopt(desk, job, manifest)
+        self._report(self._hosts_problem)
+        for note in manifest.left_out if manifest.left_out != before.left_out else ():
+            self._warn(f"not in the copy of the checkpoint: {note}")
+        self._live.tell("checkpoint", bytes=job.checkpoint_bytes)
 
-async def _adopt(desk: Desk, job: Job, manifest: Manifest) -> None:
-    world = desk.floor.world
-    job.checkpoint_ms, job.checkpoint_bytes = world.clock.now_ms(), manifest.size
+
+def snapshot_of(desk: Desk, job: Job) -> Manifest | None:
+    return desk.store.manifest(job.id, "checkpoint") if job.checkpoint_ms else None
+
+
+def _held_entries(desk: Desk, job: Job) -> list[Entry]:
+    held = desk.store.manifest(job.id, "checkpoint"), desk.store.manifest(job.id, "earlier_checkpoint")
+    return [entry for manifest in held if manifest for entry in manifest.entries]
+
+
+def _set_latest(desk: Desk, job: Job, manifest: Manifest, copied_ms: int | None) -> None:
+    job.checkpoint_ms, job.checkpoint_bytes = copied_ms, manifest.size if copied_ms else None
     desk.store.save_manifest(job.id, "checkpoint", manifest)
     desk.store.save(job)
-    await world.db.flush()  # before the files of the one before it go
-    await world.files.retain(desk.checkpoints(job.id), manifest)
+
+
+def _set_earlier(desk: Desk, job: Job, manifest: Manifest, copied_ms: int | None) -> None:
+    """An empty one, with no time, stands for the job's beginning."""
+    job.earlier_ms = copied_ms
+    desk.store.save_manifest(job.id, "earlier_checkpoint", manifest)
+
+
+async def _adopt(desk: Desk, job: Job, manifest: Manifest) -> None:
+    """The latest becomes the earlier one, unless the new one differs from it only in its logs."""
+    world, latest = desk.floor.world, snapshot_of(desk, job) or Manifest()
+    if saved_files(manifest) - saved_files(latest):
+        _set_earlier(desk, job, latest, job.checkpoint_ms)
+    _set_latest(desk, job, manifest, world.clock.now_ms())
+    await world.db.flush()  # before the files of the oldest go
+    held = Manifest.model_construct(entries=tuple(_held_entries(desk, job)))
+    await world.files.retain(desk.checkpoints(job.id), held)
+
+
+def swap_snapshots(desk: Desk, job: Job) -> bool:
+    """Make the earlier snapshot the one to resume from, and the other way round. False if there is none."""
+    if (earlier := desk.store.manifest(job.id, "earlier_checkpoint")) is None:
+        return False
+    earlier_ms = job.earlier_ms
+    _set_earlier(desk, job, snapshot_of(desk, job) or Manifest(), job.checkpoint_ms)
+    _set_latest(desk, job, earlier, earlier_ms)
+    return True
+
+
+def starting_point(desk: Desk, job: Job) -> str:
+    """Where its next attempt starts, in words."""
+    snapshot = snapshot_of(desk, job)
+    if not (snapshot and job.checkpoint_ms):
+        return "from the beginning"
+    if has_only_logs(snapshot):
+        return "with its logs, since it had completed no save"
+    age_ms = max(desk.floor.world.clock.now_ms() - job.checkpoint_ms, 0)
+    return f"from its checkpoint, copied {format_duration(age_ms)} ago"
 
 
 async def restore(desk: Desk, live: LiveJob, link: Link) -> None:
-    if live.job.checkpoint_ms and (manifest := desk.store.manifest(live.job.id, "checkpoint")):
+    if manifest := snapshot_of(desk, live.job):
         store = desk.checkpoints(live.job.id)
-        await link.send(Restore())
+        await link.send(Restore(layout=live.job.spec.layout))
         try:
             await Shipment(
                 link, desk.floor.world.files, manifest, store, store, live.progress("restored")
@@ -127,34 +195,51 @@ async def restore(desk: Desk, live: LiveJob, link: Link) -> None:
             raise Unrestored(f"it could not restore the checkpoint: {error}") from None
 
 
-def checkpoint_of(desk: Desk, job: Job) -> Manifest:
-    if not (job.checkpoint_ms and (manifest := desk.store.manifest(job.id, "checkpoint"))):
+def require_snapshot(desk: Desk, job: Job) -> Manifest:
+    if (manifest := snapshot_of(desk, job)) is None:
         why = (
             "one is deleted when its job succeeds"
             if job.state == "succeeded"
-            else "it saved none under $MESH_CHECKPOINT"
+            else f"it completed no save under {job.spec.checkpoint or '$MESH_CHECKPOINT'}"
         )
         raise InputError(f"Job {job.id} has no checkpoint: {why}.")
     return manifest
 
 
-async def inherit(desk: Desk, job: Job, earlier: Job) -> None:
-    manifest = checkpoint_of(desk, earlier)
-    await desk.floor.world.files.share(
-        desk.checkpoints(earlier.id), desk.checkpoints(job.id), manifest.contents
-    )
-    await _adopt(desk, job, manifest)
+async def inherit(desk: Desk, job: Job, source: Job) -> None:
+    """Start `job` from the snapshots of `source`. The user asked to resume, so never from the beginning."""
+    latest = require_snapshot(desk, source)
+    both = Manifest.model_construct(entries=tuple(_held_entries(desk, source)))
+    await desk.floor.world.files.share(desk.checkpoints(source.id), desk.checkpoints(job.id), both.contents)
+    if source.earlier_ms and (earlier := desk.store.manifest(source.id, "earlier_checkpoint")):
+        _set_earlier(desk, job, earlier, source.earlier_ms)
+    _set_latest(desk, job, latest, source.checkpoint_ms)
+    await desk.floor.world.db.flush()
+
+
+def _level(desk: Desk, nodes: list[Job]) -> None:
+    """Where nodes each write a part of a step's folder, go back to the step that all of them have saved."""
+    steps = {node.id: latest_step(snapshot_of(desk, node) or Manifest()) for node in nodes}
+    known = [step for step in steps.values() if step]
+    for node in nodes:
+        step = steps[node.id]
+        is_ahead = step and any(
+            other.series == step.series and other.numbers < step.numbers for other in known
+        )
+        earlier = desk.store.manifest(node.id, "earlier_checkpoint")
+        if is_ahead and earlier and latest_step(earlier) in known:
+            swap_snapshots(desk, node)
 
 
 async def gather(desk: Desk, job: Job, nodes: list[Job]) -> None:
     """Make the job's checkpoint what a shared folder would hold. Where two wrote a file, the first wins."""
 
     def files_of(each: Job) -> dict[bytes, Entry]:
-        manifest = desk.store.manifest(each.id, "checkpoint") or Manifest()
-        return {entry.path: entry for entry in manifest.entries}
+        return {entry.path: entry for entry in (snapshot_of(desk, each) or Manifest()).entries}
 
     before, changed, removed = files_of(job), list[Entry](), set[bytes]()
     savers = [node for node in nodes if node.checkpoint_ms]
+    _level(desk, [node for node in savers if files_of(node) != before])
     for node in savers:
         theirs = files_of(node)
         new = [entry for path, entry in theirs.items() if before.get(path) != entry]
@@ -173,14 +258,15 @@ async def gather(desk: Desk, job: Job, nodes: list[Job]) -> None:
 
 
 def _forget(desk: Desk, job: Job) -> None:
-    job.checkpoint_ms = job.checkpoint_bytes = None
+    job.checkpoint_ms = job.checkpoint_bytes = job.earlier_ms = job.checkpoint_problem = None
     desk.store.drop_manifest(job.id, "checkpoint")
+    desk.store.drop_manifest(job.id, "earlier_checkpoint")
     desk.store.save(job)
 
 
 async def discard(desk: Desk, job: Job) -> None:
     """Once the job's end is on disk. With no checkpoint, there may be parts of a first one."""
-    if job.checkpoint_ms:
+    if job.checkpoint_ms or job.earlier_ms:
         _forget(desk, job)
         await desk.floor.world.db.flush()
     with suppress(FileError):

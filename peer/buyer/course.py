@@ -17,14 +17,16 @@ from meshpeer.peer.buyer.group import Group
 from meshpeer.peer.buyer.jobs import Interrupted, Job, LiveJob, Part, Stopped
 from meshpeer.peer.buyer.nodes import Nodes
 from meshpeer.peer.buyer.outcome import CANCELLED, Outcome
+from meshpeer.peer.buyer.outputs import delivery_of, describe_kept, kept_on_hosts, salvage_from_snapshot
 from meshpeer.peer.buyer.rental import Rental
 from meshpeer.peer.buyer.replicas import Replicas
+from meshpeer.peer.buyer.secrets import advice_on
 from meshpeer.peer.buyer.service import Replica, Service
 from meshpeer.peer.buyer.sweep import Sweep
 from meshpeer.peer.buyer.sweep_results import export
 from meshpeer.peer.job_log import JobLog
 from meshpeer.protocol.errors import FileError, InputError, MeshError
-from meshpeer.protocol.manifest import Manifest
+from meshpeer.protocol.manifest import REST_ARCHIVE, Manifest
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +61,8 @@ class Courses:
         if parent:
             parent.members.append(live)
             live.inputs = parent.inputs
+        else:
+            self._desk.budgets[job.id] = job.spec.budget or 0
         self._desk.floor.nursery.start_soon(self._see_through, live)
         self._tell_watchers(job.root)
         return live
@@ -101,7 +105,7 @@ class Courses:
                 await checkpoints.discard(self._desk, job)
             if not live.parent and (upload := self._desk.upload_of(job)):
                 await self._world.files.remove(upload)
-            for live_ones in (self.live, self.services, self.sweeps):
+            for live_ones in (self.live, self.services, self.sweeps, self._desk.budgets):
                 live_ones.pop(job.id, None)
         if live.parent:
             live.parent.members.remove(live)
@@ -117,6 +121,10 @@ class Courses:
             await checkpoints.inherit(self._desk, job, self._store.find(job.spec.resume))
         if live.parent:
             return
+        job.spec = self._desk.secrets.fill(job.spec, job.owner)
+        if missing := job.spec.missing_secrets:
+            why = "the agent restarted, so the job will pause if it needs a new host"
+            live.tell("warning", f"{why}. To prevent that: {advice_on(missing)}")
         live.inputs = self._store.manifest(job.id, "inputs")
         if job.spec.dir and live.inputs is None:
             out = Path(job.spec.out) if job.spec.out else None
@@ -148,7 +156,7 @@ class Courses:
         if spec.fallback and self.cloud and not self._desk.ledger.leases_of(live.job.id):
             fallback, restarted = Fallback(self._desk, self.cloud, live), bool(live.job.outside)
             if not restarted:
-                self._attempts.require_secrets(live)
+                await self._attempts.require_secrets(live)
                 await self._attempts.hiring.warm()
             if (restarted or await fallback.choose()) and (
                 outcome := await fallback.run(restarted=restarted)
@@ -173,13 +181,22 @@ class Courses:
         if job.spec.parallel and not job.spec.out:
             return outcome
         try:
+            if outcome.state != "succeeded":
+                await salvage_from_snapshot(self._desk, job)
             outputs = await self.outputs(job, sweep.delivered if sweep else ())
+            job.kept = kept_on_hosts(self._desk, job)
+            for kept in job.kept:
+                live.tell("kept", describe_kept(job, kept))
             if job.checkpoint_ms and outcome.state != "succeeded":
                 live.tell("kept", f"its checkpoint is kept: meshctl run --resume {job.id} ...")
             for what in outputs.left_out:
                 live.tell("left_out", f"not downloaded: {what}")
+            if outputs.left_out and any(entry.path == REST_ARCHIVE for entry in outputs.entries):
+                live.tell("left_out", f"files that are too deep or too many are in {REST_ARCHIVE.decode()}")
             if outputs.entries and job.spec.out:
-                await self._world.files.checkout(self._desk.results, outputs, Path(job.spec.out))
+                out, delivery = Path(job.spec.out), delivery_of(job, outcome.state)
+                for note in await self._world.files.deliver(self._desk.results, outputs, out, delivery):
+                    live.tell("warning", note)
             elif outputs.entries:
                 live.tell("outputs", f"the job wrote outputs: meshctl fetch {job.id} --out DIR")
         except FileError as error:

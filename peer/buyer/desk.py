@@ -11,9 +11,11 @@ from meshpeer.peer.buyer.auction import Floor
 from meshpeer.peer.buyer.funds import Funds
 from meshpeer.peer.buyer.job_store import JobStore
 from meshpeer.peer.buyer.jobs import Job
-from meshpeer.peer.buyer.preferences import Preferences
+from meshpeer.peer.buyer.preferences import NEW_HOST_LIMIT, Preferences
+from meshpeer.peer.buyer.secrets import Secrets
 from meshpeer.peer.buyer.spec import JobSpec
 from meshpeer.peer.buyer.trials import TrialStore
+from meshpeer.protocol import limits
 
 
 class Timings(NamedTuple):
@@ -40,10 +42,23 @@ class Desk:
     trials: TrialStore
     funds: Funds | None
     preferences: Preferences
+    secrets: Secrets = field(default_factory=Secrets)
+    budgets: dict[str, int] = field(default_factory=dict)  # of the unfinished jobs, by id
     timings: Timings = field(default_factory=new_timings)
 
-    def new_host_limit(self, spec: JobSpec) -> int:
+    def _given_limit(self, spec: JobSpec) -> int | None:
         return self.preferences.new_host_limit if spec.new_host_limit is None else spec.new_host_limit
+
+    def spend_limit(self, spec: JobSpec) -> int:
+        """The most to spend at a new host. Only a limit that the user set stops a job below its budget."""
+        if (given := self._given_limit(spec)) is not None:
+            return given
+        return limits.AMOUNT if spec.budget else NEW_HOST_LIMIT
+
+    def lock_limit(self, spec: JobSpec) -> int:
+        """The most to lock at all new hosts together. By default it leaves room for every job's budget."""
+        given = self._given_limit(spec)
+        return NEW_HOST_LIMIT + sum(self.budgets.values()) if given is None else given
 
     @property
     def snapshots(self) -> Path:

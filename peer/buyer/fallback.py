@@ -18,6 +18,7 @@ from meshpeer.peer.buyer.jobs import Interrupted, LiveJob, Outside
 from meshpeer.peer.buyer.outcome import CANCELLED, Outcome, of_its_own
 from meshpeer.peer.buyer.quote import quote
 from meshpeer.peer.buyer.spec import JobSpec
+from meshpeer.peer.transfer.selection import Place
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.deals import Ending
@@ -186,12 +187,13 @@ class Fallback:
 
     async def _collect(self, machine: Outside) -> Manifest:
         """Fetch the outputs. With --out, failing those, the changed files, and then the checkpoint."""
-        folders: list[Folder] = ["output", "work", "checkpoint"] if self._job.spec.out else ["output"]
+        files, collects_changes = self._world.files, self._job.spec.layout.collect_changes
+        folders: list[Folder] = ["output", "work", "checkpoint"] if collects_changes else ["output"]
         for folder in folders:
             into = self._scratch / "fetched" / folder
             if problem := await self._persist(machine, partial(self._cloud.fetch, machine, folder, into)):
                 self._live.tell("left_out", f"not downloaded: {problem}")
-            outputs = await self._world.files.keep(into, self._desk.results, limits.FOLDER_BYTES)
+            outputs = await files.copy(Place(into), await files.listing(Place(into)), self._desk.results)
             if outputs.files:
                 return outputs
         return Manifest()

@@ -42,7 +42,10 @@ class Group:
         return f"{self.job.id}-{len(self.history) + 1 + ahead}"
 
     def add(self, part: Part, **changes: object) -> LiveJob:
-        spec = self.job.spec.model_copy(update={"out": None, "resume": None, **changes})
+        collect_changes = self.job.spec.layout.collect_changes
+        spec = self.job.spec.model_copy(
+            update={"out": None, "collect_changes": collect_changes, "resume": None, **changes}
+        )
         job = Job(
             self.next_id(),
             spec,

@@ -100,6 +100,10 @@ class Hiring:
                 refreshed = True
             elif not live.job.reason:
                 raise Stopped("no_host", self._no_match(auction))
+            elif await self._floor.presence.reach() == "nothing":  # so the hosts may all be well
+                queue.give_up_at, queue.reason = math.inf, "waiting for the network: no peer can be reached"
+                self._say_queued(queue.jobs, queue.reason)
+                await trio.sleep(LOOK_AGAIN_S)
             elif trio.current_time() >= queue.give_up_at:
                 raise Stopped("no_host", f"The hosts that matched have gone. {self._no_match(auction)}")
             else:  # it has run or queued, so there was a host for it, which may only be restarting

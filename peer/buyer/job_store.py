@@ -7,10 +7,11 @@ from meshpeer.ledger.database import Database
 from meshpeer.peer.buyer.jobs import Job, Outside, State
 from meshpeer.peer.buyer.spec import JobSpec
 from meshpeer.protocol.codec import pack
+from meshpeer.protocol.deals import Kept
 from meshpeer.protocol.errors import InputError, NotFound
 from meshpeer.protocol.manifest import Manifest, unpack_manifest
 
-Folder = Literal["inputs", "outputs", "checkpoint"]
+Folder = Literal["inputs", "outputs", "checkpoint", "earlier_checkpoint"]
 _ROOTS = "instr(id, '-') = 0"
 _COMMAND = """replace(json_extract(spec, '$.command'), '","', ' ')"""
 
@@ -34,6 +35,12 @@ MIGRATIONS = [
         "CREATE INDEX auctions_of_job ON auctions (job)",
     ],
     ["ALTER TABLE jobs ADD outside TEXT"],
+    [
+        "ALTER TABLE jobs ADD excused INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE jobs ADD earlier_ms INTEGER",
+        "ALTER TABLE jobs ADD checkpoint_problem TEXT",
+        "ALTER TABLE jobs ADD kept TEXT NOT NULL DEFAULT '[]'",
+    ],
 ]
 
 
@@ -51,10 +58,12 @@ class JobStore:
     def save(self, job: Job) -> None:
         self._db.write(
             "UPDATE jobs SET state = ?, exit_code = ?, reason = ?, ended_ms = ?, cancelling = ?, "
-            "checkpoint_ms = ?, checkpoint_bytes = ?, cause = ?, url = ?, cost = ?, outside = ? WHERE id = ?",
+            "checkpoint_ms = ?, checkpoint_bytes = ?, cause = ?, url = ?, cost = ?, outside = ?, "
+            "excused = ?, earlier_ms = ?, checkpoint_problem = ?, kept = ? WHERE id = ?",
             *(job.state, job.exit_code, job.reason, job.ended_ms, job.cancelling),
             *(job.checkpoint_ms, job.checkpoint_bytes, job.cause, job.url, job.cost),
-            *(job.outside and job.outside.model_dump_json(), job.id),
+            *(job.outside and job.outside.model_dump_json(), job.excused, job.earlier_ms),
+            *(job.checkpoint_problem, json.dumps([each.model_dump() for each in job.kept]), job.id),
         )
 
     def save_spec(self, job: Job) -> None:
@@ -158,4 +167,8 @@ def _job(row: Any) -> Job:
         owner=row["owner"],
         cost=row["cost"],
         outside=row["outside"] and Outside.model_validate_json(row["outside"]),
+        excused=row["excused"],
+        earlier_ms=row["earlier_ms"],
+        checkpoint_problem=row["checkpoint_problem"],
+        kept=[Kept(**each) for each in json.loads(row["kept"])],
     )

@@ -16,7 +16,7 @@ from meshpeer.peer.buyer.spec import JobSpec
 from meshpeer.peer.job_log import JobLog
 from meshpeer.peer.link import Link
 from meshpeer.peer.transfer.exchange import Progress
-from meshpeer.protocol.deals import Ending, Role
+from meshpeer.protocol.deals import Ending, Kept, Role
 from meshpeer.protocol.errors import FileError, MeshError
 from meshpeer.protocol.log_frames import EVENT
 from meshpeer.protocol.manifest import Manifest
@@ -75,6 +75,10 @@ class Job:
     owner: str | None = None  # the name of the token that submitted it
     cost: int | None = None  # once it has ended, for its owner's credit
     outside: Outside | None = None
+    excused: int = 0  # attempts that used no retry
+    earlier_ms: int | None = None  # when the snapshot before the last was copied
+    checkpoint_problem: str | None = None  # why there is no newer copy
+    kept: list[Kept] = field(default_factory=list)  # on its hosts, once it has ended
 
     @property
     def root(self) -> str:

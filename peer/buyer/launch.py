@@ -87,7 +87,14 @@ class Launch:
         await desk.ledger.flush()
         if upload and self._live.job.cancelling:
             raise Interrupted("cancelled")
-        await link.send(Start(command=tuple(spec.command), env=spec.environment, prepayment=self._prepayment))
+        await link.send(
+            Start(
+                command=tuple(spec.command),
+                env=spec.environment,
+                prepayment=self._prepayment,
+                layout=spec.layout,
+            )
+        )
         if upload:
             try:
                 with self._live.interruptible():

@@ -12,16 +12,18 @@ import trio
 from meshpeer.ledger.receipts import Deal
 from meshpeer.peer.bell import Bell, together
 from meshpeer.peer.buyer import checkpoints
-from meshpeer.peer.buyer.attempts import Attempts, Tries
+from meshpeer.peer.buyer.attempts import Attempts, Tries, failed_at_once, try_earlier_snapshot
 from meshpeer.peer.buyer.auction import Auction, Entrant
 from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.group import Group, outcome_of
 from meshpeer.peer.buyer.jobs import Job, Part, Stopped
 from meshpeer.peer.buyer.outcome import CANCELLED, Outcome
 from meshpeer.peer.link import Link
+from meshpeer.peer.transfer.snapshot import saved_files
 from meshpeer.protocol import limits
 from meshpeer.protocol.addresses import is_relayed
 from meshpeer.protocol.errors import PeerError
+from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import Done, Join, Joined, Node, Wait
 from meshpeer.protocol.text import counted, short_id
 
@@ -99,11 +101,26 @@ class Nodes:
                 while self._live.members and not (self._job.cancelling or any(map(_fell, nodes))):
                     await group.until_stirred(limits.HEARTBEAT_S)
                 await group.disband()
+                given = checkpoints.snapshot_of(self._desk, self._job)
                 await checkpoints.gather(self._desk, self._job, nodes)
+                gathered = checkpoints.snapshot_of(self._desk, self._job) or Manifest()
+                has_new_save = bool(saved_files(gathered) - saved_files(given or Manifest()))
+                self._tries.fell_back &= not has_new_save
                 group.keep_outputs([(f"node-{rank}", node) for rank, node in enumerate(nodes)])
-                if outcome := self._reckon(nodes):
+                outcome = self._reckon(nodes)
+                suspect = (
+                    outcome and not has_new_save and failed_at_once(outcome.exit_code, self._billed_ms(nodes))
+                )
+                if suspect and try_earlier_snapshot(
+                    self._desk, self._live, self._tries, was_restored=bool(given)
+                ):
+                    outcome = None
+                if outcome:
                     return outcome
                 await self._form()
+
+    def _billed_ms(self, nodes: list[Job]) -> int:
+        return max((row.paid_ms for node in nodes for row in self._desk.ledger.leases_of(node.id)), default=0)
 
     def _lost_host(self, node: Job) -> str | None:
         """A node that we stopped may turn out to have lost its host, which is then why another failed."""
@@ -131,14 +148,16 @@ class Nodes:
             return outcome_of(first)._replace(reason=f"Node {rank}: {first.reason}")
         leases = self._desk.ledger.leases_of(self._job.id)
         ran = {row.deal.award.attempt for row in leases if row.started_ms}
-        if self._attempt - 1 not in ran and self._job.spec.retries:
+        if any(node.excused for node in nodes):
+            self._job.excused += 1
+        elif self._attempt - 1 not in ran and self._job.spec.retries:
             self._tries.false_start(lost[0])
-        elif len(ran) > self._job.spec.retries or not self._job.spec.retries:
+        elif len(ran) - self._job.excused > self._job.spec.retries or not self._job.spec.retries:
             raise Stopped("hosts", f"Gave up after {counted(self._attempt, 'attempt')}; {lost[0]}.")
         self._job.state, self._job.reason = "queued", lost[0]
         self._desk.store.save(self._job)
-        saved = " from their checkpoint" if self._job.checkpoint_ms else ""
-        self._live.tell("retrying", f"{lost[0]}; starting all nodes again{saved}")
+        start = checkpoints.starting_point(self._desk, self._job)
+        self._live.tell("retrying", f"{lost[0]}; starting all nodes again {start}")
         return None
 
     @property
@@ -147,7 +166,7 @@ class Nodes:
 
     async def _form(self) -> None:
         live, hiring, hired = self._live, self._attempts.hiring, Hired()
-        self._attempts.require_secrets(live)
+        await self._attempts.require_secrets(live)
         try:
             with live.interruptible():
                 while True:

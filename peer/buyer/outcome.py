@@ -1,12 +1,15 @@
 """What the end of a lease means for its job."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
+from meshpeer.ledger.receipts import Deal
 from meshpeer.peer.buyer.jobs import LiveJob, State, Why
 from meshpeer.peer.buyer.spec import JobSpec
+from meshpeer.protocol import limits
 from meshpeer.protocol.deals import Ending
 from meshpeer.protocol.errors import PeerError, PeerFault
-from meshpeer.protocol.money import format_usdc
+from meshpeer.protocol.money import format_usdc, rent
 from meshpeer.protocol.text import format_duration
 
 
@@ -43,21 +46,39 @@ def of_its_own(spec: JobSpec, ending: Ending) -> Outcome | None:
     return None
 
 
-def judge_trial(spec: JobSpec, ending: Ending) -> Outcome:
+def judge_trial(spec: JobSpec, ending: Ending, ran_ms: int) -> Outcome:
+    if ending.cause == "timeout" and ran_ms < (spec.timeout_ms or limits.DURATION_MS):
+        raise PeerFault(f"a trial said to have timed out after {format_duration(ran_ms)}")
     if outcome := of_its_own(spec, ending):
         return outcome
     raise PeerFault("a verdict on a trial that did not end by itself")
 
 
-def judge(live: LiveJob, ending: Ending) -> Outcome:
-    """Raises PeerError where the host ended it, which earns the job another attempt."""
+def _check_claim(ending: Ending, deal: Deal, billed_ms: int) -> None:
+    """A host could otherwise end any job for good, and escape the blame for it."""
+    billed = format_duration(billed_ms)
+    if ending.cause == "timeout" and billed_ms < deal.award.timeout_ms:
+        raise PeerFault(f"it said that the job timed out, after only {billed}")
+    as_awarded = replace(deal, max_cost=deal.award.max_cost)
+    if ending.cause == "budget" and billed_ms < as_awarded.limit_ms:
+        raise PeerFault(f"it said that the budget was spent, after only {billed}")
+
+
+def judge(live: LiveJob, ending: Ending, deal: Deal, billed_ms: int, spare: int) -> Outcome:
+    """Raises PeerError where the host ended it, which earns the job another attempt.
+
+    `spare` is the part of the job's budget that no lease has been promised.
+    """
     spec = live.job.spec
     if live.job.cancelling and ending.cause != "exited":
         return CANCELLED
+    _check_claim(ending, deal, billed_ms)
     if outcome := of_its_own(spec, ending):
         return outcome
     match ending.cause:
         case "budget" if spec.budget is not None:
+            if billed_ms < deal.limit_ms or spare > rent(deal.rate, deal.margin_ms):
+                raise PeerError("it stopped the job before it heard that there was more budget")
             return Outcome(
                 "failed", None, f"Stopped at its budget of {format_usdc(spec.budget)} USDC.", "budget"
             )

@@ -26,7 +26,7 @@ from meshpeer.protocol.messages import (
 async def prepare(desk: Desk, live: LiveJob, deal: Deal, link: Link) -> None:
     if desk.funds and deal.channel:
         await desk.floor.proofs.demand(link, deal, live)
-        desk.funds.draw(Tally.start(deal), desk.new_host_limit(live.job.spec))
+        desk.funds.draw(Tally.start(deal), desk.lock_limit(live.job.spec))
         await _fund(desk.funds, live, deal)
 
 

@@ -19,6 +19,7 @@ class Quote(NamedTuple):
     most: int | None
     problem: str | None
     would_run: bool = True
+    new_host_limit: int | None = None  # if that would pause the job below its budget
 
 
 def _why_behind(desk: Desk, loser: Entrant, winner: Entrant, folder: str | None) -> str:
@@ -67,4 +68,7 @@ async def quote(desk: Desk, spec: JobSpec, trials: int = 1, owner: str | None = 
     rate, earlier_ms = sum(each.bid.offer.rate for each in winners), _earlier_ms(desk, spec, owner)
     leases = min(spec.parallel, trials) if spec.parallel else spec.replicas[0] if spec.replicas else 1
     likely = None if earlier_ms is None else rent(rate, earlier_ms // count)
-    return Quote(verdicts, turned_down, rate * leases, likely, spec.budget, None)
+    limit = desk.spend_limit(spec)
+    has_new_host = desk.funds and any(desk.funds.is_new(each.signed.signer) for each in winners)
+    pauses_at = limit if rate and has_new_host and limit < (spec.budget or 0) else None
+    return Quote(verdicts, turned_down, rate * leases, likely, spec.budget, None, new_host_limit=pauses_at)

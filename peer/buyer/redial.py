@@ -5,52 +5,102 @@ from contextlib import suppress
 import trio
 
 from meshpeer.ledger.receipts import Deal, Tally
+from meshpeer.peer.bell import race
 from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.jobs import LiveJob
 from meshpeer.peer.link import Link
 from meshpeer.protocol import limits
 from meshpeer.protocol.addresses import is_relayed
-from meshpeer.protocol.errors import ChainError, LinkLost, PeerError, RelayLost
+from meshpeer.protocol.errors import LinkLost, PeerError, RelayLost
 from meshpeer.protocol.messages import Abandon, Done, Resume, Started, Unstarted
 
 LEAST_S, MOST_S = 3, 300
 RELAYED_S = 15  # two connections are checked and made, not one
 NEW_RELAY_S = 60  # for a host to notice that its relay is dead, and to take another
 ABANDON_EVERY_S = 5
-COLLECT_S = 60  # for a host that holds outputs which are already paid for
+COLLECT_S = 600  # for a host that holds outputs which are already paid for
+EARLY_SHARE = 0.7
+OFFLINE = "paused: neither the host nor any other peer can be reached. Is this machine online?"
 
 
 def _is_prepaid(desk: Desk, deal: Deal) -> bool:
     return bool(deal.award.prepay and deal.channel and desk.ledger.accounts[deal.channel].signed)
 
 
+class OutOfReach(LinkLost):
+    """The host did not answer, and nor did any other peer."""
+
+
+class HostLost(LinkLost):
+    """The host did not answer, while the agent was awake and others did."""
+
+
 def _patience_s(tally: Tally, least_s: float, prepaid: bool) -> float:
     """A tenth of the work that would be lost. Of a prepaid job we may not know how much that is."""
-    least_s = max(least_s, COLLECT_S if tally.ending else LEAST_S)
-    return MOST_S if prepaid else min(max(tally.billed_ms / 10_000, least_s), MOST_S)
-
-
-async def _is_offline(desk: Desk, tally: Tally) -> bool:
-    """A prepaid job is not given up while the chain is silent too, since the fault is then likely ours."""
-    if not (desk.funds and _is_prepaid(desk, tally.deal)):
-        return False
-    with trio.move_on_after(limits.SILENCE_S), suppress(ChainError):
-        await desk.funds.sightings.refresh_all([])
-        return False
-    return True
+    if tally.ending:  # all of it is done and paid for, so waiting is better than running it again
+        return max(tally.billed_ms / 1000, COLLECT_S)
+    return MOST_S if prepaid else min(max(tally.billed_ms / 10_000, least_s, LEAST_S), MOST_S)
 
 
 async def redial(
     desk: Desk, live: LiveJob, tally: Tally, outputs_seen: int, least_s: float
 ) -> tuple[Link, bool]:
-    """Also returns whether the job has started."""
-    floor, host, network = desk.floor, tally.deal.provider, desk.floor.world.network
+    """Also returns whether the job has started. Time in which we were asleep or offline does not count."""
+    floor, host, presence = desk.floor, tally.deal.provider, desk.floor.presence
     relayed = is_relayed(floor.directory.contact(host).addrs)
-    prepaid = _is_prepaid(desk, tally.deal)
-    patience_s = _patience_s(tally, max(least_s, RELAYED_S * relayed), prepaid)
+    patience_s = _patience_s(tally, max(least_s, RELAYED_S * relayed), _is_prepaid(desk, tally.deal))
     resume = Resume(lease=tally.deal.lease, outputs_seen=outputs_seen, receipts_seen=tally.count)
-    began, live.path = trio.current_time(), "lost; redialling"
-    deadline = began + patience_s
+    first_began, ended_online = trio.current_time(), False
+    while True:
+        began = trio.current_time()
+        resumed, was_online = await _try_for(desk, live, host, resume, min(patience_s, limits.KEEP_OUTPUTS_S))
+        if resumed:
+            return resumed
+        with live.interruptible():
+            offline, reach = await presence.is_offline(host)
+        waited_s = trio.current_time() - first_began
+        if reach == "peers":
+            give_up = (was_online or ended_online) and not presence.was_absent_since(began)
+        else:
+            give_up = waited_s > (MOST_S if reach == "chain" else limits.KEEP_OUTPUTS_S)
+        ended_online = reach == "peers"  # so the next round begins online
+        if offline and give_up:
+            raise OutOfReach("the host stopped answering, and so did all other peers")
+        if give_up:
+            floor.directory.unreachable.add(host)
+            raise HostLost("the host stopped answering")
+        if offline and live.job.state != "queued" and live.job.reason != OFFLINE:
+            live.job.state, live.job.reason = "paused", OFFLINE
+            desk.store.save(live.job)
+            live.tell("paused", OFFLINE)
+
+
+async def _try_for(
+    desk: Desk, live: LiveJob, host: str, resume: Resume, patience_s: float
+) -> tuple[tuple[Link, bool] | None, bool]:
+    """The new link, if there is one; and whether another peer answered early on, so that the dials count."""
+    began, resumed, was_online = trio.current_time(), list[tuple[Link, bool]](), False
+
+    async def dial() -> None:
+        if answered := await _dial_until(desk, live, host, resume, began + patience_s):
+            resumed.append(answered)
+
+    async def check_network() -> None:
+        nonlocal was_online
+        reach = await desk.floor.presence.reach(host)
+        was_online = reach == "peers" and trio.current_time() - began <= patience_s * EARLY_SHARE
+        await trio.sleep_forever()
+
+    await race(dial, check_network)
+    return next(iter(resumed), None), was_online
+
+
+async def _dial_until(
+    desk: Desk, live: LiveJob, host: str, resume: Resume, deadline: float
+) -> tuple[Link, bool] | None:
+    floor, began = desk.floor, trio.current_time()
+    pause_s = 10 if live.job.spec.prepay_ms else min((deadline - began) / 10, 1)
+    live.path = "lost; redialling"
     while trio.current_time() < deadline:
         try:
             with trio.move_on_at(deadline):
@@ -60,7 +110,8 @@ async def redial(
                 link, answer = await floor.links.begin(
                     contact, resume, Started, Unstarted, within_s=limits.SILENCE_S
                 )
-                floor.nursery.start_soon(network.shorten, contact)  # the lease moves over at its next receipt
+                # The lease moves over to a direct path at its next receipt.
+                floor.nursery.start_soon(floor.world.network.shorten, contact)
                 return link, isinstance(answer, Started)
         except LinkLost as error:
             live.path = f"lost; redialling: {error}"
@@ -68,11 +119,8 @@ async def redial(
                 deadline = max(deadline, began + NEW_RELAY_S)
                 floor.refresh_soon()
         with live.interruptible():
-            if await _is_offline(desk, tally):
-                deadline = trio.current_time() + patience_s
-            await trio.sleep(10 if prepaid else min(patience_s / 10, 1))
-    floor.directory.unreachable.add(host)
-    raise LinkLost("the host stopped answering")
+            await trio.sleep(pause_s)
+    return None
 
 
 async def abandon(desk: Desk, deal: Deal, after_s: float = ABANDON_EVERY_S) -> None:

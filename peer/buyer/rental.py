@@ -70,7 +70,9 @@ class Rental:
         live.held_back = live.short = None
         self._hashes = OutputHashes()
         self._to_download = 0, 0
-        self.was_away = False  # so that a job which went unpaid may be our own fault
+        self.was_absent = False  # we were, so a job that went unpaid or was dropped is our own fault
+        self.heard_at = trio.current_time()
+        self.was_cut = False
         self._host_restarting = False
         self._bill_due = trio.current_time() + UNBILLED_S
         self._last_link: Link | None = None
@@ -78,6 +80,21 @@ class Rental:
     @property
     def billed_ms(self) -> int:
         return self._tally.billed_ms
+
+    @property
+    def deal(self) -> Deal:
+        """With its latest extension."""
+        return self._allowance.deal
+
+    @property
+    def has_new_save(self) -> bool:
+        return self._copier.has_new_save
+
+    def note_absence(self) -> None:
+        """Find out whether we have been asleep or offline since the host's last word."""
+        if self._desk.floor.presence.was_absent_since(self.heard_at):
+            self.was_absent = True
+            self._bill_due = trio.current_time() + UNBILLED_S
 
     def _mark_start(self) -> None:
         now_ms = self._world.clock.now_ms()
@@ -95,7 +112,9 @@ class Rental:
         launch = Launch(self._desk, self._live, self._deal, self._mark_start)
         link = await launch.run(link)
         self._desk.timings.start.observe(trio.current_time() - began)
-        self._bill_due, self.was_away = trio.current_time() + UNBILLED_S, launch.was_cut
+        self.heard_at = trio.current_time()
+        self._bill_due = self.heard_at + UNBILLED_S
+        self.was_cut = launch.was_cut
         try:
             with suppress(LinkLost, FileError):
                 return await self._attend(link, resumed=launch.was_cut)
@@ -130,7 +149,8 @@ class Rental:
         return self._tally.count, self._hashes.pieces, *self._to_download
 
     async def _ride_out(self, *, restarted: bool = False) -> Ending:
-        fruitless, waited_s, self.was_away = 0, 0, True
+        fruitless, waited_s, self.was_cut = 0, 0, True
+        self.was_absent |= restarted
         while True:
             before = self._progress
             least_s = limits.RESTART_S if self._host_restarting else 0
@@ -141,6 +161,7 @@ class Rental:
                 raise (NeverStarted if unspent else Refused)("the lease is not running")
             try:
                 self._host_restarting = False
+                self.note_absence()
                 if self._payment:  # it may have been lost with the link
                     await link.send(self._payment)
                 return await self._attend(link, resumed=True)
@@ -152,7 +173,14 @@ class Rental:
             except FileError as error:  # the host keeps the job and its results meanwhile
                 link.close()
                 waited_s = waited_s + DISK_RETRY_S if before[:2] == self._progress[:2] else 0
-                if waited_s * 1000 > limits.HOLD_MS:
+                self.was_absent, self._bill_due = True, trio.current_time() + UNBILLED_S
+                if self._tally.ending and waited_s * 1000 > limits.HOLD_MS:
+                    job = self._live.job.id
+                    advice = f"Its host keeps the outputs for 24 hours: `meshctl fetch {job} --out DIR`."
+                    raise FileError(
+                        f"The job ended, and its outputs cannot be stored. {error} {advice}"
+                    ) from None
+                if waited_s > limits.KEEP_OUTPUTS_S:
                     raise
                 self._live.job.state, self._live.job.reason = (
                     "paused",
@@ -267,6 +295,8 @@ class Rental:
     async def _follow(self, link: Link) -> None:
         while not self._tally.ending:
             message = await self._hear(link)
+            self.note_absence()
+            self.heard_at = trio.current_time()
             if trio.current_time() > self._bill_due:
                 raise PeerFault("an hour went by with no work billed")
             if isinstance(message, Output):
@@ -344,6 +374,7 @@ class Rental:
             self._desk.results,
             durable=True,
             expected=expected,
+            other_store=self._desk.checkpoints(self._live.job.id) if self._live.job.checkpoint_ms else None,
             progress=progress,
         )
         self._desk.store.save_manifest(self._live.job.id, "outputs", manifest)

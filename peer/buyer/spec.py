@@ -1,5 +1,6 @@
 """What a user asks for."""
 
+import posixpath
 import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -13,6 +14,7 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.browser_tasks import read_order, require_kind
 from meshpeer.protocol.images import check_image
 from meshpeer.protocol.manifest import check_path
+from meshpeer.protocol.messages import Layout
 from meshpeer.protocol.records import WEBGPU, Need
 
 ARGUMENT_BYTES = 128 * limits.KIB - 1  # Linux's limit
@@ -44,6 +46,15 @@ def _input_path(path: str) -> str:
     return path
 
 
+def _in_working_directory(path: str) -> str:
+    plain = posixpath.normpath(path)
+    if posixpath.isabs(plain) or plain.partition("/")[0] in ("..", "~") or not path:
+        raise ValueError(f"{path!r:.60} is not inside the job's working directory. Give a relative path")
+    if len(plain) > limits.PATTERN_CHARS:
+        raise ValueError(f"must be at most {limits.PATTERN_CHARS} characters")
+    return plain if plain == "." else _input_path(plain)
+
+
 def _input_url(url: str) -> str:
     if not re.fullmatch(r"(https?|s3|hf)://[^\0-\x1f/][^\0-\x1f]{0,8000}", url):
         raise ValueError("must start with https://, http://, s3:// or hf://")
@@ -56,7 +67,9 @@ Inputs = dict[Annotated[str, AfterValidator(_input_path)], Annotated[str, AfterV
 Folder = Annotated[str, AfterValidator(_absolute)]
 Units = Annotated[StrictInt, Field(ge=0, le=limits.AMOUNT)]
 Argument = Annotated[str, AfterValidator(_argument)]
-Variables = Annotated[dict[Annotated[str, AfterValidator(_variable)], Argument], Field(max_length=1024)]
+VariableName = Annotated[str, Field(max_length=1000), AfterValidator(_variable)]
+WorkPath = Annotated[str, AfterValidator(_in_working_directory)]
+Variables = Annotated[dict[VariableName, Argument], Field(max_length=1024)]
 
 
 class Program(BaseModel):
@@ -95,7 +108,12 @@ class JobSpec(Program):
 
     dir: Folder | None = None
     out: Folder | None = None
+    outputs: Annotated[list[WorkPath], Field(max_length=limits.OUTPUT_PATTERNS)] = []  # patterns
+    checkpoint: WorkPath | None = None  # a folder, in place of the one that the host provides
+    collect_changes: StrictBool = False  # as with `out`: for a client that will fetch the outputs itself
     secrets: Variables = Field(default={}, repr=False, exclude=True)  # excluded, so never stored or shown
+    secret_names: Annotated[list[VariableName], Field(max_length=1024)] = []  # a stored one needs no value
+    registry_login_name: VariableName | None = None
     max_price: Units | None = None
     budget: Units | None = None
     new_host_limit: Units | None = None
@@ -138,6 +156,10 @@ class JobSpec(Program):
             raise ValueError("Give the least number of replicas first, as in 1-4.")
         if (self.parallel or self.replicas) and self.resume:
             raise ValueError("--resume is for one job's checkpoint. To go on with a sweep, run it again.")
+        if self.parallel and self.checkpoint:
+            raise ValueError("A sweep's trials start again, so --checkpoint has no use. Try --outputs.")
+        if self.checkpoint == ".":
+            raise ValueError("--checkpoint is a folder inside the working directory, such as `outputs`.")
         return self
 
     @model_validator(mode="after")
@@ -150,10 +172,12 @@ class JobSpec(Program):
             "--prepay": self.prepay_ms,
             "--resume": self.resume,
             "--input": self.inputs,
+            "--outputs": self.outputs,
+            "--checkpoint": self.checkpoint,
             "--region": self.region,
             "--cuda": self.cuda,
             "--nvlink": self.nvlink,
-            "--registry-login": self.registry_login,
+            "--registry-login": self.registry_login or self.registry_login_name,
             "--stall-timeout": self.stall_timeout_ms,
             "a GPU's form": parse_spec(self.gpu).form,
         }
@@ -184,6 +208,19 @@ class JobSpec(Program):
     @property
     def has_secrets(self) -> bool:
         return bool(self.secrets or self.registry_login)
+
+    @property
+    def missing_secrets(self) -> list[str]:
+        login = [self.registry_login_name] if self.registry_login_name and not self.registry_login else []
+        return [name for name in self.secret_names if name not in self.secrets] + login
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(
+            checkpoint=self.checkpoint,
+            outputs=tuple("*" if pattern == "." else pattern for pattern in self.outputs),
+            collect_changes=self.collect_changes or bool(self.out),
+        )
 
     @property
     def kind(self) -> Literal["job", "sweep", "service", "nodes"]:

@@ -3,8 +3,8 @@
 import math
 import re
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Container, Iterable, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import cast
 
@@ -19,7 +19,7 @@ from meshpeer.peer.buyer.sweep_results import folder_of, log_path, read_metrics
 from meshpeer.peer.buyer.template import Template
 from meshpeer.peer.buyer.trials import Params, Result, Trial
 from meshpeer.peer.buyer.worker import Worker
-from meshpeer.peer.transfer.layout import EARLIER
+from meshpeer.peer.transfer.layout import EARLIER, Delivery
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, dump, pack
 from meshpeer.protocol.errors import FileError, InputError
@@ -33,18 +33,31 @@ REPORT_EVERY_S, LINGER_S = 0.25, 1.0
 WORTH_A_PAUSE_S = 60  # at the budget, a younger trial is dropped rather than held for `extend`
 SHOWN = 8
 # What changes merely because a sweep is run.
-_BYSTANDERS = re.compile(rb"[^/]*\.(log|ipynb)$|nohup\.out$|(.*/)?(__pycache__|\.ipynb_checkpoints)(/|$)")
+_BYSTANDERS = re.compile(rb"[^/]*\.ipynb$|nohup\.out$|(.*/)?(__pycache__|\.ipynb_checkpoints)(/|$)")
+_OUR_OUTPUT = re.compile(rb"^(meshctl: |nohup: |TRIAL  )", re.MULTILINE)
+
+
+async def own_logs(desk: Desk, spec: JobSpec, inputs: Manifest | None) -> set[bytes]:
+    """The logs at the top of a sweep's folder that hold what meshctl printed. Any other may be data."""
+    found = set()
+    for entry in inputs.files if inputs else ():
+        if b"/" not in entry.path and entry.path.endswith(b".log"):
+            source = desk.floor.world.files.source(Path(spec.dir or desk.snapshots), desk.snapshots, [entry])
+            with closing(source), suppress(FileError):
+                if not entry.size or _OUR_OUTPUT.search(await source.read()):
+                    found.add(entry.path)
+    return found
 
 
 def identity_of(
-    spec: JobSpec, inputs: Manifest | None, out: str | None, grid_file: str | None, owner: str | None
+    spec: JobSpec, inputs: Manifest | None, out: str | None, not_inputs: Container[bytes], owner: str | None
 ) -> bytes:
     """Two runs are of one sweep if all this agrees. Rows may be added to the grid in between."""
     named = " ".join(spec.command).encode(errors="replace")
     files = [
         (e.path, e.digest, e.target)
         for e in (inputs.entries if inputs else ())
-        if e.path != (grid_file or "").encode() and (e.path in named or not _BYSTANDERS.match(e.path))
+        if e.path not in not_inputs and (e.path in named or not _BYSTANDERS.match(e.path))
     ]
     return digest(
         dump(
@@ -57,6 +70,7 @@ def identity_of(
                 files,
                 out,
                 owner,
+                *spec.outputs,
             ]
         )
     )
@@ -151,9 +165,9 @@ class Sweep:
         self.finish(trial, result, outputs)
         with suppress(FileError):  # it is tried again at the end, and then reported
             if out:
-                await files.checkout(
-                    store, assemble(moved_under(folder_of(trial), outputs.entries)), Path(out)
-                )
+                in_folder = assemble(moved_under(folder_of(trial), outputs.entries))
+                for note in await files.deliver(store, in_folder, Path(out), Delivery(self.job.id)):
+                    self._live.tell("warning", note)
                 self.delivered.add(trial.number)
 
     async def run(self) -> Outcome:

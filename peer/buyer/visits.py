@@ -7,13 +7,13 @@ from pathlib import Path
 from meshpeer.ledger.receipts import Deal
 from meshpeer.peer.buyer.desk import Desk
 from meshpeer.peer.buyer.group import merge_outputs
-from meshpeer.peer.buyer.jobs import LiveJob
+from meshpeer.peer.buyer.jobs import Job, LiveJob
 from meshpeer.peer.link import Link
 from meshpeer.peer.transfer.exchange import receive_folder
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import InputError, MeshError, PeerError
 from meshpeer.protocol.manifest import Manifest
-from meshpeer.protocol.messages import Done, Exec, Folder, Peek, Terminal, encode
+from meshpeer.protocol.messages import Done, Exec, Folder, JobFolder, Peek, Terminal, encode
 
 PEEK_TRIES = 3  # a file that is rewritten on the way spoils one
 SCAN_S = 600
@@ -23,20 +23,19 @@ async def peek(
     desk: Desk,
     deal: Deal,
     store: Path,
-    trial: int | None = None,
+    request: Peek,
     expected: bytes | None = None,
     keep: Callable[[Manifest], Awaitable[None]] | None = None,
 ) -> Manifest:
     """The host drops a trial's outputs once `keep` has returned."""
     floor = desk.floor
-    request = Peek(lease=deal.lease, trial=trial)
-    within_s = SCAN_S if trial is None else limits.REPLY_S
+    within_s = SCAN_S if request.trial is None else limits.REPLY_S
     link, offer = await floor.links.begin(
         floor.directory.contact(deal.provider), request, Folder, within_s=within_s
     )
     try:
         manifest = await receive_folder(
-            link, floor.world.files, offer, store, durable=trial is not None, expected=expected
+            link, floor.world.files, offer, store, durable=expected is not None, expected=expected
         )
         if keep:
             await keep(manifest)
@@ -56,21 +55,26 @@ def name_of(member: LiveJob) -> str:
     return member.part.label.rstrip(": ").replace(" ", "-")
 
 
-async def outputs_so_far(desk: Desk, live: LiveJob) -> Manifest:
+async def peek_patiently(
+    desk: Desk, job: Job, deal: Deal, store: Path, folder: JobFolder = "output", expected: bytes | None = None
+) -> Manifest:
+    """For a user who is waiting. A failure is a MeshError that names the job."""
+    for _ in range(PEEK_TRIES):
+        try:
+            return await peek(desk, deal, store, Peek(lease=deal.lease, folder=folder), expected)
+        except PeerError as error:
+            cause = str(error).partition(". ")[0]
+    raise MeshError(f"Cannot fetch from the host of job {job.id}: {cause}.")
+
+
+async def files_so_far(desk: Desk, live: LiveJob, folder: JobFolder) -> Manifest:
     """Into the store of snapshots, which is pruned."""
     if not (running := _running(live)):
         raise MeshError(f"Job {live.job.id} is not running, so it has no outputs yet.")
-    found = []
-    for member, deal in running:
-        for tries in range(1, PEEK_TRIES + 1):
-            try:
-                found.append((name_of(member), await peek(desk, deal, desk.snapshots)))
-                break
-            except PeerError as error:
-                if tries == PEEK_TRIES:
-                    raise MeshError(
-                        f"Cannot fetch from job {live.job.id}: {str(error).partition('. ')[0]}."
-                    ) from None
+    found = [
+        (name_of(member), await peek_patiently(desk, live.job, deal, desk.snapshots, folder))
+        for member, deal in running
+    ]
     return merge_outputs(found)
 
 

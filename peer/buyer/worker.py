@@ -21,7 +21,7 @@ from meshpeer.protocol.deals import Ending, Verdict
 from meshpeer.protocol.errors import Breach, LinkLost, PeerFault
 from meshpeer.protocol.log_frames import HEADER, STDERR, STDOUT, VERDICT
 from meshpeer.protocol.manifest import Manifest
-from meshpeer.protocol.messages import Assign
+from meshpeer.protocol.messages import Assign, Peek
 
 if TYPE_CHECKING:
     from meshpeer.peer.buyer.sweep import Sweep
@@ -88,7 +88,7 @@ class Worker(Part):
             raise PeerFault("a verdict on a trial that it was not given")
         if (ending.stdout, ending.stderr) != self._hashes.digests:
             raise PeerFault("a trial's logs are not those in its verdict")
-        outcome = judge_trial(sweep.job.spec, ending)
+        outcome = judge_trial(sweep.job.spec, ending, verdict.ran_ms)
         self.given.pop(trial.number, None)
         self._offered.remove(trial.number)
         self._idle_from_ms = None
@@ -161,7 +161,8 @@ class Worker(Part):
         while self._unfetched:
             trial, _, expected = self._unfetched[0]
             try:
-                await peek(self._desk, self._deal, self._desk.results, trial.number, expected, self._keep)
+                request = Peek(lease=self._deal.lease, trial=trial.number)
+                await peek(self._desk, self._deal, self._desk.results, request, expected, self._keep)
                 tries = 0
             except LinkLost:
                 if (tries := tries + 1) == FETCH_TRIES:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Literal
@@ -17,10 +18,11 @@ from meshpeer.peer.bell import Bell, race
 from meshpeer.peer.job_log import PIECE_BYTES, JobLog, OutputHashes
 from meshpeer.peer.provider.checkpoints import Checkpoints
 from meshpeer.peer.provider.premises import Premises
+from meshpeer.peer.provider.workspace import Workspace
 from meshpeer.peer.world import Running, monotonic_ms
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack, unpack
-from meshpeer.protocol.deals import Cause, Ending, Receipt
+from meshpeer.protocol.deals import Cause, Ending, Kept, Receipt
 from meshpeer.protocol.errors import FileError, MeshError, PeerFault
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import Payment
@@ -29,8 +31,7 @@ from meshpeer.protocol.text import format_bytes
 
 log = logging.getLogger(__name__)
 
-KEEP_OUTPUTS_S = 24 * 3600
-PLANNED = "cancelled", "timeout", "budget", "host_stopped"
+MOVING = "host_stopped", "gpu_failed"  # after these, the job goes on at another host
 UNATTENDED_RECEIPTS, UNATTENDED_EVERY_MS = 12, 60_000
 
 
@@ -46,19 +47,24 @@ def standing(ledger: Ledger, deal: Deal) -> tuple[Tally, Tally, dict[int, tuple[
 
 class Lease:
     def __init__(
-        self, premises: Premises, deal: Deal, gpus: list[Gpu], job: Running | None, log: JobLog
+        self,
+        premises: Premises,
+        deal: Deal,
+        gpus: list[Gpu],
+        job: Running | None,
+        log: JobLog,
+        workspace: Workspace,
     ) -> None:
         """It goes on from whatever the ledger holds. Without a job, that includes the last receipt."""
         self.deal = deal
         self.log = log
         self.job = job
+        self.workspace = workspace
         self.changed = log.grown
         self.paid, self.issued, self.unpaid = standing(premises.ledger, deal)
         self.outputs = Manifest()
         disk_bytes = premises.runtime_of(deal).disk_bytes(deal.bid.offer.count)
-        self.checkpoints = Checkpoints(
-            premises.world.files, premises.folder(deal), disk_bytes, self.changed.ring
-        )
+        self.checkpoints = Checkpoints(workspace, disk_bytes, self.changed.ring)
         self.released = trio.Event()
         self.gone = False
         self.settled = False  # nothing more is expected to be paid
@@ -81,19 +87,29 @@ class Lease:
         self._cause: Cause | None = None
         self._detail: str | None = None
         self._exit_code = 255
+        self._killed = False
         self._log_is_whole = True
 
     def _now_ms(self) -> int:
         """The meter's clock, which stands still while the job cannot be seen."""
         return monotonic_ms() - (self.job.unseen_ms if self.job else 0)
 
+    @property
+    def _takes_snapshots(self) -> bool:
+        return not self.deal.award.outright and self.deal.award.role != "trials"
+
+    @property
+    def _wants_last_save(self) -> bool:
+        """Not if the buyer has left, nor from a failed GPU, whose numbers may be wrong."""
+        return self._takes_snapshots and not self.released.is_set() and self._cause != "gpu_failed"
+
     async def run(self, left_unpaid: Callable[[int], None]) -> str:
         """Returns why the lease ended, once the buyer has let it go."""
         if self.job:
             await race(self._wait_for_exit, self._keep_time, self._copy_checkpoints)
             await self._premises.take_back(self.deal, self._gpus, self.fail)
-            if self._cause in PLANNED:
-                await self.checkpoints.after_stop(self._exit_code)
+            if self._wants_last_save and (self._cause or self._exit_code):
+                await self.checkpoints.after_end(self._exit_code, killed=self._killed)
             await self._issue(await self._ending())
             self._premises.runtime_of(self.deal).release(self.deal.lease)
             hidden = self.job.unseen_ms > self.meter.banked_ms + self.meter.credit_ms
@@ -109,7 +125,7 @@ class Lease:
             self._premises.finish(self.deal)
         if self._cause != "unpaid" and self.meter.frozen_ms > self.meter.banked_ms + self.meter.credit_ms:
             left_unpaid(self.meter.frozen_ms // 2)  # an honest job that met its budget should not be shut out
-        with trio.move_on_after(KEEP_OUTPUTS_S):
+        with trio.move_on_after(limits.KEEP_OUTPUTS_S):
             await self.released.wait()
         assert self.issued.ending
         return self.issued.ending.cause
@@ -146,9 +162,6 @@ class Lease:
             self._act("freeze", self._now_ms())
         self.changed.ring()
 
-    async def find_outputs(self) -> None:
-        self.outputs = await self._premises.world.files.scan(self._premises.folder(self.deal) / "output")
-
     def _signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
         if self.job:
             self.job.signal(what)
@@ -156,8 +169,6 @@ class Lease:
 
     async def take(self, payment: Payment) -> None:
         deal, till = self.deal, self._premises.till
-        if till and deal.channel and payment.voucher:
-            await till.confirm(deal, payment.voucher)
         if payment.sequence < self.paid.count:
             return  # sent again after a lost link
         if payment.sequence not in self.unpaid:
@@ -167,6 +178,9 @@ class Lease:
         if till and deal.channel:
             if payment.voucher is None:
                 raise PeerFault("a payment without a voucher")
+            await till.confirm(deal, payment.voucher)  # last, since it may read the chain
+            if payment.sequence < self.paid.count:
+                return  # a newer link brought it meanwhile
             owed = (
                 tally.amount
                 if deal.award.prepay
@@ -248,18 +262,23 @@ class Lease:
         await trio.sleep_forever()
 
     async def _bring_down(self) -> None:
-        planned = self._cause in PLANNED
-        await self.checkpoints.before_stop(partial(self._signal, "thaw") if planned else None)
+        if self._wants_last_save:
+            await self.checkpoints.before_stop(partial(self._signal, "thaw"))
         self._signal("stop")
-        await trio.sleep(limits.STOP_GRACE_S)
-        with trio.move_on_after(limits.saving_grace_s(min(self.meter.paid_ms, self.meter.banked_ms))):
-            while planned and await self.checkpoints.being_written():
-                await trio.sleep(0.5)
+        grace_ends = trio.current_time() + limits.STOP_GRACE_S
+        extra_s = limits.saving_grace_s(min(self.meter.paid_ms, self.meter.banked_ms))
+        with trio.move_on_at(grace_ends + extra_s):
+            while True:
+                is_saving = self._wants_last_save and await self.checkpoints.being_written()
+                if trio.current_time() >= grace_ends and not is_saving:
+                    break
+                await trio.sleep(0.2)
+        self._killed = True
         self._signal("kill")
 
     async def _copy_checkpoints(self) -> None:
         """Not once the job is being stopped: a file that is closed then may have been cut short."""
-        if not self.deal.award.outright and self.deal.award.role != "trials":
+        if self._takes_snapshots:
             await race(
                 self.checkpoints.watch, partial(self._metered.until, lambda: self.meter.state == "stopped")
             )
@@ -277,10 +296,22 @@ class Lease:
         else:
             self.stop("budget" if self.meter.banked_ms == self.meter.limit_ms else "unpaid")
 
+    async def _collect(self) -> tuple[Kept, ...]:
+        """Find the job's outputs, and set its other files apart."""
+        workspace, succeeded = self.workspace, not (self._cause or self._exit_code)
+        if self.deal.award.role == "trials" or self.released.is_set():
+            return ()
+        self.outputs, changes = await workspace.collect(succeeded=succeeded, moving=self._cause in MOVING)
+        with suppress(FileError):  # the outputs do not depend on these
+            if self.outputs.left_out:
+                workspace.note_outputs(self.outputs)
+            return () if self.deal.award.outright else await workspace.keep(changes, succeeded=succeeded)
+        return ()
+
     async def _ending(self) -> Ending:
-        problem = None
+        problem, kept = None, tuple[Kept, ...]()
         try:
-            await self.find_outputs()
+            kept = await self._collect()
         except FileError as error:
             problem = str(error)
         stdout, stderr = self._hashes.digests
@@ -293,6 +324,7 @@ class Lease:
             problem=problem,
             detail=self._detail,
             checkpoint=self.checkpoints.news.digest if self._cause or self._exit_code else None,
+            kept=kept,
         )
 
     async def _issue(self, ending: Ending | None) -> None:

@@ -17,6 +17,7 @@ from meshpeer.peer.probes import Probes
 from meshpeer.peer.provider.advertiser import Advertiser
 from meshpeer.peer.provider.attendance import Attendance
 from meshpeer.peer.provider.bidding import Bidding
+from meshpeer.peer.provider.kept_files import KeptFiles
 from meshpeer.peer.provider.lease import Lease, standing
 from meshpeer.peer.provider.lending import Lending
 from meshpeer.peer.provider.premises import Premises
@@ -24,10 +25,12 @@ from meshpeer.peer.provider.staging import Staging
 from meshpeer.peer.provider.till import ChannelOver
 from meshpeer.peer.provider.trials import Trials
 from meshpeer.peer.provider.visits import Visits
+from meshpeer.peer.provider.workspace import Workspace
 from meshpeer.peer.registrar import Registrar
 from meshpeer.peer.world import JOB_FOLDERS, Running, Stream, Task, monotonic_ms
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, MeshError, Refused
+from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import (
     Abandon,
     Ask,
@@ -73,7 +76,8 @@ class Provider:
         self._lease_changed = Bell()
         self._world = premises.world
         self._staging = Staging(premises, links)
-        self._visits = Visits(premises, self._lease_of)
+        self._kept = KeptFiles(premises.world.files, premises.world.folder / "kept")
+        self._visits = Visits(premises, self._lease_of, self._kept)
         self._advertiser = Advertiser(premises, self.discovery, machine)
         self._registrar = Registrar(premises.world, self.discovery.directory, self.discovery.joined)
         self._links: dict[str, Link] = {}
@@ -83,7 +87,13 @@ class Provider:
             await self._recover()
             await self.premises.survey(self.premises.stock.devices)
             self._world.network.serve(self._serve)
-            for chore in (self.discovery.run, self._advertiser.run, self._watch_gpus, self._tidy):
+            for chore in (
+                self.discovery.run,
+                self._advertiser.run,
+                self._watch_gpus,
+                self._tidy,
+                self._kept.run,
+            ):
                 self._nursery.start_soon(chore)
             if self._lending:
                 self._nursery.start_soon(self._lending.run)
@@ -144,7 +154,14 @@ class Provider:
             handles, job = adopted.get(deal.lease, ([], None))
             gpus = [gpu for gpu in premises.stock.devices if gpu.handle in handles]
             try:
-                lease = Lease(premises, deal, gpus, job, self._open_spool(deal))
+                lease = Lease(
+                    premises,
+                    deal,
+                    gpus,
+                    job,
+                    self._open_spool(deal),
+                    Workspace.load(self._world, premises.folder(deal)),
+                )
                 if job:
                     lease.log.file.truncate(0)  # the runtime gives all of the output again
                     premises.stock.holders.update(dict.fromkeys(handles, deal.lease))
@@ -153,7 +170,7 @@ class Provider:
                     lease.log.file.close()
                     raise MeshError("the provider restarted")
                 elif lease.issued.ending.outputs:
-                    await lease.find_outputs()
+                    lease.outputs = await lease.workspace.noted_outputs()
             except MeshError as error:
                 await self._end(deal, str(error))
             else:
@@ -267,10 +284,12 @@ class Provider:
         await self._require_funds(deal)
         await self.require_sound(task.gpus)
         premises.ledger.start_lease(deal.lease, self._world.clock.now_ms())
+        workspace = self._staging.workspace_of(deal)
+        if self._outlives(deal):
+            workspace.save()
         if premises.runtime_of(deal).outlives or deal.award.prepay:
-            await (
-                premises.ledger.flush()
-            )  # or a restart would take the job for an orphan, or lose its voucher
+            # Or a restart would take the job for an orphan, or lose its voucher.
+            await premises.ledger.flush()
         spool = self._open_spool(deal)
         try:
             with trio.move_on_after(deal.bid.start_ms / 1000 + limits.STOP_GRACE_S) as starting:
@@ -280,13 +299,13 @@ class Provider:
         except BaseException:
             spool.file.close()
             raise
-        return Lease(premises, deal, list(task.gpus), job, spool)
+        return Lease(premises, deal, list(task.gpus), job, spool, workspace)
 
     async def _run(self, deal: Deal, task: Task) -> Running:
         premises = self.premises
-        if (work := self._staging.work.get(deal.lease)) is None:
+        if deal.award.role != "trials":
             return await premises.runtime_of(deal).start(task)
-        return Trials(premises.runtime_of(deal), self._world.files, task, premises.store(deal), work)
+        return Trials(premises.runtime_of(deal), self._staging.workspace_of(deal), task, premises.store(deal))
 
     def _open_spool(self, deal: Deal) -> JobLog:
         return JobLog(self._world.files.open_log(self.premises.folder(deal) / "log"))
@@ -313,6 +332,8 @@ class Provider:
             reason = "internal error"
             if link := self._links.get(deal.lease):
                 link.close()
+            if lease.job:
+                await lease.job.remove()
         finally:
             del self.leases[deal.lease]
             lease.gone = True
@@ -321,6 +342,8 @@ class Provider:
         log.info(
             "lease %s for %s: %s, %d ms", deal.lease, short_id(deal.customer), reason, lease.issued.billed_ms
         )
+        if lease.paid.ending and lease.paid.ending.kept:
+            self._kept.add(deal.buyer, deal.lease, lease.workspace.folder)
         await self._end(deal, reason)
 
     async def _weigh_staging(self, lease: Lease, staged_ms: int) -> None:
@@ -332,7 +355,8 @@ class Provider:
     async def _end(self, deal: Deal, reason: str) -> None:
         self.premises.stock.release(deal.lease)
         self.premises.runtime_of(deal).release(deal.lease)
-        large = self._staging.large.get(deal.lease) if reason in ("exited", "cancelled") else None
+        inputs = Manifest.model_construct(entries=self._staging.workspace_of(deal).inputs)
+        large = inputs.large if reason in ("exited", "cancelled") else None
         self._staging.forget(deal)
         await self.premises.clear(deal, large, self._nursery)
         del self.deals[deal.lease]

@@ -18,11 +18,12 @@ from meshpeer.peer.link import Link, Links, Silence
 from meshpeer.peer.provider.premises import Premises
 from meshpeer.peer.provider.returns import Returns
 from meshpeer.peer.provider.tethers import Tethers
+from meshpeer.peer.provider.workspace import Workspace
 from meshpeer.peer.transfer.exchange import Progress, receive_folder
 from meshpeer.peer.world import Task, UnusableSource, monotonic_ms
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault, Refused
-from meshpeer.protocol.manifest import Entry, Manifest, assemble
+from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import (
     Challenge,
     Commitment,
@@ -45,6 +46,7 @@ from meshpeer.protocol.messages import (
 )
 
 T = TypeVar("T")
+Unpack = Callable[[Path, Manifest], Awaitable[None]]  # from a store into the job's folders
 
 CHALLENGES_OF_BUYER, CHALLENGES_OF_STRANGERS = Rate(10, 600_000), Rate(20, 120_000)
 PULLING_EVERY_S = 0.25
@@ -53,8 +55,7 @@ PULLING_EVERY_S = 0.25
 class Staging:
     def __init__(self, premises: Premises, links: Links) -> None:
         self.tethers: dict[str, Tethers] = {}  # until the lease is let go
-        self.work: dict[str, Manifest] = {}  # what a lease of trials starts each from
-        self.large: dict[str, list[Entry]] = {}  # the files that are worth salvaging from each lease
+        self._workspaces: dict[str, Workspace] = {}
         self._links = links
         self._joined = Bell()
         self.receiving = 0  # while files are on their way, the cache must not be pruned
@@ -63,6 +64,11 @@ class Staging:
         self._funding: dict[bytes | None, float] = {}
         self.returns: dict[str, Returns] = {}
         self._challenges = Rations(CHALLENGES_OF_BUYER, CHALLENGES_OF_STRANGERS)
+
+    def workspace_of(self, deal: Deal) -> Workspace:
+        if deal.lease not in self._workspaces:
+            self._workspaces[deal.lease] = Workspace(self._premises.world, self._premises.folder(deal))
+        return self._workspaces[deal.lease]
 
     @asynccontextmanager
     async def funding(self, deal: Deal) -> AsyncIterator[None]:
@@ -103,7 +109,7 @@ class Staging:
         self, link: Link, deal: Deal, gpus: list[Gpu], funded: Callable[[], Awaitable[None]], returns: Returns
     ) -> Task:
         """Each step comes at most once, in order."""
-        premises, folder = self._premises, self._premises.folder(deal)
+        premises, workspace = self._premises, self.workspace_of(deal)
         latest = trio.current_time() + limits.CHAIN_S
 
         async def following() -> Message:
@@ -146,12 +152,16 @@ class Staging:
             )
             await link.send(Done())
             request = await following()
-        work = (returns.downloaded or Manifest()).entries
+        workspace.inputs = (returns.downloaded or Manifest()).entries
         if isinstance(request, Folder):
-            work = (await self._receive(link, deal, request, "work", returns)).entries + work
+            uploaded = await self._receive(link, deal, request, "work", workspace.add_inputs, returns)
+            workspace.inputs = (*uploaded.entries, *workspace.inputs)
             request = await following()
         if isinstance(request, Restore):
-            await self._receive(link, deal, await link.receive(Folder), "checkpoint", returns)
+            workspace.layout = request.layout
+            await self._receive(
+                link, deal, await link.receive(Folder), "checkpoint", workspace.restore, returns
+            )
             request = await following()
         tethers = self.tethers.get(deal.lease)
         while (
@@ -166,14 +176,22 @@ class Staging:
             raise PeerFault(f"an unexpected {type(request).__name__} message")
         if deal.award.prepay and premises.till:
             premises.till.take_prepayment(deal, request.prepayment)
-        self.large[deal.lease] = Manifest.model_construct(entries=work).large
-        if deal.award.role == "trials":
-            self.work[deal.lease] = assemble(work)
+        workspace.layout = request.layout
         env = tethers.environment(len(gpus), premises.runtime.enclosure) if tethers else {}
         env |= {"PORT": str(deal.award.port)} if deal.award.port else {}
         env |= request.env | {"MESH_JOB": deal.award.job}
         enclosed, address = bool(tethers or deal.award.port), tethers.address if tethers else None
-        return Task(deal.lease, request.command, env, gpus, folder, returns.image, enclosed, address=address)
+        return Task(
+            deal.lease,
+            request.command,
+            env,
+            gpus,
+            workspace.folder,
+            returns.image,
+            enclosed,
+            address=address,
+            checkpoint=workspace.checkpoint_path,
+        )
 
     async def _join(self, link: Link, deal: Deal, join: Join) -> None:
         tethers = self.tethers[deal.lease] = Tethers(
@@ -191,8 +209,7 @@ class Staging:
         await self.tethers[request.lease].receive(link)
 
     def forget(self, deal: Deal) -> None:
-        self.work.pop(deal.lease, None)
-        self.large.pop(deal.lease, None)
+        self._workspaces.pop(deal.lease, None)
         if tethers := self.tethers.pop(deal.lease, None):
             tethers.close()
 
@@ -234,17 +251,19 @@ class Staging:
             raise Refused("it gives jobs no internet")
         with self._filling(deal) as (store, room):
             manifest = await premises.downloads.fetch(request, store, room, progress)
-            await premises.world.files.checkout(store, manifest, premises.folder(deal) / "work")
+            await self.workspace_of(deal).add_inputs(store, manifest)
         return manifest
 
-    async def _receive(self, link: Link, deal: Deal, offer: Folder, into: str, returns: Returns) -> Manifest:
+    async def _receive(
+        self, link: Link, deal: Deal, offer: Folder, into: str, unpack: Unpack, returns: Returns
+    ) -> Manifest:
         files, progress = self._premises.world.files, partial(returns.note_size, into)
         returns.note_offer(into, offer)
         with self._filling(deal) as (store, room):
             manifest = await receive_folder(
                 link, files, offer, store, durable=False, room_bytes=room, progress=progress
             )
-            await files.checkout(store, manifest, self._premises.folder(deal) / into)
+            await unpack(store, manifest)
         await link.send(Done())
         return manifest
 

@@ -11,13 +11,14 @@ import trio
 
 from meshpeer.peer.bell import Bell, race
 from meshpeer.peer.job_log import OutputHashes
-from meshpeer.peer.world import Exit, Files, Guest, Running, Runtime, Task, Wire
+from meshpeer.peer.provider.workspace import Workspace
+from meshpeer.peer.world import Exit, Guest, Running, Runtime, Task, Wire
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack
 from meshpeer.protocol.deals import Ending, Verdict
 from meshpeer.protocol.errors import FileError, PeerFault, Refused
 from meshpeer.protocol.log_frames import VERDICT
-from meshpeer.protocol.manifest import Manifest
+from meshpeer.protocol.manifest import Manifest, assemble
 from meshpeer.protocol.messages import Assign, Terminal, TrialOrder
 
 HAND_BACK_AFTER_S = 1.0  # what is queued behind a long trial could run elsewhere
@@ -29,12 +30,13 @@ NOTHING = Manifest()
 Emit = Callable[[int, bytes], None]
 
 
-class Trials:
-    def __init__(self, runtime: Runtime, files: Files, task: Task, store: Path, work: Manifest) -> None:
+class Trials(Running):
+    def __init__(self, runtime: Runtime, workspace: Workspace, task: Task, store: Path) -> None:
         self.wire: Wire | None = None
         self.outputs: dict[int, Manifest] = {}  # until the buyer has them
-        self._runtime, self._files, self._task = runtime, files, task
-        self._revert = partial(files.revert, store, work, task.folder / "work", {})
+        self._runtime, self._workspace, self._files, self._task = runtime, workspace, workspace.files, task
+        self._revert = partial(self._files.revert, store, assemble(workspace.inputs), workspace.work.root, {})
+        self._collects_work = bool(workspace.layout.outputs or workspace.layout.collect_changes)
         self._queue: deque[TrialOrder] = deque()
         self._taken: set[int] = set()
         self._last = self._frozen = self._was_full = False
@@ -77,7 +79,8 @@ class Trials:
         held = sum(
             len(manifest.entries) for manifest in self.outputs.values()
         )  # in our memory, not the job's
-        return not self._frozen and (held < HELD_ENTRIES if self._queue else self._last)
+        has_room = held < HELD_ENTRIES and not (self._was_full and self.outputs)  # they may be what filled it
+        return not self._frozen and (has_room if self._queue else self._last)
 
     async def _empty(self, *names: str) -> None:
         for name in names:
@@ -115,10 +118,16 @@ class Trials:
         await race(run_all, partial(self._keep_time, emit))
         return ended[0]
 
+    async def remove(self) -> None:
+        if self._job:
+            await self._job.remove()
+
     async def _run_all(self, emit: Emit) -> Exit:
         while True:
             if self._runtime.name != "browser":  # whose tasks change no file
                 await self._revert()  # so that no trial sees what another left
+                if self._collects_work:
+                    await self._workspace.note_inputs(self._workspace.inputs)
             await self._changed.until(lambda: self._ending or self._can_go_on())
             if self._ending or not self._queue:
                 return Exit(143 if self._ending else 0)
@@ -154,8 +163,10 @@ class Trials:
             return ended
         # $HOME stays, as a cache of packages and models, unless it may be what filled the disk.
         was_full, self._was_full = self._was_full, ended.cause == "disk_full"
-        await self._empty("checkpoint", *["tmp"] * bool(task.image), *["home", "output"] * self._was_full)
-        outputs, problem = await self._set_aside(order.number)
+        if self._was_full:
+            await self._empty("home")
+        outputs, problem = await self._set_aside(order.number, ended)
+        await self._empty("checkpoint", *["tmp"] * bool(task.image))
         stdout, stderr = hashes.digests
         ending = Ending(
             cause=ended.cause if self._kill_at is None else "timeout",
@@ -194,12 +205,15 @@ class Trials:
             job.signal("kill")
         return self._kill_at
 
-    async def _set_aside(self, number: int) -> tuple[bytes | None, str | None]:
+    async def _set_aside(self, number: int, ended: Exit) -> tuple[bytes | None, str | None]:
         """Returns the digest of the trial's outputs, or why there is none."""
         files, output = self._files, self._folders["output"]
         files.reclaim(output)
         try:
-            outputs = await files.scan(output)
+            if self._collects_work:
+                outputs, _ = await self._workspace.collect(succeeded=ended.code == 0)
+            else:
+                outputs = await files.scan(output)
         except FileError as error:
             await self._empty("output")
             return None, str(error)

@@ -10,6 +10,8 @@ import trio
 from meshpeer.peer.bell import race
 from meshpeer.peer.guests import attend
 from meshpeer.peer.link import Link
+from meshpeer.peer.provider.fetches import send_ended, send_kept, send_running
+from meshpeer.peer.provider.kept_files import KeptFiles
 from meshpeer.peer.provider.lease import Lease
 from meshpeer.peer.provider.premises import Premises
 from meshpeer.peer.provider.trials import Trials
@@ -30,26 +32,31 @@ def _running(lease: Lease) -> Running:
 
 
 class Visits:
-    def __init__(self, premises: Premises, lease_of: Callable[[str, str], Lease]) -> None:
-        self._premises, self._lease_of = premises, lease_of
-        self._open = Counter[tuple[str, str]]()
+    def __init__(self, premises: Premises, lease_of: Callable[[str, str], Lease], kept: KeptFiles) -> None:
+        self._premises, self._lease_of, self._kept = premises, lease_of, kept
+        self._open = Counter[tuple[str, str, str]]()
 
     @contextmanager
-    def _visit(self, link: Link, name: str, what: str, most: int) -> Iterator[Lease]:
-        lease = self._lease_of(link.peer, name)
-        if self._open[name, what] >= most:
+    def _visit(self, link: Link, lease: str, what: str, most: int) -> Iterator[None]:
+        key = link.peer, lease, what
+        if self._open[key] >= most:
             raise Refused(f"the job has {most} {what} at once, which is the limit")
-        link.stream.favour(True)
-        self._open[name, what] += 1
+        self._open[key] += 1
         try:
-            yield lease
+            yield
         finally:
-            self._open[name, what] -= 1
-            if not self._open[name, what]:
-                del self._open[name, what]
+            self._open[key] -= 1
+            if not self._open[key]:
+                del self._open[key]
+
+    def _enter(self, link: Link, name: str) -> Lease:
+        lease = self._lease_of(link.peer, name)
+        link.stream.favour(True)
+        return lease
 
     async def connect(self, link: Link, request: Connect) -> None:
-        with self._visit(link, request.lease, "connections", limits.CONNECTIONS_TO_PORT) as lease:
+        with self._visit(link, request.lease, "connections", limits.CONNECTIONS_TO_PORT):
+            lease = self._enter(link, request.lease)
             if (port := lease.deal.award.port) is None:
                 raise Refused("the job has no port")
             async with await _running(lease).connect(port) as stream:
@@ -66,25 +73,34 @@ class Visits:
         await trio.sleep(0 if link.stream.lost else limits.REPLY_S)  # for the last of its words to cross
 
     async def run(self, link: Link, request: Exec) -> None:
-        with self._visit(link, request.lease, "commands", limits.EXECS) as lease:
+        with self._visit(link, request.lease, "commands", limits.EXECS):
+            lease = self._enter(link, request.lease)
             guest = await _running(lease).enter(request.command, request.terminal)
             with closing(link):
                 await race(partial(attend, link, guest), partial(self._outlast, link, lease))
 
     async def peek(self, link: Link, request: Peek) -> None:
         files = self._premises.world.files
-        with self._visit(link, request.lease, "fetches", PEEKS) as lease:
-            if request.trial is None:
-                _running(lease)  # or the last receipt could go unpaid
-                return await race(
-                    partial(self._send_outputs, link, lease), partial(self._outlast, link, lease)
+        with self._visit(link, request.lease, "fetches", PEEKS):
+            try:
+                lease = self._enter(link, request.lease)
+            except Refused:
+                return await send_kept(
+                    link, files, self._kept.folder(link.peer, request.lease) / request.folder
                 )
-            if not (isinstance(lease.job, Trials) and (outputs := lease.job.outputs.get(request.trial))):
-                raise Refused("it has no outputs of that trial")
-            await Shipment(link, files, outputs, root := lease.job.folder_of(request.trial), None).complete()
-            lease.job.collected(request.trial)
-            return await files.remove(root)
+            if request.trial is not None:
+                return await self._send_trial(link, lease, request.trial)
+            if lease.issued.ending:
+                return await send_ended(link, lease, request.folder)
+            _running(lease)  # or the last receipt could go unpaid
+            store = lease.workspace.folder / f"fetch-{self._premises.world.clock.random(4).hex()}"
+            send = partial(send_running, link, lease.workspace, request.folder, store)
+            return await race(send, partial(self._outlast, link, lease))
 
-    async def _send_outputs(self, link: Link, lease: Lease) -> None:
-        files, root = self._premises.world.files, self._premises.folder(lease.deal) / "output"
-        await Shipment(link, files, await files.scan(root), root, None).complete()
+    async def _send_trial(self, link: Link, lease: Lease, trial: int) -> None:
+        files = self._premises.world.files
+        if not (isinstance(lease.job, Trials) and (outputs := lease.job.outputs.get(trial))):
+            raise Refused("it has no outputs of that trial")
+        await Shipment(link, files, outputs, root := lease.job.folder_of(trial), None).complete()
+        lease.job.collected(trial)
+        await files.remove(root)

@@ -64,7 +64,7 @@ class ProcessRuntime(Runtime):
             **task.env,
             **visibility(task.gpus),
             "MESH_OUTPUT": f"{task.folder}/output",
-            "MESH_CHECKPOINT": f"{task.folder}/checkpoint",
+            "MESH_CHECKPOINT": f"{task.folder}/{task.checkpoint}",
         }
         job = Process(self, env, f"{task.folder}/work")
         try:

@@ -8,16 +8,18 @@ from typing import TypeVar
 
 import trio
 
-from meshpeer.peer.transfer import pristine, stale, stillness
+from meshpeer.peer.transfer import pristine, stale
 from meshpeer.peer.transfer import store as blobs
+from meshpeer.peer.transfer.archive import archive_rest
 from meshpeer.peer.transfer.checkout import checkout, salvage
+from meshpeer.peer.transfer.deliver import deliver
 from meshpeer.peer.transfer.intake import Intake
+from meshpeer.peer.transfer.layout import Delivery
 from meshpeer.peer.transfer.listing import copy_files, list_place, move_files
-from meshpeer.peer.transfer.prune import prune
+from meshpeer.peer.transfer.prune import expire, prune
 from meshpeer.peer.transfer.scan import Hashes, Scan
-from meshpeer.peer.transfer.selection import Listing, Place, Stats, size_of
+from meshpeer.peer.transfer.selection import Listing, Place, Stats
 from meshpeer.peer.transfer.upload_rules import UploadRules
-from meshpeer.peer.world import Look
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError
 from meshpeer.protocol.manifest import Entry, Manifest
@@ -25,6 +27,7 @@ from meshpeer.protocol.manifest import Entry, Manifest
 T = TypeVar("T")
 
 REMEMBERED_HASHES = 2 * limits.MANIFEST_ENTRIES
+FILLED_POLL_S = 0.1
 
 _check = trio.from_thread.check_cancelled  # so that a thread stops reading once its task is cancelled
 
@@ -46,7 +49,7 @@ async def _in_thread(work: Callable[[], T], *, abandon: bool = False) -> T:
 
 def _has_children(place: Place) -> bool:
     path = os.path.join(os.fsencode(place.root), place.under)
-    with _file_errors(), suppress(FileNotFoundError), os.scandir(path) as children:
+    with _file_errors(), suppress(FileNotFoundError, NotADirectoryError), os.scandir(path) as children:
         return next(children, None) is not None
     return False
 
@@ -124,7 +127,12 @@ class DiskFiles:
             await _in_thread(lambda: pristine.remove(path, keep))
 
     async def set_aside(self, root: Path, keep: Container[str], sweep: str) -> bool:
-        return await _in_thread(lambda: stale.set_aside(root, keep, sweep))
+        return await _in_thread(lambda: stale.set_aside(root, keep, sweep, self._home))
+
+    async def until_filled(self, place: Place) -> None:
+        with suppress(FileError):  # a listing will report it
+            while not _has_children(place):
+                await trio.sleep(FILLED_POLL_S)
 
     async def listing(
         self, place: Place, *, skip: Collection[bytes] = (), known: Stats | None = None
@@ -133,7 +141,9 @@ class DiskFiles:
             return Listing({})
         return await _in_thread(lambda: list_place(place, skip, known, _check), abandon=True)
 
-    async def copy(self, place: Place, chosen: Listing, store: Path, *, timed: bool = False) -> Manifest:
+    async def copy(
+        self, place: Place, chosen: Listing, store: Path | None, *, timed: bool = False
+    ) -> Manifest:
         return await _in_thread(lambda: copy_files(place, chosen, store, timed, _check))
 
     async def move_files(self, place: Place, chosen: Stats, to: Path) -> Sequence[bytes]:
@@ -159,17 +169,14 @@ class DiskFiles:
 
         return await _in_thread(scan, abandon=True)
 
-    async def look(self, root: Path, known: bytes) -> Look:
-        with _file_errors(), suppress(FileNotFoundError), os.scandir(root) as children:
-            if next(children, None):  # most jobs save nothing, and need no thread
-                return await _in_thread(lambda: stillness.look(root, known), abandon=True)
-        return Look(b"", None)
+    async def archive_rest(self, root: Path, to: Path, skip: Collection[bytes] = ()) -> Entry | None:
+        return await _in_thread(lambda: archive_rest(root, skip, to, _check))
 
-    async def keep(self, root: Path, store: Path, room_bytes: int) -> Manifest:
-        found = await self.listing(Place(root))
-        if size_of(found.stats) > room_bytes:
-            raise FileError("The folder grew too large to copy.")
-        return await self.copy(Place(root), found, store)
+    async def deliver(self, store: Path, manifest: Manifest, out: Path, delivery: Delivery) -> list[str]:
+        return await _in_thread(lambda: deliver(store, manifest, out, delivery, self._home))
+
+    async def expire(self, root: Path, age_s: float) -> bool:
+        return await _in_thread(lambda: expire(root, age_s), abandon=True)
 
     async def retain(self, store: Path, manifest: Manifest) -> None:
         await _in_thread(lambda: blobs.retain(store, manifest))

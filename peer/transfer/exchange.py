@@ -1,6 +1,6 @@
 """The conversation that moves a folder, in either direction: a manifest, then only what is missing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import compress
@@ -101,12 +101,14 @@ async def receive_folder(
     durable: bool,
     expected: bytes | None = None,
     room_bytes: int = limits.FOLDER_BYTES,
-    beside: Manifest | None = None,
+    beside: Sequence[Entry] | None = None,
+    other_store: Path | None = None,
     progress: Progress = _unwatched,
 ) -> Manifest:
     """Fill `store`. The caller answers Done once it has made use of the files.
 
     With `beside`, the store keeps no other contents, so transfers that fail cannot pile up.
+    What `other_store` holds is taken from there.
     """
     with trio.move_on_after(limits.staging_s(offer.manifest_bytes, 0)) as deadline:
         packed = bytearray()
@@ -120,8 +122,13 @@ async def receive_folder(
         if manifest.size > room_bytes:
             raise Refused(f"the files are over this lease's {format_bytes(room_bytes)} of disk")
         if beside is not None:
-            await files.retain(store, Manifest.model_construct(entries=beside.entries + manifest.entries))
+            await files.retain(store, Manifest.model_construct(entries=(*beside, *manifest.entries)))
         contents = manifest.contents
+        if other_store:
+            lacking = await files.missing(other_store, contents)
+            await files.share(
+                other_store, store, [e for e, lacks in zip(contents, lacking, strict=True) if not lacks]
+            )
         missing = await files.missing(store, contents)
         wanted = list(compress(contents, missing))
         total = sum(entry.size for entry in wanted)

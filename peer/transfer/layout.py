@@ -1,3 +1,11 @@
-"""The names in a sweep's folder of results."""
+"""How a job's files are laid out in the user's folder."""
 
-TABLE, LOGS, EARLIER = "results.csv", "logs/", "earlier"
+from typing import NamedTuple
+
+TABLE, LOGS, EARLIER = "results.csv", "logs/", "earlier"  # in a sweep's
+
+
+class Delivery(NamedTuple):
+    job: str
+    replace: bool = True  # whether a file that is there already may be replaced
+    is_sweep: bool = False

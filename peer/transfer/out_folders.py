@@ -1,7 +1,7 @@
 """A record of the folders that outputs went to, so that a later upload can leave the outputs out. Blocking.
 
 Such a folder may hold the user's own files too. They are those that it held before a delivery and that no
-earlier delivery wrote, and those that were made or changed after the last delivery must have ended.
+earlier delivery wrote, and those that were made or changed after the last delivery ended.
 """
 
 import json
@@ -9,46 +9,46 @@ import os
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
 
 from blake3 import blake3
 
-from meshpeer.protocol import limits
-
 RECORDS = "out-folders"  # in meshpeer's home, with one file for each folder
 SCRATCH_PREFIX = b".meshpeer-"  # of the folder that a download is written to first
 MAX_RECORDS = 256
+SAME_DELIVERY_NS = 10 * 10**9  # between two trials of a sweep, which is spared a walk for each
 MAX_OWN_FILES = 1000  # a folder with more is the user's own, and is not recorded
-# A delivery is taken to last no longer than it would on a slow disk.
-DELIVERY_BASE_S, DELIVERY_FILES_PER_S, DELIVERY_BYTES_PER_S = 10.0, 200, 10 * limits.MIB
 
 
 @dataclass(frozen=True)
 class _Record:
     inode: int  # differs if the folder was deleted and made again
-    delivered_at_s: float  # when the last delivery began
+    job: str  # whose delivery was the last
+    ended_ns: int  # when that delivery ended
     own_files: list[str]  # as of then, by their paths in the folder
 
 
-def remember_out(home: Path, out: Path) -> None:
-    """Record that outputs are about to be written to `out`, and create it if it is missing.
+@contextmanager
+def delivering(home: Path | None, out: Path, job: str) -> Iterator[None]:
+    """Record that what is written to or moved within `out` meanwhile is a job's outputs.
 
-    Call this just before anything is written to or moved within `out`. It raises no OSError, since a
-    delivery matters more than its record.
+    It raises no OSError of its own, since a delivery matters more than its record.
     """
-    with suppress(OSError):
-        out.mkdir(parents=True, exist_ok=True)
-        folder = os.fsencode(os.path.realpath(out))
-        record_path = home / RECORDS / _record_name(folder)
-        own_files = _own_files_before_delivery(folder, _load(record_path, folder))
-        if len(own_files) > MAX_OWN_FILES:
-            record_path.unlink(missing_ok=True)
-            return
-        _save(record_path, _Record(os.stat(folder).st_ino, time.time(), own_files))
-        _delete_oldest(record_path.parent)
+    folder = os.fsencode(os.path.realpath(out))
+    record_path = home / RECORDS / _record_name(folder) if home else None
+    own_files = _own_files_before_delivery(folder, _load(record_path, folder), job) if record_path else []
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if record_path and len(own_files) > MAX_OWN_FILES:
+                record_path.unlink(missing_ok=True)
+            elif record_path:
+                _save(record_path, _Record(os.stat(folder).st_ino, job, time.time_ns(), own_files))
+                _delete_oldest(record_path.parent)
 
 
 class OutFolders:
@@ -74,20 +74,17 @@ class OutFolders:
         return [os.fsencode(path) for path in own_files] if len(own_files) < len(files) else None
 
 
-def _own_files_before_delivery(folder: bytes, record: _Record | None) -> list[str]:
+def _own_files_before_delivery(folder: bytes, record: _Record | None, job: str) -> list[str]:
     if record is None:
         return [path for path, _ in islice(_files_in(folder), MAX_OWN_FILES + 1)]
-    if time.time() < record.delivered_at_s + DELIVERY_BASE_S:  # spares a sweep a walk for each trial
+    if record.job == job and time.time_ns() < record.ended_ns + SAME_DELIVERY_NS:
         return record.own_files
     return _own_files(dict(_files_in(folder)), record)
 
 
 def _own_files(files: dict[str, os.stat_result], record: _Record) -> list[str]:
-    new_sizes = [info.st_size for info in files.values() if info.st_ctime >= record.delivered_at_s]
-    writing_s = len(new_sizes) / DELIVERY_FILES_PER_S + sum(new_sizes) / DELIVERY_BYTES_PER_S
-    ended_at_s = record.delivered_at_s + DELIVERY_BASE_S + writing_s
     known = set(record.own_files)
-    return [path for path, info in files.items() if path in known or info.st_ctime > ended_at_s]
+    return [path for path, info in files.items() if path in known or info.st_ctime_ns > record.ended_ns]
 
 
 def _files_in(folder: bytes) -> Iterator[tuple[str, os.stat_result]]:
@@ -95,7 +92,7 @@ def _files_in(folder: bytes) -> Iterator[tuple[str, os.stat_result]]:
         subfolders[:] = [name for name in subfolders if not name.startswith(SCRATCH_PREFIX)]
         for name in names:
             path = os.path.join(parent, name)
-            with suppress(FileNotFoundError):
+            with suppress(OSError):
                 yield os.fsdecode(path[len(folder) + 1 :]), os.lstat(path)
 
 

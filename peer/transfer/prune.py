@@ -1,13 +1,30 @@
-"""Keeping a folder of stores within its age and its quota. Blocking."""
+"""Keeping caches and kept files within their age and their room. Blocking."""
 
 import os
+import shutil
 import time
 from contextlib import closing, suppress
 from pathlib import Path
 
 from meshpeer.peer.transfer.checkout import SPARE
 from meshpeer.peer.transfer.pack import PACK, Pack
+from meshpeer.peer.transfer.pristine import remove
+from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError
+
+LOW_DISK_SHARE, LOW_DISK_BYTES = 0.1, 10 * limits.GIB  # the disk is low with less free than both
+
+
+def expire(root: Path, age_s: float) -> bool:
+    def is_low() -> bool:
+        disk = shutil.disk_usage(root)
+        return disk.free < min(LOW_DISK_SHARE * disk.total, LOW_DISK_BYTES)
+
+    for made, folder in sorted((folder.stat().st_mtime, folder) for folder in root.glob("*")):
+        if made > time.time() - age_s and not is_low():
+            return True
+        remove(folder)
+    return False
 
 
 def prune(stores: Path, unused_s: float, quota_bytes: int) -> None:

@@ -99,7 +99,8 @@ def matcher(patterns: Sequence[str]) -> Callable[[bytes], object]:
     """Tells whether a path matches a pattern, or lies in a folder that does. `*` also matches a slash."""
     spellings = {each for pattern in patterns for each in (pattern, pattern.replace("**/", ""))}
     either = "|".join(fnmatch.translate(each + tail) for each in sorted(spellings) for tail in ("", "/*"))
-    return re.compile(os.fsencode(either)).match
+    compiled = re.compile(either)
+    return lambda path: compiled.match(os.fsdecode(path))
 
 
 def matching(stats: Stats, patterns: Sequence[str]) -> Stats:

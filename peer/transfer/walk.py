@@ -97,7 +97,7 @@ class Walk:
 
     def trim(self) -> None:
         """Drop files until the rest fit in a manifest. The small files of crowded folders go first."""
-        if self.fits:
+        if self.fits and len(self.found) < limits.MANIFEST_ENTRIES:
             return
         crowds = Counter(path.rpartition(b"/")[0] for path in self.found)
 
@@ -112,7 +112,8 @@ class Walk:
                 above = above.rpartition(b"/")[0]
             more_bytes = sum(info.st_size for _, info in needed)
             more_manifest = sum(map(_manifest_bytes, needed))
-            if _fits(len(kept) - 1 + len(needed), total_bytes + more_bytes, manifest_bytes + more_manifest):
+            # `kept` holds the root too, which leaves room for an archive of the rest.
+            if _fits(len(kept) + len(needed), total_bytes + more_bytes, manifest_bytes + more_manifest):
                 kept.update(each for each, _ in needed)
                 total_bytes += more_bytes
                 manifest_bytes += more_manifest

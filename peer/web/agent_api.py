@@ -25,6 +25,7 @@ from meshpeer.peer.web.metrics import agent_metrics, scrape
 from meshpeer.peer.web.money_api import Unlock, money_routes
 from meshpeer.peer.web.openapi import TEXT, ask_for_a_token
 from meshpeer.peer.web.outside_api import outside_routes
+from meshpeer.peer.web.secret_api import SecretRoutes
 from meshpeer.peer.web.session_api import session_routes
 from meshpeer.peer.web.sharing import Sharing
 from meshpeer.peer.web.team_api import TeamRoutes, authorize
@@ -40,6 +41,7 @@ async def open_api(
     nursery, fleet = agent.floor.nursery, Fleet(agent.floor)
     ask_for_a_token(api)
     JobRoutes(agent, courier_routes(api, agent)).add_to(api)
+    SecretRoutes(agent.desk.secrets, home).add_to(api)
     InsightRoutes(agent).add_to(api)
     session_routes(api, agent)
     market_routes(api, agent)

@@ -1,5 +1,6 @@
 """Folders to and from a client on another machine, by content hash as between peers."""
 
+import json
 import os
 import shutil
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ from fastapi import Body, FastAPI, Query, Request
 from fastapi.responses import Response, StreamingResponse
 
 from meshpeer.peer.buyer.agent import Agent
+from meshpeer.peer.buyer.outputs import delivery_of
 from meshpeer.peer.transfer.scan import sendable
 from meshpeer.peer.transfer.store import SPARE_DISK_BYTES
 from meshpeer.peer.web.downloads import contents
@@ -25,6 +27,7 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.codec import pack
 from meshpeer.protocol.errors import FileError, InputError, NotFound
 from meshpeer.protocol.manifest import Manifest, unpack_manifest
+from meshpeer.protocol.messages import JobFolder
 
 JOB_ID = r"^[0-9a-f]{12}$"
 UPLOADS = 64  # for each caller
@@ -63,6 +66,12 @@ class Uploads:
             raise InputError("The job's directory has not been uploaded.")
         (upload := self.by_hash.pop(folder)).sink.close()
         return None, upload.manifest
+
+
+def folder_named(*, checkpoint: bool, workdir: bool) -> JobFolder:
+    if checkpoint and workdir:
+        raise InputError("Fetch --checkpoint and --workdir one at a time.")
+    return "checkpoint" if checkpoint else "work" if workdir else "output"
 
 
 def _place(folder: Path, path: str) -> Path:
@@ -144,11 +153,13 @@ def courier_routes(api: FastAPI, agent: Agent) -> Uploads:
         return [os.fsdecode(e.path) for e in (await files.snapshot(folder, store)).files]
 
     @api.get("/v1/jobs/{job}/outputs", tags=["files"], **BYTES)
-    async def outputs(job: str, checkpoint: bool = False) -> Response:
-        """A 32-bit length, a manifest, and its contents, joined."""
-        held_in, manifest = await agent.export(agent.find(job), checkpoint=checkpoint)
+    async def outputs(job: str, checkpoint: bool = False, workdir: bool = False) -> Response:
+        """A 32-bit length, a manifest, and its contents, joined. The header `delivery` is advice."""
+        found, folder = agent.find(job), folder_named(checkpoint=checkpoint, workdir=workdir)
+        held_in, manifest = await agent.export(found, folder)
+        delivery = json.dumps(delivery_of(found, found.state, folder)._asdict())
         packed = pack(manifest)
         body = contents(files, held_in, held_in, manifest.contents, head=len(packed).to_bytes(4) + packed)
-        return StreamingResponse(body, media_type=OCTETS)
+        return StreamingResponse(body, media_type=OCTETS, headers={"delivery": delivery})
 
     return uploads

@@ -13,11 +13,12 @@ from pydantic import Field, JsonValue, StrictInt, field_validator
 from meshpeer.peer.bell import race
 from meshpeer.peer.buyer.agent import Agent
 from meshpeer.peer.buyer.jobs import Job, LiveJob, State
+from meshpeer.peer.buyer.outputs import delivery_of
 from meshpeer.peer.buyer.quote import quote
 from meshpeer.peer.buyer.spec import Folder, JobSpec, Units
 from meshpeer.peer.buyer.sweep import PARALLEL, check_grid
 from meshpeer.peer.buyer.sweep_results import log_of
-from meshpeer.peer.web.courier_api import JOB_ID, Uploads
+from meshpeer.peer.web.courier_api import JOB_ID, Uploads, folder_named
 from meshpeer.peer.web.gate import caller_of, require_local
 from meshpeer.peer.web.openapi import BYTES, MAY_FOLLOW, OCTETS
 from meshpeer.peer.web.views import FetchView, JobView, QuoteView, SweepView, TrialView
@@ -141,6 +142,7 @@ class JobRoutes:
         """The bids that the job would get. Nothing is reserved."""
         agent, (spec, inputs), owner = self._agent, self._spec(given, request), caller_of(request).name
         trials = len(given.grid) if isinstance(given, SweepSubmission) else 0
+        agent.desk.secrets.require(spec, owner)
         if spec.dir:
             results = Path(given.out) if given.out else None
             inputs = await agent.world.files.snapshot(Path(spec.dir), agent.desk.snapshots, results)
@@ -215,11 +217,21 @@ class JobRoutes:
         request: Request,
         out: Annotated[Folder, Body()],
         checkpoint: Annotated[bool, Body()] = False,
+        workdir: Annotated[bool, Body()] = False,
     ) -> FetchView:
+        """Its outputs; or its checkpoint; or the other files that it changed in its working directory."""
         require_local(request, "name the agent's own folders")
-        store, manifest = await self._agent.export(self._agent.find(job), checkpoint=checkpoint)
-        await self._agent.world.files.checkout(store, manifest, Path(out))
-        return FetchView(out=out, files=len(manifest.files), bytes=manifest.size)
+        found, folder = self._agent.find(job), folder_named(checkpoint=checkpoint, workdir=workdir)
+        store, manifest = await self._agent.export(found, folder)
+        delivery = delivery_of(found, found.state, folder)
+        moved = await self._agent.world.files.deliver(store, manifest, Path(out), delivery)
+        return FetchView(
+            out=out,
+            files=len(manifest.files),
+            bytes=manifest.size,
+            left_out=list(manifest.left_out),
+            displaced=moved,
+        )
 
     async def receipts(self, job: str) -> dict[str, Any]:
         """The bundle that `meshctl verify` checks."""

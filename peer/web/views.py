@@ -13,6 +13,7 @@ from meshpeer.peer.buyer.sweep_results import folder_of
 from meshpeer.peer.buyer.team import Kind
 from meshpeer.peer.buyer.trials import Trial
 from meshpeer.peer.world import World
+from meshpeer.protocol.deals import Kept
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.money import rent
 from meshpeer.protocol.records import Benchmark, Offer
@@ -107,6 +108,8 @@ class JobView(BaseModel):
     ended_ms: int | None
     checkpoint_ms: int | None
     checkpoint_bytes: int | None
+    checkpoint_problem: str | None  # why there is no newer copy
+    kept: list[Kept]  # what it wrote beside its outputs, which its host keeps for up to a day
     attempts: list[AttemptView]
     outside: OutsideJobView | None
 
@@ -155,6 +158,8 @@ class JobView(BaseModel):
             ended_ms=job.ended_ms,
             checkpoint_ms=job.checkpoint_ms,
             checkpoint_bytes=job.checkpoint_bytes,
+            checkpoint_problem=job.checkpoint_problem,
+            kept=job.kept,
             attempts=attempts,
             outside=job.outside and OutsideJobView.of(job.outside),
         )
@@ -202,6 +207,7 @@ class QuoteView(BaseModel):
     hourly_cost: int | None
     likely_cost: int | None  # by how long the same command took before
     max_cost: int | None  # by the budget and the time-out
+    new_host_limit: int | None  # if that would pause the job below its budget
     upload_bytes: int
     upload_files: int
     left_out: list[str]
@@ -219,6 +225,7 @@ class QuoteView(BaseModel):
             hourly_cost=quote.rate,
             likely_cost=quote.likely,
             max_cost=quote.most,
+            new_host_limit=quote.new_host_limit,
             upload_bytes=inputs.size,
             upload_files=len(inputs.files),
             left_out=list(inputs.left_out),
@@ -231,6 +238,8 @@ class FetchView(BaseModel):
     out: str
     files: int
     bytes: int
+    left_out: list[str]  # notes on files that the host could not send
+    displaced: list[str]  # notes on files that had to go elsewhere in `out`
 
 
 class AgentView(BaseModel):

@@ -5,13 +5,18 @@ from pathlib import Path
 
 import trio
 
-from meshpeer.peer.transfer.layout import EARLIER
+from meshpeer.peer.transfer.deliver import DIFFERS, set_beside
+from meshpeer.peer.transfer.layout import EARLIER, Delivery
+from meshpeer.peer.transfer.selection import Listing, Place, Stat, Stats
 from meshpeer.peer.transfer.stale import stale_among
-from meshpeer.peer.world import Look
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import FileError
-from meshpeer.protocol.manifest import PARTS, Entry, Manifest, mismatch
+from meshpeer.protocol.manifest import PARTS, Entry, Manifest, assemble, mismatch
+
+
+def _path(place: Place) -> Path:
+    return place.root / place.under.decode()
 
 
 class SimLog:
@@ -86,6 +91,8 @@ class SimFiles:
         self.writing: dict[Path, None] = {}  # the files that a job has open
         self.full = False
         self._logs: dict[Path, bytearray] = {}
+        self._times: dict[Path, tuple[bytes, int]] = {}
+        self._last_ns = 0
 
     def under(self, root: Path) -> dict[str, bytes]:
         start = f"{root}/"
@@ -116,6 +123,7 @@ class SimFiles:
             return not f"{name}/".startswith(f"{path}/") or any(name.is_relative_to(path / c) for c in keep)
 
         self.data = {name: data for name, data in self.data.items() if stays(name)}
+        self._times = {name: seen for name, seen in self._times.items() if name in self.data}
         self._logs = {name: data for name, data in self._logs.items() if stays(name)}
 
     async def set_aside(self, root: Path, keep: Container[str], sweep: str) -> bool:
@@ -139,14 +147,75 @@ class SimFiles:
             self.data[store / entry.digest.hex()] = self.content(root, None, entry)
         return manifest
 
-    async def look(self, root: Path, known: bytes) -> Look:
-        files = self.under(root)
-        mark = digest(repr(sorted(files.items())).encode()) if files else b""
-        writing = next((name for name in files if root / name in self.writing), None)
-        return Look(mark, writing, size=sum(map(len, files.values())))
+    async def until_filled(self, place: Place) -> None:
+        """It looks seldom after the first seconds, which spares long simulations most of their steps."""
+        began = trio.current_time()
+        while not self.under(_path(place)):
+            await trio.sleep(1 if trio.current_time() - began < 10 else 5)
 
-    async def keep(self, root: Path, store: Path, room_bytes: int) -> Manifest:
-        return await self.snapshot(root, store)
+    def _stat(self, path: Path) -> Stat:
+        """A file's time is when its contents were first seen, since tests write to `data` directly."""
+        data = self.data[path]
+        if path not in self._times or self._times[path][0] != data:
+            self._last_ns += 1
+            self._times[path] = data, self._last_ns
+        first_line = data.partition(b"\n")[0] if data.endswith(b"\n") else b""
+        inode = int.from_bytes(digest(bytes(path))[:7])
+        return Stat(
+            "file", len(data), self._times[path][1], inode, 0o644, b"", path in self.writing, first_line
+        )
+
+    async def listing(
+        self, place: Place, *, skip: Collection[bytes] = (), known: Stats | None = None
+    ) -> Listing:
+        stats: dict[Path, Stat] = {}
+        for name in map(Path, self.under(root := _path(place))):
+            if not any(part.encode() in skip for part in name.parts[:-1]):
+                stats |= dict.fromkeys(name.parents[:-1], Stat("folder", 0, 0))
+                stats[name] = self._stat(root / name)
+        return Listing({bytes(path): stats[path] for path in sorted(stats)})
+
+    async def copy(
+        self, place: Place, chosen: Listing, store: Path | None, *, timed: bool = False
+    ) -> Manifest:
+        self.require_room()
+        entries = []
+        for name, found in chosen.stats.items():
+            if found.kind == "folder":
+                entries.append(found.entry(name, timed=timed))
+            elif (path := _path(place) / name.decode()) in self.data:
+                data = self.data[path][: found.size]
+                if store:
+                    self.data[store / digest(data).hex()] = data
+                entries.append(self._stat(path).entry(name, len(data), digest(data), timed=timed))
+        return assemble(entries, chosen.left_out)
+
+    async def move_files(self, place: Place, chosen: Stats, to: Path) -> Sequence[bytes]:
+        stayed = [name for name in chosen if to / name.decode() in self.data]
+        for name, found in chosen.items():
+            if found.kind == "file" and name not in stayed:
+                self.data[to / name.decode()] = self.data.pop(_path(place) / name.decode())
+        return stayed
+
+    async def archive_rest(self, root: Path, to: Path, skip: Collection[bytes] = ()) -> Entry | None:
+        """A listing here leaves nothing out."""
+        return None
+
+    async def deliver(self, store: Path, manifest: Manifest, out: Path, delivery: Delivery) -> list[str]:
+        def differs(entry: Entry) -> bool:
+            there = self.data.get(out / entry.path.decode())
+            return there is not None and digest(there) != entry.digest
+
+        displaced = {
+            entry.path: DIFFERS for entry in manifest.files if not delivery.replace and differs(entry)
+        }
+        placed, notes = set_beside(manifest, displaced, delivery.job)
+        await self.checkout(store, placed, out)
+        return notes
+
+    async def expire(self, root: Path, age_s: float) -> bool:
+        """Nothing here grows old, or takes up room."""
+        return False
 
     async def retain(self, store: Path, manifest: Manifest) -> None:
         names = [entry.digest.hex() for entry in manifest.contents]
@@ -170,7 +239,10 @@ class SimFiles:
         self.require_room()
         for entry in manifest.entries:
             if entry.kind == "file":
-                self.data[root / entry.path.decode()] = self.content(store, store, entry)
+                data = self.data[root / entry.path.decode()] = self.content(store, store, entry)
+                if entry.mtime_ns:
+                    self._times[root / entry.path.decode()] = data, entry.mtime_ns
+                    self._last_ns = max(self._last_ns, entry.mtime_ns)
 
     async def salvage(self, store: Path, entries: Sequence[Entry], root: Path) -> None:
         """Copies cost nothing here."""

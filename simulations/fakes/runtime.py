@@ -74,7 +74,7 @@ class SimJob(Running):
 
     async def _train(self, steps: int, saving: bool, emit: Callable[[int, bytes], None]) -> int:
         files, folder = self._files, self.task.folder
-        pair = [folder / "checkpoint" / name for name in ("model", "optimiser")]
+        pair = [folder / self.task.checkpoint / name for name in ("model", "optimiser")]
         model, optimiser = (files.data.get(path, b"0") for path in pair)
         if model != optimiser or not model.isdigit():
             return 99
@@ -102,7 +102,7 @@ class SimJob(Running):
     async def _act(self, emit: Callable[[int, bytes], None]) -> int:
         task, work = self.task, self.task.folder / "work"
         env = {**task.env, **visibility(task.gpus), "MESH_OUTPUT": str(task.folder / "output")}
-        env["MESH_CHECKPOINT"] = str(task.folder / "checkpoint")
+        env["MESH_CHECKPOINT"] = str(task.folder / task.checkpoint)
         script = task.command[2] if list(task.command[:2]) == ["sh", "-c"] else " ".join(task.command)
         script = "sleep 1e9" if self._runtime.idle else script
         try:

@@ -10,6 +10,7 @@ import trio
 from watched import Watched
 
 from meshpeer.peer.runtimes.kubernetes import talk
+from meshpeer.peer.transfer.selection import Place
 from meshpeer.peer.world import JOB_FOLDERS
 from meshpeer.protocol.errors import LinkLost
 from meshpeer.protocol.messages import Done
@@ -42,6 +43,11 @@ def paths(manifest):
     return {entry.path for entry in manifest.entries}
 
 
+async def copied(runtime, root):
+    listing = await runtime.files.listing(Place(root), known={})
+    return paths(await runtime.files.copy(Place(root), listing, root.parent / "store"))
+
+
 @pytest.mark.parametrize("how", ENDS)
 async def test_all_three_folders_outlive_the_job(runtime, nursery, tmp_path, how):
     script, cause = ENDS[how]
@@ -50,7 +56,7 @@ async def test_all_three_folders_outlive_the_job(runtime, nursery, tmp_path, how
     assert job.exit.cause == cause
     assert (tmp_path / "output/kept").read_text() == "w\n"
     for name in JOB_FOLDERS:
-        assert b"kept" in paths(await runtime.files.keep(tmp_path / name, tmp_path / "store", 2**40))
+        assert b"kept" in await copied(runtime, tmp_path / name)
 
 
 async def test_a_burst_of_writes_does_not_get_the_pod_evicted(runtime, nursery, tmp_path):
@@ -59,7 +65,7 @@ async def test_a_burst_of_writes_does_not_get_the_pod_evicted(runtime, nursery, 
     await job.ended.wait()
     await trio.sleep(25)  # the kubelet looks for pods to evict every 10 s
     assert job.exit.cause == "disk_full"
-    assert b"kept" in paths(await runtime.files.keep(tmp_path / "work", tmp_path / "store", 2**40))
+    assert b"kept" in await copied(runtime, tmp_path / "work")
 
 
 async def test_a_job_that_died_while_the_provider_was_away_keeps_its_outputs(cluster, nursery, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import trio
 from scenes import PRICE, held, market, run, scene, signed, stdout, submit, tamper, view, wait
 
-from meshpeer.peer.provider.lease import KEEP_OUTPUTS_S
+from meshpeer.protocol.limits import KEEP_OUTPUTS_S
 from meshpeer.protocol.messages import Chunk, Fetch, Fund, Payment, Started
 
 COUNTING = ";".join(f"echo {n}; sleep 4" for n in range(10))
@@ -143,15 +143,20 @@ async def test_records_are_renewed_while_a_host_lives_and_expire_after(sim):
 
 
 @scene
-async def test_a_job_that_needs_its_secret_again_after_a_restart_says_so(sim):
-    buyer, _ = await market(sim, gpus="h100")
+async def test_a_job_that_needs_its_secret_again_after_a_restart_waits_for_it(sim):
+    buyer, host = await market(sim, gpus="h100")
     submit(buyer, "sleep 30")
     await trio.sleep(1)
     job = submit(buyer, "echo hi", secrets={"KEY": "x"})
     await trio.sleep(10)
     await buyer.crash()
     await buyer.start()
-    assert "secrets are never stored" in (await wait(buyer, job)).reason
+    buyer.role.desk.secrets.replace({"someone-else": {"KEY": "theirs"}})
+    await trio.sleep(1000)
+    assert (view(buyer, job).state, "secret set KEY" in view(buyer, job).reason) == ("paused", True)
+    buyer.role.desk.secrets.replace({"": {"KEY": "stored"}})
+    assert (await wait(buyer, job)).state == "succeeded"
+    assert host.runtime.jobs[-1].task.env["KEY"] == "stored"
 
 
 @scene

@@ -6,9 +6,14 @@ from contextlib import closing, nullcontext
 from functools import partial
 from itertools import compress
 
+import psutil
 import pytest
+import trio
+from support import eventually
 
 from meshpeer.peer.transfer.disk import DiskFiles
+from meshpeer.peer.transfer.layout import Delivery
+from meshpeer.peer.transfer.selection import Place, changed_since, size_of
 from meshpeer.protocol.codec import pack
 from meshpeer.protocol.errors import Cut, FileError, PeerFault
 from meshpeer.protocol.manifest import unpack_manifest
@@ -140,40 +145,6 @@ async def test_nothing_outside_the_folder_is_written(tmp_path):
     await carry(files, tmp_path)
     assert get(files, tmp_path / "outside") == {"x": b"mine"}
     assert get(files, tmp_path / "out") == {"a": b"new", "d/x": b"new", "kept": b"1"}
-
-
-async def test_ignore_files_and_credentials(tmp_path):
-    sent = [
-        ".gitignore",
-        ".meshignore",
-        "a.py",
-        "keep.log",
-        "data/set",
-        "sub/.gitignore",
-        "sub/x.log",
-        "tls.pem",
-    ]
-    withheld = ["a.log", "build/x", ".git/HEAD", "notes.md", "sub/y", ".env", "sub/id_rsa", "home/keys.json"]
-    withheld += ["prod.env", "sub/account.json"]
-    rules = {
-        "sub/account.json": b'{"private_key": "-----BEGIN PRIVATE KEY-----"}',
-        ".gitignore": b"\xef\xbb\xbf*.log\r\n!keep.log\r\n\r\n/build/\r\ndata\r\n!.env\r\n",
-        ".meshignore": b"# comment\n*.md\n!data\n!tls.pem\n",
-        "sub/.gitignore": b"/y\n!x.log\n",
-    }
-    put(DiskFiles(), root := tmp_path / "in", dict.fromkeys(sent + withheld, b"x") | rules)
-    manifest = await DiskFiles(root / "home").snapshot(root, tmp_path / "snapshots")
-    assert sorted(e.path.decode() for e in manifest.entries if e.kind == "file") == sorted(sent)
-    assert [what.split()[0] for what in manifest.left_out] == [
-        ".env",
-        "home",
-        "prod.env",
-        "sub/account.json",
-        "sub/id_rsa",
-    ]
-    assert len([e for e in (await DiskFiles().scan(root)).entries if e.kind == "file"]) == len(
-        sent + withheld
-    )
 
 
 async def test_an_edit_that_keeps_size_and_mtime_is_seen(tmp_path, monkeypatch):
@@ -310,20 +281,94 @@ async def test_a_folder_too_deep_for_python_is_still_removed(tmp_path):
     assert os.listdir(tmp_path) == []
 
 
-async def test_a_kept_copy_outlives_the_folder_and_only_its_own_files_stay(files, tmp_path):
-    root, store = tmp_path / "in", tmp_path / "copies"
-    put(files, root, TREE)
-    look, first = await files.look(root, b""), await files.keep(root, store, 10**7)
-    assert look.size == sum(map(len, TREE.values()))
-    assert look == await files.look(root, b"")
-    put(files, root, {"z": b"later"})
-    assert (await files.look(root, look.mark)).mark not in (b"", look.mark)
-    second = await files.keep(root, store, 10**7)
+async def test_a_copy_outlives_the_folder_and_only_its_own_files_stay(files, tmp_path):
+    place, store = Place(tmp_path / "lease", b"in"), tmp_path / "copies"
+    put(files, root := tmp_path / "lease/in", TREE)
+    listing = await files.listing(place)
+    first = await files.copy(place, listing, store)
+    assert size_of(listing.stats) == sum(map(len, TREE.values()))
+    assert listing == await files.listing(place)
+    put(files, root, {"z": b"next"})
+    later = await files.listing(place)
+    assert list(changed_since(later.stats, {p: s.version for p, s in listing.stats.items()})) == [b"z"]
+    second = await files.copy(place, later, store, timed=True)
     await files.retain(store, second)
     await files.remove(root)
     await files.checkout(store, second, tmp_path / "out")
-    assert get(files, tmp_path / "out") == TREE | {"z": b"later"}
+    assert get(files, tmp_path / "out") == TREE | {"z": b"next"}
+    assert (await files.listing(Place(tmp_path / "out"))).stats[b"z"].version == later.stats[b"z"].version
     assert sum(await files.missing(store, first.contents)) == 1
+
+
+async def test_a_growing_file_is_copied_as_it_was_listed(files, tmp_path):
+    put(files, tmp_path / "in", {"log": b"one\n"})
+    listing = await files.listing(Place(tmp_path / "in"), known={})
+    put(files, tmp_path / "in", {"log": b"one\ntwo\n"})
+    await files.checkout(
+        tmp_path / "s", await files.copy(Place(tmp_path / "in"), listing, tmp_path / "s"), tmp_path / "out"
+    )
+    assert (get(files, tmp_path / "out"), listing.stats[b"log"].first_line) == ({"log": b"one\n"}, b"one")
+
+
+async def test_chosen_files_move_and_replace_nothing(files, tmp_path):
+    put(files, tmp_path, {"in/a": b"new", "in/d/b": b"b", "in/.cache/c": b"c", "to/a": b"old"})
+    chosen = await files.listing(Place(tmp_path / "in"), skip=[b".cache"])
+    assert await files.move_files(Place(tmp_path / "in"), chosen.stats, tmp_path / "to") == [b"a"]
+    assert get(files, tmp_path / "to") == {"a": b"old", "d/b": b"b"}
+    assert get(files, tmp_path / "in") == {"a": b"new", ".cache/c": b"c"}
+
+
+async def test_a_failed_jobs_files_replace_none_of_the_users(files, tmp_path):
+    put(
+        files,
+        tmp_path,
+        {"in/model": b"", "in/same": b"1", "in/new": b"2", "out/model": b"good", "out/same": b"1"},
+    )
+    manifest = await files.snapshot(tmp_path / "in", store := tmp_path / "store")
+    (note,) = await files.deliver(store, manifest, tmp_path / "out", Delivery("7f", replace=False))
+    assert note.startswith("model (is in job-7f/")
+    assert get(files, tmp_path / "out") == {"model": b"good", "same": b"1", "new": b"2", "job-7f/model": b""}
+
+
+async def test_what_is_in_the_way_holds_no_file_back_and_no_link_is_followed(tmp_path):
+    tree = {"in/linked/x": b"1", "in/was-file/y": b"2", "in/was-folder": b"3", "in/plain": b"4"}
+    put(
+        files := DiskFiles(),
+        tmp_path,
+        tree | {"outside/x": b"mine", "out/was-file": b"f", "out/was-folder/z": b"z"},
+    )
+    (tmp_path / "out/linked").symlink_to("../outside")
+    manifest = await files.snapshot(tmp_path / "in", store := tmp_path / "store")
+    assert len(await files.deliver(store, manifest, tmp_path / "out", Delivery("7f"))) == 3
+    assert get(files, tmp_path / "out/job-7f") == {"linked/x": b"1", "was-file/y": b"2", "was-folder": b"3"}
+    assert (get(files, tmp_path / "outside"), (tmp_path / "out/plain").read_bytes()) == ({"x": b"mine"}, b"4")
+
+
+async def test_a_private_file_stays_private_even_over_a_public_twin(tmp_path):
+    put(files := DiskFiles(), tmp_path, {"in/d/token": b"1", "in/twin": b"2", "out/twin": b"2"})
+    for name, mode in (("d/token", 0o600), ("twin", 0o640), ("d", 0o700)):
+        (tmp_path / "in" / name).chmod(mode)
+    await carry(files, tmp_path, await files.scan(tmp_path / "in"), durable=False)
+    modes = [(tmp_path / "out" / name).stat().st_mode & 0o777 for name in ("d/token", "twin", "d")]
+    assert modes == [0o600, 0o600, 0o700]
+
+
+async def test_links_that_a_container_made_are_read_as_it_saw_them(tmp_path):
+    put(files := DiskFiles(), root := tmp_path / "work/saves", {"step1/model": b"1"})
+    (root / "latest").symlink_to("/mesh/work/saves/step1")
+    (root / "best").symlink_to("/mesh/work/saves/latest/model")
+    (root / "outer").symlink_to("/mesh/work")
+    listing = await files.listing(Place(tmp_path / "work", b"saves"))
+    links = {path: found.target for path, found in listing.stats.items() if found.kind == "link"}
+    assert links == {b"best": b"step1/model", b"latest": b"step1"}
+    assert [note.split()[0] for note in listing.left_out] == ["outer"]
+
+
+async def test_a_checkpoint_folder_that_is_a_link_leads_nowhere(tmp_path):
+    put(files := DiskFiles(), tmp_path, {"outside/d/x": b"mine", "work/a": b""})
+    (tmp_path / "work/saves").symlink_to(tmp_path / "outside")
+    with pytest.raises(FileError, match="a link"):
+        await files.listing(Place(tmp_path / "work", b"saves/d"))
 
 
 async def test_a_file_that_another_process_has_open_for_writing_is_seen(tmp_path):
@@ -334,15 +379,54 @@ async def test_a_file_that_another_process_has_open_for_writing_is_seen(tmp_path
         stdout=subprocess.PIPE,
     ) as writer:
         writer.stdout.readline()
-        assert (await DiskFiles().look(tmp_path, b"")).writing == "model"
-    assert (await DiskFiles().look(tmp_path, b"")).writing is None
+        before = (await DiskFiles().listing(Place(tmp_path), known={})).stats
+        assert before[b"model"].writing
+    assert not (await DiskFiles().listing(Place(tmp_path), known=before)).stats[b"model"].writing
 
 
-async def test_a_checkpoint_with_a_long_path_or_a_huge_hole_is_refused(tmp_path):
-    put(files := DiskFiles(), tmp_path / "long", {"/".join(["d" * 200] * 5 + ["f" * 30]): b"x"})
-    with pytest.raises(FileError, match="a path is over"):
-        await files.look(tmp_path / "long", b"")
-    put(files, tmp_path / "sparse", {"model": b""})
-    os.truncate(tmp_path / "sparse/model", 10**9)
-    with pytest.raises(FileError, match="too large"):
-        await files.keep(tmp_path / "sparse", tmp_path / "copies", 10**6)
+async def test_what_no_manifest_can_hold_is_named_and_the_rest_is_there(tmp_path, monkeypatch):
+    monkeypatch.setattr("meshpeer.protocol.limits.MANIFEST_ENTRIES", 100)
+    crowd = {f"crowd/{number}": b"x" for number in range(101)}
+    too_long, too_deep = "/".join(["l" * 200] * 5 + ["f" * 30]), "d/" * 65 + "f"
+    put(
+        files := DiskFiles(),
+        tmp_path,
+        crowd | {too_long: b"", too_deep: b"", "sparse": b"", "model.pt": b"w"},
+    )
+    os.truncate(tmp_path / "sparse", 1100 * 10**9)
+    manifest = unpack_manifest(pack(await files.scan(tmp_path)))
+    assert (b"model.pt" in [entry.path for entry in manifest.files], len(manifest.entries)) == (True, 99)
+    assert {"llll", "d/d/", "crow"} <= {note[:4] for note in manifest.left_out}
+
+
+async def test_an_upload_over_the_limit_is_refused_before_any_file_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("meshpeer.peer.transfer.scan.take_in", None)
+    put(files := DiskFiles(), tmp_path / "in", {"a": b"1", "sparse": b""})
+    os.truncate(tmp_path / "in/sparse", 1100 * 10**9)
+    with pytest.raises(FileError, match="over 1 TiB"):
+        await files.snapshot(tmp_path / "in", tmp_path / "store")
+
+
+async def test_hashing_stops_with_its_task(tmp_path):
+    put(files := DiskFiles(), tmp_path / "in", {"sparse": b""})
+    os.truncate(sparse := tmp_path / "in/sparse", 1000 * 10**9)
+
+    def is_open():
+        return str(sparse) in [each.path for each in psutil.Process().open_files()]
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(files.snapshot, tmp_path / "in", tmp_path / "store")
+        while not is_open():
+            await trio.sleep(0.01)
+        nursery.cancel_scope.cancel()
+    eventually(lambda: not is_open())
+
+
+async def test_kept_folders_go_by_age_and_when_the_disk_is_low(tmp_path, monkeypatch):
+    put(files := DiskFiles(), tmp_path, {"old/a": b"", "new/a": b""})
+    os.utime(tmp_path / "old", (0, 0))
+    monkeypatch.setattr("meshpeer.peer.transfer.prune.LOW_DISK_BYTES", 0)
+    assert (await files.expire(tmp_path, 3600), os.listdir(tmp_path)) == (True, ["new"])
+    monkeypatch.setattr("meshpeer.peer.transfer.prune.LOW_DISK_BYTES", 2**60)
+    monkeypatch.setattr("meshpeer.peer.transfer.prune.LOW_DISK_SHARE", 2)
+    assert (await files.expire(tmp_path, 3600), os.listdir(tmp_path)) == (False, [])

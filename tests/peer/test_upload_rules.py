@@ -19,7 +19,7 @@ from eth_account import Account
 
 from meshpeer.peer.transfer import out_folders
 from meshpeer.peer.transfer.disk import DiskFiles
-from meshpeer.peer.transfer.out_folders import remember_out
+from meshpeer.peer.transfer.out_folders import delivering
 from meshpeer.peer.transfer.scan import Scan
 from meshpeer.peer.transfer.upload_rules import UploadRules
 
@@ -265,19 +265,9 @@ def test_virtual_environments_stay_behind_unless_tracked_or_listed(root):
 
 
 def deliver(home, out, *names):
-    remember_out(home, out)
-    put(out, *names)
-
-
-@pytest.fixture
-def end_deliveries(monkeypatch):
-    """Makes a delivery count as over at once, and waits until the files' clock shows that."""
-
-    def end():
-        monkeypatch.setattr(out_folders, "DELIVERY_BASE_S", 0.2)
-        time.sleep(0.3)
-
-    return end
+    with delivering(home, out, os.urandom(6).hex()):
+        put(out, *names)
+    time.sleep(0.02)  # until the clock that stamps files has passed the delivery's end
 
 
 def test_earlier_outputs_stay_behind(root, home):
@@ -292,12 +282,11 @@ def test_earlier_outputs_stay_behind(root, home):
     assert upload(root, home) == ({"train.py", "runs/first/model.pt", "runs/first/deep/log"}, [])
 
 
-def test_the_users_own_files_among_outputs_are_sent(root, home, end_deliveries):
+def test_the_users_own_files_among_outputs_are_sent(root, home):
     out = root / "data"
     put(out, "raw/before.csv")
     assert upload(root, home, out)[0] == {"data/raw/before.csv"}
     deliver(home, out, "model.pt", "raw/scores.csv")
-    end_deliveries()
     put(out, "plot.py")
     own = {"data/raw/before.csv", "data/plot.py"}
     assert upload(root, home, out)[0] == own
@@ -318,9 +307,8 @@ def test_tracked_outputs_are_sent(repo, home):
     assert upload(repo, home)[0] == {"out/scores.csv"}
 
 
-def test_a_folder_that_was_made_again_is_the_users(root, home, end_deliveries):
+def test_a_folder_that_was_made_again_is_the_users(root, home):
     deliver(home, root / "out", "model.pt")
-    end_deliveries()
     shutil.rmtree(root / "out")
     put(root, "out/model.pt")
     assert upload(root, home) == ({"out/model.pt"}, [])
@@ -337,7 +325,7 @@ def test_the_record_of_outputs_is_bounded_and_may_be_damaged(root, home, monkeyp
     monkeypatch.setattr(out_folders, "MAX_RECORDS", 3)
     monkeypatch.setattr(out_folders, "MAX_OWN_FILES", 2)
     put(root / "crowded", "a", "b", "c")
-    remember_out(home, root / "crowded")
+    deliver(home, root / "crowded")
     assert not (home / out_folders.RECORDS).exists()
     for number in range(5):
         deliver(home, root / f"out{number}", "model.pt")

@@ -49,7 +49,7 @@ BUGS = {
         "strangers in containers",
     ),
     "a checkpoint copied while it is written": (
-        ("peer.provider.checkpoints:Checkpoints.watch", "if rest.still:", "if True:"),
+        ("peer.transfer.saves:SaveTracker.see", "self.quiet_s >= needed_s", "True"),
         "whole checkpoints",
     ),
     "outputs that are never fetched": (
@@ -58,7 +58,7 @@ BUGS = {
     ),
     "a host that is waited on for ever": (
         (
-            "peer.buyer.redial:redial",
+            "peer.buyer.redial:_dial_until",
             "while trio.current_time() < deadline:",
             "while not await trio.sleep(60):",
         ),

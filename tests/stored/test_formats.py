@@ -9,6 +9,7 @@ from scenes import held, market, run, scene, signed, view
 
 from meshpeer.ledger.bundle import check_bundle
 from meshpeer.peer.keys import load_keys
+from meshpeer.peer.transfer.snapshot import split
 from meshpeer.peer.volunteers.accounts import Accounts
 from meshpeer.protocol.log_frames import STDOUT, read_frames
 from meshpeer.simulations.fakes.database import SimDatabase
@@ -43,6 +44,8 @@ async def test_jobs_and_ledgers_open_whole(sim, release):
     others = [each for each in buyer.role.store.recent(9) if each.id != job.id and not each.spec.parallel]
     saved = [(view(buyer, j.id).cost, buyer.role.store.manifest(j.id, "checkpoint").size) for j in others]
     assert saved == ([] if release.name == "v1" else [(17537, 2)])  # a prepaid job that was cancelled
+    for snapshot in (buyer.role.store.manifest(each.id, "checkpoint") for each in others):
+        assert [entry.path for entry in split(snapshot).checkpoint.files] == [b"model", b"optimiser"]
     if release.name >= "v4":
         (sweep,), team = buyer.role.store.recent(9, "ana"), buyer.role.team
         assert [trial.result.state for trial in buyer.role.desk.trials.all(sweep.id)] == ["succeeded"] * 2

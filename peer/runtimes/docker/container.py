@@ -6,12 +6,15 @@ import os
 import shutil
 import signal
 import subprocess
+import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+import psutil
 import trio
 
 from meshpeer.peer.bell import race
@@ -27,10 +30,23 @@ from meshpeer.protocol.text import format_bytes
 
 Signal = Literal["freeze", "thaw", "stop", "kill"]
 
-WEIGH_EVERY_S = 1
+WEIGH_EVERY_S, ALONE_POLL_S = 1, 0.05
 # A container's namespace exists only once it has started, so a node's command waits here for its wire.
 GATE = ".mesh-gate"
 GATED = ["sh", "-c", f'read _ </mesh/home/{GATE}; exec "$@"', "meshpeer"]
+
+
+def _is_running(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _resume_when_alone(first: psutil.Process) -> None:
+    with suppress(psutil.Error):
+        while any(map(_is_running, first.children(recursive=True))):
+            time.sleep(ALONE_POLL_S)
+        first.resume()
 
 
 class Container(Running):
@@ -132,16 +148,36 @@ class Container(Running):
 
     async def _pass_signals(self) -> None:
         api, name = self._engine.api, self._name
-        steps = {
+        steps: dict[Signal, list[Callable[[], object]]] = {
             "freeze": [partial(api.pause, name)],
-            "thaw": [partial(api.unpause, name)],
-            "stop": [partial(api.unpause, name), partial(api.kill, name, "SIGTERM")],
+            # An earlier provider may have died while it held the first process.
+            "thaw": [partial(api.unpause, name), partial(api.kill, name, "SIGCONT")],
+            "stop": [partial(api.unpause, name), self._terminate_all],
             "kill": [partial(api.unpause, name), partial(api.kill, name, "SIGKILL")],
         }
         async for what in self._asked:
             for step in steps[what]:
                 with suppress(EngineError):  # it was not paused, or has just ended
                     await self._engine.call(step)
+
+    def _terminate_all(self) -> None:
+        """Send SIGTERM to each of the job's processes, and give all of them the grace. Blocking.
+
+        A container ends with its first process, and that ends with the job's command. So a shell that dies at
+        once would take a trainer that is saving with it. The first process is held until all others are gone.
+        """
+        api = self._engine.api
+        found = api.inspect_container(self._name)
+        with suppress(psutil.Error):
+            if is_inside(pid := found["State"]["Pid"], found["Id"]):
+                first = psutil.Process(pid)
+                first.suspend()
+                for process in first.children(recursive=True):
+                    with suppress(psutil.NoSuchProcess):
+                        process.terminate()
+                threading.Thread(target=_resume_when_alone, args=[first], daemon=True).start()
+                return
+        api.kill(self._name, "SIGTERM")  # where the engine's processes are out of our reach
 
     async def _guard_disk(self) -> None:
         """Docker has no quota for mounted folders, so we weigh them, for at most a tenth of the time."""
@@ -155,7 +191,8 @@ class Container(Running):
         await trio.sleep_forever()
 
     async def _weigh(self) -> None:
-        command = ["du", "-sxB1", f"--exclude={glob.escape(str(self._folder))}/copies", str(self._folder)]
+        ours = (f"--exclude={glob.escape(str(self._folder))}/{name}" for name in ("copies", "fetch-*"))
+        command = ["du", "-sxB1", *ours, str(self._folder)]
         env = {"LC_ALL": "C", "PATH": os.environ.get("PATH", os.defpath)}
         done = await trio.run_process(command, env=env, capture_stdout=True, capture_stderr=True, check=False)
         if int(done.stdout.partition(b"\t")[0] or 0) >= self._disk_bytes:

@@ -124,7 +124,7 @@ class DockerRuntime(Runtime):
             **TOOLKIT_SWITCHES,
             "NVIDIA_VISIBLE_DEVICES": ",".join(nvidia) or "void",  # CUDA images say "all"
             "MESH_OUTPUT": "/mesh/output",
-            "MESH_CHECKPOINT": "/mesh/checkpoint",
+            "MESH_CHECKPOINT": f"/mesh/{task.checkpoint}",
             "TINI_KILL_PROCESS_GROUP": "1",
         }
         host = api.create_host_config(

@@ -4,15 +4,18 @@ It is apart from the job's container, because on cgroup v2 the kernel kills ever
 runs out of RAM. The pod's volumes last for as long as this one runs.
 """
 
+import os
 from pathlib import Path
 
 import trio
 
 from meshpeer.peer.link import Handler, Link
 from meshpeer.peer.runtimes.kubernetes import talk
-from meshpeer.peer.runtimes.kubernetes.talk import Collect, Glance, Glimpse
+from meshpeer.peer.runtimes.kubernetes.listings import receive_listing, send_listing
+from meshpeer.peer.runtimes.kubernetes.talk import Collect, ListFiles
 from meshpeer.peer.transfer.disk import DiskFiles
 from meshpeer.peer.transfer.exchange import Shipment
+from meshpeer.peer.transfer.selection import Place, Stats
 from meshpeer.protocol.messages import Message
 
 ROOT = Path(talk.ROOT)
@@ -21,19 +24,30 @@ ROOT = Path(talk.ROOT)
 class FileServer:
     def __init__(self) -> None:
         self._files = DiskFiles()
+        self._inspected: Stats = {}  # the checkpoint folder, as last listed
 
-    async def glance(self, link: Link, request: Glance) -> None:
-        look = await self._files.look(ROOT / "checkpoint", request.known)
-        await link.send(Glimpse(mark=look.mark, writing=look.writing, size=look.size))
+    async def list_files(self, link: Link, request: ListFiles) -> None:
+        place, known = (
+            Place(ROOT / request.folder, request.under),
+            self._inspected if request.inspect else None,
+        )
+        listing = await self._files.listing(place, skip=request.skip, known=known)
+        if request.inspect:
+            self._inspected = listing.stats
+        await send_listing(link, listing)
 
     async def collect(self, link: Link, request: Collect) -> None:
-        root = ROOT / request.folder
-        await Shipment(link, self._files, await self._files.scan(root), root, None).complete()
+        place = Place(ROOT / request.folder, request.under)
+        if request.chosen:
+            manifest = await self._files.copy(place, await receive_listing(link), None, timed=request.timed)
+        else:
+            manifest = await self._files.scan(place.root)
+        await Shipment(link, self._files, manifest, place.root / os.fsdecode(place.under), None).complete()
 
 
 def main() -> None:
     server = FileServer()
-    handlers: dict[type[Message], Handler] = {Glance: server.glance, Collect: server.collect}
+    handlers: dict[type[Message], Handler] = {ListFiles: server.list_files, Collect: server.collect}
     trio.run(talk.serve, talk.FILES_PORT, handlers)
 
 

@@ -4,27 +4,29 @@ Ours are copies: what is put in them goes to the pod, and what is read from them
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Literal
+from typing import cast
 
 import trio
 
+from meshpeer.peer.runtimes.kubernetes.listings import LIST_S, receive_listing, send_listing
 from meshpeer.peer.runtimes.kubernetes.pod import LeasePod
-from meshpeer.peer.runtimes.kubernetes.talk import FILES_PORT, Collect, Furnish, Glance, Glimpse
+from meshpeer.peer.runtimes.kubernetes.talk import FILES_PORT, Collect, Furnish, ListFiles
 from meshpeer.peer.transfer.disk import DiskFiles
 from meshpeer.peer.transfer.exchange import Shipment, receive_folder
-from meshpeer.peer.world import Look
+from meshpeer.peer.transfer.selection import Listing, Place, Stats, size_of
 from meshpeer.protocol import limits
-from meshpeer.protocol.codec import dump, load, pack
+from meshpeer.protocol.codec import dump, load
 from meshpeer.protocol.errors import FileError, PeerError, Refused
-from meshpeer.protocol.manifest import Manifest, unpack_manifest
-from meshpeer.protocol.messages import Done, Folder
+from meshpeer.protocol.manifest import Manifest, shorten_notes
+from meshpeer.protocol.messages import Done, Folder, JobFolder
 
 SLOWEST_BYTES_A_SECOND, HASHED_BYTES_A_SECOND = 10 * limits.MIB, 200 * limits.MIB  # the GPUs wait, unbilled
-ARRIVING = "arriving"
-LISTING = "output.listing"  # a scan of our copy would not tell what was left out, or why all was
+FILLED_POLL_S = 0.5
+ARRIVING, STAGED = "arriving", "staged"
+NOTES = "output.notes"  # a scan of our copy would not tell what was left out, or why all was
 
 
 @contextmanager
@@ -33,6 +35,10 @@ def _as_file_errors() -> Iterator[None]:
         yield
     except PeerError as error:
         raise FileError(str(error)) from None
+
+
+def _name_of(root: Path) -> JobFolder:
+    return cast(JobFolder, root.name)
 
 
 class PodFiles(DiskFiles):
@@ -46,30 +52,64 @@ class PodFiles(DiskFiles):
     async def checkout(self, store: Path, manifest: Manifest, root: Path) -> None:
         await super().checkout(store, manifest, root)
         if pod := self._pod_of(root):
-            with _as_file_errors():
-                into: Literal["work", "checkpoint"] = "work" if root.name == "work" else "checkpoint"
-                with closing(await pod.call(Furnish(into=into))) as link:
-                    await Shipment(link, self, manifest, store, store).complete()
+            with _as_file_errors(), closing(await pod.call(Furnish(into=_name_of(root)))) as link:
+                await Shipment(link, self, manifest, store, store).complete()
 
-    async def look(self, root: Path, known: bytes) -> Look:
-        if (pod := self._pod_of(root)) is None:
-            return await super().look(root, known)
+    async def until_filled(self, place: Place) -> None:
+        with suppress(FileError):  # a listing will report it
+            while not (await self.listing(place)).stats:
+                await trio.sleep(FILLED_POLL_S)
+
+    async def listing(
+        self, place: Place, *, skip: Collection[bytes] = (), known: Stats | None = None
+    ) -> Listing:
+        if (pod := self._pod_of(place.root)) is None:
+            return await super().listing(place, skip=skip, known=known)
+        request = ListFiles(
+            folder=_name_of(place.root), under=place.under, skip=tuple(skip), inspect=known is not None
+        )
+        with (
+            _as_file_errors(),
+            trio.move_on_after(2 * LIST_S),
+            closing(await pod.call(request, FILES_PORT)) as link,
+        ):
+            return await receive_listing(link)
+        raise FileError("its pod listed the job's files too slowly")
+
+    async def copy(
+        self, place: Place, chosen: Listing, store: Path | None, *, timed: bool = False
+    ) -> Manifest:
+        if (pod := self._pod_of(place.root)) is None or store is None:
+            return await super().copy(place, chosen, store, timed=timed)
+        request = Collect(folder=_name_of(place.root), under=place.under, chosen=True, timed=timed)
         with _as_file_errors():
-            seen = await pod.ask(Glance(known=known), Glimpse, port=FILES_PORT)
-        return Look(seen.mark, seen.writing, size=seen.size)
+            return await self._collect(
+                pod, request, store, min(size_of(chosen.stats), pod.most_stored_bytes), chosen
+            )
 
-    async def keep(self, root: Path, store: Path, room_bytes: int) -> Manifest:
-        if (pod := self._pod_of(root)) is None:
-            return await super().keep(root, store, room_bytes)
-        with _as_file_errors():
-            return await self._collect(pod, Collect.model_validate({"folder": root.name}), store, room_bytes)
+    async def move_files(self, place: Place, chosen: Stats, to: Path) -> Sequence[bytes]:
+        """They are copied, since the pod is about to go, or to be reverted for the next trial."""
+        if self._pod_of(place.root) is None:
+            return await super().move_files(place, chosen, to)
+        store, staged = place.root.parent / ARRIVING, place.root.parent / STAGED
+        try:
+            await super().checkout(store, await self.copy(place, Listing(chosen), store), staged)
+            return await super().move_files(Place(staged), chosen, to)
+        finally:
+            with trio.CancelScope(shield=True):
+                await self.remove(store)
+                await self.remove(staged)
 
-    async def _collect(self, pod: LeasePod, request: Collect, store: Path, room_bytes: int) -> Manifest:
+    async def _collect(
+        self, pod: LeasePod, request: Collect, store: Path, room_bytes: int, chosen: Listing | None = None
+    ) -> Manifest:
         def progress(done: int, total: int) -> None:
             patience.deadline = began + done / SLOWEST_BYTES_A_SECOND
 
         began = trio.current_time() + 2 * limits.REPLY_S + room_bytes / HASHED_BYTES_A_SECOND
         with closing(await pod.call(request, FILES_PORT)) as link, trio.move_on_at(began) as patience:
+            if chosen is not None:
+                await send_listing(link, chosen)
             offer = await link.receive(Folder, within_s=math.inf)
             durable = store.name != ARRIVING  # other stores have no pack
             manifest = await receive_folder(
@@ -87,18 +127,19 @@ class PodFiles(DiskFiles):
                 manifest = await self._collect(pod, Collect(folder="output"), store, pod.most_stored_bytes)
                 await self.remove(root)
                 await super().checkout(store, manifest, root)
-                listing: bytes | str = pack(manifest)
+                notes: tuple[str, ...] | str = manifest.left_out
             except Refused as error:
-                listing = str(error)
+                notes = str(error)
             await self.remove(store)
-            (pod.folder / LISTING).write_bytes(dump(listing))
+            (pod.folder / NOTES).write_bytes(dump(notes))
 
     async def scan(self, root: Path) -> Manifest:
         if (pod := self._pod_of(root)) and pod.running:
             with _as_file_errors():
                 await self.bring_outputs(pod)
+        manifest = await super().scan(root)
         with suppress(FileNotFoundError):
-            if isinstance(listing := load((root.parent / LISTING).read_bytes()), str):
-                raise FileError(listing)
-            return unpack_manifest(listing)
-        return await super().scan(root)
+            if isinstance(notes := load((root.parent / NOTES).read_bytes()), str):
+                raise FileError(notes)
+            return manifest.model_copy(update={"left_out": shorten_notes([*manifest.left_out, *notes])})
+        return manifest

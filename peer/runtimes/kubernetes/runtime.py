@@ -17,7 +17,7 @@ from meshpeer.peer.provider.stock import Width
 from meshpeer.peer.runtimes.admission import allowed_image, forbidden_networks, refuse_private
 from meshpeer.peer.runtimes.kubernetes import specs, talk
 from meshpeer.peer.runtimes.kubernetes.cluster import Cluster, api_errors
-from meshpeer.peer.runtimes.kubernetes.files import LISTING, PodFiles
+from meshpeer.peer.runtimes.kubernetes.files import NOTES, PodFiles
 from meshpeer.peer.runtimes.kubernetes.job import PodJob
 from meshpeer.peer.runtimes.kubernetes.nodes import CPU, DISK, RAM, GpuNode, Json, room, share_of_gpu, width
 from meshpeer.peer.runtimes.kubernetes.pod import LeasePod
@@ -184,9 +184,13 @@ class KubernetesRuntime(Runtime):
         if pod is None or task.address:
             raise Refused("it has no pod for that job")
         run = Run(
-            command=tuple(task.command), env=dict(task.env), cards=Cards.of(task.gpus), trial=task.trial
+            command=tuple(task.command),
+            env=dict(task.env),
+            cards=Cards.of(task.gpus),
+            trial=task.trial,
+            checkpoint=task.checkpoint,
         )
-        (task.folder / LISTING).unlink(missing_ok=True)  # the last trial's
+        (task.folder / NOTES).unlink(missing_ok=True)  # the last trial's
         await pod.ask(run, Done, limits.LATEST_START_MS / 1000)
         return PodJob(pod, self.files, trial=task.trial)
 

@@ -21,7 +21,7 @@ from meshpeer.peer.runtimes.kubernetes.tls import TlsStream, load_context
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import Count, Text
 from meshpeer.protocol.errors import LinkLost, MeshError
-from meshpeer.protocol.messages import Command, Done, Environment, Message
+from meshpeer.protocol.messages import Command, Done, Environment, JobFolder, Message
 from meshpeer.protocol.records import GpuKind
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ class Leave(Message):
 class Furnish(Message):
     """A folder follows, to add to this one."""
 
-    into: Literal["work", "checkpoint"]
+    into: JobFolder
 
 
 class Run(Message):
@@ -88,6 +88,7 @@ class Run(Message):
     env: Environment = Field(repr=False)
     cards: Cards
     trial: bool
+    checkpoint: str
 
 
 class Follow(Message):
@@ -105,20 +106,22 @@ class Ended(Message):
     cause: Literal["exited", "out_of_memory", "disk_full"]
 
 
-class Glance(Message):
-    """At the checkpoint."""
+class ListFiles(Message):
+    """Send a listing of that folder. The fields are those of `Files.listing`."""
 
-    known: bytes
-
-
-class Glimpse(Message):
-    mark: Annotated[bytes, Field(max_length=32)]
-    writing: Text | None
-    size: Count
+    folder: JobFolder
+    under: bytes
+    skip: tuple[bytes, ...]
+    inspect: bool
 
 
 class Collect(Message):
-    folder: Literal["work", "output", "checkpoint"]
+    """Send that folder's files: all of them, or if `chosen`, those in the listing that follows."""
+
+    folder: JobFolder
+    under: bytes = b""
+    chosen: bool = False
+    timed: bool = False
 
 
 class Visit(Message):

@@ -87,7 +87,8 @@ class Warden:
         env = image | {"HOME": f"{ROOT}/home", "USER": "mesh"} | request.env
         self._log.file.truncate(0)
         self._ended, self._signal = None, "thaw"
-        self._job = await self._runtime.start(Task("", request.command, env, request.cards.gpus, ROOT))
+        task = Task("", request.command, env, request.cards.gpus, ROOT, checkpoint=request.checkpoint)
+        self._job = await self._runtime.start(task)
         self._started.ring()
         await link.send(Done())
 

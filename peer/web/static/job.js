@@ -95,6 +95,7 @@ function Details({ job, update }) {
         job.progress != null && ["Progress", html`${Math.round(job.progress * 100)}% <${Progress} job=${job} />`],
         job.exit_code != null && ["Exit code", job.exit_code],
         job.checkpoint_ms && ["Checkpoint", bytes(job.checkpoint_bytes), when(job.checkpoint_ms)],
+        job.checkpoint_problem && ["No new checkpoint", job.checkpoint_problem],
         ["Submitted", when(job.created_ms), job.owner && `by ${job.owner}`],
       ]}
     />

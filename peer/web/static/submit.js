@@ -109,7 +109,7 @@ export function Submit({ me }) {
     const quote = await call("/v1/quotes/job", { json: spec });
     if (!quote.would_run) throw new Error(quote.problem);
     await upload(id, files, setSent).finally(() => setSent(null));
-    await call("/v1/jobs", { json: { ...spec, id, uploaded: files.length > 0 } });
+    await call("/v1/jobs", { json: { ...spec, id, uploaded: files.length > 0, collect_changes: true } });
     setForm(BLANK);
     location.hash = `#/jobs/${id}`;
   });

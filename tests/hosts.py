@@ -1,0 +1,72 @@
+"""A devnet of two hosts, either of which a test may drain, kill and start again."""
+
+import os
+import signal
+from contextlib import ExitStack, contextmanager
+
+from support import Buyer, alive, eventually
+
+
+class TwoHosts:
+    """With a `site`, the jobs run in containers of that `image`."""
+
+    def __init__(self, home, site=None, image=None):
+        self.site, self.image = site, ("--image", image) if site else ()
+        self.buyer = Buyer(home, (*site.inside, "env", f"DOCKER_HOST={site.url}") if site else ())
+        self._stack, self._restarted = ExitStack(), []
+
+    def __enter__(self):
+        runtime = "docker" if self.site else "process"
+        self._stack.callback(lambda: [provider.wait() for provider in self._restarted])
+        self._stack.enter_context(self.buyer.devnet("--peers", "2", "--gpus", "h100", "--runtime", runtime))
+        return self
+
+    def __exit__(self, *error):
+        self._stack.close()
+
+    def ctl(self, *words, script, **options):
+        return self.buyer.ctl(*words, *self.image, "--", "sh", "-c", script, **options)
+
+    def run(self, *words, script, **options):
+        return self.buyer.json("run", *words, *self.image, "--", "sh", "-c", script, **options)
+
+    def detach(self, *words, **options):
+        return self.run("--detach", *words, **options)["id"]
+
+    def host_of(self, job):
+        provider = self.buyer.json("status", job)["attempts"][-1]["provider"]
+        return self.buyer.hosts[[peer["id"] for peer in self.buyer.net["peers"]].index(provider)]
+
+    def kill(self, host):
+        """As by a power cut: its containers end too."""
+        os.kill(pid := int((host.home / "provider.lock").read_text()[:10]), signal.SIGKILL)
+        leases = {path.name for path in host.home.glob("networks/*/provider/leases/*")}
+        for container in self.site.api.containers() if self.site else ():
+            if container["Labels"].get("meshpeer.lease") in leases:
+                self.site.api.remove_container(container["Id"], force=True)
+        eventually(lambda: not alive(pid))
+
+    def start(self, host):
+        with (host.home / "provider.log").open("ab") as log:
+            self._restarted.append(host.spawn("run", stdout=log, stderr=log))
+        eventually(lambda: host.spawn("status").communicate()[0].startswith(b"network"), 60)
+
+    def restart(self, host):
+        self.kill(host)
+        self.start(host)
+
+    @contextmanager
+    def killed(self, job):
+        self.kill(host := self.host_of(job))
+        try:
+            yield
+        finally:
+            self.start(host)
+
+    @contextmanager
+    def drained(self, job):
+        (host := self.host_of(job)).ctl("drain", "--now")
+        try:
+            yield
+        finally:
+            host.ctl("drain", "--undo")
