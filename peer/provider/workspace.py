@@ -1,6 +1,5 @@
 """A lease's folders: what the job was given, and which of the files that it writes are its results."""
 
-import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from functools import partial
@@ -129,7 +128,7 @@ class Workspace:
 
     async def list_work(self) -> Listing:
         """The working directory, less the environments and caches that no pattern names."""
-        named = {os.fsencode(name) for pattern in self.layout.outputs for name in pattern.split("/")}
+        named = {name.encode() for pattern in self.layout.outputs for name in pattern.split("/")}
         return await self.files.listing(self.work, skip=ENVIRONMENTS_AND_CACHES - named)
 
     async def compute(self, files: int, work: Callable[[], T]) -> T:

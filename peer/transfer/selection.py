@@ -1,7 +1,6 @@
 """Listings of a job's folders, and the rules that choose files from them. No I/O."""
 
 import fnmatch
-import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -100,7 +99,7 @@ def matcher(patterns: Sequence[str]) -> Callable[[bytes], object]:
     spellings = {each for pattern in patterns for each in (pattern, pattern.replace("**/", ""))}
     either = "|".join(fnmatch.translate(each + tail) for each in sorted(spellings) for tail in ("", "/*"))
     compiled = re.compile(either)
-    return lambda path: compiled.match(os.fsdecode(path))
+    return lambda path: compiled.match(path.decode(errors="surrogateescape"))
 
 
 def matching(stats: Stats, patterns: Sequence[str]) -> Stats:

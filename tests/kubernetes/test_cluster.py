@@ -241,6 +241,38 @@ def test_going_over_a_limit_is_the_jobs_own_failure_and_keeps_its_outputs(fleet,
     assert (tmp_path / "f").read_text() == "kept\n"
 
 
+def test_saves_and_outputs_in_the_working_directory_survive_a_lost_pod(fleet, cluster, tmp_path):
+    script = """mkdir -p saves; echo more >>log.csv; [ -e saves/latest ] && { echo rest >rest; exit; }
+        echo w >saves/model; ln -s $PWD/saves/model saves/latest; sleep 999"""
+    options = "--checkpoint", "saves", "--outputs", "*.csv", "--outputs", "saves", "--out", tmp_path / "out"
+    job = fleet.detach(*options, "sh", "-c", script)
+    eventually(lambda: fleet.json("status", job)["checkpoint_bytes"], 60)
+    cluster.kubectl("delete", "pods", "--all", "-n", JOBS)
+    assert len(fleet.json("wait", job)["attempts"]) == 2
+    assert [(tmp_path / "out" / name).read_text() for name in ("log.csv", "saves/latest")] == [
+        "more\nmore\n",
+        "w\n",
+    ]
+    fleet.ctl("fetch", job, "--workdir", "--out", tmp_path / "rest")
+    assert os.listdir(tmp_path / "rest") == ["rest"]
+
+
+def test_a_trials_outputs_may_be_in_its_working_directory(fleet, tmp_path):
+    (tmp_path / "grid.csv").write_text("n\n1\n2\n")
+    fleet.ctl(
+        "sweep",
+        tmp_path / "grid.csv",
+        "--parallel",
+        "1",
+        "--out",
+        out := tmp_path / "out",
+        "sh",
+        "-c",
+        "echo >f{n}",
+    )
+    assert [os.listdir(out / folder) for folder in ("0001-n=1", "0002-n=2")] == [["f1"], ["f2"]]
+
+
 def test_no_job_runs_where_network_policies_are_not_enforced(fleet, cluster):
     cluster.fence(False)
     try:
