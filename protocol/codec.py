@@ -11,7 +11,8 @@ from meshpeer.protocol.errors import PeerFault
 from meshpeer.protocol.text import printable
 
 Amount = Annotated[int, Field(ge=0, le=limits.AMOUNT)]
-Count = Annotated[int, Field(ge=0, lt=2**62)]
+MAX_COUNT = 2**62 - 1
+Count = Annotated[int, Field(ge=0, lt=MAX_COUNT + 1)]
 Duration = Annotated[int, Field(ge=0, le=limits.DURATION_MS)]
 Bytes32 = Annotated[bytes, Field(min_length=32, max_length=32)]
 Text = Annotated[str, AfterValidator(lambda text: printable(text[: limits.TEXT_CHARS]))]

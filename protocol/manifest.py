@@ -12,6 +12,8 @@ from meshpeer.protocol.text import printable
 
 NAME_BYTES = 255  # what Linux's file systems take
 NOTES_SHOWN = 20
+ENTRY_BYTES = 140  # the most that an entry takes in a manifest, beside its paths
+ROOM_FOR_ENTRIES = limits.MANIFEST_BYTES - 64 * limits.KIB  # the rest is for the notes
 REST_ARCHIVE = b"other-outputs.tar"  # holds the outputs that are too deep or too many for a manifest
 PARTS = "parts"  # in a store of contents: the beginnings of files whose transfer was cut
 
@@ -98,16 +100,22 @@ def assemble(entries: Iterable[Entry], left_out: Iterable[str] = (), *, bounded:
     """A valid tree of them, with the folders that they need. Of two that clash, the first stays."""
     tree, sizes, notes, size = dict[bytes, Entry](), dict[bytes, int](), list(left_out), 0
 
+    packed_bytes = 0
+
     def has_room(path: bytes) -> bool:
+        nonlocal packed_bytes
         folder = path.rpartition(b"/")[0]
         if folder and folder not in tree and has_room(folder):
             tree[folder] = Entry(path=folder, kind="folder")
+            packed_bytes += ENTRY_BYTES + len(folder)
         return not folder or (folder in tree and tree[folder].kind == "folder")
 
     for entry in entries:
         folder = entry.path.rpartition(b"/")[0]
         needed = 1 if not folder or folder in tree else limits.PATH_DEPTH
         full = len(tree) + needed > limits.MANIFEST_ENTRIES or size + entry.size > limits.FOLDER_BYTES
+        entry_bytes = ENTRY_BYTES + len(entry.path) + len(entry.target)
+        full = full or packed_bytes + needed * entry_bytes > ROOM_FOR_ENTRIES
         try:
             check_path(entry.path)
             if (full and bounded) or sizes.setdefault(entry.digest, entry.size) != entry.size:
@@ -117,6 +125,7 @@ def assemble(entries: Iterable[Entry], left_out: Iterable[str] = (), *, bounded:
             continue
         if entry.path not in tree and has_room(entry.path):
             tree[entry.path], size = entry, size + entry.size
+            packed_bytes += entry_bytes
     targets = {b"", *(path for path, entry in tree.items() if entry.kind != "link")}
     kept = (entry for entry in tree.values() if entry.kind != "link" or entry.target in targets)
     return Manifest.model_construct(entries=tuple(kept), left_out=shorten_notes(notes))

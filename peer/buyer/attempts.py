@@ -40,7 +40,6 @@ class Tries:
     false_starts: int = 0
     repeats: int = 0  # false starts that count as retries
     excused: int = 0
-    fell_back: bool = False  # to the earlier snapshot, with no new save since
 
     def false_start(self, failure: str) -> None:
         self.false_starts += 1
@@ -66,15 +65,14 @@ def failed_at_once(exit_code: int | None, billed_ms: int) -> bool:
     return exit_code not in (None, 0, 126, 127) and billed_ms < AT_ONCE_MS
 
 
-def try_earlier_snapshot(desk: Desk, live: LiveJob, tries: Tries, *, was_restored: bool) -> bool:
+def try_earlier_snapshot(desk: Desk, live: LiveJob, *, was_restored: bool) -> bool:
     """For a job that failed at once. Returns whether it is to start again, from the snapshot before."""
     job = live.job
-    if tries.fell_back:  # so the job itself is at fault, and the later snapshot was likely sound
-        swap_snapshots(desk, job)
+    if job.fell_back:  # so the job itself is at fault
         return False
     if job.cancelling or not (was_restored and swap_snapshots(desk, job)):
         return False
-    tries.fell_back = True
+    job.fell_back = True
     job.excused += 1
     job.state, job.reason, live.path = "queued", "it failed at once, so its checkpoint may be damaged", None
     desk.store.save(job)
@@ -147,14 +145,13 @@ class Attempts:
                 in_doubt = isinstance(error, Unrestored) or (rental.was_cut and _went_unpaid(ending))
                 if not (excused or in_doubt):
                     seen.note(deal.provider, _fault(error, ending), rental.billed_ms)
-                tries.fell_back &= not rental.has_new_save
                 await self._fail(live, deal, error, tries, excused=excused)
             else:
                 if ending.cause == "exited":  # one that we stopped proves nothing
                     seen.note(deal.provider, None, rental.billed_ms, job.spec.dir)
                 at_once = not rental.has_new_save and failed_at_once(ending.exit_code, rental.billed_ms)
                 suspect = ending.cause == "exited" and at_once and live.part.role != "node"
-                if not (suspect and try_earlier_snapshot(self._desk, live, tries, was_restored=was_restored)):
+                if not (suspect and try_earlier_snapshot(self._desk, live, was_restored=was_restored)):
                     return rental, outcome
                 self.end_lease(deal, "it failed at once from its checkpoint")
                 await self._ledger.flush()

@@ -76,20 +76,27 @@ class Copier:
     async def follow(self) -> None:
         while True:
             await self._news.until(lambda: self.copying)
-            if not await self._try(self._announced):
-                await trio.sleep(RETRY_S)
+            with suppress(LinkLost):
+                if await self._try(self._announced):
+                    continue
+            await trio.sleep(RETRY_S)
 
     async def finish(self, last: bytes | None) -> None:
-        for _ in range(LAST_TRIES):
-            if last in (None, self._answered) or await self._try(last):
-                return
+        """Raises LinkLost if the host is out of reach, so that it is redialled for its last save."""
+        for tries_left in reversed(range(LAST_TRIES)):
+            try:
+                if last in (None, self._answered) or await self._try(last):
+                    return
+            except LinkLost:
+                if not tries_left:
+                    raise
             await trio.sleep(RETRY_S)
 
     async def _try(self, announced: bytes | None) -> bool:
         try:
             await self._fetch()
         except LinkLost:
-            return False
+            raise
         except (PeerError, FileError) as error:
             self._report(f"it could not be fetched: {error}")
             if isinstance(error, FileError):
@@ -155,6 +162,7 @@ async def _adopt(desk: Desk, job: Job, manifest: Manifest) -> None:
     """The latest becomes the earlier one, unless the new one differs from it only in its logs."""
     world, latest = desk.floor.world, snapshot_of(desk, job) or Manifest()
     if saved_files(manifest) - saved_files(latest):
+        job.fell_back = False
         _set_earlier(desk, job, latest, job.checkpoint_ms)
     _set_latest(desk, job, manifest, world.clock.now_ms())
     await world.db.flush()  # before the files of the oldest go
@@ -170,6 +178,13 @@ def swap_snapshots(desk: Desk, job: Job) -> bool:
     _set_earlier(desk, job, snapshot_of(desk, job) or Manifest(), job.checkpoint_ms)
     _set_latest(desk, job, earlier, earlier_ms)
     return True
+
+
+def undo_fall_back(desk: Desk, job: Job) -> None:
+    """For a job that ends with no new save since it went back one. The later save is then its best."""
+    if job.fell_back:
+        job.fell_back = False
+        swap_snapshots(desk, job)
 
 
 def starting_point(desk: Desk, job: Job) -> str:

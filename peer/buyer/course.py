@@ -83,6 +83,8 @@ class Courses:
                 outcome = _failure(job, error)
             if live.part.hired:
                 live.part.hired[1].close()
+            if outcome.state != "succeeded":
+                checkpoints.undo_fall_back(self._desk, job)
             if not live.parent:
                 outcome = await self._hand_over(live, outcome)
             for row in ledger.leases_of(job.id)[-1:] if job.spec.prepay_ms else ():

@@ -38,6 +38,7 @@ MIGRATIONS = [
     [
         "ALTER TABLE jobs ADD excused INTEGER NOT NULL DEFAULT 0",
         "ALTER TABLE jobs ADD earlier_ms INTEGER",
+        "ALTER TABLE jobs ADD fell_back INTEGER NOT NULL DEFAULT 0",
         "ALTER TABLE jobs ADD checkpoint_problem TEXT",
         "ALTER TABLE jobs ADD kept TEXT NOT NULL DEFAULT '[]'",
     ],
@@ -59,10 +60,10 @@ class JobStore:
         self._db.write(
             "UPDATE jobs SET state = ?, exit_code = ?, reason = ?, ended_ms = ?, cancelling = ?, "
             "checkpoint_ms = ?, checkpoint_bytes = ?, cause = ?, url = ?, cost = ?, outside = ?, "
-            "excused = ?, earlier_ms = ?, checkpoint_problem = ?, kept = ? WHERE id = ?",
+            "excused = ?, earlier_ms = ?, fell_back = ?, checkpoint_problem = ?, kept = ? WHERE id = ?",
             *(job.state, job.exit_code, job.reason, job.ended_ms, job.cancelling),
             *(job.checkpoint_ms, job.checkpoint_bytes, job.cause, job.url, job.cost),
-            *(job.outside and job.outside.model_dump_json(), job.excused, job.earlier_ms),
+            *(job.outside and job.outside.model_dump_json(), job.excused, job.earlier_ms, job.fell_back),
             *(job.checkpoint_problem, json.dumps([each.model_dump() for each in job.kept]), job.id),
         )
 
@@ -169,6 +170,7 @@ def _job(row: Any) -> Job:
         outside=row["outside"] and Outside.model_validate_json(row["outside"]),
         excused=row["excused"],
         earlier_ms=row["earlier_ms"],
+        fell_back=bool(row["fell_back"]),
         checkpoint_problem=row["checkpoint_problem"],
         kept=[Kept(**each) for each in json.loads(row["kept"])],
     )

@@ -77,6 +77,7 @@ class Job:
     outside: Outside | None = None
     excused: int = 0  # attempts that used no retry
     earlier_ms: int | None = None  # when the snapshot before the last was copied
+    fell_back: bool = False  # to the earlier snapshot, with no new save since
     checkpoint_problem: str | None = None  # why there is no newer copy
     kept: list[Kept] = field(default_factory=list)  # on its hosts, once it has ended
 

@@ -105,15 +105,12 @@ class Nodes:
                 await checkpoints.gather(self._desk, self._job, nodes)
                 gathered = checkpoints.snapshot_of(self._desk, self._job) or Manifest()
                 has_new_save = bool(saved_files(gathered) - saved_files(given or Manifest()))
-                self._tries.fell_back &= not has_new_save
                 group.keep_outputs([(f"node-{rank}", node) for rank, node in enumerate(nodes)])
                 outcome = self._reckon(nodes)
                 suspect = (
                     outcome and not has_new_save and failed_at_once(outcome.exit_code, self._billed_ms(nodes))
                 )
-                if suspect and try_earlier_snapshot(
-                    self._desk, self._live, self._tries, was_restored=bool(given)
-                ):
+                if suspect and try_earlier_snapshot(self._desk, self._live, was_restored=bool(given)):
                     outcome = None
                 if outcome:
                     return outcome

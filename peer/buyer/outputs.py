@@ -11,7 +11,7 @@ from meshpeer.peer.buyer.redial import abandon
 from meshpeer.peer.buyer.visits import peek_patiently
 from meshpeer.peer.transfer.layout import Delivery
 from meshpeer.peer.transfer.snapshot import split
-from meshpeer.protocol.codec import digest, pack
+from meshpeer.protocol.codec import MAX_COUNT, digest, pack
 from meshpeer.protocol.deals import Ending, Kept
 from meshpeer.protocol.manifest import Manifest, assemble, moved_under
 from meshpeer.protocol.messages import JobFolder
@@ -83,9 +83,8 @@ def kept_on_hosts(desk: Desk, job: Job) -> list[Kept]:
     totals: dict[str, Kept] = {}
     for kept in (kept for _, _, ending in _keepers(desk, job) for kept in ending.kept):
         before = totals.get(kept.folder) or Kept(folder=kept.folder, files=0, size=0)
-        totals[kept.folder] = kept.model_copy(
-            update={"files": before.files + kept.files, "size": before.size + kept.size}
-        )
+        files, size = min(before.files + kept.files, MAX_COUNT), min(before.size + kept.size, MAX_COUNT)
+        totals[kept.folder] = Kept(folder=kept.folder, files=files, size=size)
     return list(totals.values())
 
 

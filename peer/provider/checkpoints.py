@@ -53,6 +53,8 @@ class Checkpoints:
         self._sending = trio.CancelScope()
         self._ran_since: float | None = trio.current_time()
         self._interrupted_at: float | None = None  # if a stop came in the middle of a save
+        if workspace.was_reloaded and workspace.snapshot.entries:  # the buyer may not have fetched it yet
+            self._latest, self.news = workspace.snapshot, Saved(digest=digest(pack(workspace.snapshot)))
 
     def set_running(self, running: bool) -> None:
         """A frozen job is quiet, which says nothing about its save."""
@@ -103,6 +105,8 @@ class Checkpoints:
         began, tracker = trio.current_time(), self._tracker
         await self._observe()
         least_s = min(4 * (trio.current_time() - began), SLOWEST_POLL_S)
+        if tracker.files != self._saves:
+            await self._builder.mark(tracker)
         if self._collected and not self._turn.locked():  # a copy that nobody would fetch is wasted
             await self._update(self._logs_are_due())
             if trio.current_time() - max(self._current_at, self._made_at) > COMPLAIN_AFTER_S:
@@ -124,14 +128,14 @@ class Checkpoints:
         return "the latest save is not complete yet"
 
     def _has_new_logs(self) -> bool:
-        """Until one save has followed another, a file that only grows may be the job's checkpoint."""
+        """Unless the job saves regularly, a file that only grows may be its checkpoint."""
         tracker = self._tracker
         grown = [
             path
             for path, found in tracker.logs.items()
             if path not in self._logs or self._logs[path].version != found.version
         ]
-        if tracker.has_repeated:
+        if tracker.saves_regularly:
             return False
         return any(not (tracker.complete and is_diagnostic(path)) for path in grown)
 
@@ -151,7 +155,7 @@ class Checkpoints:
             latest = self._latest
             try:
                 if must_capture:
-                    await builder.capture(tracker)
+                    await builder.capture(tracker, up_to_now=for_logs)
                 build, files = partial(builder.build, tracker.complete, self._listing), self._file_count
                 snapshot = await self._workspace.compute(files, build) if is_new else None
                 if snapshot and snapshot.entries:

@@ -54,6 +54,7 @@ class Workspace:
         self.layout = Layout()
         self.inputs: tuple[Entry, ...] = ()
         self.snapshot = Manifest()  # the one that the job was given, or else the last one made
+        self.was_reloaded = False  # by a provider that restarted
         self.work, self.output = Place(folder / "work"), Place(folder / "output")
         self._input_versions: dict[bytes, Version] = {}
 
@@ -110,6 +111,7 @@ class Workspace:
     def load(cls, world: World, folder: Path) -> Self:
         """What a power cut has spoilt is as if it had never been saved."""
         workspace = cls(world, folder)
+        workspace.was_reloaded = True
         with suppress(PeerFault):
             state = unpack(_State, data := workspace._read(_STATE), len(data))
             workspace.layout, workspace._input_versions = state.layout, dict(state.inputs)
@@ -126,10 +128,10 @@ class Workspace:
         with closing(self.files.open_log(self.folder / name)) as file:
             return file.read(0, file.size)
 
-    async def list_work(self) -> Listing:
+    async def list_work(self, known: Stats | None = None) -> Listing:
         """The working directory, less the environments and caches that no pattern names."""
         named = {name.encode() for pattern in self.layout.outputs for name in pattern.split("/")}
-        return await self.files.listing(self.work, skip=ENVIRONMENTS_AND_CACHES - named)
+        return await self.files.listing(self.work, skip=ENVIRONMENTS_AND_CACHES - named, known=known)
 
     async def compute(self, files: int, work: Callable[[], T]) -> T:
         """Off the event loop if it concerns many files, or one job could hold up all others' heartbeats."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from meshpeer.protocol.codec import MAX_COUNT
 from meshpeer.protocol.manifest import Entry
 
 CONTAINER_ROOT = "/mesh"  # where a container sees its lease's folders
@@ -48,6 +49,20 @@ class Stat(NamedTuple):
     def is_private(self) -> bool:
         return not self.mode & 0o004
 
+    @property
+    def manifest_time_ns(self) -> int:
+        """In a manifest, 0 means that a file has no time."""
+        return min(max(self.mtime_ns, 1), MAX_COUNT)
+
+    def adds_lines_to(self, before: "Stat") -> bool:
+        """Whether it seems to be the same text file, with more at its end."""
+        has_grown = self.size > before.size and before.inode in (self.inode, 0)
+        return (
+            has_grown
+            and self.first_line == before.first_line
+            and self.first_line.strip() not in (b"", b"{", b"[")
+        )
+
     def entry(self, path: bytes, size: int = 0, digest: bytes = b"", *, timed: bool = False) -> Entry:
         return Entry(
             path=path,
@@ -57,7 +72,7 @@ class Stat(NamedTuple):
             executable=self.kind == "file" and bool(self.mode & 0o100),
             target=self.target,
             private=self.kind != "link" and self.is_private,
-            mtime_ns=min(max(self.mtime_ns, 1), 2**62 - 1) if timed else 0,
+            mtime_ns=self.manifest_time_ns if timed else 0,
         )
 
 

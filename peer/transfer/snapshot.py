@@ -6,7 +6,7 @@ The checkpoint's files are at the top. The outputs lie in two folders that have 
 import re
 from typing import NamedTuple
 
-from meshpeer.peer.transfer.save_names import holds_records, is_diagnostic, name_in_save
+from meshpeer.peer.transfer.save_names import holds_records, holds_weights, is_diagnostic, name_in_save
 from meshpeer.protocol.manifest import Entry, Manifest, assemble, subtree
 
 _OURS = b".mesh-snapshot"
@@ -29,9 +29,10 @@ def split(snapshot: Manifest) -> Parts:
 
 
 def saved_files(snapshot: Manifest) -> set[tuple[bytes, bytes]]:
-    """The path and hash of each file of its checkpoint that is not a log."""
-    files = filter(_is_checkpoint, snapshot.files)
-    return {(e.path, e.digest) for e in files if not (is_diagnostic(e.path) or holds_records(e.path))}
+    """The path and hash of each file of its checkpoint that is not a log. Beside weights, a table is one."""
+    files = [entry for entry in snapshot.files if _is_checkpoint(entry) and not is_diagnostic(entry.path)]
+    has_weights = any(holds_weights(entry.path) for entry in files)
+    return {(e.path, e.digest) for e in files if not (has_weights and holds_records(e.path))}
 
 
 class Step(NamedTuple):

@@ -9,14 +9,13 @@ from itertools import islice
 
 from meshpeer.peer.transfer.confine import Confined
 from meshpeer.protocol import limits
-from meshpeer.protocol.manifest import check_path, note_on
+from meshpeer.protocol.manifest import ENTRY_BYTES, ROOM_FOR_ENTRIES, check_path, note_on
 
 Children = dict[bytes, os.stat_result]  # by name
 # Given the path of a folder and its children, it returns the children to take. Parents come first.
 Select = Callable[[Confined, bytes, Children], Children]
 
 LINKS_IN_CHAIN = 40  # as in Linux
-ENTRY_BYTES = 140  # the most that an entry takes in a manifest, beside its paths
 
 
 def take_all(root: Confined, folder: bytes, children: Children) -> Children:
@@ -160,11 +159,10 @@ def _manifest_bytes(item: tuple[bytes, os.stat_result]) -> int:
 
 
 def _fits(entries: int, total_bytes: int, manifest_bytes: int) -> bool:
-    notes_bytes = 64 * limits.KIB
     return (
         entries <= limits.MANIFEST_ENTRIES
         and total_bytes <= limits.FOLDER_BYTES
-        and manifest_bytes + notes_bytes <= limits.MANIFEST_BYTES
+        and manifest_bytes <= ROOM_FOR_ENTRIES
     )
 
 
