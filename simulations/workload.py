@@ -105,7 +105,17 @@ class User:
     def judge(self, job: JobView, checks: Checks) -> None:
         name = f"job {self.id}"
         checks.require(job.cost <= self.budget, "budget", f"{name} cost {job.cost} of {self.budget}")
-        checks.require(job.exit_code in (0, None), "whole checkpoints", f"{name} exited with {job.exit_code}")
+        ledger = self.node.role.ledger
+        for row in ledger.leases_of(
+            self.id
+        ):  # every attempt, since the agent goes back a save after a failure
+            receipt = ledger.last_receipt(row.deal.lease)
+            code = (
+                receipt.ending.exit_code
+                if receipt and receipt.ending and receipt.ending.cause == "exited"
+                else 0
+            )
+            checks.require(not code, "whole checkpoints", f"an attempt of {name} exited with {code}")
         checks.require(not (job.reason or "").startswith("Internal"), "no crash", f"{name}: {job.reason}")
         if job.state != "succeeded":
             checks.require(job.reason, "no result lost", f"{name} ended as {job.state}, with no reason")

@@ -13,6 +13,7 @@ from meshpeer.peer.statement import Question, answer
 from meshpeer.peer.web.views import JobView
 from meshpeer.protocol.log_frames import STDOUT, read_frames
 from meshpeer.protocol.messages import decode, encode
+from meshpeer.simulations.fakes.network import Partition
 from meshpeer.simulations.simulator import simulate
 
 PRICE = 3_600_000  # one unit a millisecond
@@ -34,6 +35,17 @@ def scene(test):
     signature = inspect.signature(test)
     run.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])
     return run
+
+
+def cut_off(sim, node, seconds):
+    partition = Partition(frozenset([node.id]), trio.current_time() + seconds, False)
+
+    async def heal():
+        await trio.sleep_until(partition.until)
+        sim.ether.partitions.remove(partition)
+
+    sim.ether.partitions.append(partition)
+    sim.nursery.start_soon(heal)
 
 
 async def market(sim, *prices, gpus="h100:2", buyers=1, money=10**9, **policy):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import trio
-from scenes import PRICE, market, run, scene, stdout, submit, tamper, view, wait
+from scenes import PRICE, cut_off, market, run, scene, stdout, submit, tamper, view, wait
 
 from meshpeer.peer.buyer.quote import quote
 from meshpeer.peer.buyer.spec import JobSpec
@@ -12,20 +12,9 @@ from meshpeer.peer.provider.lease import Lease
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.messages import Chunk, Payment
 from meshpeer.protocol.money import USDC
-from meshpeer.simulations.fakes.network import Partition
 from meshpeer.simulations.fakes.runtime import SimJob
 
 WRITES = "echo done; cp in $MESH_OUTPUT/model"
-
-
-def cut_off(sim, node, seconds):
-    sim.ether.partitions.append(Partition(frozenset([node.id]), trio.current_time() + seconds, False))
-    sim.nursery.start_soon(heal, sim, sim.ether.partitions[-1])
-
-
-async def heal(sim, partition):
-    await trio.sleep_until(partition.until)
-    sim.ether.partitions.remove(partition)
 
 
 def failures(buyer):

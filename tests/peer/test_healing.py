@@ -2,15 +2,10 @@
 
 import pytest
 import trio
-from scenes import PRICE, held, market, run, scene, signed, stdout, submit, tamper, view, wait
+from scenes import PRICE, cut_off, held, market, run, scene, signed, stdout, submit, tamper, view, wait
 
 from meshpeer.peer.directory import FEW, KEEPERS
 from meshpeer.protocol.messages import Chunk, Done, kind_of
-from meshpeer.simulations.fakes.network import Partition
-
-
-def cut_off(sim, node, seconds):
-    sim.ether.partitions.append(Partition(frozenset([node.id]), trio.current_time() + seconds, False))
 
 
 @pytest.mark.parametrize("tenths", range(200, 250, 4))

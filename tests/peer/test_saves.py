@@ -20,6 +20,15 @@ SHAPES = {
     "shards in place": ["ckpt/__0_0.distcp", "ckpt/__1_0.distcp", "ckpt/.metadata"],
     "ranks": ["rank0/state.pt", "rank1/state.pt"],
     "DeepSpeed": ["global_step{}/model_states.pt", "global_step{}/optim_states.pt", "latest"],
+    "Trainer with DeepSpeed": [
+        f"checkpoint-{{0}}/{name}"
+        for name in ("config.json", "global_step{0}/states.pt", "trainer_state.json")
+    ],
+    "Trainer in a numbered run": [f"bert_epoch3/checkpoint-{{}}/{name}" for name in TRAINER],
+    "a pair in a numbered run": ["42/model.pt", "42/optimizer.pt"],
+    "a pair in a run called best": ["best_run/model.pt", "best_run/optimizer.pt"],
+    "bare numbers": ["{}/model.pt", "{}/optimizer.pt"],
+    "steps within an epoch": ["epoch_0/step_{}/model.pt", "epoch_0/step_{}/optimizer.pt"],
     "Lightning": ["lightning_logs/version_0/checkpoints/epoch=0-step={}.ckpt"],
 }
 
@@ -69,7 +78,7 @@ def whole_step(state, names):
     return step
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=300, deadline=None, derandomize=True)
 @given(
     shape=st.sampled_from(list(SHAPES)),
     gap_s=st.sampled_from([0, 0.001, 0.6, 3, 5]),
@@ -157,6 +166,53 @@ def test_a_file_that_stays_open_holds_up_no_save(name):
     assert (folder.complete, list(folder.tracker.logs)) == ({"model.pt": 3}, [name.encode()])
 
 
+@pytest.mark.parametrize("run", ["42", "20270102", "bert_epochs3"])
+def test_a_log_in_a_numbered_run_folder_holds_up_no_save(run):
+    folder, names = Folder(), [f"{run}/{name}" for name in SHAPES["Trainer"]]
+    folder.put(f"{run}/runs/events.out.tfevents.1", 0, writing=True)
+    folder.save(names, 1, gap_s=1)
+    folder.wait(1)
+    assert whole_step(folder.complete, names) == 1
+
+
+@pytest.mark.parametrize("odd_one", [0, 3])
+def test_one_save_of_the_weights_alone_leaves_later_saves_whole(odd_one):
+    folder, names = Folder(), SHAPES["a pair in place"]
+    for step in range(7):
+        folder.save(names[:1] if step == odd_one else names, step + 1, gap_s=3)
+        folder.wait(30)
+    pairs = {(state["model.pt"], state["optimizer.pt"]) for state in folder.accepted if len(state) == 2}
+    assert {pair for pair in pairs if pair[0] != pair[1]} <= {(odd_one + 1, odd_one)}
+    assert (7, 7) in pairs
+
+
+def test_parts_that_are_named_by_their_hash_are_not_expected_again():
+    folder = Folder()
+    for step in (1, 2):
+        folder.save(["{}/_METADATA", f"{{}}/d/{'abc'[step] * 32}", "{}/manifest.ocdbt"], step)
+        folder.wait(2 * QUIET_S)
+        assert max(folder.complete.values()) == step
+
+
+@pytest.mark.parametrize(("name", "every_s"), [("study.db", 1), ("state", 60)])
+def test_a_file_that_is_never_closed_is_copied_as_a_log(name, every_s):
+    folder = Folder()
+    for number in range(2 * LONG_QUIET_S // every_s):
+        folder.put(name, 0, size=4096 * number, writing=True)
+        folder.wait(every_s)
+    assert list(folder.tracker.logs) == [name.encode()]
+
+
+@pytest.mark.parametrize("name", ["weights.03.h5", "logs/ckpt-5.data-00000-of-00001", "shard_3", "model.pt"])
+def test_weights_that_take_long_to_write_are_never_taken_for_a_log(name):
+    folder = Folder()
+    for second in range(2 * LONG_QUIET_S):
+        folder.put(name, -1, size=1000 * second, writing=True)
+        folder.write("progress.json", second)
+        folder.wait(1)
+    assert name.encode() not in folder.tracker.logs | folder.tracker.complete
+
+
 def test_the_save_before_stays_while_the_job_clears_the_way_for_the_next():
     folder = Folder()
     folder.write("model.pt", 1)
@@ -217,6 +273,7 @@ def test_a_restored_checkpoint_shows_the_shape_of_the_first_save():
         ({"model.pt": 5000, "optimizer.pt": 900}, "terminated", 1),
         ({"model.pt": 5000}, "terminated", 1),
         ({"model.pt": 5000}, "failed", 1),
+        ({"model.pt": 5000}, "finished", 1),
     ],
 )
 def test_the_last_save_of_a_job_that_has_ended_counts_if_it_is_whole(written, how, step):

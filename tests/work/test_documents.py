@@ -270,6 +270,7 @@ def test_a_job_file_is_read_as_typed_and_options_override_it(tmp_path, monkeypat
         "inputs": {"data/a.bin": "https://example.org/a?x=1", "b": "hf://a/b@v2"},
         "env": {"SEED": "007", "MODE": "slow"},
         "secrets": {"TOKEN": "t"},
+        "secret_names": ["TOKEN"],
         "max_price": 2_500_000,
         "budget": 5_000_000,
         "timeout_ms": 8 * 3_600_000,
