@@ -1,6 +1,7 @@
 """A provider and its buyers, each behind a NAT of its own, with two relays and a chain between them."""
 
 import os
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -66,6 +67,19 @@ def test_a_hole_is_punched_where_both_nats_allow_it(mesh, tmp_path):
     assert "punched" in mesh.host.status()["leases"][0]["path"]
     finish(mesh.easy, job, flag)
     assert sum(relay.status()["relaying"]["bytes"] for relay in mesh.relays) < 10**6
+
+
+@pytest.mark.timeout(400)
+def test_a_job_outlasts_the_buyers_own_outage_and_its_host_is_not_blamed(mesh, tmp_path):
+    buyer = mesh.easy
+    job = start(buyer, flag := tmp_path / "flag", "--retries", "0")
+    before = buyer.json("offers")[0]["reputation"]["reliability"]
+    buyer.machine.ip("route del default")
+    time.sleep(int(os.environ.get("MESHPEER_TEST_OUTAGE_S", 30)))
+    assert buyer.json("status", job)["state"] == "paused"
+    buyer.machine.ip(f"route add default via {buyer.machine.ip4.rpartition('.')[0]}.1")
+    finish(buyer, job, flag)
+    assert buyer.json("offers")[0]["reputation"]["reliability"] >= before
 
 
 def test_a_job_falls_back_on_a_relay_and_outlives_it_and_the_buyers_address(mesh, tmp_path):
