@@ -13,10 +13,10 @@ demo: .venv/installed
 # More workers than cores, since most tests wait for processes.
 test: .venv/installed-dev
 	$(PYTEST) -n 3 -m 'not kubernetes and not alone'
-	$(PYTEST) -m alone tests/web/test_volunteers.py
+	$(PYTEST) -m alone tests/e2e/web/test_volunteers.py
 
 test-anvil: .venv/installed-dev
-	MESHPEER_TEST_CHAIN=anvil $(PYTEST) -n 3 tests/cli
+	MESHPEER_TEST_CHAIN=anvil $(PYTEST) -n 3 tests/e2e/cli
 
 # The cluster takes over the network namespace that it is started in.
 test-kubernetes: .venv/installed-dev
@@ -31,19 +31,19 @@ lint: .venv/installed-dev build/view
 # Slurm resolves no name on a machine whose only address is 127.0.0.1.
 ALONE := unshare --net sh -c 'ip link set lo up && ip addr add 192.0.2.1/32 dev lo && exec "$$@"' -
 bench: .venv/installed-dev
-	PYTHONPATH=tests $(ALONE) $(BIN)/python benchmarks/schedulers.py
-	PYTHONPATH=tests $(BIN)/python benchmarks/loads.py
-	PYTHONPATH=tests $(BIN)/python benchmarks/commands.py
-	PYTHONPATH=tests $(BIN)/python benchmarks/run.py
+	PYTHONPATH=tests/harness $(ALONE) $(BIN)/python benchmarks/schedulers.py
+	PYTHONPATH=tests/harness $(BIN)/python benchmarks/loads.py
+	PYTHONPATH=tests/harness $(BIN)/python benchmarks/commands.py
+	PYTHONPATH=tests/harness $(BIN)/python benchmarks/run.py
 
 bench-dashboard: .venv/installed-dev
-	PYTHONPATH=tests $(BIN)/python benchmarks/dashboard.py
+	PYTHONPATH=tests/harness $(BIN)/python benchmarks/dashboard.py
 
 bench-volunteers: .venv/installed-dev
-	PYTHONPATH=tests $(BIN)/python benchmarks/volunteers.py
+	PYTHONPATH=tests/harness $(BIN)/python benchmarks/volunteers.py
 
 bench-network: .venv/installed-dev
-	PYTHONPATH=tests $(BIN)/python benchmarks/network.py $(ONLY)
+	PYTHONPATH=tests/harness $(BIN)/python benchmarks/network.py $(ONLY)
 
 fuzz: .venv/installed-dev
 	HYPOTHESIS_PROFILE=long $(BIN)/pytest -n 2 --timeout 0 tests/protocol/test_fuzz.py

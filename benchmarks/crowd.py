@@ -12,7 +12,7 @@ from figures import limit_row, timed
 from internet import Internet
 from support import eventually
 
-from meshpeer.peer.buyer.auction import DEADLINE_S
+from meshpeer.peer.buyer.steps.auction import DEADLINE_S
 from meshpeer.sdk import Mesh
 
 PROVIDERS, REPLACED = 60, 20

@@ -17,7 +17,7 @@ from meshpeer.cli.render import table
 from meshpeer.sdk import Mesh
 from meshpeer.simulations.devnet import free_ports, listening
 
-SERVER = [sys.executable, str(Path(__file__).parent.parent / "tests/work/server.py")]
+SERVER = [sys.executable, str(Path(__file__).parent.parent / "tests/e2e/work/server.py")]
 STREAM = """
 import os, socket, sys, time
 address, size = (os.environ["MASTER_ADDR"], 29500), 500_000_000

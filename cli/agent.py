@@ -46,8 +46,8 @@ def main() -> None:
     try:
         if not _become_the_agent(home):
             return tell("ready")
-        from meshpeer.peer.node import run_agent
-        from meshpeer.peer.settings import BuyerSettings, NetworkSettings, load
+        from meshpeer.peer.config.settings import BuyerSettings, NetworkSettings, load
+        from meshpeer.peer.node.adapters import run_agent
 
         network = load(NetworkSettings, home.network_file)
         own = load(BuyerSettings, home.buyer_file) if home.buyer_file.exists() else BuyerSettings()

@@ -35,7 +35,7 @@ def run_node(main: Callable[[], Awaitable[None]]) -> None:
     import trio
 
     from meshpeer.ledger.database import StoreFailure
-    from meshpeer.peer.node import first_cause
+    from meshpeer.peer.node.adapters import first_cause
 
     try:
         trio.run(main)

@@ -6,8 +6,8 @@ from itertools import islice
 import trio
 from blake3 import blake3
 
-from meshpeer.peer.bell import Bell
-from meshpeer.peer.world import LogFile
+from meshpeer.peer.concurrency import Bell
+from meshpeer.peer.interfaces.files import LogFile
 from meshpeer.protocol.log_frames import HEADER, STDERR, STDOUT, VERDICT, frame, read_frames
 
 PIECE_BYTES, BATCH_BYTES, BATCH_FRAMES = 64_000, 512_000, 2000

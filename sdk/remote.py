@@ -81,7 +81,7 @@ class RemoteClient(Client):
     def send_courier(self, *errand: str) -> Any:
         """It needs the whole package, which this one does not import."""
         env = os.environ | {"MESHPEER_HOME": str(self._home.path), "MESHPEER_AGENT": self.token}
-        command = [sys.executable, "-m", "meshpeer.cli.courier", *errand]
+        command = [sys.executable, "-m", "meshpeer.cli.remote_transfer", *errand]
         said = subprocess.run(
             command, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, cwd="/"
         ).stdout

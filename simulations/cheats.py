@@ -6,7 +6,7 @@ from random import Random
 import trio
 
 from meshpeer.peer.buyer.agent import Agent
-from meshpeer.peer.buyer.spec import JobSpec
+from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.peer.provider.provider import Provider
 from meshpeer.protocol.codec import pack, unpack
 from meshpeer.protocol.deals import Receipt

@@ -15,10 +15,10 @@ from meshpeer.ledger.evm import Access
 from meshpeer.ledger.outbox import Outbox
 from meshpeer.ledger.rpc import Rpc
 from meshpeer.ledger.vouchers import CHANNELS, COLLECTOR
-from meshpeer.peer.chain_ids import DEVELOPMENT_CHAINS
-from meshpeer.peer.chains import PLAY_TOKEN, describe_chain
-from meshpeer.peer.fields import rpc_url
-from meshpeer.peer.settings import ChainSettings
+from meshpeer.peer.config.chain_ids import DEVELOPMENT_CHAINS
+from meshpeer.peer.config.chains import PLAY_TOKEN, describe_chain
+from meshpeer.peer.config.field_types import rpc_url
+from meshpeer.peer.config.settings import ChainSettings
 from meshpeer.protocol.errors import ChainError, InputError
 
 TOKEN = checksummed(PLAY_TOKEN)

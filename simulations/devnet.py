@@ -17,13 +17,13 @@ from typing import Any
 import psutil
 
 from meshpeer.ledger.eip712 import eth_account
-from meshpeer.peer.fields import evm_address
-from meshpeer.peer.keys import write_private
-from meshpeer.peer.node import find_gpus, keys_of, wallet_keys
-from meshpeer.peer.settings import NetworkSettings, ProviderSettings, check, load, save
+from meshpeer.peer.config.field_types import evm_address
+from meshpeer.peer.config.keys import write_private
+from meshpeer.peer.config.settings import NetworkSettings, ProviderSettings, check, load, save
+from meshpeer.peer.node.adapters import find_gpus, keys_of, wallet_keys
+from meshpeer.protocol.admin import operator_key
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.money import USDC, format_usdc
-from meshpeer.protocol.oversight import operator_key
 from meshpeer.protocol.signed import DEVNET
 from meshpeer.protocol.text import counted
 from meshpeer.sdk import Mesh

@@ -10,8 +10,8 @@ import trio
 
 from meshpeer.market.outside import OutsidePrice
 from meshpeer.market.subletting import SubletTerms
-from meshpeer.peer.node import find_gpus
-from meshpeer.peer.provider.policy import Policy
+from meshpeer.peer.config.policy import Policy
+from meshpeer.peer.node.adapters import find_gpus
 from meshpeer.peer.provider.provider import Provider
 from meshpeer.protocol.money import rent
 from meshpeer.simulations.checks import Checks

@@ -13,11 +13,11 @@ from typing import Any
 import trio
 
 from meshpeer.market.pricing import PriceList
-from meshpeer.peer.bell import together
 from meshpeer.peer.buyer.agent import Agent
-from meshpeer.peer.buyer.preferences import Preferences
-from meshpeer.peer.node import first_cause
-from meshpeer.peer.provider.policy import Policy
+from meshpeer.peer.concurrency import together
+from meshpeer.peer.config.policy import Policy
+from meshpeer.peer.config.preferences import Preferences
+from meshpeer.peer.node.adapters import first_cause
 from meshpeer.peer.provider.provider import Provider
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import MeshError

@@ -7,9 +7,9 @@ from typing import Annotated, Self, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from meshpeer.gpu.spec import parse_spec
-from meshpeer.peer.fields import Duration, Usdc
-from meshpeer.peer.node import find_gpus
-from meshpeer.peer.settings import Settings, load
+from meshpeer.peer.config.field_types import Duration, Usdc
+from meshpeer.peer.config.settings import Settings, load
+from meshpeer.peer.node.adapters import find_gpus
 from meshpeer.protocol.errors import InputError
 from meshpeer.protocol.text import did_you_mean
 

@@ -13,16 +13,16 @@ from meshpeer.ledger.eip712 import EvmKey
 from meshpeer.ledger.store import Ledger
 from meshpeer.market.outside import OutsidePrice
 from meshpeer.peer.buyer.agent import Agent
-from meshpeer.peer.buyer.preferences import Preferences
-from meshpeer.peer.buyer.wallet import Wallet
-from meshpeer.peer.node import find_gpus
+from meshpeer.peer.buyer.payments.wallet import Wallet
+from meshpeer.peer.config.policy import Policy
+from meshpeer.peer.config.preferences import Preferences
+from meshpeer.peer.interfaces.system import World
+from meshpeer.peer.node.adapters import find_gpus
 from meshpeer.peer.provider.arbitrage import Arbitrage, Command
-from meshpeer.peer.provider.policy import Policy
-from meshpeer.peer.provider.premises import Premises
+from meshpeer.peer.provider.context import Premises
+from meshpeer.peer.provider.inventory import Stock
+from meshpeer.peer.provider.payments.channels import Till
 from meshpeer.peer.provider.provider import Provider
-from meshpeer.peer.provider.stock import Stock
-from meshpeer.peer.provider.till import Till
-from meshpeer.peer.world import World
 from meshpeer.protocol.identity import Identity
 from meshpeer.protocol.money import USDC
 from meshpeer.protocol.records import Contact, Machine

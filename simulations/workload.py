@@ -9,7 +9,7 @@ from random import Random
 import trio
 
 from meshpeer.peer.buyer.agent import Agent
-from meshpeer.peer.buyer.spec import JobSpec
+from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.peer.web.views import JobView
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.log_frames import EVENT, STDOUT, read_frames

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import trio
 
 from meshpeer.gpu.backend import Gpu
-from meshpeer.gpu.proof.exam import Verdict, examine
+from meshpeer.gpu.proof.challenge import Verdict, examine
 from meshpeer.gpu.proof.plan import WORK_S, plan_for, simulated_claim
-from meshpeer.gpu.proof.team import Team, Worker, Workers
+from meshpeer.gpu.proof.prover_group import Team, Worker, Workers
 from meshpeer.gpu.proof.workers import open_workers
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.records import Benchmark, GpuKind

@@ -17,7 +17,7 @@ import trio
 
 from meshpeer.gpu.backend import Gpu, visibility
 from meshpeer.gpu.proof.prover import Prover, load_kernel
-from meshpeer.gpu.proof.team import Worker
+from meshpeer.gpu.proof.prover_group import Worker
 from meshpeer.protocol.errors import MeshError
 
 _BACKENDS = {"nvidia": ("cuda", "torch"), "amd": ("webgpu", "wgpu")}

@@ -9,33 +9,33 @@ import trio
 
 from meshpeer.ledger.bundle import AttemptEvidence, Json, covered, make_bundle
 from meshpeer.ledger.store import Ledger
-from meshpeer.peer.buyer import checkpoints
 from meshpeer.peer.buyer.attempts import Attempts
-from meshpeer.peer.buyer.auction import Floor
-from meshpeer.peer.buyer.course import Courses, Gateway
-from meshpeer.peer.buyer.desk import Desk
-from meshpeer.peer.buyer.experience import Experiences
-from meshpeer.peer.buyer.fallback import Cloud
-from meshpeer.peer.buyer.funds import Funds
-from meshpeer.peer.buyer.job_store import JobStore
-from meshpeer.peer.buyer.jobs import Job, LiveJob
-from meshpeer.peer.buyer.outputs import collect_late, fetch_kept
-from meshpeer.peer.buyer.preferences import Preferences
-from meshpeer.peer.buyer.presence import Presence
-from meshpeer.peer.buyer.proofs import Proofs
-from meshpeer.peer.buyer.refunds import Refunds
-from meshpeer.peer.buyer.shortlist import Shortlister
-from meshpeer.peer.buyer.spec import JobSpec
-from meshpeer.peer.buyer.sweep import check_grid, identity_of, own_logs
+from meshpeer.peer.buyer.context import Desk
+from meshpeer.peer.buyer.host_history import Experiences
+from meshpeer.peer.buyer.job.live_access import files_so_far
+from meshpeer.peer.buyer.job.model import Job, LiveJob
+from meshpeer.peer.buyer.job.outputs import collect_late, fetch_kept
+from meshpeer.peer.buyer.job.runner import Courses, Gateway
+from meshpeer.peer.buyer.job.spec import JobSpec
+from meshpeer.peer.buyer.job.store import JobStore
+from meshpeer.peer.buyer.payments.channels import Funds
+from meshpeer.peer.buyer.payments.refunds import Refunds
+from meshpeer.peer.buyer.payments.wallet import Wallet
+from meshpeer.peer.buyer.steps import checkpoints
+from meshpeer.peer.buyer.steps.auction import Floor
+from meshpeer.peer.buyer.steps.presence import Presence
+from meshpeer.peer.buyer.steps.shortlist import Shortlister
+from meshpeer.peer.buyer.steps.verify import Proofs
 from meshpeer.peer.buyer.team import Team
-from meshpeer.peer.buyer.trials import Params, TrialStore
-from meshpeer.peer.buyer.visits import files_so_far
-from meshpeer.peer.buyer.wallet import Wallet
-from meshpeer.peer.discovery import Discovery
+from meshpeer.peer.buyer.workloads.cloud import Cloud
+from meshpeer.peer.buyer.workloads.sweep.runner import check_grid, identity_of, own_logs
+from meshpeer.peer.buyer.workloads.sweep.trials import Params, TrialStore
+from meshpeer.peer.config.preferences import Preferences
+from meshpeer.peer.discovery.service import Discovery
+from meshpeer.peer.folders.snapshot import split
+from meshpeer.peer.interfaces.system import World
 from meshpeer.peer.job_log import JobLog
-from meshpeer.peer.link import Links
-from meshpeer.peer.transfer.snapshot import split
-from meshpeer.peer.world import World
+from meshpeer.peer.messaging.link import Links
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import unpack
 from meshpeer.protocol.deals import Receipt

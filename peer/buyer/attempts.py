@@ -10,18 +10,18 @@ from meshpeer.ledger.chain import ChainDown
 from meshpeer.ledger.receipts import Deal
 from meshpeer.ledger.store import LeaseRow
 from meshpeer.market.reputation import Fault
-from meshpeer.peer.buyer.checkpoints import Unrestored, starting_point, swap_snapshots
-from meshpeer.peer.buyer.desk import Desk
-from meshpeer.peer.buyer.hiring import Hiring
-from meshpeer.peer.buyer.jobs import Interrupted, Job, LiveJob, Stopped
-from meshpeer.peer.buyer.outcome import Outcome, judge
-from meshpeer.peer.buyer.proofs import Unproven
-from meshpeer.peer.buyer.purse import unpromised
-from meshpeer.peer.buyer.redial import HostLost, OutOfReach, abandon
-from meshpeer.peer.buyer.refunds import Refunds
-from meshpeer.peer.buyer.rental import NeverStarted, Rental
-from meshpeer.peer.discovery import Discovery
-from meshpeer.peer.link import Link
+from meshpeer.peer.buyer.context import Desk
+from meshpeer.peer.buyer.job.model import Interrupted, Job, LiveJob, Stopped
+from meshpeer.peer.buyer.job.outcome import Outcome, judge
+from meshpeer.peer.buyer.lease import NeverStarted, Rental
+from meshpeer.peer.buyer.payments.budget import unpromised
+from meshpeer.peer.buyer.payments.refunds import Refunds
+from meshpeer.peer.buyer.steps.award import Hiring
+from meshpeer.peer.buyer.steps.checkpoints import Unrestored, starting_point, swap_snapshots
+from meshpeer.peer.buyer.steps.reconnect import HostLost, OutOfReach, abandon
+from meshpeer.peer.buyer.steps.verify import Unproven
+from meshpeer.peer.discovery.service import Discovery
+from meshpeer.peer.messaging.link import Link
 from meshpeer.protocol import limits
 from meshpeer.protocol.deals import Ending
 from meshpeer.protocol.errors import Breach, LinkLost, MeshError, PeerError, PeerFault, Refused

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from meshpeer.ledger.database import Database
 from meshpeer.ledger.store import Ledger
-from meshpeer.peer.buyer.job_store import JobStore
+from meshpeer.peer.buyer.job.store import JobStore
 from meshpeer.protocol.errors import InputError, NotFound
 from meshpeer.protocol.money import format_usdc
 

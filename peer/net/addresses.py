@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import trio
 
-from meshpeer.peer.net.gate import Gate
+from meshpeer.peer.net.connection_gater import Gate
 from meshpeer.protocol.addresses import Endpoint, is_loopback, is_private, plain_ip
 
 DIRECT, OF_RELAY = 10, 3  # with two relays, that fills a record

@@ -10,9 +10,9 @@ from libp2p.relay.circuit_v2.pb import circuit_pb2
 from libp2p.utils.varint import decode_uvarint_from_stream, encode_varint_prefixed
 
 from meshpeer.peer.net import multistream
+from meshpeer.peer.net.acceptor import Reception
 from meshpeer.peer.net.connections import Connection, connection_of
 from meshpeer.peer.net.muxer import Stream
-from meshpeer.peer.net.reception import Reception
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost
 

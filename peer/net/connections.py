@@ -10,12 +10,12 @@ from typing import Any, Protocol
 import trio
 from libp2p.peer.id import ID
 
-from meshpeer.peer.bell import Bell
+from meshpeer.peer.concurrency import Bell
 from meshpeer.peer.net import multistream, muxer
-from meshpeer.peer.net.gate import Gate
+from meshpeer.peer.net.connection_gater import Gate
+from meshpeer.peer.net.fair_queue import Party, Turnstile
+from meshpeer.peer.net.noise import Pipe, Secured, Wire, secure
 from meshpeer.peer.net.sockets import Socket
-from meshpeer.peer.net.turnstile import Party, Turnstile
-from meshpeer.peer.net.wire import Pipe, Secured, Wire, secure
 from meshpeer.protocol import limits
 from meshpeer.protocol.addresses import source_of
 from meshpeer.protocol.errors import LinkLost, Misdirected, PeerError, Refused

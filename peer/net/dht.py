@@ -14,7 +14,7 @@ from libp2p.peer.id import ID
 from libp2p.peer.peerinfo import PeerInfo
 from libp2p.records.validator import Validator
 
-from meshpeer.peer.world import RecordSink
+from meshpeer.peer.interfaces.network import RecordSink
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import PeerFault
 

@@ -7,7 +7,7 @@ from itertools import islice
 
 import trio
 
-from meshpeer.peer.bell import stagger
+from meshpeer.peer.concurrency import stagger
 from meshpeer.peer.net import circuit, sockets
 from meshpeer.peer.net.connections import Connection, Connections
 from meshpeer.protocol import limits

@@ -14,8 +14,9 @@ from libp2p.pubsub.pubsub import Pubsub
 from libp2p.pubsub.rpc_queue import RpcQueue
 from libp2p.utils.varint import read_varint_prefixed_bytes_limited
 
-from meshpeer.market.rations import Rate, Rations
-from meshpeer.peer.world import RecordSink, monotonic_ms
+from meshpeer.market.rate_limit import Rate, Rations
+from meshpeer.peer.interfaces.clock import monotonic_ms
+from meshpeer.peer.interfaces.network import RecordSink
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import PeerFault
 

@@ -8,7 +8,7 @@ from itertools import islice
 import trio
 from zeroconf import IPVersion, ServiceBrowser, ServiceInfo, ServiceStateChange, Zeroconf
 
-from meshpeer.peer.net.gate import Gate
+from meshpeer.peer.net.connection_gater import Gate
 from meshpeer.protocol import limits
 from meshpeer.protocol.addresses import Endpoint, plain_ip
 from meshpeer.protocol.codec import digest

@@ -11,8 +11,8 @@ from contextlib import suppress
 
 import trio
 
-from meshpeer.peer.bell import Bell, race
-from meshpeer.peer.net.wire import Secured
+from meshpeer.peer.concurrency import Bell, race
+from meshpeer.peer.net.noise import Secured
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import Cut, LinkLost
 

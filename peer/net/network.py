@@ -13,20 +13,20 @@ import trio
 from libp2p.crypto import ed25519, x25519
 from libp2p.security.noise.transport import Transport as Noise
 
-from meshpeer.peer.bell import Bell, stagger
+from meshpeer.peer.concurrency import Bell, stagger
+from meshpeer.peer.interfaces.network import RecordSink, Stream
 from meshpeer.peer.net import circuit, muxer, punch, sockets
+from meshpeer.peer.net.acceptor import Reception
 from meshpeer.peer.net.addresses import OwnAddresses
+from meshpeer.peer.net.connection_gater import Gate, Rules
 from meshpeer.peer.net.connections import Connection, Connections
 from meshpeer.peer.net.dht import RecordDht
 from meshpeer.peer.net.dialler import Dialler
-from meshpeer.peer.net.gate import Gate, Rules
 from meshpeer.peer.net.gossip import RecordGossip
 from meshpeer.peer.net.host import Host, run_service
 from meshpeer.peer.net.mdns import Mdns
-from meshpeer.peer.net.reception import Reception
 from meshpeer.peer.net.relay import Quotas, Relay
 from meshpeer.peer.net.stream import FramedStream
-from meshpeer.peer.world import RecordSink, Stream
 from meshpeer.protocol import limits
 from meshpeer.protocol.addresses import Endpoint, is_public_ip, is_relayed
 from meshpeer.protocol.errors import LinkLost, MeshError, PeerError

@@ -11,8 +11,8 @@ from libp2p.identity.identify.identify import ID as IDENTIFY
 from libp2p.identity.identify.pb.identify_pb2 import Identify
 from multiaddr import Multiaddr
 
-from meshpeer.peer.bell import race
-from meshpeer.peer.link import Link
+from meshpeer.peer.concurrency import race
+from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.net import circuit, multistream, sockets
 from meshpeer.peer.net.connections import Connection, Connections, connection_of
 from meshpeer.peer.net.muxer import Stream

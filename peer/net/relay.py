@@ -11,7 +11,7 @@ from functools import partial
 import trio
 from libp2p.peer.id import ID
 
-from meshpeer.peer.bell import race
+from meshpeer.peer.concurrency import race
 from meshpeer.peer.net import circuit
 from meshpeer.peer.net.circuit import pb
 from meshpeer.peer.net.connections import Connection, Connections, connection_of

@@ -15,7 +15,7 @@ import trio
 from meshpeer.gpu.backend import Gpu
 from meshpeer.market.outside import OutsidePrice, going_price
 from meshpeer.market.subletting import Outlook, SubletTerms, why_lend, why_recall
-from meshpeer.peer.provider.premises import Premises
+from meshpeer.peer.provider.context import Premises
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.money import format_usdc

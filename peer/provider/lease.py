@@ -14,12 +14,13 @@ from meshpeer.gpu.backend import Gpu
 from meshpeer.ledger.receipts import Deal, Tally, check_countersignature
 from meshpeer.ledger.store import Ledger
 from meshpeer.market.meter import Meter
-from meshpeer.peer.bell import Bell, race
+from meshpeer.peer.concurrency import Bell, race
+from meshpeer.peer.interfaces.clock import monotonic_ms
+from meshpeer.peer.interfaces.runtime import Running
 from meshpeer.peer.job_log import PIECE_BYTES, JobLog, OutputHashes
-from meshpeer.peer.provider.checkpoints import Checkpoints
-from meshpeer.peer.provider.premises import Premises
-from meshpeer.peer.provider.workspace import Workspace
-from meshpeer.peer.world import Running, monotonic_ms
+from meshpeer.peer.provider.context import Premises
+from meshpeer.peer.provider.files.checkpoints import Checkpoints
+from meshpeer.peer.provider.files.workspace import Workspace
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack, unpack
 from meshpeer.protocol.deals import Cause, Ending, Kept, Receipt

@@ -9,25 +9,27 @@ import trio
 from meshpeer.gpu.backend import Gpu
 from meshpeer.ledger.database import StoreFailure
 from meshpeer.ledger.receipts import Deal
-from meshpeer.peer.bell import Bell, race
-from meshpeer.peer.discovery import Discovery
+from meshpeer.peer.concurrency import Bell, race
+from meshpeer.peer.discovery.probes import Probes
+from meshpeer.peer.discovery.pull_handler import Registrar
+from meshpeer.peer.discovery.service import Discovery
+from meshpeer.peer.interfaces.clock import monotonic_ms
+from meshpeer.peer.interfaces.network import Stream
+from meshpeer.peer.interfaces.runtime import JOB_FOLDERS, Running, Task
 from meshpeer.peer.job_log import JobLog
-from meshpeer.peer.link import Handler, Link, Links, answer_requests
-from meshpeer.peer.probes import Probes
-from meshpeer.peer.provider.advertiser import Advertiser
-from meshpeer.peer.provider.attendance import Attendance
-from meshpeer.peer.provider.bidding import Bidding
-from meshpeer.peer.provider.kept_files import KeptFiles
+from meshpeer.peer.messaging.link import Handler, Link, Links, answer_requests
+from meshpeer.peer.provider.context import Premises
+from meshpeer.peer.provider.files.kept_files import KeptFiles
+from meshpeer.peer.provider.files.workspace import Workspace
 from meshpeer.peer.provider.lease import Lease, standing
-from meshpeer.peer.provider.lending import Lending
-from meshpeer.peer.provider.premises import Premises
-from meshpeer.peer.provider.staging import Staging
-from meshpeer.peer.provider.till import ChannelOver
-from meshpeer.peer.provider.trials import Trials
-from meshpeer.peer.provider.visits import Visits
-from meshpeer.peer.provider.workspace import Workspace
-from meshpeer.peer.registrar import Registrar
-from meshpeer.peer.world import JOB_FOLDERS, Running, Stream, Task, monotonic_ms
+from meshpeer.peer.provider.lease_access import Visits
+from meshpeer.peer.provider.payments.channels import ChannelOver
+from meshpeer.peer.provider.payments.credit import Lending
+from meshpeer.peer.provider.steps.advertise import Advertiser
+from meshpeer.peer.provider.steps.bid import Bidding
+from meshpeer.peer.provider.steps.session import Attendance
+from meshpeer.peer.provider.steps.stage import Staging
+from meshpeer.peer.provider.workloads.trials import Trials
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, MeshError, Refused
 from meshpeer.protocol.manifest import Manifest

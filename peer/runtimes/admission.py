@@ -7,9 +7,9 @@ from fnmatch import fnmatchcase
 
 import trio
 
-from meshpeer.peer.interfaces import own_interfaces
-from meshpeer.peer.settings import ContainerSettings
-from meshpeer.peer.world import UnusableSource
+from meshpeer.peer.config.settings import ContainerSettings
+from meshpeer.peer.interfaces.runtime import UnusableSource
+from meshpeer.peer.net.local_addresses import own_interfaces
 from meshpeer.protocol.addresses import PRIVATE
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.images import HUB, Image, parse_image

@@ -10,9 +10,9 @@ from collections.abc import Callable, Collection
 from contextlib import closing, suppress
 from pathlib import Path
 
+from meshpeer.peer.folders.selection import Place
 from meshpeer.peer.transfer.confine import Confined
 from meshpeer.peer.transfer.listing import walk_place
-from meshpeer.peer.transfer.selection import Place
 from meshpeer.peer.transfer.store import take_in
 from meshpeer.protocol import limits
 from meshpeer.protocol.manifest import REST_ARCHIVE, Entry

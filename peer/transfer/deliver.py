@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 
+from meshpeer.peer.folders.layout import TABLE, Delivery
 from meshpeer.peer.transfer.checkout import checkout
 from meshpeer.peer.transfer.confine import Confined
-from meshpeer.peer.transfer.layout import TABLE, Delivery
 from meshpeer.peer.transfer.out_folders import delivering
-from meshpeer.peer.transfer.stale import is_table
 from meshpeer.peer.transfer.store import Changed, checked, make_room
+from meshpeer.peer.transfer.sweep_folder import is_table
 from meshpeer.protocol.manifest import Entry, Manifest, assemble, note_on, shorten_notes
 
 DIFFERS = "the job did not succeed, so yours was not replaced"

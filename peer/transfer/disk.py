@@ -8,17 +8,17 @@ from typing import TypeVar
 
 import trio
 
-from meshpeer.peer.transfer import pristine, stale
+from meshpeer.peer.folders.layout import Delivery
+from meshpeer.peer.folders.selection import Listing, Place, Stats
+from meshpeer.peer.transfer import revert, sweep_folder
 from meshpeer.peer.transfer import store as blobs
 from meshpeer.peer.transfer.archive import archive_rest
 from meshpeer.peer.transfer.checkout import checkout, salvage
 from meshpeer.peer.transfer.deliver import deliver
-from meshpeer.peer.transfer.intake import Intake
-from meshpeer.peer.transfer.layout import Delivery
 from meshpeer.peer.transfer.listing import copy_files, list_place, move_files
 from meshpeer.peer.transfer.prune import expire, prune
 from meshpeer.peer.transfer.scan import Hashes, Scan
-from meshpeer.peer.transfer.selection import Listing, Place, Stats
+from meshpeer.peer.transfer.store_writer import Intake
 from meshpeer.peer.transfer.upload_rules import UploadRules
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError
@@ -124,10 +124,10 @@ class DiskFiles:
 
     async def remove(self, path: Path, keep: Collection[str] = ()) -> None:
         if os.path.lexists(path):  # most jobs leave no checkpoint, and need no thread
-            await _in_thread(lambda: pristine.remove(path, keep))
+            await _in_thread(lambda: revert.remove(path, keep))
 
     async def set_aside(self, root: Path, keep: Container[str], sweep: str) -> bool:
-        return await _in_thread(lambda: stale.set_aside(root, keep, sweep, self._home))
+        return await _in_thread(lambda: sweep_folder.set_aside(root, keep, sweep, self._home))
 
     async def until_filled(self, place: Place) -> None:
         with suppress(FileError):  # a listing will report it
@@ -206,13 +206,13 @@ class DiskFiles:
 
     async def revert(self, store: Path, manifest: Manifest, root: Path, stamps: dict[bytes, object]) -> None:
         with _file_errors():
-            pristine.reclaim(root)
+            revert.reclaim(root)
             if manifest.entries or os.listdir(root):
-                await _in_thread(lambda: pristine.revert(store, manifest, root, stamps))
+                await _in_thread(lambda: revert.revert(store, manifest, root, stamps))
 
     def reclaim(self, folder: Path) -> None:
         with _file_errors():
-            pristine.reclaim(folder)
+            revert.reclaim(folder)
 
     def move(self, folder: Path, to: Path) -> None:
         with _file_errors():

@@ -12,12 +12,12 @@ from pathlib import Path
 import httpx
 import trio
 
-from meshpeer.peer.bell import together
-from meshpeer.peer.transfer.exchange import Progress
-from meshpeer.peer.transfer.intake import Inflow
+from meshpeer.peer.concurrency import together
+from meshpeer.peer.interfaces.runtime import UnusableSource
+from meshpeer.peer.transfer.folder_sync import Progress
 from meshpeer.peer.transfer.sources import Headers, Source, list_files
 from meshpeer.peer.transfer.store import SPARE_DISK_BYTES, holds
-from meshpeer.peer.world import UnusableSource
+from meshpeer.peer.transfer.store_writer import Inflow
 from meshpeer.protocol import limits
 from meshpeer.protocol.addresses import Ip, is_metadata, plain_ip
 from meshpeer.protocol.codec import digest

@@ -11,9 +11,9 @@ from contextlib import closing, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
+from meshpeer.peer.folders.selection import CONTAINER_ROOT, ENVIRONMENT_MARKERS, Listing, Place, Stat, Stats
 from meshpeer.peer.transfer.checkout import create_link
 from meshpeer.peer.transfer.confine import Confined
-from meshpeer.peer.transfer.selection import CONTAINER_ROOT, ENVIRONMENT_MARKERS, Listing, Place, Stat, Stats
 from meshpeer.peer.transfer.store import Store, take_in
 from meshpeer.peer.transfer.walk import Children, Walk, take_all
 from meshpeer.protocol import limits

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from meshpeer.peer.transfer.checkout import SPARE
 from meshpeer.peer.transfer.pack import PACK, Pack
-from meshpeer.peer.transfer.pristine import remove
+from meshpeer.peer.transfer.revert import remove
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError
 

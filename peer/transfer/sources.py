@@ -12,7 +12,7 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote, urlencode, urlsplit
 from xml.etree import ElementTree
 
-from meshpeer.peer.world import UnusableSource
+from meshpeer.peer.interfaces.runtime import UnusableSource
 
 Headers = Callable[[str], dict[str, str]]  # for that URL, made when it is asked for
 Get = Callable[[str, Headers], Awaitable[tuple[bytes, str | None]]]  # the body, and the next page's URL

@@ -7,12 +7,12 @@ from urllib.parse import urlsplit
 
 import trio
 
-from meshpeer.peer.bell import race
-from meshpeer.peer.buyer.service import Replica, Service
-from meshpeer.peer.link import Link
-from meshpeer.peer.splice import BROKEN, PIECE_BYTES, hear, say
-from meshpeer.peer.web.exchanges import Exchanges, Unwelcome
-from meshpeer.peer.web.local_port import HOST, is_ours, listen_near
+from meshpeer.peer.buyer.workloads.service.routing import Replica, Service
+from meshpeer.peer.concurrency import race
+from meshpeer.peer.messaging.link import Link
+from meshpeer.peer.messaging.tunnel import BROKEN, PIECE_BYTES, hear, say
+from meshpeer.peer.web.http.http_tracker import Exchanges, Unwelcome
+from meshpeer.peer.web.http.local_port import HOST, is_ours, listen_near
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import PeerError, Refused
 

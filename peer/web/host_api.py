@@ -8,14 +8,14 @@ from fastapi import Body, FastAPI, Request
 from fastapi.responses import Response
 from pydantic import BaseModel, StrictBool
 
-from meshpeer.peer.bell import together
-from meshpeer.peer.buyer.spec import Units
-from meshpeer.peer.fleet import Hosts
-from meshpeer.peer.web import metrics
-from meshpeer.peer.web.openapi import EVENTS, TEXT
-from meshpeer.peer.web.pushes import EventStream, event
+from meshpeer.peer.admin.fleet import Hosts
+from meshpeer.peer.buyer.job.spec import Units
+from meshpeer.peer.concurrency import together
+from meshpeer.peer.web.http import metrics
+from meshpeer.peer.web.http.openapi import EVENTS, TEXT
+from meshpeer.peer.web.http.sse import EventStream, event
+from meshpeer.protocol.admin import Oversee, Report
 from meshpeer.protocol.errors import NotFound, PeerError
-from meshpeer.protocol.oversight import Oversee, Report
 from meshpeer.protocol.text import short_id
 
 REPORT_EVERY_S = 2  # as often as a host looks at its GPUs

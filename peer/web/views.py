@@ -7,12 +7,12 @@ from typing import Any, Self
 from pydantic import BaseModel
 
 from meshpeer.ledger.store import LeaseRow
-from meshpeer.peer.buyer.jobs import Job, Outside, State, Why
-from meshpeer.peer.buyer.quote import Quote
-from meshpeer.peer.buyer.sweep_results import folder_of
+from meshpeer.peer.buyer.job.model import Job, Outside, State, Why
+from meshpeer.peer.buyer.job.quote import Quote
 from meshpeer.peer.buyer.team import Kind
-from meshpeer.peer.buyer.trials import Trial
-from meshpeer.peer.world import World
+from meshpeer.peer.buyer.workloads.sweep.results import folder_of
+from meshpeer.peer.buyer.workloads.sweep.trials import Trial
+from meshpeer.peer.interfaces.system import World
 from meshpeer.protocol.deals import Kept
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.money import rent

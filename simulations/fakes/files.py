@@ -5,10 +5,10 @@ from pathlib import Path
 
 import trio
 
+from meshpeer.peer.folders.layout import EARLIER, Delivery
+from meshpeer.peer.folders.selection import Listing, Place, Stat, Stats
 from meshpeer.peer.transfer.deliver import DIFFERS, set_beside
-from meshpeer.peer.transfer.layout import EARLIER, Delivery
-from meshpeer.peer.transfer.selection import Listing, Place, Stat, Stats
-from meshpeer.peer.transfer.stale import stale_among
+from meshpeer.peer.transfer.sweep_folder import stale_among
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import FileError

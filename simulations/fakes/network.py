@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import trio
 
-from meshpeer.peer.bell import Bell
-from meshpeer.peer.world import RecordSink, Stream
+from meshpeer.peer.concurrency import Bell
+from meshpeer.peer.interfaces.network import RecordSink, Stream
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import Cut, LinkLost, PeerFault
 from meshpeer.protocol.records import Contact

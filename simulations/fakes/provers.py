@@ -9,8 +9,8 @@ import trio
 from meshpeer.gpu.backend import Gpu
 from meshpeer.gpu.proof.plan import Product, simulated_claim
 from meshpeer.gpu.proof.prover import Prover
+from meshpeer.gpu.proof.prover_group import Worker
 from meshpeer.gpu.proof.reference import Kernel, NumpyKernel
-from meshpeer.gpu.proof.team import Worker
 
 READ_ALL_S = 0.03
 

@@ -13,8 +13,8 @@ from typing import Literal
 import trio
 
 from meshpeer.gpu.backend import visibility
-from meshpeer.peer.bell import Bell
-from meshpeer.peer.world import Enclosing, Exit, Guest, Running, Runtime, RuntimeName, Task, Wire
+from meshpeer.peer.concurrency import Bell
+from meshpeer.peer.interfaces.runtime import Enclosing, Exit, Guest, Running, Runtime, RuntimeName, Task, Wire
 from meshpeer.protocol.errors import Refused
 from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.protocol.messages import Terminal

@@ -11,7 +11,7 @@ from meshpeer.gpu.amd import AmdGpus
 from meshpeer.gpu.backend import Gpu, best_linked, visibility
 from meshpeer.gpu.detect import detect
 from meshpeer.gpu.nvidia import NvidiaGpus
-from meshpeer.peer.node import find_gpus
+from meshpeer.peer.node.adapters import find_gpus
 from meshpeer.protocol.deals import GpuReading
 
 

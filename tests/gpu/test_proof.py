@@ -15,8 +15,8 @@ from meshpeer.gpu.proof import merkle, reference, verifier
 from meshpeer.gpu.proof.benchmark import measure
 from meshpeer.gpu.proof.plan import SWEEPS, Plan, Product, implausible, plan_for
 from meshpeer.gpu.proof.prover import Prover, load_kernel
+from meshpeer.gpu.proof.prover_group import Team
 from meshpeer.gpu.proof.reference import NumpyKernel, round_keys
-from meshpeer.gpu.proof.team import Team
 from meshpeer.gpu.proof.workers import open_workers
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.records import Benchmark
@@ -147,7 +147,7 @@ def test_the_catalogue_doubts_what_the_model_cannot_be(gpu, claim, doubt):
 
 async def test_a_benchmark_through_worker_processes_on_webgpu(monkeypatch):
     needs_webgpu()
-    for limit in ("plan.NETWORK_S", "exam.SWEEPS_LIMIT_S"):  # a shared processor keeps no steady pace
+    for limit in ("plan.NETWORK_S", "challenge.SWEEPS_LIMIT_S"):  # a shared processor keeps no steady pace
         monkeypatch.setattr(f"meshpeer.gpu.proof.{limit}", 60)
     benchmark, verdict = await measure([Gpu("0", identify("llvmpipe", 4 * 2**20), "amd")], "webgpu")
     assert (benchmark.backend, verdict.wrong, verdict.slow) == ("webgpu", None, None)

@@ -8,11 +8,11 @@ from gpu_contract import check_backend
 
 from meshpeer.gpu.detect import detect
 from meshpeer.gpu.proof.benchmark import measure
-from meshpeer.gpu.proof.exam import examine
+from meshpeer.gpu.proof.challenge import examine
 from meshpeer.gpu.proof.plan import Product, implausible, plan_for
 from meshpeer.gpu.proof.prover import load_kernel
+from meshpeer.gpu.proof.prover_group import Team
 from meshpeer.gpu.proof.reference import NumpyKernel, round_keys
-from meshpeer.gpu.proof.team import Team
 from meshpeer.gpu.proof.workers import backend_for, open_workers
 from meshpeer.protocol.errors import MeshError
 

@@ -13,7 +13,7 @@ SEEDS = 10, 12, 27, 59, *range(1, 150)  # the first ones catch the rarest soones
 
 BUGS = {
     "a voucher sent before it is stored": (
-        ("peer.buyer.rental:Rental._pay", "await ledger.flush()", "pass"),
+        ("peer.buyer.lease:Rental._pay", "await ledger.flush()", "pass"),
         "nothing forgotten",
     ),
     "a receipt sent before it is stored": (
@@ -21,11 +21,11 @@ BUGS = {
         "nothing forgotten",
     ),
     "a double-booked GPU": (
-        ("peer.provider.stock:Stock.free", "gpu.handle in self.holders or ", ""),
+        ("peer.provider.inventory:Stock.free", "gpu.handle in self.holders or ", ""),
         "one lease a GPU",
     ),
     "a GPU that is never let go": (
-        ("peer.provider.stock:Stock.release", " if holder != lease", ""),
+        ("peer.provider.inventory:Stock.release", " if holder != lease", ""),
         "holds end",
     ),
     "a job that is not frozen when its credit runs out": (
@@ -33,7 +33,7 @@ BUGS = {
         "credit",
     ),
     "a buyer that pays for time which it did not see": (
-        ("peer.buyer.rental:Rental._pay", "await self._watch.see_pass(tally.billed_ms)", "pass"),
+        ("peer.buyer.lease:Rental._pay", "await self._watch.see_pass(tally.billed_ms)", "pass"),
         "no overpayment",
     ),
     "a budget that starts afresh with each attempt": (
@@ -41,24 +41,24 @@ BUGS = {
         "budget",
     ),
     "a deposit before the GPUs are proved": (
-        ("peer.buyer.preparation:prepare", "await desk.floor.proofs.demand(link, deal, live)", "pass"),
+        ("peer.buyer.steps.prepare:prepare", "await desk.floor.proofs.demand(link, deal, live)", "pass"),
         "proof first",
     ),
     "a stranger's job outside a container": (
-        ("peer.provider.bidding:Bidding.admit", "closed and buyer not in policy.allow", "False"),
+        ("peer.provider.steps.bid:Bidding.admit", "closed and buyer not in policy.allow", "False"),
         "strangers in containers",
     ),
     "a checkpoint copied while it is written": (
-        ("peer.transfer.saves:SaveTracker.see", "self.quiet_s >= needed_s", "True"),
+        ("peer.folders.saves:SaveTracker.see", "self.quiet_s >= needed_s", "True"),
         "whole checkpoints",
     ),
     "outputs that are never fetched": (
-        ("peer.buyer.rental:Rental._attend", "await self._collect(link, ending.outputs)", "pass"),
+        ("peer.buyer.lease:Rental._attend", "await self._collect(link, ending.outputs)", "pass"),
         "no result lost",
     ),
     "a host that is waited on for ever": (
         (
-            "peer.buyer.redial:_dial_until",
+            "peer.buyer.steps.reconnect:_dial_until",
             "while trio.current_time() < deadline:",
             "while not await trio.sleep(60):",
         ),

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import trio
 from scenes import market, submit, wait
@@ -28,6 +29,6 @@ def test_the_trace_is_the_same_in_another_process():
     script = (
         f"import runpy; t = runpy.run_path({__file__!r}); print(t['simulate'](7, t['busy_day']).trace_hash)"
     )
-    env = os.environ | {"PYTHONHASHSEED": "12345", "PYTHONPATH": os.path.dirname(os.path.dirname(__file__))}
+    env = os.environ | {"PYTHONHASHSEED": "12345", "PYTHONPATH": str(Path(__file__).parents[1] / "harness")}
     printed = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
     assert printed.strip() == simulate(7, busy_day).trace_hash

@@ -8,9 +8,9 @@ import pytest
 from scenes import held, market, run, scene, signed, view
 
 from meshpeer.ledger.bundle import check_bundle
-from meshpeer.peer.keys import load_keys
-from meshpeer.peer.transfer.snapshot import split
-from meshpeer.peer.volunteers.accounts import Accounts
+from meshpeer.peer.config.keys import load_keys
+from meshpeer.peer.folders.snapshot import split
+from meshpeer.peer.runtimes.browser.accounts import Accounts
 from meshpeer.protocol.log_frames import STDOUT, read_frames
 from meshpeer.simulations.fakes.database import SimDatabase
 from meshpeer.simulations.simulator import MESH

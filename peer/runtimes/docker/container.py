@@ -17,13 +17,13 @@ from typing import Any, Literal
 import psutil
 import trio
 
-from meshpeer.peer.bell import race
+from meshpeer.peer.concurrency import race
+from meshpeer.peer.interfaces.runtime import Exit, Guest, Running, Wire
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError, is_inside
-from meshpeer.peer.runtimes.docker.guest import DockerGuest
+from meshpeer.peer.runtimes.docker.exec import DockerGuest
 from meshpeer.peer.runtimes.docker.output import Follower, wait_for_copy
-from meshpeer.peer.runtimes.enclosure import Enclosure, connect
+from meshpeer.peer.runtimes.netns.namespace import Enclosure, connect
 from meshpeer.peer.transfer.store import SPARE_DISK_BYTES
-from meshpeer.peer.world import Exit, Guest, Running, Wire
 from meshpeer.protocol.errors import MeshError, Refused
 from meshpeer.protocol.messages import Terminal
 from meshpeer.protocol.text import format_bytes

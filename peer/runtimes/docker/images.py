@@ -12,10 +12,10 @@ from typing import Any
 import docker
 from pydantic import BaseModel, Field, TypeAdapter
 
-from meshpeer.peer.keys import write_private
+from meshpeer.peer.config.keys import write_private
+from meshpeer.peer.config.settings import DockerSettings
 from meshpeer.peer.runtimes.admission import allowed_image, listed, pull_failure, refuse_private
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
-from meshpeer.peer.settings import DockerSettings
 from meshpeer.peer.transfer.store import SPARE_DISK_BYTES
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError, MeshError

@@ -13,16 +13,16 @@ import trio
 from docker.types import DeviceRequest, LogConfig, Mount, Ulimit
 
 from meshpeer.gpu.backend import visibility
-from meshpeer.peer.bell import together
+from meshpeer.peer.concurrency import together
+from meshpeer.peer.config.settings import DockerSettings
+from meshpeer.peer.interfaces.runtime import Enclosing, Running, Runtime, RuntimeName, Task
 from meshpeer.peer.runtimes.admission import NOBODY, TOOLKIT_SWITCHES
 from meshpeer.peer.runtimes.docker.container import GATED, Container
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
 from meshpeer.peer.runtimes.docker.firewall import Firewall
 from meshpeer.peer.runtimes.docker.images import Images
 from meshpeer.peer.runtimes.docker.output import start_copying
-from meshpeer.peer.runtimes.enclosure import can_join
-from meshpeer.peer.settings import DockerSettings
-from meshpeer.peer.world import Enclosing, Running, Runtime, RuntimeName, Task
+from meshpeer.peer.runtimes.netns.namespace import can_join
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.records import Machine

@@ -11,10 +11,10 @@ import trio
 from lightkube import ApiError, AsyncClient, ConfigError, KubeConfig
 from lightkube.resources.core_v1 import Node, Pod
 
-from meshpeer.peer.bell import Bell
+from meshpeer.peer.concurrency import Bell
+from meshpeer.peer.config.settings import KubernetesSettings
 from meshpeer.peer.runtimes.kubernetes.nodes import Amounts, GpuNode, Json, read_node, requests_of
 from meshpeer.peer.runtimes.kubernetes.specs import OWNER
-from meshpeer.peer.settings import KubernetesSettings
 from meshpeer.protocol.errors import MeshError
 
 RELIST_S, RETRY_S = 600, 2  # a watch can die with no sign

@@ -9,16 +9,16 @@ from pathlib import Path
 
 import trio
 
-from meshpeer.peer.link import Handler, Link
-from meshpeer.peer.runtimes.kubernetes import talk
+from meshpeer.peer.folders.selection import Place, Stats
+from meshpeer.peer.messaging.link import Handler, Link
+from meshpeer.peer.runtimes.kubernetes import pod_rpc
 from meshpeer.peer.runtimes.kubernetes.listings import receive_listing, send_listing
-from meshpeer.peer.runtimes.kubernetes.talk import Collect, ListFiles
+from meshpeer.peer.runtimes.kubernetes.pod_rpc import Collect, ListFiles
 from meshpeer.peer.transfer.disk import DiskFiles
-from meshpeer.peer.transfer.exchange import Shipment
-from meshpeer.peer.transfer.selection import Place, Stats
+from meshpeer.peer.transfer.folder_sync import Shipment
 from meshpeer.protocol.messages import Message
 
-ROOT = Path(talk.ROOT)
+ROOT = Path(pod_rpc.ROOT)
 
 
 class FileServer:
@@ -48,7 +48,7 @@ class FileServer:
 def main() -> None:
     server = FileServer()
     handlers: dict[type[Message], Handler] = {ListFiles: server.list_files, Collect: server.collect}
-    trio.run(talk.serve, talk.FILES_PORT, handlers)
+    trio.run(pod_rpc.serve, pod_rpc.FILES_PORT, handlers)
 
 
 if __name__ == "__main__":

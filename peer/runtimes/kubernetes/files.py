@@ -11,12 +11,12 @@ from typing import cast
 
 import trio
 
+from meshpeer.peer.folders.selection import Listing, Place, Stats, size_of
 from meshpeer.peer.runtimes.kubernetes.listings import LIST_S, receive_listing, send_listing
 from meshpeer.peer.runtimes.kubernetes.pod import LeasePod
-from meshpeer.peer.runtimes.kubernetes.talk import FILES_PORT, Collect, Furnish, ListFiles
+from meshpeer.peer.runtimes.kubernetes.pod_rpc import FILES_PORT, Collect, Furnish, ListFiles
 from meshpeer.peer.transfer.disk import DiskFiles
-from meshpeer.peer.transfer.exchange import Shipment, receive_folder
-from meshpeer.peer.transfer.selection import Listing, Place, Stats, size_of
+from meshpeer.peer.transfer.folder_sync import Shipment, receive_folder
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import dump, load
 from meshpeer.protocol.errors import FileError, PeerError, Refused

@@ -6,14 +6,15 @@ from functools import partial
 
 import trio
 
-from meshpeer.peer.bell import Bell, race
-from meshpeer.peer.guests import FarGuest
-from meshpeer.peer.link import Link
+from meshpeer.peer.concurrency import Bell, race
+from meshpeer.peer.interfaces.clock import monotonic_ms
+from meshpeer.peer.interfaces.runtime import Exit, Guest, Running
+from meshpeer.peer.messaging.exec_session import FarGuest
+from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.runtimes.kubernetes.files import PodFiles
 from meshpeer.peer.runtimes.kubernetes.pod import LeasePod
-from meshpeer.peer.runtimes.kubernetes.talk import Ended, Follow, Signal, Steer, Visit
+from meshpeer.peer.runtimes.kubernetes.pod_rpc import Ended, Follow, Signal, Steer, Visit
 from meshpeer.peer.runtimes.kubernetes.tunnel import Tunnel
-from meshpeer.peer.world import Exit, Guest, Running, monotonic_ms
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, PeerError
 from meshpeer.protocol.log_frames import VERDICT

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from meshpeer.peer.link import Link
-from meshpeer.peer.transfer.selection import Listing, Stat, Stats
+from meshpeer.peer.folders.selection import Listing, Stat, Stats
+from meshpeer.peer.messaging.link import Link
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import Count, Model, Text
 from meshpeer.protocol.errors import PeerFault

@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 from lightkube.utils.quantity import parse_quantity
 
 from meshpeer.gpu.catalogue import identify
-from meshpeer.peer.provider.stock import Width
-from meshpeer.peer.settings import KubernetesSettings
+from meshpeer.peer.config.settings import KubernetesSettings
+from meshpeer.peer.provider.inventory import Width
 from meshpeer.protocol import limits
 from meshpeer.protocol.records import GpuKind
 

@@ -12,18 +12,19 @@ import trio
 from lightkube.resources import core_v1
 
 from meshpeer.gpu.backend import Gpu
-from meshpeer.gpu.proof.team import Worker
-from meshpeer.peer.bell import race
-from meshpeer.peer.keys import write_private
-from meshpeer.peer.link import Link
+from meshpeer.gpu.proof.prover_group import Worker
+from meshpeer.peer.concurrency import race
+from meshpeer.peer.config.keys import write_private
+from meshpeer.peer.interfaces.clock import monotonic_ms
+from meshpeer.peer.interfaces.runtime import Exit
+from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.runtimes.admission import pull_failure
-from meshpeer.peer.runtimes.kubernetes import specs, talk
+from meshpeer.peer.runtimes.kubernetes import pod_rpc, specs
 from meshpeer.peer.runtimes.kubernetes.certificates import make_credentials
 from meshpeer.peer.runtimes.kubernetes.cluster import Cluster, ClusterError, api_errors
 from meshpeer.peer.runtimes.kubernetes.nodes import DISK, RAM, Json, amounts
-from meshpeer.peer.runtimes.kubernetes.talk import Call, Cards, Leave, Prove, Result, Trespass
+from meshpeer.peer.runtimes.kubernetes.pod_rpc import Call, Cards, Leave, Prove, Result, Trespass
 from meshpeer.peer.runtimes.kubernetes.tls import load_context
-from meshpeer.peer.world import Exit, monotonic_ms
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, MeshError, PeerError, Refused
 from meshpeer.protocol.images import Image
@@ -53,7 +54,7 @@ class LeasePod:
         self.name, self.folder = spec["metadata"]["name"], folder
         self.handles = spec["metadata"]["annotations"][specs.GPUS].split(",")
         self.made = trio.Event()
-        self.port = talk.PRELUDE_PORT
+        self.port = pod_rpc.PRELUDE_PORT
         self.collecting = trio.Lock()
         self.running = False
         self.known_ms, self.unseen_ms = monotonic_ms(), 0
@@ -89,7 +90,7 @@ class LeasePod:
     def adopt(self) -> bool:
         """Take over a pod that an earlier provider made. Returns whether its job can be followed."""
         self.made.set()
-        self.port = talk.WARDEN_PORT
+        self.port = pod_rpc.WARDEN_PORT
         if self.folder:
             with suppress(OSError):
                 self._tls = load_context(self.folder / CREDENTIALS, server_side=False)
@@ -193,11 +194,11 @@ class LeasePod:
 
     async def call(self, request: Message, port: int | None = None) -> Link:
         """Start a conversation: with the prelude or the warden, unless another port is given."""
-        over = self.loss() if port == talk.FILES_PORT else self.fate()
+        over = self.loss() if port == pod_rpc.FILES_PORT else self.fate()
         ip = self.found.get("status", {}).get("podIP")
         if over or not ip or self._tls is None:
             raise LinkLost("its pod is not running")
-        return await talk.call(ip, port or self.port, self._tls, request)
+        return await pod_rpc.call(ip, port or self.port, self._tls, request)
 
     async def ask(
         self, request: Message, kind: type[R], within_s: float = limits.REPLY_S, port: int | None = None
@@ -207,7 +208,7 @@ class LeasePod:
 
     async def _tell_all(self, request: Message) -> None:
         """Send it to each of the containers that run."""
-        for port in (self.port, talk.FILES_PORT):
+        for port in (self.port, pod_rpc.FILES_PORT):
             with suppress(PeerError):
                 await self.ask(request, Done, port=port)
 
@@ -219,15 +220,15 @@ class LeasePod:
 
     @asynccontextmanager
     async def workers(self, gpus: Sequence[Gpu], backend: str) -> AsyncIterator[Sequence[Worker]]:
-        await self._until_listening(specs.PRELUDE, talk.PRELUDE_PORT)
+        await self._until_listening(specs.PRELUDE, pod_rpc.PRELUDE_PORT)
         with ExitStack() as stack:
             requests = (Prove(cards=Cards.of(gpus), index=n, backend=backend) for n in range(len(gpus)))
             yield [FarWorker(stack.enter_context(closing(await self.call(each)))) for each in requests]
 
     async def admit(self, image: Image, login: str | None, forbidden_port: int | None) -> None:
         """Returns once the warden runs in that image. No stranger's code is in the pod before this."""
-        if self.port == talk.PRELUDE_PORT:
-            await self._until_listening(specs.PRELUDE, talk.PRELUDE_PORT)
+        if self.port == pod_rpc.PRELUDE_PORT:
+            await self._until_listening(specs.PRELUDE, pod_rpc.PRELUDE_PORT)
             with api_errors():
                 if login:
                     await self._cluster.api.create(
@@ -238,13 +239,13 @@ class LeasePod:
             if forbidden_port:
                 await self.ask(Trespass(port=forbidden_port), Done)
             await self.ask(Leave(), Done, limits.CHALLENGE_STEP_S)
-            self.port = talk.WARDEN_PORT
-        await self._until_listening(specs.JOB, talk.WARDEN_PORT, str(image))
-        await self._until_listening(specs.FILES, talk.FILES_PORT)
+            self.port = pod_rpc.WARDEN_PORT
+        await self._until_listening(specs.JOB, pod_rpc.WARDEN_PORT, str(image))
+        await self._until_listening(specs.FILES, pod_rpc.FILES_PORT)
 
     async def delete(self) -> Any:
         await self.made.wait()
-        if self.port == talk.WARDEN_PORT:  # they ignore SIGTERM, so this frees the GPUs seconds sooner
+        if self.port == pod_rpc.WARDEN_PORT:  # they ignore SIGTERM, so this frees the GPUs seconds sooner
             with trio.move_on_after(1):
                 await self._tell_all(Leave())
         while True:

@@ -10,20 +10,20 @@ import trio
 from lightkube.resources.networking_v1 import NetworkPolicy
 
 from meshpeer.gpu.backend import Gpu, GpuState
-from meshpeer.gpu.proof.team import Worker
+from meshpeer.gpu.proof.prover_group import Worker
 from meshpeer.market.matching import version
-from meshpeer.peer.bell import race
-from meshpeer.peer.provider.stock import Width
+from meshpeer.peer.concurrency import race
+from meshpeer.peer.config.settings import KubernetesSettings
+from meshpeer.peer.interfaces.runtime import Running, Runtime, RuntimeName, Task
+from meshpeer.peer.provider.inventory import Width
 from meshpeer.peer.runtimes.admission import allowed_image, forbidden_networks, refuse_private
-from meshpeer.peer.runtimes.kubernetes import specs, talk
+from meshpeer.peer.runtimes.kubernetes import pod_rpc, specs
 from meshpeer.peer.runtimes.kubernetes.cluster import Cluster, api_errors
 from meshpeer.peer.runtimes.kubernetes.files import NOTES, PodFiles
 from meshpeer.peer.runtimes.kubernetes.job import PodJob
 from meshpeer.peer.runtimes.kubernetes.nodes import CPU, DISK, RAM, GpuNode, Json, room, share_of_gpu, width
 from meshpeer.peer.runtimes.kubernetes.pod import LeasePod
-from meshpeer.peer.runtimes.kubernetes.talk import Cards, Run
-from meshpeer.peer.settings import KubernetesSettings
-from meshpeer.peer.world import Running, Runtime, RuntimeName, Task
+from meshpeer.peer.runtimes.kubernetes.pod_rpc import Cards, Run
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack
 from meshpeer.protocol.errors import Refused
@@ -215,7 +215,7 @@ async def open_kubernetes(settings: KubernetesSettings, owner: str) -> AsyncIter
     async def hang_up(stream: trio.SocketStream) -> None:
         await stream.aclose()
 
-    trap = talk.listen(0)  # a pod that can reach this is not held by our network policy
+    trap = pod_rpc.listen(0)  # a pod that can reach this is not held by our network policy
     async with trio.open_nursery() as nursery:
         runtime = KubernetesRuntime(settings, owner, trap.socket.getsockname()[1], nursery)
         nursery.start_soon(trio.serve_listeners, hang_up, [trap])

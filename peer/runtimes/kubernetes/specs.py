@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from ipaddress import IPv4Network
 
 from meshpeer.gpu.backend import Gpu
+from meshpeer.peer.config.settings import KubernetesSettings
 from meshpeer.peer.runtimes.admission import NOBODY, TOOLKIT_SWITCHES
-from meshpeer.peer.runtimes.kubernetes import talk
+from meshpeer.peer.runtimes.kubernetes import pod_rpc
 from meshpeer.peer.runtimes.kubernetes.nodes import CPU, DISK, RAM, Amounts, GpuNode, Json, amounts
-from meshpeer.peer.settings import KubernetesSettings
 from meshpeer.protocol.images import HUB, Image
 
 OWNER, GPUS = "meshpeer/provider", "meshpeer/gpus"
@@ -75,17 +75,17 @@ def pod(
         },
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
-    mesh = {"name": "mesh", "mountPath": talk.ROOT}
-    tls = {"name": "tls", "mountPath": talk.CREDENTIALS, "readOnly": True}
+    mesh = {"name": "mesh", "mountPath": pod_rpc.ROOT}
+    tls = {"name": "tls", "mountPath": pod_rpc.CREDENTIALS, "readOnly": True}
     prelude = common | {
         "name": PRELUDE,
         "image": settings.image,
-        "command": ["python", "-m", f"{_PACKAGE}.prelude"],
+        "command": ["python", "-m", f"{_PACKAGE}.init_container"],
         "resources": resources[PRELUDE],
         "volumeMounts": [
             mesh,
             tls,
-            {"name": "kit", "mountPath": talk.KIT},
+            {"name": "kit", "mountPath": pod_rpc.KIT},
             {"name": "scratch", "mountPath": "/tmp"},
         ],
     }
@@ -96,18 +96,18 @@ def pod(
         "resources": resources[FILES],
         "volumeMounts": [mesh, tls],
     }
-    warden = [*talk.PYTHON, "-I", "-S", "-X", "utf8", "-m", f"{_PACKAGE}.warden"]
+    warden = [*pod_rpc.PYTHON, "-I", "-S", "-X", "utf8", "-m", f"{_PACKAGE}.pod_agent"]
     job = common | {
         "name": JOB,
         "image": NO_IMAGE,
         "imagePullPolicy": "Always",  # or one buyer could run another's private image from the node's cache
         "command": [*warden, str(lease_disk_bytes(resources[JOB]))],
-        "workingDir": talk.ROOT,
+        "workingDir": pod_rpc.ROOT,
         "resources": resources[JOB],
         "volumeMounts": [
             mesh,
             tls,
-            {"name": "kit", "mountPath": talk.KIT, "readOnly": True},
+            {"name": "kit", "mountPath": pod_rpc.KIT, "readOnly": True},
             {"name": "tmp", "mountPath": "/tmp"},
             {"name": "tmp", "mountPath": "/var/tmp"},
             {"name": "shm", "mountPath": "/dev/shm"},
@@ -175,7 +175,7 @@ def policy(owner: str, forbidden: Iterable[IPv4Network], *, internet: bool) -> J
         "namespaceSelector": {},
         "podSelector": {"matchLabels": {"app.kubernetes.io/name": "meshpeer"}},
     }
-    ports = [{"port": port} for port in (talk.FILES_PORT, talk.PRELUDE_PORT, talk.WARDEN_PORT)]
+    ports = [{"port": port} for port in (pod_rpc.FILES_PORT, pod_rpc.PRELUDE_PORT, pod_rpc.WARDEN_PORT)]
     outside = {"ipBlock": {"cidr": "0.0.0.0/0", "except": list(map(str, forbidden))}}
     return {
         "apiVersion": "networking.k8s.io/v1",

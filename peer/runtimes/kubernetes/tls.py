@@ -7,7 +7,7 @@ from pathlib import Path
 
 import trio
 
-from meshpeer.peer.splice import BROKEN
+from meshpeer.peer.messaging.tunnel import BROKEN
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, PeerFault
 

@@ -2,8 +2,8 @@
 
 import trio
 
-from meshpeer.peer.link import Link
-from meshpeer.peer.splice import PIECE_BYTES, hear, say
+from meshpeer.peer.messaging.link import Link
+from meshpeer.peer.messaging.tunnel import PIECE_BYTES, hear, say
 from meshpeer.protocol.errors import PeerError
 
 

@@ -1,0 +1,230 @@
+"""The commands that look at jobs and offers."""
+
+import time
+
+import click
+
+from meshpeer.cli.buyer.completion import complete_job
+from meshpeer.cli.buyer.follow import show_log
+from meshpeer.cli.buyer.job_options import folder_option, usdc_option
+from meshpeer.cli.buyer.run import exit_code, summary
+from meshpeer.cli.buyer.sweep import trials_table
+from meshpeer.cli.render import (
+    cost_text,
+    facts,
+    gpu_name,
+    gpus_text,
+    json_option,
+    local_time,
+    note,
+    report,
+    table,
+    usdc,
+)
+from meshpeer.protocol.money import format_usdc
+from meshpeer.protocol.scripts import format_command
+from meshpeer.protocol.text import counted, format_bytes, format_duration, short_id
+from meshpeer.sdk import Mesh, Result
+from meshpeer.sdk.jobs import Json, gather
+
+job_argument = click.argument("job", shell_complete=complete_job)
+
+
+def _gpus(job: Json) -> str:
+    if outside := job["outside"]:
+        return f"{outside['gpus']} on {outside['cloud']}"
+    return gpu_name(job["attempts"][-1]) if job["attempts"] else str(job["gpu"])
+
+
+def _machine(outside: Json) -> str:
+    where = ", ".join(filter(None, (outside[key] for key in ("cloud", "region", "instance", "gpus"))))
+    return f"{outside['name']}: {where}, at {format_usdc(outside['rate'])} USD an hour"
+
+
+def _jobs_table(jobs: list[Json]) -> str:
+    rows = [
+        (
+            job["id"],
+            job["state"],
+            "" if job["exit_code"] is None else job["exit_code"],
+            _gpus(job),
+            cost_text(job),
+            local_time(job["created_ms"]),
+            f"{format_command(job['command']):.50}",
+        )
+        for job in jobs
+    ]
+    return (
+        table(("JOB", "STATE", "EXIT", "GPU", "COST", "SUBMITTED", "COMMAND"), rows) if rows else "No jobs."
+    )
+
+
+@click.command()
+@click.option("--all", "-a", "everything", is_flag=True, help="Not only the last 100 and the unfinished.")
+@json_option
+def ps(everything: bool, as_json: bool) -> None:
+    """List jobs, newest first.
+
+    \b
+      meshctl ps --all
+    """
+    with Mesh() as mesh:
+        report(as_json, mesh.jobs(10**9 if everything else 100), _jobs_table)
+
+
+def _checkpoint_text(job: Json) -> str | None:
+    copy = problem = None
+    if copied_ms := job["checkpoint_ms"]:
+        age = format_duration(max(time.time_ns() // 10**6 - copied_ms, 0))
+        copy = f"{format_bytes(job['checkpoint_bytes'])}, copied {age} ago ({local_time(copied_ms)})"
+    if job["checkpoint_problem"]:
+        problem = f"no {'newer ' if copy else ''}copy can be made: {job['checkpoint_problem']}"
+    return "; ".join(filter(None, (copy, problem))) or None
+
+
+def _kept_text(job: Json, kept: Json) -> str:
+    option = "--workdir" if kept["folder"] == "work" else "--checkpoint"
+    files = f"{counted(kept['files'], 'file')}, {format_bytes(kept['size'])}"
+    return f"{files}, for up to 24 hours: meshctl fetch {job['id']} {option} --out DIR"
+
+
+def _status_text(job: Json) -> str:
+    head = facts(
+        ("job", job["id"]),
+        ("command", format_command(job["command"])),
+        ("state", job["state"]),
+        ("reason", job["reason"]),
+        ("url", job["url"] and f"{job['url']} ({counted(job['ready'], 'replica')} ready)"),
+        ("path", job["path"]),
+        ("exit code", job["exit_code"]),
+        ("machine", job["outside"] and _machine(job["outside"])),
+        ("cost", cost_text(job)),
+        ("budget", None if job["budget"] is None else usdc(job["budget"])),
+        ("checkpoint", _checkpoint_text(job)),
+        *(("on its host", _kept_text(job, kept)) for kept in job["kept"]),
+        ("submitted", local_time(job["created_ms"])),
+        ("ended", local_time(job["ended_ms"])),
+    )
+    rows = [
+        (
+            short_id(attempt["provider"]),
+            gpus_text(attempt),
+            usdc(attempt["price"]),
+            format_duration(attempt["billed_ms"]),
+            usdc(attempt["cost"]),
+            attempt["reason"] or "",
+        )
+        for attempt in job["attempts"]
+    ]
+    attempts = table(("HOST", "GPUS", "PRICE", "BILLED", "COST", "END"), rows) if rows else ""
+    return "\n\n".join(filter(None, (head, attempts, trials_table(job) if "trials" in job else "")))
+
+
+@click.command()
+@job_argument
+@json_option
+def status(job: str, as_json: bool) -> None:
+    """Show a job and its attempts.
+
+    \b
+      meshctl status 3f2a
+    """
+    with Mesh() as mesh:
+        found = mesh.job(job).status()
+        report(as_json, mesh.sweep(job).table() if found["kind"] == "sweep" else found, _status_text)
+
+
+@click.command()
+@job_argument
+@click.option("--follow", "-f", is_flag=True, help="Go on until the job ends.")
+@click.option("--trial", type=click.IntRange(1), metavar="N", help="Of a sweep: a trial that has ended.")
+@json_option
+def logs(job: str, follow: bool, trial: int | None, as_json: bool) -> None:
+    """Print a job's stdout and stderr, from the start.
+
+    \b
+      meshctl logs -f 3f2a
+      meshctl logs 3f2a --trial 7
+    """
+    with Mesh() as mesh:
+        log = mesh.sweep(job).stream_trial(trial) if trial else mesh.job(job).stream(follow=follow)
+        if as_json:
+            report(True, {name: data.decode(errors="replace") for name, data in gather(log).items()}, str)
+        else:
+            show_log((item for item in log if item[0] != "left_out"), news=False)
+
+
+def _report_end(result: Result, as_json: bool) -> None:
+    for kept in result.status["kept"]:
+        note(f"its host keeps {_kept_text(result.status, kept)}")
+    report(as_json, result.status, lambda _: summary(result))
+
+
+@click.command()
+@job_argument
+@json_option
+def wait(job: str, as_json: bool) -> int:
+    """Wait for a job to end, and exit as `run` would.
+
+    \b
+      meshctl wait 3f2a && echo done
+    """
+    with Mesh() as mesh:
+        result = mesh.job(job).wait()
+    _report_end(result, as_json)
+    return exit_code(result)
+
+
+@click.command()
+@job_argument
+@json_option
+def cancel(job: str, as_json: bool) -> None:
+    """Stop a job: SIGTERM, a grace period, then SIGKILL. Its outputs and checkpoint are kept.
+
+    \b
+      meshctl cancel 3f2a
+    """
+    with Mesh() as mesh:
+        result = mesh.job(job).cancel()
+    _report_end(result, as_json)
+
+
+@click.command()
+@job_argument
+@folder_option("--out", required=True, help="Where to put them.")
+@click.option("--checkpoint", is_flag=True, help="Its last checkpoint instead.")
+@click.option("--workdir", is_flag=True, help="The other files that it wrote in its working directory.")
+@json_option
+def fetch(job: str, out: str, checkpoint: bool, workdir: bool, as_json: bool) -> None:
+    """Copy a job's outputs. It may still be running.
+
+    \b
+      meshctl fetch 3f2a --out results
+      meshctl fetch 3f2a --workdir --out rest
+    """
+    with Mesh() as mesh:
+        fetched = mesh.job(job).fetch(out, checkpoint=checkpoint, workdir=workdir)
+    for what in fetched["left_out"]:
+        note(f"not downloaded: {what}")
+    for what in fetched["displaced"]:
+        note(what)
+    report(
+        as_json,
+        fetched,
+        lambda f: f"{counted(f['files'], 'file')}, {format_bytes(f['bytes'])}, in {f['out']}",
+    )
+
+
+@click.command()
+@job_argument
+@usdc_option("--budget", help="The new total.")
+@usdc_option("--new-host-limit", help="The new total.")
+@json_option
+def extend(job: str, budget: str | None, new_host_limit: str | None, as_json: bool) -> None:
+    """Raise a job's budget. One that is paused at it resumes.
+
+    \b
+      meshctl extend 3f2a --budget 80
+    """
+    with Mesh() as mesh:
+        report(as_json, mesh.job(job).extend(budget, new_host_limit=new_host_limit), _status_text)

@@ -1,0 +1,143 @@
+"""meshctl run."""
+
+import signal
+import threading
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from meshpeer.cli.buyer.completion import complete_job
+from meshpeer.cli.buyer.follow import STDERR_FD, STDOUT_FD, show_log
+from meshpeer.cli.buyer.job_options import checked_by, job_options, manner_options
+from meshpeer.cli.buyer.quote import show_quote
+from meshpeer.cli.render import INTERRUPTED, MESH_FAILED, PIPE_CLOSED, cost_text, note, report, usdc
+from meshpeer.protocol import limits
+from meshpeer.protocol.text import format_duration, parse_duration_ms
+from meshpeer.sdk import AgentLost, Job, Mesh, MeshError, Result
+from meshpeer.sdk.mesh import Attached
+
+
+def exit_code(result: Result) -> int:
+    return (result.exit_code or 0) if result.completed else MESH_FAILED
+
+
+def summary(result: Result) -> str:
+    billed = format_duration(sum(attempt["billed_ms"] for attempt in result.status["attempts"]))
+    bill = f" ({billed}, {usdc(result.cost)})" if result.status["attempts"] else ""
+    if outside := result.status["outside"]:
+        bill = f" (on {outside['cloud']}, {cost_text(result.status)})"
+    reason = f": {result.reason}" if result.state == "failed" else ""
+    kind = "sweep" if result.status["kind"] == "sweep" else "job"
+    return f"{kind} {result.id} {result.state}{bill}{reason}"
+
+
+class Interruption:
+    """The first Ctrl-C cancels the job while its last output is shown. The second leaves at once."""
+
+    def __init__(self, job: Job) -> None:
+        self.signal: int | None = None
+        self._job = job
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._handle)
+
+    def _handle(self, number: int, frame: object) -> None:
+        if self.signal:
+            raise SystemExit(INTERRUPTED)
+        self.signal = number
+        threading.Thread(target=self._cancel, daemon=True).start()
+
+    def _cancel(self) -> None:
+        with suppress(MeshError):
+            self._job.cancel()
+
+
+def see_through(attached: Attached, *, quiet: bool, as_json: bool) -> tuple[Result, int]:
+    """Show a job's log to its end. Also returns the exit code for it."""
+    with attached as (job, log):
+        interruption = Interruption(job)
+        try:
+            ended = show_log(log, news=not quiet, stdout_fd=STDERR_FD if as_json else STDOUT_FD)
+        except BrokenPipeError:  # as a local command would, end when the reader has gone
+            job.cancel()
+            raise click.exceptions.Exit(PIPE_CLOSED) from None
+        except OSError as error:
+            job.cancel()
+            raise MeshError(
+                f"Cannot write the job's output ({error.strerror}), so job {job.id} was cancelled."
+            ) from None
+    if ended is None:
+        raise AgentLost
+    result = Result(job, ended)
+    if interruption.signal and not result.completed:
+        return result, 128 + interruption.signal
+    return result, exit_code(result)
+
+
+def leave(job: Job, *, quiet: bool, as_json: bool) -> int:
+    told = ("left_out", "warning", "prepaid", "reused")
+    show_log((item for item in job.stream(follow=False) if item[0] in told), news=not quiet)
+    status = job.status()
+    if status["url"] and not quiet:
+        note(f"it will serve at {status['url']}")
+    report(as_json, status, lambda status: str(status["id"]))
+    if status["state"] == "failed" and not status["cost"] and status["exit_code"] is None:
+        raise MeshError(status["reason"])
+    return 0
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@job_options
+@click.option(
+    "--nodes",
+    type=click.IntRange(1, limits.NODES),
+    metavar="N",
+    help="Hosts, each with --gpu, for torchrun.",
+)
+@click.option("--port", type=click.IntRange(1, 65_535), metavar="N", help="Serve it at a local URL.")
+@click.option("--ready", metavar="PATH", help="Answers once the service is ready. Default: the port is open.")
+@click.option("--replicas", metavar="N|MIN-MAX", help="Copies of the service. A range follows the load.")
+@click.option(
+    "--concurrency", type=click.IntRange(1), metavar="N", help="Requests for one replica. Default: 4."
+)
+@click.option(
+    "--prepay",
+    metavar="8h",
+    callback=checked_by(parse_duration_ms),
+    help="Pay ahead, so that the agent may go offline.",
+)
+@click.option("--checkpoint", metavar="DIR", help="The folder of the working directory that it saves to.")
+@click.option(
+    "--resume", metavar="JOB", help="Start from that job's checkpoint.", shell_complete=complete_job
+)
+@click.option(
+    "--fallback/--no-fallback",
+    default=None,
+    help="Use your own cloud, by SkyPilot, if the mesh is full or dearer.",
+)
+@manner_options
+@click.argument("command", nargs=-1)
+def run(
+    command: tuple[str, ...], dry_run: bool, detach: bool, quiet: bool, as_json: bool, **given: Any
+) -> int:
+    """Auction a job, run it, and pay for it.
+
+    Exits with the job's exit code, or 125 where the mesh could not run or finish it.
+
+    \b
+      meshctl run --gpu h100 --dir . --out results --budget 5 -- python train.py
+      meshctl run -f job.yaml --dry-run
+      meshctl run --nodes 2 --gpu h100:8 --dir . -- torchrun train.py
+      meshctl run --port 8000 --replicas 1-4 --dir . -- python serve.py
+    """
+    with Mesh() as mesh:
+        if dry_run:
+            return show_quote(mesh.quote(command, **given), as_json)
+        if detach:
+            return leave(mesh.submit(command, **given), quiet=quiet, as_json=as_json)
+        result, code = see_through(mesh.attach(command, **given), quiet=quiet, as_json=as_json)
+    if not (quiet and result.completed):
+        note(summary(result))
+    if as_json:
+        report(True, result.status, str)
+    return code

@@ -1,0 +1,79 @@
+"""The commands about a provider's money."""
+
+from contextlib import closing
+from typing import Any
+from urllib.parse import parse_qsl
+
+import click
+
+from meshpeer.cli.books import book_options, check_formats, show_statement
+from meshpeer.cli.provider.setup import provider_settings
+from meshpeer.cli.render import facts, json_option, report, usdc
+from meshpeer.protocol.errors import MeshError
+from meshpeer.protocol.text import format_duration
+from meshpeer.sdk.client import Client, NotRunning
+from meshpeer.sdk.home import Home
+from meshpeer.sdk.jobs import Json
+from meshpeer.sdk.options import question
+
+
+def _earnings(query: str = "", *, claim: bool = False) -> Json:
+    """From the running provider, which owns the ledger and the key; or else by ourselves."""
+    home = Home()
+    try:
+        return dict(
+            Client(home.socket("provider")).call(
+                *(("POST", "/v1/claim") if claim else ("GET", f"/v1/earnings?{query}"))
+            )
+        )
+    except NotRunning:
+        settings = provider_settings(home)
+    import trio
+
+    from meshpeer.ledger.store import Ledger
+    from meshpeer.peer.node import adapters
+    from meshpeer.peer.payments_report import Question
+    from meshpeer.peer.provider.payments import earnings
+
+    asked = Question.model_validate(dict(parse_qsl(query)))
+    if (claim or asked.reconcile) and home.lock("provider") is None:
+        raise MeshError("The provider is starting or stopping. Try again in a moment.")
+    network = settings.network
+    keys = adapters.keys_of(home.path, network, "provider")
+    with closing(adapters.open_database(home.path, network, "provider")) as db:
+        ledger = Ledger(db, network.mesh)
+        till = adapters.open_till(settings, keys, ledger, db, settings.policy)
+        return trio.run(lambda: earnings.report(ledger, till, asked, claim=claim)).model_dump()
+
+
+def _earnings_text(earned: Json) -> str:
+    return facts(
+        *((key, usdc(earned[key])) for key in ("earned", "claimed", "unclaimed")),
+        ("leases", f"{earned['leases']}, for {format_duration(earned['billed_ms'])}"),
+        ("paid out to", earned["payout_address"]),
+    )
+
+
+@click.command()
+@book_options
+def earnings(as_json: bool, as_csv: bool, **asked: Any) -> None:
+    """Show what was earned: in all, or by job or period.
+
+    \b
+      meshpeer earnings --by month --csv
+    """
+    listing = asked["by"] or asked["since"] or asked["until"]
+    check_formats(as_json, as_csv, listing and asked["reconcile"])
+    if as_csv and not asked["reconcile"]:
+        asked["by"] = asked["by"] or "job"
+    earned = _earnings(question(**asked))
+    show_statement(earned, as_json, as_csv, None if any(asked.values()) else _earnings_text(earned))
+
+
+@click.command()
+@json_option
+def claim(as_json: bool) -> None:
+    """Cash every voucher now, to the payout address."""
+    report(
+        as_json, _earnings(claim=True), lambda e: f"Claimed {usdc(e['claimed_now'])}.\n\n{_earnings_text(e)}"
+    )

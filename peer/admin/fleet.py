@@ -1,0 +1,44 @@
+"""The hosts that list this node as their operator."""
+
+from functools import lru_cache
+from typing import Protocol
+
+import trio
+
+from meshpeer.peer.buyer.steps.auction import Floor
+from meshpeer.protocol import limits
+from meshpeer.protocol.admin import Oversee, Report, operator_key, operator_tag
+from meshpeer.protocol.errors import LinkLost, NotFound, PeerFault
+
+ANSWER_S = 4
+
+
+class Hosts(Protocol):
+    def ids(self) -> list[str]: ...
+
+    async def oversee(self, host: str, request: Oversee) -> Report: ...
+
+
+class Fleet:
+    def __init__(self, floor: Floor) -> None:
+        self.key = operator_key(floor.world.identity)
+        self._floor = floor
+        self._tag = lru_cache(limits.RECORDS)(lambda host: operator_tag(self.key, host))
+
+    def ids(self) -> list[str]:
+        """With those whose records have lapsed, so that a dead host shows as down rather than vanishing."""
+        listings = self._floor.directory.listings.items()
+        return sorted(
+            peer for peer, (_, record) in listings if record.operators and self._tag(peer) in record.operators
+        )
+
+    async def oversee(self, host: str, request: Oversee) -> Report:
+        listing = self._floor.directory.listings.get(host)
+        if not (listing and self._tag(host) in listing.record.operators):
+            raise NotFound(f"No host {host!r:.60} lists your operator key.")
+        with trio.move_on_after(ANSWER_S):
+            report = await self._floor.links.request(listing.contact, request, Report)
+            if report.id != host:
+                raise PeerFault("a report on another host")
+            return report
+        raise LinkLost("no answer")

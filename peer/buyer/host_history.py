@@ -1,0 +1,60 @@
+"""What this buyer has seen of each host."""
+
+from dataclasses import astuple
+
+from meshpeer.ledger.database import Database
+from meshpeer.market.auction import Experience
+from meshpeer.market.reputation import Fault, Standing, newcomer_odds
+from meshpeer.peer.interfaces.clock import Clock
+
+MIGRATIONS = [
+    [
+        """CREATE TABLE hosts (
+            peer TEXT PRIMARY KEY, finished INTEGER NOT NULL, failed INTEGER NOT NULL, dir TEXT)"""
+    ],
+    [
+        *(f"ALTER TABLE hosts ADD {name} NOT NULL DEFAULT 0" for name in ("billed_ms", "blame", "blamed_ms")),
+        "ALTER TABLE hosts ADD began_well INTEGER NOT NULL DEFAULT 0",
+        "UPDATE hosts SET blame = failed, blamed_ms = 1000 * strftime('%s'), began_well = finished > 0",
+    ],
+]
+_COLUMNS = "finished, failed, billed_ms, blame, blamed_ms"
+RECENT_NEWCOMERS = 100
+
+
+class Experiences:
+    def __init__(self, db: Database, clock: Clock) -> None:
+        db.migrate("experience", MIGRATIONS)
+        self._db = db
+        self._clock = clock
+        rows = db.all(f"SELECT peer, dir, began_well, {_COLUMNS} FROM hosts ORDER BY rowid")
+        self.standings = {row["peer"]: Standing(*tuple(row)[3:]) for row in rows}
+        self._folders: dict[str, str | None] = {row["peer"]: row["dir"] for row in rows}
+        self._began_well = [bool(row["began_well"]) for row in rows[-RECENT_NEWCOMERS:]]
+        self._weigh_newcomers()
+
+    def _weigh_newcomers(self) -> None:
+        del self._began_well[:-RECENT_NEWCOMERS]
+        self._odds = newcomer_odds(self._began_well.count(True), self._began_well.count(False))
+        self.of_stranger = Experience(Standing().reliability(self._odds, 0))
+
+    def standing(self, peer: str) -> Standing:
+        return self.standings.get(peer) or Standing()
+
+    def of(self, peer: str, folder: str | None) -> Experience:
+        if (standing := self.standings.get(peer)) is None:
+            return self.of_stranger
+        has_data = folder is not None and folder == self._folders[peer]
+        return Experience(standing.reliability(self._odds, self._clock.now_ms()), has_data)
+
+    def note(self, peer: str, fault: Fault | None, billed_ms: int = 0, folder: str | None = None) -> None:
+        if peer not in self.standings:
+            self._began_well.append(fault is None)
+            self._weigh_newcomers()
+        standing = self.standings[peer] = self.standing(peer).after(fault, self._clock.now_ms(), billed_ms)
+        folder = self._folders[peer] = None if fault else folder or self._folders.get(peer)
+        self._db.write(
+            f"INSERT INTO hosts (peer, began_well, dir, {_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?) "
+            f"ON CONFLICT (peer) DO UPDATE SET (dir, {_COLUMNS}) = (?3, ?4, ?5, ?6, ?7, ?8)",
+            *(peer, fault is None, folder, *astuple(standing)),
+        )

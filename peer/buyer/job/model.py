@@ -1,0 +1,216 @@
+"""A job, and what the agent holds of it while it is live."""
+
+import json
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Literal
+
+import trio
+from pydantic import BaseModel
+
+from meshpeer.ledger.receipts import Deal
+from meshpeer.peer.buyer.job.progress import share_done
+from meshpeer.peer.buyer.job.spec import JobSpec
+from meshpeer.peer.concurrency import Bell
+from meshpeer.peer.job_log import JobLog
+from meshpeer.peer.messaging.link import Link
+from meshpeer.peer.transfer.folder_sync import Progress
+from meshpeer.protocol.deals import Ending, Kept, Role
+from meshpeer.protocol.errors import FileError, MeshError
+from meshpeer.protocol.log_frames import EVENT
+from meshpeer.protocol.manifest import Manifest
+
+State = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
+Why = Literal["no_host", "hosts", "budget", "timeout"]  # the mesh could not finish a job
+
+PROGRESS_EVERY_S = 0.2
+ROUTINE = "awarded", "funding", "offline"  # a sweep says these once, not for each lease
+
+
+class Interrupted(MeshError):
+    """The user cancelled the job."""
+
+
+class Stopped(MeshError):
+    def __init__(self, cause: Why, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+class Outside(BaseModel):
+    """A machine on the user's own cloud account."""
+
+    cloud: str
+    region: str | None
+    instance: str | None
+    gpus: str
+    rate: int  # for an hour, by SkyPilot's catalogue
+    name: str = ""  # SkyPilot's
+    started_ms: int = 0
+    launched: bool = False
+    ended_ms: int | None = None
+
+    def describe(self) -> str:
+        return f"{self.cloud} ({self.gpus})"
+
+
+@dataclass
+class Job:
+    """One with several leases at once has a member for each: jobs named ID-1, ID-2 and so on."""
+
+    id: str
+    spec: JobSpec
+    has_secrets: bool
+    created_ms: int
+    state: State = "queued"
+    exit_code: int | None = None
+    reason: str | None = None
+    ended_ms: int | None = None
+    cancelling: bool = False
+    checkpoint_ms: int | None = None  # when the one that we hold was copied
+    checkpoint_bytes: int | None = None
+    cause: Why | None = None
+    url: str | None = None
+    owner: str | None = None  # the name of the token that submitted it
+    cost: int | None = None  # once it has ended, for its owner's credit
+    outside: Outside | None = None
+    excused: int = 0  # attempts that used no retry
+    earlier_ms: int | None = None  # when the snapshot before the last was copied
+    fell_back: bool = False  # to the earlier snapshot, with no new save since
+    checkpoint_problem: str | None = None  # why there is no newer copy
+    kept: list[Kept] = field(default_factory=list)  # on its hosts, once it has ended
+
+    @property
+    def root(self) -> str:
+        return self.id.partition("-")[0]
+
+
+class Part:
+    """The hooks by which a job's attempts serve something larger. A plain job's do nothing."""
+
+    role: Role = "job"
+    label = ""  # in its parent's news
+    hired: tuple[Deal, Link] | None = None  # for a node, which never hires by itself
+
+    def shuns(self) -> Collection[str]:
+        return ()
+
+    def held_up(self) -> tuple[str, str] | None:
+        """Why it should pause though it has money, and what would help."""
+        return None
+
+    async def muster(self, link: Link) -> None:
+        """The host has all that it needs. Returns when the job may start."""
+
+    def enter(self, deal: Deal) -> None:
+        """An attempt begins, or is taken up."""
+
+    def hear(self, stream: int, data: bytes, end: int) -> None:
+        """Each frame of the attempt's output, with the offset that follows it in the log."""
+
+    def mind(self, billed_ms: int) -> None:
+        """Before a receipt is paid. Raises Breach if it should not be."""
+
+    async def accompany(self, link: Link) -> None:
+        """While the job runs, once for each link."""
+        await trio.sleep_forever()
+
+    async def wind_up(self, ending: Ending) -> None:
+        """The job has ended, and the host still has its folder."""
+
+    def leave(self) -> None:
+        """The attempt is over."""
+
+
+@dataclass(eq=False)
+class LiveJob:
+    job: Job
+    log: JobLog
+    part: Part = field(default_factory=Part)
+    parent: "LiveJob | None" = None
+    members: list["LiveJob"] = field(default_factory=list)  # those that have not ended
+    deal: Deal | None = None  # of the attempt in hand
+    inputs: Manifest | None = None
+    changed: Callable[[str], None] = lambda job: None  # told the id of each job that has news
+    share_done: float | None = None
+    short: tuple[str, str] | None = None  # as `held_back`, where the lack is its own
+    warned: set[object] = field(default_factory=set)
+    prepared: trio.Event = field(default_factory=trio.Event)  # the user may leave now
+    ended: trio.Event = field(default_factory=trio.Event)
+    held_back: tuple[str, str] | None = None  # why it is paused for money, and what would help
+    path: str | None = None
+    nudges: int = 0
+    nudged: Bell = field(default_factory=Bell)
+    _untold: list[bytes] = field(default_factory=list)
+    _waiting: trio.CancelScope | None = None
+
+    def tell(self, event: str, message: str | None = None, **fields: object) -> None:
+        """On a full disk it waits, and is written before anything that follows it."""
+        if not (self._untold and event == "progress"):
+            self._untold.append(json.dumps({"event": event, "message": message, **fields}).encode())
+        with suppress(FileError):
+            self._catch_up()
+        if self.parent and (event == "offline" or (self.part.role == "trials" and event in ROUTINE)):
+            if message in self.parent.warned:
+                return self.stir()
+            self.parent.warned.add(message)
+        if self.parent and message and event != "queued":
+            self.parent.tell("hired" if event == "awarded" else event, f"{self.part.label}{message}")
+        elif self.parent and event == "progress" and self.parent.members[:1] == [self]:
+            self.parent.tell(event, None, **fields)
+        return self.stir()
+
+    def stir(self) -> None:
+        """Its state has changed."""
+        self.log.grown.ring()
+        self.changed(self.job.root)
+        if self.parent:
+            self.parent.nudged.ring()
+
+    def _catch_up(self) -> None:
+        while self._untold:
+            self.log.append(EVENT, self._untold[0])
+            del self._untold[0]
+
+    def record(self, stream: int, data: bytes) -> None:
+        if self.parent and self.part.role != "trials":
+            self.parent.record(stream, data)
+        self._catch_up()
+        self.log.append(stream, data)
+        if self.part.role != "trials" and (share := share_done(data)) not in (None, self.share_done):
+            self.share_done = share
+            self.changed(self.job.root)
+
+    def progress(self, verb: str) -> Progress:
+        told_at = -PROGRESS_EVERY_S
+
+        def report(done: int, total: int) -> None:
+            nonlocal told_at
+            if done == total or trio.current_time() - told_at >= PROGRESS_EVERY_S:
+                told_at = trio.current_time()
+                self.tell("progress", verb=verb, done=done, total=total)
+
+        return report
+
+    def nudge(self) -> None:
+        """Have the running attempt think again about what it may spend."""
+        self.nudges += 1
+        self.changed(self.job.root)
+        self.nudged.ring()
+
+    def cancel(self) -> None:
+        self.job.cancelling = True
+        self.nudge()
+        if self._waiting:
+            self._waiting.cancel()
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """For phases in which nothing runs or is owed, and a cancel can simply walk away."""
+        if not self.job.cancelling:
+            with trio.CancelScope() as self._waiting:
+                yield
+            if not self._waiting.cancelled_caught:
+                return
+        raise Interrupted("cancelled")

@@ -1,0 +1,95 @@
+"""What the end of a lease means for its job."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from meshpeer.ledger.receipts import Deal
+from meshpeer.peer.buyer.job.model import LiveJob, State, Why
+from meshpeer.peer.buyer.job.spec import JobSpec
+from meshpeer.protocol import limits
+from meshpeer.protocol.deals import Ending
+from meshpeer.protocol.errors import PeerError, PeerFault
+from meshpeer.protocol.money import format_usdc, rent
+from meshpeer.protocol.text import format_duration
+
+
+class Outcome(NamedTuple):
+    state: State
+    exit_code: int | None  # only where the job ended by itself
+    reason: str | None
+    cause: Why | None = None
+
+
+CANCELLED = Outcome("cancelled", None, "Cancelled.")
+
+
+def of_its_own(spec: JobSpec, ending: Ending) -> Outcome | None:
+    """Where the job itself is why it ended."""
+    code = ending.exit_code
+    match ending.cause:
+        case "exited" if ending.problem:
+            return Outcome("failed", code, f"The job's outputs could not be collected. {ending.problem}")
+        case "exited" if code == 0:
+            return Outcome("succeeded", 0, None)
+        case "exited" if code == 127:
+            return Outcome("failed", code, "No such command (exit code 127).")
+        case "exited":
+            return Outcome("failed", code, f"Exited with code {code}.")
+        case "timeout" if spec.timeout_ms:
+            return Outcome("failed", None, f"Timed out after {format_duration(spec.timeout_ms)}.", "timeout")
+        case "log_limit":
+            return Outcome("failed", None, f"Stopped: the host could not keep its log ({ending.detail}).")
+        case "out_of_memory":
+            return Outcome("failed", code, f"Out of memory: {ending.detail}.")
+        case "disk_full":
+            return Outcome("failed", None, f"Disk full: {ending.detail}.")
+    return None
+
+
+def judge_trial(spec: JobSpec, ending: Ending, ran_ms: int) -> Outcome:
+    if ending.cause == "timeout" and ran_ms < (spec.timeout_ms or limits.DURATION_MS):
+        raise PeerFault(f"a trial said to have timed out after {format_duration(ran_ms)}")
+    if outcome := of_its_own(spec, ending):
+        return outcome
+    raise PeerFault("a verdict on a trial that did not end by itself")
+
+
+def _check_claim(ending: Ending, deal: Deal, billed_ms: int) -> None:
+    """A host could otherwise end any job for good, and escape the blame for it."""
+    billed = format_duration(billed_ms)
+    if ending.cause == "timeout" and billed_ms < deal.award.timeout_ms:
+        raise PeerFault(f"it said that the job timed out, after only {billed}")
+    as_awarded = replace(deal, max_cost=deal.award.max_cost)
+    if ending.cause == "budget" and billed_ms < as_awarded.limit_ms:
+        raise PeerFault(f"it said that the budget was spent, after only {billed}")
+
+
+def judge(live: LiveJob, ending: Ending, deal: Deal, billed_ms: int, spare: int) -> Outcome:
+    """Raises PeerError where the host ended it, which earns the job another attempt.
+
+    `spare` is the part of the job's budget that no lease has been promised.
+    """
+    spec = live.job.spec
+    if live.job.cancelling and ending.cause != "exited":
+        return CANCELLED
+    _check_claim(ending, deal, billed_ms)
+    if outcome := of_its_own(spec, ending):
+        return outcome
+    match ending.cause:
+        case "budget" if spec.budget is not None:
+            if billed_ms < deal.limit_ms or spare > rent(deal.rate, deal.margin_ms):
+                raise PeerError("it stopped the job before it heard that there was more budget")
+            return Outcome(
+                "failed", None, f"Stopped at its budget of {format_usdc(spec.budget)} USDC.", "budget"
+            )
+        case "unpaid" if live.held_back:
+            reason, advice = live.held_back
+            return Outcome(
+                "failed", None, f"Stopped {reason}. {'' if 'extend' in advice else advice}".strip(), "budget"
+            )
+        case "gpu_failed":
+            raise PeerError(f"a GPU failed: {ending.detail}")
+        case "unpaid":
+            raise PeerError(ending.detail or "it stopped the job after waiting too long for payment")
+        case _:
+            raise PeerError(ending.detail or "it stopped the job")

@@ -1,0 +1,72 @@
+"""The secrets that users have asked the agent to store, and the jobs that need them."""
+
+from collections.abc import Mapping
+
+from meshpeer.peer.buyer.job.model import LiveJob
+from meshpeer.peer.buyer.job.spec import JobSpec
+from meshpeer.peer.buyer.job.store import JobStore
+from meshpeer.peer.concurrency import Bell
+from meshpeer.protocol.errors import InputError, MeshError
+
+OWNER = ""  # stands for the agent's owner among the names of tokens
+
+
+class Secrets:
+    """Each user has their own. A job never gets another user's."""
+
+    def __init__(self) -> None:
+        self.by_user: Mapping[str, Mapping[str, str]] = {}
+        self._changed = Bell()
+
+    def replace(self, by_user: Mapping[str, Mapping[str, str]]) -> None:
+        self.by_user = by_user
+        self._changed.ring()
+
+    def fill(self, spec: JobSpec, user: str | None) -> JobSpec:
+        """The spec with the stored value of each secret that it lacks."""
+        if not spec.missing_secrets:
+            return spec
+        stored = self.by_user.get(user or OWNER, {})
+        found = {name: stored[name] for name in spec.secret_names if name in stored}
+        login = spec.registry_login or stored.get(spec.registry_login_name or "")
+        return spec.model_copy(update={"secrets": found | spec.secrets, "registry_login": login})
+
+    def require(self, spec: JobSpec, user: str | None) -> JobSpec:
+        """For a new job. The names of its secrets are stored with it, and their values are not."""
+        spec = self.fill(spec, user)
+        for name in spec.missing_secrets:
+            raise InputError(
+                f"The secret {name!r} is not in your environment, and is not stored. "
+                f"Export it, or run `meshctl secret set {name}`."
+            )
+        if not spec.has_secrets:
+            return spec
+        login_name = spec.registry_login and (spec.registry_login_name or "REGISTRY_LOGIN")
+        return spec.model_copy(update={"secret_names": list(spec.secrets), "registry_login_name": login_name})
+
+    async def wait_for(self, live: LiveJob, store: JobStore) -> None:
+        """Pause the job until it has all of its secrets. They are missing after the agent has restarted."""
+        job, was_paused = live.job, False
+        while True:
+            job.spec = self.fill(job.spec, job.owner)
+            if not (missing := job.spec.missing_secrets):
+                break
+            was_paused = True
+            job.state, job.reason = (
+                "paused",
+                f"paused until you supply its secret. To go on: {advice_on(missing)}",
+            )
+            store.save(job)
+            live.tell("paused", job.reason)
+            with live.interruptible():
+                await self._changed.wait()
+        if job.has_secrets and not job.spec.has_secrets:  # stored before their names were
+            raise MeshError("The agent restarted, and does not know the job's secrets. Submit it again.")
+        if was_paused:
+            job.state, job.reason = "queued", "its secrets were supplied"
+            store.save(job)
+            live.tell("resumed", "resumed")
+
+
+def advice_on(missing: list[str]) -> str:
+    return "; ".join(f"meshctl secret set {name}" for name in missing)

@@ -1,0 +1,176 @@
+"""Jobs in SQLite."""
+
+import json
+from typing import Any, Literal, get_args
+
+from meshpeer.ledger.database import Database
+from meshpeer.peer.buyer.job.model import Job, Outside, State
+from meshpeer.peer.buyer.job.spec import JobSpec
+from meshpeer.protocol.codec import pack
+from meshpeer.protocol.deals import Kept
+from meshpeer.protocol.errors import InputError, NotFound
+from meshpeer.protocol.manifest import Manifest, unpack_manifest
+
+Folder = Literal["inputs", "outputs", "checkpoint", "earlier_checkpoint"]
+_ROOTS = "instr(id, '-') = 0"
+_COMMAND = """replace(json_extract(spec, '$.command'), '","', ' ')"""
+
+MIGRATIONS = [
+    [
+        """CREATE TABLE jobs (
+            id TEXT PRIMARY KEY, spec TEXT NOT NULL, has_secrets INTEGER NOT NULL, state TEXT NOT NULL,
+            exit_code INTEGER, reason TEXT, created_ms INTEGER NOT NULL, ended_ms INTEGER,
+            cancelling INTEGER NOT NULL DEFAULT 0)""",
+        "CREATE INDEX live_jobs ON jobs (id) WHERE ended_ms IS NULL",
+        "CREATE TABLE manifests (job TEXT, role TEXT, manifest BLOB NOT NULL, PRIMARY KEY (job, role))",
+    ],
+    ["ALTER TABLE jobs ADD checkpoint_ms INTEGER", "ALTER TABLE jobs ADD checkpoint_bytes INTEGER"],
+    [
+        "ALTER TABLE jobs ADD cause TEXT",
+        "ALTER TABLE jobs ADD url TEXT",
+        "ALTER TABLE jobs ADD owner TEXT",
+        "ALTER TABLE jobs ADD cost INTEGER",
+        "CREATE INDEX jobs_of_owner ON jobs (owner, cost) WHERE owner IS NOT NULL",
+        "CREATE TABLE auctions (job TEXT NOT NULL, lease TEXT NOT NULL, bids TEXT NOT NULL)",
+        "CREATE INDEX auctions_of_job ON auctions (job)",
+    ],
+    ["ALTER TABLE jobs ADD outside TEXT"],
+    [
+        "ALTER TABLE jobs ADD excused INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE jobs ADD earlier_ms INTEGER",
+        "ALTER TABLE jobs ADD fell_back INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE jobs ADD checkpoint_problem TEXT",
+        "ALTER TABLE jobs ADD kept TEXT NOT NULL DEFAULT '[]'",
+    ],
+]
+
+
+class JobStore:
+    def __init__(self, db: Database) -> None:
+        db.migrate("jobs", MIGRATIONS)
+        self._db = db
+
+    def add(self, job: Job) -> None:
+        self._db.write(
+            "INSERT INTO jobs (id, spec, has_secrets, state, created_ms, owner) VALUES (?, ?, ?, ?, ?, ?)",
+            *(job.id, job.spec.model_dump_json(), job.has_secrets, job.state, job.created_ms, job.owner),
+        )
+
+    def save(self, job: Job) -> None:
+        self._db.write(
+            "UPDATE jobs SET state = ?, exit_code = ?, reason = ?, ended_ms = ?, cancelling = ?, "
+            "checkpoint_ms = ?, checkpoint_bytes = ?, cause = ?, url = ?, cost = ?, outside = ?, "
+            "excused = ?, earlier_ms = ?, fell_back = ?, checkpoint_problem = ?, kept = ? WHERE id = ?",
+            *(job.state, job.exit_code, job.reason, job.ended_ms, job.cancelling),
+            *(job.checkpoint_ms, job.checkpoint_bytes, job.cause, job.url, job.cost),
+            *(job.outside and job.outside.model_dump_json(), job.excused, job.earlier_ms, job.fell_back),
+            *(job.checkpoint_problem, json.dumps([each.model_dump() for each in job.kept]), job.id),
+        )
+
+    def save_spec(self, job: Job) -> None:
+        self._db.write("UPDATE jobs SET spec = ? WHERE id = ?", job.spec.model_dump_json(), job.id)
+
+    def has(self, job: str) -> bool:
+        return self._db.one("SELECT 1 FROM jobs WHERE id = ?", job) is not None
+
+    def find(self, prefix: str, owner: str | None = None) -> Job:
+        """By its id, or by the start of it. With `owner`, nobody else's."""
+        sql = """SELECT * FROM jobs WHERE id >= ? AND id < ? AND (instr(id, '-') = 0 OR id = ?)
+            AND (? IS NULL OR owner = ?) ORDER BY id LIMIT 2"""
+        rows = self._db.all(sql, prefix, prefix + "~", prefix, owner, owner)
+        if not rows or not prefix:
+            raise NotFound(f"There is no job {prefix!r:.40} on this network. `meshctl ps` lists them.")
+        if len(rows) > 1 and rows[0]["id"] != prefix:
+            raise InputError(f"More than one job starts with {prefix!r}. Give more of the id.")
+        return _job(rows[0])
+
+    def unfinished(self) -> list[Job]:
+        rows = self._db.all("SELECT rowid, * FROM jobs WHERE ended_ms IS NULL AND instr(id, '-') = 0")
+        return [_job(row) for row in sorted(rows, key=lambda row: row["rowid"])]
+
+    def members(self, job: str) -> list[Job]:
+        rows = self._db.all("SELECT * FROM jobs WHERE id > ? AND id < ? ORDER BY rowid", job, job + ".")
+        return list(map(_job, rows))
+
+    def recent(self, limit: int, owner: str | None = None) -> list[Job]:
+        """Newest first: the last `limit`, and any older ones that are still live."""
+        shown = {job.id: job for job in self.page(limit, owner)}
+        return [
+            *shown.values(),
+            *(j for j in reversed(self.unfinished()) if j.id not in shown and owner in (None, j.owner)),
+        ]
+
+    def page(
+        self,
+        limit: int,
+        owner: str | None = None,
+        before: str | None = None,
+        state: str | None = None,
+        text: str | None = None,
+    ) -> list[Job]:
+        """Newest first. `text` is looked for in the id and the command."""
+        tests = {
+            "owner = ?": owner,
+            "rowid < (SELECT rowid FROM jobs WHERE id = ?)": before,
+            "state = ?": state,
+            f"instr(lower(id || ' ' || {_COMMAND}), lower(?))": text,
+        }
+        given = {test: value for test, value in tests.items() if value}
+        sql = f"SELECT * FROM jobs WHERE {' AND '.join([_ROOTS, *given])} ORDER BY rowid DESC LIMIT ?"
+        return list(map(_job, self._db.all(sql, *given.values(), limit)))
+
+    def unsettled(self, owner: str) -> list[Job]:
+        sql = "SELECT * FROM jobs WHERE owner = ? AND cost IS NULL AND instr(id, '-') = 0"
+        return list(map(_job, self._db.all(sql, owner)))
+
+    def ended_cost(self, owner: str) -> int:
+        return int(self._db.one("SELECT coalesce(sum(cost), 0) FROM jobs WHERE owner = ?", owner)[0])
+
+    def counts(self) -> dict[str, int]:
+        found = self._db.all("SELECT state, count(*) FROM jobs WHERE instr(id, '-') = 0 GROUP BY 1")
+        return dict.fromkeys(get_args(State), 0) | dict(map(tuple, found))
+
+    def save_auction(self, job: str, lease: str, bids: object) -> None:
+        self._db.write("INSERT INTO auctions VALUES (?, ?, ?)", job, lease, json.dumps(bids))
+
+    def auctions(self, job: str, most: int) -> list[tuple[str, Any]]:
+        rows = self._db.all(
+            "SELECT lease, bids FROM auctions WHERE job = ? ORDER BY rowid LIMIT ?", job, most
+        )
+        return [(lease, json.loads(bids)) for lease, bids in rows]
+
+    def save_manifest(self, job: str, role: Folder, manifest: Manifest) -> None:
+        self._db.write("INSERT OR REPLACE INTO manifests VALUES (?, ?, ?)", job, role, pack(manifest))
+
+    def drop_manifest(self, job: str, role: Folder) -> None:
+        self._db.write("DELETE FROM manifests WHERE job = ? AND role = ?", job, role)
+
+    def manifest(self, job: str, role: Folder) -> Manifest | None:
+        row = self._db.one("SELECT manifest FROM manifests WHERE job = ? AND role = ?", job, role)
+        return unpack_manifest(row["manifest"]) if row else None
+
+
+def _job(row: Any) -> Job:
+    return Job(
+        id=row["id"],
+        spec=JobSpec.model_construct(**json.loads(row["spec"])),  # later, stricter rules must not hide it
+        has_secrets=bool(row["has_secrets"]),
+        created_ms=row["created_ms"],
+        state=row["state"],
+        exit_code=row["exit_code"],
+        reason=row["reason"],
+        ended_ms=row["ended_ms"],
+        cancelling=bool(row["cancelling"]),
+        checkpoint_ms=row["checkpoint_ms"],
+        checkpoint_bytes=row["checkpoint_bytes"],
+        cause=row["cause"],
+        url=row["url"],
+        owner=row["owner"],
+        cost=row["cost"],
+        outside=row["outside"] and Outside.model_validate_json(row["outside"]),
+        excused=row["excused"],
+        earlier_ms=row["earlier_ms"],
+        fell_back=bool(row["fell_back"]),
+        checkpoint_problem=row["checkpoint_problem"],
+        kept=[Kept(**each) for each in json.loads(row["kept"])],
+    )

@@ -1,0 +1,1 @@
+"""The buyer's wallet, channels and spending limits."""

@@ -1,0 +1,75 @@
+"""The buyer's own clock for a lease. It never pays for more time than this has seen.
+
+It stands still wherever the host must have frozen the job: out of credit, or paused.
+"""
+
+import math
+
+import trio
+
+from meshpeer.ledger.receipts import Tally
+from meshpeer.peer.interfaces.clock import Clock
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import PeerFault
+
+# An honest receipt can be ahead of us by the jitter of the network and the drift of two crystals.
+JITTER_S, DRIFT = 2.0, 0.001
+
+
+def _ceiling_s(paid: Tally) -> float:
+    return (max(paid.billed_ms, paid.deal.prepaid_ms) + paid.deal.credit_ms) / 1000
+
+
+class Stopwatch:
+    def __init__(self, clock: Clock, started_ms: int, paid: Tally) -> None:
+        self._clock = clock
+        self._started_ms = started_ms
+        self._made_at = trio.current_time()
+        self._credit_s = paid.deal.credit_ms / 1000
+        self._paid_up_to_s = _ceiling_s(paid)
+        self._paused_after_s = self._stopped_after_s = math.inf
+        self._frozen_s = 0.0
+
+    @property
+    def _elapsed_s(self) -> float:
+        """The calendar goes on through a laptop's sleep or our restart, and the steady clock does not."""
+        return max(trio.current_time() - self._made_at, (self._clock.now_ms() - self._started_ms - 1) / 1000)
+
+    @property
+    def _most_s(self) -> float:
+        return min(self._paid_up_to_s, self._paused_after_s)
+
+    @property
+    def _seen_s(self) -> float:
+        return min(self._elapsed_s - self._frozen_s, self._most_s)
+
+    def _thaw(self) -> None:
+        self._frozen_s = max(self._frozen_s, self._elapsed_s - self._most_s)
+
+    def paid(self, tally: Tally) -> None:
+        self._thaw()
+        self._paid_up_to_s = _ceiling_s(tally)
+
+    def pause(self, paused: bool) -> None:
+        """A host that loses the word with its link, or in a restart, can use its credit once more."""
+        self._thaw()
+        self._paused_after_s = (
+            min(self._paused_after_s, self._paid_up_to_s + self._credit_s) if paused else math.inf
+        )
+
+    def stop(self) -> None:
+        self._stopped_after_s = min(self._stopped_after_s, self._seen_s)
+
+    def is_well_past(self, billed_ms: int) -> bool:
+        return self._seen_s > billed_ms / 1000 + self._credit_s
+
+    async def see_pass(self, billed_ms: int) -> None:
+        billed_s, seen_s = billed_ms / 1000, self._seen_s
+        if billed_s > self._stopped_after_s * (1 + DRIFT) + limits.STOP_GRACE_S:
+            raise PeerFault("a receipt for time after the job was told to stop")
+        if billed_s > seen_s * (1 + DRIFT) + JITTER_S:
+            raise PeerFault(f"a receipt for {billed_s:.1f} s, after {seen_s:.1f} s")
+        if billed_s > self._most_s + 0.001:
+            raise PeerFault("a receipt for time when the job must have been frozen")
+        if billed_s > seen_s:
+            await trio.sleep(billed_s - seen_s)

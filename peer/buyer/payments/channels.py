@@ -1,0 +1,241 @@
+"""The buyer's money: a channel for each provider, topped up ahead of need, and vouchers drawn on it."""
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+from typing import NamedTuple
+
+import trio
+
+from meshpeer.ledger.accounts import FINALITY_S, Account, Kind, follows
+from meshpeer.ledger.channel_sync import Sightings
+from meshpeer.ledger.eip712 import checksummed
+from meshpeer.ledger.receipts import Deal, Tally
+from meshpeer.ledger.store import Ledger
+from meshpeer.ledger.vouchers import channel_id, sign_deposit, sign_voucher
+from meshpeer.peer.buyer.payments.wallet import Wallet
+from meshpeer.peer.buyer.steps.auction import Floor
+from meshpeer.protocol import limits
+from meshpeer.protocol.deals import ChannelConfig, Voucher
+from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault, Refused
+from meshpeer.protocol.messages import Close, Confirming, Done, Fund
+from meshpeer.protocol.money import HOUR_MS, format_usdc
+from meshpeer.protocol.records import Terms
+
+# How long the channel must last, for all of its leases together:
+DEPOSIT_FOR_MS = 20 * 60_000
+TOP_UP_BELOW_MS = 5 * 60_000
+START_ABOVE_MS = 60_000  # so that a lease which joins does not starve the others before a top-up lands
+
+AUTHORIZATION_S = FINALITY_S  # so that no deposit can land in a channel that is no longer watched
+LOOK_EVERY_S = 2
+
+
+class Drawing(NamedTuple):
+    tally: Tally
+    new_host_limit: int
+
+
+class Funds:
+    def __init__(self, floor: Floor, ledger: Ledger, wallet: Wallet) -> None:
+        self.wallet = wallet
+        self.sightings = Sightings(ledger, wallet.chain)
+        self.locks: defaultdict[bytes, trio.Lock] = defaultdict(trio.Lock)
+        self._floor = floor
+        self._ledger = ledger
+        self._accounts = ledger.accounts
+        self._drawing: defaultdict[bytes, dict[str, Drawing]] = defaultdict(dict)
+        self._problems: dict[bytes, str] = {}  # why the last top-up failed
+        self._next_top_up: dict[bytes, float] = {}
+
+    def channel(self, peer: str, terms: Terms, kind: Kind) -> ChannelConfig:
+        wallet, clock = self.wallet, self._floor.world.clock
+        for account in self._accounts.values() if kind == "metered" else ():
+            usable = (account.peer, account.state, account.kind) == (peer, "open", kind)
+            if (
+                usable
+                and account.config.payer == wallet.address
+                and follows(account.config, wallet.token, terms)
+            ):
+                return account.config
+        config = ChannelConfig(
+            payer=wallet.address,
+            payer_authorizer=wallet.authorizer.address,
+            receiver=terms.receiver,
+            receiver_authorizer=terms.authorizer,
+            token=wallet.token.address,
+            withdraw_delay=terms.withdraw_delay_s,
+            salt=clock.random(32),
+        )
+        self._save(Account(channel_id(wallet.token.chain_id, config), peer, config, kind))
+        return config
+
+    def _save(self, account: Account) -> Account:
+        return self._ledger.save_account(replace(account, used_ms=self._floor.world.clock.now_ms()))
+
+    def retire(self, deal: Deal) -> bool:
+        """The host says that it closed the channel. Returns whether it could have."""
+        account = self._accounts[_channel(deal)]
+        if account.state == "open":
+            self._save(replace(account, state="closing"))
+        return bool(account.balance or account.deposit or account.reverted)
+
+    def draw(self, tally: Tally, new_host_limit: int) -> None:
+        """Count the lease, as it now stands, against its channel."""
+        self._drawing[_channel(tally.deal)][tally.deal.lease] = Drawing(tally, new_host_limit)
+
+    def release(self, deal: Deal) -> None:
+        self._drawing[_channel(deal)].pop(deal.lease, None)
+
+    def needs(self, deal: Deal, ms: int) -> int:
+        """The most that all of the channel's leases can cost in `ms`."""
+        return sum(
+            tally.reserve(ms) for tally, _ in self._drawing[_channel(deal)].values() if not tally.ending
+        )
+
+    def shortfall(self, deal: Deal, ms: int) -> int:
+        account = self._accounts[_channel(deal)]
+        # A prepayment still covers its receipts after the host has refunded the rest of it.
+        covered = account.signed - account.owed if account.kind == "prepaid" else 0
+        return self.needs(deal, ms) - max(account.free, covered)
+
+    def is_new(self, peer: str) -> bool:
+        return not self._floor.experiences.standing(peer).finished
+
+    def spent_at(self, peer: str) -> int:
+        return sum(account.due for account in self._accounts.values() if account.peer == peer)
+
+    def new_hosts_at(self, limit: int) -> set[str]:
+        spent = Counter[str]()
+        for account in self._accounts.values():
+            spent[account.peer] += account.due
+        return {peer for peer, due in spent.items() if due and due >= limit and self.is_new(peer)}
+
+    def look_ahead(self, deal: Deal) -> str | None:
+        """Top up in the background. Returns why the last try failed, while one is still needed."""
+        channel = _channel(deal)
+        if self.shortfall(deal, TOP_UP_BELOW_MS) <= 0:
+            return None
+        # A host can send receipts at any rate, and each try reads the chain.
+        if not self.locks[channel].locked() and trio.current_time() >= self._next_top_up.get(channel, 0):
+            self._next_top_up[channel] = trio.current_time() + LOOK_EVERY_S
+            self._floor.nursery.start_soon(self._top_up_quietly, deal)
+        return self._problems.get(channel)
+
+    async def _top_up_quietly(self, deal: Deal) -> None:
+        try:
+            await self.top_up(deal, TOP_UP_BELOW_MS)
+        except MeshError as error:
+            self._problems[_channel(deal)] = str(error)
+
+    async def top_up(self, deal: Deal, lasting_ms: int) -> None:
+        """Make the channel last that long. Only the chain is believed about a deposit, never the host."""
+        channel = _channel(deal)
+        async with self.locks[channel]:
+            while self.shortfall(deal, lasting_ms) > 0:
+                account = await self.sightings.refresh(self._accounts[channel])
+                if self.shortfall(deal, lasting_ms) <= 0:
+                    break
+                if account.state != "open" or account.balance < account.signed:
+                    self.retire(deal)
+                    raise Refused("the channel was closed")  # and a deposit would revive its vouchers
+                # An authorization that is still good is sent again, so a host cannot collect several.
+                account = account if account.deposit else await self._authorize(deal, lasting_ms)
+                assert account.deposit
+                after = account.balance + account.deposit.amount
+                await self.ask(
+                    account.peer, Fund(lease=deal.lease, deposit=account.deposit, balance_after=after)
+                )
+                await self._see_land(channel)
+            self._problems.pop(channel, None)
+        await self._ledger.flush()
+
+    async def _see_land(self, channel: bytes) -> None:
+        """Our node may be behind the host's, or we may want more confirmations."""
+        deadline = trio.current_time() + limits.FUNDING_S
+        while (await self.sightings.refresh(self._accounts[channel])).deposit:
+            if trio.current_time() > deadline:
+                raise PeerFault("the host did not submit the deposit")
+            await trio.sleep(LOOK_EVERY_S)
+
+    async def _authorize(self, deal: Deal, lasting_ms: int) -> Account:
+        wallet, key, terms = self.wallet, self.wallet.unlocked(), deal.bid.terms
+        assert terms
+        if pledging := [account for account in self._accounts.values() if account.deposit]:
+            await self.sightings.refresh_all(pledging)  # they may have landed, or lapsed
+        before = sum(account.balance for account in self._accounts.values())
+        held = await wallet.chain.balance(wallet.address)
+        landed = max(sum(account.balance for account in self._accounts.values()) - before, 0)  # meanwhile
+        held = max(held - landed - sum(account.pledged for account in self._accounts.values()), 0)
+        least = max(
+            terms.least_deposit,
+            1,
+            self.shortfall(deal, min(lasting_ms, max(deal.prepaid_ms, deal.margin_ms))),
+        )
+        if held < least:
+            raise MeshError(
+                f"The wallet holds {format_usdc(held)} USDC, confirmed and unpledged, and the deposit needs "
+                f"{format_usdc(least)}. Send USDC to {checksummed(wallet.address)}, or take idle "
+                "deposits back with `meshctl channels close --all`."
+            )
+        wanted = max(self.shortfall(deal, max(lasting_ms, DEPOSIT_FOR_MS)), least)
+        amount, account = min(wanted, held, self._room_at(deal, least)), self._accounts[_channel(deal)]
+        valid_before_s, salt = self.sightings.time_s + AUTHORIZATION_S, self._floor.world.clock.random(32)
+        deposit = sign_deposit(wallet.token, key, account.config, amount, valid_before_s, salt)
+        account = self._save(replace(account, deposit=deposit))
+        await self._ledger.flush()
+        return account
+
+    def _room_at(self, deal: Deal, least: int) -> int:
+        """Identities are free, so the limit on what is locked is for all new hosts together."""
+        if not self.is_new(deal.provider):
+            return limits.AMOUNT
+        limit = max((drawing.new_host_limit for drawing in self._drawing[_channel(deal)].values()), default=0)
+        locked = sum(a.free + a.pledged + a.reverted for a in self._accounts.values() if self.is_new(a.peer))
+        if limit - locked < least:
+            raise MeshError(
+                f"A deposit of {format_usdc(least)} USDC would lock more than {format_usdc(limit)} at hosts "
+                f"that have finished no job of yours ({format_usdc(locked)} is there now). Raise "
+                "--new-host-limit, or run `meshctl channels close --all`."
+            )
+        return limit - locked
+
+    def _sign(self, account: Account, amount: int) -> Voucher:
+        return sign_voucher(self.wallet.token.chain_id, self.wallet.authorizer, account.id, amount)
+
+    def prepay(self, deal: Deal) -> Voucher:
+        """The caller flushes before it sends this."""
+        account = self._accounts[_channel(deal)]
+        voucher = self._sign(account, deal.award.prepay)
+        self._save(replace(account, voucher=voucher))
+        return voucher
+
+    async def voucher(self, deal: Deal, due: int) -> Voucher:
+        """Sign for `due` more. The caller stores it with its receipt, with no await between."""
+        while (account := self._accounts[_channel(deal)]).owed + due > max(account.balance, account.signed):
+            await self.top_up(deal, due * HOUR_MS // deal.rate + 1)  # the one in the background is late
+        owed = account.owed + due
+        voucher = account.voucher if account.voucher and owed <= account.signed else self._sign(account, owed)
+        self._save(replace(account, owed=owed, voucher=voucher))
+        return voucher
+
+    async def ask(self, peer: str, request: Fund | Close) -> None:
+        """For what takes a transaction. The host says that it is alive while it waits."""
+        links = self._floor.links
+        answer: Done | Confirming
+        link, answer = await links.begin(
+            self._floor.directory.contact(peer), request, Done, Confirming, within_s=limits.SILENCE_S
+        )
+        try:
+            with trio.move_on_after(limits.CHAIN_S):
+                while isinstance(answer, Confirming):
+                    answer = await link.receive(Done, Confirming, within_s=limits.SILENCE_S)
+                return links.give_back(link)
+            raise LinkLost("the host's transaction was never confirmed")
+        except BaseException:
+            link.close()
+            raise
+
+
+def _channel(deal: Deal) -> bytes:
+    assert deal.channel, "a free lease never touches the funds"
+    return deal.channel

@@ -1,0 +1,175 @@
+"""Getting deposits back: from the host if it will, and otherwise by withdrawing alone.
+
+`close` takes whichever step is next, so it is safe to repeat, and a restart needs only the channel's state.
+A closed channel is still read until its last change is final. If a reorganisation has put money back into it,
+it is closed again.
+"""
+
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import trio
+
+from meshpeer.ledger.accounts import Account
+from meshpeer.ledger.store import Ledger
+from meshpeer.ledger.vouchers import channel_id
+from meshpeer.peer.buyer.payments.channels import LOOK_EVERY_S, Funds
+from meshpeer.peer.concurrency import together
+from meshpeer.peer.interfaces.clock import Clock
+from meshpeer.protocol.errors import ChainError, MeshError, PeerError
+from meshpeer.protocol.messages import Close
+
+log = logging.getLogger(__name__)
+
+TEND_EVERY_S = 10
+WATCH_EVERY_S = 60
+ASK_AGAIN_S = 600
+AFTER_CHAIN_ERROR_S = 30
+REFUND_LAG_S = 20
+UNKNOWN_HOST = ""
+
+
+class Refunds:
+    def __init__(self, funds: Funds, ledger: Ledger, clock: Clock, idle_ms: int) -> None:
+        self.problems: dict[bytes, str] = {}  # why a channel's closing is held up
+        self._funds = funds
+        self._sightings = funds.sightings
+        self._chain = funds.wallet.chain
+        self._ledger = ledger
+        self._accounts = ledger.accounts
+        self._clock = clock
+        self._idle_ms = idle_ms
+        self._next_try: dict[bytes, float] = {}
+        self._next_watch = 0.0
+
+    def _in_use(self, but: str | None = None) -> set[bytes | None]:
+        return {deal.channel for deal in self._ledger.open_leases() if deal.lease != but}
+
+    async def close(self, channel: bytes, *, ending: str | None = None) -> int:
+        """Returns what came back. `ending` is a lease on the channel that has stopped."""
+        if channel in self._in_use(ending):
+            raise MeshError("a job is still running on it")
+        before = self._accounts[channel]
+        if not _is_closed(before):
+            self._ledger.save_account(replace(before, state="closing"))
+        self._next_try[channel] = trio.current_time() + ASK_AGAIN_S
+        await self._ledger.flush()
+        try:
+            async with self._funds.locks[channel]:
+                await self._step(channel, first=before.state == "open")
+        except MeshError as error:
+            self.problems[channel] = str(error)
+            raise
+        finally:
+            await self._ledger.flush()
+        self.problems.pop(channel, None)
+        return max(before.balance - self._accounts[channel].balance, 0)
+
+    async def _step(self, channel: bytes, *, first: bool) -> None:
+        account, excuse = await self._sightings.refresh(self._accounts[channel]), "is not known"
+        if (account.free or (first and account.unclaimed)) and account.peer != UNKNOWN_HOST:
+            try:
+                account, excuse = await self._ask(account), "said that it had refunded it, and has not"
+            except PeerError as error:
+                account, excuse = await self._sightings.refresh(account), f"did not refund it ({error})"
+        if account.free:
+            await self._chain.catch_up()
+            account = await self._sightings.refresh(account)
+        if account.free and not account.withdrawal_s:
+            try:  # only what is ours: the host's due stays for it, however long it is away
+                await self._chain.begin_withdrawal(account.config, account.free)
+            except ChainError as error:
+                self._next_try[channel] = trio.current_time() + AFTER_CHAIN_ERROR_S
+                raise MeshError(f"its host {excuse}. {error} The agent keeps trying.") from None
+            account = await self._sightings.refresh(account)
+        elif account.free and account.can_finish_withdrawal(self._sightings.time_s):
+            await self._chain.finish_withdrawal(account.config)
+            account = await self._sightings.refresh(account)
+        self._ledger.save_account(replace(account, state="closed" if _is_empty(account) else "closing"))
+        if _is_empty(account):
+            self._ledger.books.square(account, self._clock.now_ms())
+        elif not account.free:  # so that a deposit is asked for as soon as it lands
+            self._next_try.pop(channel, None)
+
+    async def _ask(self, account: Account) -> Account:
+        await self._funds.ask(account.peer, Close(config=account.config, voucher=account.voucher))
+        deadline = trio.current_time() + REFUND_LAG_S
+        while (account := await self._sightings.refresh(account)).free and trio.current_time() < deadline:
+            await trio.sleep(LOOK_EVERY_S)
+        return account
+
+    async def recover(self, days: int) -> list[Account]:
+        """Find the wallet's channels that the ledger lacks, as after a lost disk, and start to close them."""
+        wallet = self._funds.wallet
+        await self._sightings.refresh_all([])
+        configs = await self._chain.opened_by(wallet.address, self._sightings.time_s - days * 86_400)
+        found = {
+            channel: Account(channel, UNKNOWN_HOST, config, state="closing")
+            for config in configs
+            if config.payer_authorizer == wallet.authorizer.address  # others are some other program's
+            and (channel := channel_id(wallet.token.chain_id, config)) not in self._accounts
+        }
+        await self._sightings.refresh_all(list(self._accounts.values()))
+        lost = [
+            account for account in await self._sightings.refresh_all(list(found.values())) if account.balance
+        ]
+        for account in lost:
+            self._ledger.save_account(account)
+        await self._ledger.flush()
+        return lost
+
+    async def run(self) -> None:
+        while True:
+            await trio.sleep(TEND_EVERY_S)
+            with suppress(ChainError):  # it is shown when the user asks
+                await self._watch_closed()
+                await self._tend()
+
+    async def _watch_closed(self) -> None:
+        if trio.current_time() < self._next_watch:
+            return
+        if recent := [a for a in self._accounts.values() if a.state == "closed" and a.final_at_s]:
+            self._next_watch = trio.current_time() + WATCH_EVERY_S
+            await self._sightings.refresh_all(recent)
+            await self._ledger.flush()
+
+    async def _tend(self) -> None:
+        idle_since_ms = self._clock.now_ms() - self._idle_ms
+        over = [
+            account
+            for account in self._accounts.values()
+            if not _is_closed(account)
+            and (account.balance or account.deposit or account.reverted or account.state == "closing")
+            and (account.state != "open" or account.kind == "prepaid" or account.used_ms <= idle_since_ms)
+        ]
+        in_use = self._in_use() if over else set()
+        if over := [a for a in over if a.id not in in_use and not self._funds.locks[a.id].locked()]:
+            fresh = await self._sightings.refresh_all(over)
+            await together(
+                [partial(self._close_quietly, account) for account in fresh if self._is_due(account)]
+            )
+
+    def _is_due(self, account: Account) -> bool:
+        ready = account.can_finish_withdrawal(self._sightings.time_s) or _is_empty(account)
+        return (ready and account.id not in self.problems) or trio.current_time() >= self._next_try.get(
+            account.id, 0
+        )
+
+    async def _close_quietly(self, account: Account) -> None:
+        known = self.problems.get(account.id)
+        try:
+            await self.close(account.id)
+        except MeshError as error:
+            if str(error) != known:
+                log.warning("channel 0x%s is not closed: %s", account.id.hex()[:12], error)
+
+
+def _is_empty(account: Account) -> bool:
+    """Whether nothing of the buyer's is in the channel, or can still arrive there."""
+    return not (account.free or account.deposit or account.reverted)
+
+
+def _is_closed(account: Account) -> bool:
+    return account.state == "closed" and _is_empty(account)

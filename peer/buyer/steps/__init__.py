@@ -1,0 +1,1 @@
+"""The steps of one lease, from the auction to the last checkpoint."""

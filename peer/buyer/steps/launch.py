@@ -1,0 +1,112 @@
+"""From a funded lease to a running job, across any cuts: deliver, send `Start`, hear `Started`."""
+
+from collections.abc import Callable
+
+import trio
+
+from meshpeer.ledger.receipts import Deal, Tally
+from meshpeer.peer.buyer.context import Desk
+from meshpeer.peer.buyer.job.model import Interrupted, LiveJob
+from meshpeer.peer.buyer.payments.billing_clock import JITTER_S
+from meshpeer.peer.buyer.steps.prepare import deliver
+from meshpeer.peer.buyer.steps.reconnect import abandon, redial
+from meshpeer.peer.messaging.link import Link, Silence
+from meshpeer.protocol import limits
+from meshpeer.protocol.deals import Voucher
+from meshpeer.protocol.errors import Breach, LinkLost, PeerError
+from meshpeer.protocol.messages import Start, Started
+from meshpeer.protocol.text import format_duration
+
+LONGEST_REDIAL_S = limits.RETURN_S - 10
+
+
+class Launch:
+    def __init__(self, desk: Desk, live: LiveJob, deal: Deal, mark_start: Callable[[], None]) -> None:
+        self.was_cut = False
+        self._desk, self._live, self._deal, self._mark_start = desk, live, deal, mark_start
+        self._prepayment: Voucher | None = None
+        self._marked = False  # the start is on disk, so that a crash of ours does not orphan a running job
+        self._due = False  # the host has all that it needs, so the job may be running
+
+    async def run(self, link: Link) -> Link:
+        """Returns the link on which the host said that the job has started."""
+        began, job, inputs = trio.current_time(), self._live.job, self._live.inputs
+        size = (inputs.size if inputs else 0) + (job.checkpoint_bytes or 0)
+        pull_s = limits.PULL_S * (self._deal.bid.runtime == "container") + limits.DOWNLOAD_S * bool(
+            job.spec.inputs
+        )
+        # Or a host could string us along, with new deadlines at each return.
+        latest = began + pull_s + limits.staging_s(size, 0) + limits.RETURNS_S
+        for _ in range(limits.RETURNS):
+            try:
+                await self._start(link)
+                return link
+            except BaseException as error:
+                link.close()
+                if not isinstance(error, LinkLost):
+                    if isinstance(error, PeerError) or not self._due:
+                        self._unmark()
+                    raise
+                if not self._marked and (trio.current_time() > latest or not (inputs or job.checkpoint_ms)):
+                    raise
+                cut, self.was_cut = error, True
+            try:
+                # For as long as it would take to send the same files elsewhere.
+                worth_s = min(trio.current_time() - began, LONGEST_REDIAL_S)
+                link, started = await redial(self._desk, self._live, Tally.start(self._deal), 0, worth_s)
+            except PeerError:
+                if self._due:
+                    raise
+                self._unmark()
+                raise cut from None
+            if started and self._marked:
+                return link
+            if not self._prepayment:  # which counts as spent, whatever the host says
+                self._unmark()
+            if trio.current_time() > latest:
+                break
+            self._live.path = link.stream.path
+            self._live.tell("resuming", "the link to the host was cut; sending what it still lacks")
+        link.close()
+        raise cut
+
+    def _unmark(self) -> None:
+        if self._marked:
+            self._desk.ledger.start_lease(self._deal.lease, None)
+        self._marked = self._due = False
+
+    async def _start(self, link: Link) -> None:
+        desk, deal, spec = self._desk, self._deal, self._live.job.spec
+        with self._live.interruptible():
+            upload = await deliver(desk, self._live, deal, link)
+            await self._live.part.muster(link)
+        self._mark_start()  # stands in for the host's report, should a crash or a cut lose that
+        self._marked, self._due = True, upload is None
+        if desk.funds and deal.award.prepay and not self._prepayment:
+            self._prepayment = desk.funds.prepay(deal)
+        await desk.ledger.flush()
+        if upload and self._live.job.cancelling:
+            raise Interrupted("cancelled")
+        await link.send(
+            Start(
+                command=tuple(spec.command),
+                env=spec.environment,
+                prepayment=self._prepayment,
+                layout=spec.layout,
+            )
+        )
+        if upload:
+            try:
+                with self._live.interruptible():
+                    await upload.confirm()
+            except Interrupted:
+                desk.floor.nursery.start_soon(abandon, desk, deal, 0)  # the job may be starting
+                raise
+            self._mark_start()
+            self._due = True
+        try:
+            await link.receive(Started, within_s=deal.bid.start_ms / 1000 + JITTER_S)
+        except Silence:
+            within = format_duration(deal.bid.start_ms)
+            raise Breach(f"it did not start the job within the {within} that it bid") from None
+        self._mark_start()

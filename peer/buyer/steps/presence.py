@@ -1,0 +1,88 @@
+"""Whether this agent was awake and online. Without both, a host's silence is no evidence against it."""
+
+import math
+from contextlib import suppress
+from functools import partial
+from typing import Literal
+
+import trio
+
+from meshpeer.ledger.chain import Chain
+from meshpeer.peer.concurrency import stagger
+from meshpeer.peer.discovery.service import Discovery
+from meshpeer.peer.interfaces.clock import Clock
+from meshpeer.peer.messaging.link import Links
+from meshpeer.protocol import limits
+from meshpeer.protocol.addresses import is_loopback
+from meshpeer.protocol.errors import ChainError, LinkLost, PeerError
+from meshpeer.protocol.messages import Probe, Probed
+from meshpeer.protocol.records import Contact
+
+TICK_S, LATE_S = 2, 3  # a tick that is this late shows that the machine slept, or the process was stopped
+WITNESSES, NEXT_WITNESS_S = 12, 0.1
+
+# What answers. The chain's node may be on this machine, so it proves less than a peer does.
+Reach = Literal["peers", "chain", "nothing"]
+
+
+class Presence:
+    def __init__(self, clock: Clock, links: Links, discovery: Discovery, chain: Chain | None) -> None:
+        self._clock, self._links, self._discovery, self._chain = clock, links, discovery, chain
+        self._ticked_at, self._ticked_ms = trio.current_time(), clock.now_ms()
+        self._absent_at = -math.inf  # when it last woke, or was found to be offline
+        self._was_offline = False
+
+    async def run(self) -> None:
+        while True:
+            await trio.sleep(TICK_S)
+            self._tick()
+
+    def _tick(self) -> None:
+        """The calendar goes on through a laptop's sleep, and the steady clock through a stopped process."""
+        now, now_ms = trio.current_time(), self._clock.now_ms()
+        if max(now - self._ticked_at, (now_ms - self._ticked_ms) / 1000) > TICK_S + LATE_S:
+            self._absent_at = now
+        self._ticked_at, self._ticked_ms = now, now_ms
+
+    def was_absent_since(self, when: float) -> bool:
+        self._tick()
+        return self._absent_at >= when
+
+    async def is_offline(self, suspect: str) -> tuple[bool, Reach]:
+        """For a host that has stopped answering. With no other peer to ask, the chain's word must do."""
+        reach = await self.reach(suspect)
+        knows_others = any(each.peer != suspect for each in self._discovery.likeliest(2))
+        if offline := reach == "nothing" or (reach == "chain" and knows_others):
+            self._absent_at = trio.current_time()
+        return offline, reach
+
+    async def reach(self, suspect: str | None = None) -> Reach:
+        """Ask peers other than the `suspect` host, and then the chain."""
+        directory, known = self._discovery.directory, self._discovery.likeliest(WITNESSES + 1)
+        nearest = [directory.contact(suspect)] if suspect else known
+        if any(each.addrs and all(map(is_loopback, each.addrs)) for each in nearest):
+            return "peers"  # no outage of the network comes between processes of one machine
+        witnesses = (partial(self._answers, each) for each in known if each.peer != suspect)
+        if await stagger(witnesses, NEXT_WITNESS_S):
+            if self._was_offline:  # so those that did not answer meanwhile may be well
+                self._was_offline = False
+                directory.unreachable.clear()
+                self._discovery.refresh_soon()
+            return "peers"
+        self._was_offline = True
+        with trio.move_on_after(limits.DIAL_S), suppress(ChainError):
+            if self._chain:
+                await self._chain.read([])
+                return "chain"
+        return "nothing"
+
+    async def _answers(self, contact: Contact) -> bool:
+        with trio.move_on_after(limits.DIAL_S):
+            try:
+                await self._links.request(contact, Probe(addrs=()), Probed)
+            except PeerError as error:
+                return not isinstance(error, LinkLost)  # a refusal is an answer too
+            return True
+        with trio.move_on_after(limits.DIAL_S):
+            await self._links.doubt(contact.peer)  # our address may have changed
+        return False

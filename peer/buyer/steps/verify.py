@@ -1,0 +1,155 @@
+"""Challenging a host's GPUs: on first use, before any money is locked there, and at random afterwards."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import trio
+
+from meshpeer.gpu.proof.plan import plan_for
+from meshpeer.ledger.receipts import Deal
+from meshpeer.peer.buyer.job.model import LiveJob
+from meshpeer.peer.interfaces.system import World
+from meshpeer.peer.messaging.link import Link
+from meshpeer.protocol import limits
+from meshpeer.protocol.codec import digest, pack
+from meshpeer.protocol.errors import PeerError
+from meshpeer.protocol.messages import Challenge, Commitment, Done, Openings, Seed
+from meshpeer.protocol.records import Benchmark, GpuKind
+from meshpeer.protocol.text import counted, format_ops
+
+if TYPE_CHECKING:
+    from meshpeer.gpu.proof.challenge import Verdict
+
+MIGRATIONS = [
+    [
+        """CREATE TABLE proofs (
+            peer TEXT, gpu BLOB, gpus INTEGER NOT NULL, ops_per_s INTEGER NOT NULL, at_ms INTEGER NOT NULL,
+            PRIMARY KEY (peer, gpu))""",
+        "CREATE TABLE failed_proofs (peer TEXT PRIMARY KEY, at_ms INTEGER NOT NULL)",
+    ]
+]
+
+TRUSTED_MS = 10 * 60_000  # within the host's ration of challenges
+PROOF_LIFE_MS = 24 * 3_600_000
+SURPRISE_ONE_IN = 16
+SHUNNED_MS = 3_600_000
+
+
+class Unproven(PeerError):
+    pass
+
+
+class Proof(NamedTuple):
+    gpus: int
+    ops_per_s: int  # the claim that was upheld
+    at_ms: int
+
+
+class Remote:
+    """The host, as the candidate of an exam."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    async def _commitment(self, seed: bytes) -> tuple[tuple[bytes, ...], ...]:
+        await self._link.send(Seed(seed=seed))
+        return (await self._link.receive(Commitment)).roots
+
+    async def multiply(self, seed: bytes) -> Sequence[bytes]:
+        return [root for roots in await self._commitment(seed) for root in roots]
+
+    async def fill(self, seed: bytes) -> None:
+        await self._link.send(Seed(seed=seed))
+        await self._link.receive(Done, within_s=limits.CHALLENGE_STEP_S)
+
+    async def sweep(self, seed: bytes) -> Sequence[Sequence[bytes]]:
+        return await self._commitment(seed)
+
+    async def open(self, seed: bytes) -> Sequence[tuple[bytes, tuple[bytes, ...]]]:
+        await self._link.send(Seed(seed=seed))
+        return (await self._link.receive(Openings)).leaves
+
+
+def _claim(deal: Deal) -> Benchmark:
+    assert deal.bid.offer.benchmark, "the auction takes no paid bid without one"
+    return deal.bid.offer.benchmark
+
+
+def _key(deal: Deal) -> tuple[str, bytes]:
+    return key_of(deal.provider, deal.bid.offer.gpu)
+
+
+def key_of(peer: str, gpu: GpuKind) -> tuple[str, bytes]:
+    return peer, digest(pack(gpu))
+
+
+class Proofs:
+    def __init__(self, world: World) -> None:
+        world.db.migrate("proofs", MIGRATIONS)
+        self._world = world
+        self._turns: defaultdict[str, trio.Lock] = defaultdict(trio.Lock)
+        self._failed_ms = {row["peer"]: row["at_ms"] for row in world.db.all("SELECT * FROM failed_proofs")}
+
+    def failed_lately(self, peer: str) -> bool:
+        return peer in self._failed_ms and self._world.clock.now_ms() - self._failed_ms[peer] < SHUNNED_MS
+
+    def upheld(self) -> dict[tuple[str, bytes], int]:
+        """The speed of each host's GPUs, by `key_of`."""
+        return {
+            (row["peer"], row["gpu"]): row["ops_per_s"] for row in self._world.db.all("SELECT * FROM proofs")
+        }
+
+    def _is_due(self, deal: Deal) -> bool:
+        world, offer = self._world, deal.bid.offer
+        sql = "SELECT gpus, ops_per_s, at_ms FROM proofs WHERE peer = ? AND gpu = ?"
+        if (row := world.db.one(sql, *_key(deal))) is None:
+            return True
+        proof = Proof(*row)
+        age_ms = abs(world.clock.now_ms() - proof.at_ms)
+        if offer.count > proof.gpus or _claim(deal).ops_per_s > proof.ops_per_s or age_ms > PROOF_LIFE_MS:
+            return True
+        return age_ms > TRUSTED_MS and world.clock.random(1)[0] % SURPRISE_ONE_IN == 0
+
+    async def demand(self, link: Link, deal: Deal, live: LiveJob) -> None:
+        """Raises Unproven. Jobs that win one host together wait for one challenge."""
+        world, peer, offer = self._world, deal.provider, deal.bid.offer
+        if not self._is_due(deal):
+            return
+        queued = self._turns[peer].locked()
+        async with self._turns[peer]:
+            if queued and self.failed_lately(peer):
+                raise Unproven("it has just failed a check of its GPUs")
+            if queued and not self._is_due(deal):
+                return
+            # First, so that a host which dodges a surprise is challenged again on its next lease.
+            world.db.write("DELETE FROM proofs WHERE peer = ? AND gpu = ?", *_key(deal))
+            verdict = await self._examine(link, deal)
+            if verdict.slow and not verdict.wrong:  # once may be the network
+                verdict = await self._examine(link, deal)
+            if fault := verdict.wrong or verdict.slow:
+                self._failed_ms[peer] = world.clock.now_ms()
+                world.db.write(
+                    "INSERT OR REPLACE INTO failed_proofs VALUES (?, ?)", peer, self._failed_ms[peer]
+                )
+                raise Unproven(fault)
+            proof = Proof(offer.count, _claim(deal).ops_per_s, world.clock.now_ms())
+            world.db.write("INSERT OR REPLACE INTO proofs VALUES (?, ?, ?, ?, ?)", *_key(deal), *proof)
+        if offer.gpu.simulated:
+            live.tell("verified", f"{counted(offer.count, 'simulated GPU')} passed a scaled-down challenge")
+        else:
+            live.tell(
+                "verified",
+                f"{counted(offer.count, 'GPU')} passed a challenge, at {format_ops(verdict.ops_per_s)} each",
+            )
+
+    async def _examine(self, link: Link, deal: Deal) -> "Verdict":
+        from meshpeer.gpu.proof.challenge import examine  # NumPy, which a job on a proven host never needs
+
+        offer, claim, world = deal.bid.offer, _claim(deal), self._world
+        await link.send(Challenge())
+        await link.receive(Done, within_s=limits.CHALLENGE_STEP_S)
+        plan = plan_for(offer.gpu, claim)
+        return await examine(
+            Remote(link), plan, offer.count, claim.ops_per_s, world.clock.random, world.compute
+        )

@@ -1,0 +1,1 @@
+"""The kinds of job that are more than one lease at a time."""

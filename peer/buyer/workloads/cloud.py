@@ -1,0 +1,256 @@
+"""A job that the mesh cannot fill, or only for more, on the user's own cloud account.
+
+Nothing there is signed or metered: its cost is the catalogue's rate times our clock.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextlib import closing, suppress
+from functools import partial
+from itertools import compress
+from pathlib import Path
+from typing import Literal, Protocol, TypeVar
+
+import trio
+
+from meshpeer.peer.buyer.context import Desk
+from meshpeer.peer.buyer.job.model import Interrupted, LiveJob, Outside
+from meshpeer.peer.buyer.job.outcome import CANCELLED, Outcome, of_its_own
+from meshpeer.peer.buyer.job.quote import quote
+from meshpeer.peer.buyer.job.spec import JobSpec
+from meshpeer.peer.concurrency import race, together
+from meshpeer.peer.folders.selection import Place
+from meshpeer.protocol import limits
+from meshpeer.protocol.codec import digest
+from meshpeer.protocol.deals import Ending
+from meshpeer.protocol.errors import FileError, LinkLost, MeshError
+from meshpeer.protocol.log_frames import STDERR, STDOUT
+from meshpeer.protocol.manifest import Manifest
+from meshpeer.protocol.money import affordable_ms, format_usdc
+from meshpeer.protocol.text import format_duration
+
+T = TypeVar("T")
+Folder = Literal["output", "work", "checkpoint"]
+
+RESERVE_MS = 5 * 60_000  # of the budget, for collecting and taking the machine down
+LEAST_MS = 15 * 60_000  # a machine can take ten minutes to come up
+LAUNCH_S, RETRY_S, ASK_EVERY = 3600, 5, 12
+
+
+class NoCapacity(MeshError):
+    """No machine was had."""
+
+
+class Cloud(Protocol):
+    """A failure is a MeshError; a LinkLost, if the machine may only be out of reach."""
+
+    def require(self) -> None:
+        """That it is installed."""
+
+    async def quote(self, spec: JobSpec, most_rate: int) -> Outside: ...
+
+    async def launch(self, machine: Outside, spec: JobSpec, job: str, work: Path, until_ms: int) -> None:
+        """Begin a launch, which goes on if the agent stops.
+
+        The job is stopped at `until_ms`, and the machine then removes itself.
+        """
+
+    async def until_launched(self, machine: Outside, work: Path) -> None:
+        """Wait for the launch, which an earlier agent may have begun. Raises NoCapacity if the rate rises."""
+
+    async def extend(self, machine: Outside, until_ms: int) -> None:
+        """Move the time at which the job is stopped."""
+
+    async def follow(self, machine: Outside, stream: int, offset: int, emit: Callable[[bytes], None]) -> None:
+        """Until the job has ended."""
+
+    async def ending(self, machine: Outside) -> tuple[int, str]:
+        """Its exit code, and what stopped it: nothing, "timeout" or "budget"."""
+
+    async def stop(self, machine: Outside) -> None: ...
+
+    async def fetch(self, machine: Outside, folder: Folder, into: Path) -> str | None:
+        """Copy a folder; of "work", only what the job created or changed. Returns why any is missing."""
+
+    async def exists(self, machine: Outside) -> bool: ...
+
+    async def remove(self, machine: Outside) -> None: ...
+
+
+class Fallback:
+    def __init__(self, desk: Desk, cloud: Cloud, live: LiveJob) -> None:
+        self._desk, self._cloud, self._live, self._job = desk, cloud, live, live.job
+        self._world = desk.floor.world
+        self._scratch = self._world.folder / "outside" / live.job.id
+
+    async def choose(self) -> bool:
+        """Whether it goes outside. If not, the user is told why."""
+        live, spec = self._live, self._job.spec
+        with live.interruptible():
+            here = (await quote(self._desk, spec)).rate
+            if here == 0:
+                return False
+            try:
+                machine = await self._cloud.quote(spec, min(_most_rate(spec), (here or limits.AMOUNT) - 1))
+            except MeshError as error:
+                live.tell("fallback", f"staying on the mesh: {error}")
+                return False
+        why = f"the mesh asks {format_usdc(here)}" if here else "the mesh has no GPU free for it"
+        live.tell(
+            "fallback", f"launching on {machine.describe()} at {format_usdc(machine.rate)} USD an hour; {why}"
+        )
+        machine.name, machine.started_ms = f"meshpeer-{self._job.id}", self._world.clock.now_ms()
+        self._job.outside, self._job.reason = machine, f"starting a machine on {machine.describe()}"
+        await self._save()  # so that no machine is ever left unknown
+        return True
+
+    async def _save(self) -> None:
+        self._desk.store.save(self._job)
+        self._live.stir()
+        await self._world.db.flush()
+
+    async def run(self, *, restarted: bool) -> Outcome | None:
+        """None if the cloud turned out to have no machine, so that the mesh is still to be tried."""
+        machine = self._job.outside
+        assert machine
+        try:
+            if not machine.launched:
+                await self._launch(machine, restarted=restarted)
+            outcome: Outcome | None = await self._attend(machine)
+        except NoCapacity as error:
+            self._live.tell("fallback", f"back to the mesh: {error}")
+            outcome = None
+        except Interrupted:
+            outcome = CANCELLED
+        except Exception as error:  # whatever it is, the machine must go
+            outcome = Outcome(
+                "failed", None, str(error) if isinstance(error, MeshError) else repr(error), "hosts"
+            )
+        try:
+            await self._cloud.remove(machine)
+        except MeshError as error:
+            advice = f"Its machine may still be running, and billed: run `sky down {machine.name}`. {error}"
+            reason = f"{(outcome and outcome.reason) or ''} {advice}".strip()
+            outcome = (outcome or CANCELLED)._replace(state="failed", reason=reason)
+        if outcome is None:
+            self._job.outside = self._job.reason = None
+            await self._save()
+        machine.ended_ms = self._world.clock.now_ms()
+        with suppress(FileError):
+            await self._world.files.remove(self._scratch)
+        return outcome
+
+    def _until_ms(self, machine: Outside) -> int:
+        """When the job must stop, to stay within its budget as that is now."""
+        budget = self._job.spec.budget or 0
+        lasts_ms = affordable_ms(machine.rate, budget) if machine.rate else limits.DURATION_MS
+        return machine.started_ms + min(lasts_ms, limits.DURATION_MS) - RESERVE_MS
+
+    async def _launch(self, machine: Outside, *, restarted: bool) -> None:
+        work, until_ms = self._scratch / "work", self._until_ms(machine)
+        # An agent that comes back late may find the job finished, so it gets time to look.
+        left_s = LAUNCH_S if restarted else min((until_ms - self._world.clock.now_ms()) / 1000, LAUNCH_S)
+        with self._live.interruptible(), trio.move_on_after(max(left_s, 0)) as launching:
+            if not restarted:
+                await self._lay_out(self._live.inputs or Manifest(), work)
+                await self._cloud.launch(machine, self._job.spec, self._job.id, work, until_ms)
+            await self._persist(machine, partial(self._cloud.until_launched, machine, work))
+        if launching.cancelled_caught:
+            raise MeshError(f"The machine had not started after {format_duration(int(1000 * left_s))}.")
+        machine.launched = True
+        self._job.state, self._job.reason = "running", None
+        await self._save()
+
+    async def _lay_out(self, inputs: Manifest, work: Path) -> None:
+        """Just what a host would be sent. A snapshot lacks the large files."""
+        files, store = self._world.files, self._desk.snapshots
+        lacking = list(compress(inputs.contents, await files.missing(store, inputs.contents)))
+        with (
+            closing(files.source(Path(self._job.spec.dir or store), store, lacking)) as source,
+            closing(files.sink(store, lacking, durable=False)) as sink,
+        ):
+            while data := await source.read():
+                await sink.write(data)
+        await files.checkout(store, inputs, work)
+
+    async def _persist(self, machine: Outside, work: Callable[[], Awaitable[T]]) -> T:
+        """For as long as the machine may be there: it may be we who are offline."""
+        failures = 0
+        while True:
+            with suppress(LinkLost):
+                return await work()
+            if self._job.cancelling:
+                raise Interrupted("cancelled")
+            with suppress(LinkLost):
+                await trio.sleep(RETRY_S)
+                if (failures := failures + 1) % ASK_EVERY == 0 and not await self._cloud.exists(machine):
+                    raise MeshError("Its machine is gone, with whatever had not been fetched.")
+
+    async def _collect(self, machine: Outside) -> Manifest:
+        """Fetch the outputs. With --out, failing those, the changed files, and then the checkpoint."""
+        files, collects_changes = self._world.files, self._job.spec.layout.collect_changes
+        folders: list[Folder] = ["output", "work", "checkpoint"] if collects_changes else ["output"]
+        for folder in folders:
+            into = self._scratch / "fetched" / folder
+            if problem := await self._persist(machine, partial(self._cloud.fetch, machine, folder, into)):
+                self._live.tell("left_out", f"not downloaded: {problem}")
+            outputs = await files.copy(Place(into), await files.listing(Place(into)), self._desk.results)
+            if outputs.files:
+                return outputs
+        return Manifest()
+
+    async def _attend(self, machine: Outside) -> Outcome:
+        live, cloud, sizes = self._live, self._cloud, {STDOUT: 0, STDERR: 0}
+        await live.log.mend(lambda kind, data, end: sizes.update({kind: sizes.get(kind, 0) + len(data)}))
+
+        def emit(stream: int, data: bytes) -> None:
+            if sum(sizes.values()) > limits.LOG_BYTES:
+                raise MeshError("Stopped: its log is over 16 GiB.")
+            live.record(stream, data)
+            sizes[stream] += len(data)
+
+        async def follow(stream: int) -> None:
+            await self._persist(
+                machine, lambda: cloud.follow(machine, stream, sizes[stream], partial(emit, stream))
+            )
+
+        async def pass_on_cancel() -> None:
+            await live.nudged.until(lambda: self._job.cancelling)
+            with trio.move_on_after(limits.REPLY_S), suppress(MeshError):
+                await cloud.stop(machine)
+                await trio.sleep_forever()
+            raise Interrupted("cancelled")
+
+        async def pass_on_budget() -> None:
+            """At the start too, since it may have been raised during the launch or just before a restart."""
+            while True:
+                budget = self._job.spec.budget
+                await self._persist(machine, partial(cloud.extend, machine, self._until_ms(machine)))
+                while self._job.spec.budget == budget:
+                    await live.nudged.wait()
+
+        streams = [partial(follow, STDOUT), partial(follow, STDERR)]
+        await race(partial(together, streams, first_fails=True), pass_on_cancel, pass_on_budget)
+        code, stopped_by = await self._persist(machine, partial(cloud.ending, machine))
+        outputs = await self._collect(machine)
+        await self._world.files.sync()  # the only other copy is about to go
+        self._desk.store.save_manifest(self._job.id, "outputs", outputs)
+        await self._save()
+        if self._job.cancelling:
+            return CANCELLED
+        if stopped_by == "budget":
+            budget = format_usdc(self._job.spec.budget or 0)
+            return Outcome("failed", None, f"Stopped at its budget of {budget} USD.", "budget")
+        empty = digest(b"")
+        ending = Ending(
+            cause="timeout" if stopped_by else "exited",
+            exit_code=code,
+            stdout=empty,
+            stderr=empty,
+            outputs=None,
+        )
+        return of_its_own(self._job.spec, ending) or CANCELLED
+
+
+def _most_rate(spec: JobSpec) -> int:
+    by_budget = (spec.budget or 0) * 3_600_000 // LEAST_MS
+    return by_budget if spec.max_price is None else min(by_budget, spec.max_price * spec.need.count)

@@ -1,0 +1,1 @@
+"""A service: replicas behind one local URL."""

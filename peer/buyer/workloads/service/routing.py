@@ -1,0 +1,138 @@
+"""The replicas behind a service's URL: which are ready, and which should get the next request."""
+
+import re
+from collections.abc import Collection
+from contextlib import ExitStack
+
+import trio
+
+from meshpeer.ledger.receipts import Deal
+from meshpeer.peer.buyer.context import Desk
+from meshpeer.peer.buyer.job.model import LiveJob, Part
+from meshpeer.peer.concurrency import Bell
+from meshpeer.peer.messaging.link import Link
+from meshpeer.peer.messaging.tunnel import hear
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import LinkLost, PeerError, Refused
+from meshpeer.protocol.messages import Connect, Done
+
+FIRST_PROBE_S, SLOWEST_PROBE_S, REMARK_AFTER_S = 0.02, 1.0, 15
+
+
+class Replica(Part):
+    def __init__(self, service: "Service", label: str = "") -> None:
+        self.label = label
+        self.ready = self.was_ready = self.retiring = False
+        self.load = 0  # requests in flight
+        self.used_at = 0.0
+        self.tunnels: set[Link] = set()
+        self.deal: Deal | None = None
+        self._service = service
+
+    def shuns(self) -> Collection[str]:
+        """So that one host's failure does not take them all."""
+        return {each.deal.provider for each in self._service.replicas if each.deal}
+
+    def enter(self, deal: Deal) -> None:
+        self.deal = deal
+        self._service.replicas.append(self)
+
+    def leave(self) -> None:
+        self.deal, self.ready = None, False
+        self._service.replicas.remove(self)
+        for link in self.tunnels:
+            link.close()
+
+    async def connect(self, data: bytes) -> Link:
+        """Raises Refused if the data has reached no server."""
+        if (deal := self.deal) is None:
+            raise Refused("its lease has ended")
+        floor = self._service.floor
+        try:
+            link = await floor.links.open(floor.directory.contact(deal.provider))
+        except LinkLost as error:
+            raise Refused(str(error)) from None
+        self.tunnels.add(link)
+        try:
+            await link.send(Connect(lease=deal.lease, data=data))
+            await link.receive(Done)
+        except BaseException:
+            self.drop(link)
+            raise
+        return link
+
+    def drop(self, link: Link) -> None:
+        self.tunnels.discard(link)
+        link.close()
+
+    def set_ready(self, ready: bool) -> None:
+        self.ready, self.was_ready = ready, self.was_ready or ready
+        self._service.changed.ring()
+
+    async def accompany(self, link: Link) -> None:
+        live = self._service.live
+        try:
+            while True:
+                await self._await_server()
+                first = not self._service.ready
+                self.set_ready(True)
+                live.tell(
+                    "ready", f"serving at {live.job.url}" if first else f"{self.label}ready", url=live.job.url
+                )
+                await self._service.changed.until(lambda: not self.ready)
+        finally:
+            self.set_ready(False)
+
+    async def _await_server(self) -> None:
+        wait_s, remark_at = FIRST_PROBE_S, trio.current_time() + REMARK_AFTER_S
+        while problem := await self._probe():
+            if trio.current_time() > remark_at:
+                self._service.live.tell("waiting", f"{self.label}not ready yet: {problem}")
+                remark_at += 20 * REMARK_AFTER_S
+            await trio.sleep(wait_s := min(wait_s * 1.25, SLOWEST_PROBE_S))
+
+    async def _probe(self) -> str | None:
+        spec = self._service.live.job.spec
+        request = f"GET {spec.ready} HTTP/1.1\r\nHost: localhost:{spec.port}\r\nConnection: close\r\n\r\n"
+        try:
+            with trio.move_on_after(limits.REPLY_S), ExitStack() as stack:
+                link = await self.connect(request.encode() if spec.ready else b"")
+                stack.callback(self.drop, link)
+                if not spec.ready:
+                    return None
+                answer = b""
+                while len(answer) < 2**16 and (data := await hear(link)):
+                    answer += data  # to its end, or the server would log a broken pipe
+                status = re.match(rb"HTTP/\S+ (\d{3})", answer)
+                if status and status[1] < b"400":
+                    return None
+                return f"{spec.ready} answers {status[1].decode() if status else 'with no HTTP'}"
+        except PeerError as error:
+            return str(error)
+        return f"{spec.ready} does not answer"
+
+
+class Service:
+    def __init__(self, desk: Desk, live: LiveJob) -> None:
+        self.floor, self.live = desk.floor, live
+        self.replicas: list[Replica] = []  # those that have a lease
+        self.changed = Bell()
+        self._load, self._load_seconds, self._counted_at = 0, 0.0, trio.current_time()
+
+    @property
+    def ready(self) -> list[Replica]:
+        return [each for each in self.replicas if each.ready and not each.retiring]
+
+    async def choose(self) -> Replica:
+        """The least busy, and of those the one that has waited longest. It waits for one to be ready."""
+        await self.changed.until(lambda: self.ready)
+        chosen = min(self.ready, key=lambda each: (each.load, each.used_at))
+        chosen.used_at = trio.current_time()
+        return chosen
+
+    def count(self, change: int = 0) -> float:
+        """Enter requests that begin or end. Returns the seconds that all so far have spent in flight."""
+        now = trio.current_time()
+        self._load_seconds += self._load * (now - self._counted_at)
+        self._load, self._counted_at = self._load + change, now
+        return self._load_seconds

@@ -1,0 +1,1 @@
+"""A sweep: many trials of one command."""

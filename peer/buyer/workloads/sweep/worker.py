@@ -1,0 +1,177 @@
+"""One of a sweep's leases, from the buyer's side: keep it supplied with trials, and take their results."""
+
+import math
+from collections import Counter, deque
+from typing import TYPE_CHECKING
+
+import trio
+
+from meshpeer.ledger.receipts import Deal
+from meshpeer.peer.buyer.context import Desk
+from meshpeer.peer.buyer.job.live_access import peek
+from meshpeer.peer.buyer.job.model import Part
+from meshpeer.peer.buyer.job.outcome import judge_trial
+from meshpeer.peer.buyer.workloads.sweep.trials import Result, Trial
+from meshpeer.peer.concurrency import Bell, race
+from meshpeer.peer.job_log import OutputHashes
+from meshpeer.peer.messaging.link import Link
+from meshpeer.protocol import limits
+from meshpeer.protocol.codec import unpack
+from meshpeer.protocol.deals import Ending, Verdict
+from meshpeer.protocol.errors import Breach, LinkLost, PeerFault
+from meshpeer.protocol.log_frames import HEADER, STDERR, STDOUT, VERDICT
+from meshpeer.protocol.manifest import Manifest
+from meshpeer.protocol.messages import Assign, Peek
+
+if TYPE_CHECKING:
+    from meshpeer.peer.buyer.workloads.sweep.runner import Sweep
+
+AHEAD_MS = 300  # of work at the host, so that short trials do not wait for the network
+MOST_AHEAD, MOST_UNFETCHED = limits.TRIALS_QUEUED // 2, limits.TRIALS_QUEUED // 4
+FETCH_TRIES = 5
+IDLE_MS = 60_000  # for a container to start, and for a stopped one's grace
+
+
+class Worker(Part):
+    role = "trials"
+
+    def __init__(self, desk: Desk, sweep: "Sweep", member: str) -> None:
+        self.given: dict[int, Trial] = {}  # in order, so the first is the one that is running
+        self.busy_since = 0.0
+        self.finishing = False
+        self._desk, self._sweep, self._member = desk, sweep, member
+        self._unfetched: deque[tuple[Trial, Result, bytes]] = deque()
+        self._changed = Bell()
+
+    def enter(self, deal: Deal) -> None:
+        self._deal, self._known, self._heard = deal, len(self._desk.ledger.verdicts(deal.lease)), 0
+        self.given = self._sweep.held_by(deal.lease)
+        self._offered = set(self.given)  # with those that it handed back, which a cut may have sent it again
+        self._taken_up = self._desk.ledger.leases_of(self._member)[-1].started_ms is not None
+        self._idle_from_ms: int | None = None
+        # The age of a trial that a restart finds running is unknown, so it counts as old.
+        self.busy_since, self.finishing = -math.inf if self.given else trio.current_time(), False
+        self._window, self._mean_ms = 1, 0.0
+        self._begin_trial()
+
+    def _begin_trial(self) -> None:
+        self._hashes, self._sizes, self._start = OutputHashes(), Counter[int](), 0
+
+    def leave(self) -> None:
+        self._sweep.put_back([*self.given.values(), *(trial for trial, _, _ in self._unfetched)])
+        self.given, self._unfetched = {}, deque()
+
+    def hear(self, stream: int, data: bytes, end: int) -> None:
+        if stream != VERDICT:
+            self._hashes.add(stream, data)
+            self._sizes[stream] += len(data)
+            self._start = self._start or end - len(data) - HEADER.size
+            return
+        if len(data) > limits.VERDICT_BYTES or self._heard > 4 * limits.TRIALS:
+            raise PeerFault("verdicts over the limit")
+        verdict, is_new = unpack(Verdict, data), self._heard >= self._known
+        self._desk.ledger.add_verdict(self._deal.lease, self._heard, data)
+        self._heard += 1
+        if verdict.ending:
+            if verdict.number in self._offered:
+                self._conclude(verdict, (self._start or end, end))
+            self._begin_trial()
+        elif is_new and verdict.number in self.given:
+            self._sweep.put_back([self.given.pop(verdict.number)])
+            self._window, self._mean_ms = 1, AHEAD_MS
+        self._changed.ring()
+
+    def _conclude(self, verdict: Verdict, span: tuple[int, int]) -> None:
+        ending, sweep = verdict.ending, self._sweep
+        assert ending
+        if verdict.order != sweep.digest_of(trial := sweep.trials[verdict.number]):
+            raise PeerFault("a verdict on a trial that it was not given")
+        if (ending.stdout, ending.stderr) != self._hashes.digests:
+            raise PeerFault("a trial's logs are not those in its verdict")
+        outcome = judge_trial(sweep.job.spec, ending, verdict.ran_ms)
+        self.given.pop(trial.number, None)
+        self._offered.remove(trial.number)
+        self._idle_from_ms = None
+        self.busy_since, self._mean_ms = trio.current_time(), (self._mean_ms + verdict.ran_ms) / 2
+        self._window = max(min(2 * self._window, int(AHEAD_MS / (self._mean_ms + 1)), MOST_AHEAD), 1)
+        streams = ("stdout", STDOUT, ending.stdout), ("stderr", STDERR, ending.stderr)
+        result = Result(
+            state="succeeded" if outcome.state == "succeeded" else "failed",
+            exit_code=outcome.exit_code,
+            reason=outcome.reason,
+            ran_ms=verdict.ran_ms,
+            provider=self._deal.provider,
+            member=self._member,
+            span=span,
+            streams={
+                name: (self._sizes[kind], hashed.hex()) for name, kind, hashed in streams if self._sizes[kind]
+            },
+        )
+        if ending.outputs:
+            self._unfetched.append((trial, result, ending.outputs))
+        else:
+            sweep.finish(trial, result, None)
+
+    def mind(self, billed_ms: int) -> None:
+        """A lease is not paid for sitting idle, nor for a trial that is past its time-out."""
+        if self._idle_from_ms is None or (self._unfetched and not self.finishing):
+            self._idle_from_ms = billed_ms
+        allowed_ms = (self._sweep.job.spec.timeout_ms or limits.DURATION_MS) if self.given else 0
+        # A verdict comes behind its trial's log.
+        allowed_ms += IDLE_MS + 1000 * self._hashes.size // limits.SLOWEST_BYTES_A_SECOND
+        if billed_ms - self._idle_from_ms > allowed_ms:
+            raise Breach("it billed for time in which no trial should have been running")
+
+    async def accompany(self, link: Link) -> None:
+        await race(lambda: self._supply(link), self._fetch_for_ever)
+
+    def _has_room(self) -> bool:
+        return len(self.given) <= self._window // 2 and len(self._unfetched) <= MOST_UNFETCHED
+
+    async def _supply(self, link: Link) -> None:
+        sweep, trials = self._sweep, list(self.given.values())  # a cut may have lost them
+        while not self.finishing:
+            if self._has_room():
+                trials += (taken := sweep.take(self._window - len(self.given), self._deal.lease))
+                self.busy_since = self.busy_since if self.given else trio.current_time()
+                self.given.update((trial.number, trial) for trial in taken)
+                self._offered.update(self.given)
+                self.finishing = not self.given
+            if trials:
+                await self._desk.ledger.flush()  # so that a restart knows whose they are
+                await link.send(Assign(trials=tuple(map(sweep.order, trials))))
+                trials = []
+            elif not self.finishing:
+                await self._changed.wait()
+        await link.send(Assign(trials=(), last=True))
+        await trio.sleep_forever()
+
+    async def _fetch_for_ever(self) -> None:
+        while True:
+            await self._changed.until(lambda: self._unfetched)
+            await self._fetch()
+
+    async def wind_up(self, ending: Ending) -> None:
+        await self._fetch()
+        if ending.cause == "exited" and not (self.finishing or self._taken_up):
+            raise PeerFault("it ended the lease with trials still to run")
+
+    async def _fetch(self) -> None:
+        tries = 0
+        while self._unfetched:
+            trial, _, expected = self._unfetched[0]
+            try:
+                request = Peek(lease=self._deal.lease, trial=trial.number)
+                await peek(self._desk, self._deal, self._desk.results, request, expected, self._keep)
+                tries = 0
+            except LinkLost:
+                if (tries := tries + 1) == FETCH_TRIES:
+                    raise
+                await trio.sleep(1)
+
+    async def _keep(self, outputs: Manifest) -> None:
+        with trio.CancelScope(shield=True):
+            await self._sweep.take_outputs(*self._unfetched[0][:2], outputs)
+            self._unfetched.popleft()
+            await self._desk.ledger.flush()
+        self._changed.ring()

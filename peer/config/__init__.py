@@ -1,0 +1,1 @@
+"""A node's settings and keys, and the files that hold them."""

@@ -1,0 +1,450 @@
+"""The TOML files that say which network to be on, and what a provider sells."""
+
+import re
+import tomllib
+from decimal import Decimal
+from ipaddress import IPv4Address, IPv4Network, ip_address, ip_network
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+
+import tomli_w
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    model_validator,
+)
+from pydantic import ValidationError as Invalid
+
+from meshpeer.gpu.spec import parse_spec
+from meshpeer.ledger.evm import Access
+from meshpeer.ledger.vouchers import CHANNELS, COLLECTOR
+from meshpeer.market.matching import MAX_LEAST_DEPOSIT, MAX_WITHDRAW_DELAY_S
+from meshpeer.market.pricing import PriceList
+from meshpeer.market.subletting import SubletTerms
+from meshpeer.peer.config.chain_ids import DEVELOPMENT_CHAINS
+from meshpeer.peer.config.field_types import (
+    BuyerId,
+    ByteRate,
+    Duration,
+    EvmAddress,
+    OperatorKey,
+    PeerAddr,
+    Region,
+    RpcUrl,
+    Size,
+    Usdc,
+    gpu_spec,
+    member,
+    own_address,
+    shaped,
+)
+from meshpeer.peer.config.keys import write_private
+from meshpeer.peer.config.policy import Policy
+from meshpeer.peer.config.preferences import Preferences
+from meshpeer.protocol import limits
+from meshpeer.protocol.addresses import PORT
+from meshpeer.protocol.codec import digest
+from meshpeer.protocol.errors import InputError
+from meshpeer.protocol.images import check_image
+from meshpeer.protocol.records import Contact
+from meshpeer.protocol.signed import Mesh, Token
+from meshpeer.protocol.text import did_you_mean, printable
+
+# But for Akash, those of gpuhunt's that need no account.
+MARKETS = (
+    "akash",
+    "aws",
+    "azure",
+    "cloudrift",
+    "gcp",
+    "lambdalabs",
+    "nebius",
+    "oci",
+    "runpod",
+    "vastai",
+    "verda",
+    "vultr",
+)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class ChainSettings(Settings):
+    rpc_url: RpcUrl
+    fallback_urls: tuple[RpcUrl, ...] = ()
+    chain_id: Annotated[int, Field(gt=0, lt=2**62)]
+    genesis: str = ""  # a development chain that starts afresh is another chain, though its id is the same
+    token: EvmAddress
+    token_name: str
+    token_version: str
+    confirmations: Annotated[int, Field(ge=0, le=100)] = 0  # blocks on top of one before it counts
+    max_fee_gwei: Annotated[float, Field(gt=0, le=10**6)] = 500
+
+    @model_validator(mode="after")
+    def _waits_for_real_money(self) -> Self:
+        if not (self.is_play or self.confirmations):
+            raise ValueError("a chain with real money needs `confirmations` of 1 or more")
+        return self
+
+    def renewed(self, found: Self | None) -> Self:
+        """On joining again: what was tuned by hand stays, if it is the same chain."""
+        if found is None or found.chain_id != self.chain_id:
+            return found or self
+        return found.model_copy(update=self.model_dump(include={"confirmations", "max_fee_gwei"}))
+
+    @property
+    def is_play(self) -> bool:
+        return self.chain_id in DEVELOPMENT_CHAINS
+
+    @property
+    def asset(self) -> Token:
+        return Token(
+            chain_id=self.chain_id, address=self.token, name=self.token_name, version=self.token_version
+        )
+
+    @property
+    def access(self) -> Access:
+        return Access(
+            (self.rpc_url, *self.fallback_urls), self.confirmations, round(self.max_fee_gwei * 10**9)
+        )
+
+
+class NetworkSettings(Settings):
+    name: Annotated[str, shaped(r"[a-z0-9][a-z0-9-]{0,39}", "my-lab: lower case, digits and dashes")]
+    peers: tuple[PeerAddr, ...] = ()
+    members: tuple[Annotated[str, AfterValidator(member)], ...] = Field(default=(), max_length=1000)
+    mdns: bool | None = None  # see `looks_on_lan` for the default
+    dial: tuple[Annotated[str, AfterValidator(lambda text: str(ip_network(text, False)))], ...] = ()
+    chain: ChainSettings | None = None
+
+    @model_validator(mode="after")
+    def _keeps_the_devnet_unreal(self) -> Self:
+        if self.mesh.is_devnet and self.chain and not self.chain.is_play:
+            raise ValueError("the name devnet is for play money, since it allows simulated GPUs")
+        return self
+
+    @property
+    def mesh(self) -> Mesh:
+        return Mesh(name=self.name, token=self.chain.asset if self.chain else None)
+
+    @property
+    def is_public(self) -> bool:
+        """Whether it pays on a public chain, so that anyone may be on it."""
+        return self.chain is not None and not self.chain.is_play
+
+    @property
+    def looks_on_lan(self) -> bool:
+        """Whether to use mDNS. Whoever answers becomes an insider, so an open public network must ask."""
+        if self.mdns is not None:
+            return self.mdns
+        return bool(self.members) or not self.is_public
+
+    @property
+    def folder_name(self) -> str:
+        if not self.chain:
+            return self.name
+        return f"{self.name}.{digest(f'{self.mesh.id}/{self.chain.genesis}'.encode())[:4].hex()}"
+
+    @property
+    def contacts(self) -> list[Contact]:
+        return [Contact(peer, (addr,)) for addr, _, peer in (text.rpartition("/p2p/") for text in self.peers)]
+
+
+class ContainerSettings(Settings):
+    default_image: Annotated[str, AfterValidator(check_image)] = "python:3.12-slim"
+    allow_images: tuple[str, ...] = ("*",)
+    deny_images: tuple[str, ...] = ()
+    private_registries: tuple[str, ...] = ()
+    internet: bool = True
+    deny_networks: tuple[Annotated[str, AfterValidator(lambda text: str(IPv4Network(text, False)))], ...] = ()
+    dns: tuple[Annotated[str, AfterValidator(lambda text: str(IPv4Address(text)))], ...] = (
+        "1.1.1.1",
+        "8.8.8.8",
+    )
+
+
+class DockerSettings(ContainerSettings):
+    url: str | None = None  # by default $DOCKER_HOST, or the usual socket
+    local_images: tuple[str, ...] = ()  # that anyone may run from this engine, with no pull
+    max_image: Size = 50 * 10**9
+    image_cache: Size = 200 * 10**9
+    ram: Size | None = None  # for all leases together
+    disk: Size | None = None
+
+
+class KubernetesSettings(ContainerSettings):
+    image: Annotated[str, AfterValidator(check_image)]  # meshpeer's own
+    namespace: str = "meshpeer-jobs"
+    kubeconfig: str | None = None
+    node_selector: dict[str, str] = {}
+    tolerate: tuple[str, ...] = ("nvidia.com/gpu", "amd.com/gpu")
+    groups: tuple[Annotated[int, Field(gt=0)], ...] = ()  # that own the GPUs' device files, as AMD's need
+    runtime_class: str | None = None
+    priority_class: str | None = None
+    cpus_per_gpu: Annotated[float, Field(ge=0.1, le=1024)] | None = None
+    ram_per_gpu: Annotated[Size, Field(ge=10**8)] | None = None
+    disk_per_gpu: Annotated[Size, Field(ge=10**6)] | None = None
+    check_policy: bool = True
+    simulated: bool = False
+
+
+class Listening(Settings):
+    address: Annotated[str, AfterValidator(lambda text: str(ip_address(text)))] = "127.0.0.1"
+    tls_cert: str | None = None
+    tls_key: str | None = None
+
+    @model_validator(mode="after")
+    def _is_private(self) -> Self:
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise ValueError("tls_cert and tls_key go together")
+        if not self.tls_cert and (
+            ip_address(self.address).is_global or ip_address(self.address).is_unspecified
+        ):
+            raise ValueError(
+                "a public address needs tls_cert and tls_key, or payments could be stolen on the way"
+            )
+        return self
+
+
+class X402Settings(Listening):
+    port: Annotated[int, Field(ge=1, le=65535)]
+    longest_job: Annotated[Duration, Field(le=limits.PREPAY_MS)] = 24 * 3_600_000
+
+
+class VolunteerSettings(Listening):
+    port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    url: Annotated[str, shaped(r"https://[^\s#?]+", "https://gpus.example.org")] | None = None
+    price: Annotated[Usdc, Field(gt=0)] = 100_000
+    share_percent: Annotated[int, Field(ge=0, le=100)] = 80
+    check_percent: Annotated[int, Field(ge=1, le=100)] = 5
+    pay_above: Annotated[Usdc, Field(gt=0)] = 1_000_000
+
+
+def _switch(value: object) -> object:
+    return ({} if value else None) if isinstance(value, bool) else value
+
+
+class RelaySettings(Settings):
+    hosts: Annotated[int, Field(ge=1, le=limits.CONNECTIONS // 2)] = 128
+    circuits: Annotated[int, Field(ge=1, le=4096)] = 512
+    host_rate: Annotated[ByteRate, Field(ge=limits.LEAST_RELAYED_BYTES_A_SECOND)] = 25 * 10**6
+    daily: Annotated[
+        Size, Field(gt=0), BeforeValidator(lambda value: re.sub(r"\s*/\s*day$", "", str(value)))
+    ] = 100 * 10**9
+
+
+def _source(text: str) -> str:
+    name = re.sub(r"[\s._-]", "", text.lower())
+    if text.lower().endswith(".csv") or name in MARKETS:
+        return name if name in MARKETS else text
+    hint = did_you_mean(name, MARKETS) or f" The markets are {', '.join(MARKETS)}."
+    raise ValueError(f"{text!r:.60} is neither a market nor a .csv file.{hint}")
+
+
+class OutsideSettings(Settings):
+    sources: tuple[Annotated[str, AfterValidator(_source)], ...] = Field(default=(), max_length=32)
+    every: Annotated[Duration, Field(ge=60_000)] = 3_600_000
+    stale_after: Duration = 24 * 3_600_000
+
+
+class SubletSettings(Settings):
+    start: tuple[str, ...] = Field(min_length=1)
+    stop: tuple[str, ...] = Field(min_length=1)
+    earns: Annotated[Usdc, Field(gt=0)] | None = None
+    earns_percent: Annotated[int, Field(ge=0, le=100)] = 0
+    idle: Duration = SubletTerms.idle_ms
+    term: Duration = SubletTerms.term_ms
+    margin_percent: Annotated[int, Field(ge=0, le=1000)] = SubletTerms.margin_percent
+
+    @model_validator(mode="after")
+    def _says_what_it_earns(self) -> Self:
+        if bool(self.earns) == bool(self.earns_percent):
+            raise ValueError("give one of `earns` (USDC a GPU-hour) and `earns_percent` (of the going price)")
+        return self
+
+    @property
+    def terms(self) -> SubletTerms:
+        return SubletTerms(
+            self.start, self.stop, self.earns, self.earns_percent, self.idle, self.term, self.margin_percent
+        )
+
+
+class BuyerSettings(Settings):
+    outside: OutsideSettings = OutsideSettings()
+    budget: Usdc | None = Preferences.budget
+    new_host_limit: Usdc | None = Preferences.new_host_limit
+    idle_refund: Duration = Preferences.idle_refund_ms
+    log_format: Literal["text", "json"] = "text"
+
+    @property
+    def preferences(self) -> Preferences:
+        return Preferences(self.budget, self.new_host_limit, self.idle_refund)
+
+
+class ProviderSettings(Settings):
+    price: Usdc
+    prices: dict[Annotated[str, AfterValidator(gpu_spec)], Usdc] = {}
+    min_price: Usdc = 0
+    surge_percent: Annotated[int, Field(ge=0, le=1000)] = 0
+    follow_percent: Annotated[int, Field(ge=10, le=400)] | None = None
+    payout_address: EvmAddress | None = None
+    least_deposit: Annotated[Usdc, Field(gt=0, le=MAX_LEAST_DEPOSIT)] = Policy.least_deposit
+    claim_above: Annotated[Usdc, Field(gt=0)] = Policy.claim_above
+    withdraw_delay: Duration = Policy.withdraw_delay_s * 1000
+    start_within: Annotated[Duration, Field(le=limits.LATEST_START_MS)] | None = None
+    runtime: Literal["docker", "process", "kubernetes"] = "docker"
+    allow: tuple[BuyerId, ...] = ()
+    deny: tuple[BuyerId, ...] = ()
+    operators: tuple[OperatorKey, ...] = Field(default=(), max_length=8)
+    file_cache: Size = 100 * 10**9
+    listen: tuple[Annotated[str, own_address("/ip4/0.0.0.0/tcp/4801", names=False)], ...] = Field(
+        default=(f"/ip4/0.0.0.0/tcp/{PORT}",), min_length=1, max_length=8
+    )
+    announce: tuple[
+        Annotated[str, own_address("/ip4/192.0.2.7/tcp/4801 or /dns/gpu.example.org/tcp/4801", names=True)],
+        ...,
+    ] = Field(default=(), max_length=16)
+    region: Region | None = None
+    job_path: str | None = None  # the PATH that jobs get
+    metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    log_format: Literal["text", "json"] = "text"
+    simulate: str | None = None
+    docker: DockerSettings = DockerSettings()
+    kubernetes: KubernetesSettings | None = None
+    outside: OutsideSettings = OutsideSettings()
+    sublet: SubletSettings | None = None
+    volunteers: VolunteerSettings = VolunteerSettings()
+    x402: X402Settings | None = None
+    relay: Annotated[RelaySettings | None, BeforeValidator(_switch)] = None
+    sell: bool = True
+    network: NetworkSettings
+
+    @model_validator(mode="after")
+    def _is_coherent(self) -> Self:
+        if self.charges and not self.network.chain:
+            raise ValueError(
+                "a price above 0 needs a chain (--chain or --rpc); for a free pool set the price to 0"
+            )
+        if self.network.chain and self.sell and not self.payout_address:
+            raise ValueError("a network with a chain needs a payout_address (--payout)")
+        traps = (CHANNELS, COLLECTOR, self.network.chain and self.network.chain.token)
+        if self.payout_address and (self.payout_address in traps or int(self.payout_address, 16) < 2**64):
+            raise ValueError(
+                "payout_address is the token's, x402's or a burn address. Give your own wallet's"
+            )
+        if not 900 <= self.withdraw_delay // 1000 <= MAX_WITHDRAW_DELAY_S:
+            raise ValueError(
+                "withdraw_delay must be from 15m, the contract's least, to 7d, the most that buyers take"
+            )
+        if self.x402 and not self.charges:
+            raise ValueError("the x402 endpoint sells jobs, so it needs a chain and a price")
+        if (self.runtime == "kubernetes") != bool(self.kubernetes):
+            raise ValueError('`runtime = "kubernetes"` and a [kubernetes] section with `image` go together')
+        if self.kubernetes and self.simulate:
+            raise ValueError("a cluster's GPUs are read from its nodes. Use `kubernetes.simulated = true`")
+        if (
+            self.simulate or (self.kubernetes and self.kubernetes.simulated)
+        ) and not self.network.mesh.is_devnet:
+            raise ValueError("simulated GPUs are allowed only on the network named devnet")
+        return self
+
+    @model_validator(mode="after")
+    def _can_arbitrage(self) -> Self:
+        if (self.follow_percent or (self.sublet and self.sublet.earns_percent)) and not self.outside.sources:
+            raise ValueError("`follow_percent` and `sublet.earns_percent` need `sources` under [outside]")
+        if self.outside.sources and not self.price:
+            raise ValueError("outside prices are judged against your own, so `price` must be above 0")
+        if self.follow_percent and not self.min_price:
+            raise ValueError("`follow_percent` needs a `min_price`, below which no feed can take you")
+        if self.sublet and self.kubernetes:
+            raise ValueError("a cluster needs no [sublet]: GPUs that other pods have are not offered")
+        return self
+
+    @property
+    def containers(self) -> ContainerSettings:
+        return self.kubernetes or self.docker
+
+    @property
+    def charges(self) -> bool:
+        return any((self.price, self.min_price, *self.prices.values()))
+
+    @property
+    def policy(self) -> Policy:
+        by_model = tuple((parse_spec(spec), price) for spec, price in self.prices.items())
+        volunteers = self.volunteers.price if self.network.chain and self.payout_address else 0
+        return Policy(
+            PriceList(
+                self.price, by_model, self.min_price, self.surge_percent, volunteers, self.follow_percent
+            ),
+            payout=self.payout_address,
+            allow=frozenset(self.allow),
+            deny=frozenset(self.deny),
+            operators=self.operators,
+            file_cache_bytes=self.file_cache,
+            withdraw_delay_s=self.withdraw_delay // 1000,
+            least_deposit=self.least_deposit,
+            claim_above=self.claim_above,
+            sublet=self.sublet.terms if self.sublet else None,
+            start_ms=self.start_within,
+        )
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def describe(errors: list[Any], keys: list[str]) -> str:
+    """Pydantic's first complaint, as a sentence. A misspelt key also shows up as a missing one."""
+    error = min(errors, key=lambda error: error["type"] != "extra_forbidden")
+    where = ".".join(str(part) for part in error["loc"] if part not in ("body", "[key]"))
+    if (
+        error["type"] == "extra_forbidden"
+        and len(error["loc"]) > 1
+        and error["loc"][-1] in ProviderSettings.model_fields
+        and error["loc"][0] != "body"
+    ):
+        return f"{error['loc'][-1]!r} belongs at the top of the file, above the first [section]."
+    if error["type"] == "extra_forbidden":
+        return printable(f"unknown key {where!r}.{did_you_mean(str(error['loc'][-1]), keys)}")
+    if error["type"] == "model_attributes_type" and not where:
+        return "The body must be a JSON object, sent with `Content-Type: application/json`."
+    message = error["msg"].removeprefix("Value error, ").replace("a valid tuple", "a list, in [ ]")
+    return printable(f"{where:.80}: {message}" if where else message)
+
+
+def _keys(model: type[BaseModel]) -> list[str]:
+    parts = (
+        kind
+        for field in model.model_fields.values()
+        for kind in (field.annotation, *get_args(field.annotation))
+    )
+    inner = (kind for kind in parts if isinstance(kind, type) and issubclass(kind, Settings))
+    return [*model.model_fields, *(key for kind in inner for key in _keys(kind))]
+
+
+def check(model: type[S], fields: dict[str, Any], origin: object = None) -> S:
+    try:
+        return model.model_validate(fields)
+    except Invalid as invalid:
+        raise InputError(
+            f"{f'In {origin}, ' if origin else ''}{describe(invalid.errors(), _keys(model))}"
+        ) from None
+
+
+def load(model: type[S], path: Path) -> S:
+    return check(model, read(path), path)
+
+
+def read(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"), parse_float=Decimal)
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+def save(settings: Settings, path: Path) -> None:
+    write_private(path, tomli_w.dumps(settings.model_dump(exclude_none=True, exclude_unset=True)).encode())

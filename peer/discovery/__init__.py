@@ -1,0 +1,1 @@
+"""Finding providers: their records, and the directory of them."""

@@ -1,0 +1,96 @@
+"""Asking peers for the time, whether they can call us, and which relays they know."""
+
+import heapq
+from typing import NamedTuple
+
+import trio
+
+from meshpeer.market.rate_limit import Rate, Rations
+from meshpeer.peer.discovery.service import PULL_TRIES, Discovery
+from meshpeer.peer.interfaces.clock import monotonic_ms
+from meshpeer.peer.interfaces.system import World
+from meshpeer.peer.messaging.link import Link, Links
+from meshpeer.protocol import limits
+from meshpeer.protocol.addresses import is_public_ip, is_relayed
+from meshpeer.protocol.codec import digest
+from meshpeer.protocol.errors import PeerError, Refused
+from meshpeer.protocol.messages import Probe, Probed
+
+ASKED = 4
+OF_SOURCE = Rate(100, 1000)
+
+
+class Answer(NamedTuple):
+    ahead_ms: int  # how far our clock is ahead of the peer's
+    near: bool  # on a private network with us, so it says nothing of the internet
+    probed: Probed
+
+
+class Summary(NamedTuple):
+    ahead_ms: list[int]
+    asked: int  # of those on the internet, if any answered
+    reached: int
+    relays: int
+    problem: str | None = None
+
+
+def seen_at(answers: list[Answer]) -> list[str]:
+    far = (answer.probed.reached for answer in answers if not answer.near)
+    return [addr for addr in far if addr and is_public_ip(addr)]
+
+
+def summarise(answers: list[Answer], relays_held: int | None = None) -> Summary:
+    """A host that is not running holds no relay, so those that it could ask are counted."""
+    judges = [answer for answer in answers if not answer.near] or answers
+    known = {signed.signer for answer in answers for signed in answer.probed.relays}
+    reached = sum(bool(answer.probed.reached) for answer in judges)
+    relays = len(known) if relays_held is None else relays_held
+    return Summary([answer.ahead_ms for answer in answers], len(judges), reached, relays)
+
+
+class Probes:
+    def __init__(self, world: World, links: Links, discovery: Discovery) -> None:
+        self._world, self._links, self._discovery = world, links, discovery
+        self._rations = Rations(OF_SOURCE)
+        self.problem: str | None = None  # why a peer gave no answer
+
+    async def answer(self, link: Link, probe: Probe) -> None:
+        if not self._rations.take(link.stream.source, monotonic_ms()):
+            raise Refused("it has answered too many probes lately")
+        clock, reached = self._world.clock, await self._world.network.dial_back(link.peer, probe.addrs)
+        salt, relays = clock.random(8), (listing.signed for listing in self._discovery.directory.relays())
+        some = heapq.nsmallest(
+            limits.RELAYS_IN_ANSWER, relays, key=lambda each: digest(salt + each.signature)
+        )
+        await link.send(Probed(now_ms=clock.now_ms(), reached=reached, relays=tuple(some)))
+
+    async def ask(self) -> list[Answer]:
+        """Not through a relay, where the peer cannot see our address."""
+        answers, network = list[Answer](), self._world.network
+        known = self._discovery.likeliest(PULL_TRIES)
+        callable_ = (
+            each for each in known if not is_relayed(each.addrs) or any(map(is_public_ip, each.addrs))
+        )
+        candidates = iter(sorted(callable_, key=lambda each: is_relayed(each.addrs)))
+
+        async def ask_one() -> None:
+            for contact in candidates:
+                try:
+                    await network.shorten(contact)  # it may have called us through one
+                    request = Probe(addrs=network.addrs)
+                    link, probed = await self._links.begin(
+                        contact, request, Probed, within_s=limits.SILENCE_S
+                    )
+                except PeerError as error:
+                    self.problem = str(error)
+                    continue
+                self._links.give_back(link)
+                if link.stream.path.startswith("direct"):
+                    ahead_ms = self._world.clock.now_ms() - probed.now_ms
+                    answers.append(Answer(ahead_ms, network.is_near(contact.peer), probed))
+                    break
+
+        async with trio.open_nursery() as nursery:
+            for _ in range(ASKED):
+                nursery.start_soon(ask_one)
+        return answers

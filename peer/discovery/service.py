@@ -1,0 +1,202 @@
+"""Keeping the directory full: gossip for changes, bulk pulls for a start, the DHT for the rest."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+
+import trio
+
+from meshpeer.peer.concurrency import Bell, stagger
+from meshpeer.peer.discovery.directory import Directory
+from meshpeer.peer.discovery.topics import all_topics
+from meshpeer.peer.interfaces.system import World
+from meshpeer.peer.messaging.link import Links
+from meshpeer.protocol import limits
+from meshpeer.protocol.codec import digest
+from meshpeer.protocol.errors import LinkLost, PeerError, PeerFault, Refused
+from meshpeer.protocol.messages import ListRecords, Records
+from meshpeer.protocol.records import Contact
+
+PULL_FROM = 3
+PULL_TRIES = 24
+FIRST_PULL_S = 3
+REFRESH_S, SLOWEST_REFRESH_S = 60, 1800
+RETRY_S = 0.25
+SEARCH_AFTER_S = 2  # its many handshakes would slow a newcomer's first job
+NEXT_PULL_S = 0.5  # a dead peer takes seconds to fail
+LAN_S = 1.5  # for the first answer to mDNS
+
+
+class Discovery:
+    def __init__(
+        self, world: World, links: Links, first_contacts: Sequence[Contact], *, selling: bool = False
+    ) -> None:
+        self.directory = Directory(world, selling=selling)
+        self.problem: str | None = None  # why the last pull reached nobody
+        self.joined = trio.Event()  # some peer has answered us, or asked
+        self._world = world
+        self._links = links
+        self._first_contacts = first_contacts
+        self._wanted = trio.Event()
+        self._pulled = Bell()
+        self._pulls = 0
+        self._refused = False
+
+    async def run(self) -> None:
+        await self._world.network.subscribe(all_topics(self._world.mesh), self.directory)
+        retry_s, answered = RETRY_S, False
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._search)
+            nursery.start_soon(self._gossip_unless_narrow)
+            if self._world.network.lan:
+                nursery.start_soon(self._greet_neighbours)
+                with trio.move_on_after(0 if self.likeliest(1) else LAN_S):
+                    await self.joined.wait()
+            while True:
+                self.directory.forget_old(sparing=0 if answered else PULL_TRIES)
+                keepers, answered = self.directory.keepers, await self._pull_from_several()
+                if self.directory.keepers != keepers and not self.directory.narrow:
+                    await self._pull_from_several()  # only now do we know who has all of the records
+                self._wanted = trio.Event()
+                self._announce_pull()
+                await self._world.db.flush()
+                retry_s = RETRY_S if answered else min(retry_s * 1.5, REFRESH_S)
+                with trio.move_on_after(self._period_s if answered else retry_s):
+                    await self._wanted.wait()
+
+    async def _gossip_unless_narrow(self) -> None:
+        directory = self.directory
+        while True:
+            await directory.changed.until(lambda: directory.narrow)
+            await self._world.network.listen(False)
+            await self._pulled.until(lambda: not directory.narrow)
+            await self._world.network.listen(True)
+
+    async def _greet_neighbours(self) -> None:
+        network, greeted = self._world.network, set[Contact]()
+        while True:
+            await network.changed.until(lambda: set(network.neighbours.values()) - greeted)
+            greeted.intersection_update(network.neighbours.values())
+            for contact in [each for each in network.neighbours.values() if each not in greeted]:
+                greeted.add(contact)
+                if not (self.directory.is_current(contact.peer) and contact.peer in network.insiders):
+                    with trio.move_on_after(LAN_S):  # the next round of pulls tries a slow one again
+                        await self._pull_from_one(iter([contact]))
+
+    async def warm(self) -> None:
+        """Wait for the first look at the network."""
+        with trio.move_on_after(FIRST_PULL_S):
+            await self._pulled.until(lambda: self._pulls)
+
+    def refresh_soon(self) -> None:
+        self._wanted.set()
+
+    async def refresh(self) -> None:
+        self.refresh_soon()
+        with trio.move_on_after(FIRST_PULL_S):
+            await self._pulled.wait()
+
+    @property
+    def _period_s(self) -> float:
+        return min(REFRESH_S * max(1, self.directory.crowd / limits.RECORDS_IN_PAGE), SLOWEST_REFRESH_S)
+
+    def _announce_pull(self) -> None:
+        self._pulls += 1
+        self._pulled.ring()
+
+    async def _search(self) -> None:
+        await self.joined.wait()
+        await trio.sleep(SEARCH_AFTER_S)
+        while True:
+            if not self.directory.narrow:
+                await self._world.network.search(self.directory.is_current)
+            await trio.sleep(5 * self._period_s)
+
+    def likeliest(self, count: int) -> list[Contact]:
+        """At random among those likely to be up. In a crowd, keepers come first, and one of the others."""
+        told = (*self._first_contacts, *self._world.network.neighbours.values())
+        directory, firsts = self.directory, {contact.peer: contact for contact in told}
+        salt, keepers = self._world.clock.random(8), set(directory.keepers)
+
+        def rank(peer: str) -> tuple[bool, bool, bytes]:
+            likely = directory.is_current(peer) or peer in firsts
+            return peer in directory.unreachable, not likely, digest(salt + peer.encode())
+
+        def contact(peer: str) -> Contact:
+            given = (addr for first in told if first.peer == peer for addr in first.addrs)
+            return Contact(peer, tuple(dict.fromkeys((*given, *directory.contact(peer).addrs))))
+
+        others = [peer for peer in {**directory.listings, **firsts} if peer != self._world.identity.id]
+        chosen = sorted((peer for peer in others if peer in keepers and directory.is_current(peer)), key=rank)
+        anyone = heapq.nsmallest(count, others, key=rank)
+        order = dict.fromkeys([*chosen[: PULL_FROM - 1], *anyone[:1], *chosen, *anyone])
+        return [contact(peer) for peer in islice(order, count)]
+
+    async def _pull_from_several(self) -> bool:
+        """One peer could hide its rivals."""
+        candidates, answered = iter(self.likeliest(PULL_TRIES)), list[bool]()
+
+        async def pull() -> None:
+            answered.append(await self._pull_from_one(candidates))
+
+        async with trio.open_nursery() as nursery:
+            for _ in range(1 if self.directory.narrow else PULL_FROM):
+                nursery.start_soon(pull)
+        if any(answered):
+            self.problem = None
+        return any(answered)
+
+    async def _pull_from_one(self, candidates: Iterator[Contact]) -> bool:
+        """The first to answer gives the rest of its pages."""
+        begun: list[tuple[Contact, str | None]] = []
+
+        async def begin(contact: Contact) -> bool:
+            try:
+                begun.append((contact, await self._pull_page(contact, "")))
+            except PeerError as error:
+                # A refusal says more than another peer's silence.
+                self.problem = self.problem if self._refused and isinstance(error, LinkLost) else str(error)
+                self._refused |= isinstance(error, Refused)
+                if isinstance(error, LinkLost):
+                    self.directory.unreachable.add(contact.peer)
+            return bool(begun)
+
+        if not await stagger((partial(begin, contact) for contact in candidates), NEXT_PULL_S):
+            return False
+        contact, after = begun[0]
+        with suppress(PeerError):
+            for _ in range(limits.RECORDS // limits.RECORDS_IN_PAGE):
+                if after is None:
+                    break
+                after = await self._pull_page(contact, after)
+        self.problem, self._refused = None, False
+        self.joined.set()
+        self._announce_pull()
+        return True
+
+    async def _pull_page(self, contact: Contact, after: str) -> str | None:
+        """Returns where the next begins."""
+        directory = self.directory
+        own = None if after else directory.listings.get(self._world.identity.id)
+        request = ListRecords(
+            mesh=self._world.mesh.id,
+            after=after,
+            own=own.signed if own else None,
+            own_left_ms=directory.left_ms(own) if own else 0,
+        )
+        page = await self._links.request(contact, request, Records, within_s=limits.SILENCE_S)
+        directory.unreachable.discard(contact.peer)
+        trusted = contact.peer in self._world.network.insiders
+        for signed, left_ms, inside in zip(page.records, page.left_ms, page.inside, strict=False):
+            with suppress(PeerFault):
+                directory.add(signed, left_ms)
+            if trusted and (inside or signed.signer == contact.peer):
+                directory.vouch(signed.signer)
+        directory.reported_crowd = page.crowd
+        return (
+            None
+            if len(page.records) < limits.RECORDS_IN_PAGE or directory.narrow
+            else page.records[-1].signer
+        )

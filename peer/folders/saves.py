@@ -1,0 +1,309 @@
+"""Telling a job's complete saves from the one that it is still writing. No I/O.
+
+Programs do not say when a save ends, so the tracker is shown listings of the checkpoint folder, and reads the
+files that changed as a sequence of writes. A save is a run of writes, and it ends when a file of the same
+role is written again: `model.pt` a second time, or `checkpoint-10/` after `checkpoint-5/`. From each save
+that has ended, the tracker learns which files belong together and which comes last. It can then tell that
+the next save is complete as soon as its last file is closed.
+
+A first save has nothing to be compared with. It is complete once its folder was renamed into place, a known
+framework has written its last file, a later save has begun, or the job has long been quiet.
+
+Logs are no part of any save. They are copied as they stand.
+"""
+
+from typing import Literal
+
+from meshpeer.peer.folders.save_names import (
+    SaveName,
+    framework_verdict,
+    holds_records,
+    holds_weights,
+    is_database,
+    is_diagnostic,
+    is_temporary,
+    name_in_save,
+    sure_step_folder_of,
+)
+from meshpeer.peer.folders.save_patterns import FOLLOWERS, Group, Pattern, Save
+from meshpeer.peer.folders.selection import Stat, Stats
+
+QUIET_S = 10  # after which a save of unknown shape counts as complete
+LONG_QUIET_S = 120  # after which even a save that seems to lack a file does
+LARGE_BYTES = 4096
+
+Verdict = Literal["complete", "unknown", "incomplete"]
+# How a job ended, from what lends its last save the most trust to what lends it none.
+JobEnd = Literal["finished", "terminated", "failed", "killed", "cut_short"]
+
+
+class SaveTracker:
+    def __init__(self, restored: Stats, uploaded: Stats | None = None) -> None:
+        """The job started with these files. Only the `restored` ones have the times of their writing."""
+        self.files: Stats = {}  # the saves' files, each as it was when last seen closed
+        self.complete: Stats = {}  # the same, as of the last complete save
+        self.logs: Stats = {}
+        self.writing: list[bytes] = []  # open files that are not logs
+        self.quiet_s = 0.0
+        self.run_folders = frozenset[
+            bytes
+        ]()  # named like a step's folder, but seen to hold more than one save
+        self._interval_s: float | None = None  # between the last two saves
+        self._seen: Stats = {}
+        self._current: Save = {}
+        self._newest = b""
+        self._renamed = False
+        self._patterns: dict[bytes, Pattern] = {}
+        self._sizes: dict[bytes, int] = {}  # by role, in the last save that ended
+        self._appended: set[bytes] = set()
+        self._rewritten: set[bytes] = set()
+        self._stays_open: set[bytes] = set()
+        self._open_s: dict[bytes, float] = {}
+        self._temporary: Stats = {}
+        # If a save ended within the listing being read: what each file that changed since then was before.
+        self._undo: dict[bytes, Stat | None] | None = None
+        self.see(restored, 0)
+        self._learn()
+        for path, found in (uploaded or {}).items():
+            if found.kind != "folder" and not (self.is_log(path) or is_temporary(path)):
+                self.files.setdefault(path, found)
+        self.complete = dict(self.files)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether no save is under way."""
+        return self.complete == self.files and not self._blocking()
+
+    @property
+    def saves_regularly(self) -> bool:
+        """Whether one save has followed another, and the next is not long overdue."""
+        return self._interval_s is not None and self.quiet_s < 3 * max(self._interval_s, QUIET_S)
+
+    def may_be_complete(self, quiet_s: float) -> bool:
+        """Whether the job has been quiet that long, and nothing shows that its save lacks a file."""
+        return self.quiet_s >= quiet_s and self.verdict() != "incomplete" and not self._blocking()
+
+    def is_log(self, path: bytes) -> bool:
+        if self._name(path).step_folder:
+            return False
+        if is_diagnostic(path):
+            return True
+        if holds_weights(path) or path in self._rewritten:
+            return False
+        is_numbered = any(map(str.isdigit, path.rpartition(b"/")[2].decode("latin-1")))
+        stays_open = path in self._stays_open and (is_database(path) or not is_numbered)
+        return path in self._appended or stays_open or holds_records(path)
+
+    def _name(self, path: bytes) -> SaveName:
+        return name_in_save(path, self.run_folders)
+
+    def see(self, stats: Stats, ran_s: float) -> None:
+        """Take in a listing. The job has run for `ran_s` since the one before."""
+        # If the job was seen to pause for as long as we have just looked away, no whole save was missed.
+        self._read(stats, ran_s, watched_closely=ran_s <= self.quiet_s)
+        needed_s = {"complete": 0, "unknown": QUIET_S, "incomplete": LONG_QUIET_S}[self.verdict()]
+        if self.files and self.quiet_s >= needed_s and not self._blocking():
+            self.complete = dict(self.files)
+
+    def end(self, stats: Stats, how: JobEnd) -> None:
+        """Take in the listing after the job's end, when no file is open and nothing more will come."""
+        self._read(stats, 0, watched_closely=False)
+        if how == "cut_short" or not self._current or self._blocking():
+            return
+        good_enough = ("complete",) if how == "killed" else ("complete", "unknown")
+        looks_cut = how != "finished" and self._has_shrunk(small_too=how != "terminated")
+        if self.verdict() in good_enough and not looks_cut:
+            self.complete = dict(self.files)
+
+    def verdict(self) -> Verdict:
+        """On the current save."""
+        if not self._current or self._lacks_files():
+            return "incomplete"
+        if self._has_shrunk(small_too=False):
+            return "unknown"
+        if self._renamed or all(name in self._patterns for name in self._current):
+            return "complete"
+        paths = [path for group in self._current.values() for path in group.paths.values()]
+        by_framework = framework_verdict(paths, self._newest)
+        return "unknown" if by_framework is None else "complete" if by_framework else "incomplete"
+
+    def _blocking(self) -> list[bytes]:
+        """Open files that may be part of the current save."""
+        return [path for path in self.writing if path not in self._stays_open and not self._repeats(path)]
+
+    def _read(self, stats: Stats, ran_s: float, *, watched_closely: bool) -> None:
+        before, was_writing, was_temporary = self._seen, self.writing, self._temporary
+        self._find_run_folders(stats)
+        closed = self._classify(stats)
+        written = [
+            path
+            for path, found in closed.items()
+            if path not in self.files or self.files[path].version != found.version
+        ]
+        gone = [path for path in self.files if path not in stats or path in self.logs]
+        growing = any(path not in before or before[path] != stats[path] for path in self.writing)
+        temporary_changed = self._temporary != was_temporary
+        self.quiet_s = 0 if written or gone or growing or temporary_changed else self.quiet_s + ran_s
+        self._open_s = {path: self._open_s.get(path, -ran_s) + ran_s for path in self.writing}
+        self._stays_open.update(filter(self._is_kept_open, self.writing))
+        renamed_from = {found.inode: path for path, found in before.items() if path not in stats}
+        for path in written:
+            old_path = renamed_from.get(stats[path].inode)
+            if old_path in self.files and self.files[old_path].version == stats[path].version:
+                self._forget(old_path)
+        # Nothing is learnt from a save of which we may have seen only the start.
+        unseen_groups = any(self._name(path).group not in self._current for path in written)
+        teaches = watched_closely or not (before and unseen_groups)
+        # Where two have the same time, the end of one save comes before the start of the next.
+        for path in sorted(written, key=lambda path: (stats[path].mtime_ns, self._repeats(path))):
+            if self._repeats(path):
+                self._stays_open.update(set(was_writing) & set(self.writing))
+                self._begin_later_save(path, stats[path], trusted=watched_closely, teaches=teaches)
+            self._add(path, stats[path])
+            old_folder = renamed_from.get(stats[path].inode, path).rpartition(b"/")[0]
+            self._renamed = is_temporary(old_folder) and bool(self._name(path).step_folder)
+        for path in gone:
+            self._remove(path, trusted=watched_closely)
+        if self._undo is not None:
+            self.complete = {path: found for path, found in (self.files | self._undo).items() if found}
+            self._undo = None
+
+    def _is_kept_open(self, path: bytes) -> bool:
+        """As a database is, and unlike a file of a save, which grows until it is closed."""
+        if self.quiet_s >= LONG_QUIET_S:
+            return True
+        is_idle = self.quiet_s >= QUIET_S and not (holds_weights(path) or self._name(path).step_folder)
+        return self._open_s[path] >= LONG_QUIET_S and (is_idle or is_database(path))
+
+    def _find_run_folders(self, stats: Stats) -> None:
+        """A folder such as `42` holds a whole run if a log is kept in it, or it is saved to again."""
+        changed = {
+            path: folder
+            for path, found in stats.items()
+            if found.kind == "file" and self._seen.get(path) != found and not is_temporary(path)
+            if (folder := self._name(path).step_folder) and not sure_step_folder_of(path)
+        }
+        if not changed:
+            return
+        saved_to = {self._name(path).step_folder for path in self.complete}
+        run_folders = {
+            folder
+            for path, folder in changed.items()
+            if path not in self.files or self.files[path].version != stats[path].version
+            if folder in saved_to or path in self.files or (stats[path].writing and is_diagnostic(path))
+        }
+        if run_folders:
+            self.run_folders |= run_folders
+            paths = [path for group in self._current.values() for path in group.paths.values()]
+            self._current = {}
+            for path in sorted(paths, key=lambda path: self.files[path].mtime_ns):
+                self._add(path, self.files[path])
+
+    def _classify(self, stats: Stats) -> Stats:
+        """Sort a listing into logs, temporary files and open files. Returns the other files."""
+        before, self._seen = self._seen, stats
+        self.logs, self.writing, self._temporary, closed = {}, [], {}, {}
+        for path, found in stats.items():
+            if found.kind == "folder":
+                continue
+            if path in self.files and self.files[path].version == found.version and not found.writing:
+                closed[path] = found  # the common case, which needs no look at its name
+                continue
+            if path in before and before[path].version != found.version:
+                self._note_change(path, before[path], found)
+            if is_temporary(path):
+                self._temporary[path] = found
+            elif self.is_log(path):
+                self.logs[path] = found
+            elif found.writing:
+                self.writing.append(path)
+            else:
+                closed[path] = found
+        return closed
+
+    def _note_change(self, path: bytes, before: Stat, now: Stat) -> None:
+        grew = now.size > before.size and before.inode in (now.inode, 0)
+        if now.adds_lines_to(before):
+            self._appended.add(path)
+        elif not grew and not (before.writing and now.size >= before.size):
+            self._rewritten.add(path)
+
+    def _repeats(self, path: bytes) -> bool:
+        """Whether writing it would begin a later save."""
+        name = self._name(path)
+        if (group := self._current.get(name.group)) is None:
+            return False
+        return name.step_folder != group.step_folder if name.step_folder else name.role in group.paths
+
+    def _begin_later_save(self, path: bytes, found: Stat, *, trusted: bool, teaches: bool) -> None:
+        name = self._name(path).group
+        self._interval_s = (found.mtime_ns - self._current[name].mtime_ns) / 1e9
+        # What should have followed this group, and has not come by now, is not part of every save.
+        is_under_way = self._lacks_files(apart_from=name)
+        if name in self._patterns and (is_under_way or not teaches):
+            self._patterns[name].drop_absent(name, self._current)
+        if is_under_way:  # as when a file of progress is rewritten in the middle of a slow save
+            del self._current[name]
+            return
+        if trusted and not self._has_shrunk(small_too=False):
+            self._undo = {}
+        if teaches:
+            self._learn()
+        self._current = {}
+
+    def _learn(self) -> None:
+        """End the current save, and remember what it held."""
+        last_ones = list(self._current)[-FOLLOWERS:]
+        for name, group in self._current.items():
+            self._patterns.setdefault(name, Pattern()).learn(name, self._current, last_ones)
+            self._sizes.update((role, self.files[path].size) for role, path in group.paths.items())
+        self._current = {}
+
+    def _lacks_files(self, apart_from: bytes | None = None) -> bool:
+        known = (name for name in self._current if name in self._patterns and name != apart_from)
+        return not all(self._patterns[name].is_met(name, self._current) for name in known)
+
+    def _has_shrunk(self, *, small_too: bool) -> bool:
+        """Whether the newest file is so much smaller than before that its writer may have died."""
+        if self._newest not in self.files:
+            return False
+        size, before = self.files[self._newest].size, self._sizes.get(self._name(self._newest).role, 0)
+        if before >= LARGE_BYTES:
+            return size < 0.9 * before
+        return size < before / 2 if small_too else size == 0 < before
+
+    def _add(self, path: bytes, found: Stat) -> None:
+        name = self._name(path)
+        group = self._current.pop(name.group, None) or Group(name.step_folder)
+        group.paths[name.role], group.mtime_ns = path, found.mtime_ns
+        self._current[name.group] = group
+        self._note_old(path)
+        self.files[path], self._newest = found, path
+        self._stays_open.discard(path)
+
+    def _is_current(self, path: bytes) -> bool:
+        name = self._name(path)
+        return name.group in self._current and self._current[name.group].paths.get(name.role) == path
+
+    def _remove(self, path: bytes, *, trusted: bool) -> None:
+        """Removing the latest save begins the next. Removing an older one, or a marker, is tidying."""
+        if path in self.files and self._is_current(path) and self.files[path].size and path not in self.logs:
+            if not self._lacks_files():
+                if trusted:
+                    self._undo = {}
+                self._learn()
+            self._current = {}
+        self._forget(path)
+
+    def _forget(self, path: bytes) -> None:
+        if self._is_current(path):
+            name = self._name(path)
+            del self._current[name.group].paths[name.role]
+            if not self._current[name.group].paths:
+                del self._current[name.group]
+        self._note_old(path)
+        self.files.pop(path, None)
+
+    def _note_old(self, path: bytes) -> None:
+        if self._undo is not None:
+            self._undo.setdefault(path, self.files.get(path))

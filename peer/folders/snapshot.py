@@ -1,0 +1,53 @@
+"""A snapshot is a job's checkpoint and its outputs as of one moment, in one manifest.
+
+The checkpoint's files are at the top. The outputs lie in two folders that have a name of ours.
+"""
+
+import re
+from typing import NamedTuple
+
+from meshpeer.peer.folders.save_names import holds_records, holds_weights, is_diagnostic, name_in_save
+from meshpeer.protocol.manifest import Entry, Manifest, assemble, subtree
+
+_OURS = b".mesh-snapshot"
+OUTPUT, WORK = _OURS + b"/output", _OURS + b"/work"
+
+
+class Parts(NamedTuple):
+    checkpoint: Manifest
+    output: Manifest  # what was under $MESH_OUTPUT
+    work: Manifest  # the outputs that were in the working directory
+
+
+def _is_checkpoint(entry: Entry) -> bool:
+    return not (entry.path + b"/").startswith(_OURS + b"/")
+
+
+def split(snapshot: Manifest) -> Parts:
+    checkpoint = assemble(filter(_is_checkpoint, snapshot.entries))
+    return Parts(checkpoint, subtree(snapshot, OUTPUT), subtree(snapshot, WORK))
+
+
+def saved_files(snapshot: Manifest) -> set[tuple[bytes, bytes]]:
+    """The path and hash of each file of its checkpoint that is not a log. Beside weights, a table is one."""
+    files = [entry for entry in snapshot.files if _is_checkpoint(entry) and not is_diagnostic(entry.path)]
+    has_weights = any(holds_weights(entry.path) for entry in files)
+    return {(e.path, e.digest) for e in files if not (has_weights and holds_records(e.path))}
+
+
+class Step(NamedTuple):
+    series: bytes
+    numbers: tuple[int, ...]
+
+
+def latest_step(snapshot: Manifest) -> Step | None:
+    """Of the folders in its checkpoint that are named after a step, the one that was written last."""
+    files = sorted(filter(_is_checkpoint, snapshot.files), key=lambda entry: -entry.mtime_ns)
+    for name in map(name_in_save, (entry.path for entry in files)):
+        if name.step_folder:
+            return Step(name.group, tuple(map(int, re.findall(rb"\d+", name.step_folder))))
+    return None
+
+
+def has_only_logs(snapshot: Manifest) -> bool:
+    return all(is_diagnostic(entry.path) for entry in filter(_is_checkpoint, snapshot.files))

@@ -1,0 +1,127 @@
+"""Logs, folders and stores of contents."""
+
+from collections.abc import Collection, Container, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from meshpeer.peer.folders.layout import Delivery
+from meshpeer.peer.folders.selection import Listing, Place, Stats
+from meshpeer.protocol.manifest import Entry, Manifest
+
+
+class LogFile(Protocol):
+    """Appends go to the page cache, which costs less than a hop to a thread."""
+
+    size: int
+
+    def append(self, data: bytes) -> None: ...
+
+    def read(self, offset: int, size: int) -> bytes: ...
+
+    def truncate(self, size: int) -> None: ...
+
+    async def sync(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Source(Protocol):
+    async def read(self) -> bytes:
+        """The next piece of the files' joined contents; empty at the end."""
+
+    def close(self) -> None: ...
+
+
+class Sink(Protocol):
+    held: int  # bytes of the first file, left by a sink that was closed in the middle of it
+
+    async def write(self, data: bytes) -> None:
+        """Raises PeerFault where a finished file does not match its hash."""
+
+    def close(self) -> None: ...
+
+
+class Files(Protocol):
+    """Folders, and stores of contents by hash. A local failure is a FileError."""
+
+    async def sync(self) -> None:
+        """Until all that was written would survive a power cut."""
+
+    def make_folder(self, path: Path) -> None: ...
+
+    def open_log(self, path: Path) -> LogFile: ...
+
+    async def remove(self, path: Path, keep: Collection[str] = ()) -> None:
+        """A folder, or all of it but the children named in `keep`."""
+
+    async def set_aside(self, root: Path, keep: Container[str], sweep: str) -> bool:
+        """Move other sweeps' trials out of the way. Returns whether there were any."""
+
+    async def scan(self, root: Path) -> Manifest:
+        """All of a folder that a manifest can hold. Its notes name the rest."""
+
+    async def snapshot(self, root: Path, store: Path, out: Path | None = None) -> Manifest:
+        """Scan with the ignore rules, and keep small files in `store`, safe from later edits.
+
+        `out` is where the job's outputs will go.
+        """
+
+    async def until_filled(self, place: Place) -> None:
+        """Returns soon after the folder has something in it."""
+
+    async def listing(
+        self, place: Place, *, skip: Collection[bytes] = (), known: Stats | None = None
+    ) -> Listing:
+        """With `skip`, folders of those names are left out, and so are environments.
+
+        With `known`, a file that differs from that earlier listing gets its `writing` and `first_line`.
+        """
+
+    async def copy(
+        self, place: Place, chosen: Listing, store: Path | None, *, timed: bool = False
+    ) -> Manifest:
+        """Copy the files into `store`, each up to its listed size. One that cannot be read is left out.
+
+        With no `store`, they are only hashed. With `timed`, each entry has the time that its file had
+        after it was read.
+        """
+
+    async def move_files(self, place: Place, chosen: Stats, to: Path) -> Sequence[bytes]:
+        """Move them from a job that has ended to a folder of this machine. Returns those that stayed."""
+
+    async def archive_rest(self, root: Path, to: Path, skip: Collection[bytes] = ()) -> Entry | None:
+        """Pack what a listing of `root` left out for its depth or its number, into one new file in `to`."""
+
+    async def deliver(self, store: Path, manifest: Manifest, out: Path, delivery: Delivery) -> list[str]:
+        """Put a job's files in the user's folder. Returns notes on those that had to go elsewhere in it."""
+
+    async def expire(self, root: Path, age_s: float) -> bool:
+        """Remove its folders of that age, and then the oldest while the disk is low. True if any are left."""
+
+    async def retain(self, store: Path, manifest: Manifest) -> None:
+        """Drop all other contents."""
+
+    async def share(self, store: Path, other: Path, contents: Sequence[Entry]) -> None:
+        """Put them into the other store too, durably, and in no time whatever their size."""
+
+    async def missing(self, store: Path, contents: Sequence[Entry]) -> list[bool]: ...
+
+    def source(self, root: Path, store: Path | None, contents: Sequence[Entry]) -> Source: ...
+
+    def sink(self, store: Path, contents: Sequence[Entry], *, durable: bool) -> Sink: ...
+
+    async def checkout(self, store: Path, manifest: Manifest, root: Path) -> None: ...
+
+    async def salvage(self, store: Path, entries: Sequence[Entry], root: Path) -> None:
+        """Take those of these files that are unchanged, to save a later checkout the copying."""
+
+    async def revert(self, store: Path, manifest: Manifest, root: Path, stamps: dict[bytes, object]) -> None:
+        """Undo all changes since the first call with these `stamps`, which must follow a checkout."""
+
+    def reclaim(self, folder: Path) -> None:
+        """Make it a folder that we can use again, if a job has removed, replaced or locked it."""
+
+    def move(self, folder: Path, to: Path) -> None: ...
+
+    async def prune(self, store: Path, unused_s: float, quota_bytes: int = 2**62) -> None:
+        """Drop what was unused for that long, and then the least recently used down to the quota."""

@@ -1,0 +1,92 @@
+"""Streams to other peers, and the spread of their records."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Protocol
+
+from meshpeer.peer.concurrency import Bell
+from meshpeer.protocol.records import Contact
+
+
+class Stream(Protocol):
+    """Ordered frames to one authenticated peer. A failure is a PeerError."""
+
+    peer: str
+    source: str  # where it comes from, for limits that a new identity does not escape
+
+    @property
+    def path(self) -> str:
+        """Direct or relayed, in words."""
+
+    @property
+    def lost(self) -> bool:
+        """It was closed or cut, though what came before that may still be unread."""
+
+    @property
+    def stale(self) -> bool:
+        """It has ended, or a new one would take a better path."""
+
+    def favour(self, favoured: bool) -> None:
+        """While it carries a lease, or an answer that we asked for, it is spared the limits on strangers."""
+
+    async def send(self, frames: Sequence[bytes]) -> None: ...
+
+    async def receive(self) -> bytes: ...
+
+    def close(self) -> None: ...
+
+
+class RecordSink(Protocol):
+    def inspect(self, data: bytes) -> tuple[str, int]:
+        """A record's signer and sequence number. Raises PeerFault for a bad one."""
+
+    def hear(self, data: bytes, teller: str | None = None) -> None:
+        """`teller` is who put it into gossip."""
+
+    def contact(self, peer: str) -> Contact:
+        """With the addresses that the peer has signed."""
+
+
+class Network(Protocol):
+    changed: Bell  # rings for `addrs`, `relaying` and `neighbours`
+    lan: bool  # whether it looks for neighbours
+    neighbours: dict[str, Contact]
+    insiders: set[str]  # whose private addresses may be dialled
+
+    @property
+    def addrs(self) -> tuple[str, ...]: ...
+
+    @property
+    def relaying(self) -> bool: ...
+
+    def admits(self, peer: str) -> bool: ...
+
+    def is_near(self, peer: str) -> bool:
+        """Whether it is connected from a private network."""
+
+    async def open(self, contact: Contact) -> Stream: ...
+
+    async def shorten(self, contact: Contact) -> None:
+        """If the peer is reached through a relay, try once for a direct connection."""
+
+    async def doubt(self, peer: str) -> None:
+        """It has gone silent. If its connection does not answer, `open` makes another."""
+
+    def serve(self, handler: Callable[[Stream], Awaitable[None]]) -> None: ...
+
+    async def dial_back(self, peer: str, addrs: Sequence[str]) -> str | None:
+        """Where a connected peer also takes new connections, on one of these ports."""
+
+    async def subscribe(self, topics: Sequence[str], sink: RecordSink) -> None:
+        """Hear gossip. The sink also judges what this node forwards and keeps for the DHT."""
+
+    async def listen(self, listening: bool) -> None:
+        """Leave the topics, or join them again."""
+
+    async def tell(self, record: bytes, topics: Sequence[str]) -> None:
+        """Put anyone's record into gossip."""
+
+    async def advertise(self, record: bytes, topics: Sequence[str]) -> None:
+        """Put our own into gossip and the DHT."""
+
+    async def search(self, known: Callable[[str], bool]) -> None:
+        """Walk the DHT, and hand the records of providers not yet known to the sink as they arrive."""

@@ -1,0 +1,146 @@
+"""Running a job on this host."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple, Protocol
+
+import trio
+
+from meshpeer.gpu.backend import Gpu
+from meshpeer.protocol.errors import MeshError
+from meshpeer.protocol.manifest import Manifest
+from meshpeer.protocol.messages import Download, Terminal
+from meshpeer.protocol.records import Machine
+
+JOB_FOLDERS = "work", "output", "checkpoint"
+WIRE = "mesh0"
+
+
+class Task(NamedTuple):
+    lease: str
+    command: Sequence[str]
+    env: Mapping[str, str]
+    gpus: Sequence[Gpu]
+    folder: Path  # holds JOB_FOLDERS
+    image: str | None = None  # as `pull` returned it
+    enclosed: bool = False  # it needs a network that only we can reach into
+    trial: bool = False  # others use its folder after it
+    address: str | None = None  # its own among the nodes of its job, on `WIRE`
+    checkpoint: str = "checkpoint"  # the path of $MESH_CHECKPOINT in `folder`
+
+
+class Exit(NamedTuple):
+    code: int
+    cause: Literal["exited", "out_of_memory", "disk_full", "host_stopped"] = "exited"
+    detail: str | None = None
+
+
+Say = Callable[[int, bytes], Awaitable[None]]
+
+
+class Guest(Protocol):
+    """Another command in a running job. It is frozen with the job, and ends with it."""
+
+    async def write(self, data: bytes) -> None:
+        """Nothing ends its input. What it will not read is dropped."""
+
+    async def resize(self, terminal: Terminal) -> None: ...
+
+    async def wait(self, say: Say) -> int:
+        """Cancelling it ends the command."""
+
+
+class Wire(Protocol):
+    """A job's IP packets to and from the other nodes."""
+
+    async def read(self) -> list[bytes]: ...
+
+    def write(self, packet: bytes) -> None: ...
+
+
+class Running(Protocol):
+    wire: Wire | None
+
+    @property
+    def unseen_ms(self) -> int:
+        """For how long we have not been able to see it run. That time is not billed."""
+        return 0
+
+    async def connect(self, port: int) -> trio.abc.HalfCloseableStream:
+        """To the job's own loopback. Raises Refused if nothing listens there."""
+
+    async def enter(self, command: Sequence[str], terminal: Terminal | None) -> Guest: ...
+
+    def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
+        """Applies to all of the job's processes."""
+
+    async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
+        """Pass on stdout and stderr from their start, and return once no process of the job is left.
+
+        Cancelling it kills the job, unless the runtime's jobs outlive the provider.
+        """
+
+    async def remove(self) -> None:
+        """End what a cancelled `wait` has left running."""
+        return
+
+
+class UnusableSource(MeshError):
+    """The fault is in an image, a URL or a login, so another host would do no better."""
+
+
+# Shared will do for a devnet, whose hosts are one machine. Ports will do for a service, but not for nodes.
+Enclosing = Literal["private", "shared", "ports"]
+RuntimeName = Literal["process", "container", "browser"]
+
+
+class Runtime(Protocol):
+    name: RuntimeName  # a plain process may not run a stranger's job
+    internet: bool
+    outlives: bool  # whether its jobs survive the provider, to be adopted by the next
+    enclosure: Enclosing | None
+
+    def describe(self, machine: Machine) -> Machine:
+        """For the record."""
+        return machine
+
+    def advice(self) -> list[str]:
+        """What keeps jobs away."""
+        return []
+
+    def hold(self, lease: str, gpus: Sequence[Gpu], folder: Path) -> None:
+        """At the award, where others could take the GPUs meanwhile."""
+        return
+
+    def release(self, lease: str) -> None:
+        """Nothing more will run or be fetched. It may be said twice."""
+        return
+
+    def share(self, machine: Machine, gpus: int) -> Machine:
+        """What a lease of that many GPUs may use."""
+
+    def disk_bytes(self, gpus: int) -> int:
+        """What a lease of that many GPUs may store."""
+
+    async def pull(
+        self, image: str | None, login: str | None, progress: Callable[[int, int], None], lease: str = ""
+    ) -> str:
+        """Returns a name that means exactly what this login was shown."""
+        raise MeshError("it runs no containers")
+
+    async def start(self, task: Task) -> Running: ...
+
+    async def adopt(self, folders: Mapping[str, Path]) -> dict[str, tuple[list[str], Running]]:
+        """The GPUs and job of each of these leases that still has one. Its own other jobs are removed."""
+        return {}
+
+    async def tidy(self) -> None:
+        """Bring its cache within the quota."""
+        return
+
+
+class Downloads(Protocol):
+    async def fetch(
+        self, request: Download, store: Path, room_bytes: int, progress: Callable[[int, int], None]
+    ) -> Manifest:
+        """Into `store`, but for what it holds and the source has not changed."""

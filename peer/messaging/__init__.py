@@ -1,0 +1,1 @@
+"""Messages and byte streams between two peers."""

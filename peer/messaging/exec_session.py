@@ -1,0 +1,64 @@
+"""A command that runs beside a job, over a link: at the end where it runs, and from the other."""
+
+import math
+from contextlib import closing, suppress
+
+import trio
+
+from meshpeer.peer.concurrency import race
+from meshpeer.peer.interfaces.runtime import Guest, Say
+from meshpeer.peer.messaging import tunnel
+from meshpeer.peer.messaging.link import Link
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import LinkLost, PeerError
+from meshpeer.protocol.messages import Chunk, Done, Eof, Exited, Output, Terminal
+
+
+async def attend(link: Link, guest: Guest) -> None:
+    answered = trio.Event()
+
+    async def say(stream: int, data: bytes) -> None:
+        await answered.wait()
+        await link.send(Output(stream=stream, data=data))
+
+    async def speak() -> None:
+        code = await guest.wait(say)
+        await answered.wait()
+        await link.send(Exited(code=code))
+        await trio.sleep(limits.IDLE_LINK_S)  # the buyer hangs up, once it has read it all
+
+    async def listen() -> None:
+        await link.send(Done())
+        answered.set()
+        while True:
+            match await link.receive(Chunk, Eof, Terminal, within_s=math.inf):
+                case Terminal() as terminal:
+                    await guest.resize(terminal)
+                case message:
+                    await guest.write(message.data if isinstance(message, Chunk) else b"")
+
+    await race(speak, listen)
+
+
+class FarGuest:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    async def write(self, data: bytes) -> None:
+        with suppress(LinkLost):
+            await tunnel.say(self._link, data)
+
+    async def resize(self, terminal: Terminal) -> None:
+        with suppress(LinkLost):
+            await self._link.send(terminal)
+
+    async def wait(self, say: Say) -> int:
+        with closing(self._link):
+            while True:
+                try:
+                    heard: Output | Exited = await self._link.receive(Output, Exited, within_s=math.inf)
+                except PeerError:
+                    return 137  # the job has ended
+                if isinstance(heard, Exited):
+                    return heard.code
+                await say(heard.stream, heard.data)

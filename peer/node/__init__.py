@@ -1,0 +1,1 @@
+"""Starting a node: where the real adapters are wired to the provider and the buyer."""

@@ -1,0 +1,194 @@
+"""Where the real adapters are wired in: for any node, and for the agent. `hosting.py` adds a provider's."""
+
+import gc
+import os
+import resource
+import signal
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import trio
+
+from meshpeer.gpu.backend import Gpus, SimulatedGpus
+from meshpeer.gpu.catalogue import CARDS, simulate
+from meshpeer.gpu.spec import parse_spec
+from meshpeer.ledger.database import Database
+from meshpeer.ledger.eip712 import EvmKey
+from meshpeer.ledger.evm import EvmChain
+from meshpeer.ledger.store import Ledger
+from meshpeer.market.matching import gpu_miss
+from meshpeer.peer.buyer.payments.wallet import Wallet
+from meshpeer.peer.concurrency import race
+from meshpeer.peer.config.keys import Keys, load_keys
+from meshpeer.peer.config.keystore import Keystore, Stored, read_passphrase
+from meshpeer.peer.config.policy import Policy
+from meshpeer.peer.config.preferences import Preferences
+from meshpeer.peer.config.settings import NetworkSettings, ProviderSettings
+from meshpeer.peer.interfaces.system import World
+from meshpeer.peer.provider.payments.channels import Till
+from meshpeer.peer.transfer.disk import DiskFiles
+from meshpeer.protocol.addresses import is_loopback
+from meshpeer.protocol.errors import InputError
+
+if TYPE_CHECKING:
+    from meshpeer.peer.net.network import Libp2pNetwork, Setup
+
+
+class SystemClock:
+    def now_ms(self) -> int:
+        return time.time_ns() // 1_000_000
+
+    def random(self, size: int) -> bytes:
+        return os.urandom(size)
+
+
+def state_folder(home: Path, network: NetworkSettings, role: str) -> Path:
+    return home / "networks" / network.folder_name / role
+
+
+def keys_of(home: Path, network: NetworkSettings, role: str) -> Keys:
+    return load_keys(state_folder(home, network, role), network.mesh)
+
+
+def open_database(home: Path, network: NetworkSettings, role: str) -> Database:
+    """After `keys_of`, which makes the folder, private."""
+    return Database(str(state_folder(home, network, role) / "state.db"))
+
+
+def keystore_of(home: Path, network: NetworkSettings) -> Keystore:
+    return Keystore(state_folder(home, network, "buyer"), network.mesh)
+
+
+def wallet_keys(home: Path, network: NetworkSettings) -> tuple[Stored, EvmKey | None] | None:
+    """The wallet's address and authorizer, and its key if that is not locked away."""
+    if network.chain and (stored := keystore_of(home, network).load()):
+        return stored, None
+    keys = keys_of(home, network, "buyer")
+    return (
+        (Stored(keys.wallet.address, keys.authorizer), keys.wallet)
+        if network.chain and network.chain.is_play
+        else None
+    )
+
+
+def open_wallet(home: Path, network: NetworkSettings, db: Database) -> Wallet | None:
+    if not (network.chain and (found := wallet_keys(home, network))):
+        return None
+    (address, authorizer), key = found
+    if key is None and (path := os.environ.get("MESHPEER_PASSPHRASE_FILE")):
+        key = keystore_of(home, network).unlock(read_passphrase(path))
+    chain = EvmChain(network.chain.access, network.chain.asset, authorizer, db)
+    return Wallet(network.chain.asset, chain, address, authorizer, key)
+
+
+def open_till(
+    settings: ProviderSettings, keys: Keys, ledger: Ledger, db: Database, policy: Policy
+) -> Till | None:
+    if (on := settings.network.chain) is None or not settings.payout_address:
+        return None
+    chain = EvmChain(on.access, on.asset, keys.authorizer, db)
+    return Till(ledger, chain, SystemClock(), on.asset, keys.authorizer.address, policy)
+
+
+def find_gpus(simulated: str | None) -> Gpus:
+    if simulated is None:
+        from meshpeer.gpu.detect import detect
+
+        return detect()
+    need = parse_spec(simulated)
+    for kind in map(simulate, CARDS):
+        if gpu_miss(need, kind) is None:
+            return SimulatedGpus([kind] * need.count)
+    raise InputError(f"No known card is a {simulated!r}, so it cannot be simulated. Try h100:8.")
+
+
+def _setup(network: NetworkSettings, host: ProviderSettings | None) -> "Setup":
+    from meshpeer.peer.net.connection_gater import Rules
+    from meshpeer.peer.net.network import Setup
+    from meshpeer.peer.net.relay import Quotas
+
+    told = [addr for contact in network.contacts for addr in contact.addrs]
+    loopback = any(map(is_loopback, [*told, *(host.listen if host else ())]))
+    # A network on this machine alone has no business on the LAN.
+    addrs = host.listen if host else told
+    mdns = network.looks_on_lan and not (addrs and all(map(is_loopback, addrs)))
+    trusts_lan = mdns or not network.is_public
+    rules = Rules(network.contacts, frozenset(network.members), network.dial, loopback, trusts_lan)
+    if host is None:
+        return Setup(rules=rules, mdns=mdns)
+    ipv6 = (
+        () if "listen" in host.model_fields_set else [addr.replace("ip4/0.0.0.0", "ip6/::") for addr in addrs]
+    )
+    relay = Quotas(on.hosts, on.circuits, on.host_rate, on.daily) if (on := host.relay) else None
+    return Setup(host.listen, ipv6, host.announce, rules, mdns, relay)
+
+
+@asynccontextmanager
+async def open_world(
+    home: Path, network: NetworkSettings, host: ProviderSettings | None = None
+) -> AsyncIterator[tuple[World, Keys, "Libp2pNetwork"]]:
+    """With no `host`, the agent's."""
+    from meshpeer.peer.net.network import open_network  # most of a second, which the short commands skip
+
+    role = "provider" if host else "buyer"
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError, OSError):  # each live job and each peer holds a descriptor
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65_536) if hard > 0 else 65_536, hard))
+    keys, mesh, folder = keys_of(home, network, role), network.mesh, state_folder(home, network, role)
+    with closing(open_database(home, network, role)) as db:
+        async with open_network(keys.identity, mesh.id, _setup(network, host)) as net:
+            yield (
+                World(
+                    mesh,
+                    keys.identity,
+                    SystemClock(),
+                    net,
+                    DiskFiles(home),
+                    db,
+                    folder,
+                    trio.to_thread.run_sync,
+                ),
+                keys,
+                net,
+            )
+
+
+def first_cause(error: BaseException) -> BaseException:
+    """Errors come out of libp2p wrapped in layers of groups."""
+    return first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+async def signalled() -> None:
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        await anext(signals)
+
+
+async def run_agent(
+    home: Path, network: NetworkSettings, preferences: Preferences, socket: Path, ready: Callable[[], None]
+) -> None:
+    from meshpeer.peer.buyer.agent import open_agent
+    from meshpeer.peer.cloud.skypilot import SkyPilot
+    from meshpeer.peer.web.agent.app import open_api
+    from meshpeer.peer.web.gateway import LocalGateway
+    from meshpeer.peer.web.http.server import serve
+
+    async with open_world(home, network) as (world, _, net):
+        wallet, keystore = open_wallet(home, network, world.db), keystore_of(home, network)
+
+        async def unlock(passphrase: str) -> None:
+            if wallet and keystore.path.exists():
+                wallet.key = await trio.to_thread.run_sync(keystore.unlock, passphrase)
+
+        async with open_agent(
+            world, wallet, preferences, network.contacts, LocalGateway(), SkyPilot()
+        ) as agent:
+            stop = trio.Event()
+            api = await open_api(agent, home, stop.set, unlock, net.traffic)
+            await agent.floor.nursery.start(serve, api, socket)
+            gc.freeze()  # or each full collection would stop the loop to walk our imports
+            ready()
+            await race(stop.wait, signalled)
+        await world.db.flush()

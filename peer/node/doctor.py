@@ -1,0 +1,192 @@
+"""meshpeer doctor: really try each thing that a provider depends on, and say how to fix what fails."""
+
+import os
+import statistics
+import tempfile
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import NamedTuple
+
+import trio
+
+from meshpeer.gpu.backend import Gpu, Gpus
+from meshpeer.gpu.proof.benchmark import measure
+from meshpeer.gpu.proof.plan import implausible
+from meshpeer.gpu.proof.prover_group import Workers
+from meshpeer.gpu.proof.workers import backend_for
+from meshpeer.ledger.database import Database
+from meshpeer.ledger.store import Ledger
+from meshpeer.peer.admin.network_status import examine
+from meshpeer.peer.config.chains import check_chain
+from meshpeer.peer.config.settings import ProviderSettings
+from meshpeer.peer.discovery.probes import Probes, Summary, summarise
+from meshpeer.peer.discovery.service import LAN_S, Discovery
+from meshpeer.peer.interfaces.runtime import JOB_FOLDERS, Task
+from meshpeer.peer.messaging.link import Links
+from meshpeer.peer.node import adapters
+from meshpeer.peer.node.provider_main import open_gpus, open_runtime
+from meshpeer.peer.runtimes.docker.runtime import DockerRuntime
+from meshpeer.peer.runtimes.gpu_benchmarks import by_kind
+from meshpeer.peer.web.http.server import Public
+from meshpeer.protocol.errors import MeshError
+from meshpeer.protocol.money import format_eth
+from meshpeer.protocol.text import counted, format_ops
+
+MOST_SKEW_S = 60
+NO_PEER = "No peer answered that could call back. This needs another host, in `network.peers` or on the LAN."
+
+
+class Finding(NamedTuple):
+    check: str
+    ok: bool | None  # None: it could not be tried
+    detail: str
+
+
+class Untried(MeshError):
+    pass
+
+
+class Doctor:
+    def __init__(self, home: Path, settings: ProviderSettings, running: Callable[[], Summary] | None) -> None:
+        """`running` asks a live provider, which holds the port and may lease its GPUs at any time."""
+        self._home = home
+        self._settings = settings
+        self._running = running
+        self._keys = adapters.keys_of(home, settings.network, "provider")
+        self._owner = f"doctor-{self._keys.identity.id}"  # so that a running provider's jobs are left alone
+        self._gpus: list[Gpu] = []
+        self._probes: Summary | None = None
+
+    async def examine(self, tell: Callable[[Finding], None]) -> None:
+        checks: dict[str, Callable[[], Awaitable[str]]] = {
+            **(
+                {"gpu": self._gpu, "runtime": self._runtime, "chain": self._chain}
+                if self._settings.sell
+                else {}
+            ),
+            "reachability": self._reachability,
+            "clock": self._clock,
+        }
+        for name, check in checks.items():
+            try:
+                tell(Finding(name, True, await check()))
+            except* MeshError as errors:
+                error = adapters.first_cause(errors)
+                tell(Finding(name, None if isinstance(error, Untried) else False, str(error)))
+
+    async def _gpu(self) -> str:
+        async with open_gpus(self._settings, self._owner) as (gpus, workers, self._gpus):
+            return await self._examine_gpus(gpus, workers)
+
+    async def _examine_gpus(self, gpus: Gpus, workers: Workers) -> str:
+        said = []
+        states = dict(zip(self._gpus, await gpus.survey(self._gpus), strict=True))
+        for gpu, state in states.items():
+            if state.fault:
+                raise MeshError(f"GPU {gpu.handle}: {state.fault}. Reset it, or reboot.")
+        for kind, alike in by_kind(self._gpus).items():
+            said.append(
+                f"{len(by_kind(gpus.devices)[kind])} x {kind.model}{' (simulated)' if kind.simulated else ''}"
+            )
+            idle = [gpu for gpu in alike if not states[gpu].occupied]
+            if self._settings.charges and idle and not self._running:
+                benchmark, _ = await measure(idle, backend_for(idle[0]), workers)
+                if doubt := implausible(kind, benchmark):
+                    raise MeshError(
+                        f"Buyers would refuse the {kind.model} for {doubt}. Check its cooling and power."
+                    )
+                said[-1] += ", passed the challenge" + (
+                    "" if kind.simulated else f" at {format_ops(benchmark.ops_per_s)}"
+                )
+        return "; ".join(said)
+
+    async def _runtime(self) -> str:
+        settings, gpus = self._settings, self._gpus[:1]
+        if not gpus:
+            raise Untried("It needs a GPU to pass to a job.")
+        folder = adapters.state_folder(self._home, settings.network, "provider")
+        async with open_runtime(settings, self._owner, folder, 1) as runtime:
+            with tempfile.TemporaryDirectory(dir=folder) as scratch, ExitStack() as stack:
+                for name in JOB_FOLDERS:
+                    Path(scratch, name).mkdir()
+                runtime.hold(lease := os.urandom(16).hex(), gpus, Path(scratch))
+                stack.callback(runtime.release, lease)
+                boxed, said = runtime.name == "container", bytearray()
+                command = ["nvidia-smi", "-L"] if gpus[0].vendor == "nvidia" else ["true"]
+                try:
+                    image = await runtime.pull(None, None, lambda *_: None, lease) if boxed else None
+                except MeshError as error:
+                    raise MeshError(f"`{settings.runtime}.default_image` cannot be used: {error}.") from None
+                try:
+                    job = await runtime.start(Task(lease, command, {}, gpus, Path(scratch), image))
+                except MeshError as error:
+                    raise MeshError(f"{error}. NVIDIA GPUs need the NVIDIA Container Toolkit.") from None
+                if (await job.wait(lambda stream, data: said.extend(data))).code:
+                    raise MeshError(
+                        f"A job's `{' '.join(command)}` failed: {said.decode(errors='replace').strip():.200}"
+                    )
+            if isinstance(runtime, DockerRuntime) and (problem := runtime.firewall.problem):
+                raise MeshError(
+                    f"Jobs get no network: {problem}. Fix that, or set `docker.internet = false`."
+                )
+        return f"a job ran in a {runtime.name}"
+
+    async def _chain(self) -> str:
+        settings = self._settings
+        if settings.network.chain is None:
+            return "none is needed: leases are free"
+        with closing(Database(":memory:")) as db:  # a running provider owns the real one
+            till = adapters.open_till(
+                settings, self._keys, Ledger(db, settings.network.mesh), db, settings.policy
+            )
+            assert till
+            gas = till.lookout.gas = await till.chain.gas()
+        if till.lookout.low_gas:
+            raise MeshError(till.lookout.low_gas)
+        await trio.to_thread.run_sync(check_chain, settings.network.chain)  # the fallbacks too
+        return f"the contracts answer, and the hot key has {format_eth(gas.balance_wei)} for gas"
+
+    async def _probe(self) -> Summary:
+        if self._probes is None:
+            self._probes = summarise([])
+            self._probes = self._running() if self._running else await self._probe_alone()
+        if not self._probes.asked:
+            problem = self._probes.problem
+            raise Untried(f"No peer answered, so this was not tried: {problem}." if problem else NO_PEER)
+        return self._probes
+
+    async def _probe_alone(self) -> Summary:
+        network = self._settings.network
+        async with adapters.open_world(self._home, network, self._settings) as (world, _, net):
+            with trio.move_on_after(LAN_S if net.lan and not network.peers else 0):
+                await net.changed.until(lambda: net.neighbours)
+            links = Links(net)
+            return await examine(
+                net, Probes(world, links, Discovery(world, links, network.contacts)), running=False
+            )
+
+    async def _reachability(self) -> str:
+        if x402 := self._settings.x402:
+            Public(x402.address, x402.port, x402.tls_cert, x402.tls_key).check_tls()
+        _, asked, reached, relays, problem = await self._probe()
+        if problem:
+            raise MeshError(problem)
+        if reached:
+            return f"{reached} of {counted(asked, 'peer')} connected back"
+        if relays and not self._settings.relay:
+            return f"no peer could connect back, so buyers come through a relay ({relays} found)"
+        raise MeshError(
+            f"None of {counted(asked, 'peer')} could connect back. Open or forward the port in `listen`"
+            + (
+                "."
+                if self._settings.relay
+                else ", or run `meshpeer run --relay` on a machine that they can reach."
+            )
+        )
+
+    async def _clock(self) -> str:
+        skew_s = statistics.median((await self._probe()).ahead_ms) / 1000
+        if abs(skew_s) > MOST_SKEW_S:
+            raise MeshError(f"It is {skew_s:+.0f} s from its peers'. Run `timedatectl set-ntp true`.")
+        return f"within {int(abs(skew_s)) + 1} s of its peers'"

@@ -1,0 +1,86 @@
+"""The books as either side reports them: by job or by period, and checked against the chain."""
+
+from collections.abc import Sequence
+from datetime import date
+
+from pydantic import BaseModel
+
+from meshpeer.ledger.books import Grouping
+from meshpeer.ledger.channel_sync import Sightings
+from meshpeer.ledger.store import Ledger
+
+
+class Question(BaseModel):
+    by: Grouping | None = None
+    since: date | None = None
+    until: date | None = None  # included
+    reconcile: bool = False
+
+
+class ChannelCheck(BaseModel):
+    id: str
+    peer: str
+    state: str
+    booked: int
+    signed: int
+    balance: int  # this and `claimed` are the chain's
+    claimed: int
+    unclaimed: int
+    differences: Sequence[str]
+
+
+class Reconciliation(BaseModel):
+    agrees: bool
+    booked: int
+    claimed: int
+    unclaimed: int
+    unbooked: int  # vouchers beyond this ledger's receipts; entered when their channel closes
+    paid_outright: int  # by `exact` transfers, which use no channel
+    channels: list[ChannelCheck]
+
+
+class Statement(BaseModel):
+    by: Grouping | None = None
+    lines: list[dict[str, object]] | None = None
+    total: int | None = None
+    reconciliation: Reconciliation | None = None
+
+
+async def answer(ledger: Ledger, sightings: Sightings | None, question: Question) -> Statement:
+    statement = Statement()
+    if by := question.by or ("job" if question.since or question.until else None):
+        lines = ledger.books.lines(by, question.since, question.until)
+        statement = Statement(
+            by=by, lines=[line.named(by) for line in lines], total=sum(x.amount for x in lines)
+        )
+    if question.reconcile:
+        statement.reconciliation = await _reconcile(ledger, sightings)
+    return statement
+
+
+async def _reconcile(ledger: Ledger, sightings: Sightings | None) -> Reconciliation:
+    """Over all time, since a channel's totals have no dates."""
+    if sightings:
+        await sightings.refresh_all(list(ledger.accounts.values()))
+        await ledger.flush()
+    checks = []
+    for account in ledger.accounts.values():
+        booked, differences = ledger.books.compare(account)
+        if booked or account.balance:
+            totals = {
+                name: getattr(account, name)
+                for name in ("peer", "state", "signed", "balance", "claimed", "unclaimed")
+            }
+            checks.append(
+                ChannelCheck(id="0x" + account.id.hex(), booked=booked, differences=differences, **totals)
+            )
+    outright = ledger.books.outside_channels
+    return Reconciliation(
+        agrees=not any(check.differences for check in checks),
+        booked=outright + sum(check.booked for check in checks),
+        claimed=sum(check.claimed for check in checks),
+        unclaimed=sum(check.unclaimed for check in checks),
+        unbooked=sum(max(check.claimed + check.unclaimed - check.booked, 0) for check in checks),
+        paid_outright=outright,
+        channels=checks,
+    )

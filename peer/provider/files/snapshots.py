@@ -1,0 +1,199 @@
+"""Copying a running job's checkpoint and outputs into snapshots.
+
+Each file of a save is copied as soon as it is closed, since the next save may overwrite it before this one is
+known to be complete. The logs and outputs are listed at the same moment, so that they match the save.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from meshpeer.peer.folders.save_names import name_in_save, step_folder_of
+from meshpeer.peer.folders.saves import SaveTracker
+from meshpeer.peer.folders.selection import Listing, Place, Stats, has_files, size_of, with_folders
+from meshpeer.peer.folders.snapshot import OUTPUT, WORK
+from meshpeer.peer.provider.files.workspace import Workspace
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import FileError
+from meshpeer.protocol.manifest import Entry, Manifest, assemble, moved_under, note_on
+from meshpeer.protocol.text import format_bytes
+
+# More than this at once in the working directory is likely a download, which would hold every snapshot up.
+NEW_WORK_BYTES = 2 * limits.GIB
+
+Key = tuple[bytes, bytes, int, int]  # a part of the snapshot, a path in it, and that file's size and time
+
+
+class Mark(NamedTuple):
+    """What the job had written when its checkpoint last changed."""
+
+    saves: Stats
+    logs: Stats
+    output: Listing
+    work: Listing
+
+
+class Moment(NamedTuple):
+    saves: Stats  # the checkpoint's files at that time, but for its logs
+    logs: Stats
+    entries: list[Entry]  # of the logs and outputs
+    notes: list[str]
+
+
+class SnapshotBuilder:
+    def __init__(self, workspace: Workspace, room_bytes: int) -> None:
+        self.store = workspace.folder / "copies"
+        self.moment = self._earlier = Moment({}, {}, [], [])
+        self._workspace, self._files, self._room_bytes = workspace, workspace.files, room_bytes
+        self._copies: dict[Key, Entry] = {}
+        self._mark: Mark | None = None
+        self._run_folders = frozenset[bytes]()
+
+    async def mark(self, tracker: SaveTracker) -> None:
+        """Note how far the outputs have got, once for each change to the saves. The copy may come later."""
+        if self._mark is None or self._mark.saves != tracker.files:
+            self._mark = await self._list(tracker)
+
+    async def _list(self, tracker: SaveTracker) -> Mark:
+        workspace, saves, logs = self._workspace, dict(tracker.files), tracker.logs
+        self._run_folders = tracker.run_folders
+        output = await self._files.listing(
+            workspace.output, known=self._mark.output.stats if self._mark else {}
+        )
+        room_bytes = (
+            self._room_bytes - size_of(self._within_room(saves)) - size_of(logs) - size_of(output.stats)
+        )
+        work = await self._work_outputs(room_bytes, has_output=has_files(output.stats))
+        if size_of(work.stats) > room_bytes:
+            raise self._too_large("with the outputs so far it is")
+        return Mark(saves, logs, output, work)
+
+    async def capture(self, tracker: SaveTracker, *, up_to_now: bool) -> None:
+        """Copy the job's saves, complete or not, and its outputs as of the mark or `up_to_now`."""
+        workspace, mark = self._workspace, self._mark
+        if up_to_now or mark is None or mark.saves != tracker.files:
+            mark = self._mark = await self._list(tracker)
+        await self._copy(b"", workspace.checkpoint, self._within_room(mark.saves))
+        now = await self._list(tracker)
+        output, work = (
+            _as_at_mark(mark.output.stats, now.output.stats),
+            _as_at_mark(mark.work.stats, now.work.stats),
+        )
+        entries = await self._copy(b"", workspace.checkpoint, mark.logs)
+        entries += moved_under(OUTPUT, await self._copy(OUTPUT, workspace.output, output))
+        entries += moved_under(WORK, await self._copy(WORK, workspace.work, work))
+        notes = [*now.output.left_out, *now.work.left_out]
+        self._earlier, self.moment = self.moment, Moment(mark.saves, mark.logs, entries, notes)
+
+    def build(self, complete: Stats, checkpoint: Listing) -> Manifest | None:
+        """The snapshot with that save. None if a file of it was overwritten before it could be copied."""
+        chosen, saved = self._within_room(complete), []
+        for path, found in chosen.items():
+            entry = self._copies.get((b"", path, found.size, found.mtime_ns))
+            if entry is None and found.kind == "file":
+                return None
+            saved.append(entry or found.entry(path, timed=True))
+        moment = self._earlier if self._earlier.saves == complete != self.moment.saves else self.moment
+        # Even an empty folder of a save that is under way would be taken for the latest.
+        plain = (
+            p
+            for p, found in checkpoint.stats.items()
+            if found.kind == "folder" and not step_folder_of(p + b"/", self._run_folders)
+        )
+        above = with_folders(checkpoint.stats, chosen).keys()
+        holding = with_folders(
+            checkpoint.stats, (p for p, found in checkpoint.stats.items() if found.kind != "folder")
+        )
+        folders = with_folders(checkpoint.stats, [*above, *(path for path in plain if path not in holding)])
+        entries = [found.entry(path, timed=True) for path, found in folders.items() if found.kind == "folder"]
+        notes = [*checkpoint.left_out, *moment.notes]
+        if len(chosen) < len(complete):
+            notes.append(f"older saves (all together are over {format_bytes(self._room_bytes)})")
+        return assemble([*entries, *saved, *moment.entries], notes)
+
+    async def tidy(self, tracker: SaveTracker, latest: Manifest | None) -> None:
+        """Drop the copies that no snapshot can need any more."""
+        saves = (*tracker.files.items(), *tracker.complete.items())
+        keys = {(b"", path, found.size, found.mtime_ns) for path, found in saves}
+        needed = [*self.moment.entries, *self._earlier.entries, *(latest.entries if latest else ())]
+        needed += (entry for key, entry in self._copies.items() if key in keys)
+        digests = {entry.digest for entry in needed}
+        self._copies = {key: entry for key, entry in self._copies.items() if entry.digest in digests}
+        await self._files.retain(self.store, Manifest.model_construct(entries=tuple(needed)))
+
+    async def _copy(self, part: bytes, place: Place, stats: Stats) -> list[Entry]:
+        """Copy the files that have changed since their last copy. Returns entries for all of them."""
+        entries, fresh = dict[bytes, Entry | None](), {}
+        for path, found in stats.items():
+            if found.kind != "file":
+                entries[path] = found.entry(path, timed=True)
+                continue
+            entries[path] = self._copies.get((part, path, found.size, found.mtime_ns))
+            if entries[path] is None:
+                fresh[path] = found
+        if fresh:
+            for entry in (await self._files.copy(place, Listing(fresh), self.store, timed=True)).files:
+                listed = fresh.get(entry.path)
+                entries[entry.path] = entry
+                if listed and (entry.size, entry.mtime_ns) == (listed.size, listed.manifest_time_ns):
+                    self._copies[part, entry.path, listed.size, listed.mtime_ns] = entry
+        return [entry for entry in entries.values() if entry]
+
+    def _too_large(self, what: str) -> FileError:
+        return FileError(f"{what} over {format_bytes(self._room_bytes)}, a fifth of this lease's disk")
+
+    def _within_room(self, saves: Stats) -> Stats:
+        """All of the saves if they fit, and otherwise the latest."""
+        if size_of(saves) <= self._room_bytes:
+            return saves
+        by_age = sorted(saves, key=lambda path: saves[path].mtime_ns)
+        names = {path: name_in_save(path, self._run_folders) for path in by_age}
+        latest = {name.role: path for path, name in names.items()}
+        newest_folders = {name.group: name.step_folder for name in names.values()}
+        kept = {
+            p: saves[p] for p in latest.values() if names[p].step_folder == newest_folders[names[p].group]
+        }
+        if size_of(kept) > self._room_bytes:
+            raise self._too_large("one save is")
+        return kept
+
+    async def _work_outputs(self, room_bytes: int, *, has_output: bool) -> Listing:
+        """The files of the working directory that would be outputs if the job ended now."""
+        workspace, layout = self._workspace, self._workspace.layout
+        if not (layout.outputs or (layout.collect_changes and not has_output)):
+            return Listing({})
+        work = await workspace.list_work(known=self._mark.work.stats if self._mark else {})
+        stats = await (workspace.named(work) if layout.outputs else workspace.changes(work))
+        if layout.checkpoint:
+            inside = workspace.checkpoint.under + b"/"
+            stats = {path: found for path, found in stats.items() if not (path + b"/").startswith(inside)}
+        return Listing(stats) if layout.outputs else self._without_downloads(stats, room_bytes)
+
+    def _without_downloads(self, changes: Stats, room_bytes: int) -> Listing:
+        """Each file or folder at the top is taken whole or not at all, so that none is restored in part."""
+        items = defaultdict[bytes, Stats](dict)
+        for path, found in changes.items():
+            items[path.partition(b"/")[0]][path] = found
+        held = _versions([*self._workspace.snapshot.entries, *self.moment.entries])
+        kept, notes = Stats(), []
+        for name, stats in sorted(items.items(), key=lambda item: size_of(item[1])):
+            new = {p: s for p, s in stats.items() if (WORK + b"/" + p, s.size, s.mtime_ns) not in held}
+            if size_of(stats) <= room_bytes and size_of(new) <= NEW_WORK_BYTES:
+                kept |= stats
+                room_bytes -= size_of(stats)
+            else:
+                notes.append(note_on(name, "it is large, and --outputs does not name it"))
+        return Listing(kept, notes)
+
+
+def _as_at_mark(marked: Stats, now: Stats) -> Stats:
+    """The files that there were at the mark, less the lines that have been added to them since."""
+    stats = {}
+    for path, then in marked.items():
+        if (found := now.get(path)) is not None:
+            stats[path] = found._replace(size=then.size) if found.adds_lines_to(then) else found
+    return stats
+
+
+def _versions(entries: Iterable[Entry]) -> set[tuple[bytes, int, int]]:
+    return {(entry.path, entry.size, entry.mtime_ns) for entry in entries}

@@ -1,0 +1,216 @@
+"""A lease's folders: what the job was given, and which of the files that it writes are its results."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+from typing import Literal, Self, TypeVar
+
+from meshpeer.peer.folders.selection import (
+    ENVIRONMENTS_AND_CACHES,
+    Listing,
+    Place,
+    Stat,
+    Stats,
+    Version,
+    changed_since,
+    has_files,
+    matcher,
+    matching,
+    size_of,
+    with_folders,
+)
+from meshpeer.peer.folders.snapshot import split
+from meshpeer.peer.interfaces.system import World
+from meshpeer.protocol.codec import Model, pack, unpack
+from meshpeer.protocol.deals import Kept
+from meshpeer.protocol.errors import PeerFault
+from meshpeer.protocol.manifest import (
+    Entry,
+    Manifest,
+    assemble,
+    moved_under,
+    note_on,
+    shorten_notes,
+    unpack_manifest,
+)
+from meshpeer.protocol.messages import Layout
+
+T = TypeVar("T")
+
+FEW_FILES = 1000
+KEPT = "kept"  # in a lease's folder, once its job has ended
+_STATE, _SNAPSHOT, _OUTPUTS = ".workspace", ".snapshot", ".outputs"  # for a provider that restarts
+
+
+class _State(Model):
+    layout: Layout
+    inputs: tuple[tuple[bytes, Version], ...]
+
+
+class Workspace:
+    def __init__(self, world: World, folder: Path) -> None:
+        self.files, self.folder, self._compute = world.files, folder, world.compute
+        self.layout = Layout()
+        self.inputs: tuple[Entry, ...] = ()
+        self.snapshot = Manifest()  # the one that the job was given, or else the last one made
+        self.was_reloaded = False  # by a provider that restarted
+        self.work, self.output = Place(folder / "work"), Place(folder / "output")
+        self._input_versions: dict[bytes, Version] = {}
+
+    @property
+    def checkpoint(self) -> Place:
+        if self.layout.checkpoint:
+            return Place(self.work.root, self.layout.checkpoint.encode())
+        return Place(self.folder / "checkpoint")
+
+    @property
+    def checkpoint_path(self) -> str:
+        """Within the lease's folder."""
+        return f"work/{self.layout.checkpoint}" if self.layout.checkpoint else "checkpoint"
+
+    async def add_inputs(self, store: Path, manifest: Manifest) -> None:
+        await self.files.checkout(store, manifest, self.work.root)
+        await self.note_inputs(manifest.entries)
+
+    async def note_inputs(self, entries: Iterable[Entry]) -> None:
+        """Remember these files as they are now, to tell later which of them the job changed."""
+        stats = (await self.files.listing(self.work)).stats
+        self._input_versions.update((e.path, stats[e.path].version) for e in entries if e.path in stats)
+
+    def uploaded_checkpoint(self) -> Stats:
+        """The inputs that lie in the checkpoint folder, as from an earlier run on the user's own machine."""
+        if not self.layout.checkpoint:
+            return {}
+        prefix, stats = self.checkpoint.under + b"/", {}
+        for entry in self.inputs:
+            if entry.path.startswith(prefix) and entry.kind == "file" and entry.path in self._input_versions:
+                size, mtime_ns, _ = self._input_versions[entry.path]
+                stats[entry.path.removeprefix(prefix)] = Stat("file", size, mtime_ns)
+        return stats
+
+    async def restore(self, store: Path, snapshot: Manifest) -> None:
+        self.snapshot, (checkpoint, output, work) = snapshot, split(snapshot)
+        if self.layout.checkpoint:
+            work = assemble([*work.entries, *moved_under(self.checkpoint.under, checkpoint.entries)])
+            checkpoint = Manifest()
+        for part, place in ((checkpoint, self.checkpoint), (output, self.output), (work, self.work)):
+            if part.entries:
+                await self.files.checkout(store, part, place.root)
+
+    def save(self) -> None:
+        """For a job that may outlive this process."""
+        self._write(_STATE, pack(_State(layout=self.layout, inputs=tuple(self._input_versions.items()))))
+        self.note_snapshot(self.snapshot)
+
+    def note_snapshot(self, snapshot: Manifest) -> None:
+        self.snapshot = snapshot
+        self._write(_SNAPSHOT, pack(snapshot))
+
+    @classmethod
+    def load(cls, world: World, folder: Path) -> Self:
+        """What a power cut has spoilt is as if it had never been saved."""
+        workspace = cls(world, folder)
+        workspace.was_reloaded = True
+        with suppress(PeerFault):
+            state = unpack(_State, data := workspace._read(_STATE), len(data))
+            workspace.layout, workspace._input_versions = state.layout, dict(state.inputs)
+        with suppress(PeerFault):
+            workspace.snapshot = unpack_manifest(workspace._read(_SNAPSHOT))
+        return workspace
+
+    def _write(self, name: str, data: bytes) -> None:
+        with closing(self.files.open_log(self.folder / name)) as file:
+            file.truncate(0)
+            file.append(data)
+
+    def _read(self, name: str) -> bytes:
+        with closing(self.files.open_log(self.folder / name)) as file:
+            return file.read(0, file.size)
+
+    async def list_work(self, known: Stats | None = None) -> Listing:
+        """The working directory, less the environments and caches that no pattern names."""
+        named = {name.encode() for pattern in self.layout.outputs for name in pattern.split("/")}
+        return await self.files.listing(self.work, skip=ENVIRONMENTS_AND_CACHES - named, known=known)
+
+    async def compute(self, files: int, work: Callable[[], T]) -> T:
+        """Off the event loop if it concerns many files, or one job could hold up all others' heartbeats."""
+        result: T = await self._compute(work) if files > FEW_FILES else work()
+        return result
+
+    async def changes(self, work: Listing) -> Stats:
+        return await self.compute(len(work.stats), partial(changed_since, work.stats, self._input_versions))
+
+    async def named(self, work: Listing) -> Stats:
+        patterns = self.layout.outputs
+        return await self.compute(len(work.stats) * len(patterns), partial(matching, work.stats, patterns))
+
+    async def collect(self, *, succeeded: bool, moving: bool = False) -> tuple[Manifest, Stats]:
+        """Move the outputs of a job that has ended into its output folder.
+
+        Returns their manifest, and the job's other changes to its working directory. A job that is `moving`
+        to another host gives only the outputs that were asked for by name, since the rest could take long.
+        """
+        files, output = self.files, self.output.root
+        work = await self.list_work()
+        changes = await self.changes(work)
+        notes = await self.compute(
+            len(work.stats) * len(self.layout.outputs), partial(self._notes_on_patterns, work)
+        )
+        moved = await self._move(self.work, await self.named(work), output)
+        outputs = await files.scan(output)
+        if outputs.files or moving or not self.layout.collect_changes:
+            outputs = await self._with_rest(outputs, self.output, outputs.left_out)
+        elif has_files(changes):
+            moved = await self._move(self.work, changes, output)
+            notes += work.left_out
+            outputs = await self._with_rest(await files.scan(output), self.work, work.left_out)
+        elif succeeded and not self.layout.checkpoint:
+            checkpoint = await files.listing(self.checkpoint)
+            await self._move(self.checkpoint, checkpoint.stats, output)
+            notes += checkpoint.left_out
+            outputs = await self._with_rest(await files.scan(output), self.checkpoint, checkpoint.left_out)
+        if notes:
+            outputs = outputs.model_copy(update={"left_out": shorten_notes([*outputs.left_out, *notes])})
+        others = (path for path, found in changes.items() if found.kind != "folder" and path not in moved)
+        return outputs, with_folders(changes, others)
+
+    async def _with_rest(self, outputs: Manifest, source: Place, left_out: Sequence[str]) -> Manifest:
+        """Add an archive of what was left out of them, if anything was."""
+        skip = ENVIRONMENTS_AND_CACHES if source == self.work else ()
+        archive = await self.files.archive_rest(source.root, self.output.root, skip) if left_out else None
+        return assemble([*outputs.entries, archive], outputs.left_out) if archive else outputs
+
+    def _notes_on_patterns(self, work: Listing) -> list[str]:
+        notes: list[str] = []
+        for pattern in self.layout.outputs:
+            matches = matcher([pattern])
+            notes += (note for note in work.left_out if matches(note.rpartition(" (")[0].encode()))
+            if not any(map(matches, work.stats)):
+                notes.append(note_on(pattern.encode(), "no file matches this --outputs"))
+        return notes
+
+    async def _move(self, place: Place, chosen: Stats, to: Path) -> set[bytes]:
+        """Returns the paths that were moved."""
+        return chosen.keys() - await self.files.move_files(place, chosen, to) if chosen else set()
+
+    async def keep(self, changes: Stats, *, succeeded: bool) -> tuple[Kept, ...]:
+        """Set apart what the job wrote beside its outputs. The buyer has a failed job's checkpoint."""
+        others: dict[Literal["work", "checkpoint"], tuple[Place, Stats]] = {"work": (self.work, changes)}
+        if succeeded and not self.layout.checkpoint:
+            others["checkpoint"] = self.checkpoint, (await self.files.listing(self.checkpoint)).stats
+        kept = []
+        for name, (place, stats) in others.items():
+            if count := sum(found.kind == "file" for found in stats.values()):
+                await self._move(place, stats, self.folder / KEPT / name)
+                kept.append(Kept(folder=name, files=count, size=size_of(stats)))
+        return tuple(kept)
+
+    def note_outputs(self, outputs: Manifest) -> None:
+        self._write(_OUTPUTS, pack(outputs))
+
+    async def noted_outputs(self) -> Manifest:
+        """After a restart. A new scan would lack the notes on the working directory."""
+        with suppress(PeerFault):
+            return unpack_manifest(self._read(_OUTPUTS))
+        return await self.files.scan(self.output.root)

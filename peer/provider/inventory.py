@@ -1,0 +1,161 @@
+"""Which GPUs are for sale, and which are free. Nothing here awaits, so a reservation is atomic."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+from meshpeer.gpu.backend import Gpu, GpuState, best_linked
+from meshpeer.market.matching import gpu_miss
+from meshpeer.market.pricing import PriceList
+from meshpeer.peer.concurrency import Bell
+from meshpeer.protocol import limits
+from meshpeer.protocol.deals import GpuReading
+from meshpeer.protocol.records import WEBGPU, Benchmark, GpuKind, Need, Offer
+
+_UNKNOWN = GpuReading()
+
+
+def _all_linked(gpus: Sequence[Gpu]) -> bool:
+    handles = {gpu.handle for gpu in gpus}
+    return all(handles - {gpu.handle} <= gpu.links for gpu in gpus)
+
+
+class Width(NamedTuple):
+    """Where like GPUs are spread over several machines: the most that one job can get."""
+
+    offered: int
+    free: int
+
+
+_ONE_MACHINE = Width(limits.GPUS, limits.GPUS)
+
+
+class Stock:
+    def __init__(
+        self, devices: Sequence[Gpu], pricing: PriceList, benchmarks: Mapping[GpuKind, Benchmark]
+    ) -> None:
+        self.devices: Sequence[Gpu] = ()
+        self.holders: dict[str, str] = {}  # the lease on each GPU that has one
+        self.away: set[str] = set()  # those that another market has, or may have
+        self.wanted: dict[GpuKind, tuple[int, float]] = {}  # how many a buyer last lacked, and when
+        self.states: dict[str, GpuState] = {}
+        self.draining = False
+        self.changed = Bell()
+        self.pricing = pricing
+        self._sources: dict[str, Sequence[Gpu]] = {}
+        self._benchmarks: dict[GpuKind, Benchmark] = {}
+        self._widths: dict[GpuKind, Width] = {}
+        self.restock(devices, benchmarks)
+
+    def restock(
+        self,
+        devices: Sequence[Gpu],
+        benchmarks: Mapping[GpuKind, Benchmark],
+        widths: Mapping[GpuKind, Width] | None = None,
+        source: str = "own",
+    ) -> None:
+        """It replaces what came from that source. A GPU that is leased stays until it is let go."""
+        self._sources[source] = devices
+        self._benchmarks.update(benchmarks)
+        self._widths.update(widths or {})
+        held = (gpu for gpu in self.devices if gpu.handle in self.holders)
+        self.devices = list(dict.fromkeys(chain(*self._sources.values(), held)))
+        self.own = [gpu for gpu in self.devices if gpu.kind.family != WEBGPU]  # the rest are volunteers'
+        self._widths.update((kind, Width(0, 0)) for kind in self._kinds_gone())
+        self.states = {gpu.handle: GpuState() for gpu in self.devices} | self.states
+        self._catalogue = {
+            kind: Offer(
+                gpu=kind,
+                count=1,
+                price=0,
+                benchmark=self._benchmarks.get(kind),
+                linked=max(1 + len(gpu.links) for gpu in self.devices if gpu.kind == kind),
+            )
+            for kind in dict.fromkeys(gpu.kind for gpu in self.devices)
+        }
+        self.reprice(self.pricing)
+
+    def reprice(self, pricing: PriceList) -> None:
+        """A lease, and a bid that is out, keep their price."""
+        self.pricing = pricing
+        for kind, offer in self._catalogue.items():
+            self._catalogue[kind] = offer.model_copy(update={"price": pricing.price(kind, 0, len(self.own))})
+        self.changed.ring()
+
+    def _width(self, kind: GpuKind) -> Width:
+        return self._widths.get(kind, _ONE_MACHINE)
+
+    def _kinds_gone(self) -> set[GpuKind]:
+        return self._widths.keys() - {gpu.kind for gpu in chain(*self._sources.values())}
+
+    def _most(self, kind: GpuKind) -> int:
+        return min(len(self._sound(kind)), self._width(kind).offered)
+
+    def _sound(self, kind: GpuKind) -> list[Gpu]:
+        return [gpu for gpu in self.devices if gpu.kind == kind and not self.states[gpu.handle].fault]
+
+    @property
+    def offers(self) -> tuple[Offer, ...]:
+        """For the record: all that is sound, whether or not it is free."""
+        counts = {} if self.draining else {kind: self._most(kind) for kind in self._catalogue}
+        offers = [self._catalogue[kind].model_copy(update={"count": n}) for kind, n in counts.items() if n]
+        return tuple(offers[: limits.OFFERS])
+
+    def price(self, kind: GpuKind) -> int:
+        return self.pricing.price(kind, sum(gpu.handle in self.holders for gpu in self.own), len(self.own))
+
+    def fitting(self, need: Need) -> list[Offer]:
+        """What we could bid, at the price of the moment, if those GPUs were free."""
+        return [
+            offer.model_copy(update={"count": need.count, "price": self.price(kind)})
+            for kind, offer in self._catalogue.items()
+            if gpu_miss(need, kind) is None and self._most(kind) >= need.count
+        ]
+
+    def free(self, kind: GpuKind) -> list[Gpu]:
+        ours = (gpu for gpu in self._sound(kind) if gpu.handle not in self.away)
+        return [gpu for gpu in ours if not (gpu.handle in self.holders or self.states[gpu.handle].occupied)]
+
+    def note_wanted(self, need: Need, now: float) -> None:
+        self.wanted.update((offer.gpu, (need.count, now)) for offer in self.fitting(need))
+
+    def free_for(self, offer: Offer) -> list[Gpu] | None:
+        free = self.free(offer.gpu)
+        return free if min(len(free), self._width(offer.gpu).free) >= offer.count else None
+
+    def bid_for(self, need: Need) -> Offer | None:
+        """It says how many of the GPUs that it would get are linked."""
+        for offer in self.fitting(need):
+            if free := self.free_for(offer):
+                if offer.linked > 1 and not _all_linked(best_linked(free, offer.count)):
+                    offer = offer.model_copy(update={"linked": 1})
+                if not need.linked or offer.linked >= need.count:
+                    return offer
+        return None
+
+    def reserve(self, offer: Offer, lease: str) -> list[Gpu] | None:
+        if (free := self.free_for(offer)) is None:
+            return None
+        gpus = best_linked(free, offer.count)
+        if offer.linked >= offer.count and not _all_linked(gpus):
+            return None
+        self.holders.update((gpu.handle, lease) for gpu in gpus)
+        self.wanted.pop(offer.gpu, None)  # whoever else waits will ask again
+        self.changed.ring()
+        return gpus
+
+    def release(self, lease: str) -> None:
+        self.holders = {gpu: holder for gpu, holder in self.holders.items() if holder != lease}
+        if len(self.devices) > sum(map(len, self._sources.values())):  # one left while it was leased
+            self.restock(self._sources["own"], {})
+        self.changed.ring()
+
+    def observe(self, gpus: Sequence[Gpu], states: Sequence[GpuState]) -> None:
+        for gpu, state in zip(gpus, states, strict=True):
+            before, self.states[gpu.handle] = self.states[gpu.handle], state
+            if (before.fault, before.occupied) != (state.fault, state.occupied):
+                self.changed.ring()
+
+    def readings(self, gpus: Sequence[Gpu]) -> tuple[GpuReading, ...]:
+        readings = tuple(self.states[gpu.handle].reading for gpu in gpus)
+        return readings if any(reading != _UNKNOWN for reading in readings) else ()

@@ -1,0 +1,106 @@
+"""What a buyer may do in a lease while it runs: connect to its port, run a command, fetch outputs."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+
+import trio
+
+from meshpeer.peer.concurrency import race
+from meshpeer.peer.interfaces.runtime import Running
+from meshpeer.peer.messaging.exec_session import attend
+from meshpeer.peer.messaging.link import Link
+from meshpeer.peer.messaging.tunnel import BROKEN, splice
+from meshpeer.peer.provider.context import Premises
+from meshpeer.peer.provider.files.fetches import send_ended, send_kept, send_running
+from meshpeer.peer.provider.files.kept_files import KeptFiles
+from meshpeer.peer.provider.lease import Lease
+from meshpeer.peer.provider.workloads.trials import Trials
+from meshpeer.peer.transfer.folder_sync import Shipment
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import Refused
+from meshpeer.protocol.messages import Connect, Done, Exec, Peek
+
+PEEKS, LOOK_EVERY_S = 2, 2
+
+
+def _running(lease: Lease) -> Running:
+    if lease.job is None or lease.meter.state != "running":
+        raise Refused("the job is paused" if lease.meter.state == "frozen" else "the job has ended")
+    return lease.job
+
+
+class Visits:
+    def __init__(self, premises: Premises, lease_of: Callable[[str, str], Lease], kept: KeptFiles) -> None:
+        self._premises, self._lease_of, self._kept = premises, lease_of, kept
+        self._open = Counter[tuple[str, str, str]]()
+
+    @contextmanager
+    def _visit(self, link: Link, lease: str, what: str, most: int) -> Iterator[None]:
+        key = link.peer, lease, what
+        if self._open[key] >= most:
+            raise Refused(f"the job has {most} {what} at once, which is the limit")
+        self._open[key] += 1
+        try:
+            yield
+        finally:
+            self._open[key] -= 1
+            if not self._open[key]:
+                del self._open[key]
+
+    def _enter(self, link: Link, name: str) -> Lease:
+        lease = self._lease_of(link.peer, name)
+        link.stream.favour(True)
+        return lease
+
+    async def connect(self, link: Link, request: Connect) -> None:
+        with self._visit(link, request.lease, "connections", limits.CONNECTIONS_TO_PORT):
+            lease = self._enter(link, request.lease)
+            if (port := lease.deal.award.port) is None:
+                raise Refused("the job has no port")
+            async with await _running(lease).connect(port) as stream:
+                with closing(link):
+                    await link.send(Done())
+                    with suppress(*BROKEN):
+                        await stream.send_all(request.data)
+                    await race(partial(splice, link, stream), partial(self._outlast, link, lease))
+
+    async def _outlast(self, link: Link, lease: Lease) -> None:
+        """A buyer that hangs up is not noticed otherwise while the job will not take what it sent."""
+        while not (link.stream.lost or lease.issued.ending or lease.gone):
+            await trio.sleep(LOOK_EVERY_S)
+        await trio.sleep(0 if link.stream.lost else limits.REPLY_S)  # for the last of its words to cross
+
+    async def run(self, link: Link, request: Exec) -> None:
+        with self._visit(link, request.lease, "commands", limits.EXECS):
+            lease = self._enter(link, request.lease)
+            guest = await _running(lease).enter(request.command, request.terminal)
+            with closing(link):
+                await race(partial(attend, link, guest), partial(self._outlast, link, lease))
+
+    async def peek(self, link: Link, request: Peek) -> None:
+        files = self._premises.world.files
+        with self._visit(link, request.lease, "fetches", PEEKS):
+            try:
+                lease = self._enter(link, request.lease)
+            except Refused:
+                return await send_kept(
+                    link, files, self._kept.folder(link.peer, request.lease) / request.folder
+                )
+            if request.trial is not None:
+                return await self._send_trial(link, lease, request.trial)
+            if lease.issued.ending:
+                return await send_ended(link, lease, request.folder)
+            _running(lease)  # or the last receipt could go unpaid
+            store = lease.workspace.folder / f"fetch-{self._premises.world.clock.random(4).hex()}"
+            send = partial(send_running, link, lease.workspace, request.folder, store)
+            return await race(send, partial(self._outlast, link, lease))
+
+    async def _send_trial(self, link: Link, lease: Lease, trial: int) -> None:
+        files = self._premises.world.files
+        if not (isinstance(lease.job, Trials) and (outputs := lease.job.outputs.get(trial))):
+            raise Refused("it has no outputs of that trial")
+        await Shipment(link, files, outputs, root := lease.job.folder_of(trial), None).complete()
+        lease.job.collected(trial)
+        await files.remove(root)

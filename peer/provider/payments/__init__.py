@@ -1,0 +1,1 @@
+"""The provider's channels, its credit to buyers, and its claims."""

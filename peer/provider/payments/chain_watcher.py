@@ -1,0 +1,117 @@
+"""A provider's watch on the chain: are buyers withdrawing, and could it still claim?"""
+
+import logging
+
+import trio
+
+from meshpeer.ledger.accounts import Account
+from meshpeer.ledger.chain import Chain, Gas, LacksGas
+from meshpeer.ledger.channel_sync import Sightings
+from meshpeer.ledger.eip712 import checksummed
+from meshpeer.ledger.store import Ledger
+from meshpeer.peer.concurrency import Bell
+from meshpeer.peer.interfaces.clock import Clock
+from meshpeer.protocol.errors import ChainError
+from meshpeer.protocol.money import format_eth
+from meshpeer.protocol.text import format_duration
+
+log = logging.getLogger(__name__)
+
+WATCH_S, IDLE_WATCH_S = 10, 60
+CHANNELS_A_SECOND = 20
+# Gas, rounded up. A visit is all that one deposit can lead to: itself, a claim, a payout and a refund.
+PAYOUT_GAS, CLAIM_GAS, VISIT_GAS = 100_000, 30_000, 400_000
+MARGIN = 3  # a transaction must be able to pay for a quarter more gas, at twice the price
+WARN_AT_VISITS = 20
+
+
+class Lookout:
+    def __init__(self, ledger: Ledger, chain: Chain, clock: Clock, withdraw_delay_s: int) -> None:
+        self.sightings = Sightings(ledger, chain)
+        self.gas: Gas | None = None
+        self.outage: str | None = None
+        self.looked = Bell()
+        self._ledger = ledger
+        self._chain = chain
+        self._clock = clock
+        self._patience_ms = withdraw_delay_s * 1000 // 2
+        self._able_ms = ledger.marked("able_to_claim_ms") or clock.now_ms()
+
+    @property
+    def holding(self) -> list[Account]:
+        return [account for account in self._ledger.accounts.values() if account.balance > account.claimed]
+
+    @property
+    def _watched(self) -> list[Account]:
+        """A channel that looks empty is watched too, while a reorganisation can still refill it."""
+        return [a for a in self._ledger.accounts.values() if a.balance > a.claimed or a.final_at_s]
+
+    def _needs(self, visits: int) -> int:
+        return MARGIN * (PAYOUT_GAS + CLAIM_GAS * len(self.holding) + VISIT_GAS * visits)
+
+    def _lack(self, visits: int) -> str | None:
+        if self.gas is None or self.gas.affordable >= self._needs(visits):
+            return None
+        wanted_wei = self._needs(2 * WARN_AT_VISITS) * self.gas.price_wei - self.gas.balance_wei
+        return (
+            f"The hot key has {format_eth(self.gas.balance_wei)} for gas. "
+            f"Send about {format_eth(wanted_wei)} to {checksummed(self.gas.address)}."
+        )
+
+    @property
+    def low_gas(self) -> str | None:
+        return self._lack(WARN_AT_VISITS)
+
+    @property
+    def short_of_gas(self) -> bool:
+        """What is left must be kept for claiming what is already owed."""
+        return self._lack(1) is not None
+
+    @property
+    def unsafe(self) -> bool:
+        """A withdrawal may have begun just after our last chance to claim. Half of its delay has gone by."""
+        return bool(self.outage or self._lack(0)) and self._clock.now_ms() - self._able_ms > self._patience_ms
+
+    @property
+    def warnings(self) -> list[str]:
+        left = format_duration(max(self._able_ms + self._patience_ms - self._clock.now_ms(), 0))
+        ending = "Paid leases are stopped." if self.unsafe else f"Running leases go on for {left}."
+        said = [f"{self.outage} {ending}"] if self.outage else []
+        if self.low_gas:
+            said.append(f"{'Paid leases are refused' if self.short_of_gas else 'Gas is low'}. {self.low_gas}")
+        return said
+
+    async def spare_gas(self) -> None:
+        """Before paying gas for a buyer."""
+        self.gas = await self._chain.gas()
+        if self.short_of_gas:
+            raise LacksGas("it is short of gas")
+
+    async def look(self) -> None:
+        try:
+            self.gas = await self._chain.gas()
+            if watched := self._watched:
+                await self.sightings.refresh_all(watched)
+            await self._chain.tend()
+            if self.gas.priced_out:
+                raise ChainError("The chain's fees are above max_fee_gwei, so nothing can be claimed.")
+            if not self._lack(0):
+                self._able_ms = self._clock.now_ms()
+                self._ledger.mark("able_to_claim_ms", self._able_ms)
+            self.outage = None
+        except ChainError as error:
+            self.outage = str(error)
+        await self._ledger.flush()
+        self.looked.ring()
+
+    async def run(self) -> None:
+        before = None
+        while True:
+            await self.look()
+            if before != (before := (bool(self.outage), bool(self.low_gas), self.short_of_gas, self.unsafe)):
+                for warning in self.warnings:
+                    log.warning("%s", warning)
+            for _ in range(IDLE_WATCH_S // WATCH_S):
+                await trio.sleep(max(WATCH_S, len(self._watched) / CHANNELS_A_SECOND))
+                if self.holding or self.outage or self.short_of_gas:
+                    break

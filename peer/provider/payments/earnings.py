@@ -1,0 +1,40 @@
+"""What a provider has earned, as its ledger has it."""
+
+from meshpeer.ledger.eip712 import checksummed
+from meshpeer.ledger.store import Ledger
+from meshpeer.peer.payments_report import Question, Statement, answer
+from meshpeer.peer.provider.payments.channels import Till
+
+
+class Earnings(Statement):
+    payout_address: str | None
+    earned: int
+    claimed: int
+    unclaimed: int
+    leases: int
+    billed_ms: int
+    claimed_now: int = 0
+
+
+def totals(ledger: Ledger) -> tuple[int, int]:
+    """What is claimed, and what is not yet."""
+    accounts = ledger.accounts.values()
+    return ledger.books.outside_channels + sum(a.claimed for a in accounts), sum(
+        a.unclaimed for a in accounts
+    )
+
+
+async def report(ledger: Ledger, till: Till | None, question: Question, *, claim: bool = False) -> Earnings:
+    claimed_now = await till.settlement.claim() if till and claim else 0
+    statement = await answer(ledger, till.lookout.sightings if till else None, question)
+    claimed, unclaimed = totals(ledger)
+    return Earnings(
+        **dict(statement),
+        payout_address=checksummed(till.terms.receiver) if till else None,
+        earned=claimed + unclaimed,
+        claimed=claimed,
+        unclaimed=unclaimed,
+        leases=ledger.leases_started(),
+        billed_ms=ledger.books.billed_ms,
+        claimed_now=claimed_now,
+    )

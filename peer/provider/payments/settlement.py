@@ -1,0 +1,149 @@
+"""Turning vouchers into money, and giving back what is left: claims, payouts and refunds."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import trio
+
+from meshpeer.ledger.accounts import Account, State
+from meshpeer.ledger.chain import CLAIM_ROWS, Chain, Claim, Rejected
+from meshpeer.ledger.store import Ledger
+from meshpeer.peer.concurrency import together
+from meshpeer.peer.config.policy import Policy
+from meshpeer.peer.interfaces.clock import Clock
+from meshpeer.peer.provider.payments.chain_watcher import Lookout
+from meshpeer.protocol.errors import ChainError
+from meshpeer.protocol.money import format_usdc
+
+log = logging.getLogger(__name__)
+
+AFTER_FAILURE_S = 60
+SLOWEST_RETRY_S = 1800
+
+
+class Settlement:
+    def __init__(self, ledger: Ledger, chain: Chain, lookout: Lookout, clock: Clock, policy: Policy) -> None:
+        self._ledger = ledger
+        self._chain = chain
+        self._lookout = lookout
+        self._sightings = lookout.sightings
+        self._clock = clock
+        self._policy = policy
+        self._turn = trio.StrictFIFOLock()
+        self._payout_due = True  # a restart may have come between a claim and its payout
+
+    def _those(self, test: Callable[[Account], object]) -> list[Account]:
+        return [account for account in self._ledger.accounts.values() if test(account)]
+
+    async def claim(self) -> int:
+        """Cash every voucher, and pay it out. Returns the amount claimed."""
+        async with self._turn:
+            claimed = await self._claim(self._those(lambda account: account.unclaimed))
+            await self._pay_out()
+        return claimed
+
+    async def wind_up(self) -> None:
+        """Claim and refund every channel that is closing. One that fails holds up no other."""
+        async with self._turn:
+            if closing := self._those(lambda account: account.state == "closing"):
+                await self._claim(closing)
+                await together([self._pay_out, *(partial(self._refund, a.id, None) for a in closing)])
+
+    async def give_back(self, channel: bytes, amount: int | None) -> tuple[int, str]:
+        """A part or all of what is free. Returns the amount and the transaction."""
+        async with self._turn:
+            await self._claim(
+                [self._ledger.save_account(replace(self._ledger.accounts[channel], state="closing"))]
+            )
+            return await self._refund(channel, amount)
+
+    async def _claim(self, accounts: Sequence[Account]) -> int:
+        await self._ledger.flush()
+        await self._chain.catch_up()  # so that nothing from before a restart is sent again
+        due = [account for account in await self._sightings.refresh_all(accounts) if account.unclaimed]
+        if not due:
+            return 0
+        self._payout_due = True
+        rows = [Claim(a.config, a.voucher, a.claimed + a.unclaimed) for a in due if a.voucher]
+        await together(
+            [partial(self._send, rows[at : at + CLAIM_ROWS]) for at in range(0, len(rows), CLAIM_ROWS)]
+        )
+        after = await self._sightings.refresh_all(due)
+        await self._ledger.flush()
+        claimed = sum(account.claimed for account in after) - sum(account.claimed for account in due)
+        log.info("claimed %s USDC", format_usdc(claimed))
+        return claimed
+
+    async def _send(self, rows: Sequence[Claim]) -> None:
+        """One bad row reverts a batch, so a batch that would fail is halved. Trying costs no gas."""
+        try:
+            await self._chain.claim(rows)
+        except Rejected as error:
+            if len(rows) == 1:
+                log.warning("cannot claim from channel 0x%s. %s", rows[0].voucher.channel.hex(), error)
+            else:
+                await together(
+                    [partial(self._send, rows[: len(rows) // 2]), partial(self._send, rows[len(rows) // 2 :])]
+                )
+
+    async def _pay_out(self) -> None:
+        for receiver in sorted({account.config.receiver for account in self._those(lambda a: a.claimed)}):
+            if await self._chain.unsettled(receiver):
+                await self._chain.settle(receiver)
+        self._payout_due = False
+
+    async def _refund(self, channel: bytes, wanted: int | None) -> tuple[int, str]:
+        account, transaction = self._ledger.accounts[channel], ""
+        if account.unclaimed:  # a refund ignores vouchers
+            raise ChainError(f"Channel 0x{channel.hex()} cannot be refunded until it is claimed.")
+        if amount := min(account.free, wanted or account.free):
+            await self._lookout.spare_gas()
+            transaction = await self._chain.refund(account.config, amount)
+            account = await self._sightings.refresh(account)
+        self._ledger.save_account(replace(account, state=_state_after_refund(account)))
+        self._ledger.books.square(account, self._clock.now_ms())
+        await self._ledger.flush()
+        return amount, transaction
+
+    def _is_over(self, account: Account) -> bool:
+        """A visit pays for one refund, and anyone can put more into a channel."""
+        idle = self._clock.now_ms() - account.used_ms >= self._policy.idle_refund_ms
+        withdrawing = account.state == "withdrawing" and account.kind != "http"
+        return account.state != "closing" and account.sponsored > account.refunds and (idle or withdrawing)
+
+    async def run(self, in_use: Callable[[], set[bytes | None]]) -> None:
+        """Acts on what the lookout sees. Claims come first, and a failure elsewhere never delays them."""
+        was_short, retry_at, retry_s = False, 0.0, AFTER_FAILURE_S
+        while True:
+            await self._lookout.looked.wait()
+            if self._lookout.outage:
+                continue
+            holding, busy, short = self._lookout.holding, in_use(), self._lookout.short_of_gas
+            for account in holding:
+                if account.id not in busy and account.state != "closed" and self._is_over(account):
+                    self._ledger.save_account(replace(account, state="closing"))
+            enough = sum(account.unclaimed for account in holding) >= self._policy.claim_above
+            everything, was_short = enough or short > was_short, short
+            try:
+                if urgent := [a for a in holding if a.unclaimed and (everything or a.withdrawal_s)]:
+                    async with self._turn:
+                        await self._claim(urgent)
+                if trio.current_time() >= retry_at:
+                    await self.wind_up()
+                    if self._payout_due:
+                        async with self._turn:
+                            await self._pay_out()
+                    retry_s = AFTER_FAILURE_S
+            except ChainError as error:
+                log.warning("cannot settle: %s", error)
+                retry_at, retry_s = trio.current_time() + retry_s, min(2 * retry_s, SLOWEST_RETRY_S)
+                await trio.sleep(AFTER_FAILURE_S)
+
+
+def _state_after_refund(account: Account) -> State:
+    if account.kind == "http":  # x402's clients go on using their channel
+        return "withdrawing" if account.withdrawal_s else "open"
+    # A deposit that is mined again will need its claim and its refund.
+    return "closing" if account.reverted else "closed"

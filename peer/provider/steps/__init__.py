@@ -1,0 +1,1 @@
+"""The steps of one lease, from the advertisement to the running job's session."""

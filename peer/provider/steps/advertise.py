@@ -1,0 +1,90 @@
+"""Keeping this host's record on the network."""
+
+from functools import partial
+
+import trio
+
+from meshpeer.peer.concurrency import race
+from meshpeer.peer.discovery.service import Discovery
+from meshpeer.peer.discovery.topics import topics_of
+from meshpeer.peer.provider.context import Premises
+from meshpeer.protocol import limits
+from meshpeer.protocol.admin import operator_tag
+from meshpeer.protocol.codec import pack
+from meshpeer.protocol.records import Machine, Offer, Record
+from meshpeer.protocol.signed import Signed, seal
+
+LIFE_MS = 15 * 60_000
+LONGEST_LIFE_MS = 90 * 60_000  # renewed within the hour that the DHT's index lasts
+
+
+class Advertiser:
+    def __init__(self, premises: Premises, discovery: Discovery, machine: Machine) -> None:
+        self._premises = premises
+        self._world = premises.world
+        self._discovery = discovery
+        self._machine = machine
+        self._left = False
+        self._kinds = dict.fromkeys(gpu.kind for gpu in premises.stock.devices)  # all that it has had
+        self._renew(premises.stock.offers)
+
+    @property
+    def _life_ms(self) -> int:
+        """Gossip is costly, so in a larger network each host speaks less often."""
+        crowd = max(1, self._discovery.directory.crowd // limits.RECORDS_IN_PAGE)
+        return min(LIFE_MS * crowd, LONGEST_LIFE_MS)
+
+    def _renew(self, offers: tuple[Offer, ...]) -> Signed:
+        world, now_ms = self._world, self._world.clock.now_ms()
+        last = self._discovery.directory.listings.get(world.identity.id)
+        record = Record(
+            # From the calendar, so that it still rises after the disk was lost.
+            sequence=max(now_ms, last.record.sequence + 1 if last else 0),
+            expires_ms=now_ms + self._life_ms,
+            addrs=world.network.addrs,
+            offers=offers,
+            machine=self._premises.runtime.describe(self._machine),
+            runtimes=(self._premises.runtime.name,),
+            terms=self._premises.terms,
+            internet=self._premises.runtime.internet,
+            encloses=bool(self._premises.runtime.enclosure),
+            operators=tuple(operator_tag(key, world.identity.id) for key in self._premises.policy.operators),
+            relay=world.network.relaying and not self._left,
+        )
+        signed = seal(world.mesh, world.identity, record)
+        self._discovery.directory.add(signed)
+        return signed
+
+    async def _publish(self, offers: tuple[Offer, ...]) -> None:
+        signed = self._renew(offers)
+        await self._world.db.flush()
+        self._kinds |= dict.fromkeys(offer.gpu for offer in offers)
+        await self._world.network.advertise(pack(signed), topics_of(self._world.mesh, self._kinds))
+
+    @property
+    def _news(self) -> tuple[object, ...]:
+        network = self._world.network
+        machine = self._premises.runtime.describe(self._machine)
+        return self._premises.stock.offers, machine, network.addrs, network.relaying
+
+    async def run(self) -> None:
+        """News does not wait for the DHT to take the record before it."""
+        bells = self._premises.stock.changed, self._world.network.changed
+        while not self._left:
+            changed = partial(self._is_not, self._news)
+            with trio.move_on_after(self._life_ms / 3000):
+                await race(self._announce, *(partial(bell.until, changed) for bell in bells))
+
+    def _is_not(self, news: tuple[object, ...]) -> bool:
+        return self._news != news
+
+    async def _announce(self) -> None:
+        if not self._discovery.joined.is_set():
+            self._renew(self._premises.stock.offers)
+            await self._discovery.joined.wait()
+        await self._publish(self._premises.stock.offers)
+        await trio.sleep_forever()
+
+    async def withdraw(self) -> None:
+        self._left = True
+        await self._publish(())

@@ -1,0 +1,74 @@
+"""The way back in for a buyer whose link was cut while its lease was being staged."""
+
+import trio
+
+from meshpeer.peer.concurrency import Bell
+from meshpeer.peer.messaging.link import Link, Silence
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import Cut, LinkLost, PeerFault
+from meshpeer.protocol.manifest import Manifest
+from meshpeer.protocol.messages import Folder
+
+
+class Returns:
+    """A return repeats no pull, brings no other files, and comes within the time that the first try had."""
+
+    def __init__(self, link: Link) -> None:
+        self.image: str | None = None
+        self.downloaded: Manifest | None = None
+        self.muster_by = trio.current_time() + limits.MUSTER_S
+        self._link = link
+        self._offers: dict[str, Folder] = {}
+        self._timed: set[str] = set()
+        self._left = limits.RETURNS
+        self._until = trio.current_time() + limits.RETURNS_S
+        self._knock: tuple[Link, trio.Event] | None = None
+        self._knocked = Bell()
+
+    def note_offer(self, step: str, offer: Folder) -> None:
+        if step not in self._offers:
+            self._until = max(self._until, trio.current_time() + limits.RETURNS_S)
+        if self._offers.setdefault(step, offer) != offer:
+            raise PeerFault("other files than before the cut")
+
+    def note_size(self, step: str, done: int, total: int) -> None:
+        if step not in self._timed:
+            self._timed.add(step)
+            self._until += limits.staging_s(total, 0)
+
+    async def knock(self, link: Link) -> bool:
+        """False if it was not let in. Otherwise it returns when the conversation has ended."""
+        self._link.close()
+        self.turn_away()
+        self._knock = link, (answered := trio.Event())
+        self._knocked.ring()
+        await answered.wait()
+        return not link.sound
+
+    def turn_away(self) -> None:
+        if self._knock:
+            self._knock[1].set()
+        self._knock = None
+
+    def end(self, *, hang_up: bool) -> None:
+        self._left = -1
+        self._knocked.ring()
+        if hang_up:
+            self._link.close()
+
+    async def let_in(self, error: LinkLost) -> bool:
+        """Whether the buyer is back, on the same `Link`. One that hung up is not waited for."""
+        self._link.close()
+        self._left -= 1
+        cut_off = isinstance(error, Cut | Silence) and self._offers
+        if not (cut_off or self._knock) or self._left < 0 or trio.current_time() > self._until:
+            return False
+        with trio.move_on_after(limits.RETURN_S):
+            await self._knocked.until(
+                lambda: self._left < 0 or (self._knock and not self._knock[0].stream.stale)
+            )
+            if self._knock and self._left >= 0:
+                self._link.borrow(*self._knock)
+                self._knock = None
+                return True
+        return False

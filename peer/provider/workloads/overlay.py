@@ -1,0 +1,131 @@
+"""One node's ties to the other nodes of its job. IP packets cross them, so any training engine can.
+
+Each host sends on streams of its own opening. They are libp2p's, so only those hosts can read or add packets.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from functools import partial
+from ipaddress import IPv4Address
+
+import trio
+
+from meshpeer.peer.concurrency import Bell, together
+from meshpeer.peer.discovery.directory import open_listing
+from meshpeer.peer.interfaces.runtime import WIRE, Enclosing, Wire
+from meshpeer.peer.interfaces.system import World
+from meshpeer.peer.messaging.link import Link, Links
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import PeerError, PeerFault, Refused
+from meshpeer.protocol.messages import Chunk, Done, Node, Tether
+
+FIRST = IPv4Address("198.18.0.1")  # set aside for tests of networks, so no LAN has it
+MASTER_PORT = 29_500
+QUEUED_PACKETS, SENT_AT_ONCE = 1024, 8  # for all the others together; each may be 64 kB
+RETRY_S = 0.5
+_SOURCE, _TARGET = slice(12, 16), slice(16, 20)
+
+
+class Tethers:
+    def __init__(self, world: World, links: Links, lease: str, nodes: Sequence[Node]) -> None:
+        own = [
+            rank
+            for rank, node in enumerate(nodes)
+            if (node.record.signer, node.lease) == (world.identity.id, lease)
+        ]
+        if len(own) != 1 or len({node.record.signer for node in nodes}) < len(nodes):
+            raise PeerFault("the nodes are not this host and others")
+        self.rank, self.address = own[0], str(FIRST + own[0])
+        self._network, self._links, self._nodes = world.network, links, nodes
+        self._contacts = [open_listing(world.mesh, node.record)[0].contact for node in nodes]
+        self._others = [rank for rank in range(len(nodes)) if rank != self.rank]
+        self._out: dict[int, Link] = {}
+        self._in: dict[int, Link] = {}
+        self._wire: Wire | None = None
+        self._closed = self.whole = False
+        self._changed = Bell()
+
+    def environment(self, gpus: int, enclosure: Enclosing | None) -> dict[str, str]:
+        """torchrun reads its options from PET_*. A script that is started directly reads the others."""
+        master, interface = (str(FIRST), WIRE) if enclosure == "private" else ("127.0.0.1", "lo")
+        shared = {"MASTER_ADDR": master, "MASTER_PORT": MASTER_PORT, "NNODES": len(self._nodes)}
+        shared |= {"NODE_RANK": self.rank, "NPROC_PER_NODE": gpus}
+        env = shared | {f"PET_{name}": value for name, value in shared.items()}
+        env |= {"RANK": self.rank, "WORLD_SIZE": len(self._nodes), "LOCAL_RANK": 0}
+        env |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+        return {name: str(value) for name, value in env.items()}
+
+    async def _reach(self, rank: int) -> None:
+        """Never through a relay, whose owner did not offer to carry gradients."""
+        contact = self._contacts[rank]
+        while True:
+            with suppress(PeerError):
+                await self._network.shorten(contact)
+                link, _ = await self._links.begin(contact, Tether(lease=self._nodes[rank].lease), Done)
+                if link.stream.path.startswith("direct"):
+                    self._out[rank] = link
+                    return
+                link.close()
+            await trio.sleep(RETRY_S)
+
+    async def unreached(self) -> tuple[int, ...]:
+        with trio.move_on_after(limits.REACH_S):
+            await together([partial(self._reach, rank) for rank in self._others])
+        unreached = tuple(rank for rank in self._others if rank not in self._out)
+        self.whole = not unreached
+        return unreached
+
+    async def carry(self, wire: Wire | None) -> None:
+        if wire is None:
+            await trio.sleep_forever()
+        self._wire = wire
+        self._changed.ring()
+        async with trio.open_nursery() as nursery:
+            queues = {}
+            for rank in self._others:
+                queues[(FIRST + rank).packed], waiting = trio.open_memory_channel[bytes](
+                    QUEUED_PACKETS // len(self._others)
+                )
+                nursery.start_soon(self._send, rank, waiting)
+            while True:
+                for packet in await wire.read():
+                    if queue := queues.get(packet[_TARGET]):
+                        with suppress(trio.WouldBlock):  # as a router would drop it
+                            queue.send_nowait(packet)
+
+    async def _send(self, rank: int, waiting: trio.MemoryReceiveChannel[bytes]) -> None:
+        """What a cut loses, the job's own TCP sends again."""
+        async for first in waiting:
+            packets = [first]
+            with suppress(trio.WouldBlock):
+                while len(packets) < SENT_AT_ONCE:
+                    packets.append(waiting.receive_nowait())
+            if rank not in self._out:
+                await self._reach(rank)
+            try:
+                await self._out[rank].send(*(Chunk(data=packet) for packet in packets))
+            except PeerError:
+                del self._out[rank]
+
+    async def receive(self, link: Link) -> None:
+        if (rank := next((r for r in self._others if self._contacts[r].peer == link.peer), None)) is None:
+            raise Refused("you are not a node of that job")
+        if earlier := self._in.get(rank):
+            earlier.close()
+        self._in[rank], route = link, (FIRST + rank).packed + (FIRST + self.rank).packed
+        link.stream.favour(True)
+        with closing(link):
+            await link.send(Done())
+            await self._changed.until(lambda: self._wire or self._closed or not link.sound)
+            while self._wire:
+                packet = (await link.receive(Chunk, within_s=math.inf)).data
+                # Or the job's namespace could be made to route another node's packets onwards.
+                if packet[0] >> 4 == 4 and packet[_SOURCE] + packet[_TARGET] == route:
+                    self._wire.write(packet)
+
+    def close(self) -> None:
+        self._closed = True
+        self._changed.ring()
+        for link in (*self._out.values(), *self._in.values()):
+            link.close()

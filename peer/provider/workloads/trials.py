@@ -1,0 +1,225 @@
+"""A lease that runs many short jobs in turn. To the lease they are one job, with a verdict after each."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import trio
+
+from meshpeer.peer.concurrency import Bell, race
+from meshpeer.peer.interfaces.runtime import Exit, Guest, Running, Runtime, Task, Wire
+from meshpeer.peer.job_log import OutputHashes
+from meshpeer.peer.provider.files.workspace import Workspace
+from meshpeer.protocol import limits
+from meshpeer.protocol.codec import digest, pack
+from meshpeer.protocol.deals import Ending, Verdict
+from meshpeer.protocol.errors import FileError, PeerFault, Refused
+from meshpeer.protocol.log_frames import VERDICT
+from meshpeer.protocol.manifest import Manifest, assemble
+from meshpeer.protocol.messages import Assign, Terminal, TrialOrder
+
+HAND_BACK_AFTER_S = 1.0  # what is queued behind a long trial could run elsewhere
+HELD_ENTRIES = 10_000
+AMPLE, GATHER_S = 10, 0.1
+
+NOTHING = Manifest()
+
+Emit = Callable[[int, bytes], None]
+
+
+class Trials(Running):
+    def __init__(self, runtime: Runtime, workspace: Workspace, task: Task, store: Path) -> None:
+        self.wire: Wire | None = None
+        self.outputs: dict[int, Manifest] = {}  # until the buyer has them
+        self._runtime, self._workspace, self._files, self._task = runtime, workspace, workspace.files, task
+        self._revert = partial(self._files.revert, store, assemble(workspace.inputs), workspace.work.root, {})
+        self._collects_work = bool(workspace.layout.outputs or workspace.layout.collect_changes)
+        self._queue: deque[TrialOrder] = deque()
+        self._taken: set[int] = set()
+        self._last = self._frozen = self._was_full = False
+        self._ending: Literal["stop", "kill"] | None = None
+        self._changed = Bell()
+        self._job: Running | None = None
+        self._unseen_ms = 0  # of the trials that have ended
+        self._ran_s, self._counted_at, self._limit_s = 0.0, 0.0, 0.0
+        self._kill_at: float | None = None  # once the trial is late
+        self._alarm = trio.CancelScope()
+        self._folders = {name: task.folder / name for name in ("output", "checkpoint", "tmp", "home")}
+
+    @property
+    def unseen_ms(self) -> int:
+        return self._unseen_ms + (self._job.unseen_ms if self._job else 0)
+
+    def folder_of(self, number: int) -> Path:
+        return self._task.folder / "trials" / str(number)
+
+    def assign(self, assign: Assign) -> None:
+        for order in assign.trials:
+            if order.number not in self._taken:
+                self._taken.add(order.number)
+                self._queue.append(order)
+        if len(self._queue) + len(self.outputs) > limits.TRIALS_QUEUED:
+            raise PeerFault(f"over {limits.TRIALS_QUEUED} trials at once")
+        self._last |= assign.last
+        self._changed.ring()
+
+    def collected(self, number: int) -> None:
+        self.outputs.pop(number, None)
+        self._changed.ring()
+
+    async def gather(self) -> None:
+        """While it has plenty to run, news can wait, and go in one message."""
+        with trio.move_on_after(GATHER_S):
+            await self._changed.until(lambda: len(self._queue) < AMPLE)
+
+    def _can_go_on(self) -> bool:
+        held = sum(
+            len(manifest.entries) for manifest in self.outputs.values()
+        )  # in our memory, not the job's
+        has_room = held < HELD_ENTRIES and not (self._was_full and self.outputs)  # they may be what filled it
+        return not self._frozen and (has_room if self._queue else self._last)
+
+    async def _empty(self, *names: str) -> None:
+        for name in names:
+            await self._files.revert(folder := self._folders[name], NOTHING, folder, {})
+
+    def _count(self) -> float:
+        """How long the trial has run, less the time that it was frozen."""
+        now = trio.current_time()
+        self._ran_s, self._counted_at = self._ran_s + (0 if self._frozen else now - self._counted_at), now
+        return self._ran_s
+
+    def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
+        self._count()
+        self._frozen = what == "freeze"
+        if what in ("stop", "kill"):
+            self._ending = what
+        if self._job:
+            self._job.signal(what)
+        self._changed.ring()
+
+    async def connect(self, port: int) -> trio.abc.HalfCloseableStream:
+        raise Refused("a trial has no port")
+
+    async def enter(self, command: Sequence[str], terminal: Terminal | None) -> Guest:
+        if self._job is None:
+            raise Refused("no trial is running")
+        return await self._job.enter(command, terminal)
+
+    async def wait(self, emit: Emit) -> Exit:
+        ended: list[Exit] = []
+
+        async def run_all() -> None:
+            ended.append(await self._run_all(emit))
+
+        await race(run_all, partial(self._keep_time, emit))
+        return ended[0]
+
+    async def remove(self) -> None:
+        if self._job:
+            await self._job.remove()
+
+    async def _run_all(self, emit: Emit) -> Exit:
+        while True:
+            if self._runtime.name != "browser":  # whose tasks change no file
+                await self._revert()  # so that no trial sees what another left
+                if self._collects_work:
+                    await self._workspace.note_inputs(self._workspace.inputs)
+            await self._changed.until(lambda: self._ending or self._can_go_on())
+            if self._ending or not self._queue:
+                return Exit(143 if self._ending else 0)
+            if failure := await self._run(self._queue.popleft(), emit):
+                return failure
+
+    async def _run(self, order: TrialOrder, emit: Emit) -> Exit | None:
+        task, hashes = self._task, OutputHashes()
+        if len(self._queue) == AMPLE - 1:
+            self._changed.ring()
+
+        def record(stream: int, data: bytes) -> None:
+            hashes.add(stream, data)
+            emit(stream, data)
+
+        own = task._replace(
+            lease=f"{task.lease}-{order.number}",
+            trial=True,
+            command=order.command,
+            env={**task.env, **order.env},
+        )
+        job = self._job = await self._runtime.start(own)
+        self._ran_s, self._counted_at = 0, trio.current_time()
+        self._limit_s, self._kill_at = order.timeout_ms / 1000, None
+        self._alarm.deadline = self._counted_at + min(self._limit_s, HAND_BACK_AFTER_S)
+        if self._ending or self._frozen:
+            job.signal(self._ending or "freeze")
+        ended = await job.wait(record)
+        self._unseen_ms += job.unseen_ms
+        self._job, ran_ms = None, min(int(self._count() * 1000), limits.DURATION_MS)
+        if self._ending or ended.cause == "host_stopped":
+            await self._empty("output")
+            return ended
+        # $HOME stays, as a cache of packages and models, unless it may be what filled the disk.
+        was_full, self._was_full = self._was_full, ended.cause == "disk_full"
+        if self._was_full:
+            await self._empty("home")
+        outputs, problem = await self._set_aside(order.number, ended)
+        await self._empty("checkpoint", *["tmp"] * bool(task.image))
+        stdout, stderr = hashes.digests
+        ending = Ending(
+            cause=ended.cause if self._kill_at is None else "timeout",
+            exit_code=ended.code,
+            stdout=stdout,
+            stderr=stderr,
+            outputs=outputs,
+            problem=problem,
+            detail=ended.detail,
+        )
+        emit(
+            VERDICT,
+            pack(Verdict(number=order.number, ran_ms=ran_ms, order=digest(pack(order)), ending=ending)),
+        )
+        return ended if was_full and self._was_full else None
+
+    async def _keep_time(self, emit: Emit) -> None:
+        while True:
+            with trio.move_on_at(self._mind(self._job, emit) if self._job else math.inf) as self._alarm:
+                await self._changed.wait()
+
+    def _mind(self, job: Running, emit: Emit) -> float:
+        """Returns when to look again."""
+        ran_s, now, limit_s = self._count(), trio.current_time(), self._limit_s
+        if ran_s < limit_s:
+            while self._queue and ran_s >= HAND_BACK_AFTER_S:
+                self._taken.remove(number := self._queue.pop().number)
+                emit(VERDICT, pack(Verdict(number=number)))
+            due_s = limit_s if ran_s >= HAND_BACK_AFTER_S else min(limit_s, HAND_BACK_AFTER_S)
+            return math.inf if self._frozen else now + due_s - ran_s + 0.001
+        if self._kill_at is None:
+            self._kill_at = now + limits.STOP_GRACE_S
+            job.signal("stop")
+        elif now >= self._kill_at:
+            self._kill_at = math.inf
+            job.signal("kill")
+        return self._kill_at
+
+    async def _set_aside(self, number: int, ended: Exit) -> tuple[bytes | None, str | None]:
+        """Returns the digest of the trial's outputs, or why there is none."""
+        files, output = self._files, self._folders["output"]
+        files.reclaim(output)
+        try:
+            if self._collects_work:
+                outputs, _ = await self._workspace.collect(succeeded=ended.code == 0)
+            else:
+                outputs = await files.scan(output)
+        except FileError as error:
+            await self._empty("output")
+            return None, str(error)
+        if not (outputs.entries or outputs.left_out):
+            return None, None
+        files.move(output, self.folder_of(number))
+        files.make_folder(output)
+        self.outputs[number] = outputs
+        return digest(pack(outputs)), None

@@ -1,0 +1,184 @@
+"""One task, from volunteer to volunteer until it has a result, and who is paid for it."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import trio
+
+from meshpeer.peer.concurrency import Bell
+from meshpeer.peer.config.settings import VolunteerSettings
+from meshpeer.peer.interfaces.clock import monotonic_ms
+from meshpeer.peer.interfaces.runtime import Exit, Guest, Running, Task
+from meshpeer.peer.interfaces.system import World
+from meshpeer.peer.runtimes.browser.pool import WAIT_S, NobodyFree, Pool
+from meshpeer.peer.runtimes.browser.tab import Tab, TaskFailed
+from meshpeer.peer.runtimes.browser.work import Arrays, Work, agree, save
+from meshpeer.protocol.browser_tasks import TASK_S, Order, read_order
+from meshpeer.protocol.errors import InputError, LinkLost, MeshError, Refused
+from meshpeer.protocol.log_frames import STDERR, STDOUT
+from meshpeer.protocol.messages import Terminal
+
+FIRST_CHECKS = 3  # of a newcomer's tasks, all of which are run twice
+MOST_LOST = 5  # a kernel can reset every GPU that it meets
+BAD_TASK, FAILED = 2, 1
+
+
+class Result(NamedTuple):
+    tab: Tab
+    arrays: Arrays
+    took_ms: int
+
+
+class BrowserJob(Running):
+    """Only its longest try is billed: not a wait for a volunteer, sending files, a second try, or a check."""
+
+    def __init__(
+        self,
+        world: World,
+        pool: Pool,
+        settings: VolunteerSettings,
+        price: int,
+        task: Task,
+        load: Callable[[Order, Path], Awaitable[Work]],
+    ) -> None:
+        self.wire = None
+        self._world, self._pool, self._settings, self._price = world, pool, settings, price
+        self._task, self._load = task, load
+        self._began_ms, self._longest_ms, self._frozen_ms = monotonic_ms(), 0, 0
+        self._trying_at_ms: int | None = None
+        self._frozen_at_ms: int | None = None
+        self._ended_ms: int | None = None
+        self._failed: list[Tab] = []
+        self._thawed, self._running, self._trying = Bell(), trio.CancelScope(), trio.CancelScope()
+
+    @property
+    def unseen_ms(self) -> int:
+        """Frozen time is seen, or the lease's hold would never run out."""
+        now_ms = self._ended_ms or monotonic_ms()
+        seen_ms = self._frozen_ms + now_ms - (self._frozen_at_ms or now_ms)
+        return now_ms - self._began_ms - seen_ms - max(self._longest_ms, self._tried_ms(now_ms))
+
+    def _tried_ms(self, now_ms: int) -> int:
+        return (self._frozen_at_ms or now_ms) - self._trying_at_ms if self._trying_at_ms else 0
+
+    def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
+        if self._ended_ms:
+            return
+        now_ms = monotonic_ms()
+        self._frozen_ms += now_ms - (self._frozen_at_ms or now_ms)
+        self._frozen_at_ms = now_ms if what == "freeze" else None
+        self._thawed.ring()
+        if what == "freeze":
+            self._trying.cancel()  # a GPU cannot be paused, and nobody would pay for the rest
+        elif what != "thaw":
+            self._running.cancel()
+
+    async def connect(self, port: int) -> trio.abc.HalfCloseableStream:
+        raise Refused("a browser's task has no port")
+
+    async def enter(self, command: Sequence[str], terminal: Terminal | None) -> Guest:
+        raise Refused("a browser runs no commands")
+
+    async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
+        try:
+            with self._running:
+                emit(STDOUT, (await self._run(read_order(self._task.command))).encode())
+                return Exit(0)
+            return Exit(143)
+        except (InputError, TaskFailed) as error:
+            emit(STDERR, f"meshpeer: {error}\n".encode(errors="replace"))
+            return Exit(BAD_TASK if isinstance(error, InputError) else FAILED)
+        except (MeshError, OSError) as error:
+            return Exit(137, "host_stopped", str(error))
+        finally:
+            self._ended_ms = monotonic_ms()
+
+    async def _run(self, order: Order) -> str:
+        pool, accounts, folder = self._pool, self._pool.accounts, self._task.folder
+        work = await self._load(order, folder)
+        result, upheld = await self._first_result(work), list[Tab]()
+        sampled = int.from_bytes(self._world.clock.random(2)) * 100 // 2**16 < self._settings.check_percent
+        if sampled or self._failed or accounts.of(result.tab.key).checks < FIRST_CHECKS:
+            result, upheld = await self._checked(work, result)
+        accounts.earn(
+            result.tab.key, self._price, min(result.took_ms, self._longest_ms), self._settings.share_percent
+        )
+        result.tab.strikes = 0
+        for tab in upheld:
+            accounts.uphold(tab.key)
+        for tab in self._failed:
+            pool.strike(tab)
+        for tab in {result.tab, *upheld}:
+            await pool.report(tab)
+        said: str = await self._world.compute(partial(save, order, result.arrays, folder))
+        return said
+
+    def _had_it(self, earlier: Sequence[Result]) -> list[str]:
+        return [tab.key for tab in (*self._failed, *(each.tab for each in earlier))]
+
+    async def _try(self, work: Work, earlier: Sequence[Result]) -> Result | None:
+        """On one that has not had it. Returns None if the lease was frozen meanwhile."""
+        await self._thawed.until(lambda: not self._frozen_at_ms)
+        but = self._had_it(earlier)
+        async with self._pool.lend(work.blobs[0].name, but, 2 * TASK_S if but else WAIT_S) as tab:
+            try:
+                await tab.supply(work)
+                began_ms = monotonic_ms()
+                if earlier:
+                    return Result(tab, await tab.run(work), monotonic_ms() - began_ms)
+                if not self._frozen_at_ms:
+                    self._trying_at_ms = began_ms
+                    with trio.CancelScope() as self._trying:
+                        return Result(tab, await tab.run(work), monotonic_ms() - began_ms)
+            except TaskFailed:
+                self._failed.append(tab)
+                raise
+            finally:
+                self._longest_ms = max(self._longest_ms, self._tried_ms(monotonic_ms()))
+                self._trying_at_ms = None
+        return None
+
+    async def _first_result(self, work: Work) -> Result:
+        lost = 0
+        while lost < MOST_LOST:
+            try:
+                if result := await self._try(work, ()):
+                    return result
+            except LinkLost:
+                lost += 1
+            except TaskFailed:  # which one volunteer could say of any task
+                if len(self._failed) > 1 or not self._pool.has_other(self._had_it(())):
+                    raise
+        raise TaskFailed(f"{MOST_LOST} volunteers were lost while they ran it")
+
+    async def _another_result(self, work: Work, earlier: Sequence[Result]) -> Result | None:
+        for _ in range(MOST_LOST):
+            try:
+                return await self._try(work, earlier)
+            except LinkLost:
+                continue
+            except TaskFailed:
+                if len(self._failed) > 1:  # two failures outweigh a result that nobody confirms
+                    raise
+            except NobodyFree:
+                break
+        return None
+
+    async def _checked(self, work: Work, first: Result) -> tuple[Result, list[Tab]]:
+        """The result to use, and those who agree on it. With nobody to ask, the first stands."""
+        compute, results = self._world.compute, [first]
+        while len(results) < 3 and (latest := await self._another_result(work, results)):
+            for earlier in results:
+                if await compute(partial(agree, earlier.arrays, latest.arrays)):
+                    for other in (each for each in results if each is not earlier):
+                        if not await compute(partial(agree, other.arrays, latest.arrays)):
+                            self._pool.drop(other.tab.key)
+                    return earlier, [earlier.tab, latest.tab]
+            results.append(latest)
+        if len(results) > 1:
+            raise TaskFailed(
+                f"{len(results)} volunteers gave {len(results)} results. Is the task deterministic?"
+            )
+        return first, []

@@ -1,0 +1,62 @@
+"""Jobs that browsers run. A lease holds a place in the pool, and each task goes to whoever is free."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from meshpeer.gpu.backend import Gpu
+from meshpeer.gpu.proof.prover_group import Worker
+from meshpeer.peer.config.settings import VolunteerSettings
+from meshpeer.peer.interfaces.runtime import Enclosing, Running, Runtime, RuntimeName, Task
+from meshpeer.peer.interfaces.system import World
+from meshpeer.peer.runtimes.browser.job import BrowserJob
+from meshpeer.peer.runtimes.browser.memory import Blob
+from meshpeer.peer.runtimes.browser.pool import Pool, prover_in
+from meshpeer.peer.runtimes.browser.work import Work, load, load_program
+from meshpeer.protocol import limits
+from meshpeer.protocol.browser_tasks import Order
+from meshpeer.protocol.records import Machine
+
+DISK_BYTES = 10 * limits.GIB
+
+
+class BrowserRuntime(Runtime):
+    name: RuntimeName = "browser"
+    internet = outlives = False
+    enclosure: Enclosing | None = None
+
+    def __init__(self, world: World, pool: Pool, settings: VolunteerSettings, price: int) -> None:
+        self.world, self.pool, self.settings, self.price = world, pool, settings, price
+        self._programs: dict[Path, tuple[tuple[str, str], Blob]] = {}  # each lease's latest, by its folder
+        self._reading = trio.Lock()  # so that only one file is in memory and not yet counted
+
+    async def load(self, order: Order, folder: Path) -> Work:
+        """Nothing changes a lease's files, and a sweep's trials mostly name the same program."""
+        memory, root, compute = self.pool.memory, folder / "work", self.world.compute
+        async with self._reading:
+            named, program = self._programs.pop(folder, (None, None))
+            if program is None or named != order[:2]:
+                program = await compute(partial(load_program, order, root, memory))
+            self._programs[folder] = (order.kind, order.program), program
+            work: Work = await compute(partial(load, order, root, program, memory))
+        return work
+
+    def release(self, lease: str) -> None:
+        self._programs = {folder: kept for folder, kept in self._programs.items() if folder.name != lease}
+
+    def share(self, machine: Machine, gpus: int) -> Machine:
+        return Machine(cpus=0, ram_bytes=0, disk_bytes=DISK_BYTES)  # nobody knows a volunteer's region
+
+    def disk_bytes(self, gpus: int) -> int:
+        return DISK_BYTES
+
+    async def start(self, task: Task) -> Running:
+        return BrowserJob(self.world, self.pool, self.settings, self.price, task, self.load)
+
+    @asynccontextmanager
+    async def workers(self, gpus: Sequence[Gpu], backend: str) -> AsyncIterator[Sequence[Worker]]:
+        async with self.pool.lend() as tab:
+            yield [prover_in(tab)]

@@ -1,0 +1,59 @@
+"""The speeds that a host claims for its GPUs."""
+
+import json
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from meshpeer.gpu.backend import Gpu, Gpus
+from meshpeer.gpu.proof.benchmark import measure
+from meshpeer.gpu.proof.challenge import Verdict
+from meshpeer.gpu.proof.plan import simulated_claim
+from meshpeer.gpu.proof.prover_group import Workers
+from meshpeer.gpu.proof.workers import backend_for
+from meshpeer.peer.config.keys import write_private
+from meshpeer.protocol.errors import MeshError
+from meshpeer.protocol.records import Benchmark, GpuKind
+
+log = logging.getLogger(__name__)
+
+
+def by_kind(gpus: Sequence[Gpu]) -> dict[GpuKind, list[Gpu]]:
+    return {
+        kind: [gpu for gpu in gpus if gpu.kind == kind] for kind in dict.fromkeys(gpu.kind for gpu in gpus)
+    }
+
+
+class Benchmarks:
+    """Kept for each model until the operator measures again: at a restart the cards may all be leased."""
+
+    def __init__(self, home: Path, gpus: Gpus, workers: Workers) -> None:
+        self._file = home / "benchmarks.json"
+        self._gpus, self._workers = gpus, workers
+        self._stored: dict[str, object] = {}
+        with suppress(FileNotFoundError, ValueError):
+            self._stored = json.loads(self._file.read_bytes())
+
+    async def measure(self, alike: list[Gpu]) -> tuple[Benchmark, Verdict]:
+        states = await self._gpus.survey(alike)
+        idle = [gpu for gpu, state in zip(alike, states, strict=True) if not (state.fault or state.occupied)]
+        if not idle:
+            raise MeshError(f"No {alike[0].kind.model} is sound and idle, so none can be measured.")
+        benchmark, verdict = await measure(idle, backend_for(idle[0]), self._workers)
+        if not idle[0].kind.simulated:
+            self._stored[idle[0].kind.model] = benchmark.model_dump()
+            write_private(self._file, json.dumps(self._stored, indent=2).encode())
+        return benchmark, verdict
+
+    def known(self, kind: GpuKind) -> Benchmark | None:
+        if kind.simulated:
+            return simulated_claim(kind)
+        return Benchmark.model_validate(stored) if (stored := self._stored.get(kind.model)) else None
+
+    async def of(self, alike: list[Gpu]) -> Benchmark:
+        backend_for(alike[0])  # which fails now, not at a buyer's challenge, if its package is missing
+        if known := self.known(alike[0].kind):
+            return known
+        log.info("measuring the %s, which takes a minute or so", alike[0].kind.model)
+        return (await self.measure(alike))[0]

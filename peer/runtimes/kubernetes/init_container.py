@@ -1,0 +1,68 @@
+"""A pod's first container. It answers the GPU challenge, and leaves the kit for the job's container."""
+
+import os
+import pickle
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import trio
+
+from meshpeer.gpu.amd import AmdGpus
+from meshpeer.peer.interfaces.runtime import JOB_FOLDERS
+from meshpeer.peer.messaging.link import Link
+from meshpeer.peer.runtimes.kubernetes import pod_rpc
+from meshpeer.peer.runtimes.kubernetes.pod_rpc import Call, Leave, Prove, Result, Trespass
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import Refused
+from meshpeer.protocol.messages import Done
+
+KNOCK_S, KNOCKS = 0.5, 10  # a policy can take a moment to reach a new pod
+
+
+async def _prove(link: Link, request: Prove) -> None:
+    from meshpeer.gpu.proof.workers import open_workers  # most leases are not challenged
+
+    gpu = request.cards.gpus[request.index]
+    if gpu.vendor == "amd":  # /sys shows all of the node's, and Vulkan picks one by its address
+        gpu = [each for each in AmdGpus().devices if all(map(os.path.exists, each.nodes))][request.index]
+    async with open_workers([gpu], request.backend, request.index) as (worker,):
+        while True:
+            asked = await link.receive(Call, within_s=limits.CHALLENGE_STEP_S)
+            await link.send(Result(value=await worker.call(*pickle.loads(asked.pickled))))
+
+
+async def _reaches(ip: str, port: int) -> bool:
+    with trio.move_on_after(KNOCK_S), suppress(OSError):
+        (await trio.open_tcp_stream(ip, port)).socket.close()
+        return True
+    return False
+
+
+async def _trespass(link: Link, request: Trespass) -> None:
+    provider = pod_rpc.caller_ip(link)
+    for _ in range(KNOCKS):
+        if not await _reaches(provider, request.port):
+            return await link.send(Done())
+        await trio.sleep(KNOCK_S)
+    raise Refused("its cluster does not enforce network policies")
+
+
+def main() -> None:
+    for name in (*JOB_FOLDERS, "home"):
+        Path(pod_rpc.ROOT, name).mkdir(exist_ok=True)
+    # In a process of its own, so that it takes only what the warden imports.
+    kit = subprocess.Popen([sys.executable, "-m", f"{__package__}.kit", pod_rpc.KIT])
+
+    async def leave(link: Link, request: Leave) -> None:
+        if await trio.to_thread.run_sync(kit.wait):
+            raise Refused("meshpeer's image could not set the pod up")
+        await pod_rpc.leave(link, request)
+
+    trio.run(lambda: pod_rpc.serve(pod_rpc.PRELUDE_PORT, {Prove: _prove, Trespass: _trespass, Leave: leave}))
+    sys.exit("The provider has gone.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,194 @@
+"""The first process of a job's container. It runs the job as the process runtime would, for the provider."""
+
+import os
+import re
+import resource
+import signal
+import sys
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from meshpeer.peer.concurrency import Bell, race
+from meshpeer.peer.interfaces.runtime import Running, Task
+from meshpeer.peer.job_log import JobLog
+from meshpeer.peer.messaging.exec_session import attend
+from meshpeer.peer.messaging.link import Handler, Link
+from meshpeer.peer.messaging.tunnel import splice
+from meshpeer.peer.runtimes.kubernetes import pod_rpc
+from meshpeer.peer.runtimes.kubernetes.disk_quota import DiskQuota
+from meshpeer.peer.runtimes.kubernetes.pod_rpc import Ended, Follow, Furnish, Run, Signal, Steer, Visit
+from meshpeer.peer.runtimes.process.runtime import ProcessRuntime
+from meshpeer.peer.transfer.disk import DiskFiles
+from meshpeer.peer.transfer.folder_sync import receive_folder
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import MeshError, Refused
+from meshpeer.protocol.manifest import Entry, Manifest, assemble
+from meshpeer.protocol.messages import Done, Exec, Folder, Heartbeat, Message, Output
+
+ROOT, TMP = Path(pod_rpc.ROOT), Path("/tmp")
+STORE = ROOT / ".store"
+KILLS = "/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"
+
+
+def _oom_kills() -> int:
+    for path in KILLS:
+        with suppress(OSError, IndexError):
+            return int(re.findall(r"oom_kill (\d+)", Path(path).read_text())[0])
+    return 0
+
+
+class Warden:
+    def __init__(self, disk_bytes: int) -> None:
+        self._quota = DiskQuota(disk_bytes, [ROOT, TMP], skipped=[STORE])
+        self._files, self._runtime = DiskFiles(), ProcessRuntime(enclosure=None, python=pod_rpc.PYTHON)
+        self._log = JobLog(self._files.open_log(ROOT / ".log"))
+        self._work: list[Entry] = []
+        self._pristine: Manifest | None = None
+        self._stamps: dict[bytes, object] = {}
+        self._job: Running | None = None
+        self._ended: Ended | None = None
+        self._signal: Signal = "thaw"
+        self._follower: Link | None = None
+        self._started = Bell()
+
+    @property
+    def handlers(self) -> dict[type[Message], Handler]:
+        return {
+            Furnish: self._furnish,
+            Run: self._run,
+            Follow: self._follow,
+            Exec: self._exec,
+            Visit: self._connect,
+        }
+
+    async def _furnish(self, link: Link, request: Furnish) -> None:
+        manifest = await receive_folder(link, self._files, await link.receive(Folder), STORE, durable=False)
+        await self._files.checkout(STORE, manifest, ROOT / request.into)
+        if request.into == "work":
+            self._work[:0] = manifest.entries
+        await link.send(Done())
+
+    async def _run(self, link: Link, request: Run) -> None:
+        files = self._files
+        if request.trial:
+            self._pristine = self._pristine or assemble(self._work)
+            await files.revert(STORE, self._pristine, ROOT / "work", self._stamps)
+            emptied = [ROOT / "output", ROOT / "checkpoint", TMP]
+            if self._ended and self._ended.cause == "disk_full":
+                emptied.append(ROOT / "home")  # otherwise it stays, as a cache
+            for folder in emptied:
+                await files.revert(STORE, Manifest(), folder, {})
+        else:
+            await files.remove(STORE)
+        image = {name: value for name, value in os.environ.items() if not name.startswith("KUBERNETES_")}
+        env = image | {"HOME": f"{ROOT}/home", "USER": "mesh"} | request.env
+        self._log.file.truncate(0)
+        self._ended, self._signal = None, "thaw"
+        task = Task("", request.command, env, request.cards.gpus, ROOT, checkpoint=request.checkpoint)
+        self._job = await self._runtime.start(task)
+        self._started.ring()
+        await link.send(Done())
+
+    async def watch_jobs(self) -> None:
+        while True:
+            await self._started.until(lambda: self._job)
+            assert self._job
+            try:
+                ended = await self._watch(self._job)
+            except MeshError:  # its keeper was killed, so only the container's end will stop it
+                os._exit(137)
+            self._job, self._ended = None, ended
+            self._log.grown.ring()
+
+    async def _watch(self, job: Running) -> Ended:
+        """Wait for the job's end, and kill it if it fills the disk."""
+        kills, code, filled_disk = _oom_kills(), 0, False
+
+        async def wait() -> None:
+            nonlocal code
+            code = (await job.wait(self._log.append)).code
+
+        async def guard_disk() -> None:
+            nonlocal filled_disk
+            await self._quota.until_full()
+            filled_disk = True
+            self._steer("kill")
+            await trio.sleep_forever()
+
+        await race(wait, guard_disk)
+        if filled_disk or code == 128 + signal.SIGXFSZ:
+            return Ended(code=code, cause="disk_full")
+        if code and _oom_kills() > kills:
+            return Ended(code=code, cause="out_of_memory")
+        if code and await self._quota.room_bytes() <= 0:  # a write was refused before we next measured
+            return Ended(code=code, cause="disk_full")
+        return Ended(code=code, cause="exited")
+
+    def _steer(self, what: Signal) -> None:
+        ending = self._signal in ("stop", "kill")
+        if self._job and what != self._signal and (not ending or what == "kill"):
+            self._signal = what
+            self._job.signal(what)
+
+    async def _follow(self, link: Link, request: Follow) -> None:
+        async def listen() -> None:
+            while True:
+                self._steer((await link.receive(Steer, within_s=limits.SILENCE_S)).signal)
+
+        if not (self._job or self._ended):
+            raise Refused("its pod has no job")
+        self._follower = link
+        try:
+            await race(listen, partial(self._speak, link, request.seen))
+        finally:
+            if self._follower is link:  # it would work unbilled
+                self._steer("freeze")
+
+    def _has_news(self, offset: int) -> bool:
+        return bool(self._ended) or offset < self._log.file.size
+
+    async def _speak(self, link: Link, seen: int) -> None:
+        offset = 0
+        while not (self._ended and offset == self._log.file.size):
+            pieces, offset = self._log.batch(offset)
+            if news := [Output(stream=stream, data=data) for stream, data in pieces[seen:]]:
+                await link.send(*news)
+            seen = max(seen - len(pieces), 0)
+            with trio.move_on_after(pod_rpc.BEAT_S) as quiet:
+                await self._log.grown.until(partial(self._has_news, offset))
+            if quiet.cancelled_caught:
+                await link.send(Heartbeat(frozen=self._signal == "freeze"))
+        self._follower = None
+        await link.send(self._ended)
+
+    def _running(self) -> Running:
+        if self._job is None:
+            raise Refused("the job has ended")
+        return self._job
+
+    async def _exec(self, link: Link, request: Exec) -> None:
+        guest = await self._running().enter(request.command, request.terminal)
+        with closing(link):
+            await attend(link, guest)
+
+    async def _connect(self, link: Link, request: Visit) -> None:
+        async with await self._running().connect(request.port) as stream:
+            with closing(link):
+                await link.send(Done())
+                await splice(link, stream)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the first process gets only the signals that it handles
+    disk_bytes = int(sys.argv[1])
+    # One call of fallocate could pass the kubelet's limit before the folders are next measured.
+    resource.setrlimit(resource.RLIMIT_FSIZE, (disk_bytes, disk_bytes))
+    warden = Warden(disk_bytes)
+    trio.run(pod_rpc.serve, pod_rpc.WARDEN_PORT, warden.handlers, warden.watch_jobs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,187 @@
+"""What the provider and a pod say to each other: over mutual TLS, one conversation a connection.
+
+The warden shares a container with a stranger's code, so the provider believes it no more than a peer.
+"""
+
+import logging
+import os
+import socket
+import ssl
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import trio
+from pydantic import Field
+
+from meshpeer.gpu.backend import Gpu
+from meshpeer.peer.messaging.link import Handler, Link, answer_requests
+from meshpeer.peer.runtimes.kubernetes.tls import TlsStream, load_context
+from meshpeer.protocol import limits
+from meshpeer.protocol.codec import Count, Text
+from meshpeer.protocol.errors import LinkLost, MeshError
+from meshpeer.protocol.messages import Command, Done, Environment, JobFolder, Message
+from meshpeer.protocol.records import GpuKind
+
+log = logging.getLogger(__name__)
+
+FILES_PORT, PRELUDE_PORT, WARDEN_PORT = 61_997, 61_998, 61_999  # above the ports that Linux hands out
+ROOT, KIT, CREDENTIALS = "/mesh", "/.meshpeer", "/.meshpeer-tls"
+PYTHON = f"{KIT}/lib/ld.so", "--library-path", f"{KIT}/lib", f"{KIT}/bin/warden"
+BEAT_S = 0.25
+ORPHAN_S = 3600  # with no word from the provider, a pod gives its GPUs up
+
+Signal = Literal["freeze", "thaw", "stop", "kill"]
+
+
+class Cards(Message):
+    """A pod sees its own GPUs alone, numbered from 0."""
+
+    kind: GpuKind
+    vendor: Literal["nvidia", "amd"] | None
+    count: Count
+
+    @classmethod
+    def of(cls, gpus: Sequence[Gpu]) -> Self:
+        return cls(kind=gpus[0].kind, vendor=gpus[0].vendor, count=len(gpus))
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        return [Gpu(str(index), self.kind, self.vendor) for index in range(self.count)]
+
+
+class Trespass(Message):
+    """Try to reach the provider on this port. `Done` if the network policy stops that."""
+
+    port: Count
+
+
+class Prove(Message):
+    """Calls to one GPU's prover follow."""
+
+    cards: Cards
+    index: Count
+    backend: Text
+
+
+class Call(Message):
+    pickled: bytes
+
+
+class Result(Message):
+    value: Any
+
+
+class Leave(Message):
+    """End the container."""
+
+
+class Furnish(Message):
+    """A folder follows, to add to this one."""
+
+    into: JobFolder
+
+
+class Run(Message):
+    command: Command
+    env: Environment = Field(repr=False)
+    cards: Cards
+    trial: bool
+    checkpoint: str
+
+
+class Follow(Message):
+    """Send the job's output after these pieces, and then its end. `Steer` comes back, again and again."""
+
+    seen: Count
+
+
+class Steer(Message):
+    signal: Signal
+
+
+class Ended(Message):
+    code: Annotated[int, Field(ge=0, le=255)]
+    cause: Literal["exited", "out_of_memory", "disk_full"]
+
+
+class ListFiles(Message):
+    """Send a listing of that folder. The fields are those of `Files.listing`."""
+
+    folder: JobFolder
+    under: bytes
+    skip: tuple[bytes, ...]
+    inspect: bool
+
+
+class Collect(Message):
+    """Send that folder's files: all of them, or if `chosen`, those in the listing that follows."""
+
+    folder: JobFolder
+    under: bytes = b""
+    chosen: bool = False
+    timed: bool = False
+
+
+class Visit(Message):
+    """After `Done`, the link is spliced to this port of the job's."""
+
+    port: Count
+
+
+def caller_ip(link: Link) -> str:
+    assert isinstance(link.stream, TlsStream)
+    return str(link.stream.socket.getpeername()[0]).removeprefix("::ffff:")
+
+
+async def call(ip: str, port: int, context: ssl.SSLContext, request: Message) -> Link:
+    with trio.move_on_after(limits.DIAL_S), suppress(OSError):
+        link = Link(stream := TlsStream(await trio.open_tcp_stream(ip, port), context))
+        try:
+            await stream.handshake()
+        except BaseException:
+            link.close()
+            raise
+        await link.send(request)
+        return link
+    raise LinkLost("its pod does not answer")
+
+
+def listen(port: int) -> trio.SocketListener:
+    both = socket.has_dualstack_ipv6()
+    made = socket.create_server(
+        ("", port), family=socket.AF_INET6 if both else socket.AF_INET, dualstack_ipv6=both
+    )
+    return trio.SocketListener(trio.socket.from_stdlib_socket(made))
+
+
+async def leave(link: Link, request: Leave) -> None:
+    await link.send(Done())
+    os._exit(0)
+
+
+async def serve(
+    port: int, handlers: Mapping[type[Message], Handler], *chores: Callable[[], Awaitable[None]]
+) -> None:
+    """Answer the provider, and nobody else, until it says to leave or has been silent for too long."""
+    context = load_context(Path(CREDENTIALS), server_side=True)
+
+    async def still_here(link: Link, request: Done) -> None:
+        await link.send(Done())
+
+    async def converse(tcp: trio.SocketStream) -> None:
+        try:
+            with closing(stream := TlsStream(tcp, context)), suppress(MeshError, trio.TooSlowError):
+                with trio.fail_after(limits.DIAL_S):
+                    await stream.handshake()
+                nursery.cancel_scope.relative_deadline = ORPHAN_S
+                await answer_requests(stream, {Done: still_here, Leave: leave, **handlers})
+        except Exception:  # a bug in one conversation must not end the container, and lose the job's files
+            log.exception("a conversation with the provider")
+
+    async with trio.open_nursery() as nursery:
+        nursery.cancel_scope.relative_deadline = ORPHAN_S
+        for chore in chores:
+            nursery.start_soon(chore)
+        await trio.serve_listeners(converse, [listen(port)])

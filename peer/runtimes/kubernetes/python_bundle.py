@@ -1,0 +1,53 @@
+"""A copy of this Python, with its C library and all that the warden imports, which runs in any image."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+NEEDED = "meshpeer.peer.runtimes.kubernetes.pod_agent", "meshpeer.peer.runtimes.process.supervisor", "psutil"
+UNUSED = shutil.ignore_patterns("tests", "_tests", "static", "*.pyi", "*.opt-?.pyc")
+
+
+def _modules(into: Path) -> None:
+    """Whole packages, since some import their parts late."""
+    for name in NEEDED:
+        import_module(name)
+    for name, module in list(sys.modules.items()):
+        origin = getattr(module, "__file__", None)
+        if not origin or name.removeprefix("meshpeer.").count(".") or name == "__main__":
+            continue
+        if hasattr(module, "__path__"):
+            shutil.copytree(Path(origin).parent, into.joinpath(*name.split(".")), ignore=UNUSED)
+            continue
+        shutil.copy2(origin, into / "lib-dynload" if origin.endswith(".so") else into)
+        if os.path.exists(cached := getattr(module, "__cached__", None) or ""):
+            shutil.copy2(cached, into / "__pycache__")
+
+
+def _libraries(into: Path) -> None:
+    maps = Path("/proc/self/maps").read_text()
+    loader = re.findall(r"/\S+/ld-[\w.-]+", maps)[0]
+    extensions = (getattr(module, "__file__", None) or "" for module in list(sys.modules.values()))
+    preloaded = " ".join(path for path in extensions if path.endswith(".so"))
+    command = [loader, "--preload", preloaded, "--list", os.path.realpath(sys.executable)]
+    for name, path in re.findall(r"([\w.+-]+) => (/\S+)", subprocess.check_output(command, text=True)):
+        shutil.copy(path, into / name)
+    shutil.copy(loader, into / "ld.so")
+
+
+def main() -> None:
+    root = Path(sys.argv[1])
+    modules = root / "lib/python{}.{}".format(*sys.version_info)
+    for folder in (root / "bin", modules / "lib-dynload", modules / "__pycache__"):
+        folder.mkdir(parents=True)
+    shutil.copy(sys.executable, root / "bin/warden")  # or a job's `pkill python` would find it
+    _modules(modules)
+    _libraries(root / "lib")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,196 @@
+"""Jobs as plain processes. Nothing confines them, so they are for buyers on the allow list alone."""
+
+import fcntl
+import os
+import selectors
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import trio
+
+from meshpeer.gpu.backend import visibility
+from meshpeer.peer.concurrency import race
+from meshpeer.peer.interfaces.runtime import Enclosing, Exit, Guest, Running, Runtime, RuntimeName, Task, Wire
+from meshpeer.peer.runtimes.netns import egress
+from meshpeer.peer.runtimes.netns.namespace import Enclosure, connect, host_socket
+from meshpeer.peer.runtimes.process.supervisor_client import Keeper, KeptGuest
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import MeshError, Refused
+from meshpeer.protocol.log_frames import STDERR, STDOUT
+from meshpeer.protocol.messages import Terminal
+from meshpeer.protocol.records import Machine
+
+IDLE_KEEPERS = 8
+PIPE_BYTES, READ_BYTES = 64 * limits.KIB, 256 * limits.KIB
+
+
+def default_path() -> str:
+    """With our own interpreter first, `python` is always there."""
+    return f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin"
+
+
+class ProcessRuntime(Runtime):
+    name: RuntimeName = "process"
+    internet = True
+    outlives = False
+
+    def __init__(
+        self,
+        path: str | None = None,
+        enclosure: Enclosing | None = "private",
+        python: Sequence[str] = (sys.executable,),
+    ) -> None:
+        self.enclosure = enclosure
+        self._path = path or default_path()
+        self._python = python
+        self._idle = [Keeper(python=python)]  # starting one takes longer than all the rest of a short job
+
+    def share(self, machine: Machine, gpus: int) -> Machine:
+        return machine
+
+    def disk_bytes(self, gpus: int) -> int:
+        return limits.FOLDER_BYTES
+
+    async def start(self, task: Task) -> "Process":
+        env = {
+            "PATH": self._path,
+            "HOME": str(task.folder),
+            "LANG": "C.UTF-8",
+            "PYTHONUNBUFFERED": "1",
+            **task.env,
+            **visibility(task.gpus),
+            "MESH_OUTPUT": f"{task.folder}/output",
+            "MESH_CHECKPOINT": f"{task.folder}/{task.checkpoint}",
+        }
+        job = Process(self, env, f"{task.folder}/work")
+        try:
+            await job.launch(task)
+        except OSError as error:
+            raise MeshError(f"the host cannot start a process: {error.strerror}") from None
+        return job
+
+    def lend_keeper(self) -> Keeper:
+        while self._idle:
+            if (keeper := self._idle.pop()).process.poll() is None:
+                return keeper
+            keeper.socket.close()
+        return Keeper(python=self._python)
+
+    async def take_back(self, keeper: Keeper) -> None:
+        if len(self._idle) < IDLE_KEEPERS:
+            self._idle.append(keeper)
+        else:
+            await keeper.dismiss()
+
+    async def aclose(self) -> None:
+        while self._idle:
+            await self._idle.pop().dismiss()
+
+
+class Process(Running):
+    def __init__(self, runtime: ProcessRuntime, env: dict[str, str], folder: str) -> None:
+        self.wire: Wire | None = None
+        self._runtime, self._env, self._folder = runtime, env, folder
+        self._keeper: Keeper | None = None
+        self._guests: list[Keeper] = []
+        self._enclosure: Enclosure | None = None
+        self._way_out: trio.SocketListener | None = None
+        self._streams: dict[int, int] = {}  # by the pipe's reading end
+        self._open = ExitStack()
+        self._ended, self._code = False, 0
+
+    async def _enclose(self, address: str | None) -> None:
+        self._enclosure = await Enclosure.open()
+        self._way_out, proxies = await egress.listen(self._enclosure)
+        self._env = proxies | self._env
+        self.wire = await self._enclosure.wire(address) if address else None
+
+    def _new_keeper(self) -> Keeper:
+        return Keeper(self._enclosure.porter.pid) if self._enclosure else self._runtime.lend_keeper()
+
+    async def launch(self, task: Task) -> None:
+        try:
+            if task.enclosed and self._runtime.enclosure == "private":
+                await self._enclose(task.address)
+            theirs = [os.open(os.devnull, os.O_RDONLY)]
+            self._open.callback(os.close, theirs[0])
+            for stream in (STDOUT, STDERR):  # we hold both ends, so only data ever wakes us
+                for end in (ends := os.pipe()):
+                    self._open.callback(os.close, end)
+                self._streams[ends[0]] = stream
+                theirs.append(ends[1])
+            self._keeper = self._new_keeper()
+            await self._keeper.run(task.command, self._env, self._folder, theirs, sure=not task.trial)
+        except BaseException:
+            await self._finish()
+            raise
+
+    def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
+        for keeper in (self._keeper, *self._guests) if self._keeper and not self._ended else ():
+            keeper.signal(what)
+
+    async def connect(self, port: int) -> trio.SocketStream:
+        return await connect(self._enclosure.new_socket if self._enclosure else host_socket, port)
+
+    async def enter(self, command: Sequence[str], terminal: Terminal | None) -> Guest:
+        if self._ended:
+            raise Refused("the job has ended")
+        try:
+            guest = KeptGuest(self._new_keeper(), terminal)
+            self._guests = [*(each for each in self._guests if each.process.poll() is None), guest.keeper]
+            await guest.launch(
+                command, self._env | ({"TERM": terminal.kind} if terminal else {}), self._folder
+            )
+        except OSError as error:
+            raise Refused(f"it cannot start a process: {error.strerror}") from None
+        return guest
+
+    async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
+        try:
+            if self._way_out:
+                await race(
+                    partial(self._follow, emit),
+                    partial(trio.serve_listeners, egress.forward, [self._way_out]),
+                )
+            else:
+                await self._follow(emit)
+        finally:
+            await self._finish()
+        return Exit(self._code)
+
+    async def _follow(self, emit: Callable[[int, bytes], None]) -> None:
+        """One selector, since a task for each pipe would cost more than a short job does."""
+        assert self._keeper
+        with selectors.DefaultSelector() as selector:
+            for fd in (*self._streams, self._keeper.socket.fileno()):
+                selector.register(fd, selectors.EVENT_READ)
+            while True:
+                await trio.lowlevel.wait_readable(selector.fileno())
+                ready = [key.fd for key, _ in selector.select(0)]
+                for pipe in sorted(self._streams.keys() & ready):
+                    emit(self._streams[pipe], data := os.read(pipe, READ_BYTES))
+                    if len(data) == PIPE_BYTES:  # a torrent then comes in fewer pieces; Linux only
+                        with suppress(OSError, AttributeError):
+                            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, READ_BYTES)
+                if self._keeper.socket.fileno() in ready:
+                    self._code, self._ended = self._keeper.read_answer(), True
+                    break
+            while pipes := [key.fd for key, _ in selector.select(0) if key.fd in self._streams]:
+                for pipe in pipes:  # every writer is dead, so the rest is all there
+                    emit(self._streams[pipe], os.read(pipe, READ_BYTES))
+
+    async def _finish(self) -> None:
+        reusable, self._ended = self._ended and not self._enclosure, True
+        self._open.close()
+        for guest in self._guests:
+            await guest.dismiss()
+        if self._keeper:
+            await (self._runtime.take_back(self._keeper) if reusable else self._keeper.dismiss())
+        if self._way_out:
+            self._way_out.socket.close()
+        if self._enclosure:
+            self._enclosure.close()

@@ -1,0 +1,145 @@
+"""The provider's end of a keeper, and a guest that one runs."""
+
+import fcntl
+import os
+import pickle
+import socket
+import struct
+import subprocess
+import sys
+import termios
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import trio
+
+from meshpeer.peer.concurrency import together
+from meshpeer.peer.interfaces.runtime import Say
+from meshpeer.peer.messaging.tunnel import BROKEN, PIECE_BYTES
+from meshpeer.protocol.errors import MeshError
+from meshpeer.protocol.log_frames import STDERR, STDOUT
+from meshpeer.protocol.messages import Terminal
+
+KEEPER = Path(__file__).with_name("supervisor.py")
+
+_LETTERS = {"freeze": b"F", "thaw": b"T", "stop": b"S", "kill": b"K"}
+
+
+class Keeper:
+    def __init__(self, porter: int | None = None, python: Sequence[str] = (sys.executable,)) -> None:
+        self.socket, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [*python, "-I", str(KEEPER), *[str(porter)] * bool(porter)],
+                stdin=theirs.fileno(),
+                env={},
+                cwd="/",
+                start_new_session=True,
+            )
+        self.socket.setblocking(False)
+
+    async def run(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        folder: str,
+        pipes: list[int],
+        *,
+        sure: bool = True,
+    ) -> None:
+        """Unless it must be `sure`, it returns before the job has started."""
+        request = pickle.dumps((list(command), env, folder))
+        unsent = memoryview((b"R" if sure else b"Q") + len(request).to_bytes(4) + request)
+        unsent = unsent[socket.send_fds(self.socket, [unsent], pipes) :]
+        while unsent:
+            await trio.lowlevel.wait_writable(self.socket)
+            unsent = unsent[self.socket.send(unsent) :]
+        if sure:
+            await self.answer()
+
+    def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
+        with suppress(OSError):  # `answer` reports a dead keeper
+            self.socket.send(_LETTERS[what])
+
+    async def answer(self) -> int:
+        with suppress(OSError, ValueError, trio.ClosedResourceError):
+            if self.socket.fileno() >= 0:  # trio would hold -1 as busy from then on
+                await trio.lowlevel.wait_readable(self.socket)
+        return self.read_answer()
+
+    def read_answer(self) -> int:
+        with suppress(OSError):
+            if answer := self.socket.recv(1):
+                return answer[0]
+        raise MeshError("the process that watched the job was killed")
+
+    async def dismiss(self) -> None:
+        """Returns once the keeper has killed whatever it ran."""
+        if self.socket.fileno() >= 0:
+            trio.lowlevel.notify_closing(self.socket)
+        self.socket.close()
+        with trio.CancelScope(shield=True, relative_deadline=10):
+            await trio.to_thread.run_sync(self.process.wait, abandon_on_cancel=True)
+
+
+class KeptGuest:
+    def __init__(self, keeper: Keeper, terminal: Terminal | None) -> None:
+        self.keeper = keeper
+        self._is_terminal = terminal is not None
+        if terminal:
+            ours, theirs = os.openpty()
+            _set_size(ours, terminal)
+            self._theirs, ends = [theirs, os.dup(theirs), os.dup(theirs)], [ours, os.dup(ours)]
+        else:
+            source, out, err = os.pipe(), os.pipe(), os.pipe()
+            self._theirs, ends = [source[0], out[1], err[1]], [source[1], out[0], err[0]]
+        self._input, *self._outputs = map(trio.lowlevel.FdStream, ends)
+
+    async def launch(self, command: Sequence[str], env: Mapping[str, str], folder: str) -> None:
+        try:
+            await self.keeper.run(command, env, folder, self._theirs)
+        except BaseException:
+            await self._finish()
+            raise
+        finally:
+            for end in self._theirs:
+                os.close(end)
+
+    async def write(self, data: bytes) -> None:
+        with suppress(*BROKEN):
+            if data or self._is_terminal:
+                await self._input.send_all(data or b"\x04")
+            else:
+                self._input.close()
+
+    async def resize(self, terminal: Terminal) -> None:
+        with suppress(OSError):
+            _set_size(self._input.fileno(), terminal)
+
+    async def wait(self, say: Say) -> int:
+        async def pump(stream: int, pipe: trio.lowlevel.FdStream) -> None:
+            with suppress(*BROKEN):  # which is how a terminal ends
+                while data := await pipe.receive_some(PIECE_BYTES):
+                    await say(stream, data)
+
+        try:
+            await together(
+                [partial(pump, *each) for each in zip((STDOUT, STDERR), self._outputs, strict=False)]
+            )
+            return await self.keeper.answer()
+        except MeshError:  # the job has ended
+            return 137
+        finally:
+            await self._finish()
+
+    async def _finish(self) -> None:
+        for end in (self._input, *self._outputs):
+            end.close()
+        await self.keeper.dismiss()
+
+
+def _set_size(fd: int, terminal: Terminal) -> None:
+    fcntl.ioctl(fd, termios.TIOCSWINSZ, struct.pack("4H", terminal.rows, terminal.columns, 0, 0))

@@ -1,0 +1,1 @@
+"""The routes of the buyer's agent."""

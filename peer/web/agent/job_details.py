@@ -1,0 +1,185 @@
+"""What a person wants to see of jobs: news as it happens, bids, charts and single files."""
+
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated
+
+import trio
+from fastapi import APIRouter, FastAPI, Query, Request
+from fastapi.responses import Response, StreamingResponse
+from pydantic import BaseModel
+
+from meshpeer.peer.buyer.agent import Agent
+from meshpeer.peer.concurrency import Bell, race
+from meshpeer.peer.web.agent.jobs import view_of
+from meshpeer.peer.web.http.auth import caller_of
+from meshpeer.peer.web.http.downloads import contents
+from meshpeer.peer.web.http.openapi import BYTES, EVENTS, OCTETS
+from meshpeer.peer.web.http.sse import EventStream, event
+from meshpeer.protocol.deals import Receipt
+from meshpeer.protocol.errors import NotFound
+from meshpeer.protocol.manifest import Manifest
+
+PUSH_EVERY_S, MARKET_EVERY_S, QUIET_S = 0.1, 2, 15
+POINTS, AUCTIONS, LISTINGS = 2000, 100, 16
+
+
+class PastBid(BaseModel):
+    provider: str
+    price: int | None  # none: it made no bid
+    reason: str | None  # why it lost
+
+
+class AuctionView(BaseModel):
+    lease: str
+    bids: list[PastBid]
+
+
+class Point(BaseModel):
+    """One receipt. Readings are the mean of the lease's GPUs, and null where unknown."""
+
+    at_ms: int
+    billed_ms: int
+    amount: int
+    busy_percent: float | None
+    memory_bytes: float | None
+    temperature_c: float | None
+    power_mw: float | None
+
+
+class UsageView(BaseModel):
+    lease: str
+    provider: str
+    started_ms: int
+    receipts: int
+    points: list[Point]
+
+
+class FileView(BaseModel):
+    path: str
+    size: int
+
+
+class FilesView(BaseModel):
+    total: int
+    bytes: int
+    files: list[FileView]
+
+
+def _point(receipt: Receipt, at_ms: int) -> Point:
+    def mean(name: str) -> float | None:
+        known = [value for reading in receipt.telemetry if (value := getattr(reading, name)) is not None]
+        return fmean(known) if known else None
+
+    readings = {name: mean(name) for name in ("busy_percent", "memory_bytes", "temperature_c", "power_mw")}
+    return Point(at_ms=at_ms, billed_ms=receipt.billed_ms, amount=receipt.amount, **readings)
+
+
+class InsightRoutes:
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        # By job and its end, so that each preview does not ask the host again.
+        self._listed: dict[tuple[str, int | None], tuple[Path, Manifest]] = {}
+
+    def add_to(self, api: FastAPI) -> None:
+        routes = APIRouter(tags=["jobs"])
+        routes.get("/v1/events", **EVENTS)(self.events)
+        routes.get("/v1/jobs/{job}/auctions")(self.auctions)
+        routes.get("/v1/jobs/{job}/usage")(self.usage)
+        routes.get("/v1/jobs/{job}/files")(self.files)
+        routes.get("/v1/jobs/{job}/file", **BYTES)(self.file)
+        api.include_router(routes)
+
+    async def events(self, request: Request) -> Response:
+        """Server-sent events: `hello`, then `job` with each one that changes, and `market` when offers do."""
+        agent, owner, dirty, stirred = self._agent, caller_of(request).name, dict[str, None](), Bell()
+
+        def note(job: str) -> None:
+            dirty[job] = None
+            stirred.ring()
+
+        async def jobs(send: trio.MemorySendChannel[bytes]) -> None:
+            while True:
+                with trio.move_on_after(QUIET_S):
+                    await stirred.until(lambda: dirty)
+                changed = list(map(agent.find, dirty))
+                dirty.clear()
+                views = (view_of(agent, job) for job in changed if owner in (None, job.owner))
+                await send.send(b"".join(event("job", view.model_dump_json()) for view in views) or b":\n\n")
+                await trio.sleep(PUSH_EVERY_S)
+
+        async def market(send: trio.MemorySendChannel[bytes]) -> None:
+            while True:
+                await agent.discovery.directory.changed.wait()
+                await trio.sleep(MARKET_EVERY_S)
+                await send.send(event("market", {}))
+
+        async def produce(send: trio.MemorySendChannel[bytes]) -> None:
+            agent.courses.watchers.append(note)
+            try:
+                await send.send(event("hello", {}))
+                await race(lambda: jobs(send), lambda: market(send))
+            finally:
+                agent.courses.watchers.remove(note)
+
+        return EventStream(produce)
+
+    async def auctions(self, job: str) -> list[AuctionView]:
+        """For each of its first 100 leases, the winner and up to 12 of the others."""
+        return [
+            AuctionView(
+                lease=lease,
+                bids=[PastBid(provider=peer, price=price, reason=why) for peer, price, why in bids],
+            )
+            for lease, bids in self._agent.store.auctions(self._agent.find(job).root, AUCTIONS)
+        ]
+
+    async def usage(self, job: str) -> list[UsageView]:
+        """What each lease's receipts say, thinned to about 2,000 in all."""
+        ledger, views = self._agent.ledger, []
+        for row in (rows := ledger.leases_of(self._agent.find(job).id)):
+            if row.started_ms:
+                receipts = ledger.sampled_receipts(row.deal.lease, POINTS // len(rows) + 1)
+                count = receipts[-1][0].sequence + 1 if receipts else 0
+                points = [_point(each, at_ms or row.started_ms + each.billed_ms) for each, at_ms in receipts]
+                views.append(
+                    UsageView(
+                        lease=row.deal.lease,
+                        provider=row.deal.provider,
+                        started_ms=row.started_ms,
+                        receipts=count,
+                        points=points,
+                    )
+                )
+        return views
+
+    async def _list(self, job: str) -> tuple[Path, Manifest]:
+        key = (found := self._agent.find(job)).id, found.ended_ms
+        listing = await self._agent.export(found)
+        self._listed = dict([*list(self._listed.items())[-LISTINGS:], (key, listing)])
+        return listing
+
+    async def files(
+        self, job: str, limit: Annotated[int, Query(ge=0, le=10**7)] = 1000, text: str = ""
+    ) -> FilesView:
+        """Its outputs whose paths have `text`. Of a running job, they are fetched now."""
+        entries = (await self._list(job))[1].files
+        named = (
+            FileView(path=entry.path.decode(errors="replace"), size=entry.size)
+            for entry in entries
+            if text.encode(errors="replace") in entry.path
+        )
+        return FilesView(
+            total=len(entries), bytes=sum(entry.size for entry in entries), files=list(islice(named, limit))
+        )
+
+    async def file(self, job: str, path: str) -> Response:
+        """One of them, as last listed. It is never served as a page, whatever it holds."""
+        found = self._agent.find(job)
+        store, manifest = self._listed.get((found.id, found.ended_ms)) or await self._list(job)
+        named = (e for e in manifest.files if e.path.decode(errors="replace") == path)
+        if (entry := next(named, None)) is None:
+            raise NotFound(f"Job {job} has no output {path!r:.100}.")
+        body = contents(self._agent.world.files, store, store, [entry])
+        return StreamingResponse(body, media_type=OCTETS, headers={"content-disposition": "attachment"})

@@ -1,0 +1,259 @@
+"""The routes for jobs and sweeps."""
+
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from pathlib import Path
+from typing import Annotated, Any
+
+import trio
+from fastapi import APIRouter, Body, FastAPI, Query, Request
+from fastapi.responses import Response, StreamingResponse
+from pydantic import Field, JsonValue, StrictInt, field_validator
+
+from meshpeer.peer.buyer.agent import Agent
+from meshpeer.peer.buyer.job.model import Job, LiveJob, State
+from meshpeer.peer.buyer.job.outputs import delivery_of
+from meshpeer.peer.buyer.job.quote import quote
+from meshpeer.peer.buyer.job.spec import Folder, JobSpec, Units
+from meshpeer.peer.buyer.workloads.sweep.results import log_of
+from meshpeer.peer.buyer.workloads.sweep.runner import PARALLEL, check_grid
+from meshpeer.peer.concurrency import race
+from meshpeer.peer.web.agent.transfers import JOB_ID, Uploads, folder_named
+from meshpeer.peer.web.http.auth import caller_of, require_local
+from meshpeer.peer.web.http.openapi import BYTES, MAY_FOLLOW, OCTETS
+from meshpeer.peer.web.views import FetchView, JobView, QuoteView, SweepView, TrialView
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import InputError, NotFound
+from meshpeer.protocol.log_frames import EVENT, frame
+from meshpeer.protocol.manifest import Manifest
+from meshpeer.protocol.scripts import parse_command
+
+Name = Annotated[str, Field(min_length=1, max_length=200)]
+
+
+class Submission(JobSpec):
+    # A client that names its job can cancel it before any answer has come.
+    id: Annotated[str, Field(pattern=JOB_ID)] | None = Field(default=None, exclude=True)
+    uploaded: bool = Field(default=False, exclude=True)  # its directory came by /v1/uploads/ID
+    parallel: None = None
+
+    @field_validator("command", mode="before", json_schema_input_type=list[str] | str)
+    @classmethod
+    def _parse_text(cls, command: object) -> object:
+        """Read a command that is one text as a job file's is read."""
+        return parse_command(command) if isinstance(command, str) else command
+
+    @property
+    def spec(self) -> JobSpec:
+        return JobSpec.model_construct(**{name: getattr(self, name) for name in JobSpec.model_fields})
+
+
+class SweepSubmission(Submission):
+    parallel: Annotated[StrictInt, Field(ge=1, le=limits.PARALLEL)] = PARALLEL  # type: ignore[assignment]
+    grid: Annotated[list[dict[Name, JsonValue]], Field(min_length=1, max_length=limits.TRIALS)]
+    fresh: bool = False
+    grid_file: str | None = None  # in its directory: a change to this alone does not make it another sweep
+    out_name: str | None = None  # stands for `out` in telling sweeps apart, where the client fetches
+
+
+def view_of(agent: Agent, job: Job) -> JobView:
+    leases = agent.ledger.leases_of(job.id)
+    if (live := agent.live.get(job.id)) is None:
+        return JobView.of(job, leases)
+    service = agent.courses.services.get(job.id)
+    ready = len(service.ready) if service and job.state == "running" else 0
+    return JobView.of(job, leases, live.path, ready, live.share_done)
+
+
+class JobRoutes:
+    def __init__(self, agent: Agent, uploads: Uploads) -> None:
+        self._agent, self._uploads = agent, uploads
+
+    def add_to(self, api: FastAPI) -> None:
+        jobs = APIRouter(tags=["jobs"])
+        jobs.post("/v1/jobs", status_code=201, response_model=JobView, **MAY_FOLLOW)(self.submit)
+        jobs.get("/v1/jobs")(self.jobs)
+        jobs.get("/v1/jobs/{job}")(self.status)
+        jobs.get("/v1/jobs/{job}/log", **BYTES)(self.log)
+        jobs.post("/v1/jobs/{job}/cancel")(self.cancel)
+        jobs.post("/v1/jobs/{job}/extend")(self.extend)
+        jobs.post("/v1/jobs/{job}/fetch")(self.fetch)
+        jobs.get("/v1/jobs/{job}/receipts")(self.receipts)
+        jobs.post("/v1/quotes/job")(self.quote)
+        jobs.post("/v1/sweeps", status_code=201, response_model=JobView, **MAY_FOLLOW)(self.sweep)
+        jobs.post("/v1/quotes/sweep")(self.quote_sweep)
+        jobs.get("/v1/sweeps/{job}")(self.trials)
+        jobs.get("/v1/sweeps/{job}/trials/{trial}/log", **BYTES)(self.trial_log)
+        api.include_router(jobs)
+
+    def _view(self, job: Job) -> JobView:
+        return view_of(self._agent, job)
+
+    def _root(self, job: str) -> Job:
+        return self._agent.find(self._agent.find(job).root)
+
+    def _log(self, job: Job, follow: bool, tail: int | None = None) -> Response:
+        async def frames() -> AsyncIterator[bytes]:
+            async with aclosing(self._agent.read_log(job.id, follow=follow, tail=tail)) as log:
+                async for data in log:
+                    yield data
+            if follow:
+                ended = self._view(await self._agent.wait(job.id)).model_dump_json()
+                yield frame(EVENT, f'{{"event":"ended","message":null,"job":{ended}}}'.encode())
+
+        return StreamingResponse(frames(), media_type=OCTETS, headers={"job": job.id})
+
+    def _spec(self, given: Submission, request: Request) -> tuple[JobSpec, Manifest | None]:
+        if given.dir or given.out:
+            require_local(request, "name the agent's own folders")
+        if not given.uploaded:
+            return given.spec, None
+        folder, inputs = self._uploads.take(caller_of(request), given.id or "")
+        return given.spec.model_copy(update={"dir": folder and str(folder)}), inputs
+
+    async def _answer(self, live: LiveJob, follow: bool) -> Any:
+        if follow:
+            return self._log(live.job, follow=True)
+        await live.prepared.wait()
+        await self._agent.world.db.flush()
+        return self._view(live.job)
+
+    async def submit(self, given: Submission, request: Request, follow: bool = False) -> Any:
+        """With `follow`, the answer is the job's log, as from `/log?follow=true`."""
+        spec, inputs = self._spec(given, request)
+        return await self._answer(self._agent.submit(spec, given.id, inputs, caller_of(request).name), follow)
+
+    async def sweep(self, given: SweepSubmission, request: Request, follow: bool = False) -> Any:
+        """The same sweep, if it is still running, is the answer. It is a job too, under /v1/jobs."""
+        spec, inputs = self._spec(given, request)
+        live = await self._agent.sweep(
+            spec,
+            given.grid,
+            given.id,
+            inputs,
+            caller_of(request).name,
+            fresh=given.fresh,
+            out=given.out_name,
+            grid_file=given.grid_file,
+        )
+        return await self._answer(live, follow)
+
+    async def quote(self, given: Submission, request: Request) -> QuoteView:
+        """The bids that the job would get. Nothing is reserved."""
+        agent, (spec, inputs), owner = self._agent, self._spec(given, request), caller_of(request).name
+        trials = len(given.grid) if isinstance(given, SweepSubmission) else 0
+        agent.desk.secrets.require(spec, owner)
+        if spec.dir:
+            results = Path(given.out) if given.out else None
+            inputs = await agent.world.files.snapshot(Path(spec.dir), agent.desk.snapshots, results)
+        await agent.discovery.warm()
+        return QuoteView.of(
+            await quote(agent.desk, agent.budgeted(spec, owner), trials, owner), inputs or Manifest()
+        )
+
+    async def quote_sweep(self, given: SweepSubmission, request: Request) -> QuoteView:
+        await trio.to_thread.run_sync(check_grid, given, given.grid)
+        return await self.quote(given, request)
+
+    async def jobs(
+        self,
+        request: Request,
+        limit: Annotated[int, Query(ge=0, le=10**9)] = 100,
+        before: Annotated[str | None, Query(max_length=64)] = None,
+        state: State | None = None,
+        text: Annotated[str | None, Query(max_length=200)] = None,
+    ) -> list[JobView]:
+        """Newest first. With no filter, all unfinished jobs are added. `before` is a job's id, for paging."""
+        store, owner = self._agent.store, caller_of(request).name
+        found = (
+            store.page(limit, owner, before, state, text)
+            if before or state or text
+            else store.recent(limit, owner)
+        )
+        return list(map(self._view, found))
+
+    async def status(
+        self, job: str, wait_s: Annotated[float, Query(ge=0)] = 0, ready: bool = False
+    ) -> JobView:
+        """Waits up to `wait_s` for the job to end or, with `ready`, for its service to take requests."""
+        found = self._agent.find(job)
+        with trio.move_on_after(wait_s):
+            if live := self._agent.live.get(found.id):
+                await (race(live.ended.wait, lambda: self._until_ready(live)) if ready else live.ended.wait())
+        return self._view(found)
+
+    async def _until_ready(self, live: LiveJob) -> None:
+        await live.prepared.wait()
+        if service := self._agent.courses.services.get(live.job.id):
+            await service.changed.until(lambda: service.ready)
+
+    async def log(
+        self, job: str, follow: bool = False, tail: Annotated[int | None, Query(ge=0, le=2**62)] = None
+    ) -> Response:
+        """Frames of a kind byte (1 stdout, 2 stderr, 3 a JSON event), a 32-bit length and the data.
+
+        With `tail`, it starts about that many bytes from the end.
+        """
+        return self._log(self._agent.find(job), follow, tail)
+
+    async def cancel(self, job: str) -> JobView:
+        if (found := self._agent.find(job)).id != found.root:
+            raise InputError(f"{found.id} is one member of job {found.root}. Cancel that to stop them all.")
+        return self._view(await self._agent.cancel(found.id))
+
+    async def extend(
+        self,
+        job: str,
+        budget: Annotated[Units | None, Body()] = None,
+        new_host_limit: Annotated[Units | None, Body()] = None,
+    ) -> JobView:
+        """Each is the new total."""
+        await self._agent.extend(found := self._root(job), budget, new_host_limit)
+        return self._view(found)
+
+    async def fetch(
+        self,
+        job: str,
+        request: Request,
+        out: Annotated[Folder, Body()],
+        checkpoint: Annotated[bool, Body()] = False,
+        workdir: Annotated[bool, Body()] = False,
+    ) -> FetchView:
+        """Its outputs; or its checkpoint; or the other files that it changed in its working directory."""
+        require_local(request, "name the agent's own folders")
+        found, folder = self._agent.find(job), folder_named(checkpoint=checkpoint, workdir=workdir)
+        store, manifest = await self._agent.export(found, folder)
+        delivery = delivery_of(found, found.state, folder)
+        moved = await self._agent.world.files.deliver(store, manifest, Path(out), delivery)
+        return FetchView(
+            out=out,
+            files=len(manifest.files),
+            bytes=manifest.size,
+            left_out=list(manifest.left_out),
+            displaced=moved,
+        )
+
+    async def receipts(self, job: str) -> dict[str, Any]:
+        """The bundle that `meshctl verify` checks."""
+        return self._agent.bundle(self._agent.find(job))
+
+    async def trials(self, job: str) -> SweepView:
+        found = self._root(job)
+        if not found.spec.parallel:
+            raise InputError(f"Job {found.id} is not a sweep.")
+        sweep = self._agent.courses.sweeps.get(found.id)
+        running = {trial.number for trial in sweep.running} if sweep else set()
+        trials = [TrialView.of(found, trial, running) for trial in self._agent.desk.trials.all(found.id)]
+        return SweepView(**dict(self._view(found)), trials=trials)
+
+    async def trial_log(self, job: str, trial: Annotated[int, Field(ge=0, le=2**31)]) -> Response:
+        """As a job's log, once the trial has ended."""
+        desk = self._agent.desk
+        if (found := desk.trials.one(sweep := self._root(job).id, trial - 1)) is None:
+            raise NotFound(f"Job {sweep} has no trial {trial}.")
+
+        async def frames() -> AsyncIterator[bytes]:
+            for kind, data in log_of(desk, found.result) if found.result else ():
+                yield frame(kind, data)
+
+        return StreamingResponse(frames(), media_type=OCTETS)

@@ -1,0 +1,152 @@
+"""The agent's routes for its wallet, channels and books."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Annotated
+
+from fastapi import Body, FastAPI, Query
+from pydantic import BaseModel
+
+from meshpeer.ledger.accounts import Account
+from meshpeer.ledger.eip712 import checksummed
+from meshpeer.peer.buyer.agent import Agent
+from meshpeer.peer.buyer.payments.refunds import Refunds
+from meshpeer.peer.concurrency import together
+from meshpeer.peer.payments_report import Question, Statement, answer
+from meshpeer.protocol.errors import ChainError, MeshError, NotFound
+
+Unlock = Callable[[str], Awaitable[None]]
+
+
+class WalletView(BaseModel):
+    address: str
+    balance: int
+    in_channels: int
+    spent: int
+    locked: bool
+    gas_address: str
+    gas_wei: int
+
+
+class ChannelView(BaseModel):
+    id: str
+    peer: str
+    payer: str
+    receiver: str
+    kind: str
+    state: str
+    balance: int
+    signed: int
+    spent: int
+    claimed: int
+    free: int
+    back_at_s: int | None  # when a withdrawal can be finished
+    error: str | None
+    stale: bool = False  # as last seen, since the chain does not answer
+
+
+class ClosingView(ChannelView):
+    refunded: int
+
+
+def money_routes(api: FastAPI, agent: Agent, unlock: Unlock) -> None:
+    accounts = agent.ledger.accounts
+
+    def refunds() -> Refunds:
+        agent.paying()
+        assert agent.refunds
+        return agent.refunds
+
+    def view(account: Account) -> ChannelView:
+        withdrawing = bool(account.withdrawal_s and account.free)
+        return ChannelView(
+            id="0x" + account.id.hex(),
+            payer=checksummed(account.config.payer),
+            receiver=checksummed(account.config.receiver),
+            state="withdrawing" if withdrawing else account.state,
+            back_at_s=account.withdrawal_s + account.config.withdraw_delay if withdrawing else None,
+            error=refunds().problems.get(account.id),
+            **{
+                name: getattr(account, name)
+                for name in ("peer", "kind", "balance", "signed", "spent", "claimed", "free")
+            },
+        )
+
+    def unsettled() -> list[Account]:
+        return [a for a in accounts.values() if a.balance > a.claimed or a.deposit]
+
+    async def refresh() -> None:
+        await agent.paying().sightings.refresh_all(unsettled())
+        await agent.ledger.flush()
+
+    @api.get("/v1/wallet", tags=["money"])
+    async def wallet() -> WalletView:
+        wallet = agent.paying().wallet
+        try:
+            await refresh()
+            gas, balance = await wallet.chain.gas(), await wallet.chain.balance(wallet.address)
+        except ChainError as error:
+            raise ChainError(f"Cannot read the balance of {checksummed(wallet.address)}. {error}") from None
+        return WalletView(
+            address=checksummed(wallet.address),
+            balance=balance,
+            in_channels=sum(account.unspent for account in accounts.values()),
+            spent=sum(account.spent for account in accounts.values()),
+            locked=wallet.key is None,
+            gas_address=checksummed(gas.address),
+            gas_wei=gas.balance_wei,
+        )
+
+    @api.post("/v1/wallet/unlock", tags=["money"])
+    async def unlock_wallet(passphrase: Annotated[str, Body(embed=True)]) -> dict[str, bool]:
+        """Until the agent stops."""
+        agent.paying()
+        await unlock(passphrase)
+        return {"locked": False}
+
+    @api.get("/v1/channels", tags=["money"])
+    async def channels() -> list[ChannelView]:
+        stale = False
+        if unsettled():
+            try:
+                await refresh()
+            except ChainError:
+                stale = True
+        shown = (view(account) for account in accounts.values() if account.balance or account.deposit)
+        return [channel.model_copy(update={"stale": stale}) for channel in shown]
+
+    async def close_each(closing: list[Account]) -> list[ClosingView]:
+        closings: dict[bytes, ClosingView] = {}
+
+        async def close_one(channel: bytes) -> None:
+            refunded, problem = 0, None
+            try:
+                refunded = await refunds().close(channel)
+            except MeshError as error:
+                problem = str(error)
+            closings[channel] = ClosingView(
+                **dict(view(accounts[channel])) | {"error": problem}, refunded=refunded
+            )
+
+        await together([partial(close_one, account.id) for account in closing])
+        return [closings[account.id] for account in closing]
+
+    @api.post("/v1/channels/close", tags=["money"])
+    async def close(channel: Annotated[str | None, Body(embed=True)] = None) -> list[ClosingView]:
+        """Closes the channel whose id starts with `channel`, or all of them."""
+        prefix = (channel or "").lower().removeprefix("0x")
+        named = [account for account in accounts.values() if account.id.hex().startswith(prefix)]
+        if channel is not None and len(named) != 1:
+            raise NotFound(f"{channel!r:.80} does not name one channel. `meshctl channels` lists them.")
+        return await close_each(
+            [a for a in named if a.free or a.deposit or (a.balance and a.state != "closed")]
+        )
+
+    @api.post("/v1/channels/recover", tags=["money"])
+    async def recover(days: Annotated[int, Body(embed=True, ge=1, le=36_500)]) -> list[ClosingView]:
+        """Closes the wallet's channels, opened in the last `days`, that the ledger does not have."""
+        return await close_each(await refunds().recover(days))
+
+    @api.get("/v1/books", tags=["money"])
+    async def books(question: Annotated[Question, Query()]) -> Statement:
+        return await answer(agent.ledger, agent.funds.sightings if agent.funds else None, question)

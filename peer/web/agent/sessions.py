@@ -1,0 +1,122 @@
+"""Two-way conversations with a running job, in plain HTTP: one long answer out, and short requests in."""
+
+import json
+import math
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from typing import Annotated, Any, NamedTuple
+from urllib.parse import urlsplit
+
+import trio
+from fastapi import Body, FastAPI, Request
+from fastapi.responses import Response, StreamingResponse
+
+from meshpeer.peer.buyer.agent import Agent
+from meshpeer.peer.buyer.job.live_access import enter
+from meshpeer.peer.buyer.job.spec import ARGUMENTS, Argument
+from meshpeer.peer.concurrency import race
+from meshpeer.peer.messaging.link import Link
+from meshpeer.peer.messaging.tunnel import BROKEN, PIECE_BYTES, say
+from meshpeer.peer.web.http.openapi import BYTES, OCTETS, TAKES_BYTES
+from meshpeer.protocol.errors import MeshError, NotFound, PeerError
+from meshpeer.protocol.log_frames import EVENT, STDERR, STDOUT, frame
+from meshpeer.protocol.messages import Exited, Output, Terminal
+
+
+class Session(NamedTuple):
+    write: Callable[[bytes], Awaitable[None]]
+    close: Callable[[], None]
+    link: Link | None = None
+
+
+class SessionResponse(StreamingResponse):
+    def __init__(self, sessions: dict[str, Session], session: Session, output: AsyncIterator[bytes]) -> None:
+        self._sessions, self._name = sessions, secrets.token_hex(16)
+        super().__init__(output, media_type=OCTETS, headers={"session": self._name})
+        sessions[self._name] = session
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            self._sessions.pop(self._name).close()
+
+
+async def _command_output(link: Link) -> AsyncIterator[bytes]:
+    yield frame(EVENT, b'{"event":"started","message":null}')  # which also sends the answer's head
+    try:
+        while True:
+            said: Output | Exited = await link.receive(Output, Exited, within_s=math.inf)
+            if isinstance(said, Exited):
+                break
+            yield frame(STDOUT if said.stream == STDOUT else STDERR, said.data)
+        end = {"event": "exited", "message": None, "code": said.code}
+    except PeerError as error:
+        end = {"event": "lost", "message": f"The host was lost: {error}."}
+    yield frame(EVENT, json.dumps(end).encode())
+
+
+async def _port_output(stream: trio.SocketStream) -> AsyncIterator[bytes]:
+    yield b"+"
+    with suppress(*BROKEN):
+        while data := await stream.receive_some(PIECE_BYTES):
+            yield bytes(data)
+
+
+def session_routes(api: FastAPI, agent: Agent) -> None:
+    sessions: dict[str, Session] = {}
+
+    @api.post("/v1/jobs/{job}/exec", tags=["sessions"], **BYTES)
+    async def run(
+        job: str,
+        request: Request,
+        command: Annotated[list[Argument], Body(min_length=1, max_length=ARGUMENTS)],
+        terminal: Annotated[Terminal | None, Body()] = None,
+        node: Annotated[int | None, Body(ge=0)] = None,
+    ) -> Response:
+        """The answer is frames as in a log, up to the event `exited`. Its header names the `session`."""
+        found, links = agent.find(job), list[Link]()
+        if (live := agent.live.get(found.id)) is None:
+            raise MeshError(f"Job {found.id} has ended, so there is nothing to run a command in.")
+
+        async def start() -> None:
+            links.append(await enter(agent.desk, live, node, command, terminal))
+
+        await race(start, request.receive)  # or one who gave up on a queued job would run it all the same
+        if not links:
+            return Response(status_code=204)
+        session = Session(lambda data: say(links[0], data), links[0].close, links[0])
+        return SessionResponse(sessions, session, _command_output(links[0]))
+
+    @api.post("/v1/jobs/{job}/tunnel", tags=["sessions"], **BYTES)
+    async def tunnel(job: str) -> Response:
+        """A connection to the service. The answer is `+` and then its bytes."""
+        found = agent.find(job)
+        if found.ended_ms or not found.url:
+            raise MeshError(f"Job {found.id} is not a running service.")
+        stream = await trio.open_tcp_stream("127.0.0.1", urlsplit(found.url).port or 0)
+        session = Session(
+            lambda data: stream.send_all(data) if data else stream.send_eof(), stream.socket.close
+        )
+        return SessionResponse(sessions, session, _port_output(stream))
+
+    def find(name: str) -> Session:
+        if name not in sessions:
+            raise NotFound("That session has ended.")
+        return sessions[name]
+
+    @api.post("/v1/sessions/{session}", tags=["sessions"], **TAKES_BYTES)
+    async def write(session: str, request: Request) -> None:
+        """The body is the next of its input. An empty one ends that."""
+        data, found = await request.body(), find(session)
+        try:
+            for at in range(0, len(data) or 1, PIECE_BYTES):
+                await found.write(data[at : at + PIECE_BYTES])
+        except (*BROKEN, trio.BusyResourceError):
+            raise NotFound("That session has ended.") from None
+
+    @api.post("/v1/sessions/{session}/terminal", tags=["sessions"])
+    async def resize(session: str, terminal: Terminal) -> None:
+        if link := find(session).link:
+            await link.send(terminal)

@@ -1,0 +1,165 @@
+"""Folders to and from a client on another machine, by content hash as between peers."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import compress
+from pathlib import Path
+from typing import Annotated
+
+import fastapi
+import trio
+from fastapi import Body, FastAPI, Query, Request
+from fastapi.responses import Response, StreamingResponse
+
+from meshpeer.peer.buyer.agent import Agent
+from meshpeer.peer.buyer.job.outputs import delivery_of
+from meshpeer.peer.interfaces.files import Sink
+from meshpeer.peer.transfer.scan import sendable
+from meshpeer.peer.transfer.store import SPARE_DISK_BYTES
+from meshpeer.peer.web.http.auth import Caller, caller_of
+from meshpeer.peer.web.http.downloads import contents
+from meshpeer.peer.web.http.openapi import BYTES, OCTETS, TAKES_BYTES
+from meshpeer.protocol import limits
+from meshpeer.protocol.codec import pack
+from meshpeer.protocol.errors import FileError, InputError, NotFound
+from meshpeer.protocol.manifest import Manifest, unpack_manifest
+from meshpeer.protocol.messages import JobFolder
+
+JOB_ID = r"^[0-9a-f]{12}$"
+UPLOADS = 64  # for each caller
+Id = Annotated[str, fastapi.Path(pattern=JOB_ID)]
+
+
+@dataclass
+class Upload:
+    manifest: Manifest
+    sink: Sink
+    left: int
+
+
+class Uploads:
+    """Each is named by its job's id, and is its sender's alone."""
+
+    def __init__(self, agent: Agent) -> None:
+        self.by_hash: dict[Path, Upload] = {}
+        self.by_name: dict[Path, None] = {}
+        self._agent = agent
+
+    def folder(self, caller: Caller, job: str) -> Path:
+        if self._agent.store.has(job):
+            raise InputError(f"There is already a job {job}.")
+        return self._agent.desk.uploads / f"{job}-{caller.name or ''}"
+
+    def note(self, folder: Path) -> None:
+        for stale in _oldest(self.by_name, folder):
+            del self.by_name[stale]
+        self.by_name[folder] = None
+
+    def take(self, caller: Caller, job: str) -> tuple[Path | None, Manifest | None]:
+        if (folder := self.folder(caller, job)) in self.by_name:
+            return folder, None
+        if folder not in self.by_hash or self.by_hash[folder].left:
+            raise InputError("The job's directory has not been uploaded.")
+        (upload := self.by_hash.pop(folder)).sink.close()
+        return None, upload.manifest
+
+
+def folder_named(*, checkpoint: bool, workdir: bool) -> JobFolder:
+    if checkpoint and workdir:
+        raise InputError("Fetch --checkpoint and --workdir one at a time.")
+    return "checkpoint" if checkpoint else "work" if workdir else "output"
+
+
+def _place(folder: Path, path: str) -> Path:
+    return folder / os.fsdecode(sendable(path.encode(errors="replace")))
+
+
+def _hold_places(folder: Path, paths: list[str]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for target in (_place(folder, path) for path in paths):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.touch(0o600)
+
+
+def _oldest(uploads: Iterable[Path], new: Path) -> list[Path]:
+    """Those of the same caller that must make room."""
+    caller = new.name.partition("-")[2]
+    return [each for each in uploads if each != new and each.name.partition("-")[2] == caller][: 1 - UPLOADS]
+
+
+def courier_routes(api: FastAPI, agent: Agent) -> Uploads:
+    uploads, files, store = Uploads(agent), agent.world.files, agent.desk.snapshots
+    by_hash = uploads.by_hash
+
+    @api.put("/v1/uploads/{job}", tags=["files"], **TAKES_BYTES)
+    async def offer(job: Id, request: Request) -> dict[str, object]:
+        """The body is a manifest. The answer is as the peers' `Want`, with `wanted` in hex."""
+        name, manifest = uploads.folder(caller_of(request), job), unpack_manifest(await request.body())
+        missing = await files.missing(store, manifest.contents)
+        wanted = list(compress(manifest.contents, missing))
+        for stale in {name, *_oldest(by_hash, name)} & by_hash.keys():
+            by_hash.pop(stale).sink.close()
+        sink = files.sink(store, wanted, durable=False)
+        by_hash[name] = Upload(manifest, sink, sum(entry.size for entry in wanted) - sink.held)
+        return {"wanted": bytes(missing).hex(), "held": sink.held}
+
+    @api.post("/v1/uploads/{job}", tags=["files"], **TAKES_BYTES)
+    async def fill(job: Id, request: Request) -> None:
+        """The body is the next of the wanted contents, joined."""
+        data, name = await request.body(), uploads.folder(caller_of(request), job)
+        if name not in by_hash or len(data) > by_hash[name].left:
+            raise NotFound("No upload is waiting for that much.")
+        upload = by_hash.pop(name)  # so that two requests cannot write at once
+        try:
+            await upload.sink.write(data)
+        except BaseException:
+            upload.sink.close()
+            raise
+        upload.left -= len(data)
+        by_hash[name] = upload
+
+    @api.put("/v1/uploads/{job}/file", tags=["files"], **TAKES_BYTES)
+    async def put_file(job: Id, path: str, request: Request, offset: Annotated[int, Query(ge=0)] = 0) -> None:
+        """For a client that cannot hash: one file of the job's directory, or its next part."""
+        data, folder = await request.body(), uploads.folder(caller_of(request), job)
+        target = _place(folder, path)
+        files.make_folder(target.parent)
+        if shutil.disk_usage(folder).free < len(data) + 2 * SPARE_DISK_BYTES:
+            raise FileError("The agent's disk has no room for the files.")
+        with closing(files.open_log(target)) as file:
+            if offset > file.size:
+                raise InputError(f"Only {file.size} bytes of that file have come.")
+            file.truncate(offset)
+            await trio.to_thread.run_sync(file.append, data)
+        if not offset and data.startswith((b"#!", b"\x7fELF")):  # a browser is not told a file's mode
+            target.chmod(0o700)
+        uploads.note(folder)
+
+    @api.post("/v1/uploads/{job}/names", tags=["files"])
+    async def choose_files(
+        job: Id, request: Request, paths: Annotated[list[str], Body(max_length=limits.MANIFEST_ENTRIES)]
+    ) -> list[str]:
+        """Which of these the rules of `--dir` would send. Put the ignore files first."""
+        folder = uploads.folder(caller_of(request), job)
+        try:
+            await trio.to_thread.run_sync(_hold_places, folder, paths)
+        except OSError as error:
+            raise FileError(f"Cannot take those names: {error.strerror}.") from None
+        uploads.note(folder)
+        return [os.fsdecode(e.path) for e in (await files.snapshot(folder, store)).files]
+
+    @api.get("/v1/jobs/{job}/outputs", tags=["files"], **BYTES)
+    async def outputs(job: str, checkpoint: bool = False, workdir: bool = False) -> Response:
+        """A 32-bit length, a manifest, and its contents, joined. The header `delivery` is advice."""
+        found, folder = agent.find(job), folder_named(checkpoint=checkpoint, workdir=workdir)
+        held_in, manifest = await agent.export(found, folder)
+        delivery = json.dumps(delivery_of(found, found.state, folder)._asdict())
+        packed = pack(manifest)
+        body = contents(files, held_in, held_in, manifest.contents, head=len(packed).to_bytes(4) + packed)
+        return StreamingResponse(body, media_type=OCTETS, headers={"delivery": delivery})
+
+    return uploads

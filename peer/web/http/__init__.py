@@ -1,0 +1,1 @@
+"""What both APIs stand on: listeners, authentication, errors and pages."""

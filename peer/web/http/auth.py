@@ -1,0 +1,112 @@
+"""Who is calling a node's API on a port, and whether they may. The Unix socket needs none of this.
+
+A token travels in a header, never in a cookie, so no other page can make a browser send it.
+"""
+
+import secrets
+from collections.abc import Callable
+from hashlib import sha256
+from typing import Any, Literal, NamedTuple
+
+import trio
+from fastapi import Request
+
+from meshpeer.peer.concurrency import race
+from meshpeer.peer.web.http.failures import failure, failure_of
+from meshpeer.peer.web.http.http_tracker import LOCAL
+from meshpeer.peer.web.http.local_port import is_ours
+from meshpeer.peer.web.http.pages import Pages
+from meshpeer.protocol.errors import Forbidden, MeshError
+
+SESSIONS, RECHECK_S = 100, 2
+
+
+class Caller(NamedTuple):
+    kind: Literal["local", "owner", "member", "metrics"]
+    name: str | None = None  # of its token
+
+
+def caller_of(request: Request) -> Caller:
+    caller: Caller = request.scope.get("caller") or Caller("local")
+    return caller
+
+
+def require_local(request: Request, what: str) -> None:
+    if caller_of(request).kind != "local":
+        raise Forbidden(f"A client with a token cannot {what}. Do that on the agent's machine.")
+
+
+def token_digest(token: str | bytes) -> str:
+    """What is stored and compared, so that neither a disk nor a clock gives a token away."""
+    return sha256(token.encode() if isinstance(token, str) else token).hexdigest()
+
+
+class Gate:
+    def __init__(
+        self,
+        api: Any,
+        identify: Callable[[str], Caller | None] = lambda digest: None,
+        authorize: Callable[[Caller, Any], None] = lambda caller, scope: None,
+    ) -> None:
+        self._api, self._identify, self._authorize = api, identify, authorize
+        self._pages = Pages()
+        self._sessions: list[str] = []
+
+    def new_session(self) -> str:
+        """A dashboard's token. It lasts until the node stops, and works for this machine's user alone."""
+        token = f"web{secrets.token_hex(24)}"  # by which the page knows that it is safe to keep
+        self._sessions = [*self._sessions[1 - SESSIONS :], token_digest(token)]
+        return token
+
+    def _caller(self, scope: Any, headers: dict[bytes, bytes]) -> Caller | None:
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        if scheme.lower() != b"bearer":
+            return None
+        if (digest := token_digest(token.strip())) in self._sessions:
+            # Its URL was an argument of the browser, which any user can list.
+            ours = scope["scheme"] == "http" and is_ours(tuple(scope["client"]), tuple(scope["server"]))
+            return Caller("owner") if ours else None
+        return self._identify(digest)
+
+    def _route(self, scope: Any) -> Any:
+        headers = dict(scope["headers"])
+        host, origin = headers.get(b"host", b""), headers.get(b"origin")
+        if scope["scheme"] == "http" and not LOCAL.fullmatch(host):  # as by DNS rebinding
+            raise Forbidden("This port answers only to localhost and 127.0.0.1.")
+        if origin is not None and origin.partition(b"://")[2] != host:
+            raise Forbidden("Other pages may not call this API.")
+        if not scope["path"].startswith(("/v1/", "/metrics")):
+            return self._pages
+        if (caller := self._caller(scope, headers)) is None:
+            error = "That is no valid token. Get one with `dashboard`, `agent share` or `token create`."
+            return failure(401, error, {"www-authenticate": "Bearer", "connection": "close"})
+        scope["caller"] = caller
+        self._authorize(caller, scope)
+        return self._api
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        if scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+            return
+        try:
+            app = self._route(scope) if scope["type"] == "http" else self._api
+        except MeshError as error:
+            app = failure_of(error)
+
+        async def send_safely(message: Any) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [
+                    *message.get("headers", ()),
+                    *self._pages.headers(is_page=app is self._pages),
+                ]
+            await send(message)
+
+        if (caller := scope.get("caller")) is None or caller.name is None:
+            await app(scope, receive, send_safely)
+            return
+
+        async def until_revoked() -> None:
+            while self._caller(scope, dict(scope["headers"])):
+                await trio.sleep(RECHECK_S)
+
+        await race(lambda: app(scope, receive, send_safely), until_revoked)

@@ -1,0 +1,87 @@
+"""The ports on which a node serves its API and dashboard. None is open until it is asked for."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import trio
+from fastapi import Body, FastAPI, Request
+
+from meshpeer.peer.web.http.auth import Gate, require_local
+from meshpeer.peer.web.http.server import Guarded, Public, serve
+from meshpeer.protocol.errors import MeshError
+
+AGENT_PORT, PROVIDER_PORT, PORTS_TRIED = 4803, 4804, 200
+
+
+class Door:
+    def __init__(self, app: object, nursery: trio.Nursery) -> None:
+        self.at: Guarded | Public | None = None
+        self._app, self._nursery = app, nursery
+        self._serving, self._closed = trio.CancelScope(), trio.Event()
+
+    async def open(self, where: Guarded | Public) -> None:
+        async def run(task_status: trio.TaskStatus[None]) -> None:
+            self._closed = trio.Event()
+            try:
+                with trio.CancelScope() as self._serving:
+                    await serve(self._app, where, task_status)
+            finally:
+                self._closed.set()
+
+        before = self.at
+        await self.close()
+        try:
+            await self._nursery.start(run)
+        except MeshError:
+            if before:
+                await self.open(before)
+            raise
+        self.at = where
+
+    async def open_first(self, places: Sequence[Guarded | Public]) -> Guarded | Public:
+        for place in places[:-1]:
+            with suppress(MeshError):
+                await self.open(place)
+                return place
+        await self.open(places[-1])
+        return places[-1]
+
+    async def close(self) -> None:
+        if self.at:
+            self.at = None
+            self._serving.cancel()
+            await self._closed.wait()
+
+
+class LoopbackDoor(Door):
+    """It keeps its port from one start to the next, for bookmarks and for Prometheus."""
+
+    def __init__(self, api: FastAPI, gate: Gate, nursery: trio.Nursery, note: Path, first_port: int) -> None:
+        super().__init__(gate, nursery)
+        self._gate = gate
+        self._note, self._first_port, self._turn = note, first_port, trio.Lock()
+        api.post("/v1/dashboard", tags=["node"])(self.dashboard)
+
+    async def url(self, port: int | None = None) -> str:
+        async with self._turn:
+            if not self.at or port not in (None, self.at.port):
+                ports = [port] if port else self._usual_ports()
+                opened = await self.open_first([Guarded("127.0.0.1", each) for each in ports])
+                self._note.write_text(str(opened.port))
+            assert self.at
+            return f"http://127.0.0.1:{self.at.port}"
+
+    def _usual_ports(self) -> list[int]:
+        ports = list(range(self._first_port, self._first_port + PORTS_TRIED, 2))
+        with suppress(FileNotFoundError, ValueError):  # a crash or a full disk may have left it empty
+            ports.insert(0, int(self._note.read_text()))
+        return ports
+
+    async def dashboard(
+        self, request: Request, port: Annotated[int | None, Body(embed=True, ge=1, le=65_535)] = None
+    ) -> dict[str, str]:
+        """Its URL. The token is in the fragment, which a browser sends to no server."""
+        require_local(request, "open the dashboard's port")
+        return {"url": f"{await self.url(port)}/#token={self._gate.new_session()}"}

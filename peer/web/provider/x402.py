@@ -1,0 +1,238 @@
+"""A provider's public endpoint, where any x402 client buys a job: 402, pay, run, fetch."""
+
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, Literal
+
+import trio
+from fastapi import FastAPI, Header, Query, Request
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from pydantic import Field, StrictInt
+
+from meshpeer.gpu.spec import parse_spec
+from meshpeer.ledger.chain import Rejected, Unsuccessful
+from meshpeer.ledger.sale_receipt import make_sale_receipt
+from meshpeer.ledger.sales import Sold
+from meshpeer.peer.buyer.job.spec import Program
+from meshpeer.peer.interfaces.runtime import UnusableSource
+from meshpeer.peer.provider.lease import Lease
+from meshpeer.peer.provider.payments.x402_sales import ByChannel, Counter, Declined, Order, price_of
+from meshpeer.peer.web.http.downloads import contents
+from meshpeer.peer.web.http.failures import failure, new_api
+from meshpeer.peer.web.http.openapi import OCTETS
+from meshpeer.peer.web.provider import x402_headers as wire
+from meshpeer.peer.web.views import OfferView
+from meshpeer.protocol.codec import digest
+from meshpeer.protocol.deals import Transfer
+from meshpeer.protocol.errors import ChainError, InputError, MeshError, NotFound
+from meshpeer.protocol.log_frames import STDERR, STDOUT
+from meshpeer.protocol.manifest import Entry
+from meshpeer.protocol.records import WEBGPU, Need
+from meshpeer.protocol.text import format_duration
+
+LONGEST_WAIT_S = 60
+# A job's bytes are never a page, whatever they hold.
+_AS_DATA = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox"}
+
+Signature = Annotated[str | None, Header(alias="PAYMENT-SIGNATURE")]
+
+
+class OrderBody(Program):
+    seconds: Annotated[StrictInt, Field(ge=1)]
+
+
+def x402_api(counter: Counter, max_ms: int) -> FastAPI:
+    api = new_api("meshpeer x402", list(OrderBody.model_fields))
+
+    @api.exception_handler(MeshError)
+    async def failed(request: Request, error: MeshError) -> JSONResponse:
+        status = {InputError: 422, UnusableSource: 422, NotFound: 404}.get(type(error), 503)
+        said = str(error)
+        if isinstance(error, Unsuccessful):
+            said = f"{said} If it was charged, send the same request and payment again."
+        elif isinstance(error, ChainError):  # its words name the operator's RPC service
+            said = "The host cannot use the chain now."
+        return failure(status, said, {"Retry-After": "30"} if status == 503 else None)
+
+    _buying_routes(api, counter, max_ms)
+    _job_routes(api, counter)
+    return api
+
+
+def _buying_routes(api: FastAPI, counter: Counter, max_ms: int) -> None:
+    till, premises = counter.till, counter.provider.premises
+
+    def demand(request: Request, need: Need, ms: int, declined: Declined | None = None) -> Response:
+        offer = counter.quote(need)
+        what = f"{offer.count} x {offer.gpu.model} for {format_duration(ms)}"
+        error, behind = (str(declined), declined.account) if declined else ("Payment required", None)
+        required = wire.payment_required(till, str(request.url), what, price_of(offer, ms), error, behind)
+        return JSONResponse(required, 402, {"PAYMENT-REQUIRED": wire.header(required)})
+
+    def duration_ms(seconds: int) -> int:
+        if seconds * 1000 > max_ms:
+            raise InputError(f"This host sells at most {max_ms // 1000} seconds at a time.")
+        return seconds * 1000
+
+    @api.get("/v1/offers")
+    async def offers() -> list[OfferView]:
+        """Prices are for a GPU-hour, in the token's smallest unit."""
+        stock, host = premises.stock, premises.world.identity.id
+        sold = (offer for offer in stock.offers if offer.gpu.family != WEBGPU)  # whose tasks need files
+        return [OfferView.of(host, o.model_copy(update={"price": stock.price(o.gpu)})) for o in sold]
+
+    @api.post("/v1/jobs", status_code=201)
+    async def buy(
+        request: Request,
+        body: OrderBody,
+        signature: Signature = None,
+        retry_key: Annotated[str | None, Header(alias="Idempotency-Key", min_length=16)] = None,
+    ) -> Response:
+        """Answers once the job has started. The price is for all of `seconds`, used or not."""
+        need, ms = body.need, duration_ms(body.seconds)
+        if signature is None:
+            counter.require_room(counter.quote(need))
+            return demand(request, need, ms)
+        if isinstance(payment := wire.read_payment(signature), wire.RefundRequest):
+            raise InputError("A refund is asked for with GET /v1/jobs.")
+        fingerprints = digest(await request.body()), digest(retry_key.encode()) if retry_key else None
+        order = Order(body.command, body.env, body.image, body.registry_login, need, ms, *fingerprints)
+        try:
+            sold = await counter.sell(order, payment)
+        except (Declined, Rejected) as error:
+            return demand(request, need, ms, error if isinstance(error, Declined) else Declined(str(error)))
+        await premises.ledger.flush()
+        headers = {"PAYMENT-RESPONSE": wire.header(paid(sold, payment)), "Location": f"/v1/jobs/{sold.token}"}
+        return JSONResponse(_view(counter, sold), 201, headers)
+
+    def paid(sold: Sold, payment: ByChannel | Transfer) -> wire.Json:
+        if isinstance(payment, Transfer):
+            return wire.payment_response(till, sold.payer, sold.transaction, sold.amount, None, None)
+        account = premises.ledger.accounts[payment.voucher.channel]
+        moved = payment.deposit.amount if payment.deposit else 0
+        return wire.payment_response(till, sold.payer, sold.transaction, moved, account, sold.amount)
+
+    @api.get("/v1/jobs")
+    async def quote_or_refund(
+        request: Request,
+        gpu: str = "any",
+        seconds: Annotated[int, Query(ge=1)] = 1,
+        signature: Signature = None,
+    ) -> Response:
+        """Without a payment, a quote. With x402's refund payload, it gives back what a channel has left."""
+        need, ms = parse_spec(gpu), duration_ms(seconds)
+        if signature is None:
+            return demand(request, need, ms)
+        if not isinstance(asked := wire.read_payment(signature), wire.RefundRequest):
+            raise InputError("A job is bought with POST /v1/jobs. Nothing was charged.")
+        try:
+            amount, transaction, account = await counter.refund(*asked)
+        except Declined as declined:
+            return demand(request, need, ms, declined)
+        response = wire.payment_response(till, account.config.payer, transaction, amount, account, None)
+        return JSONResponse({"refunded": amount}, headers={"PAYMENT-RESPONSE": wire.header(response)})
+
+
+def _view(counter: Counter, sold: Sold) -> dict[str, Any]:
+    lease = counter.provider.leases.get(sold.lease)
+    last = counter.provider.premises.ledger.last_receipt(sold.lease)
+    state, code, reason = "running", None, None
+    if ending := last and last.ending:
+        code = ending.exit_code if ending.cause == "exited" else None
+        state = "succeeded" if code == 0 else "cancelled" if ending.cause == "cancelled" else "failed"
+        reason = ending.problem or ending.detail or (None if code == 0 else ending.cause)
+    elif sold.lease not in counter.provider.deals:
+        again = "" if last else " Send the same request and payment again, at no charge."
+        state, reason = "failed", f"The host lost the job.{again}"
+    files = lease.outputs.files if lease else []
+    return {
+        "id": sold.token,
+        "url": f"/v1/jobs/{sold.token}",
+        "state": state,
+        "exit_code": code,
+        "reason": reason,
+        "cost": sold.amount,
+        "billed_ms": last.billed_ms if last else 0,
+        "outputs": [
+            {"path": _name(entry), "bytes": entry.size, "blake3": entry.digest.hex()} for entry in files
+        ],
+    }
+
+
+def _name(entry: Entry) -> str:
+    return entry.path.decode(errors="backslashreplace")
+
+
+def _job_routes(api: FastAPI, counter: Counter) -> None:
+    provider, premises = counter.provider, counter.provider.premises
+
+    def find(job: str) -> Sold:
+        if (sold := counter.sales.of_token(job)) is None:
+            raise NotFound("There is no such job.")
+        return sold
+
+    def lease_of(job: str) -> Lease | None:
+        return provider.leases.get(find(job).lease)
+
+    def kept(job: str) -> Lease:
+        if (lease := lease_of(job)) is None:
+            raise NotFound(
+                "The job's logs and outputs are gone. They are kept for 24 hours, or until a DELETE."
+            )
+        return lease
+
+    @api.get("/v1/jobs/{job}")
+    async def status(job: str, wait_s: Annotated[float, Query(ge=0)] = 0) -> dict[str, Any]:
+        """Waits up to `wait_s`, and a minute at most, for the job to end."""
+        if lease := lease_of(job):
+            with trio.move_on_after(min(wait_s, LONGEST_WAIT_S)):
+                await lease.until_ended()
+        return _view(counter, find(job))
+
+    @api.post("/v1/jobs/{job}/cancel")
+    async def cancel(job: str) -> dict[str, Any]:
+        if lease := lease_of(job):
+            lease.stop("cancelled")
+        return await status(job, LONGEST_WAIT_S)
+
+    @api.delete("/v1/jobs/{job}", status_code=204)
+    async def delete(job: str) -> None:
+        """Stops it, and deletes its logs and outputs. The receipt stays."""
+        await cancel(job)
+        if lease := lease_of(job):
+            lease.released.set()
+
+    @api.get("/v1/jobs/{job}/logs")
+    async def logs(
+        job: str, stream: Literal["stdout", "stderr"] | None = None, follow: bool = False
+    ) -> Response:
+        lease, wanted = kept(job), {"stdout": [STDOUT], "stderr": [STDERR], None: [STDOUT, STDERR]}[stream]
+
+        async def pieces() -> AsyncIterator[bytes]:
+            offset = 0
+            while not lease.gone:  # or else its file is closed
+                frames, offset = lease.log.batch(offset)
+                if frames:
+                    yield b"".join(data for kind, data in frames if kind in wanted)
+                    await trio.lowlevel.checkpoint()
+                elif follow and not lease.issued.ending:
+                    await lease.changed.wait()
+                else:
+                    return
+
+        return StreamingResponse(pieces(), media_type="text/plain", headers=_AS_DATA)
+
+    @api.get("/v1/jobs/{job}/outputs/{path:path}")
+    async def output(job: str, path: str) -> Response:
+        """Only what the last receipt lists can be named, so no path leads anywhere else."""
+        lease = kept(job)
+        entry = next((e for e in lease.outputs.files if _name(e) == path), None)
+        if entry is None:
+            raise NotFound("The job wrote no such file." if lease.issued.ending else "The job has not ended.")
+        body = contents(premises.world.files, premises.folder(lease.deal) / "output", None, [entry])
+        headers = _AS_DATA | {"Content-Length": str(entry.size), "Content-Disposition": "attachment"}
+        return StreamingResponse(body, media_type=OCTETS, headers=headers)
+
+    @api.get("/v1/jobs/{job}/receipt")
+    async def receipt(job: str) -> dict[str, Any]:
+        """Signed by the host. `meshctl verify` checks it."""
+        return make_sale_receipt(premises.world.mesh, counter.receipt(find(job)))

@@ -1,0 +1,252 @@
+"""The Docker runtime, on a real engine."""
+
+import base64
+import ipaddress
+import json
+import os
+
+import pytest
+import trio
+from site_with_docker import IMAGE, LOGIN, OPEN, PRIVATE, PRIVATE_LAN
+from watched import GPUS, Watched
+
+from meshpeer.gpu.backend import Gpu
+from meshpeer.peer.interfaces.runtime import Task, UnusableSource
+from meshpeer.peer.runtimes.docker import firewall, images
+from meshpeer.peer.runtimes.docker.container import Container
+from meshpeer.protocol.errors import InputError, MeshError
+from meshpeer.protocol.images import parse_image
+
+
+def ignore(done, total):
+    pass
+
+
+async def shell(nursery, runtime, folder, script, **options):
+    return await Watched().start(nursery, runtime, folder, "sh", "-c", script, **options)
+
+
+async def test_a_job_has_no_privileges_and_its_share_of_the_machine(site, nursery, tmp_path):
+    site.publish(name := f"{OPEN}/grabby:1", changes=["USER root", "VOLUME /data", 'ENTRYPOINT ["false"]'])
+    script = (
+        "id -u; grep -E 'CapEff|NoNewPrivs|Seccomp:' /proc/self/status | cut -f2; touch /x || echo ro; "
+        "touch /tmp/a ~/b c /data/d $MESH_OUTPUT/e && echo writable; df -k /dev/shm | awk 'END {print $2}'; "
+        "ls /sys/class/net; echo $NVIDIA_VISIBLE_DEVICES; sleep 100"
+    )
+    async with site.runtime(tmp_path, ram="1GiB", disk="4GB") as runtime:
+        job = await shell(
+            nursery, runtime, tmp_path, script, image=name, env={"NVIDIA_VISIBLE_DEVICES": "all"}
+        )
+        assert await job.lines(9) == [
+            "65534",
+            "0" * 16,
+            "1",
+            "2",
+            "ro",
+            "writable",
+            "131072",
+            "lo",
+            "void",
+        ]
+        found = site.api.inspect_container(f"meshpeer-{job.lease}")
+        job.job.signal("kill")
+        await job.result()
+    host = found["HostConfig"]
+    assert (host["Memory"], host["MemorySwap"], host["PidsLimit"]) == (2**28, 2**28, 8192)
+    assert host["NanoCpus"] == os.cpu_count() * 10**9 // 4
+    assert {os.path.dirname(mount["Source"]) for mount in found["Mounts"]} == {str(tmp_path)}
+    assert (tmp_path / "output/e").stat().st_uid == 65534
+
+
+async def test_only_the_leased_gpus_are_asked_for_and_memory_can_be_locked(site, tmp_path, nursery):
+    nvidia = [Gpu(f"GPU-{n}", GPUS[0].kind, "nvidia") for n in (3, 7)]
+    amd = [Gpu("GPU-a", GPUS[0].kind, "amd", nodes=("/dev/null",))]
+    async with site.runtime(tmp_path, ram="8GiB") as runtime:
+        image, asked = await runtime.pull(None, None, ignore), []
+        for gpus in (nvidia, amd):  # made but not started, as there are no such cards here
+            job = Container(runtime.engine, f"meshpeer-{gpus[0].vendor}", tmp_path, 0, nursery)
+            runtime._create(Task(gpus[0].vendor, ["true"], {}, gpus, tmp_path, image), job)
+            asked.append(site.api.inspect_container(f"meshpeer-{gpus[0].vendor}")["HostConfig"])
+            await job.remove()
+    assert [(r["DeviceIDs"], r["Count"]) for r in asked[0]["DeviceRequests"]] == [(["GPU-3", "GPU-7"], 0)]
+    assert ([d["PathOnHost"] for d in asked[1]["Devices"]], asked[1]["DeviceRequests"]) == (
+        ["/dev/null"],
+        None,
+    )
+    assert {"Name": "memlock", "Soft": 2**31, "Hard": 2**31} in asked[0]["Ulimits"]
+
+
+async def test_output_is_exact_and_live_without_a_newline(site, nursery, tmp_path):
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work/bytes").write_bytes(data := os.urandom(3_000_000))
+    async with site.runtime(tmp_path) as runtime:
+        job = await shell(
+            nursery, runtime, tmp_path, "printf '5%%\\r'; until [ -e go ]; do sleep 0.05; done; cat bytes"
+        )
+        with trio.fail_after(20):
+            while job.streams[1] != b"5%\r":
+                await trio.sleep(0.01)
+        (tmp_path / "work/go").touch()
+        assert await job.result() == (0, b"5%\r" + data, b"")
+
+
+@pytest.mark.parametrize(
+    ("script", "cause", "detail"),
+    [
+        ("exec tail /dev/zero", "out_of_memory", "50.0 MB of RAM"),
+        ("fallocate -l 900G big", "disk_full", "10.0 MB of disk"),
+        ("dd if=/dev/zero of=big bs=1M count=99", "disk_full", "10.0 MB of disk"),
+        (
+            "for n in 1 2 3; do dd if=/dev/zero of=/tmp/$n bs=1M count=5; done; sleep 99",
+            "disk_full",
+            "10.0 MB of disk",
+        ),
+    ],
+)
+async def test_running_out_is_reported_as_such(site, nursery, tmp_path, script, cause, detail):
+    async with site.runtime(tmp_path, ram="200MB", disk="40MB") as runtime:
+        job = await shell(nursery, runtime, tmp_path, script)
+        await job.result()
+    assert (job.exit.cause, job.exit.detail) == (cause, f"this lease has {detail}")
+
+
+async def test_a_successor_adopts_its_own_jobs_and_reaps_only_its_own_orphans(site, nursery, tmp_path):
+    folders = [tmp_path / name for name in ("kept", "orphan", "foreign")]
+    async with site.runtime(tmp_path, "me") as mine, site.runtime(tmp_path, "someone else") as theirs:
+        jobs = []
+        for runtime, folder in zip((mine, mine, theirs), folders, strict=True):
+            folder.mkdir()
+            jobs.append(
+                await shell(
+                    nursery, runtime, folder, "echo a; until [ -e go ]; do sleep 0.05; done; echo b; exit 4"
+                )
+            )
+            await jobs[-1].lines(1)
+            jobs[-1].scope.cancel()
+            await jobs[-1].result()
+    kept, orphan, foreign = jobs
+    (folders[0] / "work/go").touch()  # it ends while nobody is watching
+    site.api.wait(f"meshpeer-{kept.lease}")
+    async with site.runtime(tmp_path, "me") as successor:
+        ((lease, (handles, kept.job)),) = (await successor.adopt({kept.lease: folders[0]})).items()
+        assert (lease, handles, await kept.watch(nursery).result()) == (
+            kept.lease,
+            ["2", "5"],
+            (4, b"a\nb\n", b""),
+        )
+    left = {found["Labels"]["meshpeer.lease"] for found in site.api.containers(all=True)}
+    assert left & {kept.lease, orphan.lease, foreign.lease} == {foreign.lease}
+    await foreign.job.remove()
+
+
+async def test_an_adopted_job_keeps_its_quota_and_a_reboot_is_the_hosts_failure(site, nursery, tmp_path):
+    async with site.runtime(tmp_path, "rebooted", disk="400MB") as runtime:
+        job = await shell(nursery, runtime, tmp_path, "dd if=/dev/zero of=a bs=1M count=9; echo up; sleep 99")
+        await job.lines(1)
+        job.scope.cancel()
+        await job.result()
+    site.api.kill(f"meshpeer-{job.lease}")
+    site.api.wait(f"meshpeer-{job.lease}")
+    async with site.runtime(tmp_path, "rebooted", disk="4MB") as successor:
+        _, job.job = (await successor.adopt({job.lease: tmp_path}))[job.lease]
+        await job.watch(nursery).result()
+    assert (job.exit.cause, job.job._disk_bytes) == ("host_stopped", 10**8)
+
+
+async def test_a_private_image_needs_its_login_each_time(site, tmp_path, monkeypatch):
+    site.publish(name := f"{PRIVATE}/alice/model:1")
+    operators = {"auths": {PRIVATE: {"auth": base64.b64encode(LOGIN.encode()).decode()}}}
+    (tmp_path / "config.json").write_text(json.dumps(operators))
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    async with site.runtime(tmp_path) as runtime:
+        cached = await runtime.pull(name, LOGIN, ignore)
+        (by_digest,) = site.api.inspect_image(cached)["RepoDigests"]
+        for reference, login in [
+            (name, None),
+            (name, "alice:guess"),
+            (by_digest, None),
+            (f"{OPEN}/nothing:1", None),
+        ]:
+            with pytest.raises(UnusableSource, match="no such image, or it is private"):
+                await runtime.pull(reference, login, ignore)
+        assert await runtime.pull(by_digest, LOGIN, ignore) == cached
+        site.api.tag(cached, f"{OPEN}/mallory/model", "1")  # as a registry that claims its digest would look
+        site.api.push(f"{OPEN}/mallory/model:1")
+        for _ in range(2):
+            with pytest.raises(MeshError, match="under another name"):
+                await runtime.pull(f"{OPEN}/mallory/model:1", None, ignore)
+
+
+async def test_the_operators_rules_for_images(site, tmp_path):
+    site.build("ours/tool:1")
+    site.publish(large := f"{OPEN}/tools/large:1", ballast=8_000_000)
+    rules = {"allow_images": [f"{OPEN}/tools/*", "ours/*", f"{PRIVATE_LAN}*"], "deny_images": ["*:old"]}
+    before = {image["Id"] for image in site.api.images()}
+    async with site.runtime(tmp_path, local_images=["ours/tool"], max_image="5MB", **rules) as runtime:
+        assert await runtime.pull("ours/tool:1", None, ignore) in before
+        for reference, reason in [
+            (f"{OPEN}/other:1", "does not allow"),
+            (f"{OPEN}/tools/busybox:old", "does not allow"),
+            (f"{PRIVATE_LAN}:8000/x", "private network"),
+            (large, "over its limit of 5.0 MB"),
+        ]:
+            with pytest.raises(MeshError, match=reason):
+                await runtime.pull(reference, None, ignore)
+    assert {image["Id"] for image in site.api.images()} == before
+
+
+async def test_a_moved_tag_is_followed_and_old_images_go_when_over_quota(site, tmp_path, monkeypatch):
+    monkeypatch.setattr(images, "IN_USE_S", 0)
+    site.build("operators/own:2")
+    before, pulled, shown = {image["Id"] for image in site.api.images()}, [], []
+    async with site.runtime(tmp_path, image_cache="70MB") as runtime:
+        for _ in range(3):
+            site.publish(name := f"{OPEN}/moving:latest", ballast=30_000_000)
+            pulled.append(await runtime.pull(name, None, lambda done, total: shown.append((done, total))))
+        await runtime.tidy()
+    assert len(set(pulled)) == 3
+    assert {image["Id"] for image in site.api.images()} == before | set(pulled[1:])
+    assert shown
+    assert all(done < total for done, total in shown)
+
+
+async def test_where_the_firewall_cannot_be_enforced_jobs_get_no_network(site, nursery, tmp_path):
+    async with site.runtime(tmp_path, internet=True) as runtime:
+        assert (runtime.internet, "not in this network namespace" in runtime.firewall.problem) == (
+            False,
+            True,
+        )
+        assert await (await shell(nursery, runtime, tmp_path, "ls /sys/class/net")).result() == (
+            0,
+            b"lo\n",
+            b"",
+        )
+
+
+@pytest.mark.parametrize("metadata", ["169.254.169.254", "100.100.100.200", "192.0.0.192", "168.63.129.16"])
+def test_the_rules_refuse_cloud_metadata(metadata):
+    (rule,) = [
+        line
+        for line in firewall.ruleset("mp0", firewall.forbidden_networks(())).splitlines()
+        if "daddr" in line
+    ]
+    networks = rule[rule.index("{") + 1 : rule.index("}")].split(",")
+    assert rule.endswith("reject")
+    assert any(
+        ipaddress.ip_address(metadata) in ipaddress.ip_network(network.strip()) for network in networks
+    )
+
+
+@pytest.mark.parametrize(
+    "spelling", ["ubuntu", "library/ubuntu:latest", "Docker.IO/ubuntu", "index.docker.io/ubuntu"]
+)
+def test_no_spelling_slips_past_a_rule(spelling):
+    for pattern in ("ubuntu", "ubuntu:*", "docker.io/library/ubuntu", "library/*"):
+        assert images.listed(parse_image(spelling), (pattern,))
+    assert not images.listed(parse_image(IMAGE), ("ubuntu",))
+
+
+@pytest.mark.parametrize("reference", ["Ubuntu", "a b", "http://x/y", "x:", "../x", "x@sha256:12", ""])
+def test_what_is_not_an_image(reference):
+    with pytest.raises(InputError):
+        parse_image(reference)

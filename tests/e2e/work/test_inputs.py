@@ -1,0 +1,135 @@
+"""Inputs that the host downloads. The S3 and hub servers here follow those services' documented answers."""
+
+import json
+import os
+from datetime import datetime
+from hashlib import sha256
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+from web_server import web_server
+
+from meshpeer.peer.interfaces.runtime import UnusableSource
+from meshpeer.peer.transfer.download import WebDownloads
+from meshpeer.peer.transfer.sources import sign_s3
+from meshpeer.protocol.errors import Refused
+from meshpeer.protocol.messages import Download, Input
+from meshpeer.sdk import JobFailed, Mesh
+
+
+async def fetch(store, url, env=None, room=10**9, may_reach=lambda ip: True):
+    request = Download(inputs=(Input(url=url, path=b"in"),), env=env or {})
+    manifest = await WebDownloads(may_reach).fetch(request, store, room, lambda done, total: None)
+    return {
+        e.path.decode(): (store / e.digest.hex()).read_bytes() for e in manifest.entries if e.kind == "file"
+    }
+
+
+def test_an_input_is_cached_for_its_buyer_alone_until_it_changes(shared, mesh, tmp_path):
+    (tmp_path / "code").write_text("and code")
+    with web_server({"/my%20data.txt": b"one "}) as web, Mesh(shared.other.home) as other:
+        url, options = f"{web.url}/my%20data.txt", {"gpu": "a100", "dir": tmp_path}
+
+        def read(buyer):
+            return buyer.run(["cat", "my data.txt", "code"], inputs=[url], **options).stdout
+
+        said = [read(mesh), read(mesh), read(other)]
+        web.pages["/my%20data.txt"] = b"two "
+        assert [*said, read(mesh)] == ["one and code"] * 3 + ["two and code"]
+        assert [status for _, status, _ in web.asked] == [200, 304, 200, 200]
+        with pytest.raises(JobFailed, match=r"/nothing: the server answered 404") as failed:
+            mesh.run(["true"], inputs=[f"{web.url}/nothing?token=hush"])
+        assert (failed.value.result.cost, len(web.asked), "hush" in str(failed.value)) == (0, 5, False)
+        with pytest.raises(JobFailed, match="both an input and in --dir"):
+            mesh.run(["true"], inputs={"code": url}, **options)
+
+
+async def test_a_download_that_is_cut_goes_on_and_is_checked(tmp_path):
+    with web_server({"/big": (body := os.urandom(5_000_000))}) as web:
+        web.cut_after = 2_200_000
+        assert await fetch(tmp_path, f"{web.url}/big#sha256={sha256(body).hexdigest()}") == {"in": body}
+        assert [status for _, status, _ in web.asked] == [200, 206, 206]
+        with pytest.raises(UnusableSource, match="SHA-256"):
+            await fetch(tmp_path, f"{web.url}/big#sha256={'0' * 64}")
+        with pytest.raises(Refused, match="over this lease's 1"):
+            await fetch(tmp_path / "small", f"{web.url}/big", room=10**6)
+    assert not list(tmp_path.rglob("partial-*"))
+
+
+async def test_a_redirect_cannot_lead_where_the_job_may_not_go(tmp_path):
+    with web_server({"/": b"private"}, "127.0.0.2") as inner, web_server({}) as outer:
+        for target, cause in (
+            (inner.url, "private address"),
+            ("file:///etc/passwd", "other than HTTP"),
+            ("/", "redirects"),
+        ):
+            outer.pages["/"] = 302, {"Location": target}, b""
+            with pytest.raises(UnusableSource, match=cause):
+                await fetch(tmp_path, outer.url, may_reach=lambda ip: str(ip) == "127.0.0.1")
+        assert inner.asked == []
+
+
+def test_the_signature_is_that_of_amazons_worked_example():
+    env = {
+        "AWS_ACCESS_KEY_ID": "AKIAIOSFODNN7EXAMPLE",
+        "AWS_SECRET_ACCESS_KEY": "wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY",
+    }
+    signed = sign_s3(
+        env, "https://examplebucket.s3.amazonaws.com/?max-keys=2&prefix=J", datetime(2013, 5, 24)
+    )
+    assert signed["authorization"].endswith(
+        "34b48302e7b5fa45bde8084f4b7868a86f0a534bc59db6670ed5711ef69dc6f7"
+    )
+
+
+async def test_an_s3_prefix_comes_page_by_page_and_no_name_leads_outside(tmp_path):
+    keys = ["set/a b", "set/sub/c"]
+
+    def listing(request):
+        first = "continuation-token" not in parse_qs(urlsplit(request.path).query)
+        item = f"<Contents><Key>{keys[not first]}</Key><Size>1</Size><ETag>e</ETag></Contents>"
+        more = "<NextContinuationToken>t/=</NextContinuationToken>" * first
+        return f'<ListBucketResult xmlns="http://s3.amazonaws.com/doc/2006-03-01/">{item}{more}</ListBucketResult>'.encode()
+
+    with web_server({"/b/": listing, "/b/set/a%20b": b"1", "/b/set/sub/c": b"2"}) as s3:
+        env = {"AWS_ENDPOINT_URL": s3.url, "AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "key"}
+        for _ in range(2):
+            assert await fetch(tmp_path, "s3://b/set/", env) == {"in/a b": b"1", "in/sub/c": b"2"}
+        assert [login.startswith("AWS4-HMAC-SHA256 Credential=id/") for _, _, login in s3.asked] == [True] * 6
+        assert await fetch(tmp_path, "s3://b/set/sub/c", env) == {"in": b"2"}
+        keys[0] = "set/../../x"
+        with pytest.raises(UnusableSource, match="not a plain relative"):
+            await fetch(tmp_path, "s3://b/set/", env)
+
+
+async def test_a_hub_token_does_not_follow_a_redirect_to_another_site(tmp_path):
+    files = [
+        {"type": "directory", "path": "d"},
+        {"type": "file", "path": "d/config.json", "size": 2, "oid": "1"},
+        {"type": "file", "path": "weights", "size": 1, "oid": "2", "lfs": {"oid": sha256(b"w").hexdigest()}},
+    ]
+    with web_server({"/blob": b"w"}) as cdn, web_server({}) as hub:
+        hub.pages |= {
+            "/api/datasets/o/m/tree/v1": json.dumps(files).encode(),
+            "/datasets/o/m/resolve/v1/d/config.json": b"{}",
+            "/datasets/o/m/resolve/v1/weights": (302, {"Location": f"{cdn.url}/blob"}, b""),
+        }
+        env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": "t"}
+        assert await fetch(tmp_path, "hf://datasets/o/m@v1", env) == {
+            "in/d/config.json": b"{}",
+            "in/weights": b"w",
+        }
+        assert ({login for *_, login in hub.asked}, cdn.asked) == ({"Bearer t"}, [("/blob", 200, None)])
+        assert await fetch(tmp_path, "hf://datasets/o/m@v1/weights", env) == {"in": b"w"}
+        with pytest.raises(UnusableSource, match="no files there"):
+            await fetch(tmp_path, "hf://datasets/o/m@v1/wei", env)
+
+
+async def test_a_listing_cannot_fill_the_hosts_memory(tmp_path):
+    deep = [{"type": "file", "path": f"{n}/{'d/' * 60}f", "size": 0} for n in range(5000)]
+    with web_server({"/api/models/o/m/tree/main": json.dumps(deep).encode()}) as hub:
+        with pytest.raises(UnusableSource, match="list of files is too long"):
+            await fetch(tmp_path, "hf://o/m", {"HF_ENDPOINT": hub.url})
+        with pytest.raises(UnusableSource, match="cannot carry") as refused:
+            await fetch(tmp_path, "hf://o/m", {"HF_ENDPOINT": hub.url, "HF_TOKEN": "hush\nhush"})
+    assert ("hush" in str(refused.value), len(hub.asked)) == (False, 1)
