@@ -6,16 +6,15 @@ from meshpeer.protocol.errors import Forbidden, InputError, MeshError, NotFound
 from meshpeer.sdk.client import AgentLost
 from meshpeer.sdk.jobs import (
     BudgetSpent,
-    Event,
     HostsFailed,
     Job,
     JobCancelled,
     JobFailed,
     JobTimedOut,
     NoHost,
-    Output,
     Result,
 )
+from meshpeer.sdk.logs import Event, Output
 from meshpeer.sdk.mesh import Mesh
 from meshpeer.sdk.sweeps import Sweep, Trial, Trials
 

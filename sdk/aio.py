@@ -9,7 +9,8 @@ from contextlib import suppress
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
-from meshpeer.sdk.jobs import Event, Job, Json, Output, Result
+from meshpeer.sdk.jobs import Job, Json, Result
+from meshpeer.sdk.logs import Event, Output
 from meshpeer.sdk.mesh import Command, Mesh
 from meshpeer.sdk.options import Options, SweepOptions, submission, sweep_submission
 from meshpeer.sdk.sweeps import Sweep, Trials

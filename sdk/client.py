@@ -7,12 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http.client import HTTPConnection, HTTPException, HTTPResponse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from meshpeer.protocol.errors import Forbidden, InputError, MeshError, NotFound
-
-if TYPE_CHECKING:
-    from meshpeer.sdk.remote import RemoteClient
 
 BODY_BYTES = 64 * 2**20
 _ERRORS = {401: Forbidden, 403: Forbidden, 404: NotFound, 413: InputError, 422: InputError}
@@ -31,10 +28,23 @@ class AgentLost(MeshError):
         )
 
 
+class Remote(Protocol):
+    """What more a client must do when its agent is on another machine. `remote.py` explains each method."""
+
+    @property
+    def address(self) -> str: ...
+    def send_courier(self, *errand: str) -> Any: ...
+    def hand_in(self, body: dict[str, Any], *, quote: bool = False) -> None: ...
+    def dashboard_url(self) -> str: ...
+    def expects(self, job: str) -> bool: ...
+    def settle(self, status: dict[str, Any]) -> list[str]: ...
+    def localize(self, status: dict[str, Any]) -> dict[str, Any]: ...
+
+
 class Client:
     """Safe to share between threads."""
 
-    remote: "RemoteClient | None" = None
+    remote: Remote | None = None
 
     def __init__(self, path: Path, start: Callable[[], None] | None = None) -> None:
         self._path = path

@@ -1,16 +1,15 @@
 """A job, its log and its result."""
 
-import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from http.client import HTTPResponse
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from meshpeer.protocol.errors import InputError, MeshError, NotFound
-from meshpeer.protocol.log_frames import EVENT, STDERR, STDOUT, read_frames
 from meshpeer.protocol.money import parse_usdc
 from meshpeer.sdk.client import Client
+from meshpeer.sdk.logs import Event, Output, read_log
 
 if TYPE_CHECKING:
     from decimal import Decimal
@@ -18,38 +17,6 @@ if TYPE_CHECKING:
     from meshpeer.sdk.sessions import Completed, Session
 
 Json = dict[str, Any]
-
-
-class Output(NamedTuple):
-    stream: str  # "stdout" or "stderr"
-    data: bytes
-
-
-class Event(NamedTuple):
-    """News from the agent, such as "queued", "awarded", "progress" or "ended"."""
-
-    name: str
-    message: str | None
-    fields: Json
-
-
-def read_log(client: Client, response: HTTPResponse) -> Iterator[Output | Event]:
-    with client.reading():
-        for kind, data in read_frames(response.read):
-            if kind == EVENT:
-                fields = json.loads(data)
-                yield Event(fields.pop("event"), fields.pop("message"), fields)
-            elif kind in (STDOUT, STDERR):
-                yield Output("stdout" if kind == STDOUT else "stderr", data)
-
-
-def gather(log: Iterable[Output | Event]) -> dict[str, bytes]:
-    """All of "stdout" and all of "stderr"."""
-    streams = {"stdout": bytearray(), "stderr": bytearray()}
-    for item in log:
-        if isinstance(item, Output):
-            streams[item.stream] += item.data
-    return {name: bytes(data) for name, data in streams.items()}
 
 
 class Job:

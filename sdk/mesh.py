@@ -11,7 +11,8 @@ from urllib.parse import quote, urlencode
 from meshpeer.protocol.errors import InputError, MeshError
 from meshpeer.sdk.client import AgentLost, Client, NotRunning
 from meshpeer.sdk.home import Home
-from meshpeer.sdk.jobs import Event, Job, Json, Output, Result, absolute, failure, units
+from meshpeer.sdk.jobs import Job, Json, Result, absolute, failure, units
+from meshpeer.sdk.logs import Event, Output
 from meshpeer.sdk.options import Options, SweepOptions, question, submission, sweep_submission
 from meshpeer.sdk.sweeps import Sweep, Trials
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from meshpeer.protocol.errors import MeshError
 from meshpeer.sdk.client import AgentLost, Client
-from meshpeer.sdk.jobs import Output, gather, read_log
+from meshpeer.sdk.logs import Output, gather, read_log
 
 PIECE_BYTES = 2**20
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, overload
 
-from meshpeer.sdk.jobs import Event, Job, Json, Output, Result, gather, read_log
+from meshpeer.sdk.jobs import Job, Json, Result
+from meshpeer.sdk.logs import Event, Output, gather, read_log
 
 
 class Trial:

@@ -25,7 +25,8 @@ from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.scripts import format_command
 from meshpeer.protocol.text import counted, format_bytes, format_duration, short_id
 from meshpeer.sdk import Mesh, Result
-from meshpeer.sdk.jobs import Json, gather
+from meshpeer.sdk.jobs import Json
+from meshpeer.sdk.logs import gather
 
 job_argument = click.argument("job", shell_complete=complete_job)
 

@@ -185,7 +185,7 @@ class Courses:
         try:
             if outcome.state != "succeeded":
                 await salvage_from_snapshot(self._desk, job)
-            outputs = await self.outputs(job, sweep.delivered if sweep else ())
+            outputs = await self.outputs(job, sweep.queue.delivered if sweep else ())
             job.kept = kept_on_hosts(self._desk, job)
             for kept in job.kept:
                 live.tell("kept", describe_kept(job, kept))

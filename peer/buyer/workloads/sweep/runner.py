@@ -2,8 +2,7 @@
 
 import math
 import re
-from collections import Counter, deque
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import cast
@@ -15,23 +14,22 @@ from meshpeer.peer.buyer.job.model import LiveJob
 from meshpeer.peer.buyer.job.outcome import CANCELLED, Outcome
 from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.peer.buyer.workloads.group import Group, outcome_of
-from meshpeer.peer.buyer.workloads.sweep.results import folder_of, log_path, read_metrics
+from meshpeer.peer.buyer.workloads.sweep.queue import SHOWN, TrialQueue
+from meshpeer.peer.buyer.workloads.sweep.results import folder_of, log_path
 from meshpeer.peer.buyer.workloads.sweep.template import Template
-from meshpeer.peer.buyer.workloads.sweep.trials import Params, Result, Trial
+from meshpeer.peer.buyer.workloads.sweep.trials import Params, Trial
 from meshpeer.peer.buyer.workloads.sweep.worker import Worker
-from meshpeer.peer.folders.layout import EARLIER, Delivery
+from meshpeer.peer.folders.layout import EARLIER
 from meshpeer.protocol import limits
-from meshpeer.protocol.codec import digest, dump, pack
+from meshpeer.protocol.codec import digest, dump
 from meshpeer.protocol.errors import FileError, InputError
-from meshpeer.protocol.manifest import Manifest, assemble, moved_under
-from meshpeer.protocol.messages import TrialOrder
+from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.text import counted, text_of
 
 PARALLEL = 8
 ORDER_BYTES = 32 * limits.KIB
 REPORT_EVERY_S, LINGER_S = 0.25, 1.0
 WORTH_A_PAUSE_S = 60  # at the budget, a younger trial is dropped rather than held for `extend`
-SHOWN = 8
 # What changes merely because a sweep is run.
 _BYSTANDERS = re.compile(rb"[^/]*\.ipynb$|nohup\.out$|(.*/)?(__pycache__|\.ipynb_checkpoints)(/|$)")
 _OUR_OUTPUT = re.compile(rb"^(meshctl: |nohup: |TRIAL  )", re.MULTILINE)
@@ -96,85 +94,16 @@ def _worker(member: LiveJob) -> Worker:
 
 class Sweep:
     def __init__(self, desk: Desk, group: Group) -> None:
-        self.job, self.trials = group.job, desk.trials.all(group.job.id)
-        self.delivered: set[int] = set()  # whose outputs are in the user's folder
+        self.job, self.queue = group.job, TrialQueue(desk, group.live)
         self._desk, self._group, self._live = desk, group, group.live
-        self._template = Template(self.job.spec.command, self.job.spec.env, list(self.trials[0].params))
-        self._digests: dict[int, bytes] = {}
-        held = {
-            row.deal.lease
-            for row in desk.ledger.leases_of(self.job.id)
-            if row.started_ms and not row.ended_ms
-        }
-        undone = [trial for trial in self.trials if not trial.result]
-        self._waiting = deque(trial for trial in undone if trial.lease not in held)
-        self._held = {lease: {t.number: t for t in undone if t.lease == lease} for lease in held}
-        self._counts = Counter(trial.result.state for trial in self.trials if trial.result)
-        self._recent: deque[Trial] = deque(maxlen=SHOWN)
         self._reported: object = None
         self._reported_at = -math.inf
-
-    def order(self, trial: Trial) -> TrialOrder:
-        command, env = self._template.fill(trial.params)
-        order = TrialOrder(
-            number=trial.number,
-            command=tuple(command),
-            env=env | {"MESH_TRIAL": str(trial.number + 1)},
-            timeout_ms=self.job.spec.timeout_ms or limits.DURATION_MS,
-        )
-        self._digests[trial.number] = digest(pack(order))
-        return order
-
-    def digest_of(self, trial: Trial) -> bytes:
-        return self._digests.pop(trial.number, None) or digest(pack(self.order(trial)))
-
-    def held_by(self, lease: str) -> dict[int, Trial]:
-        return self._held.pop(lease, {})
-
-    def take(self, most: int, lease: str) -> list[Trial]:
-        """No more than a fair share, so that all leases end together."""
-        most, taken = min(most, -(-len(self._waiting) // max(len(self._live.members), 1))), list[Trial]()
-        while self._waiting and len(taken) < most and not self.job.cancelling:
-            if not (trial := self._waiting.popleft()).result:
-                taken.append(trial)
-        self._desk.trials.give(self.job.id, taken, lease)
-        return taken
-
-    def put_back(self, trials: Iterable[Trial]) -> None:
-        undone = [trial for trial in trials if not trial.result]
-        self._desk.trials.give(self.job.id, undone, None)
-        self._waiting.extendleft(reversed(undone))
-        self._live.nudged.ring()
-
-    def finish(self, trial: Trial, result: Result, outputs: Manifest | None) -> None:
-        if trial.result is None:
-            self._desk.trials.finish(self.job.id, trial, result, outputs)
-            self._counts[result.state] += 1
-            self._recent.append(trial)
-        if self._counts.total() == len(self.trials):
-            self._live.nudged.ring()
-
-    async def take_outputs(self, trial: Trial, result: Result, outputs: Manifest) -> None:
-        if trial.result:
-            return
-        files, store, out = self._desk.floor.world.files, self._desk.results, self.job.spec.out
-        try:
-            result.metrics = await read_metrics(self._desk, outputs)
-        except InputError as error:
-            result.reason = result.reason or str(error)
-        self.finish(trial, result, outputs)
-        with suppress(FileError):  # it is tried again at the end, and then reported
-            if out:
-                in_folder = assemble(moved_under(folder_of(trial), outputs.entries))
-                for note in await files.deliver(store, in_folder, Path(out), Delivery(self.job.id)):
-                    self._live.tell("warning", note)
-                self.delivered.add(trial.number)
 
     async def run(self) -> Outcome:
         group, failures, watched = self._group, list[Outcome](), list[LiveJob]()
         await self._clear_the_way()
-        async with group.running(lambda job: Worker(self._desk, self, job.id)):
-            while self._counts.total() < len(self.trials) and not self.job.cancelling:
+        async with group.running(lambda job: Worker(self._desk, self.queue, job.id)):
+            while not self.queue.is_done and not self.job.cancelling:
                 self._staff((self.job.spec.parallel or PARALLEL) - len(failures), failures)
                 if not self._live.members and failures:
                     break
@@ -192,7 +121,7 @@ class Sweep:
     async def _clear_the_way(self) -> None:
         if not (out := self.job.spec.out):
             return
-        done = [trial for trial in self.trials if trial.result]
+        done = [trial for trial in self.queue.trials if trial.result]
         keep = {folder_of(trial).decode() for trial in done}
         keep |= {log_path(trial, name) for trial in done if trial.result for name in trial.result.streams}
         if await self._desk.floor.world.files.set_aside(Path(out), keep, self.job.id):
@@ -200,23 +129,22 @@ class Sweep:
 
     def _staff(self, most: int, failures: list[Outcome]) -> None:
         group, members = self._group, self._live.members
-        if not members:  # what a lease held that could not be taken up
-            self.put_back([trial for held in self._held.values() for trial in held.values()])
-            self._held = {}
+        if not members:
+            self.queue.put_back_held()
         for member in members:
             young = trio.current_time() - _worker(member).busy_since < WORTH_A_PAUSE_S
             if member.short and "budget" in member.short[0] and young and not member.job.cancelling:
                 failures.append(Outcome("failed", None, f"Stopped {member.short[0]}.", "budget"))
                 group.dismiss(member)
-            elif not (self._waiting or member.deal or self._held):
+            elif not (self.queue.waiting or member.deal or self.queue.held):
                 group.dismiss(member)
         if any(failure.cause == "budget" for failure in failures):
             return
         idle = sum(
             not (_worker(each).given or _worker(each).finishing or each.job.cancelling) for each in members
         )
-        for _ in range(min(most - len(members), len(self._waiting) - idle)):
-            group.add(Worker(self._desk, self, group.next_id()))
+        for _ in range(min(most - len(members), len(self.queue.waiting) - idle)):
+            group.add(Worker(self._desk, self.queue, group.next_id()))
 
     async def _linger(self) -> None:
         """A lease that ends by itself counts towards its host's record, and one that is stopped does not."""
@@ -227,8 +155,8 @@ class Sweep:
             await self._live.nudged.until(lambda: not self._live.members)
 
     def _outcome(self, failures: list[Outcome]) -> Outcome:
-        total, failed = len(self.trials), self._counts["failed"]
-        if missing := total - self._counts.total():
+        total, failed = len(self.queue.trials), self.queue.counts["failed"]
+        if missing := total - self.queue.counts.total():
             if self.job.cancelling:
                 return CANCELLED
             failure = failures[-1]
@@ -245,13 +173,13 @@ class Sweep:
 
     async def _report(self, *, at_once: bool = False) -> None:
         running = self.running
-        news = self._counts.total(), [trial.number for trial in running]
+        news = self.queue.counts.total(), [trial.number for trial in running]
         if news == self._reported or (
             trio.current_time() < self._reported_at + REPORT_EVERY_S and not at_once
         ):
             return
         self._reported, self._reported_at = news, trio.current_time()
-        self._live.share_done = self._counts.total() / len(self.trials)
+        self._live.share_done = self.queue.counts.total() / len(self.queue.trials)
         rows = [
             {
                 "trial": trial.number + 1,
@@ -259,12 +187,12 @@ class Sweep:
                 "params": " ".join(f"{name}={text_of(value)}" for name, value in trial.params.items())[:200],
                 "metrics": dict(list(trial.result.metrics.items())[:4]) if trial.result else {},
             }
-            for trial in (*self._recent, *running[:SHOWN])
+            for trial in (*self.queue.recent, *running[:SHOWN])
         ]
-        succeeded, failed = self._counts["succeeded"], self._counts["failed"]
+        succeeded, failed = self.queue.counts["succeeded"], self.queue.counts["failed"]
         self._live.tell(
             "trials",
-            total=len(self.trials),
+            total=len(self.queue.trials),
             running=len(running),
             succeeded=succeeded,
             failed=failed,

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter, deque
-from typing import TYPE_CHECKING
 
 import trio
 
@@ -11,6 +10,7 @@ from meshpeer.peer.buyer.context import Desk
 from meshpeer.peer.buyer.job.live_access import peek
 from meshpeer.peer.buyer.job.model import Part
 from meshpeer.peer.buyer.job.outcome import judge_trial
+from meshpeer.peer.buyer.workloads.sweep.queue import TrialQueue
 from meshpeer.peer.buyer.workloads.sweep.trials import Result, Trial
 from meshpeer.peer.concurrency import Bell, race
 from meshpeer.peer.job_log import OutputHashes
@@ -23,9 +23,6 @@ from meshpeer.protocol.log_frames import HEADER, STDERR, STDOUT, VERDICT
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import Assign, Peek
 
-if TYPE_CHECKING:
-    from meshpeer.peer.buyer.workloads.sweep.runner import Sweep
-
 AHEAD_MS = 300  # of work at the host, so that short trials do not wait for the network
 MOST_AHEAD, MOST_UNFETCHED = limits.TRIALS_QUEUED // 2, limits.TRIALS_QUEUED // 4
 FETCH_TRIES = 5
@@ -35,17 +32,17 @@ IDLE_MS = 60_000  # for a container to start, and for a stopped one's grace
 class Worker(Part):
     role = "trials"
 
-    def __init__(self, desk: Desk, sweep: "Sweep", member: str) -> None:
+    def __init__(self, desk: Desk, queue: TrialQueue, member: str) -> None:
         self.given: dict[int, Trial] = {}  # in order, so the first is the one that is running
         self.busy_since = 0.0
         self.finishing = False
-        self._desk, self._sweep, self._member = desk, sweep, member
+        self._desk, self._queue, self._member = desk, queue, member
         self._unfetched: deque[tuple[Trial, Result, bytes]] = deque()
         self._changed = Bell()
 
     def enter(self, deal: Deal) -> None:
         self._deal, self._known, self._heard = deal, len(self._desk.ledger.verdicts(deal.lease)), 0
-        self.given = self._sweep.held_by(deal.lease)
+        self.given = self._queue.held_by(deal.lease)
         self._offered = set(self.given)  # with those that it handed back, which a cut may have sent it again
         self._taken_up = self._desk.ledger.leases_of(self._member)[-1].started_ms is not None
         self._idle_from_ms: int | None = None
@@ -58,7 +55,7 @@ class Worker(Part):
         self._hashes, self._sizes, self._start = OutputHashes(), Counter[int](), 0
 
     def leave(self) -> None:
-        self._sweep.put_back([*self.given.values(), *(trial for trial, _, _ in self._unfetched)])
+        self._queue.put_back([*self.given.values(), *(trial for trial, _, _ in self._unfetched)])
         self.given, self._unfetched = {}, deque()
 
     def hear(self, stream: int, data: bytes, end: int) -> None:
@@ -77,18 +74,18 @@ class Worker(Part):
                 self._conclude(verdict, (self._start or end, end))
             self._begin_trial()
         elif is_new and verdict.number in self.given:
-            self._sweep.put_back([self.given.pop(verdict.number)])
+            self._queue.put_back([self.given.pop(verdict.number)])
             self._window, self._mean_ms = 1, AHEAD_MS
         self._changed.ring()
 
     def _conclude(self, verdict: Verdict, span: tuple[int, int]) -> None:
-        ending, sweep = verdict.ending, self._sweep
+        ending, queue = verdict.ending, self._queue
         assert ending
-        if verdict.order != sweep.digest_of(trial := sweep.trials[verdict.number]):
+        if verdict.order != queue.digest_of(trial := queue.trials[verdict.number]):
             raise PeerFault("a verdict on a trial that it was not given")
         if (ending.stdout, ending.stderr) != self._hashes.digests:
             raise PeerFault("a trial's logs are not those in its verdict")
-        outcome = judge_trial(sweep.job.spec, ending, verdict.ran_ms)
+        outcome = judge_trial(queue.job.spec, ending, verdict.ran_ms)
         self.given.pop(trial.number, None)
         self._offered.remove(trial.number)
         self._idle_from_ms = None
@@ -110,13 +107,13 @@ class Worker(Part):
         if ending.outputs:
             self._unfetched.append((trial, result, ending.outputs))
         else:
-            sweep.finish(trial, result, None)
+            queue.finish(trial, result, None)
 
     def mind(self, billed_ms: int) -> None:
         """A lease is not paid for sitting idle, nor for a trial that is past its time-out."""
         if self._idle_from_ms is None or (self._unfetched and not self.finishing):
             self._idle_from_ms = billed_ms
-        allowed_ms = (self._sweep.job.spec.timeout_ms or limits.DURATION_MS) if self.given else 0
+        allowed_ms = (self._queue.job.spec.timeout_ms or limits.DURATION_MS) if self.given else 0
         # A verdict comes behind its trial's log.
         allowed_ms += IDLE_MS + 1000 * self._hashes.size // limits.SLOWEST_BYTES_A_SECOND
         if billed_ms - self._idle_from_ms > allowed_ms:
@@ -129,17 +126,17 @@ class Worker(Part):
         return len(self.given) <= self._window // 2 and len(self._unfetched) <= MOST_UNFETCHED
 
     async def _supply(self, link: Link) -> None:
-        sweep, trials = self._sweep, list(self.given.values())  # a cut may have lost them
+        queue, trials = self._queue, list(self.given.values())  # a cut may have lost them
         while not self.finishing:
             if self._has_room():
-                trials += (taken := sweep.take(self._window - len(self.given), self._deal.lease))
+                trials += (taken := queue.take(self._window - len(self.given), self._deal.lease))
                 self.busy_since = self.busy_since if self.given else trio.current_time()
                 self.given.update((trial.number, trial) for trial in taken)
                 self._offered.update(self.given)
                 self.finishing = not self.given
             if trials:
                 await self._desk.ledger.flush()  # so that a restart knows whose they are
-                await link.send(Assign(trials=tuple(map(sweep.order, trials))))
+                await link.send(Assign(trials=tuple(map(queue.order, trials))))
                 trials = []
             elif not self.finishing:
                 await self._changed.wait()
@@ -171,7 +168,7 @@ class Worker(Part):
 
     async def _keep(self, outputs: Manifest) -> None:
         with trio.CancelScope(shield=True):
-            await self._sweep.take_outputs(*self._unfetched[0][:2], outputs)
+            await self._queue.take_outputs(*self._unfetched[0][:2], outputs)
             self._unfetched.popleft()
             await self._desk.ledger.flush()
         self._changed.ring()
