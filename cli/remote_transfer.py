@@ -1,4 +1,4 @@
-"""The errands that a remote agent's client needs run on its own machine. It prints one JSON value."""
+"""The transfers that a remote agent's client needs run on its own machine. It prints one JSON value."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from meshpeer.peer.folders.layout import Delivery
 from meshpeer.peer.transfer import store
 from meshpeer.peer.transfer.deliver import deliver
 from meshpeer.peer.transfer.scan import Scan
-from meshpeer.peer.transfer.store_writer import Intake
+from meshpeer.peer.transfer.store_writer import StoreWriter
 from meshpeer.peer.transfer.sweep_folder import set_aside
 from meshpeer.peer.transfer.upload_rules import UploadRules
 from meshpeer.peer.web.http.local_port import is_ours, listen_near
@@ -63,11 +63,11 @@ def download(client: RemoteClient, job: str, out: str, what: str) -> Json:
         packed = response.read(min(int.from_bytes(response.read(4)), limits.GIB))
         manifest = unpack_manifest(packed, len(packed))  # a sweep's may be over a peer's limit
         left = sum(entry.size for entry in manifest.contents)
-        with closing(Intake(Path(scratch), manifest.contents, durable=False)) as intake:
+        with closing(StoreWriter(Path(scratch), manifest.contents, durable=False)) as writer:
             while left:
                 if not (data := response.read(min(left, limits.CHUNK_BYTES))):
                     raise AgentLost("The outputs were cut short. Fetch them again.")
-                intake.write(data)
+                writer.write(data)
                 left -= len(data)
         if what == "sweep":
             paths = {os.fsdecode(entry.path) for entry in manifest.entries}
@@ -196,7 +196,7 @@ def relay(client: RemoteClient, name: str) -> Json:
     )
 
 
-ERRANDS: dict[str, Callable[..., Json]] = {
+OPERATIONS: dict[str, Callable[..., Json]] = {
     "upload": upload,
     "download": download,
     "forward": forward,
@@ -205,10 +205,10 @@ ERRANDS: dict[str, Callable[..., Json]] = {
 
 
 def main() -> None:
-    errand, *details = sys.argv[1:]
+    operation, *details = sys.argv[1:]
     try:
         client = RemoteClient(Home(), os.environ["MESHPEER_AGENT"])
-        answer = ERRANDS[errand](client, *details)
+        answer = OPERATIONS[operation](client, *details)
     except MeshError as error:
         answer = {"error": str(error)}
     except OSError as error:

@@ -131,5 +131,5 @@ def run_program(group: click.Group, name: str) -> None:
     sys.exit(code or 0)
 
 
-def tally(counts: dict[str, int]) -> str | None:
+def receipt_chain(counts: dict[str, int]) -> str | None:
     return ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in counts.items() if count) or None

@@ -9,7 +9,7 @@ import trio
 from meshpeer.gpu.backend import Gpu, GpuState
 from meshpeer.gpu.catalogue import identify
 from meshpeer.protocol import limits
-from meshpeer.protocol.deals import GpuReading
+from meshpeer.protocol.leases import GpuReading
 
 AMD = "0x1002"
 LEAST_VRAM_BYTES = 4 * limits.GIB  # below it, a processor's built-in graphics

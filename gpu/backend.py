@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
-from meshpeer.protocol.deals import GpuReading
+from meshpeer.protocol.leases import GpuReading
 from meshpeer.protocol.records import GpuKind
 
 

@@ -9,8 +9,8 @@ import trio
 
 from meshpeer.gpu.backend import Gpu, GpuState
 from meshpeer.gpu.catalogue import identify
-from meshpeer.protocol.deals import GpuReading
 from meshpeer.protocol.errors import MeshError
+from meshpeer.protocol.leases import GpuReading
 
 # A job's own bad kernel raises these, and the card is still sound.
 APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})

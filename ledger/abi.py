@@ -7,7 +7,7 @@ import re
 from typing import Any, NamedTuple
 
 from meshpeer.ledger.eip712 import keccak
-from meshpeer.protocol.deals import ChannelConfig
+from meshpeer.protocol.leases import ChannelConfig
 
 CONFIG = "(address,address,address,address,address,uint40,bytes32)"
 

@@ -5,8 +5,8 @@ from typing import Literal
 
 from meshpeer.ledger.chain import OnChain
 from meshpeer.ledger.vouchers import voucher_signer
-from meshpeer.protocol.deals import ChannelConfig, Deposit, Voucher
 from meshpeer.protocol.errors import PeerFault
+from meshpeer.protocol.leases import ChannelConfig, Deposit, Voucher
 from meshpeer.protocol.records import Terms
 from meshpeer.protocol.signed import Token
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from meshpeer.ledger.accounts import Account
 from meshpeer.ledger.database import Database
-from meshpeer.ledger.receipts import Deal
+from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.protocol.money import format_usdc
 
 Grouping = Literal["job", "day", "month"]
@@ -40,12 +40,12 @@ class Books:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def enter(self, deal: Deal, peer: str, now_ms: int, billed_ms: int = 0, amount: int = 0) -> None:
+    def enter(self, terms: LeaseTerms, peer: str, now_ms: int, billed_ms: int = 0, amount: int = 0) -> None:
         """Bring a lease up to these totals. What is new goes under today."""
         sql = "SELECT coalesce(sum(billed_ms), 0), coalesce(sum(amount), 0) FROM books WHERE lease = ?"
-        before_ms, before = self._db.one(sql, deal.lease)
+        before_ms, before = self._db.one(sql, terms.lease)
         more = max(billed_ms - before_ms, 0), max(amount - before, 0)
-        self._add(deal.lease, now_ms, deal.award.job, peer, deal.channel, *more)
+        self._add(terms.lease, now_ms, terms.award.job, peer, terms.channel, *more)
 
     def square(self, account: Account, now_ms: int) -> None:
         """At a channel's end, enter what was paid beyond its receipts, as when a ledger was lost."""

@@ -14,12 +14,12 @@ from blake3 import blake3
 from meshpeer.ledger import sale_receipt
 from meshpeer.ledger.accounts import check_voucher, follows
 from meshpeer.ledger.eip712 import checksummed
-from meshpeer.ledger.receipts import Deal, Tally, check_countersignature
+from meshpeer.ledger.receipts import LeaseTerms, ReceiptChain, check_countersignature
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import Model, Name, PeerId, digest, pack, unpack
-from meshpeer.protocol.deals import Verdict
 from meshpeer.protocol.errors import MeshError, PeerFault
 from meshpeer.protocol.identity import Identity, signed_by
+from meshpeer.protocol.leases import Verdict
 from meshpeer.protocol.messages import Payment
 from meshpeer.protocol.signed import Mesh, Signed, signing_bytes
 from meshpeer.protocol.text import printable
@@ -65,11 +65,12 @@ def check_bundle(data: bytes) -> Json:
     return derived
 
 
-def deals_in(bundle: Json) -> list[Deal]:
+def deals_in(bundle: Json) -> list[LeaseTerms]:
     """Of a bundle that was checked."""
     evidence = unpack(Evidence, bytes.fromhex(bundle["evidence"]), _MAX_RECEIPTS)
     return [
-        Deal.of(evidence.mesh, attempt.award).extended(attempt.extension) for attempt in evidence.attempts
+        LeaseTerms.of(evidence.mesh, attempt.award).extended(attempt.extension)
+        for attempt in evidence.attempts
     ]
 
 
@@ -108,61 +109,61 @@ def _derive(raw: bytes, signature: bytes) -> Json:
 
 
 def _attempt(evidence: Evidence, attempt: AttemptEvidence, vouched: Vouched) -> Json:
-    deal = Deal.verified(evidence.mesh, attempt.award).extended(attempt.extension)
-    if (deal.buyer, deal.award.job) != (evidence.buyer, evidence.job):
+    terms = LeaseTerms.verified(evidence.mesh, attempt.award).extended(attempt.extension)
+    if (terms.buyer, terms.award.job) != (evidence.buyer, evidence.job):
         raise PeerFault("an award is for another job")
-    config, token, terms = deal.award.channel, evidence.mesh.token, deal.bid.terms
-    if config and not (token and terms and follows(config, token, terms)):
+    config, token, payment_terms = terms.award.channel, evidence.mesh.token, terms.bid.terms
+    if config and not (token and payment_terms and follows(config, token, payment_terms)):
         raise PeerFault("the channel does not pay the provider on its terms")
-    tally, receipts, sworn = Tally.start(deal), [], set()
+    receipt_chain, receipts, signed_digests = ReceiptChain.start(terms), [], set()
     for signed, payment in attempt.receipts:
-        before, tally = tally, tally.accept(signed)
-        check_countersignature(deal, signed, payment.countersignature)
+        before, receipt_chain = receipt_chain, receipt_chain.accept(signed)
+        check_countersignature(terms, signed, payment.countersignature)
         voucher = payment.voucher
-        sworn.add(tally.trials)
-        if deal.channel and config and token:
-            if voucher is None or voucher.amount < tally.amount:
+        signed_digests.add(receipt_chain.trials)
+        if terms.channel and config and token:
+            if voucher is None or voucher.amount < receipt_chain.amount:
                 raise PeerFault("a receipt is not covered by a voucher")
-            check_voucher(token.chain_id, deal.channel, config, voucher)
-            if not deal.award.prepay:
-                vouched[deal.channel].append((voucher.amount, tally.amount - before.amount))
+            check_voucher(token.chain_id, terms.channel, config, voucher)
+            if not terms.award.prepay:
+                vouched[terms.channel].append((voucher.amount, receipt_chain.amount - before.amount))
         receipts.append(
             {
                 "sequence": before.count,
-                "billed_ms": tally.billed_ms,
-                "amount": tally.amount,
+                "billed_ms": receipt_chain.billed_ms,
+                "amount": receipt_chain.amount,
                 "voucher": voucher
                 and {"amount": voucher.amount, "signature": "0x" + voucher.signature.hex()},
             }
         )
     return {
-        "lease": deal.lease,
-        "provider": deal.provider,
-        "gpu_model": deal.bid.offer.gpu.model,
-        "gpu_count": deal.bid.offer.count,
-        "simulated": deal.bid.offer.gpu.simulated,
-        "price": deal.bid.offer.price,
-        "channel": deal.channel and "0x" + deal.channel.hex(),
+        "lease": terms.lease,
+        "provider": terms.provider,
+        "gpu_model": terms.bid.offer.gpu.model,
+        "gpu_count": terms.bid.offer.count,
+        "simulated": terms.bid.offer.gpu.simulated,
+        "price": terms.bid.offer.price,
+        "channel": terms.channel and "0x" + terms.channel.hex(),
         "payer": config and checksummed(config.payer),
         "receiver": config and checksummed(config.receiver),
-        "billed_ms": tally.billed_ms,
-        "cost": tally.amount,
-        "ending": sale_receipt.describe_ending(tally.ending),
+        "billed_ms": receipt_chain.billed_ms,
+        "cost": receipt_chain.amount,
+        "ending": sale_receipt.describe_ending(receipt_chain.ending),
         "receipts": receipts,
-    } | ({"trials": _trials(attempt.verdicts, sworn)} if attempt.verdicts else {})
+    } | ({"trials": _trials(attempt.verdicts, signed_digests)} if attempt.verdicts else {})
 
 
-def covered(verdicts: Sequence[bytes], sworn: Container[bytes | None]) -> tuple[bytes, ...]:
+def covered(verdicts: Sequence[bytes], signed_digests: Container[bytes | None]) -> tuple[bytes, ...]:
     """The verdicts up to the last that a receipt vouches for. A host that died never billed the rest."""
     hasher, count = blake3(), 0
     for position, verdict in enumerate(verdicts, 1):
-        if hasher.update(verdict).digest() in sworn:
+        if hasher.update(verdict).digest() in signed_digests:
             count = position
     return tuple(verdicts[:count])
 
 
-def _trials(verdicts: tuple[bytes, ...], sworn: Container[bytes | None]) -> list[Json]:
-    if covered(verdicts, sworn) != verdicts:
+def _trials(verdicts: tuple[bytes, ...], signed_digests: Container[bytes | None]) -> list[Json]:
+    if covered(verdicts, signed_digests) != verdicts:
         raise PeerFault("a trial is in no receipt")
     opened = (unpack(Verdict, verdict) for verdict in verdicts)
     return [

@@ -7,8 +7,8 @@ them too, and goes on without its caller: through a cancellation, a time-out or 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from meshpeer.protocol.deals import ChannelConfig, Deposit, Transfer, Voucher
 from meshpeer.protocol.errors import ChainError
+from meshpeer.protocol.leases import ChannelConfig, Deposit, Transfer, Voucher
 
 CLAIM_ROWS = 100
 
@@ -36,7 +36,7 @@ class OnChain(NamedTuple):
     refunds: int = 0
 
 
-class Sight(NamedTuple):
+class ChainView(NamedTuple):
     time_s: int  # the chain's own, so that no node's clock matters
     channels: dict[bytes, OnChain]
 
@@ -59,7 +59,7 @@ class Claim(NamedTuple):
 
 
 class Chain(Protocol):
-    async def read(self, channels: Sequence[bytes]) -> Sight: ...
+    async def read(self, channels: Sequence[bytes]) -> ChainView: ...
 
     async def balance(self, address: str) -> int: ...
 

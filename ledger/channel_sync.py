@@ -8,7 +8,7 @@ from meshpeer.ledger.chain import Chain
 from meshpeer.ledger.store import Ledger
 
 
-class Sightings:
+class ChannelSync:
     def __init__(self, ledger: Ledger, chain: Chain) -> None:
         self.time_s = 0  # the chain's, when it was last read
         self._ledger = ledger
@@ -22,14 +22,14 @@ class Sightings:
     async def refresh_all(self, accounts: Sequence[Account]) -> list[Account]:
         """An account that the ledger lacks is not added to it: anyone can open channels to us."""
         reading = self._readings = self._readings + 1
-        sight, fresh = await self._chain.read([account.id for account in accounts]), []
-        self.time_s = max(self.time_s, sight.time_s)
+        view, fresh = await self._chain.read([account.id for account in accounts]), []
+        self.time_s = max(self.time_s, view.time_s)
         for asked in accounts:
             account = self._ledger.accounts.get(asked.id, asked)
             if reading > self._latest.get(asked.id, 0):  # or a slow reading would overwrite a later one
-                account = observe(account, sight.channels[asked.id], sight.time_s)
+                account = observe(account, view.channels[asked.id], view.time_s)
                 if asked.deposit and asked.deposit == account.deposit:
-                    lapsed = sight.time_s >= asked.deposit.valid_before_s
+                    lapsed = view.time_s >= asked.deposit.valid_before_s
                     account = replace(account, deposit=None) if lapsed else account
                 if account.id in self._ledger.accounts:
                     self._latest[account.id] = reading

@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from meshpeer.ledger import abi
-from meshpeer.ledger.chain import Claim, Gas, OnChain, Rejected, Sight
+from meshpeer.ledger.chain import ChainView, Claim, Gas, OnChain, Rejected
 from meshpeer.ledger.database import Database
 from meshpeer.ledger.eip712 import EvmKey
 from meshpeer.ledger.outbox import Outbox
 from meshpeer.ledger.rpc import Node, NodeRefused, Rpc, WrongChain
 from meshpeer.ledger.vouchers import CHANNELS, COLLECTOR, token_domain
 from meshpeer.protocol import limits
-from meshpeer.protocol.deals import ChannelConfig, Deposit, Transfer
+from meshpeer.protocol.leases import ChannelConfig, Deposit, Transfer
 from meshpeer.protocol.money import DECIMALS
 from meshpeer.protocol.signed import Token
 
@@ -65,7 +65,7 @@ class EvmChain:
             self._rpc.confirmed = db.one("SELECT block FROM last_read")["block"]
         self._outbox = Outbox(db, self._rpc, token.chain_id, key, access.max_fee_wei)
 
-    async def read(self, channels: Sequence[bytes]) -> Sight:
+    async def read(self, channels: Sequence[bytes]) -> ChainView:
         def now(node: Node) -> tuple[int, int]:
             head = self._rpc.head(node)
             block = head.confirmed
@@ -76,7 +76,7 @@ class EvmChain:
             seen |= await self._rpc.run(partial(_read_channels, channels[at : at + CHANNELS_IN_CALL], block))
         if self._rpc.confirmations:
             self._db.write("UPDATE last_read SET block = max(block, ?)", block)
-        return Sight(time_s, seen)
+        return ChainView(time_s, seen)
 
     async def _view(self, contract: str, function: abi.Function, *arguments: object) -> Any:
         return await self._rpc.run(

@@ -7,15 +7,15 @@ from meshpeer.ledger.eip712 import checksummed
 from meshpeer.ledger.vouchers import channel_id
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import unpack
-from meshpeer.protocol.deals import Award, Bid, Ending, Extension, GpuReading, Receipt, lease_id
 from meshpeer.protocol.errors import PeerFault
 from meshpeer.protocol.identity import Identity, signed_by
+from meshpeer.protocol.leases import Award, Bid, Ending, Extension, GpuReading, Receipt, lease_id
 from meshpeer.protocol.money import affordable_ms, rent
 from meshpeer.protocol.signed import Mesh, Signed, signing_bytes, unseal
 
 
 @dataclass(frozen=True)
-class Deal:
+class LeaseTerms:
     """An award and the bid in it, opened."""
 
     mesh: Mesh
@@ -42,12 +42,12 @@ class Deal:
         bid = unseal(mesh, Bid, award.bid, award.bid.signer)
         if bid.buyer != signed.signer:
             raise PeerFault("the bid was made to another buyer")
-        deal = cls.of(mesh, signed)
-        if (deal.channel is None) != (bid.offer.price == 0):
+        terms = cls.of(mesh, signed)
+        if (terms.channel is None) != (bid.offer.price == 0):
             raise PeerFault("a lease has a channel if, and only if, it has a price")
-        if award.outright or award.prepay > (award.max_cost if deal.channel else 0):
+        if award.outright or award.prepay > (award.max_cost if terms.channel else 0):
             raise PeerFault("the award pays ahead in a way that it cannot")
-        return deal
+        return terms
 
     def extended(self, signed: Signed | None) -> Self:
         if signed is None:
@@ -94,10 +94,10 @@ class Deal:
 
 
 @dataclass(frozen=True)
-class Tally:
+class ReceiptChain:
     """Where a lease's chain of receipts stands."""
 
-    deal: Deal
+    terms: LeaseTerms
     head: bytes
     count: int = 0
     billed_ms: int = 0
@@ -106,8 +106,8 @@ class Tally:
     trials: bytes | None = None
 
     @classmethod
-    def start(cls, deal: Deal) -> Self:
-        return cls(deal, deal.signed.digest)
+    def start(cls, terms: LeaseTerms) -> Self:
+        return cls(terms, terms.signed.digest)
 
     def draft(
         self,
@@ -117,12 +117,12 @@ class Tally:
         trials: bytes | None = None,
     ) -> Receipt:
         return Receipt(
-            lease=self.deal.lease,
+            lease=self.terms.lease,
             sequence=self.count,
             previous=self.head,
             billed_ms=billed_ms,
-            amount=rent(self.deal.rate, billed_ms),
-            channel=self.deal.channel,
+            amount=rent(self.terms.rate, billed_ms),
+            channel=self.terms.channel,
             telemetry=telemetry,
             trials=trials,
             ending=ending,
@@ -141,27 +141,27 @@ class Tally:
 
     def accept(self, signed: Signed) -> Self:
         """Check the provider's next receipt against all but the buyer's clock."""
-        deal = self.deal
-        receipt = unseal(deal.mesh, Receipt, signed, deal.provider)
-        if (receipt.lease, receipt.channel) != (deal.lease, deal.channel):
+        terms = self.terms
+        receipt = unseal(terms.mesh, Receipt, signed, terms.provider)
+        if (receipt.lease, receipt.channel) != (terms.lease, terms.channel):
             raise PeerFault("the receipt is for another lease")
         if self.ending or (receipt.sequence, receipt.previous) != (self.count, self.head):
             raise PeerFault("the receipt is replayed or out of order")
-        if not self.billed_ms <= receipt.billed_ms <= deal.limit_ms:
+        if not self.billed_ms <= receipt.billed_ms <= terms.limit_ms:
             raise PeerFault("the receipt bills time beyond the award, or runs backwards")
-        if receipt.amount != rent(deal.rate, receipt.billed_ms):
+        if receipt.amount != rent(terms.rate, receipt.billed_ms):
             raise PeerFault("the receipt's amount is not the agreed price for its time")
         return self.after(signed, receipt)
 
     def reserve(self, ms: int) -> int:
         """The most that another `ms` of this lease can cost."""
-        return min(rent(self.deal.rate, ms) + 1, self.deal.max_cost - self.amount)
+        return min(rent(self.terms.rate, ms) + 1, self.terms.max_cost - self.amount)
 
 
 def countersign(mesh: Mesh, buyer: Identity, receipt: Signed) -> bytes:
     return buyer.sign(signing_bytes(mesh, "countersignature", receipt.digest))
 
 
-def check_countersignature(deal: Deal, receipt: Signed, signature: bytes) -> None:
-    if not signed_by(deal.buyer, signing_bytes(deal.mesh, "countersignature", receipt.digest), signature):
+def check_countersignature(terms: LeaseTerms, receipt: Signed, signature: bytes) -> None:
+    if not signed_by(terms.buyer, signing_bytes(terms.mesh, "countersignature", receipt.digest), signature):
         raise PeerFault("the countersignature is forged")

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 TIMEOUT_S = 10
 BACK_OFF_S = (0.25, 1, 3)  # between rounds of all the nodes, while one of them may be only busy
-BENCHED_S = 60  # a node that failed goes to the back for this long
+PASSED_OVER_S = 60  # a node that failed goes to the back for this long
 STALLED_S = 600
 _RATE_LIMITED = (-32005, -32016, 429)
 
@@ -73,7 +73,7 @@ class Node:
             raise NodeFault("does not answer", passing=False) from None
         if response.status_code == 429:
             wait = response.headers.get("Retry-After", "")
-            self._resting_until = time.monotonic() + min(int(wait) if wait.isdecimal() else 0, BENCHED_S)
+            self._resting_until = time.monotonic() + min(int(wait) if wait.isdecimal() else 0, PASSED_OVER_S)
             raise NodeFault("limits our rate")
         try:
             reply = dict(response.json())
@@ -119,7 +119,9 @@ class Rpc:
         """All of `work` runs on one node, so that its answers agree with each other."""
         for wait_s in (*BACK_OFF_S, None):
             faults: dict[Node, Exception] = {}
-            for node in sorted(self._nodes, key=lambda node: time.monotonic() < node.failed_at + BENCHED_S):
+            for node in sorted(
+                self._nodes, key=lambda node: time.monotonic() < node.failed_at + PASSED_OVER_S
+            ):
                 try:
                     if self._vet and not node.vetted:
                         self._vet(node)

@@ -4,7 +4,7 @@ from typing import Any
 
 from meshpeer.ledger.eip712 import checksummed
 from meshpeer.protocol.codec import Model, pack, unpack
-from meshpeer.protocol.deals import Ending, Sale
+from meshpeer.protocol.leases import Ending, Sale
 from meshpeer.protocol.signed import Mesh, Signed, unseal
 
 FORMAT = "meshpeer-sale/1"

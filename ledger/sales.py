@@ -5,7 +5,7 @@ from typing import Any
 
 from meshpeer.ledger.database import Database
 from meshpeer.protocol.codec import Model, pack, unpack
-from meshpeer.protocol.deals import Transfer, Voucher
+from meshpeer.protocol.leases import Transfer, Voucher
 
 MIGRATIONS = [
     [

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from meshpeer.ledger.accounts import Account
 from meshpeer.ledger.books import Books
 from meshpeer.ledger.database import Database, Migrations
-from meshpeer.ledger.receipts import Deal, Tally
+from meshpeer.ledger.receipts import LeaseTerms, ReceiptChain
 from meshpeer.protocol.codec import Model, pack, unpack
-from meshpeer.protocol.deals import ChannelConfig, Deposit, Receipt, Voucher
+from meshpeer.protocol.leases import ChannelConfig, Deposit, Receipt, Voucher
 from meshpeer.protocol.messages import Payment
 from meshpeer.protocol.signed import Mesh, Signed
 
@@ -17,8 +17,8 @@ from meshpeer.protocol.signed import Mesh, Signed
 def _open_books(mesh: Mesh, db: Database) -> None:
     """Receipts had no dates, so an earlier lease goes under the day of its award."""
     for row in db.all("SELECT * FROM leases WHERE paid_ms > 0 ORDER BY rowid"):
-        deal = Deal.of(mesh, unpack(Signed, row["award"]))
-        Books(db).enter(deal, row["peer"], row["awarded_ms"], row["paid_ms"], row["paid"])
+        terms = LeaseTerms.of(mesh, unpack(Signed, row["award"]))
+        Books(db).enter(terms, row["peer"], row["awarded_ms"], row["paid_ms"], row["paid"])
 
 
 def _migrations(mesh: Mesh) -> Migrations:
@@ -77,7 +77,7 @@ _SAVE_ACCOUNT = (
 
 
 class LeaseRow(NamedTuple):
-    deal: Deal
+    terms: LeaseTerms
     started_ms: int | None
     ended_ms: int | None
     reason: str | None
@@ -104,15 +104,15 @@ class Ledger:
             self.accounts[account.id] = account
         return account
 
-    def add_lease(self, deal: Deal, peer: str, now_ms: int, member: str | None = None) -> None:
+    def add_lease(self, terms: LeaseTerms, peer: str, now_ms: int, member: str | None = None) -> None:
         self._db.write(
             "INSERT INTO leases (id, job, peer, award, awarded_ms) VALUES (?, ?, ?, ?, ?)",
-            *(deal.lease, member or deal.award.job, peer, pack(deal.signed), now_ms),
+            *(terms.lease, member or terms.award.job, peer, pack(terms.signed), now_ms),
         )
 
-    def extend_lease(self, deal: Deal) -> None:
-        extension = deal.extension and pack(deal.extension)
-        self._db.write("UPDATE leases SET extension = ? WHERE id = ?", extension, deal.lease)
+    def extend_lease(self, terms: LeaseTerms) -> None:
+        extension = terms.extension and pack(terms.extension)
+        self._db.write("UPDATE leases SET extension = ? WHERE id = ?", extension, terms.lease)
 
     def has_lease(self, lease: str) -> bool:
         return self._db.one("SELECT 1 FROM leases WHERE id = ?", lease) is not None
@@ -129,14 +129,14 @@ class Ledger:
         sql = "UPDATE leases SET ended_ms = ?, reason = ? WHERE id = ? AND ended_ms IS NULL"
         self._db.write(sql, now_ms, reason, lease)
 
-    def open_leases(self) -> list[Deal]:
-        return [self._deal(row) for row in self._db.all("SELECT * FROM leases WHERE ended_ms IS NULL")]
+    def open_leases(self) -> list[LeaseTerms]:
+        return [self._terms(row) for row in self._db.all("SELECT * FROM leases WHERE ended_ms IS NULL")]
 
-    def deal(self, lease: str) -> Deal:
-        return self._deal(self._db.one("SELECT * FROM leases WHERE id = ?", lease))
+    def terms(self, lease: str) -> LeaseTerms:
+        return self._terms(self._db.one("SELECT * FROM leases WHERE id = ?", lease))
 
-    def _deal(self, row: Any) -> Deal:
-        return _open_deal(self._mesh, row["award"], row["extension"])
+    def _terms(self, row: Any) -> LeaseTerms:
+        return _open_terms(self._mesh, row["award"], row["extension"])
 
     def last_receipt(self, lease: str) -> Receipt | None:
         row = self._db.one(
@@ -169,28 +169,31 @@ class Ledger:
         """What its ended leases were paid, and the most that its open ones may cost. Prepayments aside."""
         paid: int = self._of_job(job, "coalesce(sum(paid), 0)", "AND ended_ms IS NOT NULL")[0][0]
         still_open = self._of_job(job, "award, extension", "AND ended_ms IS NULL")
-        return paid + sum(self._deal(row).max_cost for row in still_open)
+        return paid + sum(self._terms(row).max_cost for row in still_open)
 
     def _lease_row(self, row: Any) -> LeaseRow:
-        deal = self._deal(row)
-        ahead = self.accounts[deal.channel].spent if deal.award.prepay and deal.channel else 0
-        return LeaseRow._make([deal, *(row[key] for key in LeaseRow._fields[1:-1]), max(row["paid"], ahead)])
+        terms = self._terms(row)
+        ahead = self.accounts[terms.channel].spent if terms.award.prepay and terms.channel else 0
+        return LeaseRow._make([terms, *(row[key] for key in LeaseRow._fields[1:-1]), max(row["paid"], ahead)])
 
     def leases_started(self) -> int:
         """From indexes alone, since the rows are large."""
         sql = "SELECT (SELECT count(*) FROM leases) - count(*) FROM leases WHERE started_ms IS NULL"
         return int(self._db.one(sql)[0])
 
-    def add_receipt(self, tally: Tally, receipt: Signed, at_ms: int) -> None:
+    def add_receipt(self, receipt_chain: ReceiptChain, receipt: Signed, at_ms: int) -> None:
         sql = "INSERT INTO receipts VALUES (?, ?, ?, NULL, ?)"
-        self._db.write(sql, tally.deal.lease, tally.count - 1, pack(receipt), at_ms)
+        self._db.write(sql, receipt_chain.terms.lease, receipt_chain.count - 1, pack(receipt), at_ms)
 
-    def add_payment(self, tally: Tally, payment: Payment) -> None:
-        lease = tally.deal.lease
+    def add_payment(self, receipt_chain: ReceiptChain, payment: Payment) -> None:
+        lease = receipt_chain.terms.lease
         sql = "UPDATE receipts SET payment = ? WHERE lease = ? AND sequence = ?"
         self._db.write(sql, pack(payment), lease, payment.sequence)
         self._db.write(
-            "UPDATE leases SET paid_ms = ?, paid = ? WHERE id = ?", tally.billed_ms, tally.amount, lease
+            "UPDATE leases SET paid_ms = ?, paid = ? WHERE id = ?",
+            receipt_chain.billed_ms,
+            receipt_chain.amount,
+            lease,
         )
 
     def add_verdict(self, lease: str, position: int, verdict: bytes) -> None:
@@ -212,18 +215,22 @@ class Ledger:
         rows = self._db.all(sql, lease)
         return [(unpack(Signed, row["receipt"]), unpack(Payment, row["payment"])) for row in rows]
 
-    def last_paid(self, deal: Deal) -> tuple[Tally, Payment | None]:
+    def last_paid(self, terms: LeaseTerms) -> tuple[ReceiptChain, Payment | None]:
         sql = "SELECT * FROM receipts WHERE lease = ? AND payment IS NOT NULL ORDER BY sequence DESC LIMIT 1"
-        if (row := self._db.one(sql, deal.lease)) is None:
-            return Tally.start(deal), None
+        if (row := self._db.one(sql, terms.lease)) is None:
+            return ReceiptChain.start(terms), None
         signed = unpack(Signed, row["receipt"])
-        return Tally.start(deal).after(signed, unpack(Receipt, signed.body)), unpack(Payment, row["payment"])
+        return ReceiptChain.start(terms).after(signed, unpack(Receipt, signed.body)), unpack(
+            Payment, row["payment"]
+        )
 
 
 @lru_cache(maxsize=1024)
-def _open_deal(mesh: Mesh, award: bytes, extension: bytes | None) -> Deal:
+def _open_terms(mesh: Mesh, award: bytes, extension: bytes | None) -> LeaseTerms:
     """Each of a job's leases looks at all the others, to see what is left of the budget."""
-    return Deal.of(mesh, unpack(Signed, award)).extended(unpack(Signed, extension) if extension else None)
+    return LeaseTerms.of(mesh, unpack(Signed, award)).extended(
+        unpack(Signed, extension) if extension else None
+    )
 
 
 def _receipt(row: Any) -> Receipt:

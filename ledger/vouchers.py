@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from meshpeer.ledger.eip712 import EvmKey, domain, hash_words, keccak, recover, typed_digest
-from meshpeer.protocol.deals import ChannelConfig, Deposit, Transfer, Voucher
+from meshpeer.protocol.leases import ChannelConfig, Deposit, Transfer, Voucher
 from meshpeer.protocol.signed import Token
 
 # x402 deploys these at the same addresses on every chain.

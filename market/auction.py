@@ -5,8 +5,8 @@ from typing import NamedTuple, TypeVar
 
 from meshpeer.market.matching import Demand, machine_miss, offer_miss
 from meshpeer.protocol import limits
-from meshpeer.protocol.deals import Bid
 from meshpeer.protocol.errors import PeerFault
+from meshpeer.protocol.leases import Bid
 from meshpeer.protocol.records import Machine
 
 T = TypeVar("T")

@@ -100,11 +100,11 @@ def match(demand: Demand, record: Record) -> list[Offer] | Miss:
 
 
 def explain(reasons: Iterable[str], lowest_price: int | None = None) -> str:
-    tally = Counter(reasons)
-    if not tally:
+    receipt_chain = Counter(reasons)
+    if not receipt_chain:
         return "No host is known on this network. Check that its peers are up (meshctl offers)."
-    causes = ", ".join(f"{number} for {reason}" for reason, number in tally.most_common(8))
+    causes = ", ".join(f"{number} for {reason}" for reason, number in receipt_chain.most_common(8))
     advice = "See meshctl offers."
     if lowest_price is not None:
         advice = f"The lowest price that fits is {format_usdc(lowest_price)} a GPU-hour."
-    return f"No host matches: {counted(tally.total(), 'host')} turned down, {causes}. {advice}"
+    return f"No host matches: {counted(receipt_chain.total(), 'host')} turned down, {causes}. {advice}"

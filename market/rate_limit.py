@@ -11,7 +11,7 @@ class Rate:
     every_ms: int
 
 
-class Rations:
+class RateLimiter:
     """Token buckets, each kept as the time at which it will be full again."""
 
     def __init__(self, each: Rate, everyone: Rate | None = None) -> None:
@@ -29,12 +29,12 @@ class Rations:
             for key, rate in self._buckets(buyer, known)
         )
 
-    def spend(self, buyer: str, now_ms: int, *, known: bool, rations: int = 1) -> None:
+    def spend(self, buyer: str, now_ms: int, *, known: bool, rate_limiter: int = 1) -> None:
         if len(self._full_ms) > REMEMBERED_BUYERS:
             self._full_ms = {key: full_ms for key, full_ms in self._full_ms.items() if full_ms > now_ms}
         for key, rate in self._buckets(buyer, known):
             self._full_ms[key] = (
-                max(self._full_ms.get(key, now_ms), now_ms) + min(rations, rate.burst) * rate.every_ms
+                max(self._full_ms.get(key, now_ms), now_ms) + min(rate_limiter, rate.burst) * rate.every_ms
             )
 
     def take(self, buyer: str, now_ms: int, *, known: bool = False) -> bool:

@@ -7,13 +7,13 @@ import trio
 Runner = Callable[[], Awaitable[object]]
 
 
-class Bell:
+class Notifier:
     """Wakes whoever is waiting when it rings. Check the state, then wait, with no await between."""
 
     def __init__(self) -> None:
         self._waiting = trio.lowlevel.ParkingLot()
 
-    def ring(self) -> None:
+    def notify_all(self) -> None:
         self._waiting.unpark_all()
 
     async def wait(self) -> None:

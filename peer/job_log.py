@@ -6,7 +6,7 @@ from itertools import islice
 import trio
 from blake3 import blake3
 
-from meshpeer.peer.concurrency import Bell
+from meshpeer.peer.concurrency import Notifier
 from meshpeer.peer.interfaces.files import LogFile
 from meshpeer.protocol.log_frames import HEADER, STDERR, STDOUT, VERDICT, frame, read_frames
 
@@ -40,11 +40,11 @@ class OutputHashes:
 class JobLog:
     def __init__(self, file: LogFile) -> None:
         self.file = file
-        self.grown = Bell()
+        self.grown = Notifier()
 
     def append(self, kind: int, data: bytes) -> None:
         self.file.append(frame(kind, data))
-        self.grown.ring()
+        self.grown.notify_all()
 
     def frames(self, offset: int = 0) -> Iterator[tuple[int, bytes, int]]:
         """Each whole frame from `offset` on, with the offset that follows it."""
@@ -58,7 +58,7 @@ class JobLog:
         for kind, data in read_frames(read):
             yield kind, data, offset
 
-    async def mend(self, see: Callable[[int, bytes, int], None] | None = None) -> None:
+    async def repair(self, see: Callable[[int, bytes, int], None] | None = None) -> None:
         """Read it all, and drop the torn frame that a crash may have left."""
         whole = 0
         for count, (kind, data, whole) in enumerate(self.frames()):

@@ -6,7 +6,7 @@ from datetime import date
 from pydantic import BaseModel
 
 from meshpeer.ledger.books import Grouping
-from meshpeer.ledger.channel_sync import Sightings
+from meshpeer.ledger.channel_sync import ChannelSync
 from meshpeer.ledger.store import Ledger
 
 
@@ -46,7 +46,7 @@ class Statement(BaseModel):
     reconciliation: Reconciliation | None = None
 
 
-async def answer(ledger: Ledger, sightings: Sightings | None, question: Question) -> Statement:
+async def answer(ledger: Ledger, channel_sync: ChannelSync | None, question: Question) -> Statement:
     statement = Statement()
     if by := question.by or ("job" if question.since or question.until else None):
         lines = ledger.books.lines(by, question.since, question.until)
@@ -54,14 +54,14 @@ async def answer(ledger: Ledger, sightings: Sightings | None, question: Question
             by=by, lines=[line.named(by) for line in lines], total=sum(x.amount for x in lines)
         )
     if question.reconcile:
-        statement.reconciliation = await _reconcile(ledger, sightings)
+        statement.reconciliation = await _reconcile(ledger, channel_sync)
     return statement
 
 
-async def _reconcile(ledger: Ledger, sightings: Sightings | None) -> Reconciliation:
+async def _reconcile(ledger: Ledger, channel_sync: ChannelSync | None) -> Reconciliation:
     """Over all time, since a channel's totals have no dates."""
-    if sightings:
-        await sightings.refresh_all(list(ledger.accounts.values()))
+    if channel_sync:
+        await channel_sync.refresh_all(list(ledger.accounts.values()))
         await ledger.flush()
     checks = []
     for account in ledger.accounts.values():

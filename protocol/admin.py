@@ -6,8 +6,8 @@ from pydantic import Field
 
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import Amount, Count, Model, Name, PeerId, Text, digest
-from meshpeer.protocol.deals import GpuReading, LeaseId
 from meshpeer.protocol.identity import Identity
+from meshpeer.protocol.leases import GpuReading, LeaseId
 from meshpeer.protocol.messages import Message
 
 TAG_BYTES = 12
@@ -24,7 +24,7 @@ def operator_tag(key: str, host: str) -> bytes:
     return digest(f"{key}/{host}".encode())[:TAG_BYTES]
 
 
-class Oversee(Message):
+class AdminRequest(Message):
     """Make these changes, if any, and report."""
 
     draining: bool | None = None

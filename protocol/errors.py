@@ -18,14 +18,14 @@ class Forbidden(MeshError):
 
 
 class PeerError(MeshError):
-    """A deal with a peer failed."""
+    """A conversation with a peer failed."""
 
 
 class PeerFault(PeerError):
     """The peer broke the protocol: forged, replayed, expired, oversized or malformed data."""
 
 
-class Breach(PeerError):
+class ServiceLevelMissed(PeerError):
     """The host missed a service level: it started late, or the job stalled."""
 
 

@@ -64,7 +64,7 @@ PREPAY_MS = 7 * 24 * 3_600_000
 CHALLENGE_STEP_S = 180  # the first loads PyTorch and compiles
 PULL_S = 1800
 DOWNLOAD_S = 3600
-REACH_S, MUSTER_S = 8, 3600  # for nodes to reach each other, and for the slowest to be ready
+REACH_S, START_BARRIER_S = 8, 3600  # for nodes to reach each other, and for the slowest to be ready
 RESTART_S = 120
 HEARTBEAT_S, SILENCE_S = 5.5, 12  # two missed, and a margin
 # A young job has little to lose by moving, so its host is given up sooner.

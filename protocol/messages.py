@@ -6,8 +6,8 @@ from pydantic import AfterValidator, Field
 
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import Amount, Bytes32, Count, Duration, Model, Text, dump, load, validate
-from meshpeer.protocol.deals import ChannelConfig, Deposit, LeaseId, Nonce, Voucher
 from meshpeer.protocol.errors import PeerFault
+from meshpeer.protocol.leases import ChannelConfig, Deposit, LeaseId, Nonce, Voucher
 from meshpeer.protocol.log_frames import EVENT, STDOUT, VERDICT
 from meshpeer.protocol.manifest import check_path
 from meshpeer.protocol.records import Multiaddr, Need
@@ -78,7 +78,7 @@ class Ask(Message):
     browsing: bool = False  # no award will follow, so the host need not count a lost bid
 
 
-class Quote(Message):
+class BidMessage(Message):
     bid: Signed
 
 
@@ -86,7 +86,7 @@ class Busy(Message):
     """The GPUs fit, but are leased."""
 
 
-class Hire(Message):
+class AwardMessage(Message):
     award: Signed
 
 
@@ -200,7 +200,7 @@ class Joined(Message):
     unreached: tuple[Count, ...]  # ranks
 
 
-class Tether(Message):
+class OpenOverlay(Message):
     """From another node of the lease's job. Its IP packets follow, one a chunk."""
 
     lease: LeaseId
@@ -261,7 +261,7 @@ class Output(Message):
     data: Annotated[bytes, Field(min_length=1, max_length=limits.CHUNK_BYTES)]
 
 
-class Bill(Message):
+class ReceiptMessage(Message):
     receipt: Signed
 
 
@@ -330,7 +330,7 @@ class Assign(Message):
     last: bool = False
 
 
-class Peek(Message):
+class FetchFolder(Message):
     """Send one of the job's folders, as it is now or as it was kept; or the outputs of an ended trial."""
 
     lease: LeaseId

@@ -39,7 +39,9 @@ class Job:
         for item in read_log(self._client, response):
             if remote and isinstance(item, Event):
                 if item.name == "ended":
-                    yield from (Event("warning", note, {}) for note in remote.settle(item.fields["job"]))
+                    yield from (
+                        Event("warning", note, {}) for note in remote.deliver_outputs(item.fields["job"])
+                    )
                 elif item.name == "ready" and (url := self.status()["url"]):
                     item = Event("ready", str(item.message).replace(item.fields["url"], url), {"url": url})
                 elif item.name == "outputs" and remote.expects(self.id):
@@ -111,7 +113,7 @@ class Job:
 
     def _result(self, status: Json) -> "Result":
         if self._client.remote:
-            self._client.remote.settle(status)
+            self._client.remote.deliver_outputs(status)
         return Result(self, status)
 
     def cancel(self) -> "Result":
@@ -134,7 +136,7 @@ class Job:
             raise InputError("Fetch --checkpoint and --workdir one at a time.")
         if remote := self._client.remote:
             what = "checkpoint" if checkpoint else "workdir" if workdir else ""
-            return dict(remote.send_courier("download", self.id, absolute(out), what))
+            return dict(remote.run_transfer("download", self.id, absolute(out), what))
         body = {"out": absolute(out), "checkpoint": checkpoint, "workdir": workdir}
         return dict(self._client.call("POST", f"{self._path}/fetch", body))
 

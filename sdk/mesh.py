@@ -118,7 +118,7 @@ class Mesh:
         """What `--dry-run --json` prints: the bids, the likely cost and why other hosts lost."""
         body = submission(command, options) if grid is None else sweep_submission(command, grid, options)
         if self._client.remote:
-            self._client.remote.hand_in(body, quote=True)
+            self._client.remote.upload_folder(body, quote=True)
         return dict(self._client.call("POST", f"/v1/quotes/{'job' if grid is None else 'sweep'}", body))
 
     def map(self, command: Command, grid: "Grid", **options: Unpack[SweepOptions]) -> Trials:
@@ -147,7 +147,7 @@ class Mesh:
     @contextmanager
     def _submitting(self, body: Json) -> Iterator[None]:
         if self._client.remote:
-            self._client.remote.hand_in(body)
+            self._client.remote.upload_folder(body)
         with self._cancelling(body):
             yield
 

@@ -1,4 +1,4 @@
-"""An agent on another machine. Folders and URLs still mean this one's, which a courier sees to."""
+"""An agent on another machine. Folders and URLs are still this machine's: see `cli/remote_transfer.py`."""
 
 import json
 import os
@@ -78,23 +78,23 @@ class RemoteClient(Client):
         except (ConnectionError, HTTPException, ssl.SSLError, TimeoutError):
             raise AgentLost(f"The link to the agent at {self.address} was lost. See `meshctl ps`.") from None
 
-    def send_courier(self, *errand: str) -> Any:
+    def run_transfer(self, *operation: str) -> Any:
         """It needs the whole package, which this one does not import."""
         env = os.environ | {"MESHPEER_HOME": str(self._home.path), "MESHPEER_AGENT": self.token}
-        command = [sys.executable, "-m", "meshpeer.cli.remote_transfer", *errand]
+        command = [sys.executable, "-m", "meshpeer.cli.remote_transfer", *operation]
         said = subprocess.run(
             command, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, cwd="/"
         ).stdout
-        answer = json.loads(said or b'{"error": "The courier was stopped."}')
+        answer = json.loads(said or b'{"error": "The transfer process was stopped."}')
         if "error" in answer:
             raise MeshError(answer["error"])
         return answer
 
-    def hand_in(self, body: dict[str, Any], *, quote: bool = False) -> None:
+    def upload_folder(self, body: dict[str, Any], *, quote: bool = False) -> None:
         """Turn a submission's folders into an upload, and a note of where its outputs go."""
         folder, out = body.pop("dir", None), body.pop("out", None)
         if folder:
-            self.send_courier("upload", body["id"], folder, out or "")
+            self.run_transfer("upload", body["id"], folder, out or "")
             body["uploaded"] = True
         if out:
             body["collect_changes"] = True
@@ -106,11 +106,11 @@ class RemoteClient(Client):
             body["out_name"] = f"{socket.gethostname()}:{out}"
 
     def dashboard_url(self) -> str:
-        """A browser cannot check the agent's certificate as we do, so a courier stands between."""
+        """A browser cannot check the agent's certificate as we do, so a local proxy stands between."""
         if not self._fingerprint:
             return f"http://{self.address}/#token={self.secret}"
         name = f"dashboard{self._fingerprint[:8]}{self._port}"
-        return f"{self.forwarded(name) or self.send_courier('relay', name)['url']}/#token={self.secret}"
+        return f"{self.forwarded(name) or self.run_transfer('relay', name)['url']}/#token={self.secret}"
 
     def open_socket(self) -> socket.socket:
         sock: socket.socket = self._connect().sock
@@ -119,7 +119,7 @@ class RemoteClient(Client):
     def expects(self, job: str) -> bool:
         return (self._awaited / job).exists()
 
-    def settle(self, status: dict[str, Any]) -> list[str]:
+    def deliver_outputs(self, status: dict[str, Any]) -> list[str]:
         """Bring the outputs of a job that has ended, if it was submitted here with a folder for them.
 
         Returns notes on files that had to go elsewhere in that folder.
@@ -128,7 +128,7 @@ class RemoteClient(Client):
         if status["ended_ms"] and note.is_file():
             what = "sweep" if status["kind"] == "sweep" else ""
             try:
-                fetched = self.send_courier("download", note.name, os.fsdecode(note.read_bytes()), what)
+                fetched = self.run_transfer("download", note.name, os.fsdecode(note.read_bytes()), what)
             except MeshError as error:
                 raise MeshError(
                     f"{error} The outputs are safe: `meshctl fetch {status['id']} --out DIR`."
@@ -139,7 +139,7 @@ class RemoteClient(Client):
 
     def localize(self, status: dict[str, Any]) -> dict[str, Any]:
         if status["url"]:
-            status["url"] = self.forwarded(status["id"]) or self.send_courier("forward", status["id"])["url"]
+            status["url"] = self.forwarded(status["id"]) or self.run_transfer("forward", status["id"])["url"]
         return status
 
     def forwarded(self, job: str) -> str | None:

@@ -9,9 +9,9 @@ from meshpeer.peer.buyer.agent import Agent
 from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.peer.provider.provider import Provider
 from meshpeer.protocol.codec import pack, unpack
-from meshpeer.protocol.deals import Receipt
 from meshpeer.protocol.identity import Identity
-from meshpeer.protocol.messages import Bill, decode, encode, kind_of
+from meshpeer.protocol.leases import Receipt
+from meshpeer.protocol.messages import ReceiptMessage, decode, encode, kind_of
 from meshpeer.protocol.records import Record
 from meshpeer.protocol.signed import seal
 from meshpeer.simulations.simulator import MESH, SimNode, Simulation
@@ -24,11 +24,11 @@ def _overbilling(node: SimNode[Provider], random: Random) -> Mangler:
     time_too = random.random() < 0.5
 
     def mangle(frame: bytes) -> Sequence[bytes]:
-        if kind_of(frame) != "Bill" or not isinstance(bill := decode(frame), Bill):
+        if kind_of(frame) != "ReceiptMessage" or not isinstance(bill := decode(frame), ReceiptMessage):
             return [frame]
         receipt = unpack(Receipt, bill.receipt.body)
         padded = {"amount": 2 * receipt.amount, "billed_ms": receipt.billed_ms * (1 + time_too)}
-        return [encode(Bill(receipt=seal(MESH, node.identity, receipt.model_copy(update=padded))))]
+        return [encode(ReceiptMessage(receipt=seal(MESH, node.identity, receipt.model_copy(update=padded))))]
 
     return mangle
 
@@ -48,7 +48,7 @@ def corrupt_buyer(kind: str) -> Mangler:
     return lambda frame: [] if kind_of(frame) == withheld else [frame]
 
 
-async def pester(node: SimNode[Agent]) -> None:
+async def keep_submitting(node: SimNode[Agent]) -> None:
     """A dishonest buyer always has a job out."""
     while True:
         await node.role.submit(JobSpec(command=["sleep", "600"], retries=0)).ended.wait()
@@ -62,8 +62,8 @@ async def flood(sim: Simulation, count: int, random: Random) -> None:
     offers = tuple(offer.model_copy(update={"price": offer.price // 10}) for offer in record.offers)
     for _ in range(count):
         ghost = Identity(random.randbytes(32))
-        forged = sim.ether.records[ghost.id] = pack(
+        forged = sim.transport.records[ghost.id] = pack(
             seal(MESH, ghost, record.model_copy(update={"offers": offers}))
         )
-        sim.ether.gossip(ghost.id, forged)
+        sim.transport.gossip(ghost.id, forged)
         await trio.sleep(0.01)

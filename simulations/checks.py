@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 
 import trio
 
-from meshpeer.ledger.receipts import Deal
+from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.peer.buyer.agent import Agent
 from meshpeer.peer.provider.provider import Provider
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import Model, pack
-from meshpeer.protocol.deals import Voucher
-from meshpeer.protocol.messages import Bill, Extend, Fund, Hire, Payment, Start, decode
+from meshpeer.protocol.leases import Voucher
+from meshpeer.protocol.messages import AwardMessage, Extend, Fund, Payment, ReceiptMessage, Start, decode
 from meshpeer.protocol.money import rent
 from meshpeer.protocol.text import short_id
 from meshpeer.simulations.fakes.runtime import SimJob
 from meshpeer.simulations.simulator import MESH, SimNode, Simulation
 
-SIGNED = frozenset(kind.__name__ for kind in (Bill, Extend, Fund, Hire, Payment, Start))
+SIGNED = frozenset(kind.__name__ for kind in (ReceiptMessage, Extend, Fund, AwardMessage, Payment, Start))
 ROUNDING_MS = 3
 MOST_VIOLATIONS = 100
 
@@ -35,13 +35,13 @@ class Violation(NamedTuple):
 class Checks:
     def __init__(self, sim: Simulation, cheats: dict[str, str]) -> None:
         self.violations: list[Violation] = []
-        self.deals: dict[str, Deal] = {}
+        self.lease_terms: dict[str, LeaseTerms] = {}
         self.runs: dict[str, SimJob] = {}
         self._sim = sim
         self._cheats = cheats
         self.sublets: dict[tuple[str, str], float] = {}  # since when, by host and GPU
         self._nodes: dict[str, SimNode[Any]] = {}
-        self._on_channel: defaultdict[bytes | None, list[Deal]] = defaultdict(list)
+        self._on_channel: defaultdict[bytes | None, list[LeaseTerms]] = defaultdict(list)
         self._running: dict[str, dict[str, SimJob]] = defaultdict(dict)
         self._supply = 0
 
@@ -59,14 +59,14 @@ class Checks:
         node, message = self._nodes[sender], decode(frame)
         signed: Model | None = None
         match message:
-            case Hire(award=signed):
-                deal = Deal.of(MESH, message.award)
-                if self.deals.setdefault(deal.lease, deal) is deal:
-                    self._on_channel[deal.channel].append(deal)
-            case Bill(receipt=signed) | Extend(extension=signed) | Start(prepayment=signed):
+            case AwardMessage(award=signed):
+                terms = LeaseTerms.of(MESH, message.award)
+                if self.lease_terms.setdefault(terms.lease, terms) is terms:
+                    self._on_channel[terms.channel].append(terms)
+            case ReceiptMessage(receipt=signed) | Extend(extension=signed) | Start(prepayment=signed):
                 pass
             case Fund(deposit=signed):
-                host = self.deals[message.lease].provider
+                host = self.lease_terms[message.lease].provider
                 fake = self._cheats.get(host) == "fake_gpus"
                 self.require(
                     not fake, "proof first", f"a deposit went to {short_id(host)}, whose GPUs are false"
@@ -81,12 +81,12 @@ class Checks:
 
     def _paid(self, voucher: Voucher) -> None:
         most = 0
-        for deal in self._on_channel[voucher.channel]:
-            run = self.runs.get(deal.lease)
+        for terms in self._on_channel[voucher.channel]:
+            run = self.runs.get(terms.lease)
             seconds = run and (
-                trio.current_time() - run.began_at if deal.provider in self._cheats else run.working_s
+                trio.current_time() - run.began_at if terms.provider in self._cheats else run.working_s
             )
-            most += max(rent(deal.rate, int(1000 * (seconds or 0)) + ROUNDING_MS), deal.award.prepay)
+            most += max(rent(terms.rate, int(1000 * (seconds or 0)) + ROUNDING_MS), terms.award.prepay)
         self.require(
             voucher.amount <= most,
             "no overpayment",
@@ -103,7 +103,7 @@ class Checks:
         )
         away = [gpu for gpu in job.task.gpus if (node.id, gpu.handle) in self.sublets]
         self.require(not away, "one market a GPU", f"{host} ran a job on a GPU that was sublet")
-        welcome = node.runtime.name == "container" or self.deals[lease].buyer not in self._cheats
+        welcome = node.runtime.name == "container" or self.lease_terms[lease].buyer not in self._cheats
         self.require(welcome, "strangers in containers", f"{host} ran a stranger's job as a process")
         self.runs[lease] = running[lease] = job
 
@@ -118,12 +118,12 @@ class Checks:
 
     def paid_ms(self, node: SimNode[Provider], lease: str) -> int:
         row = node.db.one("SELECT paid_ms FROM leases WHERE id = ?", lease)
-        return max(row["paid_ms"] if row else 0, self.deals[lease].prepaid_ms)
+        return max(row["paid_ms"] if row else 0, self.lease_terms[lease].prepaid_ms)
 
     def _within_credit(self, node: SimNode[Provider], job: SimJob) -> None:
-        deal = self.deals[job.task.lease]
-        ahead_ms = 1000 * job.working_s - self.paid_ms(node, deal.lease)
-        holds = node.id in self._cheats or ahead_ms <= deal.credit_ms + 1000 * limits.STOP_GRACE_S + 200
+        terms = self.lease_terms[job.task.lease]
+        ahead_ms = 1000 * job.working_s - self.paid_ms(node, terms.lease)
+        holds = node.id in self._cheats or ahead_ms <= terms.credit_ms + 1000 * limits.STOP_GRACE_S + 200
         self.require(holds, "credit", f"{short_id(node.id)} worked {ahead_ms:.0f} ms beyond its last voucher")
 
     def sweep(self) -> None:
@@ -155,10 +155,10 @@ class Checks:
         """Once each has claimed."""
         contracts = self._sim.contracts
         for node in nodes:
-            premises, host = node.role.premises, short_id(node.id)
-            self.require(not premises.stock.holders, "holds end", f"{host} still holds GPUs")
-            owed = sum(account.due for account in premises.ledger.accounts.values())
+            context, host = node.role.context, short_id(node.id)
+            self.require(not context.inventory.holders, "holds end", f"{host} still holds GPUs")
+            owed = sum(account.due for account in context.ledger.accounts.values())
             got = contracts.balances[node.wallet.address]
             self.require(got == owed, "vouchers cash", f"{host} took vouchers for {owed}, and was paid {got}")
-            booked = sum(premises.ledger.books.compare(a)[0] for a in premises.ledger.accounts.values())
+            booked = sum(context.ledger.books.compare(a)[0] for a in context.ledger.accounts.values())
             self.require(booked <= got, "vouchers cash", f"{host} charged {booked}, and was paid {got}")

@@ -15,7 +15,7 @@ from meshpeer.simulations.simulator import SimNode, Simulation
 FUSE_WRITES, FUSE_S = 30, 20
 
 
-class Mischief:
+class FaultInjector:
     def __init__(
         self,
         sim: Simulation,
@@ -31,7 +31,7 @@ class Mischief:
         self._random = random
         self._buyers = buyers
         self._replace = replace
-        self._ailing: set[str] = set()
+        self._broken: set[str] = set()
 
     async def run(self, for_s: float) -> None:
         """Returns once the last fault has healed."""
@@ -65,18 +65,18 @@ class Mischief:
         for _ in range(20):
             pick = self._random.randrange(len(providers) + buyers_too * len(self._buyers))
             node = providers[pick] if pick < len(providers) else self._buyers[pick - len(providers)]
-            if node.up and node.id not in self._ailing:
+            if node.up and node.id not in self._broken:
                 return node
         return None
 
-    async def _ail(self, ailment: Callable[[SimNode[Any]], Awaitable[None]]) -> None:
+    async def _break_hosts(self, fault: Callable[[SimNode[Any]], Awaitable[None]]) -> None:
         if node := self._victim():
-            self._ailing.add(node.id)
-            await ailment(node)
+            self._broken.add(node.id)
+            await fault(node)
             if not node.up:
                 await node.down.wait()
                 await node.start()
-            self._ailing.remove(node.id)
+            self._broken.remove(node.id)
 
     async def _cut(self) -> None:
         if node := self._victim():
@@ -92,7 +92,7 @@ class Mischief:
             await node.crash()
             await trio.sleep(self._lasting_s())
 
-        await self._ail(at_some_write)
+        await self._break_hosts(at_some_write)
 
     async def _fill_disk(self) -> None:
         async def fill(node: SimNode[Any]) -> None:
@@ -102,7 +102,7 @@ class Mischief:
             await trio.sleep(self._lasting_s())
             node.files.full, node.db.fuse = False, None
 
-        await self._ail(fill)
+        await self._break_hosts(fill)
 
     async def _lose_chain(self) -> None:
         async def lose(node: SimNode[Any]) -> None:
@@ -110,11 +110,11 @@ class Mischief:
             await trio.sleep(self._lasting_s())
             node.chain.reachable = True
 
-        await self._ail(lose)
+        await self._break_hosts(lose)
 
     async def _leave(self) -> None:
         if node := self._victim(buyers_too=False):
-            self._ailing.add(node.id)
+            self._broken.add(node.id)
             self.gone.add(node.id)
             if self._random.random() < 0.5:
                 await node.role.leave()
@@ -122,13 +122,13 @@ class Mischief:
             await self._replace()
 
     async def _split(self, *, one_way: bool) -> None:
-        share, ether = self._random.uniform(0.1, 0.6), self._sim.ether
-        side = frozenset(peer for peer in ether.nodes if self._random.random() < share)
-        ether.partitions.append(
+        share, transport = self._random.uniform(0.1, 0.6), self._sim.transport
+        side = frozenset(peer for peer in transport.nodes if self._random.random() < share)
+        transport.partitions.append(
             partition := Partition(side, trio.current_time() + self._lasting_s(), one_way)
         )
         await trio.sleep_until(partition.until)
-        ether.partitions.remove(partition)
+        transport.partitions.remove(partition)
 
     async def _stall(self) -> None:
         await trio.sleep_until(self._sim.contracts.stall(self._lasting_s()))

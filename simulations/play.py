@@ -25,7 +25,7 @@ from meshpeer.protocol.messages import kind_of
 from meshpeer.protocol.money import USDC
 from meshpeer.simulations import cheats
 from meshpeer.simulations.checks import SIGNED, Checks, Violation
-from meshpeer.simulations.faults import Mischief
+from meshpeer.simulations.faults import FaultInjector
 from meshpeer.simulations.other_market import OtherMarket
 from meshpeer.simulations.results import Results, Sample, gather, sample
 from meshpeer.simulations.scenario import Scenario
@@ -51,8 +51,8 @@ class Play:
         self._manglers: dict[str, cheats.Mangler] = {}
         self._other = scenario.outside and OtherMarket(scenario.outside, scenario.providers.gpus, self.checks)
         network = scenario.network
-        sim.ether.wire = self._carry
-        sim.ether.latency_s, sim.ether.far_s = network.near / 1000, network.far / 1000
+        sim.transport.wire = self._carry
+        sim.transport.latency_s, sim.transport.far_s = network.near / 1000, network.far / 1000
 
     def _carry(self, sender: str, receiver: str, frame: bytes) -> Sequence[bytes]:
         self._sim.carry(sender, receiver, frame)
@@ -65,7 +65,7 @@ class Play:
         return self._manglers[sender](frame) if sender in self._manglers else [frame]
 
     def _place(self, node: SimNode[Any]) -> None:
-        self._sim.ether.regions[node.id] = self._random.randrange(self._scenario.network.regions)
+        self._sim.transport.regions[node.id] = self._random.randrange(self._scenario.network.regions)
         skew_ms = self._scenario.faults.clock_skew or 0
         node.clock.skew_ms = self._random.randint(-skew_ms, skew_ms)
         self.checks.watch(node)
@@ -134,19 +134,19 @@ class Play:
         users = [
             User(scenario, self._buyers[n % len(self._buyers)], n, random) for n in range(scenario.jobs.count)
         ]
-        mischief = Mischief(sim, scenario.faults, random, self._buyers, self._replace_provider)
+        fault_injector = FaultInjector(sim, scenario.faults, random, self._buyers, self._replace_provider)
         longest_s, began = scenario.jobs.length[1] / 1000, trio.current_time()
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._keep_watch)
             if self._other:
                 nursery.start_soon(self._other.pay)
             for pest in pests:
-                pest.nursery.start_soon(cheats.pester, pest)
+                pest.nursery.start_soon(cheats.keep_submitting, pest)
             nursery.start_soon(cheats.flood, sim, scenario.dishonest.fake_records, Random(random.random()))
             async with trio.open_nursery() as working:
                 for user in users:
                     working.start_soon(user.run)
-                faults = partial(mischief.run, scenario.span_s + longest_s / 2)
+                faults = partial(fault_injector.run, scenario.span_s + longest_s / 2)
                 await together([faults, partial(trio.sleep, scenario.span_s)])
                 for pest in pests:
                     await pest.crash()
@@ -157,9 +157,9 @@ class Play:
         for user in users:
             self.checks.require(user.ended, "jobs end", f"job {user.id} never ended")
         hours, done = (trio.current_time() - began) / 3600, [user for user in users if user.ended]
-        await self._close(done, mischief.gone)
+        await self._close(done, fault_injector.gone)
         results = gather(
-            sim, self.checks, users, self.cheats, self.samples, self.sent, self.kinds, mischief.struck
+            sim, self.checks, users, self.cheats, self.samples, self.sent, self.kinds, fault_injector.struck
         )
         results.incomes = self._other.incomes(sim.providers, hours) if self._other else {}
         return results
@@ -195,14 +195,14 @@ class Play:
 
         await together([partial(ask, node, partial(close, channel)) for node, channel in unsettled()])
         with trio.move_on_after(PATIENCE_S):
-            while unsettled() or on_its_way() or any(node.role.premises.stock.holders for node in hosts):
+            while unsettled() or on_its_way() or any(node.role.context.inventory.holders for node in hosts):
                 await trio.sleep(10)
         checks.require(not unsettled(), "deposits return", f"{len(unsettled())} channels never closed")
 
         async def claim(node: SimNode[Provider]) -> None:
             with suppress(MeshError):
-                if (till := node.role.premises.till) and node.role.premises.ledger.accounts:
-                    await till.settlement.claim()
+                if (channels := node.role.context.channels) and node.role.context.ledger.accounts:
+                    await channels.settlement.claim()
 
         await together([partial(claim, node) for node in hosts])
         costs: Counter[str] = Counter()

@@ -78,10 +78,10 @@ def sample(sim: Simulation, cheats: Mapping[str, str]) -> Sample:
     leased = rate = 0
     for node in sim.providers:
         if node.up and node.id not in cheats:
-            stock = node.role.premises.stock
-            price = stock.price(stock.devices[0].kind)
-            prices += [price] * len(stock.devices)
-            leased, rate = leased + len(stock.holders), rate + price * len(stock.holders)
+            inventory = node.role.context.inventory
+            price = inventory.price(inventory.devices[0].kind)
+            prices += [price] * len(inventory.devices)
+            leased, rate = leased + len(inventory.holders), rate + price * len(inventory.holders)
     return Sample(trio.current_time(), len(prices), leased, rate, sum(sorted(prices)[:leased]))
 
 
@@ -104,7 +104,10 @@ def gather(
     faults: Counter[str],
 ) -> Results:
     results = Results(sim.seed, len(users), sim.trace_hash, checks.violations, samples=samples, faults=faults)
-    results.simulated_s, results.asks_an_auction = trio.current_time(), kinds["Ask"] / max(kinds["Hire"], 1)
+    results.simulated_s, results.asks_an_auction = (
+        trio.current_time(),
+        kinds["Ask"] / max(kinds["AwardMessage"], 1),
+    )
     results.messages = {
         "buyers": [sent[n.id] for n in sim.buyers],
         "providers": [sent[n.id] for n in sim.providers],
@@ -124,8 +127,8 @@ def gather(
             results.losses[loser] += attempt.cost
     hosts = {node.id: node for node in sim.providers if node.id not in cheats}
     for lease, run in checks.runs.items():
-        if (deal := checks.deals[lease]).provider in hosts:
-            unpaid_ms = int(1000 * run.worked_s) - checks.paid_ms(hosts[deal.provider], lease) - ROUNDING_MS
-            loser = "hosts, to cheats" if deal.buyer in cheats else "hosts, on credit"
-            results.losses[loser] += rent(deal.rate, max(unpaid_ms, 0))
+        if (terms := checks.lease_terms[lease]).provider in hosts:
+            unpaid_ms = int(1000 * run.worked_s) - checks.paid_ms(hosts[terms.provider], lease) - ROUNDING_MS
+            loser = "hosts, to cheats" if terms.buyer in cheats else "hosts, on credit"
+            results.losses[loser] += rent(terms.rate, max(unpaid_ms, 0))
     return results

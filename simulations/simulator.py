@@ -16,12 +16,12 @@ from meshpeer.peer.buyer.agent import Agent
 from meshpeer.peer.buyer.payments.wallet import Wallet
 from meshpeer.peer.config.policy import Policy
 from meshpeer.peer.config.preferences import Preferences
-from meshpeer.peer.interfaces.system import World
+from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.node.adapters import find_gpus
 from meshpeer.peer.provider.arbitrage import Arbitrage, Command
-from meshpeer.peer.provider.context import Premises
-from meshpeer.peer.provider.inventory import Stock
-from meshpeer.peer.provider.payments.channels import Till
+from meshpeer.peer.provider.context import ProviderContext
+from meshpeer.peer.provider.inventory import GpuInventory
+from meshpeer.peer.provider.payments.channels import ProviderChannels
 from meshpeer.peer.provider.provider import Provider
 from meshpeer.protocol.identity import Identity
 from meshpeer.protocol.money import USDC
@@ -32,7 +32,7 @@ from meshpeer.simulations.fakes.clock import SimClock, run_virtually
 from meshpeer.simulations.fakes.contracts import SimContracts
 from meshpeer.simulations.fakes.database import SimDatabase
 from meshpeer.simulations.fakes.files import SimFiles
-from meshpeer.simulations.fakes.network import Ether, SimNetwork
+from meshpeer.simulations.fakes.network import SimNetwork, SimTransport
 from meshpeer.simulations.fakes.provers import SimCards
 from meshpeer.simulations.fakes.runtime import SimRuntime
 
@@ -54,7 +54,7 @@ class SimNode(Generic[Role]):
     nursery: trio.Nursery  # of the running process
 
     def __init__(
-        self, sim: "Simulation", boot: Callable[["SimNode[Role]", World, trio.Nursery], Role]
+        self, sim: "Simulation", boot: Callable[["SimNode[Role]", System, trio.Nursery], Role]
     ) -> None:
         self.clock = SimClock(f"{sim.seed}/{len(sim.providers) + len(sim.buyers)}")
         self.identity = Identity(self.clock.random(32))
@@ -67,7 +67,7 @@ class SimNode(Generic[Role]):
         self.up = False
         self.down = trio.Event()
         self._sim = sim
-        self._boot: Callable[[SimNode[Role], World, trio.Nursery], Role] = boot
+        self._boot: Callable[[SimNode[Role], System, trio.Nursery], Role] = boot
 
     async def start(self) -> "SimNode[Role]":
         await self._sim.nursery.start(self._live)
@@ -76,11 +76,11 @@ class SimNode(Generic[Role]):
     async def _live(self, task_status: trio.TaskStatus[None]) -> None:
         self.down, self.db.dead, self.up = trio.Event(), False, True
         async with trio.open_nursery() as self.nursery:
-            self.network = SimNetwork(self._sim.ether, self.id, self.nursery)
-            world = World(
+            self.network = SimNetwork(self._sim.transport, self.id, self.nursery)
+            system = System(
                 MESH, self.identity, self.clock, self.network, self.files, self.db, Path("/node"), _compute
             )
-            self.role = self._boot(self, world, self.nursery)
+            self.role = self._boot(self, system, self.nursery)
             task_status.started()
             await trio.sleep_forever()
         self.db.crash()
@@ -101,13 +101,13 @@ class Simulation:
     def __init__(self, seed: int, nursery: trio.Nursery) -> None:
         self.seed = seed
         self.nursery = nursery
-        self.ether = Ether()
+        self.transport = SimTransport()
         self.contracts = SimContracts(TOKEN)
         self.buyers: list[SimNode[Agent]] = []
         self.providers: list[SimNode[Provider]] = []
         self.contacts: list[SimNode[Provider]] = []  # by default, the first provider
         self._trace = blake3()
-        self.ether.wire = self.carry
+        self.transport.wire = self.carry
 
     def carry(self, sender: str, receiver: str, frame: bytes) -> Sequence[bytes]:
         self._trace.update(f"{trio.current_time():.6f}{sender}{receiver}{len(frame)}".encode() + frame)
@@ -123,28 +123,30 @@ class Simulation:
     def add_buyer(self, money: int = 1000 * USDC, preferences: Preferences | None = None) -> SimNode[Agent]:
         """Providers allow the buyers that were added before they start."""
 
-        def boot(node: SimNode[Agent], world: World, nursery: trio.Nursery) -> Agent:
+        def boot(node: SimNode[Agent], system: System, nursery: trio.Nursery) -> Agent:
             wallet = Wallet(TOKEN, node.chain, node.wallet.address, node.authorizer, node.wallet)
-            return Agent(world, wallet, preferences or Preferences(), self._contacts(), nursery)
+            return Agent(system, wallet, preferences or Preferences(), self._contacts(), nursery)
 
         self.buyers.append(node := SimNode(self, boot))
         self.contracts.balances[node.wallet.address] += money
         return node
 
     def add_provider(self, gpus: str, policy: Policy) -> SimNode[Provider]:
-        def boot(node: SimNode[Provider], world: World, nursery: trio.Nursery) -> Provider:
+        def boot(node: SimNode[Provider], system: System, nursery: trio.Nursery) -> Provider:
             everyone = node.runtime.name == "process" and not policy.allow
             listed = frozenset(buyer.id for buyer in self.buyers) if everyone else policy.allow
             own = replace(policy, payout=node.wallet.address, allow=listed)
-            cards, ledger = find_gpus(gpus), Ledger(world.db, MESH)
-            till = Till(ledger, node.chain, node.clock, TOKEN, node.authorizer.address, own)
-            stock = Stock(
+            cards, ledger = find_gpus(gpus), Ledger(system.db, MESH)
+            channels = ProviderChannels(ledger, node.chain, node.clock, TOKEN, node.authorizer.address, own)
+            inventory = GpuInventory(
                 cards.devices, own.pricing, {g.kind: simulated_claim(g.kind) for g in cards.devices}
             )
-            premises = Premises(world, own, ledger, stock, cards, node.cards.open, node.runtime, till)
+            context = ProviderContext(
+                system, own, ledger, inventory, cards, node.cards.open, node.runtime, channels
+            )
             if node.outside:
-                nursery.start_soon(Arbitrage(premises, *node.outside).run)
-            nursery.start_soon((provider := Provider(premises, MACHINE, self._contacts())).run)
+                nursery.start_soon(Arbitrage(context, *node.outside).run)
+            nursery.start_soon((provider := Provider(context, MACHINE, self._contacts())).run)
             return provider
 
         self.providers.append(node := SimNode(self, boot))

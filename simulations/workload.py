@@ -78,7 +78,7 @@ class User:
         while not await ask(self.node, self._submit):  # as when the agent's disk is full
             await trio.sleep(STEP_S)
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._meddle)
+            nursery.start_soon(self._act_on_job)
             await ask(self.node, lambda agent: agent.wait(self.id))
             nursery.cancel_scope.cancel()
         self.ended = True
@@ -86,9 +86,9 @@ class User:
     async def _submit(self, agent: Agent) -> None:
         if not agent.store.has(self.id):
             agent.submit(self._spec, self.id)
-        await agent.world.db.flush()
+        await agent.system.db.flush()
 
-    async def _meddle(self) -> None:
+    async def _act_on_job(self) -> None:
         if self.cancels_after_s is not None:
             await trio.sleep(self.cancels_after_s)
             await ask(self.node, lambda agent: agent.cancel(self.id))
@@ -109,7 +109,7 @@ class User:
         for row in ledger.leases_of(
             self.id
         ):  # every attempt, since the agent goes back a save after a failure
-            receipt = ledger.last_receipt(row.deal.lease)
+            receipt = ledger.last_receipt(row.terms.lease)
             code = (
                 receipt.ending.exit_code
                 if receipt and receipt.ending and receipt.ending.cause == "exited"

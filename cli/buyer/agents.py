@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from meshpeer.cli.render import facts, json_option, note, report, tally
+from meshpeer.cli.render import facts, json_option, note, receipt_chain, report
 from meshpeer.protocol.text import counted
 from meshpeer.sdk import InputError, Mesh
 from meshpeer.sdk.home import Home
@@ -16,7 +16,7 @@ from meshpeer.sdk.jobs import Json
 def agent_text(status: Json) -> str:
     if not status["running"]:
         return "The agent is not running."
-    shown = status | {"running": None, "tasks": None, "connections": tally(status["connections"])}
+    shown = status | {"running": None, "tasks": None, "connections": receipt_chain(status["connections"])}
     return facts(*((key.replace("_", " "), value) for key, value in shown.items()))
 
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from meshpeer.cli.buyer.sweep_progress import Board
+from meshpeer.cli.buyer.sweep_progress import SweepProgress
 from meshpeer.cli.render import note
 from meshpeer.protocol.text import format_bytes
 from meshpeer.sdk import Event, Output
@@ -55,7 +55,7 @@ def show_log(
     log: Iterable[Output | Event], *, news: bool, stdout_fd: int = STDOUT_FD
 ) -> dict[str, Any] | None:
     """Returns the job's final status, if the log reaches it."""
-    bar, board, status, mid_line = TransferBar(), Board(), None, False
+    bar, progress_table, status, mid_line = TransferBar(), SweepProgress(), None, False
     shared_terminal = os.isatty(stdout_fd) and os.isatty(STDERR_FD)
     try:
         for item in log:
@@ -72,8 +72,8 @@ def show_log(
                 status = item.fields["job"]
             elif item.name == "trials" and news:
                 bar.close()
-                board.show(item.fields)
-            elif board.is_up and item.name not in (*ALWAYS_SHOWN, "queued"):
+                progress_table.show(item.fields)
+            elif progress_table.is_up and item.name not in (*ALWAYS_SHOWN, "queued"):
                 continue  # the news of each lease would bury the table
             elif item.name == "progress" and news:
                 bar.show(**item.fields)
@@ -82,5 +82,5 @@ def show_log(
                 note(item.message)
     finally:
         bar.close()
-        board.close()
+        progress_table.close()
     return status

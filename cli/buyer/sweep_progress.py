@@ -9,7 +9,7 @@ from meshpeer.cli.render import figure, note, table
 LINE_EVERY_S = 10
 
 
-class Board:
+class SweepProgress:
     def __init__(self) -> None:
         self.is_up = False
         self._live: Any = None

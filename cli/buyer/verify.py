@@ -36,26 +36,26 @@ def _explain_bundle(bundle: Json) -> Iterator[str]:
     from meshpeer.ledger.eip712 import checksummed
 
     yield f"The network is {bundle['network']}. The buyer is {bundle['buyer']}."
-    for number, (attempt, deal) in enumerate(zip(bundle["attempts"], deals_in(bundle), strict=True), 1):
+    for number, (attempt, terms) in enumerate(zip(bundle["attempts"], deals_in(bundle), strict=True), 1):
         yield ""
         yield f"Attempt {number}, on host {attempt['provider']}:"
         gpus, billed = gpus_text(attempt), format_duration(attempt["billed_ms"])
         yield f"- The host signed a bid for {gpus} at {usdc(attempt['price'])} a GPU-hour."
-        most = "" if deal.max_cost >= 10**17 else f", for at most {usdc(deal.max_cost)}"
-        yield f"- The buyer signed the award{' and an extension' if deal.extension else ''}{most}."
+        most = "" if terms.max_cost >= 10**17 else f", for at most {usdc(terms.max_cost)}"
+        yield f"- The buyer signed the award{' and an extension' if terms.extension else ''}{most}."
         signed = counted(len(attempt["receipts"]), "receipt")
         yield f"- The host signed {signed} for {billed}. The buyer countersigned each."
         yield f"- {_ending(attempt['ending'])}"
         if trials := attempt.get("trials"):
             yield f"- The receipts cover the results of {counted(len(trials), 'trial')}."
-        if (config := deal.award.channel) and attempt["receipts"]:
+        if (config := terms.award.channel) and attempt["receipts"]:
             yield f"- {attempt['payer']} owes {attempt['receiver']} {usdc(attempt['cost'])} for it."
             yield (
                 f"- The payer's key {checksummed(config.payer_authorizer)} signed a voucher for "
                 f"{usdc(attempt['receipts'][-1]['voucher']['amount'])} on channel {attempt['channel']}. "
                 + (
                     "It was prepaid: only what is owed should be claimed."
-                    if deal.award.prepay
+                    if terms.award.prepay
                     else "That is for all jobs on it so far."
                 )
             )

@@ -42,8 +42,8 @@ def _earnings(query: str = "", *, claim: bool = False) -> Json:
     keys = adapters.keys_of(home.path, network, "provider")
     with closing(adapters.open_database(home.path, network, "provider")) as db:
         ledger = Ledger(db, network.mesh)
-        till = adapters.open_till(settings, keys, ledger, db, settings.policy)
-        return trio.run(lambda: earnings.report(ledger, till, asked, claim=claim)).model_dump()
+        channels = adapters.open_provider_channels(settings, keys, ledger, db, settings.policy)
+        return trio.run(lambda: earnings.report(ledger, channels, asked, claim=claim)).model_dump()
 
 
 def _earnings_text(earned: Json) -> str:

@@ -6,7 +6,7 @@ import click
 
 from meshpeer.cli.daemon import run_node, start_logging
 from meshpeer.cli.provider.setup import provider_settings
-from meshpeer.cli.render import facts, gpu_name, json_option, report, table, tally, usdc
+from meshpeer.cli.render import facts, gpu_name, json_option, receipt_chain, report, table, usdc
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.money import format_eth, parse_usdc
 from meshpeer.protocol.text import counted, format_bytes, printable, short_id
@@ -77,7 +77,7 @@ def _status_text(status: Json) -> str:
         ("network", status["network"] + " (closed)" * status["closed"]),
         *(("address", addr) for addr in status["addrs"]),
         ("reached", _reached(status)),
-        ("connections", tally(status["connections"])),
+        ("connections", receipt_chain(status["connections"])),
         ("relaying", _relaying(status["relaying"])),
         ("runtime", status["runtime"] if status["gpus"] else None),
         ("driver", status["driver"]),
@@ -88,7 +88,7 @@ def _status_text(status: Json) -> str:
             else f"{format_eth(status['gas_wei'])} at {status['gas_address']}",
         ),
         ("providers known", status["providers_known"]),
-        ("answers", tally(status["answers"])),
+        ("answers", receipt_chain(status["answers"])),
     )
     gpus = table(
         ("GPU", "MODEL", "PRICE", "BUSY", "USED", "TEMP", "POWER", "STATE"), map(_gpu_row, status["gpus"])

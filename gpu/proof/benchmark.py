@@ -8,7 +8,7 @@ import trio
 from meshpeer.gpu.backend import Gpu
 from meshpeer.gpu.proof.challenge import Verdict, examine
 from meshpeer.gpu.proof.plan import WORK_S, plan_for, simulated_claim
-from meshpeer.gpu.proof.prover_group import Team, Worker, Workers
+from meshpeer.gpu.proof.prover_group import ProverGroup, Worker, Workers
 from meshpeer.gpu.proof.workers import open_workers
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.records import Benchmark, GpuKind
@@ -21,7 +21,7 @@ async def _find_speed(workers: Sequence[Worker], kind: GpuKind, backend: str) ->
     """Small products run slowly, so each guess sizes the next, until one lasts about as long as it should."""
     claim = Benchmark(backend=backend, ops_per_s=FIRST_GUESS_OPS_PER_S)
     for _ in range(GUESSES):
-        team = Team(workers, plan_for(kind, claim))
+        team = ProverGroup(workers, plan_for(kind, claim))
         await team.warm()
         began = trio.current_time()
         await team.multiply(os.urandom(32))
@@ -39,7 +39,7 @@ async def measure(
     kind = gpus[0].kind
     async with opener(gpus, backend) as workers:
         claim = simulated_claim(kind) if kind.simulated else await _find_speed(workers, kind, backend)
-        team = Team(workers, plan_for(kind, claim))
+        team = ProverGroup(workers, plan_for(kind, claim))
         await team.warm()
         verdict = await examine(
             team, team.plan, len(gpus), claim.ops_per_s, os.urandom, trio.to_thread.run_sync

@@ -21,7 +21,7 @@ class Worker(Protocol):
 Workers = Callable[[Sequence[Gpu], str], AbstractAsyncContextManager[Sequence[Worker]]]  # GPUs and backend
 
 
-class Team:
+class ProverGroup:
     def __init__(self, workers: Sequence[Worker], plan: Plan) -> None:
         self.plan = plan
         self._workers = workers

@@ -5,9 +5,9 @@ from typing import Protocol
 
 import trio
 
-from meshpeer.peer.buyer.steps.auction import Floor
+from meshpeer.peer.buyer.steps.auction import MarketContext
 from meshpeer.protocol import limits
-from meshpeer.protocol.admin import Oversee, Report, operator_key, operator_tag
+from meshpeer.protocol.admin import AdminRequest, Report, operator_key, operator_tag
 from meshpeer.protocol.errors import LinkLost, NotFound, PeerFault
 
 ANSWER_S = 4
@@ -16,12 +16,12 @@ ANSWER_S = 4
 class Hosts(Protocol):
     def ids(self) -> list[str]: ...
 
-    async def oversee(self, host: str, request: Oversee) -> Report: ...
+    async def administer(self, host: str, request: AdminRequest) -> Report: ...
 
 
 class Fleet:
-    def __init__(self, floor: Floor) -> None:
-        self.key = operator_key(floor.world.identity)
+    def __init__(self, floor: MarketContext) -> None:
+        self.key = operator_key(floor.system.identity)
         self._floor = floor
         self._tag = lru_cache(limits.RECORDS)(lambda host: operator_tag(self.key, host))
 
@@ -32,7 +32,7 @@ class Fleet:
             peer for peer, (_, record) in listings if record.operators and self._tag(peer) in record.operators
         )
 
-    async def oversee(self, host: str, request: Oversee) -> Report:
+    async def administer(self, host: str, request: AdminRequest) -> Report:
         listing = self._floor.directory.listings.get(host)
         if not (listing and self._tag(host) in listing.record.operators):
             raise NotFound(f"No host {host!r:.60} lists your operator key.")

@@ -17,7 +17,7 @@ from meshpeer.peer.provider.payments.earnings import totals
 from meshpeer.peer.provider.provider import Provider
 from meshpeer.peer.provider.status import describe
 from meshpeer.protocol import limits
-from meshpeer.protocol.admin import Oversee, Report
+from meshpeer.protocol.admin import AdminRequest, Report
 from meshpeer.protocol.codec import dump, load, validate
 from meshpeer.protocol.errors import InputError, Refused
 from meshpeer.protocol.money import format_usdc
@@ -26,7 +26,7 @@ DAYS = 30
 RECOUNT_S = 10
 
 
-class Controls:
+class HostAdmin:
     def __init__(
         self, provider: Provider, network: Libp2pNetwork, settings: ProviderSettings, home: Path
     ) -> None:
@@ -34,18 +34,18 @@ class Controls:
         self._drain_flag, self._price_file = home / "draining", home / "price.json"
         self._configured = repr(settings.policy.pricing)
         self._days: tuple[float, list[dict[str, object]]] = 0, []
-        provider.other_handlers[Oversee] = self._answer
+        provider.other_handlers[AdminRequest] = self._answer
         if self._price_file.exists():
             stored = json.loads(self._price_file.read_bytes())
             self._set_price(stored["price"] if stored["over"] == self._configured else None)  # an edit wins
 
-    async def _answer(self, link: Link, request: Oversee) -> None:
+    async def _answer(self, link: Link, request: AdminRequest) -> None:
         if not any(key.partition(".")[0] == link.peer for key in self._settings.operators):
             raise Refused("you are not one of its operators")
-        link.stream.favour(True)
-        await link.send(self.oversee(request))
+        link.stream.set_priority(True)
+        await link.send(self.administer(request))
 
-    def oversee(self, request: Oversee) -> Report:
+    def administer(self, request: AdminRequest) -> Report:
         if request.price is not None:
             self._set_price(None if request.price == "configured" else request.price)
         if request.draining is not None:
@@ -66,20 +66,20 @@ class Controls:
         else:
             write_private(self._price_file, json.dumps({"price": price, "over": self._configured}).encode())
             pricing = replace(pricing, default=price, by_model=(), follow_percent=None)
-        self._provider.premises.stock.reprice(pricing)
+        self._provider.context.inventory.reprice(pricing)
 
     def _recent_days(self, now: datetime) -> list[dict[str, object]]:
         if abs(now.timestamp() - self._days[0]) > RECOUNT_S:
-            lines = self._provider.premises.ledger.books.lines(
+            lines = self._provider.context.ledger.books.lines(
                 "day", now.date() - timedelta(DAYS - 1), now.date()
             )
             self._days = now.timestamp(), [{"day": line.key, "amount": line.amount} for line in lines]
         return self._days[1]
 
     def report(self) -> Report:
-        premises, now = self._provider.premises, datetime.now(UTC)
+        context, now = self._provider.context, datetime.now(UTC)
         status = describe(self._provider, network_status.advice(self._network, self._settings))
-        claimed, unclaimed = totals(premises.ledger)
+        claimed, unclaimed = totals(context.ledger)
         fields = status | {
             "name": socket.gethostname(),
             "region": self._settings.region,
@@ -91,10 +91,10 @@ class Controls:
             "unclaimed": unclaimed,
             "days": self._recent_days(now),
             "gas_gwei": None if status["gas_wei"] is None else min(status["gas_wei"] // 10**9, 2**61),
-            "chain_warnings": len(premises.till.lookout.warnings) if premises.till else 0,
+            "chain_warnings": len(context.channels.chain_watcher.warnings) if context.channels else 0,
             "connections": sum(self._network.traffic()["connections"].values()),
             **read_load()._asdict(),
-            "disk_free_bytes": shutil.disk_usage(premises.world.folder).free,
+            "disk_free_bytes": shutil.disk_usage(context.system.folder).free,
             "at_ms": int(now.timestamp() * 1000),
         }
         return validate(Report, load(dump({name: fields[name] for name in Report.model_fields})))

@@ -10,19 +10,19 @@ import trio
 from meshpeer.ledger.bundle import AttemptEvidence, Json, covered, make_bundle
 from meshpeer.ledger.store import Ledger
 from meshpeer.peer.buyer.attempts import Attempts
-from meshpeer.peer.buyer.context import Desk
-from meshpeer.peer.buyer.host_history import Experiences
+from meshpeer.peer.buyer.context import BuyerContext
+from meshpeer.peer.buyer.host_history import HostHistory
 from meshpeer.peer.buyer.job.live_access import files_so_far
 from meshpeer.peer.buyer.job.model import Job, LiveJob
 from meshpeer.peer.buyer.job.outputs import collect_late, fetch_kept
-from meshpeer.peer.buyer.job.runner import Courses, Gateway
+from meshpeer.peer.buyer.job.runner import Gateway, JobRunner
 from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.peer.buyer.job.store import JobStore
 from meshpeer.peer.buyer.payments.channels import Funds
 from meshpeer.peer.buyer.payments.refunds import Refunds
 from meshpeer.peer.buyer.payments.wallet import Wallet
 from meshpeer.peer.buyer.steps import checkpoints
-from meshpeer.peer.buyer.steps.auction import Floor
+from meshpeer.peer.buyer.steps.auction import MarketContext
 from meshpeer.peer.buyer.steps.presence import Presence
 from meshpeer.peer.buyer.steps.shortlist import Shortlister
 from meshpeer.peer.buyer.steps.verify import Proofs
@@ -33,13 +33,13 @@ from meshpeer.peer.buyer.workloads.sweep.trials import Params, TrialStore
 from meshpeer.peer.config.preferences import Preferences
 from meshpeer.peer.discovery.service import Discovery
 from meshpeer.peer.folders.snapshot import split
-from meshpeer.peer.interfaces.system import World
+from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.job_log import JobLog
 from meshpeer.peer.messaging.link import Links
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import unpack
-from meshpeer.protocol.deals import Receipt
 from meshpeer.protocol.errors import FileError, Forbidden, InputError, MeshError
+from meshpeer.protocol.leases import Receipt
 from meshpeer.protocol.log_frames import EVENT, frame
 from meshpeer.protocol.manifest import PARTS, Manifest
 from meshpeer.protocol.messages import JobFolder
@@ -59,7 +59,7 @@ def _still_writing(sweep: Job) -> MeshError:
 class Agent:
     def __init__(
         self,
-        world: World,
+        system: System,
         wallet: Wallet | None,
         preferences: Preferences,
         contacts: Sequence[Contact],
@@ -67,16 +67,16 @@ class Agent:
         gateway: Gateway | None = None,
         cloud: Cloud | None = None,
     ):
-        links = Links(world.network)
-        self.world = world
-        self.discovery = Discovery(world, links, contacts)
-        self.ledger = Ledger(world.db, world.mesh)
-        self.store = JobStore(world.db)
-        proofs = Proofs(world)
-        directory, seen = self.discovery.directory, Experiences(world.db, world.clock)
-        presence = Presence(world.clock, links, self.discovery, wallet.chain if wallet else None)
-        self.floor = Floor(
-            world,
+        links = Links(system.network)
+        self.system = system
+        self.discovery = Discovery(system, links, contacts)
+        self.ledger = Ledger(system.db, system.mesh)
+        self.store = JobStore(system.db)
+        proofs = Proofs(system)
+        directory, seen = self.discovery.directory, HostHistory(system.db, system.clock)
+        presence = Presence(system.clock, links, self.discovery, wallet.chain if wallet else None)
+        self.market = MarketContext(
+            system,
             links,
             directory,
             seen,
@@ -86,28 +86,32 @@ class Agent:
             self.discovery.refresh_soon,
             nursery,
         )
-        self.funds = Funds(self.floor, self.ledger, wallet) if wallet else None
+        self.funds = Funds(self.market, self.ledger, wallet) if wallet else None
         idle_ms = preferences.idle_refund_ms
-        self.refunds = Refunds(self.funds, self.ledger, world.clock, idle_ms) if self.funds else None
-        self.desk = Desk(self.floor, self.ledger, self.store, TrialStore(world.db), self.funds, preferences)
-        self.courses = Courses(self.desk, Attempts(self.desk, self.discovery, self.refunds), gateway, cloud)
-        self.live = self.courses.live
-        self.team = Team(world.db, self.store, self.ledger)
-        world.files.make_folder(world.folder / "logs")
+        self.refunds = Refunds(self.funds, self.ledger, system.clock, idle_ms) if self.funds else None
+        self.context = BuyerContext(
+            self.market, self.ledger, self.store, TrialStore(system.db), self.funds, preferences
+        )
+        self.runner = JobRunner(
+            self.context, Attempts(self.context, self.discovery, self.refunds), gateway, cloud
+        )
+        self.live = self.runner.live
+        self.team = Team(system.db, self.store, self.ledger)
+        system.files.make_folder(system.folder / "logs")
         nursery.start_soon(self.discovery.run)
         nursery.start_soon(presence.run)
         nursery.start_soon(self._tidy)
         if self.refunds:
             nursery.start_soon(self.refunds.run)
         for job in self.store.unfinished():
-            self.courses.launch(job)
+            self.runner.launch(job)
 
     def budgeted(self, spec: JobSpec, owner: str | None = None) -> JobSpec:
         if spec.budget is not None:
             if owner:
                 self.team.require(owner, spec.budget)
             return spec
-        budget = self.desk.preferences.budget
+        budget = self.context.preferences.budget
         if owner:
             budget = min(self.team.left(owner), budget or limits.AMOUNT)
             if not budget and self.team.find(owner).credit:
@@ -122,7 +126,7 @@ class Agent:
         owner: str | None = None,
     ) -> LiveJob:
         """`inputs` stands for `spec.dir` where that has been read already."""
-        spec = self.desk.secrets.require(self.budgeted(spec, owner), owner)
+        spec = self.context.secrets.require(self.budgeted(spec, owner), owner)
         if spec.fallback and owner:
             raise Forbidden(
                 "--fallback spends on the cloud account of the agent's owner, so only they may use it."
@@ -131,27 +135,27 @@ class Agent:
             raise InputError(
                 "--fallback spends real money, so the job needs a limit. Give one, as in --budget 20."
             )
-        if spec.fallback and self.courses.cloud:
-            self.courses.cloud.require()
-        if self.world.mesh.token and spec.budget != 0:
-            if spec.budget is None and not self.world.mesh.is_devnet:
+        if spec.fallback and self.runner.cloud:
+            self.runner.cloud.require()
+        if self.system.mesh.token and spec.budget != 0:
+            if spec.budget is None and not self.system.mesh.is_devnet:
                 raise InputError("This network is paid, so a job needs a limit. Give one, as in --budget 20.")
             self.paying().wallet.unlocked()  # fail now, not at a top-up in the night
         if len(self.live) >= LIVE_JOBS:
             raise MeshError(f"{LIVE_JOBS:,} jobs are unfinished, which is the limit. Wait for some to end.")
-        job_id = job_id or self.world.clock.random(6).hex()
+        job_id = job_id or self.system.clock.random(6).hex()
         if self.store.has(job_id):
             raise InputError(f"There is already a job {job_id}.")
         if spec.resume is not None:
             earlier = self.find(spec.resume.strip().lower(), owner)
             if earlier.ended_ms is None:
                 raise MeshError(f"Job {earlier.id} has not ended. Try `meshctl wait {earlier.id}` first.")
-            checkpoints.require_snapshot(self.desk, earlier)
+            checkpoints.require_snapshot(self.context, earlier)
             spec = spec.model_copy(update={"resume": earlier.id})
         if spec.out:
-            self.world.files.make_folder(Path(spec.out))  # fail now, not after the job was paid for
-        job = Job(job_id, spec, spec.has_secrets, self.world.clock.now_ms(), owner=owner)
-        live = self.courses.launch(job)
+            self.system.files.make_folder(Path(spec.out))  # fail now, not after the job was paid for
+        job = Job(job_id, spec, spec.has_secrets, self.system.clock.now_ms(), owner=owner)
+        live = self.runner.launch(job)
         self.store.add(job)
         if inputs is not None:
             self.store.save_manifest(job.id, "inputs", inputs)
@@ -170,12 +174,12 @@ class Agent:
         grid_file: str | None = None,
     ) -> LiveJob:
         """It goes on from an earlier run of the same sweep. If that one is still live, it is the answer."""
-        await self.world.compute(partial(check_grid, spec, grid))
+        await self.system.compute(partial(check_grid, spec, grid))
         if spec.dir and inputs is None:
             results = Path(spec.out) if spec.out else None
-            inputs = await self.world.files.snapshot(Path(spec.dir), self.desk.snapshots, results)
-        trials, out = self.desk.trials, out or spec.out
-        not_inputs = {(grid_file or "").encode(), *await own_logs(self.desk, spec, inputs)}
+            inputs = await self.system.files.snapshot(Path(spec.dir), self.context.snapshots, results)
+        trials, out = self.context.trials, out or spec.out
+        not_inputs = {(grid_file or "").encode(), *await own_logs(self.context, spec, inputs)}
         identity = identity_of(spec, inputs, out, not_inputs, owner)
         earlier = self.find(last) if (last := trials.latest(identity)) else None
         if earlier and earlier.ended_ms is None:
@@ -191,7 +195,7 @@ class Agent:
         going_on = earlier and earlier.ended_ms and not fresh and (out or earlier.state != "succeeded")
         live = self.submit(spec, job_id, inputs, owner)
         if done := trials.add(live.job.id, identity, grid, last if going_on else None):
-            live.tell(
+            live.emit_event(
                 "reused", f"{done} of {counted(len(grid), 'trial')} succeeded before; --fresh runs them again"
             )
         return live
@@ -199,9 +203,9 @@ class Agent:
     def paying(self) -> Funds:
         if self.funds:
             return self.funds
-        if self.world.mesh.token:
+        if self.system.mesh.token:
             raise MeshError("You have no wallet on this network. Run `meshctl wallet create`, or `import`.")
-        raise MeshError(f"Network {self.world.mesh.name} is free, so there is no wallet.")
+        raise MeshError(f"Network {self.system.mesh.name} is free, so there is no wallet.")
 
     async def extend(self, job: Job, budget: int | None, new_host_limit: int | None) -> None:
         """Each is the new total. Neither can be lowered, since the host may already hold our word."""
@@ -214,7 +218,7 @@ class Agent:
         changes = {"budget": budget, "new_host_limit": new_host_limit}
         for name, now in (
             ("budget", job.spec.budget),
-            ("new_host_limit", min(self.desk.spend_limit(job.spec), self.desk.lock_limit(job.spec))),
+            ("new_host_limit", min(self.context.spend_limit(job.spec), self.context.lock_limit(job.spec))),
         ):
             if (new := changes[name]) is not None and now is not None and new <= now:
                 raise InputError(
@@ -227,10 +231,10 @@ class Agent:
         for each in (live, *live.members):
             each.job.spec = each.job.spec.model_copy(update=raised)
             self.store.save_spec(each.job)
-        self.desk.budgets[job.id] = job.spec.budget or 0
-        await self.world.db.flush()
+        self.context.budgets[job.id] = job.spec.budget or 0
+        await self.system.db.flush()
         for each in (live, *live.members):
-            each.nudge()
+            each.request_review()
         with trio.move_on_after(1):  # so that the answer shows the job resumed
             while live.held_back and not live.ended.is_set():
                 await live.log.grown.wait()
@@ -250,7 +254,7 @@ class Agent:
         if live := self.live.get(job_id):
             live.cancel()
             self.store.save(live.job)
-            await self.world.db.flush()
+            await self.system.db.flush()
         return await self.wait(job_id)
 
     async def read_log(
@@ -258,7 +262,7 @@ class Agent:
     ) -> AsyncGenerator[bytes, None]:
         """The log's bytes from the start, or about the last `tail`. Each reader has its own pace."""
         live = self.live.get(job_id)
-        with closing(self.world.files.open_log(self.desk.log(job_id))) as file:
+        with closing(self.system.files.open_log(self.context.log(job_id))) as file:
             offset = 0 if tail is None else await JobLog(file).frame_near(file.size - tail)
             if offset:
                 yield frame(EVENT, b'{"event":"skipped","message":null,"bytes":%d}' % offset)
@@ -275,64 +279,66 @@ class Agent:
 
     async def export(self, job: Job, folder: JobFolder = "output") -> tuple[Path, Manifest]:
         """The files, and the store that has them. A job that is running gives what it has so far."""
-        live, desk = self.live.get(job.id), self.desk
+        live, context = self.live.get(job.id), self.context
         if folder == "checkpoint":
             return await self._export_checkpoint(job, live)
         if folder == "work" and job.spec.parallel:
             raise InputError("A sweep keeps only its trials' outputs. Name more of them with --outputs.")
         if live and not (job.ended_ms or job.spec.parallel):
             try:
-                return desk.snapshots, await files_so_far(desk, live, folder)
+                return context.snapshots, await files_so_far(context, live, folder)
             except MeshError:
                 with trio.move_on_after(0 if job.state == "queued" else ENDING_S):
                     await live.ended.wait()
                 if not job.ended_ms:
                     raise
         if folder == "output":
-            await collect_late(desk, job)
-            return desk.results, await self.courses.outputs(job)
-        if (kept := await fetch_kept(desk, job, "work")) is None:
+            await collect_late(context, job)
+            return context.results, await self.runner.outputs(job)
+        if (kept := await fetch_kept(context, job, "work")) is None:
             raise InputError(f"Job {job.id} left no files in its working directory beside its outputs.")
-        return desk.snapshots, kept
+        return context.snapshots, kept
 
     async def _export_checkpoint(self, job: Job, live: LiveJob | None) -> tuple[Path, Manifest]:
-        desk = self.desk
-        if job.state == "succeeded" and (kept := await fetch_kept(desk, job, "checkpoint")):
-            return desk.snapshots, kept
+        context = self.context
+        if job.state == "succeeded" and (kept := await fetch_kept(context, job, "checkpoint")):
+            return context.snapshots, kept
         saver = next((each.job for each in live.members if each.job.checkpoint_ms), job) if live else job
-        return desk.checkpoints(saver.id), split(checkpoints.require_snapshot(desk, saver)).checkpoint
+        return context.checkpoints(saver.id), split(checkpoints.require_snapshot(context, saver)).checkpoint
 
     def bundle(self, job: Job) -> Json:
         attempts = []
-        for deal in (row.deal for row in self.ledger.leases_of(job.id)):
-            receipts, verdicts = self.ledger.paid_receipts(deal.lease), self.ledger.verdicts(deal.lease)
-            sworn = {unpack(Receipt, signed.body).trials for signed, _ in receipts} if verdicts else ()
+        for terms in (row.terms for row in self.ledger.leases_of(job.id)):
+            receipts, verdicts = self.ledger.paid_receipts(terms.lease), self.ledger.verdicts(terms.lease)
+            signed_digests = (
+                {unpack(Receipt, signed.body).trials for signed, _ in receipts} if verdicts else ()
+            )
             attempts.append(
                 AttemptEvidence(
-                    award=deal.signed,
-                    extension=deal.extension,
+                    award=terms.signed,
+                    extension=terms.extension,
                     receipts=tuple(receipts),
-                    verdicts=covered(verdicts, sworn),
+                    verdicts=covered(verdicts, signed_digests),
                 )
             )
-        return make_bundle(self.world.mesh, self.world.identity, job.root, attempts)
+        return make_bundle(self.system.mesh, self.system.identity, job.root, attempts)
 
     async def _tidy(self) -> None:
         while True:
-            files, unfinished = self.world.files, self.store.unfinished()
+            files, unfinished = self.system.files, self.store.unfinished()
             with suppress(FileError):
                 for inputs in filter(None, (self.store.manifest(job.id, "inputs") for job in unfinished)):
-                    await files.missing(self.desk.snapshots, inputs.contents)  # which marks them as used
-                await files.prune(self.desk.snapshots, KEEP_SNAPSHOTS_S)
-                await files.prune(self.desk.results / PARTS, 86_400)
-                if not any(self.desk.upload_of(job) for job in unfinished):
-                    await files.prune(self.desk.uploads, KEEP_SNAPSHOTS_S)
+                    await files.missing(self.context.snapshots, inputs.contents)  # which marks them as used
+                await files.prune(self.context.snapshots, KEEP_SNAPSHOTS_S)
+                await files.prune(self.context.results / PARTS, 86_400)
+                if not any(self.context.upload_of(job) for job in unfinished):
+                    await files.prune(self.context.uploads, KEEP_SNAPSHOTS_S)
             await trio.sleep(86_400)
 
 
 @asynccontextmanager
 async def open_agent(
-    world: World,
+    system: System,
     wallet: Wallet | None,
     preferences: Preferences,
     contacts: Sequence[Contact],
@@ -340,5 +346,5 @@ async def open_agent(
     cloud: Cloud,
 ) -> AsyncIterator[Agent]:
     async with trio.open_nursery() as nursery:
-        yield Agent(world, wallet, preferences, contacts, nursery, gateway, cloud)
+        yield Agent(system, wallet, preferences, contacts, nursery, gateway, cloud)
         nursery.cancel_scope.cancel()

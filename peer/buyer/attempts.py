@@ -7,24 +7,24 @@ from dataclasses import dataclass, field
 import trio
 
 from meshpeer.ledger.chain import ChainDown
-from meshpeer.ledger.receipts import Deal
+from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.ledger.store import LeaseRow
 from meshpeer.market.reputation import Fault
-from meshpeer.peer.buyer.context import Desk
+from meshpeer.peer.buyer.context import BuyerContext
 from meshpeer.peer.buyer.job.model import Interrupted, Job, LiveJob, Stopped
 from meshpeer.peer.buyer.job.outcome import Outcome, judge
-from meshpeer.peer.buyer.lease import NeverStarted, Rental
+from meshpeer.peer.buyer.lease import BuyerLease, NeverStarted
 from meshpeer.peer.buyer.payments.budget import unpromised
 from meshpeer.peer.buyer.payments.refunds import Refunds
-from meshpeer.peer.buyer.steps.award import Hiring
+from meshpeer.peer.buyer.steps.award import Awarder
 from meshpeer.peer.buyer.steps.checkpoints import Unrestored, starting_point, swap_snapshots
 from meshpeer.peer.buyer.steps.reconnect import HostLost, OutOfReach, abandon
-from meshpeer.peer.buyer.steps.verify import Unproven
+from meshpeer.peer.buyer.steps.verify import ChallengeFailed
 from meshpeer.peer.discovery.service import Discovery
 from meshpeer.peer.messaging.link import Link
 from meshpeer.protocol import limits
-from meshpeer.protocol.deals import Ending
-from meshpeer.protocol.errors import Breach, LinkLost, MeshError, PeerError, PeerFault, Refused
+from meshpeer.protocol.errors import LinkLost, MeshError, PeerError, PeerFault, Refused, ServiceLevelMissed
+from meshpeer.protocol.leases import Ending
 from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.text import counted, short_id
 
@@ -36,7 +36,7 @@ AT_ONCE_MS = 5 * 60_000  # loading a large model and its data can take this long
 
 @dataclass
 class Tries:
-    shunned: set[str] = field(default_factory=set)
+    excluded: set[str] = field(default_factory=set)
     false_starts: int = 0
     repeats: int = 0  # false starts that count as retries
     excused: int = 0
@@ -50,7 +50,7 @@ class Tries:
 
 
 def _fault(error: PeerError, ending: Ending | None) -> Fault:
-    if isinstance(error, PeerFault | Breach):
+    if isinstance(error, PeerFault | ServiceLevelMissed):
         return "fraud" if isinstance(error, PeerFault) else "breach"
     return "stopped" if ending and ending.cause == "host_stopped" else "lost"
 
@@ -65,151 +65,164 @@ def failed_at_once(exit_code: int | None, billed_ms: int) -> bool:
     return exit_code not in (None, 0, 126, 127) and billed_ms < AT_ONCE_MS
 
 
-def try_earlier_snapshot(desk: Desk, live: LiveJob, *, was_restored: bool) -> bool:
+def try_earlier_snapshot(context: BuyerContext, live: LiveJob, *, was_restored: bool) -> bool:
     """For a job that failed at once. Returns whether it is to start again, from the snapshot before."""
     job = live.job
     if job.fell_back:  # so the job itself is at fault
         return False
-    if job.cancelling or not (was_restored and swap_snapshots(desk, job)):
+    if job.cancelling or not (was_restored and swap_snapshots(context, job)):
         return False
     job.fell_back = True
     job.excused += 1
     job.state, job.reason, live.path = "queued", "it failed at once, so its checkpoint may be damaged", None
-    desk.store.save(job)
-    live.tell("retrying", f"{job.reason}; going back a save, and starting again {starting_point(desk, job)}")
+    context.store.save(job)
+    live.emit_event(
+        "retrying", f"{job.reason}; going back a save, and starting again {starting_point(context, job)}"
+    )
     return True
 
 
 @contextmanager
-def _attempting(live: LiveJob, deal: Deal) -> Iterator[None]:
-    live.deal = deal
-    live.part.enter(deal)
+def _attempting(live: LiveJob, terms: LeaseTerms) -> Iterator[None]:
+    live.terms = terms
+    live.workload.on_attempt_start(terms)
     try:
         yield
     finally:
-        live.deal = None
-        live.part.leave()
+        live.terms = None
+        live.workload.on_attempt_end()
 
 
 class Attempts:
-    def __init__(self, desk: Desk, discovery: Discovery, refunds: Refunds | None) -> None:
-        self._desk, self._world, self._ledger, self._funds = desk, desk.floor.world, desk.ledger, desk.funds
+    def __init__(self, context: BuyerContext, discovery: Discovery, refunds: Refunds | None) -> None:
+        self._context, self._system, self._ledger, self._funds = (
+            context,
+            context.market.system,
+            context.ledger,
+            context.funds,
+        )
         self._refunds = refunds
-        self.hiring = Hiring(desk, discovery)
+        self.awarder = Awarder(context, discovery)
 
-    async def run(self, live: LiveJob) -> tuple[Rental, Outcome]:
-        job, seen, tries = live.job, self._desk.floor.experiences, Tries()
+    async def run(self, live: LiveJob) -> tuple[BuyerLease, Outcome]:
+        job, seen, tries = live.job, self._context.market.host_history, Tries()
         while True:
             attempts = self._ledger.leases_of(job.id)
             last = attempts[-1] if attempts and attempts[-1].ended_ms is None else None
-            if last and last.started_ms is None and not live.part.hired:
-                self._ledger.decline_lease(last.deal.lease, self._world.clock.now_ms(), "the agent restarted")
+            if last and last.started_ms is None and not live.workload.awarded:
+                self._ledger.decline_lease(
+                    last.terms.lease, self._system.clock.now_ms(), "the agent restarted"
+                )
                 with trio.move_on_after(limits.DIAL_S if live.inputs or job.checkpoint_ms else 0):
-                    await abandon(self._desk, last.deal, 0)  # or it would wait for us, with half of our files
+                    await abandon(
+                        self._context, last.terms, 0
+                    )  # or it would wait for us, with half of our files
                 continue
-            last = None if live.part.hired else last
-            link, deal = (None, last.deal) if last else await self._hire(live, attempts, tries.shunned)
-            rental, ending = Rental(self._desk, live, deal), None
-            began_ms = last.started_ms if last else self._world.clock.now_ms()
+            last = None if live.workload.awarded else last
+            link, terms = (
+                (None, last.terms) if last else await self._find_host(live, attempts, tries.excluded)
+            )
+            lease, ending = BuyerLease(self._context, live, terms), None
+            began_ms = last.started_ms if last else self._system.clock.now_ms()
             was_restored = bool(job.checkpoint_ms and began_ms and job.checkpoint_ms <= began_ms)
             try:
-                with _attempting(live, deal):
+                with _attempting(live, terms):
                     if link:
-                        ending = await rental.begin(link)
+                        ending = await lease.begin(link)
                     else:
                         assert last
                         assert last.started_ms
-                        ending = await rental.take_up(last.started_ms)
+                        ending = await lease.recover(last.started_ms)
                 spare = unpromised(self._ledger, live)
-                outcome = judge(live, ending, rental.deal, rental.billed_ms, spare)
-            except Unproven as error:  # nothing ran, so it is no attempt: the next bid wins
-                self._ledger.decline_lease(deal.lease, self._world.clock.now_ms(), str(error))
-                self.end_lease(deal, str(error))
-                seen.note(deal.provider, "fraud")
-                tries.false_start(failure := f"host {short_id(deal.provider)} was refused: {error}")
-                live.tell("retrying", failure)
+                outcome = judge(live, ending, lease.terms, lease.billed_ms, spare)
+            except ChallengeFailed as error:  # nothing ran, so it is no attempt: the next bid wins
+                self._ledger.decline_lease(terms.lease, self._system.clock.now_ms(), str(error))
+                self.end_lease(terms, str(error))
+                seen.note(terms.provider, "fraud")
+                tries.false_start(failure := f"host {short_id(terms.provider)} was refused: {error}")
+                live.emit_event("retrying", failure)
             except NeverStarted:
-                self._ledger.decline_lease(deal.lease, self._world.clock.now_ms(), "the agent restarted")
-                self.end_lease(deal, "the agent restarted")
+                self._ledger.decline_lease(terms.lease, self._system.clock.now_ms(), "the agent restarted")
+                self.end_lease(terms, "the agent restarted")
             except ChainDown as error:
                 if self._ledger.leases_of(job.id)[-1].started_ms is not None:
                     raise
-                self._ledger.decline_lease(deal.lease, self._world.clock.now_ms(), str(error))
-                self.end_lease(deal, str(error))
+                self._ledger.decline_lease(terms.lease, self._system.clock.now_ms(), str(error))
+                self.end_lease(terms, str(error))
                 await self._await_chain(live, error)
             except PeerError as error:
-                await rental.release()
-                excused = tries.excused < EXCUSED and await self._is_our_fault(rental, error, ending)
+                await lease.release()
+                excused = tries.excused < EXCUSED and await self._is_our_fault(lease, error, ending)
                 tries.excused += excused
                 # A link that was cut may be why the job went unpaid, and either side may have cut it.
-                in_doubt = isinstance(error, Unrestored) or (rental.was_cut and _went_unpaid(ending))
+                in_doubt = isinstance(error, Unrestored) or (lease.was_cut and _went_unpaid(ending))
                 if not (excused or in_doubt):
-                    seen.note(deal.provider, _fault(error, ending), rental.billed_ms)
-                await self._fail(live, deal, error, tries, excused=excused)
+                    seen.note(terms.provider, _fault(error, ending), lease.billed_ms)
+                await self._fail(live, terms, error, tries, excused=excused)
             else:
                 if ending.cause == "exited":  # one that we stopped proves nothing
-                    seen.note(deal.provider, None, rental.billed_ms, job.spec.dir)
-                at_once = not rental.has_new_save and failed_at_once(ending.exit_code, rental.billed_ms)
-                suspect = ending.cause == "exited" and at_once and live.part.role != "node"
-                if not (suspect and try_earlier_snapshot(self._desk, live, was_restored=was_restored)):
-                    return rental, outcome
-                self.end_lease(deal, "it failed at once from its checkpoint")
+                    seen.note(terms.provider, None, lease.billed_ms, job.spec.dir)
+                at_once = not lease.has_new_save and failed_at_once(ending.exit_code, lease.billed_ms)
+                suspect = ending.cause == "exited" and at_once and live.workload.role != "node"
+                if not (suspect and try_earlier_snapshot(self._context, live, was_restored=was_restored)):
+                    return lease, outcome
+                self.end_lease(terms, "it failed at once from its checkpoint")
                 await self._ledger.flush()
-                await rental.release()
-                await self.refund_prepayment(live, deal)
+                await lease.release()
+                await self.refund_prepayment(live, terms)
 
-    async def _is_our_fault(self, rental: Rental, error: PeerError, ending: Ending | None) -> bool:
+    async def _is_our_fault(self, lease: BuyerLease, error: PeerError, ending: Ending | None) -> bool:
         """Whether the attempt ended because this agent was asleep, offline or out of disk."""
         if isinstance(error, PeerFault | HostLost):
             return False
         if isinstance(error, OutOfReach):
             return True
-        late_start = isinstance(error, Breach) and not rental.billed_ms
+        late_start = isinstance(error, ServiceLevelMissed) and not lease.billed_ms
         if ending is None and (isinstance(error, LinkLost) or late_start):
-            presence = self._desk.floor.presence
-            await presence.is_offline(rental.deal.provider)
-            return presence.was_absent_since(rental.heard_at)
-        rental.note_absence()
-        return rental.was_absent and (_went_unpaid(ending) or (ending is None and isinstance(error, Refused)))
+            presence = self._context.market.presence
+            await presence.is_offline(lease.terms.provider)
+            return presence.was_absent_since(lease.heard_at)
+        lease.note_absence()
+        return lease.was_absent and (_went_unpaid(ending) or (ending is None and isinstance(error, Refused)))
 
     async def _await_chain(self, live: LiveJob, outage: ChainDown) -> None:
         """Holding no GPUs meanwhile."""
         assert self._funds
         live.job.state, live.job.reason = "queued", f"waiting up to an hour for the chain. {outage}"
-        live.tell("warning", live.job.reason)
+        live.emit_event("warning", live.job.reason)
         with live.interruptible(), trio.move_on_after(OUTAGE_S):
             while True:
                 await trio.sleep(limits.SILENCE_S)
                 with suppress(ChainDown):
-                    await self._funds.sightings.refresh_all([])
+                    await self._funds.channel_sync.refresh_all([])
                     return
         raise outage
 
     async def _fail(
-        self, live: LiveJob, deal: Deal, error: PeerError, tries: Tries, *, excused: bool
+        self, live: LiveJob, terms: LeaseTerms, error: PeerError, tries: Tries, *, excused: bool
     ) -> None:
-        job, failure = live.job, f"host {short_id(deal.provider)} failed: {error}"
+        job, failure = live.job, f"host {short_id(terms.provider)} failed: {error}"
         attempts = self._ledger.leases_of(job.id)
         if excused:
-            failure = f"host {short_id(deal.provider)} was lost while this agent was away: {error}"
+            failure = f"host {short_id(terms.provider)} was lost while this agent was away: {error}"
             job.excused += attempts[-1].started_ms is not None
-        self.end_lease(deal, str(error))
-        if isinstance(error, LinkLost | Breach):
-            self._desk.floor.nursery.start_soon(abandon, self._desk, deal)
+        self.end_lease(terms, str(error))
+        if isinstance(error, LinkLost | ServiceLevelMissed):
+            self._context.market.nursery.start_soon(abandon, self._context, terms)
         if job.cancelling:
             raise Interrupted("cancelled") from None
-        if live.part.role == "node":  # all of them start again, or none
+        if live.workload.role == "node":  # all of them start again, or none
             raise Stopped("hosts", failure) from None
         if not excused:
             self._use_retry(job, attempts, failure, tries)
         self._requeue(live, failure)
-        await self.refund_prepayment(live, deal)
+        await self.refund_prepayment(live, terms)
 
     def _use_retry(self, job: Job, attempts: list[LeaseRow], failure: str, tries: Tries) -> None:
         """Raises Stopped if there is none left."""
-        deal = attempts[-1].deal
+        terms = attempts[-1].terms
         # A new host that never began the job has cost nothing, and anyone can make such hosts.
-        if attempts[-1].started_ms is None and job.spec.retries and deal.provider not in tries.shunned:
+        if attempts[-1].started_ms is None and job.spec.retries and terms.provider not in tries.excluded:
             tries.false_start(failure)
         else:
             tries.repeats += attempts[-1].started_ms is None
@@ -218,64 +231,70 @@ class Attempts:
                 raise Stopped(
                     "hosts", f"Gave up after {counted(len(attempts), 'attempt')}; {failure}."
                 ) from None
-        tries.shunned.add(deal.provider)
+        tries.excluded.add(terms.provider)
 
-    async def refund_prepayment(self, live: LiveJob, deal: Deal) -> None:
+    async def refund_prepayment(self, live: LiveJob, terms: LeaseTerms) -> None:
         if not (
             self._refunds
-            and deal.channel
-            and deal.award.prepay
-            and self._ledger.accounts[deal.channel].signed
+            and terms.channel
+            and terms.award.prepay
+            and self._ledger.accounts[terms.channel].signed
         ):
             return
         with suppress(MeshError):  # it is tried again, and `channels` shows why
-            await self._refunds.close(deal.channel, ending=deal.lease)
-        account = self._ledger.accounts[deal.channel]
+            await self._refunds.close(terms.channel, ending=terms.lease)
+        account = self._ledger.accounts[terms.channel]
         if extra := account.spent - account.owed:
             fate = (
                 "was claimed with no receipt"
                 if account.claimed > account.owed
                 else "counts as spent until it is back"
             )
-            live.tell(
+            live.emit_event(
                 "warning", f"{format_usdc(extra)} USDC of the prepayment {fate}. See `meshctl channels`."
             )
 
     def _requeue(self, live: LiveJob, failure: str) -> None:
         live.job.state, live.job.reason, live.path = "queued", failure, None
-        self._desk.store.save(live.job)
-        live.tell("retrying", f"{failure}; starting again {starting_point(self._desk, live.job)}")
+        self._context.store.save(live.job)
+        live.emit_event("retrying", f"{failure}; starting again {starting_point(self._context, live.job)}")
 
     async def require_secrets(self, live: LiveJob) -> None:
-        await self._desk.secrets.wait_for(live, self._desk.store)
+        await self._context.secrets.wait_for(live, self._context.store)
 
     def over_limit(self, live: LiveJob) -> set[str]:
         """The untried hosts at which the job may spend no more."""
-        return self._funds.new_hosts_at(self._desk.spend_limit(live.job.spec)) if self._funds else set()
+        return self._funds.new_hosts_at(self._context.spend_limit(live.job.spec)) if self._funds else set()
 
-    async def _hire(self, live: LiveJob, attempts: list[LeaseRow], shunned: set[str]) -> tuple[Link, Deal]:
+    async def _find_host(
+        self, live: LiveJob, attempts: list[LeaseRow], excluded: set[str]
+    ) -> tuple[Link, LeaseTerms]:
         job = live.job
-        if live.part.hired:
-            (deal, link), live.part.hired = live.part.hired, None
-        elif live.part.role == "node":
+        if live.workload.awarded:
+            (terms, link), live.workload.awarded = live.workload.awarded, None
+        elif live.workload.role == "node":
             raise Stopped("hosts", "its host did not start it")
         else:
             await self.require_secrets(live)
-            self.hiring.require_money(live)
+            self.awarder.require_money(live)
             with live.interruptible():
-                deal, link = await self.hiring.hire(live, len(attempts), shunned | self.over_limit(live))
-        offer = deal.bid.offer
+                terms, link = await self.awarder.find_host(
+                    live, len(attempts), excluded | self.over_limit(live)
+                )
+        offer = terms.bid.offer
         gpus = f"{offer.count} x {offer.gpu.model}{' (simulated)' if offer.gpu.simulated else ''}"
         price = f"{format_usdc(offer.price)} USDC a GPU-hour"
-        live.tell(
-            "awarded", f"job {job.root} won {gpus} on {short_id(deal.provider)} at {price}", lease=deal.lease
+        live.emit_event(
+            "awarded",
+            f"job {job.root} won {gpus} on {short_id(terms.provider)} at {price}",
+            lease=terms.lease,
         )
-        if not deal.bid.internet and deal.bid.runtime != "browser":
-            live.tell("offline", "this host gives jobs no network")
-        return link, deal
+        if not terms.bid.internet and terms.bid.runtime != "browser":
+            live.emit_event("offline", "this host gives jobs no network")
+        return link, terms
 
-    def end_lease(self, deal: Deal, reason: str) -> None:
-        self._ledger.end_lease(deal.lease, self._world.clock.now_ms(), reason)
-        self._desk.floor.shortlister.let_go(deal)
-        if self._funds and deal.channel:
-            self._funds.release(deal)
+    def end_lease(self, terms: LeaseTerms, reason: str) -> None:
+        self._ledger.end_lease(terms.lease, self._system.clock.now_ms(), reason)
+        self._context.market.shortlister.let_go(terms)
+        if self._funds and terms.channel:
+            self._funds.release(terms)

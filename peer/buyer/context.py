@@ -12,7 +12,7 @@ from meshpeer.peer.buyer.job.secrets import Secrets
 from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.peer.buyer.job.store import JobStore
 from meshpeer.peer.buyer.payments.channels import Funds
-from meshpeer.peer.buyer.steps.auction import Floor
+from meshpeer.peer.buyer.steps.auction import MarketContext
 from meshpeer.peer.buyer.workloads.sweep.trials import TrialStore
 from meshpeer.peer.config.preferences import NEW_HOST_LIMIT, Preferences
 from meshpeer.protocol import limits
@@ -35,8 +35,8 @@ def new_timings() -> Timings:
 
 
 @dataclass(frozen=True)
-class Desk:
-    floor: Floor
+class BuyerContext:
+    market: MarketContext
     ledger: Ledger
     store: JobStore
     trials: TrialStore
@@ -62,21 +62,21 @@ class Desk:
 
     @property
     def snapshots(self) -> Path:
-        return self.floor.world.folder / "snapshots"
+        return self.market.system.folder / "snapshots"
 
     @property
     def uploads(self) -> Path:
-        return self.floor.world.folder / "uploads"
+        return self.market.system.folder / "uploads"
 
     def log(self, job: str) -> Path:
-        return self.floor.world.folder / "logs" / job
+        return self.market.system.folder / "logs" / job
 
     def checkpoints(self, job: str) -> Path:
-        return self.floor.world.folder / "checkpoints" / job
+        return self.market.system.folder / "checkpoints" / job
 
     @property
     def results(self) -> Path:
-        return self.floor.world.folder / "results"
+        return self.market.system.folder / "results"
 
     def upload_of(self, job: Job) -> Path | None:
         """Its directory, if that is our own copy of what a browser sent."""

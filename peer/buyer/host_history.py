@@ -22,7 +22,7 @@ _COLUMNS = "finished, failed, billed_ms, blame, blamed_ms"
 RECENT_NEWCOMERS = 100
 
 
-class Experiences:
+class HostHistory:
     def __init__(self, db: Database, clock: Clock) -> None:
         db.migrate("experience", MIGRATIONS)
         self._db = db

@@ -139,7 +139,7 @@ class NetworkSettings(Settings):
 
     @property
     def looks_on_lan(self) -> bool:
-        """Whether to use mDNS. Whoever answers becomes an insider, so an open public network must ask."""
+        """Whether to use mDNS. Whoever answers becomes a trusted peer, so an open public network must ask."""
         if self.mdns is not None:
             return self.mdns
         return bool(self.members) or not self.is_public

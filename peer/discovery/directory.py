@@ -1,8 +1,8 @@
 """The newest sound record of every known provider.
 
 If every provider kept every record, a network's work would grow with its square. So past `FEW` providers only
-agents do, and the keepers: the providers with the lowest ids. The others keep the lowest `FEW`, which tells
-them who the keepers are, and when they have become one.
+agents do, and the directory peers: the providers with the lowest ids. The others keep the lowest `FEW`, which
+tells them who the directory peers are, and when they have become one.
 """
 
 import heapq
@@ -12,9 +12,9 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from meshpeer.peer.concurrency import Bell
+from meshpeer.peer.concurrency import Notifier
 from meshpeer.peer.config.chain_ids import DEVELOPMENT_CHAINS
-from meshpeer.peer.interfaces.system import World
+from meshpeer.peer.interfaces.system import System
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import pack, unpack
 from meshpeer.protocol.errors import PeerFault
@@ -26,12 +26,12 @@ MIGRATIONS = [
     ["ALTER TABLE records ADD COLUMN inside INTEGER NOT NULL DEFAULT 0"],
 ]
 
-# The column `inside` is 0, or says under which rule the peer became an insider.
+# The column `inside` is 0, or says under which rule the peer became a trusted peer.
 LAN_TRUSTED, LAN_DISTRUSTED = 1, 2
 
 FORGET_AFTER_MS = 30 * 86_400_000
 SAME_TIME_MS = 60_000
-FEW, KEEPERS = limits.RECORDS_IN_PAGE, 16
+FEW, FULL_DIRECTORY_PEERS = limits.RECORDS_IN_PAGE, 16
 
 
 class Listing(NamedTuple):
@@ -52,27 +52,29 @@ def open_listing(mesh: Mesh, signed: Signed) -> tuple[Listing, bytes]:
 class Directory:
     """Expired records are kept for their addresses, so a restart needs no first contact."""
 
-    def __init__(self, world: World, *, selling: bool = False) -> None:
-        self._world = world
-        self._own = world.identity.id if selling else None
-        self.changed = Bell()
+    def __init__(self, system: System, *, selling: bool = False) -> None:
+        self._system = system
+        self._own = system.identity.id if selling else None
+        self.changed = Notifier()
         self.unreachable: set[str] = set()  # cleared by a newer record, or an answer
         self.reported_crowd = 0
         self._behind_ms: dict[str, int] = {}  # how far a provider's clock is behind ours
-        world.db.migrate("directory", MIGRATIONS)
-        rows = [row for row in world.db.all("SELECT * FROM records") if world.network.admits(row["peer"])]
+        system.db.migrate("directory", MIGRATIONS)
+        rows = [row for row in system.db.all("SELECT * FROM records") if system.network.admits(row["peer"])]
         stored = (unpack(Signed, row["record"]) for row in rows)
         self.listings = {signed.signer: Listing(signed, unpack(Record, signed.body)) for signed in stored}
         self._ids = sorted(self.listings)
         self._bytes = sum(len(listing.signed.body) for listing in self.listings.values())
-        is_public = world.mesh.token is not None and world.mesh.token.chain_id not in DEVELOPMENT_CHAINS
-        self._rule = LAN_DISTRUSTED if is_public and not world.network.lan else LAN_TRUSTED
+        is_public = system.mesh.token is not None and system.mesh.token.chain_id not in DEVELOPMENT_CHAINS
+        self._rule = LAN_DISTRUSTED if is_public and not system.network.lan else LAN_TRUSTED
         self._vouched = {row["peer"] for row in rows if row["inside"] in (self._rule, LAN_DISTRUSTED)}
-        world.network.insiders.update(self._vouched)
+        system.network.trusted_peers.update(self._vouched)
 
     @property
     def narrow(self) -> bool:
-        return self._own is not None and len(self._ids) > FEW and self._own > self._ids[KEEPERS - 1]
+        return (
+            self._own is not None and len(self._ids) > FEW and self._own > self._ids[FULL_DIRECTORY_PEERS - 1]
+        )
 
     @property
     def crowd(self) -> int:
@@ -80,12 +82,12 @@ class Directory:
         return max(len(self._ids), min(self.reported_crowd, limits.RECORDS) if len(self._ids) >= FEW else 0)
 
     @property
-    def keepers(self) -> list[str]:
-        return self._ids[:KEEPERS] if len(self._ids) >= FEW else []
+    def full_directory_peers(self) -> list[str]:
+        return self._ids[:FULL_DIRECTORY_PEERS] if len(self._ids) >= FEW else []
 
     def left_ms(self, listing: Listing) -> int:
         behind_ms = self._behind_ms.get(listing.signed.signer, 0)
-        return max(listing.record.expires_ms + behind_ms - self._world.clock.now_ms(), 0)
+        return max(listing.record.expires_ms + behind_ms - self._system.clock.now_ms(), 0)
 
     def _has_room_for(self, peer: str) -> bool:
         if self.narrow:
@@ -97,14 +99,14 @@ class Directory:
 
         `left_ms` is how long the sender gives it to live. That can only lengthen its life, and not by much.
         """
-        peer, now_ms = signed.signer, self._world.clock.now_ms()
+        peer, now_ms = signed.signer, self._system.clock.now_ms()
         known = self.listings.get(peer)
         if not (
-            known or peer == self._own or (self._has_room_for(peer) and self._world.network.admits(peer))
+            known or peer == self._own or (self._has_room_for(peer) and self._system.network.admits(peer))
         ):
             return
         same = known is not None and known.signed.signature == signed.signature
-        listing, packed = (known, b"") if known and same else open_listing(self._world.mesh, signed)
+        listing, packed = (known, b"") if known and same else open_listing(self._system.mesh, signed)
         record = listing.record
         check_dates(record, now_ms)
         if known and not same and known.record.sequence >= record.sequence:
@@ -112,10 +114,10 @@ class Directory:
         left_ms = min(left_ms, record.expires_ms - record.sequence)  # a sequence number is when it was signed
         if left_ms > self.left_ms(listing) + SAME_TIME_MS:
             self._behind_ms[peer] = min(now_ms + left_ms - record.expires_ms, limits.CLOCK_SKEW_MS)
-            self.changed.ring()
+            self.changed.notify_all()
         grown = len(signed.body) - (len(known.signed.body) if known else 0)
-        swollen = known and grown > 0 and self._bytes > 2 * limits.RECORDS_BYTES and peer != self._own
-        if same or swollen or not self.left_ms(listing):
+        is_too_large = known and grown > 0 and self._bytes > 2 * limits.RECORDS_BYTES and peer != self._own
+        if same or is_too_large or not self.left_ms(listing):
             return
         self._bytes += grown
         if not known:
@@ -123,33 +125,33 @@ class Directory:
         self.listings[peer] = listing
         self.unreachable.discard(peer)
         inside = self._rule if peer in self._vouched else 0
-        self._world.db.write("INSERT OR REPLACE INTO records VALUES (?, ?, ?)", peer, packed, inside)
+        self._system.db.write("INSERT OR REPLACE INTO records VALUES (?, ?, ?)", peer, packed, inside)
         if not known and self.narrow:
             for extra in self._ids[:FEW:-1]:
                 if extra != self._own:
                     self._forget(extra)
-        self.changed.ring()
+        self.changed.notify_all()
 
     def vouch(self, peer: str) -> None:
         """It is on a private network with us, so the private addresses in its records may be dialled."""
         if peer in self.listings and peer not in self._vouched:
             self._vouched.add(peer)
-            self._world.network.insiders.add(peer)
+            self._system.network.trusted_peers.add(peer)
             self.unreachable.discard(peer)
-            self._world.db.write("UPDATE records SET inside = ? WHERE peer = ?", self._rule, peer)
-            self.changed.ring()
+            self._system.db.write("UPDATE records SET inside = ? WHERE peer = ?", self._rule, peer)
+            self.changed.notify_all()
 
     def inspect(self, data: bytes) -> tuple[str, int]:
-        (signed, record), packed = open_listing(self._world.mesh, unpack(Signed, data))
-        if len(data) > len(packed) + limits.KIB or not self._world.network.admits(signed.signer):
+        (signed, record), packed = open_listing(self._system.mesh, unpack(Signed, data))
+        if len(data) > len(packed) + limits.KIB or not self._system.network.admits(signed.signer):
             raise PeerFault("the record is padded, or is not a member's")
-        check_dates(record, self._world.clock.now_ms())
+        check_dates(record, self._system.clock.now_ms())
         return signed.signer, record.sequence
 
-    def hear(self, data: bytes, teller: str | None = None) -> None:
+    def hear(self, data: bytes, publisher: str | None = None) -> None:
         with suppress(PeerFault):
             self.add(signed := unpack(Signed, data))
-            if teller in self._world.network.insiders:
+            if publisher in self._system.network.trusted_peers:
                 self.vouch(signed.signer)
 
     def relays(self) -> list[Listing]:
@@ -161,7 +163,7 @@ class Directory:
         return filter(self.left_ms, later)
 
     def selling(self) -> list[Listing]:
-        now_ms, behind = self._world.clock.now_ms(), self._behind_ms
+        now_ms, behind = self._system.clock.now_ms(), self._behind_ms
         return [
             listing
             for peer, listing in self.listings.items()
@@ -179,7 +181,10 @@ class Directory:
     def forget_old(self, sparing: int = 0) -> None:
         """While no peer answers, the latest few are spared as the way back in."""
         crowded = len(self._ids) > (FEW if self._own else limits.RECORDS // 2)
-        horizon_ms, behind = self._world.clock.now_ms() - (0 if crowded else FORGET_AFTER_MS), self._behind_ms
+        horizon_ms, behind = (
+            self._system.clock.now_ms() - (0 if crowded else FORGET_AFTER_MS),
+            self._behind_ms,
+        )
         latest = heapq.nlargest(
             sparing, self.listings, key=lambda peer: self.listings[peer].record.expires_ms
         )
@@ -192,7 +197,7 @@ class Directory:
         self._bytes -= len(self.listings.pop(peer).signed.body)
         del self._ids[bisect_left(self._ids, peer)]
         self._vouched.discard(peer)
-        self._world.network.insiders.discard(peer)
+        self._system.network.trusted_peers.discard(peer)
         self._behind_ms.pop(peer, None)
         self.unreachable.discard(peer)
-        self._world.db.write("DELETE FROM records WHERE peer = ?", peer)
+        self._system.db.write("DELETE FROM records WHERE peer = ?", peer)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import trio
 
-from meshpeer.market.rate_limit import Rate, Rations
+from meshpeer.market.rate_limit import Rate, RateLimiter
 from meshpeer.peer.discovery.service import PULL_TRIES, Discovery
 from meshpeer.peer.interfaces.clock import monotonic_ms
-from meshpeer.peer.interfaces.system import World
+from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.messaging.link import Link, Links
 from meshpeer.protocol import limits
 from meshpeer.protocol.addresses import is_public_ip, is_relayed
@@ -49,15 +49,15 @@ def summarise(answers: list[Answer], relays_held: int | None = None) -> Summary:
 
 
 class Probes:
-    def __init__(self, world: World, links: Links, discovery: Discovery) -> None:
-        self._world, self._links, self._discovery = world, links, discovery
-        self._rations = Rations(OF_SOURCE)
+    def __init__(self, system: System, links: Links, discovery: Discovery) -> None:
+        self._system, self._links, self._discovery = system, links, discovery
+        self._rate_limiter = RateLimiter(OF_SOURCE)
         self.problem: str | None = None  # why a peer gave no answer
 
     async def answer(self, link: Link, probe: Probe) -> None:
-        if not self._rations.take(link.stream.source, monotonic_ms()):
+        if not self._rate_limiter.take(link.stream.source, monotonic_ms()):
             raise Refused("it has answered too many probes lately")
-        clock, reached = self._world.clock, await self._world.network.dial_back(link.peer, probe.addrs)
+        clock, reached = self._system.clock, await self._system.network.dial_back(link.peer, probe.addrs)
         salt, relays = clock.random(8), (listing.signed for listing in self._discovery.directory.relays())
         some = heapq.nsmallest(
             limits.RELAYS_IN_ANSWER, relays, key=lambda each: digest(salt + each.signature)
@@ -66,7 +66,7 @@ class Probes:
 
     async def ask(self) -> list[Answer]:
         """Not through a relay, where the peer cannot see our address."""
-        answers, network = list[Answer](), self._world.network
+        answers, network = list[Answer](), self._system.network
         known = self._discovery.likeliest(PULL_TRIES)
         callable_ = (
             each for each in known if not is_relayed(each.addrs) or any(map(is_public_ip, each.addrs))
@@ -76,7 +76,7 @@ class Probes:
         async def ask_one() -> None:
             for contact in candidates:
                 try:
-                    await network.shorten(contact)  # it may have called us through one
+                    await network.upgrade_to_direct(contact)  # it may have called us through one
                     request = Probe(addrs=network.addrs)
                     link, probed = await self._links.begin(
                         contact, request, Probed, within_s=limits.SILENCE_S
@@ -86,7 +86,7 @@ class Probes:
                     continue
                 self._links.give_back(link)
                 if link.stream.path.startswith("direct"):
-                    ahead_ms = self._world.clock.now_ms() - probed.now_ms
+                    ahead_ms = self._system.clock.now_ms() - probed.now_ms
                     answers.append(Answer(ahead_ms, network.is_near(contact.peer), probed))
                     break
 

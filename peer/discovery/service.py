@@ -8,10 +8,10 @@ from itertools import islice
 
 import trio
 
-from meshpeer.peer.concurrency import Bell, stagger
+from meshpeer.peer.concurrency import Notifier, stagger
 from meshpeer.peer.discovery.directory import Directory
 from meshpeer.peer.discovery.topics import all_topics
-from meshpeer.peer.interfaces.system import World
+from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.messaging.link import Links
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest
@@ -31,37 +31,40 @@ LAN_S = 1.5  # for the first answer to mDNS
 
 class Discovery:
     def __init__(
-        self, world: World, links: Links, first_contacts: Sequence[Contact], *, selling: bool = False
+        self, system: System, links: Links, first_contacts: Sequence[Contact], *, selling: bool = False
     ) -> None:
-        self.directory = Directory(world, selling=selling)
+        self.directory = Directory(system, selling=selling)
         self.problem: str | None = None  # why the last pull reached nobody
         self.joined = trio.Event()  # some peer has answered us, or asked
-        self._world = world
+        self._system = system
         self._links = links
         self._first_contacts = first_contacts
         self._wanted = trio.Event()
-        self._pulled = Bell()
+        self._pulled = Notifier()
         self._pulls = 0
         self._refused = False
 
     async def run(self) -> None:
-        await self._world.network.subscribe(all_topics(self._world.mesh), self.directory)
+        await self._system.network.subscribe(all_topics(self._system.mesh), self.directory)
         retry_s, answered = RETRY_S, False
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._search)
             nursery.start_soon(self._gossip_unless_narrow)
-            if self._world.network.lan:
+            if self._system.network.lan:
                 nursery.start_soon(self._greet_neighbours)
                 with trio.move_on_after(0 if self.likeliest(1) else LAN_S):
                     await self.joined.wait()
             while True:
                 self.directory.forget_old(sparing=0 if answered else PULL_TRIES)
-                keepers, answered = self.directory.keepers, await self._pull_from_several()
-                if self.directory.keepers != keepers and not self.directory.narrow:
+                full_directory_peers, answered = (
+                    self.directory.full_directory_peers,
+                    await self._pull_from_several(),
+                )
+                if self.directory.full_directory_peers != full_directory_peers and not self.directory.narrow:
                     await self._pull_from_several()  # only now do we know who has all of the records
                 self._wanted = trio.Event()
                 self._announce_pull()
-                await self._world.db.flush()
+                await self._system.db.flush()
                 retry_s = RETRY_S if answered else min(retry_s * 1.5, REFRESH_S)
                 with trio.move_on_after(self._period_s if answered else retry_s):
                     await self._wanted.wait()
@@ -70,18 +73,18 @@ class Discovery:
         directory = self.directory
         while True:
             await directory.changed.until(lambda: directory.narrow)
-            await self._world.network.listen(False)
+            await self._system.network.listen(False)
             await self._pulled.until(lambda: not directory.narrow)
-            await self._world.network.listen(True)
+            await self._system.network.listen(True)
 
     async def _greet_neighbours(self) -> None:
-        network, greeted = self._world.network, set[Contact]()
+        network, greeted = self._system.network, set[Contact]()
         while True:
             await network.changed.until(lambda: set(network.neighbours.values()) - greeted)
             greeted.intersection_update(network.neighbours.values())
             for contact in [each for each in network.neighbours.values() if each not in greeted]:
                 greeted.add(contact)
-                if not (self.directory.is_current(contact.peer) and contact.peer in network.insiders):
+                if not (self.directory.is_current(contact.peer) and contact.peer in network.trusted_peers):
                     with trio.move_on_after(LAN_S):  # the next round of pulls tries a slow one again
                         await self._pull_from_one(iter([contact]))
 
@@ -104,21 +107,21 @@ class Discovery:
 
     def _announce_pull(self) -> None:
         self._pulls += 1
-        self._pulled.ring()
+        self._pulled.notify_all()
 
     async def _search(self) -> None:
         await self.joined.wait()
         await trio.sleep(SEARCH_AFTER_S)
         while True:
             if not self.directory.narrow:
-                await self._world.network.search(self.directory.is_current)
+                await self._system.network.search(self.directory.is_current)
             await trio.sleep(5 * self._period_s)
 
     def likeliest(self, count: int) -> list[Contact]:
-        """At random among those likely to be up. In a crowd, keepers come first, and one of the others."""
-        told = (*self._first_contacts, *self._world.network.neighbours.values())
+        """At random among those likely to be up. In a large network: directory peers, and one other."""
+        told = (*self._first_contacts, *self._system.network.neighbours.values())
         directory, firsts = self.directory, {contact.peer: contact for contact in told}
-        salt, keepers = self._world.clock.random(8), set(directory.keepers)
+        salt, full_directory_peers = self._system.clock.random(8), set(directory.full_directory_peers)
 
         def rank(peer: str) -> tuple[bool, bool, bytes]:
             likely = directory.is_current(peer) or peer in firsts
@@ -128,8 +131,10 @@ class Discovery:
             given = (addr for first in told if first.peer == peer for addr in first.addrs)
             return Contact(peer, tuple(dict.fromkeys((*given, *directory.contact(peer).addrs))))
 
-        others = [peer for peer in {**directory.listings, **firsts} if peer != self._world.identity.id]
-        chosen = sorted((peer for peer in others if peer in keepers and directory.is_current(peer)), key=rank)
+        others = [peer for peer in {**directory.listings, **firsts} if peer != self._system.identity.id]
+        chosen = sorted(
+            (peer for peer in others if peer in full_directory_peers and directory.is_current(peer)), key=rank
+        )
         anyone = heapq.nsmallest(count, others, key=rank)
         order = dict.fromkeys([*chosen[: PULL_FROM - 1], *anyone[:1], *chosen, *anyone])
         return [contact(peer) for peer in islice(order, count)]
@@ -179,16 +184,16 @@ class Discovery:
     async def _pull_page(self, contact: Contact, after: str) -> str | None:
         """Returns where the next begins."""
         directory = self.directory
-        own = None if after else directory.listings.get(self._world.identity.id)
+        own = None if after else directory.listings.get(self._system.identity.id)
         request = ListRecords(
-            mesh=self._world.mesh.id,
+            mesh=self._system.mesh.id,
             after=after,
             own=own.signed if own else None,
             own_left_ms=directory.left_ms(own) if own else 0,
         )
         page = await self._links.request(contact, request, Records, within_s=limits.SILENCE_S)
         directory.unreachable.discard(contact.peer)
-        trusted = contact.peer in self._world.network.insiders
+        trusted = contact.peer in self._system.network.trusted_peers
         for signed, left_ms, inside in zip(page.records, page.left_ms, page.inside, strict=False):
             with suppress(PeerFault):
                 directory.add(signed, left_ms)

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
-from meshpeer.peer.concurrency import Bell
+from meshpeer.peer.concurrency import Notifier
 from meshpeer.protocol.records import Contact
 
 
@@ -25,7 +25,7 @@ class Stream(Protocol):
     def stale(self) -> bool:
         """It has ended, or a new one would take a better path."""
 
-    def favour(self, favoured: bool) -> None:
+    def set_priority(self, has_priority: bool) -> None:
         """While it carries a lease, or an answer that we asked for, it is spared the limits on strangers."""
 
     async def send(self, frames: Sequence[bytes]) -> None: ...
@@ -39,18 +39,18 @@ class RecordSink(Protocol):
     def inspect(self, data: bytes) -> tuple[str, int]:
         """A record's signer and sequence number. Raises PeerFault for a bad one."""
 
-    def hear(self, data: bytes, teller: str | None = None) -> None:
-        """`teller` is who put it into gossip."""
+    def hear(self, data: bytes, publisher: str | None = None) -> None:
+        """`publisher` is who put it into gossip."""
 
     def contact(self, peer: str) -> Contact:
         """With the addresses that the peer has signed."""
 
 
 class Network(Protocol):
-    changed: Bell  # rings for `addrs`, `relaying` and `neighbours`
+    changed: Notifier  # rings for `addrs`, `relaying` and `neighbours`
     lan: bool  # whether it looks for neighbours
     neighbours: dict[str, Contact]
-    insiders: set[str]  # whose private addresses may be dialled
+    trusted_peers: set[str]  # whose private addresses may be dialled
 
     @property
     def addrs(self) -> tuple[str, ...]: ...
@@ -65,10 +65,10 @@ class Network(Protocol):
 
     async def open(self, contact: Contact) -> Stream: ...
 
-    async def shorten(self, contact: Contact) -> None:
+    async def upgrade_to_direct(self, contact: Contact) -> None:
         """If the peer is reached through a relay, try once for a direct connection."""
 
-    async def doubt(self, peer: str) -> None:
+    async def check_liveness(self, peer: str) -> None:
         """It has gone silent. If its connection does not answer, `open` makes another."""
 
     def serve(self, handler: Callable[[Stream], Awaitable[None]]) -> None: ...
@@ -82,7 +82,7 @@ class Network(Protocol):
     async def listen(self, listening: bool) -> None:
         """Leave the topics, or join them again."""
 
-    async def tell(self, record: bytes, topics: Sequence[str]) -> None:
+    async def publish(self, record: bytes, topics: Sequence[str]) -> None:
         """Put anyone's record into gossip."""
 
     async def advertise(self, record: bytes, topics: Sequence[str]) -> None:

@@ -35,10 +35,10 @@ class Exit(NamedTuple):
     detail: str | None = None
 
 
-Say = Callable[[int, bytes], Awaitable[None]]
+SendOutput = Callable[[int, bytes], Awaitable[None]]
 
 
-class Guest(Protocol):
+class ExecSession(Protocol):
     """Another command in a running job. It is frozen with the job, and ends with it."""
 
     async def write(self, data: bytes) -> None:
@@ -46,7 +46,7 @@ class Guest(Protocol):
 
     async def resize(self, terminal: Terminal) -> None: ...
 
-    async def wait(self, say: Say) -> int:
+    async def wait(self, send_output: SendOutput) -> int:
         """Cancelling it ends the command."""
 
 
@@ -69,7 +69,7 @@ class Running(Protocol):
     async def connect(self, port: int) -> trio.abc.HalfCloseableStream:
         """To the job's own loopback. Raises Refused if nothing listens there."""
 
-    async def enter(self, command: Sequence[str], terminal: Terminal | None) -> Guest: ...
+    async def exec(self, command: Sequence[str], terminal: Terminal | None) -> ExecSession: ...
 
     def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
         """Applies to all of the job's processes."""
@@ -97,7 +97,7 @@ RuntimeName = Literal["process", "container", "browser"]
 class Runtime(Protocol):
     name: RuntimeName  # a plain process may not run a stranger's job
     internet: bool
-    outlives: bool  # whether its jobs survive the provider, to be adopted by the next
+    survives_restart: bool  # whether its jobs survive the provider, to be adopted by the next
     enclosure: Enclosing | None
 
     def describe(self, machine: Machine) -> Machine:

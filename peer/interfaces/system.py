@@ -14,7 +14,7 @@ from meshpeer.protocol.signed import Mesh
 
 
 @dataclass(frozen=True)
-class World:
+class System:
     """What every node has."""
 
     mesh: Mesh

@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 import trio
 
 from meshpeer.peer.concurrency import race
-from meshpeer.peer.interfaces.runtime import Guest, Say
+from meshpeer.peer.interfaces.runtime import ExecSession, SendOutput
 from meshpeer.peer.messaging import tunnel
 from meshpeer.peer.messaging.link import Link
 from meshpeer.protocol import limits
@@ -14,15 +14,15 @@ from meshpeer.protocol.errors import LinkLost, PeerError
 from meshpeer.protocol.messages import Chunk, Done, Eof, Exited, Output, Terminal
 
 
-async def attend(link: Link, guest: Guest) -> None:
+async def serve_session(link: Link, exec_session: ExecSession) -> None:
     answered = trio.Event()
 
-    async def say(stream: int, data: bytes) -> None:
+    async def send_output(stream: int, data: bytes) -> None:
         await answered.wait()
         await link.send(Output(stream=stream, data=data))
 
     async def speak() -> None:
-        code = await guest.wait(say)
+        code = await exec_session.wait(send_output)
         await answered.wait()
         await link.send(Exited(code=code))
         await trio.sleep(limits.IDLE_LINK_S)  # the buyer hangs up, once it has read it all
@@ -33,26 +33,26 @@ async def attend(link: Link, guest: Guest) -> None:
         while True:
             match await link.receive(Chunk, Eof, Terminal, within_s=math.inf):
                 case Terminal() as terminal:
-                    await guest.resize(terminal)
+                    await exec_session.resize(terminal)
                 case message:
-                    await guest.write(message.data if isinstance(message, Chunk) else b"")
+                    await exec_session.write(message.data if isinstance(message, Chunk) else b"")
 
     await race(speak, listen)
 
 
-class FarGuest:
+class RemoteExecSession:
     def __init__(self, link: Link) -> None:
         self._link = link
 
     async def write(self, data: bytes) -> None:
         with suppress(LinkLost):
-            await tunnel.say(self._link, data)
+            await tunnel.send_bytes(self._link, data)
 
     async def resize(self, terminal: Terminal) -> None:
         with suppress(LinkLost):
             await self._link.send(terminal)
 
-    async def wait(self, say: Say) -> int:
+    async def wait(self, send_output: SendOutput) -> int:
         with closing(self._link):
             while True:
                 try:
@@ -61,4 +61,4 @@ class FarGuest:
                     return 137  # the job has ended
                 if isinstance(heard, Exited):
                     return heard.code
-                await say(heard.stream, heard.data)
+                await send_output(heard.stream, heard.data)

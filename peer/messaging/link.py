@@ -33,7 +33,7 @@ class Link:
         """Go on over the stream of another link to the same peer, until we close."""
         self.close()
         self.stream, self.sound, self._lender, other.sound = other.stream, True, returned, False
-        self.stream.favour(True)
+        self.stream.set_priority(True)
 
     async def send(self, *messages: Message) -> None:
         try:
@@ -76,7 +76,7 @@ class Links:
                 idle.pop().close()
             reused = bool(idle)
             link = idle.pop() if idle else Link(await self._network.open(contact))
-            link.stream.favour(True)
+            link.stream.set_priority(True)
             try:
                 await link.send(request)
                 return link, await link.receive(*kinds, within_s=within_s)
@@ -91,7 +91,7 @@ class Links:
 
     async def open(self, contact: Contact) -> Link:
         """For a request that must not be sent twice."""
-        (link := Link(await self._network.open(contact))).stream.favour(True)
+        (link := Link(await self._network.open(contact))).stream.set_priority(True)
         return link
 
     async def request(
@@ -102,7 +102,7 @@ class Links:
         return reply
 
     def give_back(self, link: Link) -> None:
-        link.stream.favour(False)
+        link.stream.set_priority(False)
         idle = self._idle[link.peer] = self._idle.pop(link.peer, [])
         if len(self._idle) > IDLE_PEERS:
             self._forget(next(iter(self._idle)))
@@ -115,10 +115,10 @@ class Links:
         for link in self._idle.pop(peer, ()):
             link.close()
 
-    async def doubt(self, peer: str) -> None:
+    async def check_liveness(self, peer: str) -> None:
         """It has gone silent, so what is idle may be on a dead connection."""
         self._forget(peer)
-        await self._network.doubt(peer)
+        await self._network.check_liveness(peer)
 
 
 Handler = Callable[[Link, Any], Awaitable[None]]
@@ -131,7 +131,7 @@ async def answer_requests(stream: Stream, handlers: Mapping[type[Message], Handl
         while link.sound:
             request = await link.receive(*handlers, within_s=limits.IDLE_LINK_S)
             await handlers[type(request)](link, request)
-            link.stream.favour(False)
+            link.stream.set_priority(False)
     except LinkLost:
         pass
     except MeshError as error:

@@ -14,13 +14,13 @@ PIECE_BYTES = 256_000
 BROKEN = OSError, trio.BrokenResourceError, trio.ClosedResourceError
 
 
-async def hear(link: Link) -> bytes:
+async def receive_bytes(link: Link) -> bytes:
     """Empty at the end. A lost link is an error, so a cut is never taken for the end."""
     message: Chunk | Eof = await link.receive(Chunk, Eof, within_s=math.inf)
     return message.data if isinstance(message, Chunk) else b""
 
 
-async def say(link: Link, data: bytes) -> None:
+async def send_bytes(link: Link, data: bytes) -> None:
     await link.send(Chunk(data=data) if data else Eof())
 
 
@@ -29,13 +29,13 @@ async def splice(link: Link, stream: trio.abc.HalfCloseableStream) -> None:
 
     async def outwards() -> None:
         while data := await stream.receive_some(PIECE_BYTES):
-            await say(link, bytes(data))
-        await say(link, b"")
+            await send_bytes(link, bytes(data))
+        await send_bytes(link, b"")
         await trio.sleep_forever()
 
     async def inwards() -> None:
         while True:
-            data = await hear(link)
+            data = await receive_bytes(link)
             with suppress(*BROKEN):  # a server may answer before it has read everything
                 await (stream.send_all(data) if data else stream.send_eof())
 

@@ -14,7 +14,7 @@ from meshpeer.protocol.addresses import plain_ip, source_of
 ACCEPTED_AT_ONCE = 64
 
 
-class Reception:
+class Acceptor:
     def __init__(self, connections: Connections) -> None:
         self.called_from_outside = False
         self._connections = connections
@@ -48,7 +48,7 @@ class Reception:
             try:
                 with scope:
                     await self._connections.establish(pipe)
-                    if isinstance(pipe, Socket) and not self._connections.gate.is_inside(pipe.ip):
+                    if isinstance(pipe, Socket) and not self._connections.gater.is_inside(pipe.ip):
                         self.called_from_outside = True
             finally:
                 self._end_greeting(source, scope)

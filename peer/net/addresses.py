@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import trio
 
-from meshpeer.peer.net.connection_gater import Gate
+from meshpeer.peer.net.connection_gater import ConnectionGater
 from meshpeer.protocol.addresses import Endpoint, is_loopback, is_private, plain_ip
 
 DIRECT, OF_RELAY = 10, 3  # with two relays, that fills a record
@@ -20,7 +20,7 @@ def _widest_first(endpoint: Endpoint) -> tuple[bool, bool]:
 class OwnAddresses:
     def __init__(
         self,
-        gate: Gate,
+        gater: ConnectionGater,
         listeners: Sequence[socket.socket],
         announce: Sequence[str],
         changed: Callable[[], None],
@@ -29,7 +29,7 @@ class OwnAddresses:
         self.problem: str | None = None  # with `announce`
         self.relay_problem: str | None = None
         self.relays: dict[str, list[str]] = {}
-        self._gate, self.announce, self._changed = gate, announce, changed
+        self._gater, self.announce, self._changed = gater, announce, changed
         self._bound = [(plain_ip(name[0]), name[1]) for name in (each.getsockname() for each in listeners)]
         self._seen: list[str] = []
         self._listening = self.listening()
@@ -38,7 +38,7 @@ class OwnAddresses:
         """Nobody can dial 0.0.0.0, so name the interfaces."""
         found = []
         for bound, port in self._bound:
-            everywhere = (each.ip for each in self._gate.interfaces if each.version == bound.version)
+            everywhere = (each.ip for each in self._gater.interfaces if each.version == bound.version)
             found += [Endpoint.at(ip, port) for ip in (everywhere if bound.is_unspecified else [bound])]
         found = sorted((each for each in found if each.ip and not each.ip.is_link_local), key=_widest_first)
         return [each for each in found if not is_loopback(str(each))] or found

@@ -10,7 +10,7 @@ from libp2p.relay.circuit_v2.pb import circuit_pb2
 from libp2p.utils.varint import decode_uvarint_from_stream, encode_varint_prefixed
 
 from meshpeer.peer.net import multistream
-from meshpeer.peer.net.acceptor import Reception
+from meshpeer.peer.net.acceptor import Acceptor
 from meshpeer.peer.net.connections import Connection, connection_of
 from meshpeer.peer.net.muxer import Stream
 from meshpeer.protocol import limits
@@ -68,13 +68,13 @@ async def reserve(relay: Connection) -> None:
     relay.reserved = True
 
 
-async def be_called(reception: Reception, stream: Stream) -> None:
+async def be_called(acceptor: Acceptor, stream: Stream) -> None:
     """Who the relay says is calling does not matter: Noise will tell."""
     await receive(stream, pb.StopMessage)
     wanted = connection_of(stream).reserved
     status = pb.OK if wanted else pb.PERMISSION_DENIED
     await send(stream, pb.StopMessage(type=pb.StopMessage.STATUS, status=status))
     if wanted:
-        reception.greet(stream)
+        acceptor.greet(stream)
     else:
         stream.close()

@@ -21,12 +21,12 @@ class Rules:
     members: frozenset[str] = frozenset()  # none: the network is open
     dial: Sequence[str] = ()  # private ranges that anyone's record may name
     loopback: bool = False  # the network is, at least in part, on this machine
-    trusts_lan: bool = True  # a stranger who calls from a private address may become an insider
+    trusts_lan: bool = True  # a stranger who calls from a private address may become a trusted peer
 
 
-class Gate:
+class ConnectionGater:
     def __init__(self, own: str, rules: Rules) -> None:
-        self.insiders: set[str] = set()  # met on a private network, by us or by another insider
+        self.trusted_peers: set[str] = set()  # met on a private network, by us or by another trusted peer
         self.neighbours: dict[str, Contact] = {}  # announced on a LAN
         self._given = {(contact.peer, addr) for contact in rules.contacts for addr in contact.addrs}
         self._members = rules.members | {own} if rules.members else frozenset()
@@ -58,7 +58,10 @@ class Gate:
         """Whether an address that this peer gives for itself may be a private one."""
         announced = self.neighbours[peer].addrs if peer in self.neighbours else ()
         return (
-            peer in self.insiders or peer in self._members or addr in announced or (peer, addr) in self._given
+            peer in self.trusted_peers
+            or peer in self._members
+            or addr in announced
+            or (peer, addr) in self._given
         )
 
     def may_dial(self, ip: Ip, port: int, *, trusted: bool) -> bool:
@@ -78,5 +81,5 @@ class Gate:
 
     def met(self, peer: str, ip: Ip) -> None:
         """Only for a call of ours: one that comes in through a proxy merely looks private."""
-        if is_private(ip) and ip not in STAND_INS and len(self.insiders) < limits.RECORDS:
-            self.insiders.add(peer)
+        if is_private(ip) and ip not in STAND_INS and len(self.trusted_peers) < limits.RECORDS:
+            self.trusted_peers.add(peer)

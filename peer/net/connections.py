@@ -10,11 +10,11 @@ from typing import Any, Protocol
 import trio
 from libp2p.peer.id import ID
 
-from meshpeer.peer.concurrency import Bell
+from meshpeer.peer.concurrency import Notifier
 from meshpeer.peer.net import multistream, muxer
-from meshpeer.peer.net.connection_gater import Gate
-from meshpeer.peer.net.fair_queue import Party, Turnstile
-from meshpeer.peer.net.noise import Pipe, Secured, Wire, secure
+from meshpeer.peer.net.connection_gater import ConnectionGater
+from meshpeer.peer.net.fair_queue import FairQueue, PeerShare
+from meshpeer.peer.net.noise import BufferedPipe, NoiseConnection, Pipe, secure
 from meshpeer.peer.net.sockets import Socket
 from meshpeer.protocol import limits
 from meshpeer.protocol.addresses import source_of
@@ -31,20 +31,22 @@ WEIGH_EVERY_BYTES = 4 * limits.MIB
 class Connection(muxer.Muxer):
     """On a socket, or else on a stream of the connection to a relay."""
 
-    def __init__(self, secured: Secured, pipe: Pipe, *, caller: bool, took_on: Callable[[int], None]) -> None:
+    def __init__(
+        self, secured: NoiseConnection, pipe: Pipe, *, caller: bool, took_on: Callable[[int], None]
+    ) -> None:
         super().__init__(secured, caller=caller, took_on=took_on)
         self.socket = pipe if isinstance(pipe, Socket) else None
         self.relay = connection_of(pipe) if isinstance(pipe, muxer.Stream) else None
         self.punched = False
-        self.doubted_at = -math.inf  # when it was last slow to answer a ping
+        self.checked_at = -math.inf  # when it was last slow to answer a ping
         self.successor: Connection | None = None
         self.reserved = False  # we have a place at this relay
-        self.guest = False  # it has a place at ours
+        self.exec_session = False  # it has a place at ours
         self.upgrade: trio.Event | None = None  # the one try at a direct connection in its place
 
     @property
     def sound(self) -> bool:
-        return not self.closed.is_set() and self.wire.heard_at > self.doubted_at
+        return not self.closed.is_set() and self.wire.heard_at > self.checked_at
 
     @property
     def superseded(self) -> bool:
@@ -52,16 +54,16 @@ class Connection(muxer.Muxer):
 
     async def check(self) -> bool:
         if not await self.answers(max(0.5, 4 * self.rtt_s)):
-            self.doubted_at = trio.current_time()
+            self.checked_at = trio.current_time()
         return self.sound
 
     async def close_when_idle(self) -> None:
         """A circuit takes up a place at its relay."""
         while not self.closed.is_set():
-            self.party.was_favoured = bool(self.party.favours)
+            self.peer_share.had_priority = bool(self.peer_share.favours)
             with trio.move_on_after(limits.IDLE_CIRCUIT_S):
                 await self.closed.wait()
-            if not self.party.was_favoured:
+            if not self.peer_share.had_priority:
                 self.close()
 
     @property
@@ -86,19 +88,19 @@ Handler = Callable[[muxer.Stream], Awaitable[None]]
 
 
 class Connections:
-    def __init__(self, noise: Any, gate: Gate, nursery: trio.Nursery) -> None:
-        self.gate = gate
+    def __init__(self, noise: Any, gater: ConnectionGater, nursery: trio.Nursery) -> None:
+        self.gater = gater
         self.handlers: dict[str, Handler] = {}
         self.watcher: Watcher | None = None
         self.held_bytes = limits.HELD_BYTES
         self.last_outsider: str | None = None
         self._noise = noise
         self._nursery = nursery
-        self._turnstile = Turnstile()
+        self._fair_queue = FairQueue()
         self._of_peer: dict[str, list[Connection]] = {}
         self._unweighed = 0
-        self._heavier = Bell()
-        nursery.start_soon(self._turnstile.run)
+        self._heavier = Notifier()
+        nursery.start_soon(self._fair_queue.run)
         nursery.start_soon(self._shed)
 
     def __iter__(self) -> Iterator[Connection]:
@@ -123,12 +125,12 @@ class Connections:
         sound = [each for each in reversed(self._of_peer.get(peer, ())) if each.sound]
         return next((each for each in sound if each.socket), sound[0] if sound else None)
 
-    async def secure(self, pipe: Pipe, callee: str | None) -> Secured:
+    async def secure(self, pipe: Pipe, callee: str | None) -> NoiseConnection:
         """The caller closes the pipe if this fails."""
-        wire = Wire(pipe, Party(self._turnstile, source_behind(pipe)))
+        wire = BufferedPipe(pipe, PeerShare(self._fair_queue, source_behind(pipe)))
         if not callee:
-            wire.party.answer_for_this_task()
-            await wire.party.take_turn()
+            wire.peer_share.answer_for_this_task()
+            await wire.peer_share.take_turn()
         await (multistream.select(wire, NOISE) if callee else multistream.choose(wire, [NOISE]))
         secured = await secure(self._noise, wire, callee and ID.from_base58(callee))
         if callee not in (None, secured.peer):
@@ -146,8 +148,8 @@ class Connections:
             pipe.close()
             raise
 
-    async def _agree_on_muxer(self, secured: Secured, *, caller: bool) -> None:
-        if not self.gate.admits(secured.peer):
+    async def _agree_on_muxer(self, secured: NoiseConnection, *, caller: bool) -> None:
+        if not self.gater.admits(secured.peer):
             self.last_outsider = secured.peer
             await secured.write(multistream.lines(multistream.HEADER, CLOSED))
             await multistream.answer_to_proposal(secured)  # closing with that unread could lose our answer
@@ -164,13 +166,17 @@ class Connections:
     def _add(self, connection: Connection) -> Connection:
         alike = [each for each in self._of_peer.get(connection.peer, ()) if not each.closed.is_set()]
         if len(alike) >= limits.CONNECTIONS_OF_PEER:
-            min(alike, key=lambda each: (each.party.favours > 0, each.wire.heard_at)).close()
+            min(alike, key=lambda each: (each.peer_share.favours > 0, each.wire.heard_at)).close()
         elif len(everyone := list(self)) >= limits.CONNECTIONS:
-            spare = [each for each in everyone if not (each.party.favours or each.reserved or each.guest)]
+            spare = [
+                each
+                for each in everyone
+                if not (each.peer_share.favours or each.reserved or each.exec_session)
+            ]
             if not spare:
                 raise LinkLost("this node has too many connections")
-            crowd = Counter(each.party.source for each in spare)
-            max(spare, key=lambda each: crowd[each.party.source]).close()
+            crowd = Counter(each.peer_share.source for each in spare)
+            max(spare, key=lambda each: crowd[each.peer_share.source]).close()
         for older in alike:
             if connection.socket and older.relay:
                 older.successor = connection
@@ -179,8 +185,8 @@ class Connections:
         return connection
 
     async def _run(self, connection: Connection) -> None:
-        connection.party.answer_for_this_task()
-        carrier = connection.relay.party if connection.relay else Party(self._turnstile, "")
+        connection.peer_share.answer_for_this_task()
+        carrier = connection.relay.peer_share if connection.relay else PeerShare(self._fair_queue, "")
         carrier.favours += 1  # what it carries waits its own turn
         try:
             if self.watcher:
@@ -209,7 +215,7 @@ class Connections:
     def _took_on(self, size: int) -> None:
         self._unweighed += size
         if self._unweighed > WEIGH_EVERY_BYTES:
-            self._heavier.ring()
+            self._heavier.notify_all()
 
     async def _shed(self) -> None:
         """Past the budget for bytes unread and unsent, the address that holds the most gives some up."""
@@ -217,17 +223,17 @@ class Connections:
             await self._heavier.until(lambda: self._unweighed > WEIGH_EVERY_BYTES)
             self._unweighed, weights, sources = 0, {each: each.weight for each in self}, Counter[str]()
             for connection, weight in weights.items():
-                sources[connection.party.source] += weight
+                sources[connection.peer_share.source] += weight
             while sources.total() > self.held_bytes:
-                heaviest = max(weights, key=lambda each: (sources[each.party.source], weights[each]))
+                heaviest = max(weights, key=lambda each: (sources[each.peer_share.source], weights[each]))
                 streams = sorted(heaviest.streams.values(), key=lambda stream: stream.weight)
-                if heaviest.party.favours and streams and streams[-1].weight > len(heaviest.wire.unsent):
+                if heaviest.peer_share.favours and streams and streams[-1].weight > len(heaviest.wire.unsent):
                     streams[-1].close()
                 else:
                     heaviest.close()
                     for stream in streams:
                         stream.close()
-                sources[heaviest.party.source] -= weights[heaviest] - heaviest.weight
+                sources[heaviest.peer_share.source] -= weights[heaviest] - heaviest.weight
                 weights[heaviest] = heaviest.weight
 
 
@@ -236,4 +242,4 @@ def source_behind(pipe: Pipe) -> str:
     if isinstance(pipe, Socket):
         return source_of(pipe.ip)
     assert isinstance(pipe, muxer.Stream)
-    return f"through {pipe.muxer.party.source}"
+    return f"through {pipe.muxer.peer_share.source}"

@@ -26,13 +26,13 @@ CHECK_RELAY_AFTER_S = 2  # of silence: our own address may have changed
 class Dialler:
     def __init__(self, connections: Connections) -> None:
         self._connections = connections
-        self._gate = connections.gate
+        self._gater = connections.gater
         self._dialling: dict[Contact, trio.Event] = {}
         self._lookups = trio.CapacityLimiter(NAME_LOOKUPS)
 
-    async def dial(self, contact: Contact, hearsay: Sequence[str] = ()) -> Connection:
-        """The contact's addresses are the peer's own word, or the user's. `hearsay` is anyone's."""
-        if not self._gate.admits(contact.peer):
+    async def dial(self, contact: Contact, unverified_addrs: Sequence[str] = ()) -> Connection:
+        """The contact's addresses are the peer's own word, or the user's. `unverified_addrs` is anyone's."""
+        if not self._gater.admits(contact.peer):
             raise Refused("it is not in `network.members`")
         with trio.move_on_after(limits.DIAL_S):
             while contact in self._dialling and not self._connections.best(contact.peer):
@@ -41,25 +41,25 @@ class Dialler:
                 return connection
             self._dialling[contact] = trio.Event()
             try:
-                return await self.dial_anew(contact, hearsay)
+                return await self.dial_anew(contact, unverified_addrs)
             finally:
                 self._dialling.pop(contact).set()
         raise self._no_answer(contact)
 
-    async def dial_anew(self, contact: Contact, hearsay: Sequence[str] = ()) -> Connection:
-        peer, gate = contact.peer, self._gate
+    async def dial_anew(self, contact: Contact, unverified_addrs: Sequence[str] = ()) -> Connection:
+        peer, gater = contact.peer, self._gater
         made: list[Connection] = []
         failures: list[PeerError] = []
 
         async def attempt(addr: str, endpoint: Endpoint) -> bool:
-            trusted = addr in contact.addrs and gate.trusts(peer, addr)
+            trusted = addr in contact.addrs and gater.trusts(peer, addr)
             try:
                 made.append(await self._through(endpoint, peer, trusted=trusted))
             except PeerError as error:
                 failures.append(error)
             return bool(made)
 
-        addrs = list(dict.fromkeys((*contact.addrs, *hearsay)))[:ADDRESSES_TRIED]
+        addrs = list(dict.fromkeys((*contact.addrs, *unverified_addrs)))[:ADDRESSES_TRIED]
         parsed = [(addr, endpoint) for addr in addrs if (endpoint := parse_endpoint(addr))]
         direct, relayed = (
             [partial(attempt, addr, endpoint) for addr, endpoint in parsed if bool(endpoint.relay) == wanted]
@@ -95,7 +95,7 @@ class Dialler:
     async def _directly(self, endpoint: Endpoint, peer: str, *, trusted: bool) -> Connection:
         """The name is looked up once, and what is checked is what is dialled."""
         found = await sockets.resolve(endpoint, self._lookups)
-        if not (ips := [ip for ip in found if self._gate.may_dial(ip, endpoint.port, trusted=trusted)]):
+        if not (ips := [ip for ip in found if self._gater.may_dial(ip, endpoint.port, trusted=trusted)]):
             raise NoRoute if found else Misdirected(f"the name {endpoint.host} does not resolve")
         made: list[sockets.Socket] = []
 
@@ -112,7 +112,7 @@ class Dialler:
             for spare in made:
                 spare.close()
         connection = await self._connections.establish(socket, peer)
-        self._gate.met(peer, socket.ip)
+        self._gater.met(peer, socket.ip)
         return connection
 
     async def resolve(self, addrs: Sequence[str]) -> set[Ip]:
@@ -127,7 +127,7 @@ class Dialler:
         direct = [each for each in map(parse_endpoint, addrs) if each and not each.relay]
         # Behind a proxy of ours, every caller seems to come from a private address that is not its own.
         ports = (each.port for each in direct if each.ip == ip or not is_private(ip))
-        allowed = (port for port in dict.fromkeys(ports) if self._gate.may_dial(ip, port, trusted=True))
+        allowed = (port for port in dict.fromkeys(ports) if self._gater.may_dial(ip, port, trusted=True))
         for port in islice(allowed, PORTS_DIALLED_BACK):
             with (
                 trio.move_on_after(DIAL_BACK_S),
@@ -135,7 +135,7 @@ class Dialler:
                 closing(await sockets.connect(ip, port)) as socket,
             ):
                 await self._connections.secure(socket, peer)  # behind one NAT, the port may be another host's
-                self._gate.called_back(peer, ip)
+                self._gater.called_back(peer, ip)
                 return str(Endpoint.at(ip, port))
         return None
 

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 import trio
 from trio._core._generated_run import wait_all_tasks_blocked  # trio.testing, its public home, imports pytest
 
-from meshpeer.peer.concurrency import Bell
+from meshpeer.peer.concurrency import Notifier
 
 SLICE_S = 0.005
 MOST_CHARGED_S = 0.01  # a longer step was more likely a garbage collection
@@ -20,16 +20,16 @@ MOST_SURCHARGE = 8  # on an address with many connections waiting
 REMEMBERED_SOURCES = 10_000
 FRAMES_AT_ONCE = 64
 
-_CAUSE: ContextVar["Party"] = ContextVar("cause")
+_CAUSE: ContextVar["PeerShare"] = ContextVar("cause")
 
 
-class Party:
+class PeerShare:
     """The far end of one connection."""
 
-    def __init__(self, turnstile: "Turnstile", source: str) -> None:
-        self.turnstile, self.source = turnstile, source
+    def __init__(self, fair_queue: "FairQueue", source: str) -> None:
+        self.fair_queue, self.source = fair_queue, source
         self.favours = 0
-        self.was_favoured = False
+        self.had_priority = False
         self.queue = trio.lowlevel.ParkingLot()
         self._frames = 0
 
@@ -38,11 +38,11 @@ class Party:
         _CAUSE.set(self)
 
     async def take_turn(self) -> None:
-        if not self.turnstile.let_in(self):
+        if not self.fair_queue.let_in(self):
             try:
                 await self.queue.park()
             finally:
-                self.turnstile.leave(self)
+                self.fair_queue.leave(self)
 
     async def pace(self) -> None:
         """For the one task that reads the connection."""
@@ -53,31 +53,31 @@ class Party:
             await trio.lowlevel.checkpoint()
 
 
-class Turnstile(trio.abc.Instrument):
+class FairQueue(trio.abc.Instrument):
     def __init__(self) -> None:
-        self._holder: Party | None = None
+        self._holder: PeerShare | None = None
         self._began = self._step_began = 0.0
-        self._taken = Bell()
-        self._waiting: dict[str, dict[Party, None]] = {}  # by source
+        self._taken = Notifier()
+        self._waiting: dict[str, dict[PeerShare, None]] = {}  # by source
         self._used_s: dict[str, float] = {}  # by source, on a clock that stands still while nobody waits
         self._level_s = 0.0
 
-    def let_in(self, party: Party) -> bool:
+    def let_in(self, peer_share: PeerShare) -> bool:
         """If not, the party is put in the queue."""
         if self._holder is None:
-            self._holder, self._began = party, trio.current_time()
-            self._taken.ring()
-        elif self._holder is not party or trio.current_time() > self._began + SLICE_S:
-            self._waiting.setdefault(party.source, {})[party] = None
+            self._holder, self._began = peer_share, trio.current_time()
+            self._taken.notify_all()
+        elif self._holder is not peer_share or trio.current_time() > self._began + SLICE_S:
+            self._waiting.setdefault(peer_share.source, {})[peer_share] = None
             return False
         return True
 
-    def leave(self, party: Party) -> None:
+    def leave(self, peer_share: PeerShare) -> None:
         """Unless another of its tasks still waits. Those of a flood are mostly cancelled, never let in."""
-        if not party.queue and (parties := self._waiting.get(party.source)):
-            parties.pop(party, None)
+        if not peer_share.queue and (parties := self._waiting.get(peer_share.source)):
+            parties.pop(peer_share, None)
             if not parties:
-                del self._waiting[party.source]
+                del self._waiting[peer_share.source]
 
     async def run(self) -> None:
         while True:
@@ -102,27 +102,31 @@ class Turnstile(trio.abc.Instrument):
     def _standing(self, source: str) -> float:
         return max(self._used_s.get(source, -HEAD_START_S), self._level_s - HEAD_START_S)
 
-    def _next(self) -> Party | None:
+    def _next(self) -> PeerShare | None:
         if len(self._used_s) > REMEMBERED_SOURCES:
             self._used_s = dict(sorted(self._used_s.items(), key=lambda pair: -pair[1])[:1000])
         while self._waiting:
             source = min(self._waiting, key=lambda each: (self._standing(each), len(self._waiting[each])))
             parties = self._waiting[source]
-            del parties[party := next(iter(parties))]
-            if len(party.queue) > 1:
-                parties[party] = None
+            del parties[peer_share := next(iter(parties))]
+            if len(peer_share.queue) > 1:
+                parties[peer_share] = None
             if not parties:
                 del self._waiting[source]
-            if party.queue:  # or its tasks were cancelled
+            if peer_share.queue:  # or its tasks were cancelled
                 self._level_s = max(self._level_s, self._standing(source))
-                return party
+                return peer_share
         return None
 
     def before_task_step(self, task: trio.lowlevel.Task) -> None:
         self._step_began = time.thread_time()
 
     def after_task_step(self, task: trio.lowlevel.Task) -> None:
-        if (party := task.context.get(_CAUSE)) and party.turnstile is self and not party.favours:
+        if (
+            (peer_share := task.context.get(_CAUSE))
+            and peer_share.fair_queue is self
+            and not peer_share.favours
+        ):
             took_s = min(time.thread_time() - self._step_began, MOST_CHARGED_S)
-            surcharge = min(1 + len(self._waiting.get(party.source, ())), MOST_SURCHARGE)
-            self._used_s[party.source] = self._standing(party.source) + took_s * surcharge
+            surcharge = min(1 + len(self._waiting.get(peer_share.source, ())), MOST_SURCHARGE)
+            self._used_s[peer_share.source] = self._standing(peer_share.source) + took_s * surcharge

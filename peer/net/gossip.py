@@ -14,7 +14,7 @@ from libp2p.pubsub.pubsub import Pubsub
 from libp2p.pubsub.rpc_queue import RpcQueue
 from libp2p.utils.varint import read_varint_prefixed_bytes_limited
 
-from meshpeer.market.rate_limit import Rate, Rations
+from meshpeer.market.rate_limit import Rate, RateLimiter
 from meshpeer.peer.interfaces.clock import monotonic_ms
 from meshpeer.peer.interfaces.network import RecordSink
 from meshpeer.protocol import limits
@@ -56,15 +56,15 @@ class RecordGossip(Pubsub):
         super().__init__(host, _router(), allowed_topics=frozenset())
         self.counter = time.time_ns()  # in seconds, a quick restart would repeat message ids
         self._sink: RecordSink | None = None
-        self._rations = Rations(MESSAGES_OF_SOURCE)
+        self._rate_limiter = RateLimiter(MESSAGES_OF_SOURCE)
         self._listening = trio.Event()
         self._inbound: Counter[ID] = Counter()
         self._greeting: set[ID] = set()
 
     async def stream_handler(self, stream: Any) -> None:
         """One message at a time, where the library would start a task for each."""
-        peer, party = stream.muxed_conn.peer_id, stream.muxed_conn.connection.party
-        rationed = partial(self._within_ration, party.source)
+        peer, peer_share = stream.muxed_conn.peer_id, stream.muxed_conn.connection.peer_share
+        rate_limited = partial(self._within_rate, peer_share.source)
         self._inbound[peer] += 1
         try:
             await self._listening.wait()
@@ -75,11 +75,11 @@ class RecordGossip(Pubsub):
                 for subscription in rpc.subscriptions[:ORDERS_IN_MESSAGE]:
                     self.handle_subscription(peer, subscription)
                 for message in rpc.publish[:ORDERS_IN_MESSAGE]:
-                    if self._is_wanted(message) and rationed():
-                        await party.take_turn()
+                    if self._is_wanted(message) and rate_limited():
+                        await peer_share.take_turn()
                         await self.push_msg(peer, message)
                 if rpc.HasField("control"):
-                    await self._obey(rpc.control, peer, rationed)
+                    await self._obey(rpc.control, peer, rate_limited)
         finally:
             self._inbound[peer] -= 1
             if not self._inbound[peer]:
@@ -98,14 +98,14 @@ class RecordGossip(Pubsub):
             finally:
                 self._greeting.remove(peer_id)
 
-    def _within_ration(self, source: str) -> bool:
-        return self._rations.take(source, monotonic_ms())
+    def _within_rate(self, source: str) -> bool:
+        return self._rate_limiter.take(source, monotonic_ms())
 
     def _is_wanted(self, message: Any) -> bool:
         ours = set(message.topicIDs) <= (self.allowed_topics or set()) and len(message.seqno) <= 8
         return ours and self._is_subscribed_to_msg(message) and not self._is_msg_seen(message)
 
-    async def _obey(self, control: Any, peer: ID, rationed: Callable[[], bool]) -> None:
+    async def _obey(self, control: Any, peer: ID, rate_limited: Callable[[], bool]) -> None:
         """The library keeps state for any topic that it is told of, and sends all that it is asked for."""
         router = self.router
 
@@ -116,7 +116,7 @@ class RecordGossip(Pubsub):
             del order.messageIDs[QUEUED_MESSAGES:]
             await router.handle_ihave(order, peer)
         for order in control.iwant[:1]:
-            wanted = [name for name in order.messageIDs[:QUEUED_MESSAGES] if rationed()]
+            wanted = [name for name in order.messageIDs[:QUEUED_MESSAGES] if rate_limited()]
             await router.handle_iwant(rpc_pb2.ControlIWant(messageIDs=wanted), peer)
         for order in ours(control.graft):
             await router.handle_graft(order, peer)

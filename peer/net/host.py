@@ -165,13 +165,13 @@ class Host(BasicHost):
         return []
 
     async def new_stream(self, peer_id: ID, protocol_ids: Sequence[str]) -> Any:
-        hearsay, stream = [], None
+        unverified_addrs, stream = [], None
         with suppress(Exception):  # unknown; or a stranger wrote them, and the parser raises many kinds
             if not self._connections.best(str(peer_id)):
-                hearsay = [str(addr).rsplit("/p2p/", 1)[0] for addr in self.peerstore.addrs(peer_id)]
+                unverified_addrs = [str(addr).rsplit("/p2p/", 1)[0] for addr in self.peerstore.addrs(peer_id)]
         try:
             with trio.fail_after(limits.HANDSHAKE_S):
-                stream = (await self._dialler.dial(self.contact_of(str(peer_id)), hearsay)).open()
+                stream = (await self._dialler.dial(self.contact_of(str(peer_id)), unverified_addrs)).open()
                 await multistream.select(stream, protocol_ids[0])
             return LibraryStream(stream, protocol_ids[0])
         except BaseException as error:

@@ -8,7 +8,7 @@ from itertools import islice
 import trio
 from zeroconf import IPVersion, ServiceBrowser, ServiceInfo, ServiceStateChange, Zeroconf
 
-from meshpeer.peer.net.connection_gater import Gate
+from meshpeer.peer.net.connection_gater import ConnectionGater
 from meshpeer.protocol import limits
 from meshpeer.protocol.addresses import Endpoint, plain_ip
 from meshpeer.protocol.codec import digest
@@ -22,8 +22,8 @@ ADDRESSES_OF_NEIGHBOUR = 8
 
 
 class Mdns:
-    def __init__(self, own: str, mesh_id: str, gate: Gate, changed: Callable[[], None]) -> None:
-        self._own, self._gate, self._changed = own, gate, changed
+    def __init__(self, own: str, mesh_id: str, gater: ConnectionGater, changed: Callable[[], None]) -> None:
+        self._own, self._gater, self._changed = own, gater, changed
         # A service type holds 15 characters, so the network is named by its hash.
         self._service = f"_mp-{digest(mesh_id.encode()).hex()[:12]}._tcp.local."
 
@@ -31,7 +31,7 @@ class Mdns:
         """A host speaks only on the interfaces where it listens."""
 
         def look() -> list[Endpoint]:
-            anywhere = [Endpoint.at(interface.ip, 0) for interface in self._gate.interfaces]
+            anywhere = [Endpoint.at(interface.ip, 0) for interface in self._gater.interfaces]
             found = listening() if listening else anywhere
             return [each for each in found if each.ip and not (each.ip.is_loopback or each.ip.is_link_local)]
 
@@ -74,7 +74,7 @@ class Mdns:
         return zeroconf
 
     def _hear(self, peer: str, hosts: list[str], port: int | None) -> None:
-        neighbours, near = self._gate.neighbours, filter(self._gate.is_on_link, map(plain_ip, hosts))
+        neighbours, near = self._gater.neighbours, filter(self._gater.is_on_link, map(plain_ip, hosts))
         addrs = tuple(
             str(Endpoint.at(ip, port or 0))
             for ip in islice(near, ADDRESSES_OF_NEIGHBOUR)

@@ -11,8 +11,8 @@ from contextlib import suppress
 
 import trio
 
-from meshpeer.peer.concurrency import Bell, race
-from meshpeer.peer.net.noise import Secured
+from meshpeer.peer.concurrency import Notifier, race
+from meshpeer.peer.net.noise import NoiseConnection
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import Cut, LinkLost
 
@@ -34,28 +34,28 @@ class Stream:
         self.number = number
         self.failure: LinkLost | None = None  # what was received before it can still be read
         self.finished = False  # the peer has no more to say
-        self._favoured = False
+        self._has_priority = False
         self._buffer = bytearray()
         self._unsent = 0
         self._allowance = self._credit = self._window = FIRST_WINDOW_BYTES  # ours; the peer's; its most
         self.most_window = WINDOW_BYTES
         self._granted_at = trio.current_time()
-        self._changed = Bell()
+        self._changed = Notifier()
 
     @property
-    def favoured(self) -> bool:
-        return self._favoured
+    def has_priority(self) -> bool:
+        return self._has_priority
 
-    @favoured.setter
-    def favoured(self, favoured: bool) -> None:
-        favoured = favoured and self.number in self.muxer.streams
-        self.muxer.party.favours += favoured - self._favoured
-        self.muxer.party.was_favoured |= favoured
-        self._favoured = favoured
+    @has_priority.setter
+    def has_priority(self, has_priority: bool) -> None:
+        has_priority = has_priority and self.number in self.muxer.streams
+        self.muxer.peer_share.favours += has_priority - self._has_priority
+        self.muxer.peer_share.had_priority |= has_priority
+        self._has_priority = has_priority
 
     @property
     def weight(self) -> int:
-        return 0 if self._favoured else STREAM_BYTES + len(self._buffer) + self._unsent
+        return 0 if self._has_priority else STREAM_BYTES + len(self._buffer) + self._unsent
 
     @property
     def outstanding(self) -> int:
@@ -108,8 +108,10 @@ class Stream:
         del self._buffer[:size]
         if self.outstanding < self._window // 2 and not self.failure:
             # The window grows only while the reader keeps up, so on a slow link little is in flight.
-            keen = trio.current_time() - self._granted_at < max(4 * self.muxer.rtt_s, LEAST_EPOCH_S)
-            self._grant(2 * self._window if keen else self._window)
+            is_drained_fast = trio.current_time() - self._granted_at < max(
+                4 * self.muxer.rtt_s, LEAST_EPOCH_S
+            )
+            self._grant(2 * self._window if is_drained_fast else self._window)
         return data
 
     def _grant(self, window: int) -> None:
@@ -120,8 +122,8 @@ class Stream:
 
     async def read(self, size: int) -> bytes:
         await self.wait_for(size)
-        if not self._favoured:
-            await self.muxer.party.take_turn()
+        if not self._has_priority:
+            await self.muxer.peer_share.take_turn()
             await self.wait_for(size)  # it may have been closed meanwhile
         return self.take(size)
 
@@ -135,25 +137,25 @@ class Stream:
         if self._credit < 0:
             raise Cut
         self._buffer += data
-        if not self._favoured:
+        if not self._has_priority:
             self.muxer.took_on(len(data))
-        self._changed.ring()
+        self._changed.notify_all()
 
     def hear(self, flags: int, allowance: int) -> None:
         self._allowance += allowance
         self.finished |= bool(flags & FIN)
         if flags & RST:
             self.fail(LinkLost("the connection was lost"))
-        self._changed.ring()
+        self._changed.notify_all()
 
     def fail(self, failure: LinkLost, *, readable: bool = True) -> None:
         self.failure = self.failure or failure
         if not readable:
             self._buffer.clear()
         if not self._buffer:
-            self.favoured = False
+            self.has_priority = False
             self.muxer.streams.pop(self.number, None)
-        self._changed.ring()
+        self._changed.notify_all()
 
     def finish(self) -> None:
         if not self.failure:
@@ -166,8 +168,8 @@ class Stream:
 
 
 class Muxer:
-    def __init__(self, secured: Secured, *, caller: bool, took_on: Callable[[int], None]) -> None:
-        self.wire, self.party, self.peer = secured.wire, secured.wire.party, secured.peer
+    def __init__(self, secured: NoiseConnection, *, caller: bool, took_on: Callable[[int], None]) -> None:
+        self.wire, self.peer_share, self.peer = secured.wire, secured.wire.peer_share, secured.peer
         self.streams: dict[int, Stream] = {}
         self.closed = trio.Event()
         self.caller, self.took_on = caller, took_on
@@ -176,7 +178,7 @@ class Muxer:
         self._least_rtt_s = math.inf  # later pings may wait behind a transfer
         self._pings = 0
         self._pinged_at = self._said_at = -math.inf
-        self._ponged = Bell()
+        self._ponged = Notifier()
 
     @property
     def rtt_s(self) -> float:
@@ -219,9 +221,9 @@ class Muxer:
     def close(self) -> None:
         self.closed.set()
         for stream in list(self.streams.values()):
-            stream.fail(Cut(), readable=stream.favoured)  # nothing counts what a closed connection holds
+            stream.fail(Cut(), readable=stream.has_priority)  # nothing counts what a closed connection holds
         self.wire.close()
-        self._ponged.ring()
+        self._ponged.notify_all()
 
     async def run(self, accept: Callable[[Stream], None]) -> None:
         try:
@@ -248,7 +250,7 @@ class Muxer:
     async def _read(self, accept: Callable[[Stream], None]) -> None:
         while not self.closed.is_set():
             _, kind, flags, number, size = HEADER.unpack(await self._secured.read(HEADER.size))
-            await self.party.pace()
+            await self.peer_share.pace()
             if kind == PING:
                 self._hear_ping(flags, size)
                 continue
@@ -270,13 +272,13 @@ class Muxer:
             return self.tell(PING, ACK, 0, value)
         if value == self._pings:
             self._least_rtt_s = min(self._least_rtt_s, trio.current_time() - self._pinged_at)
-        return self._ponged.ring()
+        return self._ponged.notify_all()
 
     def _accept(self, number: int, accept: Callable[[Stream], None]) -> None:
         if number in self.streams or number % 2 == self.caller:
             raise Cut
         theirs = (
-            each for each in self.streams.values() if each.number % 2 == number % 2 and not each.favoured
+            each for each in self.streams.values() if each.number % 2 == number % 2 and not each.has_priority
         )
         if len(self.streams) >= limits.STREAMS_OF_PEER and len(list(theirs)) >= limits.STREAMS_OF_PEER:
             return self.tell(WINDOW, RST, number, 0)

@@ -13,12 +13,12 @@ import trio
 from libp2p.crypto import ed25519, x25519
 from libp2p.security.noise.transport import Transport as Noise
 
-from meshpeer.peer.concurrency import Bell, stagger
+from meshpeer.peer.concurrency import Notifier, stagger
 from meshpeer.peer.interfaces.network import RecordSink, Stream
 from meshpeer.peer.net import circuit, muxer, punch, sockets
-from meshpeer.peer.net.acceptor import Reception
+from meshpeer.peer.net.acceptor import Acceptor
 from meshpeer.peer.net.addresses import OwnAddresses
-from meshpeer.peer.net.connection_gater import Gate, Rules
+from meshpeer.peer.net.connection_gater import ConnectionGater, Rules
 from meshpeer.peer.net.connections import Connection, Connections
 from meshpeer.peer.net.dht import RecordDht
 from meshpeer.peer.net.dialler import Dialler
@@ -56,14 +56,21 @@ class Libp2pNetwork:
         listeners: list[socket.socket],
         nursery: trio.Nursery,
     ) -> None:
-        keys, self.gate = ed25519.create_new_key_pair(identity.seed), Gate(identity.id, setup.rules)
-        self.changed = Bell()
-        self.insiders, self.neighbours, self.lan = self.gate.insiders, self.gate.neighbours, setup.mdns
-        self.own = OwnAddresses(self.gate, listeners, setup.announce, self.changed.ring)
-        self.connections = Connections(
-            Noise(keys, x25519.create_new_key_pair().private_key), self.gate, nursery
+        keys, self.gater = (
+            ed25519.create_new_key_pair(identity.seed),
+            ConnectionGater(identity.id, setup.rules),
         )
-        self.reception = Reception(self.connections)
+        self.changed = Notifier()
+        self.trusted_peers, self.neighbours, self.lan = (
+            self.gater.trusted_peers,
+            self.gater.neighbours,
+            setup.mdns,
+        )
+        self.own = OwnAddresses(self.gater, listeners, setup.announce, self.changed.notify_all)
+        self.connections = Connections(
+            Noise(keys, x25519.create_new_key_pair().private_key), self.gater, nursery
+        )
+        self.acceptor = Acceptor(self.connections)
         self.relay = Relay(self.connections, setup.relay) if setup.relay else None
         self._dialler = Dialler(self.connections)
         self.host = Host(keys, self.connections, self._dialler, self.own.direct)
@@ -74,7 +81,7 @@ class Libp2pNetwork:
         self._sink: RecordSink | None = None
         if listeners:
             self.host.offer(PROTOCOL, self._converse)
-            self.host.offer(circuit.STOP, partial(circuit.be_called, self.reception))
+            self.host.offer(circuit.STOP, partial(circuit.be_called, self.acceptor))
             self.host.offer(punch.PROTOCOL, partial(punch.be_punched, self.connections))
         if self.relay:
             self.host.offer(circuit.HOP, self.relay.serve)
@@ -107,12 +114,12 @@ class Libp2pNetwork:
         older = "that host" if theirs < int(ours) else "meshpeer here"
         return f"it speaks version {theirs} of the protocol, and this node version {ours}: upgrade {older}"
 
-    async def doubt(self, peer: str) -> None:
+    async def check_liveness(self, peer: str) -> None:
         while connection := self.connections.best(peer):
             if await connection.check():
                 break
 
-    async def shorten(self, contact: Contact) -> None:
+    async def upgrade_to_direct(self, contact: Contact) -> None:
         if not ((relayed := self.connections.best(contact.peer)) and relayed.relay):
             return
         if relayed.upgrade is None:
@@ -152,7 +159,7 @@ class Libp2pNetwork:
             await relay.closed.wait()
         finally:
             self.own.drop_relay(contact.peer)
-            if not relay.party.favours:  # it carries nothing, so give the place up
+            if not relay.peer_share.favours:  # it carries nothing, so give the place up
                 relay.close()
 
     def serve(self, handler: Callable[[Stream], Awaitable[None]]) -> None:
@@ -172,10 +179,10 @@ class Libp2pNetwork:
 
     def is_near(self, peer: str) -> bool:
         connection = self.connections.best(peer)
-        return bool(connection and connection.socket and self.gate.is_inside(connection.socket.ip))
+        return bool(connection and connection.socket and self.gater.is_inside(connection.socket.ip))
 
     def admits(self, peer: str) -> bool:
-        return self.gate.admits(peer)
+        return self.gater.admits(peer)
 
     async def dial_back(self, peer: str, addrs: Sequence[str]) -> str | None:
         return await self._dialler.dial_back(peer, addrs)
@@ -198,12 +205,12 @@ class Libp2pNetwork:
     async def listen(self, listening: bool) -> None:
         await self.gossip.set_listening(listening)
 
-    async def tell(self, record: bytes, topics: Sequence[str]) -> None:
+    async def publish(self, record: bytes, topics: Sequence[str]) -> None:
         await self.gossip.publish(list(topics), record)
 
     async def advertise(self, record: bytes, topics: Sequence[str]) -> None:
         if topics:
-            await self.tell(record, topics)
+            await self.publish(record, topics)
         await self.dht.publish(record)
 
     async def search(self, known: Callable[[str], bool]) -> None:
@@ -230,10 +237,10 @@ async def open_network(identity: Identity, mesh_id: str, setup: Setup) -> AsyncI
             run_service(service, network.connections)
         await network.gossip.wait_until_ready()
         for listener in listeners:
-            nursery.start_soon(network.reception.accept_from, listener)
+            nursery.start_soon(network.acceptor.accept_from, listener)
         if listeners:
             nursery.start_soon(network.own.watch)
         if setup.mdns:
-            mdns = Mdns(identity.id, mesh_id, network.gate, network.changed.ring)
+            mdns = Mdns(identity.id, mesh_id, network.gater, network.changed.notify_all)
             nursery.start_soon(mdns.run, network.own.listening if listeners else None)
         yield network

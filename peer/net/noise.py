@@ -4,12 +4,12 @@ from typing import Any, Protocol
 
 import trio
 
-from meshpeer.peer.concurrency import Bell
-from meshpeer.peer.net.fair_queue import Party
+from meshpeer.peer.concurrency import Notifier
+from meshpeer.peer.net.fair_queue import PeerShare
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import Cut, LinkLost
 
-READ_BYTES, FAVOURED_READ_BYTES = 64 * limits.KIB, 512 * limits.KIB
+READ_BYTES, PRIORITY_READ_BYTES = 64 * limits.KIB, 512 * limits.KIB
 UNSENT_BYTES = limits.MIB
 
 
@@ -26,24 +26,24 @@ class Pipe(Protocol):
     def close(self) -> None: ...
 
 
-class Wire:
+class BufferedPipe:
     """A write is taken whole, with no await: Noise counts messages, so half of one would ruin the rest."""
 
-    def __init__(self, pipe: Pipe, party: Party) -> None:
-        self.party = party
+    def __init__(self, pipe: Pipe, peer_share: PeerShare) -> None:
+        self.peer_share = peer_share
         self.unsent = bytearray()
         self.heard_at = trio.current_time()
         self._pipe = pipe
         self._unread = memoryview(b"")
-        self._stuck = Bell()
+        self._stuck = Notifier()
         self._flushing = trio.StrictFIFOLock()
 
     async def read(self, size: int) -> bytes:
         while len(self._unread) < size:
-            data = await self._pipe.pull(FAVOURED_READ_BYTES if self.party.favours else READ_BYTES)
+            data = await self._pipe.pull(PRIORITY_READ_BYTES if self.peer_share.favours else READ_BYTES)
             self.heard_at = trio.current_time()
             self._unread = memoryview(b"".join((self._unread, data)) if self._unread else data)
-            await self.party.pace()
+            await self.peer_share.pace()
         data, self._unread = bytes(self._unread[:size]), self._unread[size:] or memoryview(b"")
         return data
 
@@ -53,7 +53,7 @@ class Wire:
             raise Cut
         self.unsent += memoryview(data)[0 if self.unsent else self._pipe.push(memoryview(data)) :]
         if self.unsent:
-            self._stuck.ring()
+            self._stuck.notify_all()
 
     async def flush(self) -> None:
         """In turn, so that a transfer's next frame goes behind whatever was waiting."""
@@ -82,8 +82,8 @@ class Wire:
         """The library's handshake asks."""
 
 
-class Secured:
-    def __init__(self, wire: Wire, session: Any) -> None:
+class NoiseConnection:
+    def __init__(self, wire: BufferedPipe, session: Any) -> None:
         self.wire = wire
         self.peer = str(session.get_remote_peer())
         self._cipher = session.conn
@@ -92,7 +92,7 @@ class Secured:
     async def read_some(self, most: int) -> memoryview:
         while not self._plain:
             sealed = await self.wire.read(int.from_bytes(await self.wire.read(2)))
-            await self.wire.party.pace()
+            await self.wire.peer_share.pace()
             try:
                 self._plain = memoryview(self._cipher.decrypt(sealed))
             except Exception:  # forged, or damaged on the way
@@ -116,10 +116,10 @@ class Secured:
             await self.wire.flush()
 
 
-async def secure(noise: Any, wire: Wire, callee: Any) -> Secured:
+async def secure(noise: Any, wire: BufferedPipe, callee: Any) -> NoiseConnection:
     """`callee` is whom we called, or None if we were called."""
     try:
-        return Secured(
+        return NoiseConnection(
             wire, await (noise.secure_outbound(wire, callee) if callee else noise.secure_inbound(wire))
         )
     except Exception:  # the library lets many kinds through from a stranger's bytes

@@ -73,11 +73,11 @@ async def _knock(local: tuple[Ip, int], ip: Ip, port: int, within_s: float) -> s
 async def _meet(connections: Connections, relayed: Connection, theirs: Punch, *, caller: bool) -> None:
     assert relayed.relay
     assert relayed.relay.socket
-    gate, endpoint = connections.gate, parse_endpoint(theirs.addr)
+    gater, endpoint = connections.gater, parse_endpoint(theirs.addr)
     if not (
         endpoint
         and endpoint.ip
-        and gate.may_dial(ip := plain_ip(endpoint.host), endpoint.port, trusted=gate.trusts(relayed.peer))
+        and gater.may_dial(ip := plain_ip(endpoint.host), endpoint.port, trusted=gater.trusts(relayed.peer))
     ):
         raise LinkLost("it named an address that we may not dial")
     socket = await _knock(relayed.relay.socket.local, ip, endpoint.port, KNOCK_S + relayed.rtt_s)
@@ -97,7 +97,7 @@ async def punch(connections: Connections, relayed: Connection) -> None:
 async def be_punched(connections: Connections, stream: Stream) -> None:
     relayed = connection_of(stream)
     with closing(Link(FramedStream(stream))) as link:
-        # Once, or a peer could have us knock on any door.
+        # Once, or a peer could have us call any port.
         if relayed.relay is None or relayed.upgrade is not None:
             return
         relayed.upgrade = trio.Event()

@@ -83,19 +83,19 @@ class Relay:
         earlier, throttle = self._hosts.pop(
             host.peer, (host, Throttle(self._quotas.host_bytes_a_second, BURST_S))
         )
-        earlier.guest = False
+        earlier.exec_session = False
         full = self.hosts >= self._quotas.hosts
-        alike = sum(other.party.source == host.party.source for other, _ in self._hosts.values())
+        alike = sum(other.peer_share.source == host.peer_share.source for other, _ in self._hosts.values())
         if full or alike >= limits.RELAYED_HOSTS_OF_SOURCE:
             return int(pb.RESERVATION_REFUSED)
-        self._hosts[host.peer], host.guest = (host, throttle), True
+        self._hosts[host.peer], host.exec_session = (host, throttle), True
         return int(pb.OK)
 
     async def _connect(self, near: Stream, peer: str) -> int | None:
         """Returns why not, or None when the circuit has ended."""
         if peer not in self._hosts:
             return int(pb.NO_RESERVATION)
-        (host, throttle), source = self._hosts[peer], near.muxer.party.source
+        (host, throttle), source = self._hosts[peer], near.muxer.peer_share.source
         if not self._make_room(source, peer):
             return int(pb.RESOURCE_LIMIT_EXCEEDED)
         self.circuits[near] = source, peer
@@ -138,7 +138,7 @@ class Relay:
         piece = PIECE_BYTES
         while True:
             await source.wait_for(1)
-            await source.muxer.party.take_turn()
+            await source.muxer.peer_share.take_turn()
             await sink.write(data := source.take(piece))
             self.carried_bytes += len(data)
             owed_s = max(throttle.spend(len(data)), self._today.spend(len(data)))

@@ -16,7 +16,7 @@ WhyNot = Callable[[], Awaitable[str]]
 class FramedStream:
     def __init__(self, stream: muxer.Stream) -> None:
         self.connection = connection_of(stream)
-        self.peer, self.source = self.connection.peer, self.connection.party.source
+        self.peer, self.source = self.connection.peer, self.connection.peer_share.source
         self._stream = stream
         self._sending = trio.Lock()
         self._size: int | None = None  # of the frame that a cancelled `receive` was waiting for
@@ -47,8 +47,8 @@ class FramedStream:
     def stale(self) -> bool:
         return self.lost or self.connection.superseded
 
-    def favour(self, favoured: bool) -> None:
-        self._stream.favoured = favoured
+    def set_priority(self, has_priority: bool) -> None:
+        self._stream.has_priority = has_priority
 
     async def send(self, frames: Sequence[bytes]) -> None:
         data = b"".join(part for frame in frames for part in (len(frame).to_bytes(4), frame))
@@ -70,7 +70,9 @@ class FramedStream:
                 raise Refused(await why_not() if why_not else f"it does not speak {protocol}")
         if self._size is None:
             self._size = int.from_bytes(await self._stream.read(4))
-        most = limits.FRAME_BYTES if self._stream.favoured or self._stream.failure else limits.REQUEST_BYTES
+        most = (
+            limits.FRAME_BYTES if self._stream.has_priority or self._stream.failure else limits.REQUEST_BYTES
+        )
         if self._size > most:
             raise PeerFault(f"a message of {self._size} bytes, over the limit of {most}")
         frame, self._size = await self._stream.read(self._size), None

@@ -27,8 +27,8 @@ from meshpeer.peer.config.keystore import Keystore, Stored, read_passphrase
 from meshpeer.peer.config.policy import Policy
 from meshpeer.peer.config.preferences import Preferences
 from meshpeer.peer.config.settings import NetworkSettings, ProviderSettings
-from meshpeer.peer.interfaces.system import World
-from meshpeer.peer.provider.payments.channels import Till
+from meshpeer.peer.interfaces.system import System
+from meshpeer.peer.provider.payments.channels import ProviderChannels
 from meshpeer.peer.transfer.disk import DiskFiles
 from meshpeer.protocol.addresses import is_loopback
 from meshpeer.protocol.errors import InputError
@@ -84,13 +84,13 @@ def open_wallet(home: Path, network: NetworkSettings, db: Database) -> Wallet | 
     return Wallet(network.chain.asset, chain, address, authorizer, key)
 
 
-def open_till(
+def open_provider_channels(
     settings: ProviderSettings, keys: Keys, ledger: Ledger, db: Database, policy: Policy
-) -> Till | None:
+) -> ProviderChannels | None:
     if (on := settings.network.chain) is None or not settings.payout_address:
         return None
     chain = EvmChain(on.access, on.asset, keys.authorizer, db)
-    return Till(ledger, chain, SystemClock(), on.asset, keys.authorizer.address, policy)
+    return ProviderChannels(ledger, chain, SystemClock(), on.asset, keys.authorizer.address, policy)
 
 
 def find_gpus(simulated: str | None) -> Gpus:
@@ -127,9 +127,9 @@ def _setup(network: NetworkSettings, host: ProviderSettings | None) -> "Setup":
 
 
 @asynccontextmanager
-async def open_world(
+async def open_system(
     home: Path, network: NetworkSettings, host: ProviderSettings | None = None
-) -> AsyncIterator[tuple[World, Keys, "Libp2pNetwork"]]:
+) -> AsyncIterator[tuple[System, Keys, "Libp2pNetwork"]]:
     """With no `host`, the agent's."""
     from meshpeer.peer.net.network import open_network  # most of a second, which the short commands skip
 
@@ -141,7 +141,7 @@ async def open_world(
     with closing(open_database(home, network, role)) as db:
         async with open_network(keys.identity, mesh.id, _setup(network, host)) as net:
             yield (
-                World(
+                System(
                     mesh,
                     keys.identity,
                     SystemClock(),
@@ -175,20 +175,20 @@ async def run_agent(
     from meshpeer.peer.web.gateway import LocalGateway
     from meshpeer.peer.web.http.server import serve
 
-    async with open_world(home, network) as (world, _, net):
-        wallet, keystore = open_wallet(home, network, world.db), keystore_of(home, network)
+    async with open_system(home, network) as (system, _, net):
+        wallet, keystore = open_wallet(home, network, system.db), keystore_of(home, network)
 
         async def unlock(passphrase: str) -> None:
             if wallet and keystore.path.exists():
                 wallet.key = await trio.to_thread.run_sync(keystore.unlock, passphrase)
 
         async with open_agent(
-            world, wallet, preferences, network.contacts, LocalGateway(), SkyPilot()
+            system, wallet, preferences, network.contacts, LocalGateway(), SkyPilot()
         ) as agent:
             stop = trio.Event()
             api = await open_api(agent, home, stop.set, unlock, net.traffic)
-            await agent.floor.nursery.start(serve, api, socket)
+            await agent.market.nursery.start(serve, api, socket)
             gc.freeze()  # or each full collection would stop the loop to walk our imports
             ready()
             await race(stop.wait, signalled)
-        await world.db.flush()
+        await system.db.flush()

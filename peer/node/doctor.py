@@ -137,13 +137,13 @@ class Doctor:
         if settings.network.chain is None:
             return "none is needed: leases are free"
         with closing(Database(":memory:")) as db:  # a running provider owns the real one
-            till = adapters.open_till(
+            channels = adapters.open_provider_channels(
                 settings, self._keys, Ledger(db, settings.network.mesh), db, settings.policy
             )
-            assert till
-            gas = till.lookout.gas = await till.chain.gas()
-        if till.lookout.low_gas:
-            raise MeshError(till.lookout.low_gas)
+            assert channels
+            gas = channels.chain_watcher.gas = await channels.chain.gas()
+        if channels.chain_watcher.low_gas:
+            raise MeshError(channels.chain_watcher.low_gas)
         await trio.to_thread.run_sync(check_chain, settings.network.chain)  # the fallbacks too
         return f"the contracts answer, and the hot key has {format_eth(gas.balance_wei)} for gas"
 
@@ -158,12 +158,12 @@ class Doctor:
 
     async def _probe_alone(self) -> Summary:
         network = self._settings.network
-        async with adapters.open_world(self._home, network, self._settings) as (world, _, net):
+        async with adapters.open_system(self._home, network, self._settings) as (system, _, net):
             with trio.move_on_after(LAN_S if net.lan and not network.peers else 0):
                 await net.changed.until(lambda: net.neighbours)
             links = Links(net)
             return await examine(
-                net, Probes(world, links, Discovery(world, links, network.contacts)), running=False
+                net, Probes(system, links, Discovery(system, links, network.contacts)), running=False
             )
 
     async def _reachability(self) -> str:

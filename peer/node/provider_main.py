@@ -108,13 +108,13 @@ def _with_stand_ins(policy: Policy, host: Identity) -> Policy:
 
 
 async def run_provider(home: Path, settings: ProviderSettings, socket: Path, draining: bool) -> None:
-    from meshpeer.peer.admin.host_admin import Controls
+    from meshpeer.peer.admin.host_admin import HostAdmin
     from meshpeer.peer.cloud.price_feeds import OutsidePrices, run_for_gpu
     from meshpeer.peer.node.reachability import Reach
     from meshpeer.peer.provider.arbitrage import Arbitrage
-    from meshpeer.peer.provider.context import Premises
-    from meshpeer.peer.provider.inventory import Stock
-    from meshpeer.peer.provider.payments.x402_sales import Counter
+    from meshpeer.peer.provider.context import ProviderContext
+    from meshpeer.peer.provider.inventory import GpuInventory
+    from meshpeer.peer.provider.payments.x402_sales import X402Sales
     from meshpeer.peer.provider.provider import Provider
     from meshpeer.peer.runtimes.browser.accounts import Accounts
     from meshpeer.peer.runtimes.browser.pool import Pool
@@ -133,58 +133,60 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
         if network.chain and settings.payout_address:
             await trio.to_thread.run_sync(check_chain, network.chain)
     stored, paid = Benchmarks(home, gpus, workers), by_kind(gpus.devices) if settings.charges else {}
-    stock = Stock(
+    inventory = GpuInventory(
         gpus.devices, policy.pricing, {kind: await stored.of(alike) for kind, alike in paid.items()}
     )
-    stock.draining = draining
+    inventory.draining = draining
     if isinstance(gpus, SimulatedGpus):
-        gpus.load = lambda handle: random.uniform(0.8, 1) * (handle in stock.holders)
+        gpus.load = lambda handle: random.uniform(0.8, 1) * (handle in inventory.holders)
     async with AsyncExitStack() as stack:
-        world, keys, net = await stack.enter_async_context(adapters.open_world(home, network, settings))
+        system, keys, net = await stack.enter_async_context(adapters.open_system(home, network, settings))
         runtime = await stack.enter_async_context(
-            open_runtime(settings, world.identity.id, world.folder, len(gpus.devices))
+            open_runtime(settings, system.identity.id, system.folder, len(gpus.devices))
         )
         nursery = await stack.enter_async_context(trio.open_nursery())
         if settings.kubernetes:
-            from meshpeer.peer.runtimes.kubernetes.inventory_sync import keep_stocked
+            from meshpeer.peer.runtimes.kubernetes.inventory_sync import sync_inventory
 
             gpus = cluster = cast("KubernetesRuntime", runtime)
-            workers, world = cluster.workers, replace(world, files=cluster.files)
+            workers, system = cluster.workers, replace(system, files=cluster.files)
             speeds = Benchmarks(home, cluster, workers) if settings.charges else None
-            await nursery.start(keep_stocked, cluster, stock, speeds)
+            await nursery.start(sync_inventory, cluster, inventory, speeds)
         if not runtime.enclosure and settings.sell:
             lacks = "CAP_SYS_ADMIN" if settings.runtime == "docker" else "the right to make user namespaces"
             log.warning("it takes no services or multi-host jobs, for lack of %s", lacks)
-        ledger = Ledger(world.db, world.mesh)
-        till = adapters.open_till(settings, keys, ledger, world.db, policy)
+        ledger = Ledger(system.db, system.mesh)
+        channels = adapters.open_provider_channels(settings, keys, ledger, system.db, policy)
         machine = Machine(
             cpus=os.cpu_count() or 1,
             ram_bytes=psutil.virtual_memory().total,
-            disk_bytes=shutil.disk_usage(world.folder).free,
+            disk_bytes=shutil.disk_usage(system.folder).free,
             driver=gpus.driver,
             cuda=gpus.cuda,
             region=settings.region,
         )
         downloads = WebDownloads(partial(_may_reach, settings))
-        pool = Pool(world, stock, Accounts(world, till, keys.wallet))
-        browsers = BrowserRuntime(world, pool, settings.volunteers, policy.pricing.volunteers)
-        premises = Premises(world, policy, ledger, stock, gpus, workers, runtime, till, downloads, browsers)
-        provider = Provider(premises, machine, network.contacts)
-        controls = Controls(provider, net, settings, home)
-        prices = OutsidePrices(settings.outside, home, world.clock.now_ms)
-        arbitrage = Arbitrage(premises, prices.fresh, partial(run_for_gpu, world.folder))
+        pool = Pool(system, inventory, Accounts(system, channels, keys.wallet))
+        browsers = BrowserRuntime(system, pool, settings.volunteers, policy.pricing.volunteers)
+        context = ProviderContext(
+            system, policy, ledger, inventory, gpus, workers, runtime, channels, downloads, browsers
+        )
+        provider = Provider(context, machine, network.contacts)
+        host_admin = HostAdmin(provider, net, settings, home)
+        prices = OutsidePrices(settings.outside, home, system.clock.now_ms)
+        arbitrage = Arbitrage(context, prices.fresh, partial(run_for_gpu, system.folder))
         await nursery.start(provider.run)
         nursery.start_soon(prices.keep_fresh)
         nursery.start_soon(arbitrage.run, int(1000 * psutil.boot_time()))
-        nursery.start_soon(Reach(world, net, provider.discovery, provider.probes).run)
+        nursery.start_soon(Reach(system, net, provider.discovery, provider.probes).run)
         if settings.metrics_port:
-            await nursery.start(serve, metrics_app(controls), settings.metrics_port)
-        if till and (x402 := settings.x402):
-            nursery.start_soon((counter := Counter(provider, till)).run)
+            await nursery.start(serve, metrics_app(host_admin), settings.metrics_port)
+        if channels and (x402 := settings.x402):
+            nursery.start_soon((x402_sales := X402Sales(provider, channels)).run)
             public = Public(x402.address, x402.port, x402.tls_cert, x402.tls_key)
-            await nursery.start(serve, x402_api(counter, x402.longest_job), public)
+            await nursery.start(serve, x402_api(x402_sales, x402.longest_job), public)
             log.info("selling over x402 at %s/v1/jobs", public.url)
-        api = provider_api(provider, controls, net, settings, home, nursery)
+        api = provider_api(provider, host_admin, net, settings, home, nursery)
         (volunteering := Volunteering(browsers, home, nursery)).add_to(api)
         nursery.start_soon(volunteering.run)
         await nursery.start(serve, api, socket)
@@ -192,9 +194,9 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
         log.info(
             "%s on %s at %s/p2p/%s",
             doing,
-            world.mesh.name,
+            system.mesh.name,
             (*net.addrs, *settings.listen)[0],
-            world.identity.id,
+            system.identity.id,
         )
         gc.freeze()  # as in the agent
         await adapters.signalled()

@@ -12,7 +12,7 @@ from meshpeer.peer.concurrency import race
 from meshpeer.peer.discovery.directory import Listing, open_listing
 from meshpeer.peer.discovery.probes import Answer, Probes, seen_at
 from meshpeer.peer.discovery.service import Discovery
-from meshpeer.peer.interfaces.system import World
+from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.net.network import Libp2pNetwork
 from meshpeer.protocol.addresses import is_public
 from meshpeer.protocol.errors import PeerError
@@ -27,8 +27,8 @@ FIRST_RETRY_S, LAST_RETRY_S = 0.5, 60
 
 
 class Reach:
-    def __init__(self, world: World, network: Libp2pNetwork, discovery: Discovery, probes: Probes) -> None:
-        self._world, self._network, self._discovery, self._probes = world, network, discovery, probes
+    def __init__(self, system: System, network: Libp2pNetwork, discovery: Discovery, probes: Probes) -> None:
+        self._system, self._network, self._discovery, self._probes = system, network, discovery, probes
         self._own = network.own
         self._probed = False
         self._suggested: list[Listing] = []  # in a crowd, our own directory may hold no relay
@@ -64,10 +64,10 @@ class Reach:
         self._probed, self._suggested = True, []
         for signed in (signed for answer in answers for signed in answer.probed.relays):
             with suppress(PeerError):
-                self._suggested.append(open_listing(self._world.mesh, signed)[0])
+                self._suggested.append(open_listing(self._system.mesh, signed)[0])
         far = [answer.probed.reached for answer in answers if not answer.near]
         seen = Counter(seen_at(answers))
-        called = self._network.reception.called_from_outside  # all that a lone relay has to go by
+        called = self._network.acceptor.called_from_outside  # all that a lone relay has to go by
         reachable = 2 * seen.total() > len(far) if far else called or self._own.reachable
         if reachable != self._own.reachable:
             log.info("this host %s be called from the internet", "can" if reachable else "cannot")
@@ -87,10 +87,11 @@ class Reach:
         free = [
             contact
             for peer, contact in contacts.items()
-            if peer not in (*self._taken, self._world.identity.id) and self._retry.get(peer, (0, 0))[0] <= now
+            if peer not in (*self._taken, self._system.identity.id)
+            and self._retry.get(peer, (0, 0))[0] <= now
         ]
         # One that the operator named is less likely to be a trap.
-        named = [contact for contact in free if self._network.gate.was_named(contact.peer)]
+        named = [contact for contact in free if self._network.gater.was_named(contact.peer)]
         return random.choice(named or free) if free else None
 
     async def _keep_a_relay(self) -> None:

@@ -15,7 +15,7 @@ import trio
 from meshpeer.gpu.backend import Gpu
 from meshpeer.market.outside import OutsidePrice, going_price
 from meshpeer.market.subletting import Outlook, SubletTerms, why_lend, why_recall
-from meshpeer.peer.provider.context import Premises
+from meshpeer.peer.provider.context import ProviderContext
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.money import format_usdc
@@ -46,24 +46,24 @@ class Sublet:
 
 class Arbitrage:
     def __init__(
-        self, premises: Premises, prices: Callable[[], Sequence[OutsidePrice]], command: Command
+        self, context: ProviderContext, prices: Callable[[], Sequence[OutsidePrice]], command: Command
     ) -> None:
         """Make it before the provider serves, so that no GPU which is away is bid."""
-        self._world, self._stock, self._terms = premises.world, premises.stock, premises.policy.sublet
-        self._premises, self._prices, self._command = premises, prices, command
-        self._world.db.migrate("sublets", MIGRATIONS)
+        self._system, self._inventory, self._terms = context.system, context.inventory, context.policy.sublet
+        self._context, self._prices, self._command = context, prices, command
+        self._system.db.migrate("sublets", MIGRATIONS)
         self._sublets = {
             row["gpu"]: Sublet(row["since_ms"], json.loads(row["stop"]), bool(row["settled"]))
-            for row in self._world.db.all("SELECT * FROM sublets")
+            for row in self._system.db.all("SELECT * FROM sublets")
         }
-        self._stock.away.update(self._sublets)
+        self._inventory.away.update(self._sublets)
         self._used_ms: dict[str, int] = {}
         self._back_ms: dict[str, int] = {}
 
     async def run(self, booted_ms: int = 0) -> None:
         follows, handles = (
-            self._premises.policy.pricing.follow_percent,
-            {gpu.handle for gpu in self._stock.devices},
+            self._context.policy.pricing.follow_percent,
+            {gpu.handle for gpu in self._inventory.devices},
         )
         async with trio.open_nursery() as self._nursery:
             for handle, sublet in self._sublets.items():
@@ -75,15 +75,15 @@ class Arbitrage:
                     for kind, price in going.items():
                         self._sublet(kind, terms, terms.income(price))
                 with trio.move_on_after(LOOK_EVERY_S):
-                    await self._stock.changed.wait()
+                    await self._inventory.changed.wait()
 
     def _follow(self) -> dict[GpuKind, int | None]:
-        stock, before, prices = self._stock, self._stock.pricing, self._prices()
-        kinds = dict.fromkeys(gpu.kind for gpu in stock.own)
+        inventory, before, prices = self._inventory, self._inventory.pricing, self._prices()
+        kinds = dict.fromkeys(gpu.kind for gpu in inventory.own)
         going = {kind: going_price(prices, kind, before.listed(kind)) for kind in kinds}
         after = replace(before, going=tuple((kind, price) for kind, price in going.items() if price))
         if moved := [kind for kind in kinds if after.price(kind, 0, 1) != before.price(kind, 0, 1)]:
-            stock.reprice(after)
+            inventory.reprice(after)
         for kind in moved:
             old, new, floor = before.price(kind, 0, 1), after.price(kind, 0, 1), after.floor
             figures = map(_money, (old, new, going[kind], floor))
@@ -91,46 +91,46 @@ class Arbitrage:
         return going
 
     def _sublet(self, kind: GpuKind, terms: SubletTerms, there: int | None) -> None:
-        stock, now_ms, free = self._stock, self._world.clock.now_ms(), self._stock.free(kind)
-        alike = [gpu for gpu in stock.devices if gpu.kind == kind]
+        inventory, now_ms, free = self._inventory, self._system.clock.now_ms(), self._inventory.free(kind)
+        alike = [gpu for gpu in inventory.devices if gpu.kind == kind]
         away = [gpu for gpu in alike if gpu.handle in self._sublets]
-        count, asked_at = stock.wanted.get(kind, (0, -math.inf))
+        count, asked_at = inventory.wanted.get(kind, (0, -math.inf))
         count *= trio.current_time() - asked_at < WAITING_S
         lacking = count - len(free) - sum(not self._sublets[gpu.handle].settled for gpu in away)
-        floor = stock.pricing.floor
+        floor = inventory.pricing.floor
         for gpu in alike:
             if gpu not in free or gpu.handle not in self._used_ms:
                 self._used_ms[gpu.handle] = now_ms
         for gpu in away:
             sublet = self._sublets[gpu.handle]
-            outlook = Outlook(stock.price(kind), there, floor, lacking > 0, now_ms - sublet.since_ms)
+            outlook = Outlook(inventory.price(kind), there, floor, lacking > 0, now_ms - sublet.since_ms)
             if sublet.settled and (why := why_recall(terms, outlook)):
                 self._recall(gpu.handle, f"{why}; {_figures(outlook)}")
                 lacking -= 1
-        for gpu in () if stock.draining else free:
+        for gpu in () if inventory.draining else free:
             home_ms = now_ms - self._back_ms.get(gpu.handle, now_ms - terms.term_ms)
             idle_ms = now_ms - self._used_ms[gpu.handle]
-            outlook = Outlook(stock.price(kind), there, floor, count > 0, home_ms, idle_ms)
+            outlook = Outlook(inventory.price(kind), there, floor, count > 0, home_ms, idle_ms)
             if why := why_lend(terms, outlook):
                 log.info("subletting GPU %s: %s; %s", gpu.handle, why, _figures(outlook))
-                stock.away.add(gpu.handle)
+                inventory.away.add(gpu.handle)
                 self._save(gpu.handle, Sublet(now_ms, terms.stop, settled=False))
                 self._nursery.start_soon(self._lend, gpu, terms)
 
     def _save(self, handle: str, sublet: Sublet) -> None:
         self._sublets[handle] = sublet
         row = handle, sublet.since_ms, json.dumps(sublet.stop), sublet.settled
-        self._world.db.write("INSERT OR REPLACE INTO sublets VALUES (?, ?, ?, ?)", *row)
+        self._system.db.write("INSERT OR REPLACE INTO sublets VALUES (?, ?, ?, ?)", *row)
 
     async def _lend(self, gpu: Gpu, terms: SubletTerms) -> None:
-        await self._world.db.flush()
+        await self._system.db.flush()
         try:
             await self._command(terms.start, gpu.handle)
         except MeshError as error:
             self._recall(gpu.handle, f"the start command failed ({error})")
         else:
-            self._save(gpu.handle, Sublet(self._world.clock.now_ms(), terms.stop, settled=True))
-            await self._world.db.flush()
+            self._save(gpu.handle, Sublet(self._system.clock.now_ms(), terms.stop, settled=True))
+            await self._system.db.flush()
 
     def _recall(self, handle: str, why: str) -> None:
         log.info("taking GPU %s back: %s", handle, why)
@@ -138,7 +138,7 @@ class Arbitrage:
         self._nursery.start_soon(self._take_back, handle)
 
     async def _take_back(self, handle: str) -> None:
-        await self._world.db.flush()
+        await self._system.db.flush()
         while True:
             try:
                 await self._command(self._sublets[handle].stop, handle)
@@ -146,13 +146,13 @@ class Arbitrage:
             except MeshError as error:
                 log.warning("GPU %s stays away, since the stop command failed (%s)", handle, error)
                 await trio.sleep(RETRY_S)
-        await self._premises.survey([gpu for gpu in self._stock.devices if gpu.handle == handle])
+        await self._context.survey([gpu for gpu in self._inventory.devices if gpu.handle == handle])
         del self._sublets[handle]
-        self._world.db.write("DELETE FROM sublets WHERE gpu = ?", handle)
-        self._back_ms[handle] = self._world.clock.now_ms()
-        await self._world.db.flush()
-        self._stock.away.discard(handle)
-        self._stock.changed.ring()
+        self._system.db.write("DELETE FROM sublets WHERE gpu = ?", handle)
+        self._back_ms[handle] = self._system.clock.now_ms()
+        await self._system.db.flush()
+        self._inventory.away.discard(handle)
+        self._inventory.changed.notify_all()
 
 
 def _money(units: int | None) -> str:

@@ -10,13 +10,13 @@ import trio
 
 from meshpeer.gpu.backend import Gpu, Gpus, GpuState
 from meshpeer.gpu.proof.prover_group import Worker, Workers
-from meshpeer.ledger.receipts import Deal
+from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.ledger.store import Ledger
 from meshpeer.peer.config.policy import Policy
 from meshpeer.peer.interfaces.runtime import Downloads, Runtime
-from meshpeer.peer.interfaces.system import World
-from meshpeer.peer.provider.inventory import Stock
-from meshpeer.peer.provider.payments.channels import Till
+from meshpeer.peer.interfaces.system import System
+from meshpeer.peer.provider.inventory import GpuInventory
+from meshpeer.peer.provider.payments.channels import ProviderChannels
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError
 from meshpeer.protocol.manifest import Entry
@@ -31,30 +31,30 @@ class Browsers(Runtime, Protocol):
 
 
 @dataclass(frozen=True)
-class Premises:
-    world: World
+class ProviderContext:
+    system: System
     policy: Policy
     ledger: Ledger
-    stock: Stock
+    inventory: GpuInventory
     gpus: Gpus
     workers: Workers
     runtime: Runtime
-    till: Till | None
+    channels: ProviderChannels | None
     downloads: Downloads | None = None
     browsers: Browsers | None = None
 
     def runtime_for(self, family: str | None) -> Runtime:
         return self.browsers if self.browsers and family == WEBGPU else self.runtime
 
-    def runtime_of(self, deal: Deal) -> Runtime:
-        return self.runtime_for(deal.bid.offer.gpu.family)
+    def runtime_of(self, terms: LeaseTerms) -> Runtime:
+        return self.runtime_for(terms.bid.offer.gpu.family)
 
     def workers_for(self, family: str) -> Workers:
         return self.browsers.workers if self.browsers and family == WEBGPU else self.workers
 
     @property
     def terms(self) -> Terms | None:
-        return self.till.terms if self.till else None
+        return self.channels.terms if self.channels else None
 
     @property
     def start_ms(self) -> int:
@@ -62,21 +62,23 @@ class Premises:
             limits.START_MS if self.runtime.name == "container" else PROCESS_START_MS
         )
 
-    def folder(self, deal: Deal) -> Path:
-        return self.world.folder / "leases" / deal.lease
+    def folder(self, terms: LeaseTerms) -> Path:
+        return self.system.folder / "leases" / terms.lease
 
-    def store(self, deal: Deal) -> Path:
+    def store(self, terms: LeaseTerms) -> Path:
         """A shared one would tell a buyer what others have sent."""
-        return self.world.folder / "inputs" / deal.buyer
+        return self.system.folder / "inputs" / terms.buyer
 
-    async def clear(self, deal: Deal, salvaging: Sequence[Entry] | None, nursery: trio.Nursery) -> None:
+    async def clear(
+        self, terms: LeaseTerms, salvaging: Sequence[Entry] | None, nursery: trio.Nursery
+    ) -> None:
         """Remove a lease's folder. Nobody waits for the check of files that could serve again."""
-        files, folder = self.world.files, self.folder(deal)
+        files, folder = self.system.files, self.folder(terms)
         spent = folder.with_suffix(".spent")
 
         async def salvage(entries: Sequence[Entry]) -> None:
             with suppress(FileError):
-                await files.salvage(self.store(deal), entries, spent / "work")
+                await files.salvage(self.store(terms), entries, spent / "work")
             with suppress(FileError):
                 await files.remove(spent)
 
@@ -92,24 +94,24 @@ class Premises:
         paid = (account.due for account in self.ledger.accounts.values() if account.peer == buyer)
         return buyer in self.policy.allow or sum(paid) >= self.policy.least_deposit
 
-    def finish(self, deal: Deal) -> None:
-        if self.till and deal.award.prepay and not deal.award.outright:
-            self.till.finish_prepaid(deal)
+    def finish(self, terms: LeaseTerms) -> None:
+        if self.channels and terms.award.prepay and not terms.award.outright:
+            self.channels.finish_prepaid(terms)
 
     async def survey(self, gpus: Sequence[Gpu]) -> list[GpuState]:
         own = [gpu for gpu in gpus if gpu.kind.family != WEBGPU]
         states = [GpuState(fault="its driver hangs")] * len(own)
         with trio.move_on_after(SURVEY_S):
             states = await self.gpus.survey(own)
-        self.stock.observe(own, states)
+        self.inventory.observe(own, states)
         found = dict(zip(own, states, strict=True))
         return [found.get(gpu, GpuState()) for gpu in gpus]
 
     async def take_back(
-        self, deal: Deal, gpus: Sequence[Gpu], failed: Callable[[str], None] | None = None
+        self, terms: LeaseTerms, gpus: Sequence[Gpu], failed: Callable[[str], None] | None = None
     ) -> None:
         """Look first, so that a GPU on which something lingers is not offered."""
         for state in await self.survey(gpus):
             if state.fault and failed:
                 failed(state.fault)
-        self.stock.release(deal.lease)
+        self.inventory.release(terms.lease)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from meshpeer.gpu.backend import Gpu, GpuState, best_linked
 from meshpeer.market.matching import gpu_miss
 from meshpeer.market.pricing import PriceList
-from meshpeer.peer.concurrency import Bell
+from meshpeer.peer.concurrency import Notifier
 from meshpeer.protocol import limits
-from meshpeer.protocol.deals import GpuReading
+from meshpeer.protocol.leases import GpuReading
 from meshpeer.protocol.records import WEBGPU, Benchmark, GpuKind, Need, Offer
 
 _UNKNOWN = GpuReading()
@@ -20,17 +20,17 @@ def _all_linked(gpus: Sequence[Gpu]) -> bool:
     return all(handles - {gpu.handle} <= gpu.links for gpu in gpus)
 
 
-class Width(NamedTuple):
+class MaxGpusPerJob(NamedTuple):
     """Where like GPUs are spread over several machines: the most that one job can get."""
 
     offered: int
     free: int
 
 
-_ONE_MACHINE = Width(limits.GPUS, limits.GPUS)
+_ONE_MACHINE = MaxGpusPerJob(limits.GPUS, limits.GPUS)
 
 
-class Stock:
+class GpuInventory:
     def __init__(
         self, devices: Sequence[Gpu], pricing: PriceList, benchmarks: Mapping[GpuKind, Benchmark]
     ) -> None:
@@ -40,18 +40,18 @@ class Stock:
         self.wanted: dict[GpuKind, tuple[int, float]] = {}  # how many a buyer last lacked, and when
         self.states: dict[str, GpuState] = {}
         self.draining = False
-        self.changed = Bell()
+        self.changed = Notifier()
         self.pricing = pricing
         self._sources: dict[str, Sequence[Gpu]] = {}
         self._benchmarks: dict[GpuKind, Benchmark] = {}
-        self._widths: dict[GpuKind, Width] = {}
-        self.restock(devices, benchmarks)
+        self._widths: dict[GpuKind, MaxGpusPerJob] = {}
+        self.replace_gpus(devices, benchmarks)
 
-    def restock(
+    def replace_gpus(
         self,
         devices: Sequence[Gpu],
         benchmarks: Mapping[GpuKind, Benchmark],
-        widths: Mapping[GpuKind, Width] | None = None,
+        widths: Mapping[GpuKind, MaxGpusPerJob] | None = None,
         source: str = "own",
     ) -> None:
         """It replaces what came from that source. A GPU that is leased stays until it is let go."""
@@ -61,7 +61,7 @@ class Stock:
         held = (gpu for gpu in self.devices if gpu.handle in self.holders)
         self.devices = list(dict.fromkeys(chain(*self._sources.values(), held)))
         self.own = [gpu for gpu in self.devices if gpu.kind.family != WEBGPU]  # the rest are volunteers'
-        self._widths.update((kind, Width(0, 0)) for kind in self._kinds_gone())
+        self._widths.update((kind, MaxGpusPerJob(0, 0)) for kind in self._kinds_gone())
         self.states = {gpu.handle: GpuState() for gpu in self.devices} | self.states
         self._catalogue = {
             kind: Offer(
@@ -80,18 +80,18 @@ class Stock:
         self.pricing = pricing
         for kind, offer in self._catalogue.items():
             self._catalogue[kind] = offer.model_copy(update={"price": pricing.price(kind, 0, len(self.own))})
-        self.changed.ring()
+        self.changed.notify_all()
 
-    def _width(self, kind: GpuKind) -> Width:
+    def _width(self, kind: GpuKind) -> MaxGpusPerJob:
         return self._widths.get(kind, _ONE_MACHINE)
 
     def _kinds_gone(self) -> set[GpuKind]:
         return self._widths.keys() - {gpu.kind for gpu in chain(*self._sources.values())}
 
     def _most(self, kind: GpuKind) -> int:
-        return min(len(self._sound(kind)), self._width(kind).offered)
+        return min(len(self._healthy(kind)), self._width(kind).offered)
 
-    def _sound(self, kind: GpuKind) -> list[Gpu]:
+    def _healthy(self, kind: GpuKind) -> list[Gpu]:
         return [gpu for gpu in self.devices if gpu.kind == kind and not self.states[gpu.handle].fault]
 
     @property
@@ -113,7 +113,7 @@ class Stock:
         ]
 
     def free(self, kind: GpuKind) -> list[Gpu]:
-        ours = (gpu for gpu in self._sound(kind) if gpu.handle not in self.away)
+        ours = (gpu for gpu in self._healthy(kind) if gpu.handle not in self.away)
         return [gpu for gpu in ours if not (gpu.handle in self.holders or self.states[gpu.handle].occupied)]
 
     def note_wanted(self, need: Need, now: float) -> None:
@@ -141,20 +141,20 @@ class Stock:
             return None
         self.holders.update((gpu.handle, lease) for gpu in gpus)
         self.wanted.pop(offer.gpu, None)  # whoever else waits will ask again
-        self.changed.ring()
+        self.changed.notify_all()
         return gpus
 
     def release(self, lease: str) -> None:
         self.holders = {gpu: holder for gpu, holder in self.holders.items() if holder != lease}
         if len(self.devices) > sum(map(len, self._sources.values())):  # one left while it was leased
-            self.restock(self._sources["own"], {})
-        self.changed.ring()
+            self.replace_gpus(self._sources["own"], {})
+        self.changed.notify_all()
 
     def observe(self, gpus: Sequence[Gpu], states: Sequence[GpuState]) -> None:
         for gpu, state in zip(gpus, states, strict=True):
             before, self.states[gpu.handle] = self.states[gpu.handle], state
             if (before.fault, before.occupied) != (state.fault, state.occupied):
-                self.changed.ring()
+                self.changed.notify_all()
 
     def readings(self, gpus: Sequence[Gpu]) -> tuple[GpuReading, ...]:
         readings = tuple(self.states[gpu.handle].reading for gpu in gpus)

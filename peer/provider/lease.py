@@ -11,20 +11,20 @@ from typing import Literal
 import trio
 
 from meshpeer.gpu.backend import Gpu
-from meshpeer.ledger.receipts import Deal, Tally, check_countersignature
+from meshpeer.ledger.receipts import LeaseTerms, ReceiptChain, check_countersignature
 from meshpeer.ledger.store import Ledger
 from meshpeer.market.meter import Meter
-from meshpeer.peer.concurrency import Bell, race
+from meshpeer.peer.concurrency import Notifier, race
 from meshpeer.peer.interfaces.clock import monotonic_ms
 from meshpeer.peer.interfaces.runtime import Running
 from meshpeer.peer.job_log import PIECE_BYTES, JobLog, OutputHashes
-from meshpeer.peer.provider.context import Premises
+from meshpeer.peer.provider.context import ProviderContext
 from meshpeer.peer.provider.files.checkpoints import Checkpoints
 from meshpeer.peer.provider.files.workspace import Workspace
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack, unpack
-from meshpeer.protocol.deals import Cause, Ending, Kept, Receipt
 from meshpeer.protocol.errors import FileError, MeshError, PeerFault
+from meshpeer.protocol.leases import Cause, Ending, Kept, Receipt
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import Payment
 from meshpeer.protocol.signed import Signed, seal
@@ -36,11 +36,13 @@ MOVING = "host_stopped", "gpu_failed"  # after these, the job goes on at another
 UNATTENDED_RECEIPTS, UNATTENDED_EVERY_MS = 12, 60_000
 
 
-def standing(ledger: Ledger, deal: Deal) -> tuple[Tally, Tally, dict[int, tuple[Signed, Tally]]]:
+def standing(
+    ledger: Ledger, terms: LeaseTerms
+) -> tuple[ReceiptChain, ReceiptChain, dict[int, tuple[Signed, ReceiptChain]]]:
     """What was paid, what was issued, and the receipts between them, in order."""
-    issued = paid = ledger.last_paid(deal)[0]
+    issued = paid = ledger.last_paid(terms)[0]
     unpaid = {}
-    for signed in ledger.receipts_from(deal.lease, paid.count):
+    for signed in ledger.receipts_from(terms.lease, paid.count):
         issued = issued.after(signed, unpack(Receipt, signed.body))
         unpaid[issued.count - 1] = signed, issued
     return paid, issued, unpaid
@@ -49,42 +51,42 @@ def standing(ledger: Ledger, deal: Deal) -> tuple[Tally, Tally, dict[int, tuple[
 class Lease:
     def __init__(
         self,
-        premises: Premises,
-        deal: Deal,
+        context: ProviderContext,
+        terms: LeaseTerms,
         gpus: list[Gpu],
         job: Running | None,
         log: JobLog,
         workspace: Workspace,
     ) -> None:
         """It goes on from whatever the ledger holds. Without a job, that includes the last receipt."""
-        self.deal = deal
+        self.terms = terms
         self.log = log
         self.job = job
         self.workspace = workspace
         self.changed = log.grown
-        self.paid, self.issued, self.unpaid = standing(premises.ledger, deal)
+        self.paid, self.issued, self.unpaid = standing(context.ledger, terms)
         self.outputs = Manifest()
-        disk_bytes = premises.runtime_of(deal).disk_bytes(deal.bid.offer.count)
-        self.checkpoints = Checkpoints(workspace, disk_bytes, self.changed.ring)
+        disk_bytes = context.runtime_of(terms).disk_bytes(terms.bid.offer.count)
+        self.checkpoints = Checkpoints(workspace, disk_bytes, self.changed.notify_all)
         self.released = trio.Event()
         self.gone = False
         self.settled = False  # nothing more is expected to be paid
         self.restarting = False
         self.meter = Meter(
-            deal.limit_ms,
-            deal.award.timeout_ms,
-            min(premises.policy.credit_ms, deal.credit_ms),
-            premises.policy.hold_ms,
+            terms.limit_ms,
+            terms.award.timeout_ms,
+            min(context.policy.credit_ms, terms.credit_ms),
+            context.policy.hold_ms,
             since_ms=self._now_ms() + 1,  # so that rounding never bills time that has not passed
             state="running" if job else "stopped",
             banked_ms=self.issued.billed_ms,
-            paid_ms=max(self.paid.billed_ms, deal.prepaid_ms),
+            paid_ms=max(self.paid.billed_ms, terms.prepaid_ms),
         )
-        self._premises = premises
+        self._context = context
         self._gpus = gpus
         self._hashes = OutputHashes()
         self._log_bytes = min(limits.LOG_BYTES, disk_bytes // 10)
-        self._metered = Bell()
+        self._metered = Notifier()
         self._cause: Cause | None = None
         self._detail: str | None = None
         self._exit_code = 255
@@ -97,7 +99,7 @@ class Lease:
 
     @property
     def _takes_snapshots(self) -> bool:
-        return not self.deal.award.outright and self.deal.award.role != "trials"
+        return not self.terms.award.outright and self.terms.award.role != "trials"
 
     @property
     def _wants_last_save(self) -> bool:
@@ -108,22 +110,22 @@ class Lease:
         """Returns why the lease ended, once the buyer has let it go."""
         if self.job:
             await race(self._wait_for_exit, self._keep_time, self._copy_checkpoints)
-            await self._premises.take_back(self.deal, self._gpus, self.fail)
+            await self._context.take_back(self.terms, self._gpus, self.fail)
             if self._wants_last_save and (self._cause or self._exit_code):
                 await self.checkpoints.after_end(self._exit_code, killed=self._killed)
             await self._issue(await self._ending())
-            self._premises.runtime_of(self.deal).release(self.deal.lease)
+            self._context.runtime_of(self.terms).release(self.terms.lease)
             hidden = self.job.unseen_ms > self.meter.banked_ms + self.meter.credit_ms
-            if hidden and self.deal.bid.runtime == "container":  # a lost tab is not the buyer's doing
+            if hidden and self.terms.bid.runtime == "container":  # a lost tab is not the buyer's doing
                 left_unpaid(self.job.unseen_ms)
-        if self.issued.amount > self.deal.award.prepay:
+        if self.issued.amount > self.terms.award.prepay:
             with trio.move_on_after(limits.REPLY_S):
                 await self.released.wait()
         self.settled = True
-        if self.issued.amount > max(self.paid.amount, self.deal.award.prepay):
+        if self.issued.amount > max(self.paid.amount, self.terms.award.prepay):
             left_unpaid(self.meter.hold_ms if self._cause == "unpaid" else self.meter.credit_ms)
         else:  # or else the channel must stay, for the buyer to pay the rest and get its outputs
-            self._premises.finish(self.deal)
+            self._context.finish(self.terms)
         if self._cause != "unpaid" and self.meter.frozen_ms > self.meter.banked_ms + self.meter.credit_ms:
             left_unpaid(self.meter.frozen_ms // 2)  # an honest job that met its budget should not be shut out
         with trio.move_on_after(limits.KEEP_OUTPUTS_S):
@@ -144,11 +146,11 @@ class Lease:
         self._set(replace(self.meter, paused=paused))
 
     async def extend(self, extension: Signed) -> None:
-        self.deal = self.deal.extended(extension)
-        self.paid = replace(self.paid, deal=self.deal)
-        self._premises.ledger.extend_lease(self.deal)
-        await self._premises.ledger.flush()
-        self._set(replace(self.meter, limit_ms=self.deal.limit_ms))
+        self.terms = self.terms.extended(extension)
+        self.paid = replace(self.paid, terms=self.terms)
+        self._context.ledger.extend_lease(self.terms)
+        await self._context.ledger.flush()
+        self._set(replace(self.meter, limit_ms=self.terms.limit_ms))
 
     def fail(self, fault: str) -> None:
         """A job that crashes just before its GPU's fault is noticed was also failed by the host."""
@@ -161,7 +163,7 @@ class Lease:
         self.restarting = True
         if self.meter.state == "running":
             self._act("freeze", self._now_ms())
-        self.changed.ring()
+        self.changed.notify_all()
 
     def _signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
         if self.job:
@@ -169,45 +171,45 @@ class Lease:
             self.checkpoints.set_running(what != "freeze")
 
     async def take(self, payment: Payment) -> None:
-        deal, till = self.deal, self._premises.till
+        terms, channels = self.terms, self._context.channels
         if payment.sequence < self.paid.count:
             return  # sent again after a lost link
         if payment.sequence not in self.unpaid:
             raise PeerFault("a payment for a receipt that was never issued")
-        receipt, tally = self.unpaid[payment.sequence]
-        check_countersignature(deal, receipt, payment.countersignature)
-        if till and deal.channel:
+        receipt, receipt_chain = self.unpaid[payment.sequence]
+        check_countersignature(terms, receipt, payment.countersignature)
+        if channels and terms.channel:
             if payment.voucher is None:
                 raise PeerFault("a payment without a voucher")
-            await till.confirm(deal, payment.voucher)  # last, since it may read the chain
+            await channels.confirm(terms, payment.voucher)  # last, since it may read the chain
             if payment.sequence < self.paid.count:
                 return  # a newer link brought it meanwhile
             owed = (
-                tally.amount
-                if deal.award.prepay
-                else till.account(deal).owed + tally.amount - self.paid.amount
+                receipt_chain.amount
+                if terms.award.prepay
+                else channels.account(terms).owed + receipt_chain.amount - self.paid.amount
             )
-            till.take(deal, payment.voucher, owed)
-        self._premises.ledger.add_payment(tally, payment)
-        for sequence in range(self.paid.count, tally.count):
+            channels.take(terms, payment.voucher, owed)
+        self._context.ledger.add_payment(receipt_chain, payment)
+        for sequence in range(self.paid.count, receipt_chain.count):
             del self.unpaid[sequence]
-        self.paid = replace(tally, deal=self.deal)
+        self.paid = replace(receipt_chain, terms=self.terms)
         self._book(self.issued)
-        await self._premises.ledger.flush()
-        self._set(self.meter.paid(tally.billed_ms))
+        await self._context.ledger.flush()
+        self._set(self.meter.paid(receipt_chain.billed_ms))
 
-    def _book(self, issued: Tally) -> None:
-        deal, premises = self.deal, self._premises
+    def _book(self, issued: ReceiptChain) -> None:
+        terms, context = self.terms, self._context
         billed_ms, amount = self.paid.billed_ms, self.paid.amount
-        if deal.award.outright:  # its price was entered at the sale
+        if terms.award.outright:  # its price was entered at the sale
             billed_ms = issued.billed_ms
-        elif deal.award.prepay and premises.till:
-            billed_ms, amount = issued.billed_ms, premises.till.charge(deal, issued.amount)
-        premises.ledger.books.enter(deal, deal.customer, premises.world.clock.now_ms(), billed_ms, amount)
+        elif terms.award.prepay and context.channels:
+            billed_ms, amount = issued.billed_ms, context.channels.charge(terms, issued.amount)
+        context.ledger.books.enter(terms, terms.customer, context.system.clock.now_ms(), billed_ms, amount)
 
     def _set(self, meter: Meter) -> None:
         self.meter = meter
-        self._metered.ring()
+        self._metered.notify_all()
 
     async def _wait_for_exit(self) -> None:
         try:
@@ -216,7 +218,7 @@ class Lease:
             if cause != "exited" and self._cause is None:
                 self._cause, self._detail = cause, detail
         except MeshError as error:
-            log.error("lease %s: %s", self.deal.lease, error)
+            log.error("lease %s: %s", self.terms.lease, error)
             self._cause = "host_stopped"
         self._set(self.meter.to("stopped", self._now_ms()))
 
@@ -300,13 +302,13 @@ class Lease:
     async def _collect(self) -> tuple[Kept, ...]:
         """Find the job's outputs, and set its other files apart."""
         workspace, succeeded = self.workspace, not (self._cause or self._exit_code)
-        if self.deal.award.role == "trials" or self.released.is_set():
+        if self.terms.award.role == "trials" or self.released.is_set():
             return ()
         self.outputs, changes = await workspace.collect(succeeded=succeeded, moving=self._cause in MOVING)
         with suppress(FileError):  # the outputs do not depend on these
             if self.outputs.left_out:
                 workspace.note_outputs(self.outputs)
-            return () if self.deal.award.outright else await workspace.keep(changes, succeeded=succeeded)
+            return () if self.terms.award.outright else await workspace.keep(changes, succeeded=succeeded)
         return ()
 
     async def _ending(self) -> Ending:
@@ -329,17 +331,17 @@ class Lease:
         )
 
     async def _issue(self, ending: Ending | None) -> None:
-        world, ledger = self._premises.world, self._premises.ledger
-        telemetry = self._premises.stock.readings(self._gpus)
+        system, ledger = self._context.system, self._context.ledger
+        telemetry = self._context.inventory.readings(self._gpus)
         receipt = self.issued.draft(
             self.meter.billed_ms(self._now_ms()), telemetry, ending, self._hashes.verdicts
         )
-        signed = seal(world.mesh, world.identity, receipt)
-        tally = self.issued.after(signed, receipt)
-        ledger.add_receipt(tally, signed, world.clock.now_ms())
-        if self.deal.award.prepay:
-            self._book(tally)
+        signed = seal(system.mesh, system.identity, receipt)
+        receipt_chain = self.issued.after(signed, receipt)
+        ledger.add_receipt(receipt_chain, signed, system.clock.now_ms())
+        if self.terms.award.prepay:
+            self._book(receipt_chain)
         await ledger.flush()
-        self.issued = tally
-        self.unpaid[receipt.sequence] = signed, tally
-        self.changed.ring()
+        self.issued = receipt_chain
+        self.unpaid[receipt.sequence] = signed, receipt_chain
+        self.changed.notify_all()

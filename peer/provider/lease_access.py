@@ -9,18 +9,18 @@ import trio
 
 from meshpeer.peer.concurrency import race
 from meshpeer.peer.interfaces.runtime import Running
-from meshpeer.peer.messaging.exec_session import attend
+from meshpeer.peer.messaging.exec_session import serve_session
 from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.messaging.tunnel import BROKEN, splice
-from meshpeer.peer.provider.context import Premises
+from meshpeer.peer.provider.context import ProviderContext
 from meshpeer.peer.provider.files.fetches import send_ended, send_kept, send_running
 from meshpeer.peer.provider.files.kept_files import KeptFiles
 from meshpeer.peer.provider.lease import Lease
 from meshpeer.peer.provider.workloads.trials import Trials
-from meshpeer.peer.transfer.folder_sync import Shipment
+from meshpeer.peer.transfer.folder_sync import FolderSender
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import Refused
-from meshpeer.protocol.messages import Connect, Done, Exec, Peek
+from meshpeer.protocol.messages import Connect, Done, Exec, FetchFolder
 
 PEEKS, LOOK_EVERY_S = 2, 2
 
@@ -31,9 +31,11 @@ def _running(lease: Lease) -> Running:
     return lease.job
 
 
-class Visits:
-    def __init__(self, premises: Premises, lease_of: Callable[[str, str], Lease], kept: KeptFiles) -> None:
-        self._premises, self._lease_of, self._kept = premises, lease_of, kept
+class LeaseAccess:
+    def __init__(
+        self, context: ProviderContext, lease_of: Callable[[str, str], Lease], kept: KeptFiles
+    ) -> None:
+        self._context, self._lease_of, self._kept = context, lease_of, kept
         self._open = Counter[tuple[str, str, str]]()
 
     @contextmanager
@@ -49,15 +51,15 @@ class Visits:
             if not self._open[key]:
                 del self._open[key]
 
-    def _enter(self, link: Link, name: str) -> Lease:
+    def _exec(self, link: Link, name: str) -> Lease:
         lease = self._lease_of(link.peer, name)
-        link.stream.favour(True)
+        link.stream.set_priority(True)
         return lease
 
     async def connect(self, link: Link, request: Connect) -> None:
         with self._visit(link, request.lease, "connections", limits.CONNECTIONS_TO_PORT):
-            lease = self._enter(link, request.lease)
-            if (port := lease.deal.award.port) is None:
+            lease = self._exec(link, request.lease)
+            if (port := lease.terms.award.port) is None:
                 raise Refused("the job has no port")
             async with await _running(lease).connect(port) as stream:
                 with closing(link):
@@ -74,16 +76,16 @@ class Visits:
 
     async def run(self, link: Link, request: Exec) -> None:
         with self._visit(link, request.lease, "commands", limits.EXECS):
-            lease = self._enter(link, request.lease)
-            guest = await _running(lease).enter(request.command, request.terminal)
+            lease = self._exec(link, request.lease)
+            exec_session = await _running(lease).exec(request.command, request.terminal)
             with closing(link):
-                await race(partial(attend, link, guest), partial(self._outlast, link, lease))
+                await race(partial(serve_session, link, exec_session), partial(self._outlast, link, lease))
 
-    async def peek(self, link: Link, request: Peek) -> None:
-        files = self._premises.world.files
+    async def send_folder(self, link: Link, request: FetchFolder) -> None:
+        files = self._context.system.files
         with self._visit(link, request.lease, "fetches", PEEKS):
             try:
-                lease = self._enter(link, request.lease)
+                lease = self._exec(link, request.lease)
             except Refused:
                 return await send_kept(
                     link, files, self._kept.folder(link.peer, request.lease) / request.folder
@@ -93,14 +95,14 @@ class Visits:
             if lease.issued.ending:
                 return await send_ended(link, lease, request.folder)
             _running(lease)  # or the last receipt could go unpaid
-            store = lease.workspace.folder / f"fetch-{self._premises.world.clock.random(4).hex()}"
+            store = lease.workspace.folder / f"fetch-{self._context.system.clock.random(4).hex()}"
             send = partial(send_running, link, lease.workspace, request.folder, store)
             return await race(send, partial(self._outlast, link, lease))
 
     async def _send_trial(self, link: Link, lease: Lease, trial: int) -> None:
-        files = self._premises.world.files
+        files = self._context.system.files
         if not (isinstance(lease.job, Trials) and (outputs := lease.job.outputs.get(trial))):
             raise Refused("it has no outputs of that trial")
-        await Shipment(link, files, outputs, root := lease.job.folder_of(trial), None).complete()
+        await FolderSender(link, files, outputs, root := lease.job.folder_of(trial), None).complete()
         lease.job.collected(trial)
         await files.remove(root)

@@ -11,19 +11,21 @@ from meshpeer.protocol.text import counted
 
 
 def describe(provider: Provider, first_advice: Iterable[str] = ()) -> dict[str, Any]:
-    premises = provider.premises
-    world, stock = premises.world, premises.stock
+    context = provider.context
+    system, inventory = context.system, context.inventory
     return {
-        "id": world.identity.id,
-        "network": world.mesh.name,
-        "addrs": [f"{addr}/p2p/{world.identity.id}" for addr in world.network.addrs],
-        "runtime": premises.runtime.name,
-        "internet": premises.runtime.internet,
-        "draining": stock.draining,
-        "gas_address": premises.terms and checksummed(premises.terms.authorizer),
-        "gas_wei": premises.till and premises.till.lookout.gas and premises.till.lookout.gas.balance_wei,
-        "driver": premises.gpus.driver,
-        "cuda": premises.gpus.cuda,
+        "id": system.identity.id,
+        "network": system.mesh.name,
+        "addrs": [f"{addr}/p2p/{system.identity.id}" for addr in system.network.addrs],
+        "runtime": context.runtime.name,
+        "internet": context.runtime.internet,
+        "draining": inventory.draining,
+        "gas_address": context.terms and checksummed(context.terms.authorizer),
+        "gas_wei": context.channels
+        and context.channels.chain_watcher.gas
+        and context.channels.chain_watcher.gas.balance_wei,
+        "driver": context.gpus.driver,
+        "cuda": context.gpus.cuda,
         "providers_known": len(provider.discovery.directory.selling()),
         "answers": dict(provider.bidding.answers),
         "advice": [*first_advice, *_advice(provider)],
@@ -34,56 +36,56 @@ def describe(provider: Provider, first_advice: Iterable[str] = ()) -> dict[str, 
                 "vram_bytes": gpu.kind.vram_bytes,
                 "simulated": gpu.kind.simulated,
                 "links": sorted(gpu.links),
-                "price": stock.price(gpu.kind),
-                "lease": stock.holders.get(gpu.handle),
-                "fault": stock.states[gpu.handle].fault,
-                "occupied": stock.states[gpu.handle].occupied or gpu.handle in stock.away,
-                "telemetry": stock.states[gpu.handle].reading.model_dump(),
+                "price": inventory.price(gpu.kind),
+                "lease": inventory.holders.get(gpu.handle),
+                "fault": inventory.states[gpu.handle].fault,
+                "occupied": inventory.states[gpu.handle].occupied or gpu.handle in inventory.away,
+                "telemetry": inventory.states[gpu.handle].reading.model_dump(),
             }
-            for gpu in stock.own
+            for gpu in inventory.own
         ],
         "leases": [
             {
                 "id": name,
-                "buyer": deal.buyer,
+                "buyer": terms.buyer,
                 "state": lease.meter.state if (lease := provider.leases.get(name)) else "staging",
-                "gpu_count": deal.bid.offer.count,
-                "price": deal.bid.offer.price,
+                "gpu_count": terms.bid.offer.count,
+                "price": terms.bid.offer.price,
                 "billed_ms": lease.issued.billed_ms if lease else 0,
                 "amount": lease.issued.amount if lease else 0,
                 "path": provider.path_of(name),
             }
-            for name, deal in provider.deals.items()
+            for name, terms in provider.lease_terms.items()
         ],
     }
 
 
 def _advice(provider: Provider) -> Iterator[str]:
     """What keeps jobs away, the surest cause first."""
-    premises, discovery, answers = provider.premises, provider.discovery, provider.bidding.answers
-    stock, policy = premises.stock, premises.policy
-    if stock.draining:
+    context, discovery, answers = provider.context, provider.discovery, provider.bidding.answers
+    inventory, policy = context.inventory, context.policy
+    if inventory.draining:
         yield "This host is draining. Take jobs again with `meshpeer drain --undo`."
-    yield from premises.till.lookout.warnings if premises.till else ()
+    yield from context.channels.chain_watcher.warnings if context.channels else ()
     if not discovery.joined.is_set():
         yield f"No peer was reached: {discovery.problem or 'none is on this LAN, or in `network.peers`'}."
-    yield from premises.runtime.advice()
-    if not stock.devices:
+    yield from context.runtime.advice()
+    if not inventory.devices:
         return
-    if not policy.allow and (premises.runtime.name == "process" or not any(o.price for o in stock.offers)):
+    if not policy.allow and (context.runtime.name == "process" or not any(o.price for o in inventory.offers)):
         yield "Nobody may run a job: free and unconfined jobs need their buyers' ids in `allow`."
-    for gpu in stock.devices:
-        state = stock.states[gpu.handle]
+    for gpu in inventory.devices:
+        state = inventory.states[gpu.handle]
         if state.fault:
             yield f"GPU {gpu.handle} is not offered: {state.fault}. Reset it, then restart meshpeer."
-        elif gpu.handle in stock.away:
+        elif gpu.handle in inventory.away:
             yield f"GPU {gpu.handle} is sublet to another market. The log has the figures."
-        elif state.occupied and gpu.handle not in stock.holders:
+        elif state.occupied and gpu.handle not in inventory.holders:
             yield f"GPU {gpu.handle} is not offered until another process leaves it."
     rivals = [
-        x.record for x in discovery.directory.selling() if x.signed.signer != premises.world.identity.id
+        x.record for x in discovery.directory.selling() if x.signed.signer != context.system.identity.id
     ]
-    for offer in (offer for offer in stock.offers if offer.price):
+    for offer in (offer for offer in inventory.offers if offer.price):
         if doubt := implausible(offer.gpu, offer.benchmark):
             yield f"Buyers turn this host down for {doubt}. Run `meshpeer benchmark` while it is idle."
         alike = (o.price for record in rivals for o in record.offers if o.gpu.family == offer.gpu.family)
@@ -100,5 +102,5 @@ def _advice(provider: Provider) -> Iterator[str]:
         yield f"{counted(answers['bid'], 'bid')} made, and none won."
     if not answers:
         yield "No buyer has asked for a bid yet. `meshpeer doctor` checks that they can reach you."
-    if not premises.runtime.internet and stock.own:
+    if not context.runtime.internet and inventory.own:
         yield "Jobs get no network here, and buyers are told so. `meshpeer doctor` says why."

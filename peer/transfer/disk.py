@@ -18,7 +18,7 @@ from meshpeer.peer.transfer.deliver import deliver
 from meshpeer.peer.transfer.listing import copy_files, list_place, move_files
 from meshpeer.peer.transfer.prune import expire, prune
 from meshpeer.peer.transfer.scan import Hashes, Scan
-from meshpeer.peer.transfer.store_writer import Intake
+from meshpeer.peer.transfer.store_writer import StoreWriter
 from meshpeer.peer.transfer.upload_rules import UploadRules
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError
@@ -97,14 +97,14 @@ class DiskSource:
 
 
 class DiskSink:
-    def __init__(self, intake: Intake) -> None:
-        self._intake, self.held = intake, intake.held
+    def __init__(self, writer: StoreWriter) -> None:
+        self._writer, self.held = writer, writer.held
 
     async def write(self, data: bytes) -> None:
-        await _in_thread(lambda: self._intake.write(data))
+        await _in_thread(lambda: self._writer.write(data))
 
     def close(self) -> None:
-        self._intake.close()
+        self._writer.close()
 
 
 class DiskFiles:
@@ -196,7 +196,7 @@ class DiskFiles:
 
     def sink(self, store: Path, contents: Sequence[Entry], *, durable: bool) -> DiskSink:
         with _file_errors():
-            return DiskSink(Intake(store, contents, durable))
+            return DiskSink(StoreWriter(store, contents, durable))
 
     async def checkout(self, store: Path, manifest: Manifest, root: Path) -> None:
         await _in_thread(lambda: checkout(store, manifest, root))

@@ -17,7 +17,7 @@ from meshpeer.peer.interfaces.runtime import UnusableSource
 from meshpeer.peer.transfer.folder_sync import Progress
 from meshpeer.peer.transfer.sources import Headers, Source, list_files
 from meshpeer.peer.transfer.store import SPARE_DISK_BYTES, holds
-from meshpeer.peer.transfer.store_writer import Inflow
+from meshpeer.peer.transfer.store_writer import StreamedBlob
 from meshpeer.protocol import limits
 from meshpeer.protocol.addresses import Ip, is_metadata, plain_ip
 from meshpeer.protocol.codec import digest
@@ -35,7 +35,7 @@ _ADVICE = {
 }
 
 
-class Passing(MeshError):
+class TransientError(MeshError):
     """Another try, or another host, may do better."""
 
 
@@ -155,7 +155,7 @@ class Fetch:
                     at = at.join(response.headers["location"])
                     continue
                 if (status := response.status_code) not in (200, 206, 304):
-                    failure = Passing if status >= 500 or status in (408, 429) else UnusableSource
+                    failure = TransientError if status >= 500 or status in (408, 429) else UnusableSource
                     raise failure(f"the server answered {status}{_ADVICE.get(status, '')}")
                 yield response
                 return
@@ -179,11 +179,11 @@ class Fetch:
             version, size, content = json.loads(note.read_bytes())
             held = version if holds(self._store, bytes.fromhex(content), size) else None
         if held is None or held != source.version:
-            with closing(Inflow(self._store)) as inflow:
-                if (version := await self._download(source, inflow, held)) != held or held is None:
-                    if source.sha256 not in (None, inflow.sha256.hexdigest()):
+            with closing(StreamedBlob(self._store)) as blob:
+                if (version := await self._download(source, blob, held)) != held or held is None:
+                    if source.sha256 not in (None, blob.sha256.hexdigest()):
                         raise UnusableSource("its SHA-256 is not the one that was named")
-                    size, content = inflow.size, inflow.finish().hex()
+                    size, content = blob.size, blob.finish().hex()
                     note.write_text(json.dumps([version, size, content]))
                     return size, bytes.fromhex(content)
         self._total -= source.size or 0
@@ -192,13 +192,13 @@ class Fetch:
         note.touch()
         return size, bytes.fromhex(content)
 
-    async def _download(self, source: Source, inflow: Inflow, held: str | None) -> str | None:
+    async def _download(self, source: Source, blob: StreamedBlob, held: str | None) -> str | None:
         """Returns the version that is there. If that is the one held, nothing was written."""
         mark, failures = None, 0
         while True:
-            more, before = {}, inflow.size
-            if mark and 0 < inflow.size < (source.size or 2**62):
-                more = {"range": f"bytes={inflow.size}-", "if-range": mark}
+            more, before = {}, blob.size
+            if mark and 0 < blob.size < (source.size or 2**62):
+                more = {"range": f"bytes={blob.size}-", "if-range": mark}
             elif held and not source.version:
                 more = {"if-none-match" if held.endswith('"') else "if-modified-since": held}
             try:
@@ -207,32 +207,32 @@ class Fetch:
                     if response.status_code == 304 and held:
                         return held
                     if response.status_code != 206:
-                        self._used, self._done = self._used - inflow.size, self._done - inflow.size
-                        inflow.restart()
-                    elif not response.headers.get("content-range", "").startswith(f"bytes {inflow.size}-"):
+                        self._used, self._done = self._used - blob.size, self._done - blob.size
+                        blob.restart()
+                    elif not response.headers.get("content-range", "").startswith(f"bytes {blob.size}-"):
                         raise UnusableSource("the server sent another part than was asked for")
                     if source.size is None and not failures:
                         self._total += int(response.headers.get("content-length", 0))
-                    await self._take(response, inflow)
+                    await self._take(response, blob)
                     whole = response.headers.get("content-range", "").rpartition("/")[2]
-                    if response.status_code == 206 and whole != str(inflow.size):
-                        raise Passing("the server sent only a part")
-                    if source.size not in (None, inflow.size):
-                        raise Passing("it is not of the size that was listed")
+                    if response.status_code == 206 and whole != str(blob.size):
+                        raise TransientError("the server sent only a part")
+                    if source.size not in (None, blob.size):
+                        raise TransientError("it is not of the size that was listed")
                     return source.version or (mark if mark != held else None)
-            except (httpx.TransportError, Passing):
-                failures = 1 if inflow.size > before and "range" in more else failures + 1
+            except (httpx.TransportError, TransientError):
+                failures = 1 if blob.size > before and "range" in more else failures + 1
                 if failures == TRIES:
                     raise
                 await trio.sleep(0.2 * failures**2)
 
-    async def _take(self, response: httpx.Response, inflow: Inflow) -> None:
+    async def _take(self, response: httpx.Response, blob: StreamedBlob) -> None:
         async for data in response.aiter_raw(limits.CHUNK_BYTES):
             self._used, self._done = self._used + len(data), self._done + len(data)
             self._require_room(self._used)
             if len(data) + SPARE_DISK_BYTES > shutil.disk_usage(self._store).free:
                 raise FileError("The disk has no room for the inputs.")
-            await trio.to_thread.run_sync(inflow.write, data)
+            await trio.to_thread.run_sync(blob.write, data)
             self._progress(self._done, max(self._total, self._done + 1))
 
 
@@ -248,5 +248,5 @@ async def _about(url: str) -> AsyncIterator[None]:
         ) from None
     except (UnusableSource, httpx.InvalidURL, ValueError) as error:
         raise UnusableSource(f"{shown:.200}: {error}") from None
-    except (httpx.HTTPError, OSError, Passing) as error:
+    except (httpx.HTTPError, OSError, TransientError) as error:
         raise MeshError(f"it cannot download {shown:.200}: {str(error) or type(error).__name__}") from None

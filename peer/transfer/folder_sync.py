@@ -26,7 +26,7 @@ def _unwatched(done: int, total: int) -> None:
     pass
 
 
-class Shipment:
+class FolderSender:
     """The sender's steps. They are apart so that a caller can save round trips between them."""
 
     def __init__(

@@ -17,7 +17,7 @@ from meshpeer.protocol.manifest import PARTS, Entry, mismatch
 FEW_FILES = 64
 
 
-class Intake:
+class StoreWriter:
     """Cuts joined contents back into files. One gets its name only when it is whole and sound."""
 
     def __init__(self, store: Path, contents: Sequence[Entry], durable: bool) -> None:
@@ -98,7 +98,7 @@ class Intake:
                 os.unlink(self._partial)
 
 
-class Inflow:
+class StreamedBlob:
     """One file whose size and hash are not known until it ends."""
 
     def __init__(self, store: Path) -> None:

@@ -10,8 +10,8 @@ import trio
 from meshpeer.peer.buyer.workloads.service.routing import Replica, Service
 from meshpeer.peer.concurrency import race
 from meshpeer.peer.messaging.link import Link
-from meshpeer.peer.messaging.tunnel import BROKEN, PIECE_BYTES, hear, say
-from meshpeer.peer.web.http.http_tracker import Exchanges, Unwelcome
+from meshpeer.peer.messaging.tunnel import BROKEN, PIECE_BYTES, receive_bytes, send_bytes
+from meshpeer.peer.web.http.http_tracker import ForbiddenOrigin, HttpTracker
 from meshpeer.peer.web.http.local_port import HOST, is_ours, listen_near
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import PeerError, Refused
@@ -56,7 +56,7 @@ class Conversation:
 
     def __init__(self, service: Service, client: trio.SocketStream) -> None:
         self._service, self._client = service, client
-        self._exchanges = Exchanges()
+        self._exchanges = HttpTracker()
         self._writing = trio.StrictFIFOLock()  # a client may ask again before it has read the last answer
         self._tunnels: dict[Replica, Link] = {}
         self._current: Replica | None = None  # it has the request in hand
@@ -90,15 +90,17 @@ class Conversation:
             try:
                 if onward := self._exchanges.from_client(bytes(data)):
                     await (
-                        say(self._tunnels[self._current], onward) if self._current else self._route(onward)
+                        send_bytes(self._tunnels[self._current], onward)
+                        if self._current
+                        else self._route(onward)
                     )
-            except Unwelcome as error:
+            except ForbiddenOrigin as error:
                 return await self._answer("403 Forbidden", str(error))
             except trio.TooSlowError:
                 return await self._answer("503 Service Unavailable", "The service is not ready.")
             data = None
         if self._current:  # it may have closed its side alone, and still be reading
-            await say(self._tunnels[self._current], b"")
+            await send_bytes(self._tunnels[self._current], b"")
             await trio.sleep_forever()
         return None
 
@@ -125,7 +127,7 @@ class Conversation:
                     if not (isinstance(error, Refused) or data.startswith((b"GET ", b"HEAD "))):
                         raise  # it may have been carried out
         for at in range(0, len(data), PIECE_BYTES):
-            await say(self._tunnels[replica], data[at : at + PIECE_BYTES])
+            await send_bytes(self._tunnels[replica], data[at : at + PIECE_BYTES])
 
     def _keep(self, replica: Replica, link: Link) -> None:
         self._tunnels[replica] = link
@@ -134,7 +136,7 @@ class Conversation:
     async def _speak(self, replica: Replica, link: Link) -> None:
         greeting = self._exchanges.state == "idle"
         with suppress(*BROKEN, PeerError):
-            while data := await hear(link):
+            while data := await receive_bytes(link):
                 if greeting and self._exchanges.state == "idle":
                     self._assign(replica)
                 if self._current is not replica:

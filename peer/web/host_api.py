@@ -14,7 +14,7 @@ from meshpeer.peer.concurrency import together
 from meshpeer.peer.web.http import metrics
 from meshpeer.peer.web.http.openapi import EVENTS, TEXT
 from meshpeer.peer.web.http.sse import EventStream, event
-from meshpeer.protocol.admin import Oversee, Report
+from meshpeer.protocol.admin import AdminRequest, Report
 from meshpeer.protocol.errors import NotFound, PeerError
 from meshpeer.protocol.text import short_id
 
@@ -39,7 +39,7 @@ def host_routes(api: FastAPI, hosts: Hosts) -> None:
     async def look(host: str) -> HostView:
         try:
             async with limiter:
-                return HostView(id=host, report=await hosts.oversee(host, Oversee()))
+                return HostView(id=host, report=await hosts.administer(host, AdminRequest()))
         except (PeerError, NotFound) as error:
             return HostView(id=host, report=None, problem=str(error))
 
@@ -88,12 +88,12 @@ def host_routes(api: FastAPI, hosts: Hosts) -> None:
         price: Annotated[Units | Literal["configured"] | None, Body()] = None,
     ) -> Report:
         """Both last through a restart. A price replaces the config's, for all of the host's GPUs."""
-        return await hosts.oversee(named(host), Oversee(draining=draining, price=price))
+        return await hosts.administer(named(host), AdminRequest(draining=draining, price=price))
 
     @api.get("/v1/hosts/{host}/metrics", tags=["metrics"], **TEXT)
     async def metrics_of_host(host: str) -> Response:
         """Fetched over the mesh, so the host needs no open port."""
-        return metrics.scrape(metrics.host_metrics(await hosts.oversee(named(host), Oversee())))
+        return metrics.scrape(metrics.host_metrics(await hosts.administer(named(host), AdminRequest())))
 
     @api.get("/v1/discovery", tags=["metrics"])
     async def discovery(request: Request) -> list[Targets]:

@@ -7,13 +7,13 @@ from typing import Any, Self
 from pydantic import BaseModel
 
 from meshpeer.ledger.store import LeaseRow
-from meshpeer.peer.buyer.job.model import Job, Outside, State, Why
+from meshpeer.peer.buyer.job.model import FailureCause, Job, Outside, State
 from meshpeer.peer.buyer.job.quote import Quote
 from meshpeer.peer.buyer.team import Kind
 from meshpeer.peer.buyer.workloads.sweep.results import folder_of
 from meshpeer.peer.buyer.workloads.sweep.trials import Trial
-from meshpeer.peer.interfaces.system import World
-from meshpeer.protocol.deals import Kept
+from meshpeer.peer.interfaces.system import System
+from meshpeer.protocol.leases import Kept
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.money import rent
 from meshpeer.protocol.records import Benchmark, Offer
@@ -94,7 +94,7 @@ class JobView(BaseModel):
     reason: str | None
     cost: int
     kind: str
-    cause: Why | None
+    cause: FailureCause | None
     url: str | None  # of a service
     progress: float | None  # from 0 to 1, while it is live and shows one
     owner: str | None
@@ -124,15 +124,15 @@ class JobView(BaseModel):
     ) -> Self:
         attempts = [
             AttemptView.of(
-                row.deal.provider,
-                row.deal.bid.offer,
-                lease=row.deal.lease,
+                row.terms.provider,
+                row.terms.bid.offer,
+                lease=row.terms.lease,
                 started_ms=row.started_ms,
                 ended_ms=row.ended_ms,
                 billed_ms=row.paid_ms,
                 cost=row.cost,
                 metered=row.paid,
-                prepaid=row.deal.award.prepay,
+                prepaid=row.terms.award.prepay,
                 reason=row.reason,
             )
             for row in leases
@@ -274,7 +274,7 @@ class Me(BaseModel):
     credit: TokenView | None = None
 
     @classmethod
-    def of(cls, world: World, role: str, **more: object) -> Self:
+    def of(cls, system: System, role: str, **more: object) -> Self:
         return cls(
-            role=role, network=world.mesh.name, id=world.identity.id, paid=bool(world.mesh.token), **more
+            role=role, network=system.mesh.name, id=system.identity.id, paid=bool(system.mesh.token), **more
         )

@@ -5,10 +5,10 @@ from functools import partial
 
 import trio
 
-from meshpeer.ledger.chain import ChainDown, Claim, Gas, LacksGas, OnChain, Sight, Unsuccessful
+from meshpeer.ledger.chain import ChainDown, ChainView, Claim, Gas, LacksGas, OnChain, Unsuccessful
 from meshpeer.ledger.eip712 import checksummed
 from meshpeer.protocol import limits
-from meshpeer.protocol.deals import ChannelConfig, Deposit, Transfer
+from meshpeer.protocol.leases import ChannelConfig, Deposit, Transfer
 from meshpeer.simulations.fakes.contracts import GAS_PRICE_WEI, TRANSACTION_GAS, Effect, Sent, SimContracts
 
 PLENTY_WEI = 10**20
@@ -29,9 +29,9 @@ class SimChain:
             raise ChainDown("The chain does not answer.")
         return self._contracts
 
-    async def read(self, channels: Sequence[bytes]) -> Sight:
+    async def read(self, channels: Sequence[bytes]) -> ChainView:
         contracts = await self._reach()
-        return Sight(
+        return ChainView(
             contracts.time_s, {channel: contracts.channels.get(channel, OnChain()) for channel in channels}
         )
 

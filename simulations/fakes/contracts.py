@@ -10,7 +10,7 @@ import trio
 
 from meshpeer.ledger.chain import Claim, OnChain, Rejected
 from meshpeer.ledger.vouchers import channel_id, deposit_signer, transfer_signer, voucher_signer
-from meshpeer.protocol.deals import ChannelConfig, Deposit, Transfer
+from meshpeer.protocol.leases import ChannelConfig, Deposit, Transfer
 from meshpeer.protocol.signed import Token
 from meshpeer.simulations.fakes.clock import SimClock
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import trio
 
-from meshpeer.peer.concurrency import Bell
+from meshpeer.peer.concurrency import Notifier
 from meshpeer.peer.interfaces.network import RecordSink, Stream
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import Cut, LinkLost, PeerFault
@@ -26,7 +26,7 @@ class Partition(NamedTuple):
     one_way: bool  # the side can hear, and is not heard
 
 
-class Ether:
+class SimTransport:
     def __init__(self, latency_s: float = 0.01) -> None:
         self.latency_s = self.far_s = latency_s  # within a region, and between two
         self.regions: dict[str, int] = {}
@@ -61,12 +61,12 @@ class SimStream:
         self.peer = self.source = peer
         self.path = "direct"
         self._node = node
-        self._favoured = False
+        self._has_priority = False
         self._failure: type[LinkLost] = LinkLost
         self._inbox: deque[tuple[float, bytes | None]] = deque()
         self._unread = 0
         self._closed = False
-        self._changed = Bell()  # for a sender that waits for room
+        self._changed = Notifier()  # for a sender that waits for room
         self._asleep: trio.CancelScope | None = None
         node.streams[self] = None
 
@@ -79,17 +79,17 @@ class SimStream:
         ended = self._inbox and self._inbox[-1][1] is None and self._inbox[-1][0] <= trio.current_time()
         return self._closed or bool(ended)
 
-    def favour(self, favoured: bool) -> None:
-        self._favoured = favoured
+    def set_priority(self, has_priority: bool) -> None:
+        self._has_priority = has_priority
 
     def cut(self) -> None:
         self._failure = self.other._failure = Cut
         self.close()
 
     def _post(self, frame: bytes | None) -> None:
-        ether, sender = self._node.ether, self._node.id
-        leaves_at = max(trio.current_time(), ether.blocked_until(sender, self.peer))
-        self.other._inbox.append((leaves_at + ether.delay_s(sender, self.peer), frame))
+        transport, sender = self._node.transport, self._node.id
+        leaves_at = max(trio.current_time(), transport.blocked_until(sender, self.peer))
+        self.other._inbox.append((leaves_at + transport.delay_s(sender, self.peer), frame))
         self.other._unread += len(frame or b"")
         self.other._wake_at(self.other._inbox[0][0])
 
@@ -104,7 +104,7 @@ class SimStream:
         if self._closed or (other._closed and other._unread >= WINDOW_BYTES):
             raise self._failure("the connection was lost")
         for frame in frames:
-            for arriving in self._node.ether.wire(self._node.id, self.peer, frame):
+            for arriving in self._node.transport.wire(self._node.id, self.peer, frame):
                 self._post(arriving)
         await trio.lowlevel.cancel_shielded_checkpoint()
 
@@ -116,11 +116,11 @@ class SimStream:
         await trio.lowlevel.checkpoint_if_cancelled()
         if self._closed or (frame := self._inbox[0][1]) is None:
             raise self._failure("the connection was lost")
-        if len(frame) > (limits.FRAME_BYTES if self._favoured else limits.REQUEST_BYTES):
+        if len(frame) > (limits.FRAME_BYTES if self._has_priority else limits.REQUEST_BYTES):
             raise PeerFault(f"a message of {len(frame)} bytes, over the limit")
         self._inbox.popleft()
         self._unread -= len(frame)
-        self._changed.ring()
+        self._changed.notify_all()
         return frame
 
     def close(self) -> None:
@@ -129,42 +129,42 @@ class SimStream:
             del self._node.streams[self]
             self._post(None)
             self._wake_at(-math.inf)
-            self.other._changed.ring()
-            self._changed.ring()
+            self.other._changed.notify_all()
+            self._changed.notify_all()
 
 
 class SimNetwork:
-    def __init__(self, ether: Ether, peer: str, nursery: trio.Nursery) -> None:
+    def __init__(self, transport: SimTransport, peer: str, nursery: trio.Nursery) -> None:
         self.id = peer
-        self.ether = ether
+        self.transport = transport
         self.addrs: tuple[str, ...] = (f"/sim/{peer[-8:]}",)
         self.streams: dict[SimStream, None] = {}  # a dict, for its order
         self.online = True
-        self.changed, self.lan, self.relaying = Bell(), False, False
+        self.changed, self.lan, self.relaying = Notifier(), False, False
         self.neighbours: dict[str, Contact] = {}
-        self.insiders: set[str] = set()
+        self.trusted_peers: set[str] = set()
         self._nursery = nursery
         self._handler: Callable[[Stream], Awaitable[None]] | None = None
         self.topics: Sequence[str] = ()
         self.sink: RecordSink | None = None
-        ether.nodes[peer] = self
+        transport.nodes[peer] = self
 
     def disconnect(self) -> None:
         self.online = False
-        self.ether.listeners.pop(self.id, None)
+        self.transport.listeners.pop(self.id, None)
         for stream in list(self.streams):
             stream.cut()
 
     async def open(self, contact: Contact) -> Stream:
-        ether = self.ether
-        await trio.sleep(2 * OPENING_TRIPS * ether.delay_s(self.id, contact.peer))
+        transport = self.transport
+        await trio.sleep(2 * OPENING_TRIPS * transport.delay_s(self.id, contact.peer))
         if until := max(
-            ether.blocked_until(self.id, contact.peer), ether.blocked_until(contact.peer, self.id)
+            transport.blocked_until(self.id, contact.peer), transport.blocked_until(contact.peer, self.id)
         ):
             await trio.sleep_until(min(until, trio.current_time() + DIAL_S))
             if trio.current_time() < until:
                 raise LinkLost("no answer")
-        node = self.ether.nodes.get(contact.peer)
+        node = self.transport.nodes.get(contact.peer)
         if not (self.online and node and node.online and node._handler):
             raise LinkLost("no answer")
         ours, theirs = SimStream(self, contact.peer), SimStream(node, self.id)
@@ -182,7 +182,7 @@ class SimNetwork:
         self._handler = handler
 
     async def dial_back(self, peer: str, addrs: Sequence[str]) -> str | None:
-        node = self.ether.nodes[peer]
+        node = self.transport.nodes[peer]
         return next((addr for addr in addrs if node.online and addr in node.addrs), None)
 
     def admits(self, peer: str) -> bool:
@@ -191,10 +191,10 @@ class SimNetwork:
     def is_near(self, peer: str) -> bool:
         return False
 
-    async def shorten(self, contact: Contact) -> None:
+    async def upgrade_to_direct(self, contact: Contact) -> None:
         """Every path here is direct."""
 
-    async def doubt(self, peer: str) -> None:
+    async def check_liveness(self, peer: str) -> None:
         """Every stream here is a connection of its own."""
 
     async def subscribe(self, topics: Sequence[str], sink: RecordSink) -> None:
@@ -202,21 +202,26 @@ class SimNetwork:
         await self.listen(True)
 
     async def listen(self, listening: bool) -> None:
-        self.ether.listeners.pop(self.id, None)
+        self.transport.listeners.pop(self.id, None)
         if listening and self.online:
-            self.ether.listeners[self.id] = self
+            self.transport.listeners[self.id] = self
 
-    async def tell(self, record: bytes, topics: Sequence[str]) -> None:
-        self.ether.gossip(self.id, record, topics)
+    async def publish(self, record: bytes, topics: Sequence[str]) -> None:
+        self.transport.gossip(self.id, record, topics)
 
     async def advertise(self, record: bytes, topics: Sequence[str]) -> None:
-        await trio.sleep(self.ether.latency_s)
+        await trio.sleep(self.transport.latency_s)
         if self.online:
-            self.ether.records[self.id] = record
-            await self.tell(record, topics)
+            self.transport.records[self.id] = record
+            await self.publish(record, topics)
 
     async def search(self, known: Callable[[str], bool]) -> None:
-        await trio.sleep(4 * OPENING_TRIPS * self.ether.latency_s)
-        for peer, record in list(self.ether.records.items()):
-            if self.online and self.sink and not known(peer) and not self.ether.blocked_until(peer, self.id):
+        await trio.sleep(4 * OPENING_TRIPS * self.transport.latency_s)
+        for peer, record in list(self.transport.records.items()):
+            if (
+                self.online
+                and self.sink
+                and not known(peer)
+                and not self.transport.blocked_until(peer, self.id)
+            ):
                 self.sink.hear(record)

@@ -13,8 +13,17 @@ from typing import Literal
 import trio
 
 from meshpeer.gpu.backend import visibility
-from meshpeer.peer.concurrency import Bell
-from meshpeer.peer.interfaces.runtime import Enclosing, Exit, Guest, Running, Runtime, RuntimeName, Task, Wire
+from meshpeer.peer.concurrency import Notifier
+from meshpeer.peer.interfaces.runtime import (
+    Enclosing,
+    ExecSession,
+    Exit,
+    Running,
+    Runtime,
+    RuntimeName,
+    Task,
+    Wire,
+)
 from meshpeer.protocol.errors import Refused
 from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.protocol.messages import Terminal
@@ -37,7 +46,7 @@ class SimJob(Running):
         self._working_since: float | None = None
         self._frozen = False
         self._killed: int | None = None
-        self._signalled = Bell()
+        self._signalled = Notifier()
 
     @property
     def working_s(self) -> float:
@@ -49,12 +58,12 @@ class SimJob(Running):
     def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
         self._frozen = what == "freeze"
         self._killed = self._killed or _KILLED.get(what)
-        self._signalled.ring()
+        self._signalled.notify_all()
 
     async def connect(self, port: int) -> trio.abc.HalfCloseableStream:
         raise Refused("nothing listens on that port")
 
-    async def enter(self, command: Sequence[str], terminal: Terminal | None) -> Guest:
+    async def exec(self, command: Sequence[str], terminal: Terminal | None) -> ExecSession:
         raise Refused("a simulated job has no processes")
 
     async def _sleep(self, seconds: float) -> None:
@@ -135,7 +144,7 @@ class SimRuntime(Runtime):
     """As a container runtime it takes strangers, and any image."""
 
     internet = True
-    outlives = False
+    survives_restart = False
     enclosure: Enclosing | None = "private"
 
     def __init__(self, files: SimFiles) -> None:

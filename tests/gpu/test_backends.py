@@ -12,7 +12,7 @@ from meshpeer.gpu.backend import Gpu, best_linked, visibility
 from meshpeer.gpu.detect import detect
 from meshpeer.gpu.nvidia import NvidiaGpus
 from meshpeer.peer.node.adapters import find_gpus
-from meshpeer.protocol.deals import GpuReading
+from meshpeer.protocol.leases import GpuReading
 
 
 def card(uuid, name="NVIDIA H100 80GB HBM3", mib=81_559, **more):

@@ -15,7 +15,7 @@ from meshpeer.gpu.proof import merkle, reference, verifier
 from meshpeer.gpu.proof.benchmark import measure
 from meshpeer.gpu.proof.plan import SWEEPS, Plan, Product, implausible, plan_for
 from meshpeer.gpu.proof.prover import Prover, load_kernel
-from meshpeer.gpu.proof.prover_group import Team
+from meshpeer.gpu.proof.prover_group import ProverGroup
 from meshpeer.gpu.proof.reference import NumpyKernel, round_keys
 from meshpeer.gpu.proof.workers import open_workers
 from meshpeer.protocol.errors import MeshError
@@ -156,4 +156,4 @@ async def test_a_benchmark_through_worker_processes_on_webgpu(monkeypatch):
 async def test_a_worker_that_fails_says_why():
     with trio.fail_after(60), pytest.raises(MeshError, match="prover failed"):
         async with open_workers([Gpu("GPU-none", H100, "nvidia")], "cuda") as workers:
-            await Team(workers, Plan(Product(256, 64, 1), Product(256, 64, 1))).warm()
+            await ProverGroup(workers, Plan(Product(256, 64, 1), Product(256, 64, 1))).warm()

@@ -11,7 +11,7 @@ from meshpeer.gpu.proof.benchmark import measure
 from meshpeer.gpu.proof.challenge import examine
 from meshpeer.gpu.proof.plan import Product, implausible, plan_for
 from meshpeer.gpu.proof.prover import load_kernel
-from meshpeer.gpu.proof.prover_group import Team
+from meshpeer.gpu.proof.prover_group import ProverGroup
 from meshpeer.gpu.proof.reference import NumpyKernel, round_keys
 from meshpeer.gpu.proof.workers import backend_for, open_workers
 from meshpeer.protocol.errors import MeshError
@@ -40,7 +40,7 @@ def measured(gpus):
 async def challenge(card, claim):
     """In a new process, as on a buyer's lease."""
     async with open_workers([card], claim.backend) as workers:
-        team = Team(workers, plan_for(card.kind, claim))
+        team = ProverGroup(workers, plan_for(card.kind, claim))
         await team.warm()
         return await examine(team, team.plan, 1, claim.ops_per_s, os.urandom, trio.to_thread.run_sync)
 

@@ -22,7 +22,7 @@ from libp2p.security.noise.transport import Transport as Noise
 from libp2p.utils.varint import encode_varint_prefixed
 
 from meshpeer.peer.net import dht, multistream, muxer, sockets
-from meshpeer.peer.net.connection_gater import Gate, Rules
+from meshpeer.peer.net.connection_gater import ConnectionGater, Rules
 from meshpeer.peer.net.connections import Connections
 from meshpeer.peer.node.adapters import find_gpus
 from meshpeer.protocol import limits
@@ -62,7 +62,7 @@ class Caller:
         identity = identity or Identity(os.urandom(32))
         keys = ed25519.create_new_key_pair(identity.seed)
         connections = Connections(
-            Noise(keys, x25519.create_new_key_pair().private_key), Gate("", Rules()), nursery
+            Noise(keys, x25519.create_new_key_pair().private_key), ConnectionGater("", Rules()), nursery
         )
         connections.held_bytes = 2**40
         connection = await connections.establish(await self.socket(), self.victim)

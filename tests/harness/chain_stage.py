@@ -7,7 +7,7 @@ from meshpeer.ledger.database import Database
 from meshpeer.ledger.eip712 import EvmKey
 from meshpeer.ledger.evm import Access, EvmChain
 from meshpeer.ledger.vouchers import channel_id, sign_deposit, sign_voucher, transfer_digest
-from meshpeer.protocol.deals import ChannelConfig, Transfer
+from meshpeer.protocol.leases import ChannelConfig, Transfer
 from meshpeer.simulations.fakes.chain import SimChain
 from meshpeer.simulations.fakes.contracts import SimContracts
 from meshpeer.simulations.simulator import TOKEN

@@ -25,7 +25,7 @@ class Board:
             raise PeerFault("not a record")
         return peer, int(sequence)
 
-    def hear(self, data, teller=None):
+    def hear(self, data, publisher=None):
         self.heard.add(data)
 
     def contact(self, peer):
@@ -33,7 +33,7 @@ class Board:
 
 
 async def echo(stream):
-    stream.favour(True)
+    stream.set_priority(True)
     while True:
         try:
             frame = await stream.receive()
@@ -71,7 +71,7 @@ async def start(nursery, opener, *, listen=LOOPBACK, handler=echo, topics=("h100
 
 async def ping(a, b):
     stream = await a.open(b.contact)
-    stream.favour(True)
+    stream.set_priority(True)
     await stream.send([b"ping"])
     assert await stream.receive() == b"ping"
     return stream

@@ -42,9 +42,9 @@ def cut_off(sim, node, seconds):
 
     async def heal():
         await trio.sleep_until(partition.until)
-        sim.ether.partitions.remove(partition)
+        sim.transport.partitions.remove(partition)
 
-    sim.ether.partitions.append(partition)
+    sim.transport.partitions.append(partition)
     sim.nursery.start_soon(heal)
 
 
@@ -86,18 +86,18 @@ async def stdout(buyer, job):
 
 def tamper(sim, sender, kind, change):
     """`change` maps each such message of the sender's to the messages, or raw frames, that arrive instead."""
-    before = sim.ether.wire
+    before = sim.transport.wire
 
     def wire(source, target, frame):
         if source == sender.id and isinstance(message := decode(frame), kind):
             return [m if isinstance(m, bytes) else encode(m) for m in change(message)]
         return before(source, target, frame)
 
-    sim.ether.wire = wire
+    sim.transport.wire = wire
 
 
 def held(provider):
-    return sum(account.signed for account in provider.role.premises.ledger.accounts.values())
+    return sum(account.signed for account in provider.role.context.ledger.accounts.values())
 
 
 def signed(buyer):
@@ -110,9 +110,10 @@ async def settle(sim, buyer):
         await buyer.role.refunds.close(account.id)
     await trio.sleep(130)
     paid = sum(view(buyer, job.id).cost for job in buyer.role.store.recent(1000))
-    sides = [(buyer.role.ledger, buyer.role.funds.sightings)]
+    sides = [(buyer.role.ledger, buyer.role.funds.channel_sync)]
     sides += [
-        (host.role.premises.ledger, host.role.premises.till.lookout.sightings) for host in sim.providers
+        (host.role.context.ledger, host.role.context.channels.chain_watcher.channel_sync)
+        for host in sim.providers
     ]
     ours, *theirs = [(await answer(*side, Question(reconcile=True))).reconciliation for side in sides]
     assert all(books.agrees and books.booked == books.claimed for books in (ours, *theirs))

@@ -15,7 +15,7 @@ from meshpeer.peer.config.settings import NetworkSettings, load
 from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.net.stream import FramedStream
 from meshpeer.peer.node.adapters import keys_of
-from meshpeer.protocol.messages import PROTOCOL, Ask, Quote
+from meshpeer.protocol.messages import PROTOCOL, Ask, BidMessage
 from meshpeer.protocol.records import Need
 from meshpeer.sdk import Mesh
 
@@ -26,7 +26,7 @@ async def _ask(caller, identity):
         began = time.perf_counter()
         link = Link(await FramedStream.open(await caller.connect(nursery, identity), PROTOCOL))
         await link.send(Ask(nonce=bytes(16), need=Need()))
-        await link.receive(Quote)
+        await link.receive(BidMessage)
         nursery.cancel_scope.cancel()
     return time.perf_counter() - began
 

@@ -16,7 +16,9 @@ class Watched:
             (folder / name).mkdir(exist_ok=True)
         self.lease, gpus = os.urandom(16).hex(), getattr(runtime, "devices", GPUS)[:2]
         runtime.hold(self.lease, gpus, folder)
-        image = await runtime.pull(image, None, lambda *_: None, self.lease) if runtime.outlives else None
+        image = (
+            await runtime.pull(image, None, lambda *_: None, self.lease) if runtime.survives_restart else None
+        )
         self.job = await runtime.start(Task(self.lease, command, env or {}, gpus, folder, image, **more))
         return self.watch(nursery)
 

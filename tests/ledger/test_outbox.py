@@ -221,15 +221,15 @@ async def test_a_transaction_that_no_node_takes_is_voided_and_holds_up_no_other(
 ):
     monkeypatch.setattr(outbox, "STUCK_S", 0.1)
     monkeypatch.setattr(outbox, "GIVE_UP_S", 0.5)
-    shunned, chain = await s.authorize(10), s.connect(s.hot, urls=[proxy.url])
+    excluded, chain = await s.authorize(10), s.connect(s.hot, urls=[proxy.url])
 
     def censor(request):
-        barred = request["method"] == "eth_sendRawTransaction" and shunned.salt.hex() in request["params"][0]
+        barred = request["method"] == "eth_sendRawTransaction" and excluded.salt.hex() in request["params"][0]
         return (200, {"error": {"code": -32000, "message": "it would revert"}}) if barred else None
 
     proxy.meddle = censor
     s.dev.call("evm_setIntervalMining", 1)
-    first = await start(nursery, chain.deposit, s.config, shunned)
+    first = await start(nursery, chain.deposit, s.config, excluded)
     await until(lambda: "eth_sendRawTransaction" in proxy.seen)
     with pytest.raises(ChainDown, match="will not take a deposit"):
         await chain.tend()

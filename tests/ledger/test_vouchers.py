@@ -19,7 +19,7 @@ from meshpeer.ledger.vouchers import (
     voucher_signer,
 )
 from meshpeer.protocol import limits
-from meshpeer.protocol.deals import ChannelConfig
+from meshpeer.protocol.leases import ChannelConfig
 from meshpeer.protocol.signed import Token
 
 keys = st.integers(1, 2**255).map(lambda number: EvmKey(number.to_bytes(32)))

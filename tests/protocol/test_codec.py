@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from meshpeer.protocol import messages
 from meshpeer.protocol.codec import dump, pack, unpack
-from meshpeer.protocol.deals import Bid, GpuReading
 from meshpeer.protocol.errors import PeerFault
 from meshpeer.protocol.identity import Identity
+from meshpeer.protocol.leases import Bid, GpuReading
 from meshpeer.protocol.manifest import unpack_manifest
 from meshpeer.protocol.messages import Ask, Output, Start, decode, encode
 from meshpeer.protocol.records import Need

@@ -42,7 +42,9 @@ def messages():
     frames = {}
 
     async def play(sim):
-        sim.ether.wire = lambda sender, receiver, frame: [frames.setdefault(kind_of(frame), frame) and frame]
+        sim.transport.wire = lambda sender, receiver, frame: [
+            frames.setdefault(kind_of(frame), frame) and frame
+        ]
         buyer, _ = await market(sim)
         buyer.files.data[Path("/in/a")] = b"a"
         await run(buyer, "echo hi; cp a $MESH_CHECKPOINT/a; sleep 9; cp a $MESH_OUTPUT/a", dir="/in")

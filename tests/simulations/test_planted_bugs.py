@@ -13,7 +13,7 @@ SEEDS = 10, 12, 27, 59, *range(1, 150)  # the first ones catch the rarest soones
 
 BUGS = {
     "a voucher sent before it is stored": (
-        ("peer.buyer.lease:Rental._pay", "await ledger.flush()", "pass"),
+        ("peer.buyer.lease:BuyerLease._pay", "await ledger.flush()", "pass"),
         "nothing forgotten",
     ),
     "a receipt sent before it is stored": (
@@ -21,11 +21,11 @@ BUGS = {
         "nothing forgotten",
     ),
     "a double-booked GPU": (
-        ("peer.provider.inventory:Stock.free", "gpu.handle in self.holders or ", ""),
+        ("peer.provider.inventory:GpuInventory.free", "gpu.handle in self.holders or ", ""),
         "one lease a GPU",
     ),
     "a GPU that is never let go": (
-        ("peer.provider.inventory:Stock.release", " if holder != lease", ""),
+        ("peer.provider.inventory:GpuInventory.release", " if holder != lease", ""),
         "holds end",
     ),
     "a job that is not frozen when its credit runs out": (
@@ -33,7 +33,11 @@ BUGS = {
         "credit",
     ),
     "a buyer that pays for time which it did not see": (
-        ("peer.buyer.lease:Rental._pay", "await self._watch.see_pass(tally.billed_ms)", "pass"),
+        (
+            "peer.buyer.lease:BuyerLease._pay",
+            "await self._billing_clock.see_pass(receipt_chain.billed_ms)",
+            "pass",
+        ),
         "no overpayment",
     ),
     "a budget that starts afresh with each attempt": (
@@ -41,7 +45,7 @@ BUGS = {
         "budget",
     ),
     "a deposit before the GPUs are proved": (
-        ("peer.buyer.steps.prepare:prepare", "await desk.floor.proofs.demand(link, deal, live)", "pass"),
+        ("peer.buyer.steps.prepare:prepare", "await context.market.proofs.demand(link, terms, live)", "pass"),
         "proof first",
     ),
     "a stranger's job outside a container": (
@@ -53,7 +57,7 @@ BUGS = {
         "whole checkpoints",
     ),
     "outputs that are never fetched": (
-        ("peer.buyer.lease:Rental._attend", "await self._collect(link, ending.outputs)", "pass"),
+        ("peer.buyer.lease:BuyerLease._follow_job", "await self._collect(link, ending.outputs)", "pass"),
         "no result lost",
     ),
     "a host that is waited on for ever": (

@@ -9,20 +9,20 @@ from typing import Literal
 import trio
 from pydantic import BaseModel
 
-from meshpeer.ledger.receipts import Deal
+from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.peer.buyer.job.progress import share_done
 from meshpeer.peer.buyer.job.spec import JobSpec
-from meshpeer.peer.concurrency import Bell
+from meshpeer.peer.concurrency import Notifier
 from meshpeer.peer.job_log import JobLog
 from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.transfer.folder_sync import Progress
-from meshpeer.protocol.deals import Ending, Kept, Role
 from meshpeer.protocol.errors import FileError, MeshError
+from meshpeer.protocol.leases import Ending, Kept, Role
 from meshpeer.protocol.log_frames import EVENT
 from meshpeer.protocol.manifest import Manifest
 
 State = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
-Why = Literal["no_host", "hosts", "budget", "timeout"]  # the mesh could not finish a job
+FailureCause = Literal["no_host", "hosts", "budget", "timeout"]  # the mesh could not finish a job
 
 PROGRESS_EVERY_S = 0.2
 ROUTINE = "awarded", "funding", "offline"  # a sweep says these once, not for each lease
@@ -33,7 +33,7 @@ class Interrupted(MeshError):
 
 
 class Stopped(MeshError):
-    def __init__(self, cause: Why, message: str) -> None:
+    def __init__(self, cause: FailureCause, message: str) -> None:
         super().__init__(message)
         self.cause = cause
 
@@ -70,7 +70,7 @@ class Job:
     cancelling: bool = False
     checkpoint_ms: int | None = None  # when the one that we hold was copied
     checkpoint_bytes: int | None = None
-    cause: Why | None = None
+    cause: FailureCause | None = None
     url: str | None = None
     owner: str | None = None  # the name of the token that submitted it
     cost: int | None = None  # once it has ended, for its owner's credit
@@ -86,40 +86,40 @@ class Job:
         return self.id.partition("-")[0]
 
 
-class Part:
+class Workload:
     """The hooks by which a job's attempts serve something larger. A plain job's do nothing."""
 
     role: Role = "job"
     label = ""  # in its parent's news
-    hired: tuple[Deal, Link] | None = None  # for a node, which never hires by itself
+    awarded: tuple[LeaseTerms, Link] | None = None  # for a node, which holds no auction of its own
 
-    def shuns(self) -> Collection[str]:
+    def excluded_hosts(self) -> Collection[str]:
         return ()
 
     def held_up(self) -> tuple[str, str] | None:
         """Why it should pause though it has money, and what would help."""
         return None
 
-    async def muster(self, link: Link) -> None:
+    async def wait_for_start(self, link: Link) -> None:
         """The host has all that it needs. Returns when the job may start."""
 
-    def enter(self, deal: Deal) -> None:
+    def on_attempt_start(self, terms: LeaseTerms) -> None:
         """An attempt begins, or is taken up."""
 
-    def hear(self, stream: int, data: bytes, end: int) -> None:
+    def on_output(self, stream: int, data: bytes, end: int) -> None:
         """Each frame of the attempt's output, with the offset that follows it in the log."""
 
-    def mind(self, billed_ms: int) -> None:
+    def check_receipt(self, billed_ms: int) -> None:
         """Before a receipt is paid. Raises Breach if it should not be."""
 
-    async def accompany(self, link: Link) -> None:
+    async def while_running(self, link: Link) -> None:
         """While the job runs, once for each link."""
         await trio.sleep_forever()
 
-    async def wind_up(self, ending: Ending) -> None:
+    async def on_exit(self, ending: Ending) -> None:
         """The job has ended, and the host still has its folder."""
 
-    def leave(self) -> None:
+    def on_attempt_end(self) -> None:
         """The attempt is over."""
 
 
@@ -127,10 +127,10 @@ class Part:
 class LiveJob:
     job: Job
     log: JobLog
-    part: Part = field(default_factory=Part)
+    workload: Workload = field(default_factory=Workload)
     parent: "LiveJob | None" = None
     members: list["LiveJob"] = field(default_factory=list)  # those that have not ended
-    deal: Deal | None = None  # of the attempt in hand
+    terms: LeaseTerms | None = None  # of the attempt in hand
     inputs: Manifest | None = None
     changed: Callable[[str], None] = lambda job: None  # told the id of each job that has news
     share_done: float | None = None
@@ -140,68 +140,70 @@ class LiveJob:
     ended: trio.Event = field(default_factory=trio.Event)
     held_back: tuple[str, str] | None = None  # why it is paused for money, and what would help
     path: str | None = None
-    nudges: int = 0
-    nudged: Bell = field(default_factory=Bell)
-    _untold: list[bytes] = field(default_factory=list)
+    review_requests: int = 0
+    review_requested: Notifier = field(default_factory=Notifier)
+    _unwritten_events: list[bytes] = field(default_factory=list)
     _waiting: trio.CancelScope | None = None
 
-    def tell(self, event: str, message: str | None = None, **fields: object) -> None:
+    def emit_event(self, event: str, message: str | None = None, **fields: object) -> None:
         """On a full disk it waits, and is written before anything that follows it."""
-        if not (self._untold and event == "progress"):
-            self._untold.append(json.dumps({"event": event, "message": message, **fields}).encode())
+        if not (self._unwritten_events and event == "progress"):
+            self._unwritten_events.append(json.dumps({"event": event, "message": message, **fields}).encode())
         with suppress(FileError):
             self._catch_up()
-        if self.parent and (event == "offline" or (self.part.role == "trials" and event in ROUTINE)):
+        if self.parent and (event == "offline" or (self.workload.role == "trials" and event in ROUTINE)):
             if message in self.parent.warned:
-                return self.stir()
+                return self.notify_changed()
             self.parent.warned.add(message)
         if self.parent and message and event != "queued":
-            self.parent.tell("hired" if event == "awarded" else event, f"{self.part.label}{message}")
+            self.parent.emit_event(
+                "hired" if event == "awarded" else event, f"{self.workload.label}{message}"
+            )
         elif self.parent and event == "progress" and self.parent.members[:1] == [self]:
-            self.parent.tell(event, None, **fields)
-        return self.stir()
+            self.parent.emit_event(event, None, **fields)
+        return self.notify_changed()
 
-    def stir(self) -> None:
+    def notify_changed(self) -> None:
         """Its state has changed."""
-        self.log.grown.ring()
+        self.log.grown.notify_all()
         self.changed(self.job.root)
         if self.parent:
-            self.parent.nudged.ring()
+            self.parent.review_requested.notify_all()
 
     def _catch_up(self) -> None:
-        while self._untold:
-            self.log.append(EVENT, self._untold[0])
-            del self._untold[0]
+        while self._unwritten_events:
+            self.log.append(EVENT, self._unwritten_events[0])
+            del self._unwritten_events[0]
 
     def record(self, stream: int, data: bytes) -> None:
-        if self.parent and self.part.role != "trials":
+        if self.parent and self.workload.role != "trials":
             self.parent.record(stream, data)
         self._catch_up()
         self.log.append(stream, data)
-        if self.part.role != "trials" and (share := share_done(data)) not in (None, self.share_done):
+        if self.workload.role != "trials" and (share := share_done(data)) not in (None, self.share_done):
             self.share_done = share
             self.changed(self.job.root)
 
     def progress(self, verb: str) -> Progress:
-        told_at = -PROGRESS_EVERY_S
+        reported_at = -PROGRESS_EVERY_S
 
         def report(done: int, total: int) -> None:
-            nonlocal told_at
-            if done == total or trio.current_time() - told_at >= PROGRESS_EVERY_S:
-                told_at = trio.current_time()
-                self.tell("progress", verb=verb, done=done, total=total)
+            nonlocal reported_at
+            if done == total or trio.current_time() - reported_at >= PROGRESS_EVERY_S:
+                reported_at = trio.current_time()
+                self.emit_event("progress", verb=verb, done=done, total=total)
 
         return report
 
-    def nudge(self) -> None:
+    def request_review(self) -> None:
         """Have the running attempt think again about what it may spend."""
-        self.nudges += 1
+        self.review_requests += 1
         self.changed(self.job.root)
-        self.nudged.ring()
+        self.review_requested.notify_all()
 
     def cancel(self) -> None:
         self.job.cancelling = True
-        self.nudge()
+        self.request_review()
         if self._waiting:
             self._waiting.cancel()
 

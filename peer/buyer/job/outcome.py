@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from meshpeer.ledger.receipts import Deal
-from meshpeer.peer.buyer.job.model import LiveJob, State, Why
+from meshpeer.ledger.receipts import LeaseTerms
+from meshpeer.peer.buyer.job.model import FailureCause, LiveJob, State
 from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.protocol import limits
-from meshpeer.protocol.deals import Ending
 from meshpeer.protocol.errors import PeerError, PeerFault
+from meshpeer.protocol.leases import Ending
 from meshpeer.protocol.money import format_usdc, rent
 from meshpeer.protocol.text import format_duration
 
@@ -17,7 +17,7 @@ class Outcome(NamedTuple):
     state: State
     exit_code: int | None  # only where the job ended by itself
     reason: str | None
-    cause: Why | None = None
+    cause: FailureCause | None = None
 
 
 CANCELLED = Outcome("cancelled", None, "Cancelled.")
@@ -54,17 +54,17 @@ def judge_trial(spec: JobSpec, ending: Ending, ran_ms: int) -> Outcome:
     raise PeerFault("a verdict on a trial that did not end by itself")
 
 
-def _check_claim(ending: Ending, deal: Deal, billed_ms: int) -> None:
+def _check_claim(ending: Ending, terms: LeaseTerms, billed_ms: int) -> None:
     """A host could otherwise end any job for good, and escape the blame for it."""
     billed = format_duration(billed_ms)
-    if ending.cause == "timeout" and billed_ms < deal.award.timeout_ms:
+    if ending.cause == "timeout" and billed_ms < terms.award.timeout_ms:
         raise PeerFault(f"it said that the job timed out, after only {billed}")
-    as_awarded = replace(deal, max_cost=deal.award.max_cost)
+    as_awarded = replace(terms, max_cost=terms.award.max_cost)
     if ending.cause == "budget" and billed_ms < as_awarded.limit_ms:
         raise PeerFault(f"it said that the budget was spent, after only {billed}")
 
 
-def judge(live: LiveJob, ending: Ending, deal: Deal, billed_ms: int, spare: int) -> Outcome:
+def judge(live: LiveJob, ending: Ending, terms: LeaseTerms, billed_ms: int, spare: int) -> Outcome:
     """Raises PeerError where the host ended it, which earns the job another attempt.
 
     `spare` is the part of the job's budget that no lease has been promised.
@@ -72,12 +72,12 @@ def judge(live: LiveJob, ending: Ending, deal: Deal, billed_ms: int, spare: int)
     spec = live.job.spec
     if live.job.cancelling and ending.cause != "exited":
         return CANCELLED
-    _check_claim(ending, deal, billed_ms)
+    _check_claim(ending, terms, billed_ms)
     if outcome := of_its_own(spec, ending):
         return outcome
     match ending.cause:
         case "budget" if spec.budget is not None:
-            if billed_ms < deal.limit_ms or spare > rent(deal.rate, deal.margin_ms):
+            if billed_ms < terms.limit_ms or spare > rent(terms.rate, terms.margin_ms):
                 raise PeerError("it stopped the job before it heard that there was more budget")
             return Outcome(
                 "failed", None, f"Stopped at its budget of {format_usdc(spec.budget)} USDC.", "budget"

@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from meshpeer.ledger.receipts import Deal
-from meshpeer.peer.buyer.context import Desk
-from meshpeer.peer.buyer.job.live_access import peek_patiently
+from meshpeer.ledger.receipts import LeaseTerms
+from meshpeer.peer.buyer.context import BuyerContext
+from meshpeer.peer.buyer.job.live_access import fetch_folder_with_retries
 from meshpeer.peer.buyer.job.model import Job, State
 from meshpeer.peer.buyer.steps.checkpoints import snapshot_of
 from meshpeer.peer.buyer.steps.reconnect import abandon
@@ -12,16 +12,16 @@ from meshpeer.peer.buyer.workloads.group import merge_outputs
 from meshpeer.peer.folders.layout import Delivery
 from meshpeer.peer.folders.snapshot import split
 from meshpeer.protocol.codec import MAX_COUNT, digest, pack
-from meshpeer.protocol.deals import Ending, Kept
+from meshpeer.protocol.leases import Ending, Kept
 from meshpeer.protocol.manifest import Manifest, assemble, moved_under
 from meshpeer.protocol.messages import JobFolder
 from meshpeer.protocol.text import counted, format_bytes
 
 
-def last_ending(desk: Desk, job: Job) -> tuple[Deal, Ending] | None:
+def last_ending(context: BuyerContext, job: Job) -> tuple[LeaseTerms, Ending] | None:
     """How the last attempt that started came to its end, if its host said."""
-    started = [row.deal for row in desk.ledger.leases_of(job.id) if row.started_ms]
-    receipt = desk.ledger.last_receipt(started[-1].lease) if started else None
+    started = [row.terms for row in context.ledger.leases_of(job.id) if row.started_ms]
+    receipt = context.ledger.last_receipt(started[-1].lease) if started else None
     return (started[-1], receipt.ending) if receipt and receipt.ending else None
 
 
@@ -32,26 +32,26 @@ def delivery_of(job: Job, state: State, folder: JobFolder = "output") -> Deliver
     return Delivery(job.id, is_sweep or folder == "checkpoint" or not went_wrong, is_sweep)
 
 
-async def collect_late(desk: Desk, job: Job) -> None:
+async def collect_late(context: BuyerContext, job: Job) -> None:
     """Ask the host for outputs that the agent could not store when the job ended."""
-    if job.spec.parallel or not (found := last_ending(desk, job)) or not found[1].outputs:
+    if job.spec.parallel or not (found := last_ending(context, job)) or not found[1].outputs:
         return
-    (deal, ending), held = found, desk.store.manifest(job.id, "outputs")
+    (terms, ending), held = found, context.store.manifest(job.id, "outputs")
     if held and digest(pack(held)) == ending.outputs:
         return
-    manifest = await peek_patiently(desk, job, deal, desk.results, expected=ending.outputs)
-    desk.store.save_manifest(job.id, "outputs", manifest)
-    await desk.floor.world.db.flush()
-    desk.floor.nursery.start_soon(abandon, desk, deal, 0)
+    manifest = await fetch_folder_with_retries(context, job, terms, context.results, expected=ending.outputs)
+    context.store.save_manifest(job.id, "outputs", manifest)
+    await context.market.system.db.flush()
+    context.market.nursery.start_soon(abandon, context, terms, 0)
 
 
-async def salvage_from_snapshot(desk: Desk, job: Job) -> None:
+async def salvage_from_snapshot(context: BuyerContext, job: Job) -> None:
     """Give a job that did not succeed the outputs in its last snapshot, if its last host gave none."""
-    found, snapshot, layout = last_ending(desk, job), snapshot_of(desk, job), job.spec.layout
+    found, snapshot, layout = last_ending(context, job), snapshot_of(context, job), job.spec.layout
     if snapshot is None or (found and found[1].outputs):
         return
     checkpoint, output, work = split(snapshot)
-    held = desk.store.manifest(job.id, "outputs") or Manifest()
+    held = context.store.manifest(job.id, "outputs") or Manifest()
     entries = [*output.entries, *work.entries]
     if layout.collect_changes and not (output.files or layout.outputs):
         if layout.checkpoint:
@@ -62,26 +62,28 @@ async def salvage_from_snapshot(desk: Desk, job: Job) -> None:
     # The nodes of a job give their own outputs, which are newer than any snapshot.
     first, second = (held, saved) if job.spec.has_members else (saved, held)
     if saved.files:
-        await desk.floor.world.files.share(desk.checkpoints(job.id), desk.results, saved.contents)
-        desk.store.save_manifest(
+        await context.market.system.files.share(context.checkpoints(job.id), context.results, saved.contents)
+        context.store.save_manifest(
             job.id, "outputs", assemble([*first.entries, *second.entries], held.left_out)
         )
 
 
-def _keepers(desk: Desk, job: Job) -> list[tuple[str, Deal, Ending]]:
+def _leases_with_kept_files(context: BuyerContext, job: Job) -> list[tuple[str, LeaseTerms, Ending]]:
     """The leases whose hosts may keep files of the job, each with a name for its folder."""
     if job.spec.parallel:
         return []
-    members = desk.store.members(job.id) if job.spec.has_members and job.id == job.root else [job]
+    members = context.store.members(job.id) if job.spec.has_members and job.id == job.root else [job]
     noun = "node" if job.spec.nodes > 1 else "replica"
     numbered = enumerate(members[-job.spec.nodes :]) if job.spec.nodes > 1 else enumerate(members, 1)
-    return [(f"{noun}-{number}", *found) for number, each in numbered if (found := last_ending(desk, each))]
+    return [
+        (f"{noun}-{number}", *found) for number, each in numbered if (found := last_ending(context, each))
+    ]
 
 
-def kept_on_hosts(desk: Desk, job: Job) -> list[Kept]:
+def kept_on_hosts(context: BuyerContext, job: Job) -> list[Kept]:
     """What the job wrote beside its outputs, summed over its hosts."""
     totals: dict[str, Kept] = {}
-    for kept in (kept for _, _, ending in _keepers(desk, job) for kept in ending.kept):
+    for kept in (kept for _, _, ending in _leases_with_kept_files(context, job) for kept in ending.kept):
         before = totals.get(kept.folder) or Kept(folder=kept.folder, files=0, size=0)
         files, size = min(before.files + kept.files, MAX_COUNT), min(before.size + kept.size, MAX_COUNT)
         totals[kept.folder] = Kept(folder=kept.folder, files=files, size=size)
@@ -97,11 +99,13 @@ def describe_kept(job: Job, kept: Kept) -> str:
     )
 
 
-async def fetch_kept(desk: Desk, job: Job, folder: Literal["work", "checkpoint"]) -> Manifest | None:
+async def fetch_kept(
+    context: BuyerContext, job: Job, folder: Literal["work", "checkpoint"]
+) -> Manifest | None:
     """Into the store of snapshots, which is pruned. None if the job left nothing there."""
     found = [
-        (name, await peek_patiently(desk, job, deal, desk.snapshots, folder))
-        for name, deal, ending in _keepers(desk, job)
+        (name, await fetch_folder_with_retries(context, job, terms, context.snapshots, folder))
+        for name, terms, ending in _leases_with_kept_files(context, job)
         if any(kept.folder == folder for kept in ending.kept)
     ]
     return merge_outputs(found) if found else None

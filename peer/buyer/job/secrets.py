@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from meshpeer.peer.buyer.job.model import LiveJob
 from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.peer.buyer.job.store import JobStore
-from meshpeer.peer.concurrency import Bell
+from meshpeer.peer.concurrency import Notifier
 from meshpeer.protocol.errors import InputError, MeshError
 
 OWNER = ""  # stands for the agent's owner among the names of tokens
@@ -16,11 +16,11 @@ class Secrets:
 
     def __init__(self) -> None:
         self.by_user: Mapping[str, Mapping[str, str]] = {}
-        self._changed = Bell()
+        self._changed = Notifier()
 
     def replace(self, by_user: Mapping[str, Mapping[str, str]]) -> None:
         self.by_user = by_user
-        self._changed.ring()
+        self._changed.notify_all()
 
     def fill(self, spec: JobSpec, user: str | None) -> JobSpec:
         """The spec with the stored value of each secret that it lacks."""
@@ -57,7 +57,7 @@ class Secrets:
                 f"paused until you supply its secret. To go on: {advice_on(missing)}",
             )
             store.save(job)
-            live.tell("paused", job.reason)
+            live.emit_event("paused", job.reason)
             with live.interruptible():
                 await self._changed.wait()
         if job.has_secrets and not job.spec.has_secrets:  # stored before their names were
@@ -65,7 +65,7 @@ class Secrets:
         if was_paused:
             job.state, job.reason = "queued", "its secrets were supplied"
             store.save(job)
-            live.tell("resumed", "resumed")
+            live.emit_event("resumed", "resumed")
 
 
 def advice_on(missing: list[str]) -> str:

@@ -7,8 +7,8 @@ from meshpeer.ledger.database import Database
 from meshpeer.peer.buyer.job.model import Job, Outside, State
 from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.protocol.codec import pack
-from meshpeer.protocol.deals import Kept
 from meshpeer.protocol.errors import InputError, NotFound
+from meshpeer.protocol.leases import Kept
 from meshpeer.protocol.manifest import Manifest, unpack_manifest
 
 Folder = Literal["inputs", "outputs", "checkpoint", "earlier_checkpoint"]

@@ -7,7 +7,7 @@ import math
 
 import trio
 
-from meshpeer.ledger.receipts import Tally
+from meshpeer.ledger.receipts import ReceiptChain
 from meshpeer.peer.interfaces.clock import Clock
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import PeerFault
@@ -16,16 +16,16 @@ from meshpeer.protocol.errors import PeerFault
 JITTER_S, DRIFT = 2.0, 0.001
 
 
-def _ceiling_s(paid: Tally) -> float:
-    return (max(paid.billed_ms, paid.deal.prepaid_ms) + paid.deal.credit_ms) / 1000
+def _ceiling_s(paid: ReceiptChain) -> float:
+    return (max(paid.billed_ms, paid.terms.prepaid_ms) + paid.terms.credit_ms) / 1000
 
 
-class Stopwatch:
-    def __init__(self, clock: Clock, started_ms: int, paid: Tally) -> None:
+class BillingClock:
+    def __init__(self, clock: Clock, started_ms: int, paid: ReceiptChain) -> None:
         self._clock = clock
         self._started_ms = started_ms
         self._made_at = trio.current_time()
-        self._credit_s = paid.deal.credit_ms / 1000
+        self._credit_s = paid.terms.credit_ms / 1000
         self._paid_up_to_s = _ceiling_s(paid)
         self._paused_after_s = self._stopped_after_s = math.inf
         self._frozen_s = 0.0
@@ -46,9 +46,9 @@ class Stopwatch:
     def _thaw(self) -> None:
         self._frozen_s = max(self._frozen_s, self._elapsed_s - self._most_s)
 
-    def paid(self, tally: Tally) -> None:
+    def paid(self, receipt_chain: ReceiptChain) -> None:
         self._thaw()
-        self._paid_up_to_s = _ceiling_s(tally)
+        self._paid_up_to_s = _ceiling_s(receipt_chain)
 
     def pause(self, paused: bool) -> None:
         """A host that loses the word with its link, or in a restart, can use its credit once more."""

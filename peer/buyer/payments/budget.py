@@ -3,7 +3,7 @@
 A lease that runs alone is promised all that is left. One of several gets a slice, and then more as it needs.
 """
 
-from meshpeer.ledger.receipts import Deal
+from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.ledger.store import Ledger
 from meshpeer.peer.buyer.job.model import LiveJob
 from meshpeer.protocol import limits
@@ -18,7 +18,7 @@ def unpromised(ledger: Ledger, live: LiveJob) -> int:
     if not live.job.spec.prepay_ms:
         return budget - ledger.promised(live.job.root)
     return budget - sum(
-        row.cost if row.ended_ms else row.deal.max_cost for row in ledger.leases_of(live.job.id)
+        row.cost if row.ended_ms else row.terms.max_cost for row in ledger.leases_of(live.job.id)
     )
 
 
@@ -27,7 +27,7 @@ def _runway_ms(ledger: Ledger, live: LiveJob, rates: int) -> int:
 
 
 def _rates(live: LiveJob) -> list[int]:
-    return [each.deal.rate for each in (live.parent or live).members if each.deal]
+    return [each.terms.rate for each in (live.parent or live).members if each.terms]
 
 
 def first_slice(ledger: Ledger, live: LiveJob, free: int, rate: int) -> int:
@@ -35,16 +35,18 @@ def first_slice(ledger: Ledger, live: LiveJob, free: int, rate: int) -> int:
         return free
     if not rate:
         return 0
-    hired = _rates(live)
-    runway_ms = _runway_ms(ledger, live, sum(hired) + rate * max(live.job.spec.most_leases - len(hired), 1))
+    awarded = _rates(live)
+    runway_ms = _runway_ms(
+        ledger, live, sum(awarded) + rate * max(live.job.spec.most_leases - len(awarded), 1)
+    )
     return min(rent(rate, min(runway_ms // 2, SLICE_MS)) + 1, free)
 
 
-def next_slice(ledger: Ledger, live: LiveJob, free: int, deal: Deal, used: int) -> int:
+def next_slice(ledger: Ledger, live: LiveJob, free: int, terms: LeaseTerms, used: int) -> int:
     """Each holds half the time that the budget has left, and at last all of it, so they run out together."""
     if live.job.spec.most_leases == 1:
         return free
-    runway_ms = _runway_ms(ledger, live, max(sum(_rates(live)), deal.rate, 1))
-    wanted_ms = runway_ms if runway_ms <= 2 * deal.margin_ms else min(runway_ms // 2, SLICE_MS)
-    held, wanted = deal.max_cost - used, rent(deal.rate, wanted_ms) + 1
-    return min(wanted - held, free) if held < max(wanted // 2, rent(deal.rate, 2 * deal.margin_ms)) else 0
+    runway_ms = _runway_ms(ledger, live, max(sum(_rates(live)), terms.rate, 1))
+    wanted_ms = runway_ms if runway_ms <= 2 * terms.margin_ms else min(runway_ms // 2, SLICE_MS)
+    held, wanted = terms.max_cost - used, rent(terms.rate, wanted_ms) + 1
+    return min(wanted - held, free) if held < max(wanted // 2, rent(terms.rate, 2 * terms.margin_ms)) else 0

@@ -7,16 +7,16 @@ from typing import NamedTuple
 import trio
 
 from meshpeer.ledger.accounts import FINALITY_S, Account, Kind, follows
-from meshpeer.ledger.channel_sync import Sightings
+from meshpeer.ledger.channel_sync import ChannelSync
 from meshpeer.ledger.eip712 import checksummed
-from meshpeer.ledger.receipts import Deal, Tally
+from meshpeer.ledger.receipts import LeaseTerms, ReceiptChain
 from meshpeer.ledger.store import Ledger
 from meshpeer.ledger.vouchers import channel_id, sign_deposit, sign_voucher
 from meshpeer.peer.buyer.payments.wallet import Wallet
-from meshpeer.peer.buyer.steps.auction import Floor
+from meshpeer.peer.buyer.steps.auction import MarketContext
 from meshpeer.protocol import limits
-from meshpeer.protocol.deals import ChannelConfig, Voucher
 from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault, Refused
+from meshpeer.protocol.leases import ChannelConfig, Voucher
 from meshpeer.protocol.messages import Close, Confirming, Done, Fund
 from meshpeer.protocol.money import HOUR_MS, format_usdc
 from meshpeer.protocol.records import Terms
@@ -30,25 +30,25 @@ AUTHORIZATION_S = FINALITY_S  # so that no deposit can land in a channel that is
 LOOK_EVERY_S = 2
 
 
-class Drawing(NamedTuple):
-    tally: Tally
+class ChannelReservation(NamedTuple):
+    receipt_chain: ReceiptChain
     new_host_limit: int
 
 
 class Funds:
-    def __init__(self, floor: Floor, ledger: Ledger, wallet: Wallet) -> None:
+    def __init__(self, market: MarketContext, ledger: Ledger, wallet: Wallet) -> None:
         self.wallet = wallet
-        self.sightings = Sightings(ledger, wallet.chain)
+        self.channel_sync = ChannelSync(ledger, wallet.chain)
         self.locks: defaultdict[bytes, trio.Lock] = defaultdict(trio.Lock)
-        self._floor = floor
+        self._market = market
         self._ledger = ledger
         self._accounts = ledger.accounts
-        self._drawing: defaultdict[bytes, dict[str, Drawing]] = defaultdict(dict)
+        self._reservation: defaultdict[bytes, dict[str, ChannelReservation]] = defaultdict(dict)
         self._problems: dict[bytes, str] = {}  # why the last top-up failed
         self._next_top_up: dict[bytes, float] = {}
 
     def channel(self, peer: str, terms: Terms, kind: Kind) -> ChannelConfig:
-        wallet, clock = self.wallet, self._floor.world.clock
+        wallet, clock = self.wallet, self._market.system.clock
         for account in self._accounts.values() if kind == "metered" else ():
             usable = (account.peer, account.state, account.kind) == (peer, "open", kind)
             if (
@@ -70,36 +70,40 @@ class Funds:
         return config
 
     def _save(self, account: Account) -> Account:
-        return self._ledger.save_account(replace(account, used_ms=self._floor.world.clock.now_ms()))
+        return self._ledger.save_account(replace(account, used_ms=self._market.system.clock.now_ms()))
 
-    def retire(self, deal: Deal) -> bool:
+    def retire(self, terms: LeaseTerms) -> bool:
         """The host says that it closed the channel. Returns whether it could have."""
-        account = self._accounts[_channel(deal)]
+        account = self._accounts[_channel(terms)]
         if account.state == "open":
             self._save(replace(account, state="closing"))
         return bool(account.balance or account.deposit or account.reverted)
 
-    def draw(self, tally: Tally, new_host_limit: int) -> None:
+    def draw(self, receipt_chain: ReceiptChain, new_host_limit: int) -> None:
         """Count the lease, as it now stands, against its channel."""
-        self._drawing[_channel(tally.deal)][tally.deal.lease] = Drawing(tally, new_host_limit)
-
-    def release(self, deal: Deal) -> None:
-        self._drawing[_channel(deal)].pop(deal.lease, None)
-
-    def needs(self, deal: Deal, ms: int) -> int:
-        """The most that all of the channel's leases can cost in `ms`."""
-        return sum(
-            tally.reserve(ms) for tally, _ in self._drawing[_channel(deal)].values() if not tally.ending
+        self._reservation[_channel(receipt_chain.terms)][receipt_chain.terms.lease] = ChannelReservation(
+            receipt_chain, new_host_limit
         )
 
-    def shortfall(self, deal: Deal, ms: int) -> int:
-        account = self._accounts[_channel(deal)]
+    def release(self, terms: LeaseTerms) -> None:
+        self._reservation[_channel(terms)].pop(terms.lease, None)
+
+    def needs(self, terms: LeaseTerms, ms: int) -> int:
+        """The most that all of the channel's leases can cost in `ms`."""
+        return sum(
+            receipt_chain.reserve(ms)
+            for receipt_chain, _ in self._reservation[_channel(terms)].values()
+            if not receipt_chain.ending
+        )
+
+    def shortfall(self, terms: LeaseTerms, ms: int) -> int:
+        account = self._accounts[_channel(terms)]
         # A prepayment still covers its receipts after the host has refunded the rest of it.
         covered = account.signed - account.owed if account.kind == "prepaid" else 0
-        return self.needs(deal, ms) - max(account.free, covered)
+        return self.needs(terms, ms) - max(account.free, covered)
 
     def is_new(self, peer: str) -> bool:
-        return not self._floor.experiences.standing(peer).finished
+        return not self._market.host_history.standing(peer).finished
 
     def spent_at(self, peer: str) -> int:
         return sum(account.due for account in self._accounts.values() if account.peer == peer)
@@ -110,40 +114,40 @@ class Funds:
             spent[account.peer] += account.due
         return {peer for peer, due in spent.items() if due and due >= limit and self.is_new(peer)}
 
-    def look_ahead(self, deal: Deal) -> str | None:
+    def look_ahead(self, terms: LeaseTerms) -> str | None:
         """Top up in the background. Returns why the last try failed, while one is still needed."""
-        channel = _channel(deal)
-        if self.shortfall(deal, TOP_UP_BELOW_MS) <= 0:
+        channel = _channel(terms)
+        if self.shortfall(terms, TOP_UP_BELOW_MS) <= 0:
             return None
         # A host can send receipts at any rate, and each try reads the chain.
         if not self.locks[channel].locked() and trio.current_time() >= self._next_top_up.get(channel, 0):
             self._next_top_up[channel] = trio.current_time() + LOOK_EVERY_S
-            self._floor.nursery.start_soon(self._top_up_quietly, deal)
+            self._market.nursery.start_soon(self._top_up_quietly, terms)
         return self._problems.get(channel)
 
-    async def _top_up_quietly(self, deal: Deal) -> None:
+    async def _top_up_quietly(self, terms: LeaseTerms) -> None:
         try:
-            await self.top_up(deal, TOP_UP_BELOW_MS)
+            await self.top_up(terms, TOP_UP_BELOW_MS)
         except MeshError as error:
-            self._problems[_channel(deal)] = str(error)
+            self._problems[_channel(terms)] = str(error)
 
-    async def top_up(self, deal: Deal, lasting_ms: int) -> None:
+    async def top_up(self, terms: LeaseTerms, lasting_ms: int) -> None:
         """Make the channel last that long. Only the chain is believed about a deposit, never the host."""
-        channel = _channel(deal)
+        channel = _channel(terms)
         async with self.locks[channel]:
-            while self.shortfall(deal, lasting_ms) > 0:
-                account = await self.sightings.refresh(self._accounts[channel])
-                if self.shortfall(deal, lasting_ms) <= 0:
+            while self.shortfall(terms, lasting_ms) > 0:
+                account = await self.channel_sync.refresh(self._accounts[channel])
+                if self.shortfall(terms, lasting_ms) <= 0:
                     break
                 if account.state != "open" or account.balance < account.signed:
-                    self.retire(deal)
+                    self.retire(terms)
                     raise Refused("the channel was closed")  # and a deposit would revive its vouchers
                 # An authorization that is still good is sent again, so a host cannot collect several.
-                account = account if account.deposit else await self._authorize(deal, lasting_ms)
+                account = account if account.deposit else await self._authorize(terms, lasting_ms)
                 assert account.deposit
                 after = account.balance + account.deposit.amount
                 await self.ask(
-                    account.peer, Fund(lease=deal.lease, deposit=account.deposit, balance_after=after)
+                    account.peer, Fund(lease=terms.lease, deposit=account.deposit, balance_after=after)
                 )
                 await self._see_land(channel)
             self._problems.pop(channel, None)
@@ -152,24 +156,24 @@ class Funds:
     async def _see_land(self, channel: bytes) -> None:
         """Our node may be behind the host's, or we may want more confirmations."""
         deadline = trio.current_time() + limits.FUNDING_S
-        while (await self.sightings.refresh(self._accounts[channel])).deposit:
+        while (await self.channel_sync.refresh(self._accounts[channel])).deposit:
             if trio.current_time() > deadline:
                 raise PeerFault("the host did not submit the deposit")
             await trio.sleep(LOOK_EVERY_S)
 
-    async def _authorize(self, deal: Deal, lasting_ms: int) -> Account:
-        wallet, key, terms = self.wallet, self.wallet.unlocked(), deal.bid.terms
-        assert terms
+    async def _authorize(self, terms: LeaseTerms, lasting_ms: int) -> Account:
+        wallet, key, payment_terms = self.wallet, self.wallet.unlocked(), terms.bid.terms
+        assert payment_terms
         if pledging := [account for account in self._accounts.values() if account.deposit]:
-            await self.sightings.refresh_all(pledging)  # they may have landed, or lapsed
+            await self.channel_sync.refresh_all(pledging)  # they may have landed, or lapsed
         before = sum(account.balance for account in self._accounts.values())
         held = await wallet.chain.balance(wallet.address)
         landed = max(sum(account.balance for account in self._accounts.values()) - before, 0)  # meanwhile
         held = max(held - landed - sum(account.pledged for account in self._accounts.values()), 0)
         least = max(
-            terms.least_deposit,
+            payment_terms.least_deposit,
             1,
-            self.shortfall(deal, min(lasting_ms, max(deal.prepaid_ms, deal.margin_ms))),
+            self.shortfall(terms, min(lasting_ms, max(terms.prepaid_ms, terms.margin_ms))),
         )
         if held < least:
             raise MeshError(
@@ -177,19 +181,25 @@ class Funds:
                 f"{format_usdc(least)}. Send USDC to {checksummed(wallet.address)}, or take idle "
                 "deposits back with `meshctl channels close --all`."
             )
-        wanted = max(self.shortfall(deal, max(lasting_ms, DEPOSIT_FOR_MS)), least)
-        amount, account = min(wanted, held, self._room_at(deal, least)), self._accounts[_channel(deal)]
-        valid_before_s, salt = self.sightings.time_s + AUTHORIZATION_S, self._floor.world.clock.random(32)
+        wanted = max(self.shortfall(terms, max(lasting_ms, DEPOSIT_FOR_MS)), least)
+        amount, account = min(wanted, held, self._room_at(terms, least)), self._accounts[_channel(terms)]
+        valid_before_s, salt = (
+            self.channel_sync.time_s + AUTHORIZATION_S,
+            self._market.system.clock.random(32),
+        )
         deposit = sign_deposit(wallet.token, key, account.config, amount, valid_before_s, salt)
         account = self._save(replace(account, deposit=deposit))
         await self._ledger.flush()
         return account
 
-    def _room_at(self, deal: Deal, least: int) -> int:
+    def _room_at(self, terms: LeaseTerms, least: int) -> int:
         """Identities are free, so the limit on what is locked is for all new hosts together."""
-        if not self.is_new(deal.provider):
+        if not self.is_new(terms.provider):
             return limits.AMOUNT
-        limit = max((drawing.new_host_limit for drawing in self._drawing[_channel(deal)].values()), default=0)
+        limit = max(
+            (reservation.new_host_limit for reservation in self._reservation[_channel(terms)].values()),
+            default=0,
+        )
         locked = sum(a.free + a.pledged + a.reverted for a in self._accounts.values() if self.is_new(a.peer))
         if limit - locked < least:
             raise MeshError(
@@ -202,17 +212,17 @@ class Funds:
     def _sign(self, account: Account, amount: int) -> Voucher:
         return sign_voucher(self.wallet.token.chain_id, self.wallet.authorizer, account.id, amount)
 
-    def prepay(self, deal: Deal) -> Voucher:
+    def prepay(self, terms: LeaseTerms) -> Voucher:
         """The caller flushes before it sends this."""
-        account = self._accounts[_channel(deal)]
-        voucher = self._sign(account, deal.award.prepay)
+        account = self._accounts[_channel(terms)]
+        voucher = self._sign(account, terms.award.prepay)
         self._save(replace(account, voucher=voucher))
         return voucher
 
-    async def voucher(self, deal: Deal, due: int) -> Voucher:
+    async def voucher(self, terms: LeaseTerms, due: int) -> Voucher:
         """Sign for `due` more. The caller stores it with its receipt, with no await between."""
-        while (account := self._accounts[_channel(deal)]).owed + due > max(account.balance, account.signed):
-            await self.top_up(deal, due * HOUR_MS // deal.rate + 1)  # the one in the background is late
+        while (account := self._accounts[_channel(terms)]).owed + due > max(account.balance, account.signed):
+            await self.top_up(terms, due * HOUR_MS // terms.rate + 1)  # the one in the background is late
         owed = account.owed + due
         voucher = account.voucher if account.voucher and owed <= account.signed else self._sign(account, owed)
         self._save(replace(account, owed=owed, voucher=voucher))
@@ -220,10 +230,10 @@ class Funds:
 
     async def ask(self, peer: str, request: Fund | Close) -> None:
         """For what takes a transaction. The host says that it is alive while it waits."""
-        links = self._floor.links
+        links = self._market.links
         answer: Done | Confirming
         link, answer = await links.begin(
-            self._floor.directory.contact(peer), request, Done, Confirming, within_s=limits.SILENCE_S
+            self._market.directory.contact(peer), request, Done, Confirming, within_s=limits.SILENCE_S
         )
         try:
             with trio.move_on_after(limits.CHAIN_S):
@@ -236,6 +246,6 @@ class Funds:
             raise
 
 
-def _channel(deal: Deal) -> bytes:
-    assert deal.channel, "a free lease never touches the funds"
-    return deal.channel
+def _channel(terms: LeaseTerms) -> bytes:
+    assert terms.channel, "a free lease never touches the funds"
+    return terms.channel

@@ -35,7 +35,7 @@ class Refunds:
     def __init__(self, funds: Funds, ledger: Ledger, clock: Clock, idle_ms: int) -> None:
         self.problems: dict[bytes, str] = {}  # why a channel's closing is held up
         self._funds = funds
-        self._sightings = funds.sightings
+        self._channel_sync = funds.channel_sync
         self._chain = funds.wallet.chain
         self._ledger = ledger
         self._accounts = ledger.accounts
@@ -45,7 +45,7 @@ class Refunds:
         self._next_watch = 0.0
 
     def _in_use(self, but: str | None = None) -> set[bytes | None]:
-        return {deal.channel for deal in self._ledger.open_leases() if deal.lease != but}
+        return {terms.channel for terms in self._ledger.open_leases() if terms.lease != but}
 
     async def close(self, channel: bytes, *, ending: str | None = None) -> int:
         """Returns what came back. `ending` is a lease on the channel that has stopped."""
@@ -68,25 +68,25 @@ class Refunds:
         return max(before.balance - self._accounts[channel].balance, 0)
 
     async def _step(self, channel: bytes, *, first: bool) -> None:
-        account, excuse = await self._sightings.refresh(self._accounts[channel]), "is not known"
+        account, excuse = await self._channel_sync.refresh(self._accounts[channel]), "is not known"
         if (account.free or (first and account.unclaimed)) and account.peer != UNKNOWN_HOST:
             try:
                 account, excuse = await self._ask(account), "said that it had refunded it, and has not"
             except PeerError as error:
-                account, excuse = await self._sightings.refresh(account), f"did not refund it ({error})"
+                account, excuse = await self._channel_sync.refresh(account), f"did not refund it ({error})"
         if account.free:
             await self._chain.catch_up()
-            account = await self._sightings.refresh(account)
+            account = await self._channel_sync.refresh(account)
         if account.free and not account.withdrawal_s:
             try:  # only what is ours: the host's due stays for it, however long it is away
                 await self._chain.begin_withdrawal(account.config, account.free)
             except ChainError as error:
                 self._next_try[channel] = trio.current_time() + AFTER_CHAIN_ERROR_S
                 raise MeshError(f"its host {excuse}. {error} The agent keeps trying.") from None
-            account = await self._sightings.refresh(account)
-        elif account.free and account.can_finish_withdrawal(self._sightings.time_s):
+            account = await self._channel_sync.refresh(account)
+        elif account.free and account.can_finish_withdrawal(self._channel_sync.time_s):
             await self._chain.finish_withdrawal(account.config)
-            account = await self._sightings.refresh(account)
+            account = await self._channel_sync.refresh(account)
         self._ledger.save_account(replace(account, state="closed" if _is_empty(account) else "closing"))
         if _is_empty(account):
             self._ledger.books.square(account, self._clock.now_ms())
@@ -96,24 +96,26 @@ class Refunds:
     async def _ask(self, account: Account) -> Account:
         await self._funds.ask(account.peer, Close(config=account.config, voucher=account.voucher))
         deadline = trio.current_time() + REFUND_LAG_S
-        while (account := await self._sightings.refresh(account)).free and trio.current_time() < deadline:
+        while (account := await self._channel_sync.refresh(account)).free and trio.current_time() < deadline:
             await trio.sleep(LOOK_EVERY_S)
         return account
 
     async def recover(self, days: int) -> list[Account]:
         """Find the wallet's channels that the ledger lacks, as after a lost disk, and start to close them."""
         wallet = self._funds.wallet
-        await self._sightings.refresh_all([])
-        configs = await self._chain.opened_by(wallet.address, self._sightings.time_s - days * 86_400)
+        await self._channel_sync.refresh_all([])
+        configs = await self._chain.opened_by(wallet.address, self._channel_sync.time_s - days * 86_400)
         found = {
             channel: Account(channel, UNKNOWN_HOST, config, state="closing")
             for config in configs
             if config.payer_authorizer == wallet.authorizer.address  # others are some other program's
             and (channel := channel_id(wallet.token.chain_id, config)) not in self._accounts
         }
-        await self._sightings.refresh_all(list(self._accounts.values()))
+        await self._channel_sync.refresh_all(list(self._accounts.values()))
         lost = [
-            account for account in await self._sightings.refresh_all(list(found.values())) if account.balance
+            account
+            for account in await self._channel_sync.refresh_all(list(found.values()))
+            if account.balance
         ]
         for account in lost:
             self._ledger.save_account(account)
@@ -132,7 +134,7 @@ class Refunds:
             return
         if recent := [a for a in self._accounts.values() if a.state == "closed" and a.final_at_s]:
             self._next_watch = trio.current_time() + WATCH_EVERY_S
-            await self._sightings.refresh_all(recent)
+            await self._channel_sync.refresh_all(recent)
             await self._ledger.flush()
 
     async def _tend(self) -> None:
@@ -146,13 +148,13 @@ class Refunds:
         ]
         in_use = self._in_use() if over else set()
         if over := [a for a in over if a.id not in in_use and not self._funds.locks[a.id].locked()]:
-            fresh = await self._sightings.refresh_all(over)
+            fresh = await self._channel_sync.refresh_all(over)
             await together(
                 [partial(self._close_quietly, account) for account in fresh if self._is_due(account)]
             )
 
     def _is_due(self, account: Account) -> bool:
-        ready = account.can_finish_withdrawal(self._sightings.time_s) or _is_empty(account)
+        ready = account.can_finish_withdrawal(self._channel_sync.time_s) or _is_empty(account)
         return (ready and account.id not in self.problems) or trio.current_time() >= self._next_try.get(
             account.id, 0
         )

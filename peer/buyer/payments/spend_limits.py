@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from meshpeer.ledger.receipts import Deal, Tally
+from meshpeer.ledger.receipts import LeaseTerms, ReceiptChain
 from meshpeer.market.meter import hold_ms
-from meshpeer.peer.buyer.context import Desk
+from meshpeer.peer.buyer.context import BuyerContext
 from meshpeer.peer.buyer.job.model import LiveJob
 from meshpeer.peer.buyer.payments.budget import next_slice, unpromised
 from meshpeer.protocol import limits
-from meshpeer.protocol.deals import Extension
+from meshpeer.protocol.leases import Extension
 from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.signed import seal
 from meshpeer.protocol.text import format_duration
@@ -16,68 +16,80 @@ from meshpeer.protocol.text import format_duration
 WARN_AT = 0.8
 
 
-class Allowance:
-    def __init__(self, desk: Desk, live: LiveJob, deal: Deal) -> None:
-        self.deal = deal  # with its latest extension
+class SpendLimits:
+    def __init__(self, context: BuyerContext, live: LiveJob, terms: LeaseTerms) -> None:
+        self.terms = terms  # with its latest extension
         self.wants_pause = False  # the host pauses at the budget by itself
-        self._desk = desk
+        self._context = context
         self._live = live
-        self._funds = desk.funds if deal.channel else None
+        self._funds = context.funds if terms.channel else None
         self._budget: int | None = None
         self._spare = 0  # its share of what no lease has been promised
         self._warned = live.parent.warned if live.parent else set()
 
-    def draw(self, tally: Tally) -> None:
+    def draw(self, receipt_chain: ReceiptChain) -> None:
         if self._funds:
-            self._funds.draw(replace(tally, deal=self.deal), self._desk.lock_limit(self._live.job.spec))
+            self._funds.draw(
+                replace(receipt_chain, terms=self.terms), self._context.lock_limit(self._live.job.spec)
+            )
 
-    async def review(self, tally: Tally) -> None:
+    async def review(self, receipt_chain: ReceiptChain) -> None:
         """Leaves the reason for a pause, if there is one, in `live.held_back`."""
-        if self._funds is None or tally.ending:
+        if self._funds is None or receipt_chain.ending:
             return
-        await self._follow_budget(tally)
-        self.draw(tally)
-        spent, lacking = self._mind_budget(tally), self._mind_trust() or self._mind_funds()
-        self.wants_pause = bool(lacking) and tally.billed_ms + self.deal.margin_ms >= self.deal.prepaid_ms
+        await self._follow_budget(receipt_chain)
+        self.draw(receipt_chain)
+        spent, lacking = (
+            self._check_budget(receipt_chain),
+            self._check_new_host_limit() or self._check_funds(),
+        )
+        self.wants_pause = (
+            bool(lacking) and receipt_chain.billed_ms + self.terms.margin_ms >= self.terms.prepaid_ms
+        )
         self._live.short = spent or (lacking if self.wants_pause else None)
-        self.wants_pause |= bool(held_up := self._live.part.held_up())
+        self.wants_pause |= bool(held_up := self._live.workload.held_up())
         reason, advice = self._live.short or held_up or (None, None)
         if reason and not self._live.held_back:
-            held = format_duration(hold_ms(limits.HOLD_MS, tally.billed_ms))
-            self._live.tell("paused", f"paused {reason}. The host holds the job for {held}. {advice}")
+            held = format_duration(hold_ms(limits.HOLD_MS, receipt_chain.billed_ms))
+            self._live.emit_event("paused", f"paused {reason}. The host holds the job for {held}. {advice}")
         elif self._live.held_back and not reason:
-            self._live.tell("resumed", "resumed")
+            self._live.emit_event("resumed", "resumed")
         self._live.held_back = (reason, str(advice)) if reason else None
 
     def _warn(self, about: object, message: str) -> None:
         if about not in self._warned:
             self._warned.add(about)
-            self._live.tell("warning", message)
+            self._live.emit_event("warning", message)
 
-    async def _follow_budget(self, tally: Tally) -> None:
-        live, ledger, world, deal = self._live, self._desk.ledger, self._desk.floor.world, self.deal
+    async def _follow_budget(self, receipt_chain: ReceiptChain) -> None:
+        live, ledger, system, terms = (
+            self._live,
+            self._context.ledger,
+            self._context.market.system,
+            self.terms,
+        )
         if live.job.spec.budget is None or (live.job.spec.budget == self._budget and not live.parent):
             return
         self._budget, free = live.job.spec.budget, unpromised(ledger, live)
-        if (more := next_slice(ledger, live, free, deal, tally.amount)) > 0:
-            extension, free = Extension(lease=deal.lease, max_cost=deal.max_cost + more), free - more
-            self.deal = deal.extended(seal(world.mesh, world.identity, extension))
-            ledger.extend_lease(self.deal)
+        if (more := next_slice(ledger, live, free, terms, receipt_chain.amount)) > 0:
+            extension, free = Extension(lease=terms.lease, max_cost=terms.max_cost + more), free - more
+            self.terms = terms.extended(seal(system.mesh, system.identity, extension))
+            ledger.extend_lease(self.terms)
             await ledger.flush()
         self._spare = max(free, 0) // self._sharers
 
     @property
     def _sharers(self) -> int:
-        return sum(bool(each.deal) for each in self._live.parent.members) or 1 if self._live.parent else 1
+        return sum(bool(each.terms) for each in self._live.parent.members) or 1 if self._live.parent else 1
 
-    def _mind_budget(self, tally: Tally) -> tuple[str, str] | None:
-        budget, deal = self._budget, replace(self.deal, max_cost=self.deal.max_cost + self._spare)
-        if budget is None or deal.limit_ms == deal.award.timeout_ms:
+    def _check_budget(self, receipt_chain: ReceiptChain) -> tuple[str, str] | None:
+        budget, terms = self._budget, replace(self.terms, max_cost=self.terms.max_cost + self._spare)
+        if budget is None or terms.limit_ms == terms.award.timeout_ms:
             return None
-        left_ms, advice = deal.limit_ms - tally.billed_ms, self._raising("--budget", budget)
-        unspent = (deal.max_cost - tally.amount) * self._sharers
+        left_ms, advice = terms.limit_ms - receipt_chain.billed_ms, self._raising("--budget", budget)
+        unspent = (terms.max_cost - receipt_chain.amount) * self._sharers
         near = unspent <= (1 - WARN_AT) * budget or left_ms <= 2 * limits.RECEIPT_EVERY_MS
-        if near and (tally.count or not left_ms):
+        if near and (receipt_chain.count or not left_ms):
             left = f"lasts another {format_duration(left_ms)}" if left_ms else "is used up"
             self._warn(budget, f"the budget of {format_usdc(budget)} USDC {left}. {advice}")
         return None if left_ms else (f"at its budget of {format_usdc(budget)} USDC", advice)
@@ -85,22 +97,22 @@ class Allowance:
     def _raising(self, option: str, now: int) -> str:
         return f"To go on: meshctl extend {self._live.job.root} {option} {format_usdc(2 * now)}"
 
-    def _mind_trust(self) -> tuple[str, str] | None:
-        funds, deal, limit = self._funds, self.deal, self._desk.spend_limit(self._live.job.spec)
-        if not (funds and funds.is_new(deal.provider)):
+    def _check_new_host_limit(self) -> tuple[str, str] | None:
+        funds, terms, limit = self._funds, self.terms, self._context.spend_limit(self._live.job.spec)
+        if not (funds and funds.is_new(terms.provider)):
             return None
-        spent, advice = funds.spent_at(deal.provider), self._raising("--new-host-limit", limit)
+        spent, advice = funds.spent_at(terms.provider), self._raising("--new-host-limit", limit)
         where = f"at the limit of {format_usdc(limit)} USDC for a host that has finished no job of yours"
-        if self._budget and spent + funds.needs(deal, deal.limit_ms) + self._spare > limit:
+        if self._budget and spent + funds.needs(terms, terms.limit_ms) + self._spare > limit:
             self._warn(("trust", limit, spent >= WARN_AT * limit), f"the job would pause {where}. {advice}")
-        return (where, advice) if spent + funds.needs(deal, self.deal.margin_ms) > limit else None
+        return (where, advice) if spent + funds.needs(terms, self.terms.margin_ms) > limit else None
 
-    def _mind_funds(self) -> tuple[str, str] | None:
-        if not (self._funds and (problem := self._funds.look_ahead(self.deal))):
+    def _check_funds(self) -> tuple[str, str] | None:
+        if not (self._funds and (problem := self._funds.look_ahead(self.terms))):
             return None
         self._warn(problem[:20], f"the deposit lasts under 5 minutes, and cannot be topped up. {problem}")
         return (
             ("for lack of funds", problem)
-            if self._funds.shortfall(self.deal, self.deal.margin_ms) > 0
+            if self._funds.shortfall(self.terms, self.terms.margin_ms) > 0
             else None
         )

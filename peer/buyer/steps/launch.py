@@ -4,16 +4,16 @@ from collections.abc import Callable
 
 import trio
 
-from meshpeer.ledger.receipts import Deal, Tally
-from meshpeer.peer.buyer.context import Desk
+from meshpeer.ledger.receipts import LeaseTerms, ReceiptChain
+from meshpeer.peer.buyer.context import BuyerContext
 from meshpeer.peer.buyer.job.model import Interrupted, LiveJob
 from meshpeer.peer.buyer.payments.billing_clock import JITTER_S
 from meshpeer.peer.buyer.steps.prepare import deliver
 from meshpeer.peer.buyer.steps.reconnect import abandon, redial
 from meshpeer.peer.messaging.link import Link, Silence
 from meshpeer.protocol import limits
-from meshpeer.protocol.deals import Voucher
-from meshpeer.protocol.errors import Breach, LinkLost, PeerError
+from meshpeer.protocol.errors import LinkLost, PeerError, ServiceLevelMissed
+from meshpeer.protocol.leases import Voucher
 from meshpeer.protocol.messages import Start, Started
 from meshpeer.protocol.text import format_duration
 
@@ -21,9 +21,11 @@ LONGEST_REDIAL_S = limits.RETURN_S - 10
 
 
 class Launch:
-    def __init__(self, desk: Desk, live: LiveJob, deal: Deal, mark_start: Callable[[], None]) -> None:
+    def __init__(
+        self, context: BuyerContext, live: LiveJob, terms: LeaseTerms, mark_start: Callable[[], None]
+    ) -> None:
         self.was_cut = False
-        self._desk, self._live, self._deal, self._mark_start = desk, live, deal, mark_start
+        self._context, self._live, self._terms, self._mark_start = context, live, terms, mark_start
         self._prepayment: Voucher | None = None
         self._marked = False  # the start is on disk, so that a crash of ours does not orphan a running job
         self._due = False  # the host has all that it needs, so the job may be running
@@ -32,7 +34,7 @@ class Launch:
         """Returns the link on which the host said that the job has started."""
         began, job, inputs = trio.current_time(), self._live.job, self._live.inputs
         size = (inputs.size if inputs else 0) + (job.checkpoint_bytes or 0)
-        pull_s = limits.PULL_S * (self._deal.bid.runtime == "container") + limits.DOWNLOAD_S * bool(
+        pull_s = limits.PULL_S * (self._terms.bid.runtime == "container") + limits.DOWNLOAD_S * bool(
             job.spec.inputs
         )
         # Or a host could string us along, with new deadlines at each return.
@@ -53,7 +55,9 @@ class Launch:
             try:
                 # For as long as it would take to send the same files elsewhere.
                 worth_s = min(trio.current_time() - began, LONGEST_REDIAL_S)
-                link, started = await redial(self._desk, self._live, Tally.start(self._deal), 0, worth_s)
+                link, started = await redial(
+                    self._context, self._live, ReceiptChain.start(self._terms), 0, worth_s
+                )
             except PeerError:
                 if self._due:
                     raise
@@ -66,25 +70,25 @@ class Launch:
             if trio.current_time() > latest:
                 break
             self._live.path = link.stream.path
-            self._live.tell("resuming", "the link to the host was cut; sending what it still lacks")
+            self._live.emit_event("resuming", "the link to the host was cut; sending what it still lacks")
         link.close()
         raise cut
 
     def _unmark(self) -> None:
         if self._marked:
-            self._desk.ledger.start_lease(self._deal.lease, None)
+            self._context.ledger.start_lease(self._terms.lease, None)
         self._marked = self._due = False
 
     async def _start(self, link: Link) -> None:
-        desk, deal, spec = self._desk, self._deal, self._live.job.spec
+        context, terms, spec = self._context, self._terms, self._live.job.spec
         with self._live.interruptible():
-            upload = await deliver(desk, self._live, deal, link)
-            await self._live.part.muster(link)
+            upload = await deliver(context, self._live, terms, link)
+            await self._live.workload.wait_for_start(link)
         self._mark_start()  # stands in for the host's report, should a crash or a cut lose that
         self._marked, self._due = True, upload is None
-        if desk.funds and deal.award.prepay and not self._prepayment:
-            self._prepayment = desk.funds.prepay(deal)
-        await desk.ledger.flush()
+        if context.funds and terms.award.prepay and not self._prepayment:
+            self._prepayment = context.funds.prepay(terms)
+        await context.ledger.flush()
         if upload and self._live.job.cancelling:
             raise Interrupted("cancelled")
         await link.send(
@@ -100,13 +104,13 @@ class Launch:
                 with self._live.interruptible():
                     await upload.confirm()
             except Interrupted:
-                desk.floor.nursery.start_soon(abandon, desk, deal, 0)  # the job may be starting
+                context.market.nursery.start_soon(abandon, context, terms, 0)  # the job may be starting
                 raise
             self._mark_start()
             self._due = True
         try:
-            await link.receive(Started, within_s=deal.bid.start_ms / 1000 + JITTER_S)
+            await link.receive(Started, within_s=terms.bid.start_ms / 1000 + JITTER_S)
         except Silence:
-            within = format_duration(deal.bid.start_ms)
-            raise Breach(f"it did not start the job within the {within} that it bid") from None
+            within = format_duration(terms.bid.start_ms)
+            raise ServiceLevelMissed(f"it did not start the job within the {within} that it bid") from None
         self._mark_start()

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import trio
 
-from meshpeer.ledger.receipts import Deal, Tally
-from meshpeer.peer.buyer.context import Desk
+from meshpeer.ledger.receipts import LeaseTerms, ReceiptChain
+from meshpeer.peer.buyer.context import BuyerContext
 from meshpeer.peer.buyer.job.model import LiveJob
 from meshpeer.peer.buyer.payments.channels import START_ABOVE_MS, Funds
 from meshpeer.peer.buyer.steps.checkpoints import restore
 from meshpeer.peer.messaging.link import Link
-from meshpeer.peer.transfer.folder_sync import Progress, Shipment
+from meshpeer.peer.transfer.folder_sync import FolderSender, Progress
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault
 from meshpeer.protocol.messages import (
@@ -23,22 +23,22 @@ from meshpeer.protocol.messages import (
 )
 
 
-async def prepare(desk: Desk, live: LiveJob, deal: Deal, link: Link) -> None:
-    if desk.funds and deal.channel:
-        await desk.floor.proofs.demand(link, deal, live)
-        desk.funds.draw(Tally.start(deal), desk.lock_limit(live.job.spec))
-        await _fund(desk.funds, live, deal)
+async def prepare(context: BuyerContext, live: LiveJob, terms: LeaseTerms, link: Link) -> None:
+    if context.funds and terms.channel:
+        await context.market.proofs.demand(link, terms, live)
+        context.funds.draw(ReceiptChain.start(terms), context.lock_limit(live.job.spec))
+        await _fund(context.funds, live, terms)
 
 
-async def deliver(desk: Desk, live: LiveJob, deal: Deal, link: Link) -> Shipment | None:
+async def deliver(context: BuyerContext, live: LiveJob, terms: LeaseTerms, link: Link) -> FolderSender | None:
     """Returns the upload if it is still to be confirmed: `Start` can go behind it, a round trip sooner."""
     spec, upload = live.job.spec, None
     if live.inputs:
-        files, progress = desk.floor.world.files, live.progress("uploaded")
-        upload = Shipment(
-            link, files, live.inputs, Path(spec.dir or desk.snapshots), desk.snapshots, progress
+        files, progress = context.market.system.files, live.progress("uploaded")
+        upload = FolderSender(
+            link, files, live.inputs, Path(spec.dir or context.snapshots), context.snapshots, progress
         )
-    if deal.bid.runtime == "container":
+    if terms.bid.runtime == "container":
         await link.send(Pull(image=spec.image, login=spec.registry_login))
         if upload and upload.is_brief and not spec.inputs:
             await upload.offer()
@@ -54,22 +54,22 @@ async def deliver(desk: Desk, live: LiveJob, deal: Deal, link: Link) -> Shipment
     if upload:
         await upload.send()
         # No money goes to a host that may yet say no, and no node starts before all can.
-        if not (live.job.checkpoint_ms or deal.award.prepay or deal.award.role == "node"):
+        if not (live.job.checkpoint_ms or terms.award.prepay or terms.award.role == "node"):
             return upload
         await upload.confirm()
-    await restore(desk, live, link)
+    await restore(context, live, link)
     return None
 
 
-async def _fund(funds: Funds, live: LiveJob, deal: Deal) -> None:
-    wanted_ms, least_ms = deal.prepaid_ms + START_ABOVE_MS, max(deal.prepaid_ms, deal.credit_ms)
-    if funds.shortfall(deal, wanted_ms) <= 0:
+async def _fund(funds: Funds, live: LiveJob, terms: LeaseTerms) -> None:
+    wanted_ms, least_ms = terms.prepaid_ms + START_ABOVE_MS, max(terms.prepaid_ms, terms.credit_ms)
+    if funds.shortfall(terms, wanted_ms) <= 0:
         return
-    live.tell("funding", "funding the payment channel")
+    live.emit_event("funding", "funding the payment channel")
     try:
-        await funds.top_up(deal, wanted_ms)
+        await funds.top_up(terms, wanted_ms)
     except MeshError:
-        if funds.shortfall(deal, least_ms) > 0:
+        if funds.shortfall(terms, least_ms) > 0:
             raise
 
 

@@ -84,5 +84,5 @@ class Presence:
                 return not isinstance(error, LinkLost)  # a refusal is an answer too
             return True
         with trio.move_on_after(limits.DIAL_S):
-            await self._links.doubt(contact.peer)  # our address may have changed
+            await self._links.check_liveness(contact.peer)  # our address may have changed
         return False

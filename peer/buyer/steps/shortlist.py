@@ -9,10 +9,10 @@ from typing import NamedTuple
 import trio
 
 from meshpeer.gpu.proof.plan import implausible, speed_of
-from meshpeer.ledger.receipts import Deal
+from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.market.auction import expected_cost, thin_out
 from meshpeer.market.matching import Demand, Miss, match
-from meshpeer.peer.buyer.host_history import Experiences
+from meshpeer.peer.buyer.host_history import HostHistory
 from meshpeer.peer.buyer.steps.verify import Proofs
 from meshpeer.peer.discovery.directory import Directory, Listing
 from meshpeer.protocol.records import Offer, Record
@@ -29,7 +29,7 @@ class Fit(NamedTuple):
     speed: int
     gpus: int
     miss: str | None = None
-    too_dear: int | None = None
+    too_expensive: int | None = None
 
 
 @dataclass
@@ -38,14 +38,14 @@ class Shortlist:
         default_factory=list
     )  # the least that each can cost, the best last
     turned_down: dict[str, str] = field(default_factory=dict)
-    too_dear: list[int] = field(default_factory=list)
+    too_expensive: list[int] = field(default_factory=list)
     whole: bool = True  # no host that matches was left out
 
 
 class Shortlister:
-    def __init__(self, directory: Directory, experiences: Experiences, proofs: Proofs) -> None:
+    def __init__(self, directory: Directory, host_history: HostHistory, proofs: Proofs) -> None:
         self._directory = directory
-        self._experiences = experiences
+        self._host_history = host_history
         self._proofs = proofs
         self._fits: dict[Demand, dict[str, Fit]] = {}
         self._busy_until: dict[str, float] = {}
@@ -54,12 +54,12 @@ class Shortlister:
     def found_busy(self, peer: str) -> None:
         self._busy_until[peer] = trio.current_time() + BUSY_FOR_S
 
-    def hold(self, deal: Deal) -> None:
-        self._held[deal.lease] = deal.provider, deal.bid.offer.count
+    def hold(self, terms: LeaseTerms) -> None:
+        self._held[terms.lease] = terms.provider, terms.bid.offer.count
 
-    def let_go(self, deal: Deal) -> None:
-        if self._held.pop(deal.lease, None):
-            self._busy_until.pop(deal.provider, None)
+    def let_go(self, terms: LeaseTerms) -> None:
+        if self._held.pop(terms.lease, None):
+            self._busy_until.pop(terms.provider, None)
 
     def _fit(self, demand: Demand, record: Record) -> Fit:
         offers = match(demand, record)
@@ -86,19 +86,19 @@ class Shortlister:
         return fits
 
     def draw_up(
-        self, demand: Demand, folder: str | None, shunned: Collection[str], attempt: int
+        self, demand: Demand, folder: str | None, excluded: Collection[str], attempt: int
     ) -> Shortlist:
         fits, listed = self._fits_of(demand, self._directory.selling()), Shortlist()
         failed, unreachable, seen = (
             self._proofs.failed_lately,
             self._directory.unreachable,
-            self._experiences.of,
+            self._host_history.of,
         )
-        for peer, (_, price, speed, _, miss, too_dear) in fits.items():
+        for peer, (_, price, speed, _, miss, too_expensive) in fits.items():
             if miss or (price and failed(peer)):
                 listed.turned_down[peer] = miss or "failing a check of its GPUs"
-                listed.too_dear += [] if too_dear is None else [too_dear]
-            elif peer in unreachable or peer in shunned:
+                listed.too_expensive += [] if too_expensive is None else [too_expensive]
+            elif peer in unreachable or peer in excluded:
                 listed.floors.append((math.inf, peer))  # a last resort
             else:
                 listed.floors.append((expected_cost(price, speed, seen(peer, folder), attempt), peer))
@@ -119,7 +119,7 @@ class Shortlister:
         full = {peer for peer, count in held.items() if peer in fits and count + gpus > fits[peer].gpus}
         full.update(self._busy_until)
         likely = [entry for entry in floors if entry[1] not in full and entry[0] < math.inf]
-        standings = self._experiences.standings
+        standings = self._host_history.standings
         # Or a flood of cheap records could hide the hosts that we know.
         trusted = [e for e in likely if e[1] in standings and standings[e[1]].finished][:TRUSTED_ASKED]
         chosen = dict.fromkeys([*trusted, *thin_out(likely, ASKED_IN_ALL - len(trusted))])

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import trio
 
 from meshpeer.gpu.proof.plan import plan_for
-from meshpeer.ledger.receipts import Deal
+from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.peer.buyer.job.model import LiveJob
-from meshpeer.peer.interfaces.system import World
+from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.messaging.link import Link
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack
@@ -30,13 +30,13 @@ MIGRATIONS = [
     ]
 ]
 
-TRUSTED_MS = 10 * 60_000  # within the host's ration of challenges
+TRUSTED_MS = 10 * 60_000  # within the host's rate limit for challenges
 PROOF_LIFE_MS = 24 * 3_600_000
 SURPRISE_ONE_IN = 16
-SHUNNED_MS = 3_600_000
+EXCLUDED_MS = 3_600_000
 
 
-class Unproven(PeerError):
+class ChallengeFailed(PeerError):
     pass
 
 
@@ -71,13 +71,13 @@ class Remote:
         return (await self._link.receive(Openings)).leaves
 
 
-def _claim(deal: Deal) -> Benchmark:
-    assert deal.bid.offer.benchmark, "the auction takes no paid bid without one"
-    return deal.bid.offer.benchmark
+def _claim(terms: LeaseTerms) -> Benchmark:
+    assert terms.bid.offer.benchmark, "the auction takes no paid bid without one"
+    return terms.bid.offer.benchmark
 
 
-def _key(deal: Deal) -> tuple[str, bytes]:
-    return key_of(deal.provider, deal.bid.offer.gpu)
+def _key(terms: LeaseTerms) -> tuple[str, bytes]:
+    return key_of(terms.provider, terms.bid.offer.gpu)
 
 
 def key_of(peer: str, gpu: GpuKind) -> tuple[str, bytes]:
@@ -85,71 +85,73 @@ def key_of(peer: str, gpu: GpuKind) -> tuple[str, bytes]:
 
 
 class Proofs:
-    def __init__(self, world: World) -> None:
-        world.db.migrate("proofs", MIGRATIONS)
-        self._world = world
+    def __init__(self, system: System) -> None:
+        system.db.migrate("proofs", MIGRATIONS)
+        self._system = system
         self._turns: defaultdict[str, trio.Lock] = defaultdict(trio.Lock)
-        self._failed_ms = {row["peer"]: row["at_ms"] for row in world.db.all("SELECT * FROM failed_proofs")}
+        self._failed_ms = {row["peer"]: row["at_ms"] for row in system.db.all("SELECT * FROM failed_proofs")}
 
     def failed_lately(self, peer: str) -> bool:
-        return peer in self._failed_ms and self._world.clock.now_ms() - self._failed_ms[peer] < SHUNNED_MS
+        return peer in self._failed_ms and self._system.clock.now_ms() - self._failed_ms[peer] < EXCLUDED_MS
 
     def upheld(self) -> dict[tuple[str, bytes], int]:
         """The speed of each host's GPUs, by `key_of`."""
         return {
-            (row["peer"], row["gpu"]): row["ops_per_s"] for row in self._world.db.all("SELECT * FROM proofs")
+            (row["peer"], row["gpu"]): row["ops_per_s"] for row in self._system.db.all("SELECT * FROM proofs")
         }
 
-    def _is_due(self, deal: Deal) -> bool:
-        world, offer = self._world, deal.bid.offer
+    def _is_due(self, terms: LeaseTerms) -> bool:
+        system, offer = self._system, terms.bid.offer
         sql = "SELECT gpus, ops_per_s, at_ms FROM proofs WHERE peer = ? AND gpu = ?"
-        if (row := world.db.one(sql, *_key(deal))) is None:
+        if (row := system.db.one(sql, *_key(terms))) is None:
             return True
         proof = Proof(*row)
-        age_ms = abs(world.clock.now_ms() - proof.at_ms)
-        if offer.count > proof.gpus or _claim(deal).ops_per_s > proof.ops_per_s or age_ms > PROOF_LIFE_MS:
+        age_ms = abs(system.clock.now_ms() - proof.at_ms)
+        if offer.count > proof.gpus or _claim(terms).ops_per_s > proof.ops_per_s or age_ms > PROOF_LIFE_MS:
             return True
-        return age_ms > TRUSTED_MS and world.clock.random(1)[0] % SURPRISE_ONE_IN == 0
+        return age_ms > TRUSTED_MS and system.clock.random(1)[0] % SURPRISE_ONE_IN == 0
 
-    async def demand(self, link: Link, deal: Deal, live: LiveJob) -> None:
+    async def demand(self, link: Link, terms: LeaseTerms, live: LiveJob) -> None:
         """Raises Unproven. Jobs that win one host together wait for one challenge."""
-        world, peer, offer = self._world, deal.provider, deal.bid.offer
-        if not self._is_due(deal):
+        system, peer, offer = self._system, terms.provider, terms.bid.offer
+        if not self._is_due(terms):
             return
         queued = self._turns[peer].locked()
         async with self._turns[peer]:
             if queued and self.failed_lately(peer):
-                raise Unproven("it has just failed a check of its GPUs")
-            if queued and not self._is_due(deal):
+                raise ChallengeFailed("it has just failed a check of its GPUs")
+            if queued and not self._is_due(terms):
                 return
             # First, so that a host which dodges a surprise is challenged again on its next lease.
-            world.db.write("DELETE FROM proofs WHERE peer = ? AND gpu = ?", *_key(deal))
-            verdict = await self._examine(link, deal)
+            system.db.write("DELETE FROM proofs WHERE peer = ? AND gpu = ?", *_key(terms))
+            verdict = await self._examine(link, terms)
             if verdict.slow and not verdict.wrong:  # once may be the network
-                verdict = await self._examine(link, deal)
+                verdict = await self._examine(link, terms)
             if fault := verdict.wrong or verdict.slow:
-                self._failed_ms[peer] = world.clock.now_ms()
-                world.db.write(
+                self._failed_ms[peer] = system.clock.now_ms()
+                system.db.write(
                     "INSERT OR REPLACE INTO failed_proofs VALUES (?, ?)", peer, self._failed_ms[peer]
                 )
-                raise Unproven(fault)
-            proof = Proof(offer.count, _claim(deal).ops_per_s, world.clock.now_ms())
-            world.db.write("INSERT OR REPLACE INTO proofs VALUES (?, ?, ?, ?, ?)", *_key(deal), *proof)
+                raise ChallengeFailed(fault)
+            proof = Proof(offer.count, _claim(terms).ops_per_s, system.clock.now_ms())
+            system.db.write("INSERT OR REPLACE INTO proofs VALUES (?, ?, ?, ?, ?)", *_key(terms), *proof)
         if offer.gpu.simulated:
-            live.tell("verified", f"{counted(offer.count, 'simulated GPU')} passed a scaled-down challenge")
+            live.emit_event(
+                "verified", f"{counted(offer.count, 'simulated GPU')} passed a scaled-down challenge"
+            )
         else:
-            live.tell(
+            live.emit_event(
                 "verified",
                 f"{counted(offer.count, 'GPU')} passed a challenge, at {format_ops(verdict.ops_per_s)} each",
             )
 
-    async def _examine(self, link: Link, deal: Deal) -> "Verdict":
+    async def _examine(self, link: Link, terms: LeaseTerms) -> "Verdict":
         from meshpeer.gpu.proof.challenge import examine  # NumPy, which a job on a proven host never needs
 
-        offer, claim, world = deal.bid.offer, _claim(deal), self._world
+        offer, claim, system = terms.bid.offer, _claim(terms), self._system
         await link.send(Challenge())
         await link.receive(Done, within_s=limits.CHALLENGE_STEP_S)
         plan = plan_for(offer.gpu, claim)
         return await examine(
-            Remote(link), plan, offer.count, claim.ops_per_s, world.clock.random, world.compute
+            Remote(link), plan, offer.count, claim.ops_per_s, system.clock.random, system.compute
         )

@@ -12,7 +12,7 @@ from typing import Literal, Protocol, TypeVar
 
 import trio
 
-from meshpeer.peer.buyer.context import Desk
+from meshpeer.peer.buyer.context import BuyerContext
 from meshpeer.peer.buyer.job.model import Interrupted, LiveJob, Outside
 from meshpeer.peer.buyer.job.outcome import CANCELLED, Outcome, of_its_own
 from meshpeer.peer.buyer.job.quote import quote
@@ -21,8 +21,8 @@ from meshpeer.peer.concurrency import race, together
 from meshpeer.peer.folders.selection import Place
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest
-from meshpeer.protocol.deals import Ending
 from meshpeer.protocol.errors import FileError, LinkLost, MeshError
+from meshpeer.protocol.leases import Ending
 from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.money import affordable_ms, format_usdc
@@ -77,36 +77,36 @@ class Cloud(Protocol):
 
 
 class Fallback:
-    def __init__(self, desk: Desk, cloud: Cloud, live: LiveJob) -> None:
-        self._desk, self._cloud, self._live, self._job = desk, cloud, live, live.job
-        self._world = desk.floor.world
-        self._scratch = self._world.folder / "outside" / live.job.id
+    def __init__(self, context: BuyerContext, cloud: Cloud, live: LiveJob) -> None:
+        self._context, self._cloud, self._live, self._job = context, cloud, live, live.job
+        self._system = context.market.system
+        self._scratch = self._system.folder / "outside" / live.job.id
 
     async def choose(self) -> bool:
         """Whether it goes outside. If not, the user is told why."""
         live, spec = self._live, self._job.spec
         with live.interruptible():
-            here = (await quote(self._desk, spec)).rate
+            here = (await quote(self._context, spec)).rate
             if here == 0:
                 return False
             try:
                 machine = await self._cloud.quote(spec, min(_most_rate(spec), (here or limits.AMOUNT) - 1))
             except MeshError as error:
-                live.tell("fallback", f"staying on the mesh: {error}")
+                live.emit_event("fallback", f"staying on the mesh: {error}")
                 return False
         why = f"the mesh asks {format_usdc(here)}" if here else "the mesh has no GPU free for it"
-        live.tell(
+        live.emit_event(
             "fallback", f"launching on {machine.describe()} at {format_usdc(machine.rate)} USD an hour; {why}"
         )
-        machine.name, machine.started_ms = f"meshpeer-{self._job.id}", self._world.clock.now_ms()
+        machine.name, machine.started_ms = f"meshpeer-{self._job.id}", self._system.clock.now_ms()
         self._job.outside, self._job.reason = machine, f"starting a machine on {machine.describe()}"
         await self._save()  # so that no machine is ever left unknown
         return True
 
     async def _save(self) -> None:
-        self._desk.store.save(self._job)
-        self._live.stir()
-        await self._world.db.flush()
+        self._context.store.save(self._job)
+        self._live.notify_changed()
+        await self._system.db.flush()
 
     async def run(self, *, restarted: bool) -> Outcome | None:
         """None if the cloud turned out to have no machine, so that the mesh is still to be tried."""
@@ -117,7 +117,7 @@ class Fallback:
                 await self._launch(machine, restarted=restarted)
             outcome: Outcome | None = await self._attend(machine)
         except NoCapacity as error:
-            self._live.tell("fallback", f"back to the mesh: {error}")
+            self._live.emit_event("fallback", f"back to the mesh: {error}")
             outcome = None
         except Interrupted:
             outcome = CANCELLED
@@ -134,9 +134,9 @@ class Fallback:
         if outcome is None:
             self._job.outside = self._job.reason = None
             await self._save()
-        machine.ended_ms = self._world.clock.now_ms()
+        machine.ended_ms = self._system.clock.now_ms()
         with suppress(FileError):
-            await self._world.files.remove(self._scratch)
+            await self._system.files.remove(self._scratch)
         return outcome
 
     def _until_ms(self, machine: Outside) -> int:
@@ -148,7 +148,7 @@ class Fallback:
     async def _launch(self, machine: Outside, *, restarted: bool) -> None:
         work, until_ms = self._scratch / "work", self._until_ms(machine)
         # An agent that comes back late may find the job finished, so it gets time to look.
-        left_s = LAUNCH_S if restarted else min((until_ms - self._world.clock.now_ms()) / 1000, LAUNCH_S)
+        left_s = LAUNCH_S if restarted else min((until_ms - self._system.clock.now_ms()) / 1000, LAUNCH_S)
         with self._live.interruptible(), trio.move_on_after(max(left_s, 0)) as launching:
             if not restarted:
                 await self._lay_out(self._live.inputs or Manifest(), work)
@@ -162,7 +162,7 @@ class Fallback:
 
     async def _lay_out(self, inputs: Manifest, work: Path) -> None:
         """Just what a host would be sent. A snapshot lacks the large files."""
-        files, store = self._world.files, self._desk.snapshots
+        files, store = self._system.files, self._context.snapshots
         lacking = list(compress(inputs.contents, await files.missing(store, inputs.contents)))
         with (
             closing(files.source(Path(self._job.spec.dir or store), store, lacking)) as source,
@@ -187,20 +187,20 @@ class Fallback:
 
     async def _collect(self, machine: Outside) -> Manifest:
         """Fetch the outputs. With --out, failing those, the changed files, and then the checkpoint."""
-        files, collects_changes = self._world.files, self._job.spec.layout.collect_changes
+        files, collects_changes = self._system.files, self._job.spec.layout.collect_changes
         folders: list[Folder] = ["output", "work", "checkpoint"] if collects_changes else ["output"]
         for folder in folders:
             into = self._scratch / "fetched" / folder
             if problem := await self._persist(machine, partial(self._cloud.fetch, machine, folder, into)):
-                self._live.tell("left_out", f"not downloaded: {problem}")
-            outputs = await files.copy(Place(into), await files.listing(Place(into)), self._desk.results)
+                self._live.emit_event("left_out", f"not downloaded: {problem}")
+            outputs = await files.copy(Place(into), await files.listing(Place(into)), self._context.results)
             if outputs.files:
                 return outputs
         return Manifest()
 
     async def _attend(self, machine: Outside) -> Outcome:
         live, cloud, sizes = self._live, self._cloud, {STDOUT: 0, STDERR: 0}
-        await live.log.mend(lambda kind, data, end: sizes.update({kind: sizes.get(kind, 0) + len(data)}))
+        await live.log.repair(lambda kind, data, end: sizes.update({kind: sizes.get(kind, 0) + len(data)}))
 
         def emit(stream: int, data: bytes) -> None:
             if sum(sizes.values()) > limits.LOG_BYTES:
@@ -214,7 +214,7 @@ class Fallback:
             )
 
         async def pass_on_cancel() -> None:
-            await live.nudged.until(lambda: self._job.cancelling)
+            await live.review_requested.until(lambda: self._job.cancelling)
             with trio.move_on_after(limits.REPLY_S), suppress(MeshError):
                 await cloud.stop(machine)
                 await trio.sleep_forever()
@@ -226,14 +226,14 @@ class Fallback:
                 budget = self._job.spec.budget
                 await self._persist(machine, partial(cloud.extend, machine, self._until_ms(machine)))
                 while self._job.spec.budget == budget:
-                    await live.nudged.wait()
+                    await live.review_requested.wait()
 
         streams = [partial(follow, STDOUT), partial(follow, STDERR)]
         await race(partial(together, streams, first_fails=True), pass_on_cancel, pass_on_budget)
         code, stopped_by = await self._persist(machine, partial(cloud.ending, machine))
         outputs = await self._collect(machine)
-        await self._world.files.sync()  # the only other copy is about to go
-        self._desk.store.save_manifest(self._job.id, "outputs", outputs)
+        await self._system.files.sync()  # the only other copy is about to go
+        self._context.store.save_manifest(self._job.id, "outputs", outputs)
         await self._save()
         if self._job.cancelling:
             return CANCELLED

@@ -5,12 +5,12 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from meshpeer.peer.buyer.context import Desk
-from meshpeer.peer.buyer.job.model import Job, LiveJob, Part
+from meshpeer.peer.buyer.context import BuyerContext
+from meshpeer.peer.buyer.job.model import Job, LiveJob, Workload
 from meshpeer.peer.buyer.job.outcome import Outcome
 from meshpeer.protocol.manifest import Manifest, assemble, moved_under
 
-Launcher = Callable[[Job, Part, LiveJob], LiveJob]
+Launcher = Callable[[Job, Workload, LiveJob], LiveJob]
 
 
 def outcome_of(job: Job) -> Outcome:
@@ -33,15 +33,15 @@ def merge_outputs(outputs: Sequence[tuple[str, Manifest]]) -> Manifest:
 
 
 class Group:
-    def __init__(self, desk: Desk, live: LiveJob, launch: Launcher) -> None:
+    def __init__(self, context: BuyerContext, live: LiveJob, launch: Launcher) -> None:
         self.live, self.job = live, live.job
-        self.history = desk.store.members(live.job.id)
-        self._desk, self._launch = desk, launch
+        self.history = context.store.members(live.job.id)
+        self._context, self._launch = context, launch
 
     def next_id(self, ahead: int = 0) -> str:
         return f"{self.job.id}-{len(self.history) + 1 + ahead}"
 
-    def add(self, part: Part, **changes: object) -> LiveJob:
+    def add(self, workload: Workload, **changes: object) -> LiveJob:
         collect_changes = self.job.spec.layout.collect_changes
         spec = self.job.spec.model_copy(
             update={"out": None, "collect_changes": collect_changes, "resume": None, **changes}
@@ -50,42 +50,42 @@ class Group:
             self.next_id(),
             spec,
             self.job.has_secrets,
-            self._desk.floor.world.clock.now_ms(),
+            self._context.market.system.clock.now_ms(),
             owner=self.job.owner,
         )
         self.history.append(job)
-        self._desk.store.add(job)
-        return self._launch(job, part, self.live)
+        self._context.store.add(job)
+        return self._launch(job, workload, self.live)
 
     @asynccontextmanager
-    async def running(self, part_for: Callable[[Job], Part]) -> AsyncIterator[None]:
+    async def running(self, workload_for: Callable[[Job], Workload]) -> AsyncIterator[None]:
         """Takes up the members that a restart left. On the way out, none is left running."""
         for job in self.history:
             if job.ended_ms is None:
-                self._launch(job, part_for(job), self.live)
+                self._launch(job, workload_for(job), self.live)
         try:
             yield
         except Exception:
-            await self.disband()
+            await self.stop_all()
             raise
-        await self.disband()
+        await self.stop_all()
 
-    async def disband(self) -> None:
+    async def stop_all(self) -> None:
         members = list(self.live.members)
         for member in members:
-            self.dismiss(member)
+            self.stop_member(member)
         for member in members:
             await member.ended.wait()
 
-    def dismiss(self, member: LiveJob) -> None:
+    def stop_member(self, member: LiveJob) -> None:
         if not (member.job.cancelling or member.job.ended_ms):
             member.cancel()
-            self._desk.store.save(member.job)
+            self._context.store.save(member.job)
 
-    async def until_stirred(self, at_most_s: float) -> None:
+    async def until_changed(self, at_most_s: float) -> None:
         self._sum_up()
         with trio.move_on_after(at_most_s):
-            await self.live.nudged.wait()
+            await self.live.review_requested.wait()
 
     def _sum_up(self) -> None:
         """Its state is that of the member which has got furthest."""
@@ -96,12 +96,12 @@ class Group:
         self.live.held_back, self.live.path = first.held_back, first.path
         if (job.state, job.reason) != (first.job.state, first.job.reason):
             job.state, job.reason = first.job.state, first.job.reason
-            self._desk.store.save(job)
-            self.live.stir()
+            self._context.store.save(job)
+            self.live.notify_changed()
             if job.state == "queued" and job.reason and job.reason.startswith("waiting"):
-                self.live.tell("queued", f"queued, {job.reason}")
+                self.live.emit_event("queued", f"queued, {job.reason}")
 
     def keep_outputs(self, members: Sequence[tuple[str, Job]]) -> None:
-        store = self._desk.store
+        store = self._context.store
         found = [(name, manifest) for name, job in members if (manifest := store.manifest(job.id, "outputs"))]
         store.save_manifest(self.job.id, "outputs", merge_outputs(found))

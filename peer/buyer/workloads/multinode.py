@@ -1,4 +1,4 @@
-"""A job on several hosts at once. They are hired, started and replaced all together.
+"""A job on several hosts at once. They are awarded, started and replaced all together.
 
 A buyer never waits for one host while it holds another, so two buyers cannot deadlock.
 """
@@ -9,15 +9,15 @@ from functools import partial
 
 import trio
 
-from meshpeer.ledger.receipts import Deal
+from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.peer.buyer.attempts import Attempts, Tries, failed_at_once, try_earlier_snapshot
-from meshpeer.peer.buyer.context import Desk
-from meshpeer.peer.buyer.job.model import Job, Part, Stopped
+from meshpeer.peer.buyer.context import BuyerContext
+from meshpeer.peer.buyer.job.model import Job, Stopped, Workload
 from meshpeer.peer.buyer.job.outcome import CANCELLED, Outcome
 from meshpeer.peer.buyer.steps import checkpoints
-from meshpeer.peer.buyer.steps.auction import Auction, Entrant
+from meshpeer.peer.buyer.steps.auction import Auction, SignedBid
 from meshpeer.peer.buyer.workloads.group import Group, outcome_of
-from meshpeer.peer.concurrency import Bell, together
+from meshpeer.peer.concurrency import Notifier, together
 from meshpeer.peer.folders.snapshot import saved_files
 from meshpeer.peer.messaging.link import Link
 from meshpeer.protocol import limits
@@ -29,45 +29,46 @@ from meshpeer.protocol.text import counted, short_id
 
 BACK_OFF_S = 0.5
 
-Hired = list[tuple[Deal, Link]]
+Awarded = list[tuple[LeaseTerms, Link]]
 Pairs = Collection[frozenset[str]]
 
 
-def choose(entrants: list[Entrant], count: int, apart: Pairs, shunned: Collection[str]) -> list[Entrant]:
+def choose(entrants: list[SignedBid], count: int, apart: Pairs, excluded: Collection[str]) -> list[SignedBid]:
     """Of bids in order of merit, up to `count` whose hosts are not known to be out of each other's reach."""
-    strangers, chosen = Counter(peer for pair in apart for peer in pair), list[Entrant]()
-    for entrant in sorted(
-        entrants, key=lambda each: (strangers[each.signed.signer], each.signed.signer in shunned)
+    strangers, chosen = Counter(peer for pair in apart for peer in pair), list[SignedBid]()
+    for signed_bid in sorted(
+        entrants, key=lambda each: (strangers[each.signed.signer], each.signed.signer in excluded)
     ):
-        if not any(frozenset((entrant.signed.signer, each.signed.signer)) in apart for each in chosen):
-            chosen.append(entrant)
+        if not any(frozenset((signed_bid.signed.signer, each.signed.signer)) in apart for each in chosen):
+            chosen.append(signed_bid)
     return chosen[:count]
 
 
 class Round:
     def __init__(self, size: int) -> None:
         self.absent = set(range(size))
-        self.changed = Bell()
+        self.changed = Notifier()
 
 
-class NodePart(Part):
+class NodeWorkload(Workload):
     role = "node"
 
     def __init__(
-        self, group: Group, rank: int, muster: Round, hired: tuple[Deal, Link] | None = None
+        self, group: Group, rank: int, wait_for_start: Round, awarded: tuple[LeaseTerms, Link] | None = None
     ) -> None:
-        self.label, self.hired = f"node {rank}: ", hired
-        self._group, self._rank, self._round = group, rank, muster
+        self.label, self.awarded = f"node {rank}: ", awarded
+        self._group, self._rank, self._round = group, rank, wait_for_start
 
     def held_up(self) -> tuple[str, str] | None:
         """Or the others would be billed for waiting on one that is paused."""
         return next(
-            (each.short for each in self._group.live.members if each.short and each.part is not self), None
+            (each.short for each in self._group.live.members if each.short and each.workload is not self),
+            None,
         )
 
-    async def muster(self, link: Link) -> None:
+    async def wait_for_start(self, link: Link) -> None:
         self._round.absent.discard(self._rank)
-        self._round.changed.ring()
+        self._round.changed.notify_all()
         try:
             while self._round.absent:
                 with trio.move_on_after(limits.HEARTBEAT_S):
@@ -81,57 +82,61 @@ class NodePart(Part):
 
 
 class Nodes:
-    def __init__(self, desk: Desk, attempts: Attempts, group: Group) -> None:
-        self._desk, self._attempts, self._group = desk, attempts, group
+    def __init__(self, context: BuyerContext, attempts: Attempts, group: Group) -> None:
+        self._context, self._attempts, self._group = context, attempts, group
         self._live, self._job, self._size = group.live, group.job, group.job.spec.nodes
         self._apart: set[frozenset[str]] = set()
         self._tries = Tries()
 
     async def run(self) -> Outcome:
         group, size = self._group, self._size
-        async with group.running(lambda job: NodePart(group, group.history.index(job) % size, Round(size))):
+        async with group.running(
+            lambda job: NodeWorkload(group, group.history.index(job) % size, Round(size))
+        ):
             if not self._live.members:  # a restart may have come between the awards and the start
                 self._release(
-                    [row.deal for row in self._desk.ledger.leases_of(self._job.id) if not row.ended_ms]
+                    [row.terms for row in self._context.ledger.leases_of(self._job.id) if not row.ended_ms]
                 )
             if not group.history:
                 await self._form()
             while True:
                 nodes = group.history[-size:]
-                while self._live.members and not (self._job.cancelling or any(map(_fell, nodes))):
-                    await group.until_stirred(limits.HEARTBEAT_S)
-                await group.disband()
-                given = checkpoints.snapshot_of(self._desk, self._job)
-                await checkpoints.gather(self._desk, self._job, nodes)
-                gathered = checkpoints.snapshot_of(self._desk, self._job) or Manifest()
+                while self._live.members and not (self._job.cancelling or any(map(_has_failed, nodes))):
+                    await group.until_changed(limits.HEARTBEAT_S)
+                await group.stop_all()
+                given = checkpoints.snapshot_of(self._context, self._job)
+                await checkpoints.gather(self._context, self._job, nodes)
+                gathered = checkpoints.snapshot_of(self._context, self._job) or Manifest()
                 has_new_save = bool(saved_files(gathered) - saved_files(given or Manifest()))
                 group.keep_outputs([(f"node-{rank}", node) for rank, node in enumerate(nodes)])
-                outcome = self._reckon(nodes)
+                outcome = self._decide_outcome(nodes)
                 suspect = (
                     outcome and not has_new_save and failed_at_once(outcome.exit_code, self._billed_ms(nodes))
                 )
-                if suspect and try_earlier_snapshot(self._desk, self._live, was_restored=bool(given)):
+                if suspect and try_earlier_snapshot(self._context, self._live, was_restored=bool(given)):
                     outcome = None
                 if outcome:
                     return outcome
                 await self._form()
 
     def _billed_ms(self, nodes: list[Job]) -> int:
-        return max((row.paid_ms for node in nodes for row in self._desk.ledger.leases_of(node.id)), default=0)
+        return max(
+            (row.paid_ms for node in nodes for row in self._context.ledger.leases_of(node.id)), default=0
+        )
 
     def _lost_host(self, node: Job) -> str | None:
         """A node that we stopped may turn out to have lost its host, which is then why another failed."""
-        ledger = self._desk.ledger
+        ledger = self._context.ledger
         for row in ledger.leases_of(node.id)[-1:]:
-            receipt = ledger.last_receipt(row.deal.lease)
+            receipt = ledger.last_receipt(row.terms.lease)
             ending = receipt.ending if receipt else None
             silent = row.started_ms and (not ending or ending.cause in ("host_stopped", "gpu_failed"))
             if node.cause == "hosts" or (node.state == "cancelled" and silent):
-                self._tries.shunned.add(row.deal.provider)
-                return node.reason if node.cause else f"host {short_id(row.deal.provider)} failed"
+                self._tries.excluded.add(row.terms.provider)
+                return node.reason if node.cause else f"host {short_id(row.terms.provider)} failed"
         return node.reason if node.cause == "hosts" else None
 
-    def _reckon(self, nodes: list[Job]) -> Outcome | None:
+    def _decide_outcome(self, nodes: list[Job]) -> Outcome | None:
         """None if they are to start again."""
         if all(node.state == "succeeded" for node in nodes):
             return outcome_of(nodes[0])
@@ -139,12 +144,12 @@ class Nodes:
             return CANCELLED
         if not (lost := [failure for node in nodes if (failure := self._lost_host(node))]):
             rank, first = min(
-                ((r, n) for r, n in enumerate(nodes) if _fell(n)),
+                ((r, n) for r, n in enumerate(nodes) if _has_failed(n)),
                 key=lambda each: (each[1].state != "failed", each[1].ended_ms),
             )
             return outcome_of(first)._replace(reason=f"Node {rank}: {first.reason}")
-        leases = self._desk.ledger.leases_of(self._job.id)
-        ran = {row.deal.award.attempt for row in leases if row.started_ms}
+        leases = self._context.ledger.leases_of(self._job.id)
+        ran = {row.terms.award.attempt for row in leases if row.started_ms}
         if any(node.excused for node in nodes):
             self._job.excused += 1
         elif self._attempt - 1 not in ran and self._job.spec.retries:
@@ -152,9 +157,9 @@ class Nodes:
         elif len(ran) - self._job.excused > self._job.spec.retries or not self._job.spec.retries:
             raise Stopped("hosts", f"Gave up after {counted(self._attempt, 'attempt')}; {lost[0]}.")
         self._job.state, self._job.reason = "queued", lost[0]
-        self._desk.store.save(self._job)
-        start = checkpoints.starting_point(self._desk, self._job)
-        self._live.tell("retrying", f"{lost[0]}; starting all nodes again {start}")
+        self._context.store.save(self._job)
+        start = checkpoints.starting_point(self._context, self._job)
+        self._live.emit_event("retrying", f"{lost[0]}; starting all nodes again {start}")
         return None
 
     @property
@@ -162,34 +167,38 @@ class Nodes:
         return len(self._group.history) // self._size
 
     async def _form(self) -> None:
-        live, hiring, hired = self._live, self._attempts.hiring, Hired()
+        live, awarder, awarded = self._live, self._attempts.awarder, Awarded()
         await self._attempts.require_secrets(live)
         try:
             with live.interruptible():
                 while True:
-                    hiring.require_money(live)
-                    await hiring.auction(live, self._attempt, self._shunned, partial(self._take, hired))
-                    if await self._join(hired):
+                    awarder.require_money(live)
+                    await awarder.auction(live, self._attempt, self._excluded, partial(self._take, awarded))
+                    if await self._join(awarded):
                         break
-                    self._let_go(hired)
+                    self._let_go(awarded)
         except Exception:
-            self._let_go(hired)
+            self._let_go(awarded)
             raise
-        muster, resume = Round(self._size), self._job.id if self._job.checkpoint_ms else None
-        live.tell("awarded")
-        for rank, each in enumerate(hired):
+        wait_for_start, resume = Round(self._size), self._job.id if self._job.checkpoint_ms else None
+        live.emit_event("awarded")
+        for rank, each in enumerate(awarded):
             stall_ms = None if rank else self._job.spec.stall_timeout_ms  # often only the first says anything
             self._group.add(
-                NodePart(self._group, rank, muster, each), resume=resume, stall_timeout_ms=stall_ms
+                NodeWorkload(self._group, rank, wait_for_start, each),
+                resume=resume,
+                stall_timeout_ms=stall_ms,
             )
 
-    def _shunned(self) -> set[str]:
-        return self._tries.shunned | self._attempts.over_limit(self._live)
+    def _excluded(self) -> set[str]:
+        return self._tries.excluded | self._attempts.over_limit(self._live)
 
-    async def _take(self, hired: Hired, auction: Auction) -> bool | None:
-        floor, bids = self._desk.floor, await auction.all_bids()
-        hidden = {e.signed.signer for e in bids if is_relayed(floor.directory.contact(e.signed.signer).addrs)}
-        chosen = choose(bids, self._size, self._apart, self._shunned() | hidden)
+    async def _take(self, awarded: Awarded, auction: Auction) -> bool | None:
+        market, bids = self._context.market, await auction.all_bids()
+        hidden = {
+            e.signed.signer for e in bids if is_relayed(market.directory.contact(e.signed.signer).addrs)
+        }
+        chosen = choose(bids, self._size, self._apart, self._excluded() | hidden)
         if len(chosen) < self._size:
             if 0 < len(chosen) + len(auction.busy) < self._size:
                 found = counted(len(chosen) + len(auction.busy), "host")
@@ -200,11 +209,11 @@ class Nodes:
                 )
                 auction.busy.clear()
             return None
-        won: dict[int, tuple[Deal, Link]] = {}
+        won: dict[int, tuple[LeaseTerms, Link]] = {}
 
         async def award(rank: int) -> None:
             member = self._group.next_id(rank)
-            if lease := await self._attempts.hiring.award(
+            if lease := await self._attempts.awarder.award(
                 auction, chosen[rank], self._live, self._attempt, member
             ):
                 won[rank] = lease
@@ -215,24 +224,26 @@ class Nodes:
             await award(first)
             await together([partial(award, rank) for rank in others] if won else [])
         finally:
-            hired += (won[rank] for rank in sorted(won))
-        if len(hired) == self._size:
+            awarded += (won[rank] for rank in sorted(won))
+        if len(awarded) == self._size:
             return True
-        self._let_go(hired)
+        self._let_go(awarded)
         if not auction.busy:
             refusers = [each.signed.signer for each in chosen if each.signed.signer in auction.turned_down]
-            self._tries.shunned.update(refusers)
+            self._tries.excluded.update(refusers)
             self._tries.false_start("the last refused its award")
             auction.whole = False  # so that there is another round
-        await trio.sleep(BACK_OFF_S * floor.world.clock.random(1)[0] / 255)
+        await trio.sleep(BACK_OFF_S * market.system.clock.random(1)[0] / 255)
         return None
 
-    async def _join(self, hired: Hired) -> bool:
-        hosts, listings = [deal.provider for deal, _ in hired], self._desk.floor.directory.listings
+    async def _join(self, awarded: Awarded) -> bool:
+        hosts, listings = [terms.provider for terms, _ in awarded], self._context.market.directory.listings
         if not all(host in listings for host in hosts):
             return False
         join = Join(
-            nodes=tuple(Node(record=listings[deal.provider].signed, lease=deal.lease) for deal, _ in hired)
+            nodes=tuple(
+                Node(record=listings[terms.provider].signed, lease=terms.lease) for terms, _ in awarded
+            )
         )
         failures = []
 
@@ -241,7 +252,7 @@ class Nodes:
                 await link.send(join)
                 joined = await link.receive(Joined, within_s=limits.REACH_S + limits.SILENCE_S)
             except PeerError as error:
-                self._tries.shunned.add(host)
+                self._tries.excluded.add(host)
                 failures.append(f"host {short_id(host)} failed: {error}")
                 return
             for other in (
@@ -250,25 +261,25 @@ class Nodes:
                 self._apart.add(frozenset((host, other)))
                 failures.append(f"host {short_id(host)} cannot reach {short_id(other)} directly")
 
-        await together([partial(introduce, deal.provider, link) for deal, link in hired])
+        await together([partial(introduce, terms.provider, link) for terms, link in awarded])
         if failures:
             self._tries.false_start(failures[0])
-            self._live.tell("retrying", f"{failures[0]}; choosing other hosts")
+            self._live.emit_event("retrying", f"{failures[0]}; choosing other hosts")
         return not failures
 
-    def _let_go(self, hired: Hired) -> None:
-        for _, link in hired:
+    def _let_go(self, awarded: Awarded) -> None:
+        for _, link in awarded:
             link.close()
-        self._release([deal for deal, _ in hired])
-        hired.clear()
+        self._release([terms for terms, _ in awarded])
+        awarded.clear()
 
-    def _release(self, deals: list[Deal]) -> None:
-        for deal in deals:
-            self._desk.ledger.decline_lease(
-                deal.lease, self._desk.floor.world.clock.now_ms(), "not all could be had"
+    def _release(self, lease_terms: list[LeaseTerms]) -> None:
+        for terms in lease_terms:
+            self._context.ledger.decline_lease(
+                terms.lease, self._context.market.system.clock.now_ms(), "not all could be had"
             )
-            self._desk.floor.shortlister.let_go(deal)
+            self._context.market.shortlister.let_go(terms)
 
 
-def _fell(node: Job) -> bool:
+def _has_failed(node: Job) -> bool:
     return node.ended_ms is not None and node.state != "succeeded"

@@ -14,7 +14,7 @@ from meshpeer.peer.folders.snapshot import split
 from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.provider.files.snapshots import SnapshotBuilder
 from meshpeer.peer.provider.files.workspace import Workspace
-from meshpeer.peer.transfer.folder_sync import Shipment
+from meshpeer.peer.transfer.folder_sync import FolderSender
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack
 from meshpeer.protocol.errors import FileError, LinkLost, Refused
@@ -239,5 +239,5 @@ class Checkpoints:
                 if held == self.news.digest:
                     return await link.send(Done())
                 store = self._builder.store
-                return await Shipment(link, self._files, self._latest, store, store).complete()
+                return await FolderSender(link, self._files, self._latest, store, store).complete()
         raise LinkLost("a newer checkpoint took its place")

@@ -9,7 +9,7 @@ from meshpeer.peer.interfaces.files import Files
 from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.provider.files.workspace import KEPT, Workspace
 from meshpeer.peer.provider.lease import Lease
-from meshpeer.peer.transfer.folder_sync import Shipment
+from meshpeer.peer.transfer.folder_sync import FolderSender
 from meshpeer.protocol.errors import Refused
 from meshpeer.protocol.manifest import assemble
 from meshpeer.protocol.messages import JobFolder
@@ -19,8 +19,8 @@ async def send_kept(link: Link, files: Files, folder: Path) -> None:
     manifest = await files.scan(folder)
     if not manifest.entries:
         raise Refused("it no longer has those files")
-    link.stream.favour(True)
-    await Shipment(link, files, manifest, folder, None).complete()
+    link.stream.set_priority(True)
+    await FolderSender(link, files, manifest, folder, None).complete()
 
 
 async def send_ended(link: Link, lease: Lease, folder: JobFolder) -> None:
@@ -28,7 +28,7 @@ async def send_ended(link: Link, lease: Lease, folder: JobFolder) -> None:
     if not lease.paid.ending:
         raise Refused("the job's last receipt is not paid")
     if folder == "output":
-        await Shipment(link, workspace.files, lease.outputs, workspace.output.root, None).complete()
+        await FolderSender(link, workspace.files, lease.outputs, workspace.output.root, None).complete()
     else:
         await send_kept(link, workspace.files, workspace.folder / KEPT / folder)
 
@@ -43,7 +43,7 @@ async def send_running(link: Link, workspace: Workspace, folder: JobFolder, stor
         output = await files.listing(workspace.output)
         if not layout.outputs and (has_files(output.stats) or not layout.collect_changes):
             root = workspace.output.root
-            return await Shipment(link, files, await files.scan(root), root, None).complete()
+            return await FolderSender(link, files, await files.scan(root), root, None).complete()
         chosen.append((workspace.output, output))
     work = await workspace.list_work()
     choose = workspace.named if folder == "output" and layout.outputs else workspace.changes
@@ -52,7 +52,7 @@ async def send_running(link: Link, workspace: Workspace, folder: JobFolder, stor
         copies = [await files.copy(place, listing, store) for place, listing in chosen]
         notes = (note for copy in copies for note in copy.left_out)
         manifest = assemble((entry for copy in copies for entry in copy.entries), notes)
-        return await Shipment(link, files, manifest, store, store).complete()
+        return await FolderSender(link, files, manifest, store, store).complete()
     finally:
         with trio.CancelScope(shield=True):
             await files.remove(store)

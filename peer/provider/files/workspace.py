@@ -21,10 +21,10 @@ from meshpeer.peer.folders.selection import (
     with_folders,
 )
 from meshpeer.peer.folders.snapshot import split
-from meshpeer.peer.interfaces.system import World
+from meshpeer.peer.interfaces.system import System
 from meshpeer.protocol.codec import Model, pack, unpack
-from meshpeer.protocol.deals import Kept
 from meshpeer.protocol.errors import PeerFault
+from meshpeer.protocol.leases import Kept
 from meshpeer.protocol.manifest import (
     Entry,
     Manifest,
@@ -49,8 +49,8 @@ class _State(Model):
 
 
 class Workspace:
-    def __init__(self, world: World, folder: Path) -> None:
-        self.files, self.folder, self._compute = world.files, folder, world.compute
+    def __init__(self, system: System, folder: Path) -> None:
+        self.files, self.folder, self._compute = system.files, folder, system.compute
         self.layout = Layout()
         self.inputs: tuple[Entry, ...] = ()
         self.snapshot = Manifest()  # the one that the job was given, or else the last one made
@@ -108,9 +108,9 @@ class Workspace:
         self._write(_SNAPSHOT, pack(snapshot))
 
     @classmethod
-    def load(cls, world: World, folder: Path) -> Self:
+    def load(cls, system: System, folder: Path) -> Self:
         """What a power cut has spoilt is as if it had never been saved."""
-        workspace = cls(world, folder)
+        workspace = cls(system, folder)
         workspace.was_reloaded = True
         with suppress(PeerFault):
             state = unpack(_State, data := workspace._read(_STATE), len(data))

@@ -6,10 +6,10 @@ import trio
 
 from meshpeer.ledger.accounts import Account
 from meshpeer.ledger.chain import Chain, Gas, LacksGas
-from meshpeer.ledger.channel_sync import Sightings
+from meshpeer.ledger.channel_sync import ChannelSync
 from meshpeer.ledger.eip712 import checksummed
 from meshpeer.ledger.store import Ledger
-from meshpeer.peer.concurrency import Bell
+from meshpeer.peer.concurrency import Notifier
 from meshpeer.peer.interfaces.clock import Clock
 from meshpeer.protocol.errors import ChainError
 from meshpeer.protocol.money import format_eth
@@ -20,17 +20,17 @@ log = logging.getLogger(__name__)
 WATCH_S, IDLE_WATCH_S = 10, 60
 CHANNELS_A_SECOND = 20
 # Gas, rounded up. A visit is all that one deposit can lead to: itself, a claim, a payout and a refund.
-PAYOUT_GAS, CLAIM_GAS, VISIT_GAS = 100_000, 30_000, 400_000
+PAYOUT_GAS, CLAIM_GAS, SPONSORED_DEPOSIT_GAS = 100_000, 30_000, 400_000
 MARGIN = 3  # a transaction must be able to pay for a quarter more gas, at twice the price
-WARN_AT_VISITS = 20
+WARN_AT_DEPOSITS = 20
 
 
-class Lookout:
+class ChainWatcher:
     def __init__(self, ledger: Ledger, chain: Chain, clock: Clock, withdraw_delay_s: int) -> None:
-        self.sightings = Sightings(ledger, chain)
+        self.channel_sync = ChannelSync(ledger, chain)
         self.gas: Gas | None = None
         self.outage: str | None = None
-        self.looked = Bell()
+        self.looked = Notifier()
         self._ledger = ledger
         self._chain = chain
         self._clock = clock
@@ -46,13 +46,13 @@ class Lookout:
         """A channel that looks empty is watched too, while a reorganisation can still refill it."""
         return [a for a in self._ledger.accounts.values() if a.balance > a.claimed or a.final_at_s]
 
-    def _needs(self, visits: int) -> int:
-        return MARGIN * (PAYOUT_GAS + CLAIM_GAS * len(self.holding) + VISIT_GAS * visits)
+    def _needs(self, deposits: int) -> int:
+        return MARGIN * (PAYOUT_GAS + CLAIM_GAS * len(self.holding) + SPONSORED_DEPOSIT_GAS * deposits)
 
-    def _lack(self, visits: int) -> str | None:
-        if self.gas is None or self.gas.affordable >= self._needs(visits):
+    def _lack(self, deposits: int) -> str | None:
+        if self.gas is None or self.gas.affordable >= self._needs(deposits):
             return None
-        wanted_wei = self._needs(2 * WARN_AT_VISITS) * self.gas.price_wei - self.gas.balance_wei
+        wanted_wei = self._needs(2 * WARN_AT_DEPOSITS) * self.gas.price_wei - self.gas.balance_wei
         return (
             f"The hot key has {format_eth(self.gas.balance_wei)} for gas. "
             f"Send about {format_eth(wanted_wei)} to {checksummed(self.gas.address)}."
@@ -60,7 +60,7 @@ class Lookout:
 
     @property
     def low_gas(self) -> str | None:
-        return self._lack(WARN_AT_VISITS)
+        return self._lack(WARN_AT_DEPOSITS)
 
     @property
     def short_of_gas(self) -> bool:
@@ -91,7 +91,7 @@ class Lookout:
         try:
             self.gas = await self._chain.gas()
             if watched := self._watched:
-                await self.sightings.refresh_all(watched)
+                await self.channel_sync.refresh_all(watched)
             await self._chain.tend()
             if self.gas.priced_out:
                 raise ChainError("The chain's fees are above max_fee_gwei, so nothing can be claimed.")
@@ -102,7 +102,7 @@ class Lookout:
         except ChainError as error:
             self.outage = str(error)
         await self._ledger.flush()
-        self.looked.ring()
+        self.looked.notify_all()
 
     async def run(self) -> None:
         before = None

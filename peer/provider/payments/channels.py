@@ -8,24 +8,24 @@ import trio
 
 from meshpeer.ledger.accounts import FINALITY_S, Account, check_voucher, credit, follows
 from meshpeer.ledger.chain import Chain, ChainDown, LacksGas, Rejected
-from meshpeer.ledger.receipts import Deal
+from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.ledger.store import Ledger
 from meshpeer.ledger.vouchers import channel_id, deposit_signer
-from meshpeer.market.rate_limit import Rate, Rations
+from meshpeer.market.rate_limit import Rate, RateLimiter
 from meshpeer.peer.config.policy import Policy
 from meshpeer.peer.interfaces.clock import Clock, monotonic_ms
-from meshpeer.peer.provider.payments.chain_watcher import Lookout
+from meshpeer.peer.provider.payments.chain_watcher import ChainWatcher
 from meshpeer.peer.provider.payments.settlement import Settlement
 from meshpeer.protocol import limits
-from meshpeer.protocol.deals import ChannelConfig, Deposit, Voucher
 from meshpeer.protocol.errors import ChainError, PeerFault, Refused
+from meshpeer.protocol.leases import ChannelConfig, Deposit, Voucher
 from meshpeer.protocol.messages import Close, Fund
 from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.records import Terms
 from meshpeer.protocol.signed import Token
 
-VISITS_OF_PAYER, VISITS_OF_STRANGERS = Rate(10, 3_600_000), Rate(60, 600_000)
-VISITS_IN_LEAST_DEPOSIT = 20  # a payer earns one for each such share of it that it has spent here
+DEPOSITS_OF_PAYER, DEPOSITS_OF_STRANGERS = Rate(10, 3_600_000), Rate(60, 600_000)
+GAS_COSTS_IN_LEAST_DEPOSIT = 20  # a payer earns one for each such share of it that it has spent here
 READINGS_OF_BUYER, READINGS_OF_STRANGERS = Rate(30, 5000), Rate(120, 1000)
 # For vouchers above the known balance. An honest buyer sends one only if we missed its top-up.
 CONFIRMS_OF_BUYER, CONFIRMS_OF_STRANGERS = Rate(3, 60_000), Rate(20, 10_000)
@@ -36,7 +36,7 @@ class ChannelOver(Refused):
     pass
 
 
-class Till:
+class ProviderChannels:
     def __init__(
         self, ledger: Ledger, chain: Chain, clock: Clock, token: Token, authorizer: str, policy: Policy
     ) -> None:
@@ -50,36 +50,36 @@ class Till:
         )
         self.token = token
         self.chain = chain
-        self.lookout = Lookout(ledger, chain, clock, policy.withdraw_delay_s)
-        self.settlement = Settlement(ledger, chain, self.lookout, clock, policy)
-        self.visit_price = policy.least_deposit // VISITS_IN_LEAST_DEPOSIT
-        self._refresh = self.lookout.sightings.refresh
+        self.chain_watcher = ChainWatcher(ledger, chain, clock, policy.withdraw_delay_s)
+        self.settlement = Settlement(ledger, chain, self.chain_watcher, clock, policy)
+        self.sponsored_deposit_price = policy.least_deposit // GAS_COSTS_IN_LEAST_DEPOSIT
+        self._refresh = self.chain_watcher.channel_sync.refresh
         self._ledger = ledger
         self._clock = clock
         self._listed = policy.allow
-        self._readings = Rations(READINGS_OF_BUYER, READINGS_OF_STRANGERS)
-        self._failed_sponsorings = Rations(READINGS_OF_BUYER, READINGS_OF_STRANGERS)
-        self._confirms = Rations(CONFIRMS_OF_BUYER, CONFIRMS_OF_STRANGERS)
-        self._visits = Rations(VISITS_OF_PAYER, VISITS_OF_STRANGERS)
+        self._readings = RateLimiter(READINGS_OF_BUYER, READINGS_OF_STRANGERS)
+        self._failed_sponsorings = RateLimiter(READINGS_OF_BUYER, READINGS_OF_STRANGERS)
+        self._confirms = RateLimiter(CONFIRMS_OF_BUYER, CONFIRMS_OF_STRANGERS)
+        self._deposits = RateLimiter(DEPOSITS_OF_PAYER, DEPOSITS_OF_STRANGERS)
 
-    def account(self, deal: Deal) -> Account:
-        assert deal.channel
-        assert deal.award.channel
-        if known := self._ledger.accounts.get(deal.channel):
+    def account(self, terms: LeaseTerms) -> Account:
+        assert terms.channel
+        assert terms.award.channel
+        if known := self._ledger.accounts.get(terms.channel):
             return known
-        fresh = Account(deal.channel, deal.buyer, deal.award.channel, used_ms=self._clock.now_ms())
+        fresh = Account(terms.channel, terms.buyer, terms.award.channel, used_ms=self._clock.now_ms())
         return replace(
-            fresh, kind="http" if deal.award.outright else "prepaid" if deal.award.prepay else "metered"
+            fresh, kind="http" if terms.award.outright else "prepaid" if terms.award.prepay else "metered"
         )
 
     def _save(self, account: Account) -> Account:
         return self._ledger.save_account(replace(account, used_ms=self._clock.now_ms()))
 
-    def check_channel(self, deal: Deal) -> None:
-        account = self.account(deal)
+    def check_channel(self, terms: LeaseTerms) -> None:
+        account = self.account(terms)
         if not follows(account.config, self.token, self.terms):
             raise Refused("the channel is not on this host's terms")
-        if account.peer != deal.buyer:
+        if account.peer != terms.buyer:
             raise Refused("the channel is another buyer's")
         if account.state != "open" or account.withdrawal_s:
             raise ChannelOver("the channel is closing")
@@ -91,118 +91,123 @@ class Till:
         """Whether the buyer is listed or has paid, so that strangers cannot use up its readings."""
         if buyer in self._listed:
             return True
-        return any(a.peer == buyer and a.owed >= self.visit_price for a in self._ledger.accounts.values())
+        return any(
+            a.peer == buyer and a.owed >= self.sponsored_deposit_price for a in self._ledger.accounts.values()
+        )
 
-    def ration_reading(self, buyer: str, rations: int = 1) -> None:
+    def limit_chain_reads(self, buyer: str, rate_limiter: int = 1) -> None:
         """Before a request makes us read the chain. An RPC service that shut us out would stop our claims."""
-        self._spend_reading(self._readings, buyer, rations)
+        self._spend_reading(self._readings, buyer, rate_limiter)
 
-    def _spend_reading(self, limit: Rations, buyer: str, rations: int) -> None:
+    def _spend_reading(self, limit: RateLimiter, buyer: str, rate_limiter: int) -> None:
         if buyer in self._listed:
             return
         known = self._is_known(buyer)
-        if rations > 0 and not limit.has(buyer, monotonic_ms(), known=known):
+        if rate_limiter > 0 and not limit.has(buyer, monotonic_ms(), known=known):
             raise Refused("it has looked at the chain for too many requests lately")
-        limit.spend(buyer, monotonic_ms(), known=known, rations=rations)
+        limit.spend(buyer, monotonic_ms(), known=known, rate_limiter=rate_limiter)
 
     @asynccontextmanager
     async def sponsoring(self, buyer: str, signer: str, *, earning: int | None = None) -> AsyncIterator[None]:
-        """Around whatever commits us to gas for a buyer. Wallets are free to make, so it is rationed.
+        """Around whatever commits us to gas for a buyer. Wallets are free to make, so it is rate-limited.
 
         `signer` is an address that the buyer has proved to be its own. With `earning`, it pays outright.
         """
         self._spend_reading(self._failed_sponsorings, buyer, 1)
-        await self.lookout.spare_gas()
+        await self.chain_watcher.spare_gas()
         theirs = [account for account in self._ledger.accounts.values() if account.config.payer == signer]
-        earned = sum(a.owed for a in theirs) >= (1 + sum(a.sponsored for a in theirs)) * self.visit_price
-        rationed = buyer not in self._listed and not (earned and earning is None)
-        if rationed and not self._visits.take(signer, monotonic_ms(), known=False):
+        earned = (
+            sum(a.owed for a in theirs)
+            >= (1 + sum(a.sponsored for a in theirs)) * self.sponsored_deposit_price
+        )
+        rate_limited = buyer not in self._listed and not (earned and earning is None)
+        if rate_limited and not self._deposits.take(signer, monotonic_ms(), known=False):
             raise Refused("it has paid too much gas for new buyers lately")
         refund = False
         try:
             yield
-            refund = (earning or 0) >= self.visit_price
+            refund = (earning or 0) >= self.sponsored_deposit_price
         except NOTHING_SENT:
             refund = True
             raise
         finally:
-            if rationed and refund:
-                self._visits.spend(signer, monotonic_ms(), known=False, rations=-1)
+            if rate_limited and refund:
+                self._deposits.spend(signer, monotonic_ms(), known=False, rate_limiter=-1)
         # A try that fails uses no visit, but it reads the chain. So only success gives its reading back.
         self._spend_reading(self._failed_sponsorings, buyer, -1)
 
-    def count_visit(self, account: Account, visits: int = 1) -> Account:
+    def count_sponsored_deposit(self, account: Account, deposits: int = 1) -> Account:
         account = self._ledger.accounts.get(account.id, account)
-        return self._save(replace(account, sponsored=account.sponsored + visits))
+        return self._save(replace(account, sponsored=account.sponsored + deposits))
 
     async def _adopt(self, account: Account) -> Account:
         """Money that we did not deposit will still need a claim and a refund. Anyone can name any payer."""
         if account.sponsored <= account.refunds:
             async with self.sponsoring(account.peer, account.peer):
-                return self.count_visit(account, 1 + account.refunds - account.sponsored)
+                return self.count_sponsored_deposit(account, 1 + account.refunds - account.sponsored)
         return account
 
-    async def fund(self, deal: Deal, request: Fund) -> None:
-        self.ration_reading(deal.buyer)
-        if (await self._refresh(self.account(deal))).balance >= request.balance_after:
+    async def fund(self, terms: LeaseTerms, request: Fund) -> None:
+        self.limit_chain_reads(terms.buyer)
+        if (await self._refresh(self.account(terms))).balance >= request.balance_after:
             return
         if request.deposit.amount < self.terms.least_deposit:
             raise Refused(f"the least deposit is {format_usdc(self.terms.least_deposit)} USDC")
-        await self.deposit(deal, request.deposit)
+        await self.deposit(terms, request.deposit)
 
-    async def deposit(self, deal: Deal, deposit: Deposit) -> str:
+    async def deposit(self, terms: LeaseTerms, deposit: Deposit) -> str:
         """The buyer signs; we submit, and pay the gas."""
-        config = self.account(deal).config
+        config = self.account(terms).config
         if deposit_signer(self.token, config, deposit) != config.payer:
             raise PeerFault("the deposit is not signed by the payer")
-        async with self.sponsoring(deal.buyer, config.payer):
-            self.check_channel(deal)
-            account = self.count_visit(self.account(deal))
-            # The lookout must find the deposit even if our own reading, below, fails or misses it.
-            self._save(replace(account, final_at_s=self.lookout.sightings.time_s + FINALITY_S))
+        async with self.sponsoring(terms.buyer, config.payer):
+            self.check_channel(terms)
+            account = self.count_sponsored_deposit(self.account(terms))
+            # The chain watcher must find the deposit even if our own reading, below, fails or misses it.
+            self._save(replace(account, final_at_s=self.chain_watcher.channel_sync.time_s + FINALITY_S))
             await self._ledger.flush()  # a channel that we forgot could never be refunded
             try:
                 transaction = await self.chain.deposit(config, deposit)
             except NOTHING_SENT:
-                self.count_visit(account, -1)
+                self.count_sponsored_deposit(account, -1)
                 raise
         await self._refresh(account)
         return transaction
 
-    async def require(self, deal: Deal, amount: int) -> None:
+    async def require(self, terms: LeaseTerms, amount: int) -> None:
         """Lend only against money that is confirmed in the channel."""
-        account = self.account(deal)
+        account = self.account(terms)
         if account.free < amount or not self.knows(account):
             await self.chain.catch_up()
             account = await self._refresh(account)
         if account.free < amount or not account.balance:
-            self.check_channel(deal)
+            self.check_channel(terms)
             raise Refused("the channel holds too little")
         await self._adopt(account)
-        self.check_channel(deal)
+        self.check_channel(terms)
 
-    async def confirm(self, deal: Deal, voucher: Voucher) -> None:
+    async def confirm(self, terms: LeaseTerms, voucher: Voucher) -> None:
         """Look for the top-up behind a voucher that is above the known balance.
 
-        A buyer past its ration is not refused. It waits for the lookout, which reads the channel anyway.
+        A buyer past its rate limit is not refused. It waits for the chain watcher's next reading.
         Meanwhile the job runs on credit.
         """
-        if self._covers(deal, voucher):
+        if self._covers(terms, voucher):
             return
-        account = self.account(deal)
+        account = self.account(terms)
         check_voucher(self.token.chain_id, account.id, account.config, voucher)
         with trio.move_on_after(limits.CHAIN_S):
-            while not self._covers(deal, voucher):
-                if self._confirms.take(deal.buyer, monotonic_ms(), known=self._is_known(deal.buyer)):
+            while not self._covers(terms, voucher):
+                if self._confirms.take(terms.buyer, monotonic_ms(), known=self._is_known(terms.buyer)):
                     with suppress(ChainError):
                         await self._find_top_up(account, voucher)
                         return
-                await self.lookout.looked.wait()
+                await self.chain_watcher.looked.wait()
             return
         raise Refused("it cannot reach the chain")
 
-    def _covers(self, deal: Deal, voucher: Voucher) -> bool:
-        account = self.account(deal)
+    def _covers(self, terms: LeaseTerms, voucher: Voucher) -> bool:
+        account = self.account(terms)
         return voucher.amount <= max(account.balance, account.signed)
 
     async def _find_top_up(self, account: Account, voucher: Voucher) -> None:
@@ -211,31 +216,31 @@ class Till:
             await self.chain.catch_up()
             await self._refresh(account)
 
-    def take(self, deal: Deal, voucher: Voucher, owed: int) -> None:
+    def take(self, terms: LeaseTerms, voucher: Voucher, owed: int) -> None:
         """`owed` is the channel's new total."""
-        account = self.account(deal)
+        account = self.account(terms)
         if account.state in ("closing", "closed") and voucher.amount > account.signed:
             raise Refused("the channel is closing")
         self._save(credit(account, self.token.chain_id, voucher, owed))
 
-    def take_prepayment(self, deal: Deal, voucher: Voucher | None) -> None:
-        if voucher is None or voucher.amount != deal.award.prepay:
+    def take_prepayment(self, terms: LeaseTerms, voucher: Voucher | None) -> None:
+        if voucher is None or voucher.amount != terms.award.prepay:
             raise PeerFault("the prepayment is not the one in the award")
-        self.take(deal, voucher, 0)
+        self.take(terms, voucher, 0)
 
-    def charge(self, deal: Deal, metered: int) -> int:
+    def charge(self, terms: LeaseTerms, metered: int) -> int:
         """Of a prepayment, only what was metered is ever claimed. Returns that."""
-        account = self.account(deal)
+        account = self.account(terms)
         if account.state in ("open", "withdrawing"):
             account = self._save(replace(account, owed=max(account.owed, min(metered, account.signed))))
         return account.owed
 
-    def finish_prepaid(self, deal: Deal) -> None:
+    def finish_prepaid(self, terms: LeaseTerms) -> None:
         """The rest goes back without being asked for, since the buyer may be away."""
-        account = self.account(deal)
+        account = self.account(terms)
         if account.sponsored and account.state in ("open", "withdrawing"):
             self._save(replace(account, state="closing"))
-            self.lookout.looked.ring()
+            self.chain_watcher.looked.notify_all()
 
     async def close(self, buyer: str, request: Close) -> None:
         """Its leases must have ended."""
@@ -246,7 +251,7 @@ class Till:
             account = credit(account, self.token.chain_id, request.voucher, 0)
         self._save(replace(account, state="closing"))
         try:
-            await self.settlement.wind_up()
+            await self.settlement.close_channels()
         except ChainError:
             if self._ledger.accounts[account.id].state != "closed":  # it may be another's that failed
                 raise
@@ -254,7 +259,7 @@ class Till:
     async def _closable(self, buyer: str, config: ChannelConfig, voucher: Voucher | None) -> Account:
         account = self._ledger.accounts.get(channel := channel_id(self.token.chain_id, config))
         if account is None or account.state == "closing":
-            self.ration_reading(buyer)
+            self.limit_chain_reads(buyer)
         if account is None and follows(config, self.token, self.terms) and voucher:  # lost with our disk
             check_voucher(self.token.chain_id, channel, config, voucher)
             account = await self._refresh(Account(channel, buyer, config))

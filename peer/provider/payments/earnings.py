@@ -3,7 +3,7 @@
 from meshpeer.ledger.eip712 import checksummed
 from meshpeer.ledger.store import Ledger
 from meshpeer.peer.payments_report import Question, Statement, answer
-from meshpeer.peer.provider.payments.channels import Till
+from meshpeer.peer.provider.payments.channels import ProviderChannels
 
 
 class Earnings(Statement):
@@ -24,13 +24,15 @@ def totals(ledger: Ledger) -> tuple[int, int]:
     )
 
 
-async def report(ledger: Ledger, till: Till | None, question: Question, *, claim: bool = False) -> Earnings:
-    claimed_now = await till.settlement.claim() if till and claim else 0
-    statement = await answer(ledger, till.lookout.sightings if till else None, question)
+async def report(
+    ledger: Ledger, channels: ProviderChannels | None, question: Question, *, claim: bool = False
+) -> Earnings:
+    claimed_now = await channels.settlement.claim() if channels and claim else 0
+    statement = await answer(ledger, channels.chain_watcher.channel_sync if channels else None, question)
     claimed, unclaimed = totals(ledger)
     return Earnings(
         **dict(statement),
-        payout_address=checksummed(till.terms.receiver) if till else None,
+        payout_address=checksummed(channels.terms.receiver) if channels else None,
         earned=claimed + unclaimed,
         claimed=claimed,
         unclaimed=unclaimed,

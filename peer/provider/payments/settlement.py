@@ -13,7 +13,7 @@ from meshpeer.ledger.store import Ledger
 from meshpeer.peer.concurrency import together
 from meshpeer.peer.config.policy import Policy
 from meshpeer.peer.interfaces.clock import Clock
-from meshpeer.peer.provider.payments.chain_watcher import Lookout
+from meshpeer.peer.provider.payments.chain_watcher import ChainWatcher
 from meshpeer.protocol.errors import ChainError
 from meshpeer.protocol.money import format_usdc
 
@@ -24,11 +24,13 @@ SLOWEST_RETRY_S = 1800
 
 
 class Settlement:
-    def __init__(self, ledger: Ledger, chain: Chain, lookout: Lookout, clock: Clock, policy: Policy) -> None:
+    def __init__(
+        self, ledger: Ledger, chain: Chain, chain_watcher: ChainWatcher, clock: Clock, policy: Policy
+    ) -> None:
         self._ledger = ledger
         self._chain = chain
-        self._lookout = lookout
-        self._sightings = lookout.sightings
+        self._chain_watcher = chain_watcher
+        self._channel_sync = chain_watcher.channel_sync
         self._clock = clock
         self._policy = policy
         self._turn = trio.StrictFIFOLock()
@@ -44,7 +46,7 @@ class Settlement:
             await self._pay_out()
         return claimed
 
-    async def wind_up(self) -> None:
+    async def close_channels(self) -> None:
         """Claim and refund every channel that is closing. One that fails holds up no other."""
         async with self._turn:
             if closing := self._those(lambda account: account.state == "closing"):
@@ -62,7 +64,7 @@ class Settlement:
     async def _claim(self, accounts: Sequence[Account]) -> int:
         await self._ledger.flush()
         await self._chain.catch_up()  # so that nothing from before a restart is sent again
-        due = [account for account in await self._sightings.refresh_all(accounts) if account.unclaimed]
+        due = [account for account in await self._channel_sync.refresh_all(accounts) if account.unclaimed]
         if not due:
             return 0
         self._payout_due = True
@@ -70,7 +72,7 @@ class Settlement:
         await together(
             [partial(self._send, rows[at : at + CLAIM_ROWS]) for at in range(0, len(rows), CLAIM_ROWS)]
         )
-        after = await self._sightings.refresh_all(due)
+        after = await self._channel_sync.refresh_all(due)
         await self._ledger.flush()
         claimed = sum(account.claimed for account in after) - sum(account.claimed for account in due)
         log.info("claimed %s USDC", format_usdc(claimed))
@@ -99,9 +101,9 @@ class Settlement:
         if account.unclaimed:  # a refund ignores vouchers
             raise ChainError(f"Channel 0x{channel.hex()} cannot be refunded until it is claimed.")
         if amount := min(account.free, wanted or account.free):
-            await self._lookout.spare_gas()
+            await self._chain_watcher.spare_gas()
             transaction = await self._chain.refund(account.config, amount)
-            account = await self._sightings.refresh(account)
+            account = await self._channel_sync.refresh(account)
         self._ledger.save_account(replace(account, state=_state_after_refund(account)))
         self._ledger.books.square(account, self._clock.now_ms())
         await self._ledger.flush()
@@ -114,13 +116,13 @@ class Settlement:
         return account.state != "closing" and account.sponsored > account.refunds and (idle or withdrawing)
 
     async def run(self, in_use: Callable[[], set[bytes | None]]) -> None:
-        """Acts on what the lookout sees. Claims come first, and a failure elsewhere never delays them."""
+        """Acts on what the chain watcher sees. Claims come first, so that no other failure delays them."""
         was_short, retry_at, retry_s = False, 0.0, AFTER_FAILURE_S
         while True:
-            await self._lookout.looked.wait()
-            if self._lookout.outage:
+            await self._chain_watcher.looked.wait()
+            if self._chain_watcher.outage:
                 continue
-            holding, busy, short = self._lookout.holding, in_use(), self._lookout.short_of_gas
+            holding, busy, short = self._chain_watcher.holding, in_use(), self._chain_watcher.short_of_gas
             for account in holding:
                 if account.id not in busy and account.state != "closed" and self._is_over(account):
                     self._ledger.save_account(replace(account, state="closing"))
@@ -131,7 +133,7 @@ class Settlement:
                     async with self._turn:
                         await self._claim(urgent)
                 if trio.current_time() >= retry_at:
-                    await self.wind_up()
+                    await self.close_channels()
                     if self._payout_due:
                         async with self._turn:
                             await self._pay_out()

@@ -13,17 +13,17 @@ import trio
 
 from meshpeer.gpu.backend import Gpu
 from meshpeer.ledger.accounts import Account, check_voucher, follows
-from meshpeer.ledger.receipts import Deal
+from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.ledger.sales import Sales, Sold
 from meshpeer.ledger.vouchers import channel_id, deposit_signer, transfer_signer
-from meshpeer.peer.concurrency import Bell
+from meshpeer.peer.concurrency import Notifier
 from meshpeer.peer.interfaces.runtime import Task
-from meshpeer.peer.provider.payments.channels import Till
+from meshpeer.peer.provider.payments.channels import ProviderChannels
 from meshpeer.peer.provider.provider import Provider
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest
-from meshpeer.protocol.deals import Award, Bid, ChannelConfig, Deposit, Sale, Transfer, Voucher, lease_id
 from meshpeer.protocol.errors import ChainError, InputError, MeshError, PeerFault
+from meshpeer.protocol.leases import Award, Bid, ChannelConfig, Deposit, Sale, Transfer, Voucher, lease_id
 from meshpeer.protocol.money import rent
 from meshpeer.protocol.records import WEBGPU, Need, Offer
 from meshpeer.protocol.signed import Signed, seal
@@ -66,27 +66,29 @@ def price_of(offer: Offer, ms: int) -> int:
     return max(rent(offer.rate, ms), 1)
 
 
-class Counter:
-    def __init__(self, provider: Provider, till: Till) -> None:
+class X402Sales:
+    def __init__(self, provider: Provider, channels: ProviderChannels) -> None:
         self.provider = provider
-        self.till = till
-        self._premises = provider.premises
-        self._world = provider.premises.world
-        self._ledger = provider.premises.ledger
-        self.sales = Sales(self._world.db)
+        self.channels = channels
+        self._context = provider.context
+        self._system = provider.context.system
+        self._ledger = provider.context.ledger
+        self.sales = Sales(self._system.db)
         self._in_hand: set[bytes] = set()
-        self._freed = Bell()
+        self._freed = Notifier()
 
     def quote(self, need: Need) -> Offer:
-        stock = self._premises.stock
-        if need.container and self._premises.runtime.name != "container":
+        inventory = self._context.inventory
+        if need.container and self._context.runtime.name != "container":
             raise InputError("This host runs no images.")
-        if need.family == WEBGPU or not (fitting := [offer for offer in stock.fitting(need) if offer.price]):
+        if need.family == WEBGPU or not (
+            fitting := [offer for offer in inventory.fitting(need) if offer.price]
+        ):
             raise InputError("This host sells no such GPUs. GET /v1/offers lists what it has.")
-        return min(fitting, key=lambda offer: (not stock.free_for(offer), offer.price))
+        return min(fitting, key=lambda offer: (not inventory.free_for(offer), offer.price))
 
     def require_room(self, offer: Offer) -> None:
-        if self._premises.stock.draining or not self._premises.stock.free_for(offer):
+        if self._context.inventory.draining or not self._context.inventory.free_for(offer):
             raise Unavailable("Those GPUs are not free now.")
 
     @contextmanager
@@ -98,12 +100,12 @@ class Counter:
             yield
         finally:
             self._in_hand.remove(key)
-            self._freed.ring()
+            self._freed.notify_all()
 
     async def sell(self, order: Order, payment: ByChannel | Transfer) -> Sold:
         """A payment buys one job. Only a retry of that very request, with its key, hears of it again."""
         if isinstance(payment, Transfer):
-            if transfer_signer(self.till.token, payment) != payment.payer:
+            if transfer_signer(self.channels.token, payment) != payment.payer:
                 raise Declined(EXACT + "payload_signature")
             key = name = digest(payment.payer.encode() + payment.nonce)
             used = EXACT + "nonce_already_used"
@@ -116,7 +118,7 @@ class Counter:
             sold = self._resolve(self.sales.of_payment(name))
             if sold and sold.paid and (sold.order, sold.retry_key) == (order.digest, order.retry_key):
                 if not self.ran(sold):  # the money was taken, and then the start failed
-                    return await self._serve(order, self._ledger.deal(sold.lease).bid.offer, sold, None)
+                    return await self._serve(order, self._ledger.terms(sold.lease).bid.offer, sold, None)
                 if order.retry_key:
                     return sold
             if sold and isinstance(payment, Transfer) and (sold.paid or sold.transfer != payment):
@@ -128,7 +130,7 @@ class Counter:
         self, order: Order, offer: Offer, name: bytes, payment: ByChannel | Transfer
     ) -> Sold:
         amount = price_of(offer, order.ms)
-        token = digest(b"job\0" + self._world.identity.seed + name)[:16].hex()
+        token = digest(b"job\0" + self._system.identity.seed + name)[:16].hex()
         terms = amount, order.digest, order.retry_key
         if isinstance(payment, Transfer):
             await self._check_transfer(payment, amount)
@@ -139,35 +141,35 @@ class Counter:
         return await self._serve(order, offer, sold, payment)
 
     def ran(self, sold: Sold) -> bool:
-        return sold.lease in self.provider.deals or self._ledger.last_receipt(sold.lease) is not None
+        return sold.lease in self.provider.lease_terms or self._ledger.last_receipt(sold.lease) is not None
 
     def _check_signed(self, payment: ByChannel) -> Account:
-        till, config = self.till, payment.config
-        channel = channel_id(till.token.chain_id, config)
-        if not follows(config, till.token, till.terms):
+        channels, config = self.channels, payment.config
+        channel = channel_id(channels.token.chain_id, config)
+        if not follows(config, channels.token, channels.terms):
             raise Declined(BATCH + "channel_id_mismatch")
         try:
-            check_voucher(till.token.chain_id, channel, config, payment.voucher)
+            check_voucher(channels.token.chain_id, channel, config, payment.voucher)
         except PeerFault:
             raise Declined(BATCH + "voucher_signature") from None
-        if payment.deposit and deposit_signer(till.token, config, payment.deposit) != config.payer:
+        if payment.deposit and deposit_signer(channels.token, config, payment.deposit) != config.payer:
             raise Declined(BATCH + "receive_authorization_signature")
-        buyer, now_ms = self._world.identity.stand_in(config.payer).id, self._world.clock.now_ms()
+        buyer, now_ms = self._system.identity.stand_in(config.payer).id, self._system.clock.now_ms()
         account = self._ledger.accounts.get(channel) or Account(
             channel, buyer, config, "http", used_ms=now_ms
         )
         if account.kind != "http":
             raise Declined(BATCH + "channel_id_mismatch")
         # The contract lets anyone open a channel in another's name, so the payer must have signed something.
-        if not (config.payer_authorizer == config.payer or payment.deposit or till.knows(account)):
+        if not (config.payer_authorizer == config.payer or payment.deposit or channels.knows(account)):
             raise Declined(BATCH + "channel_not_found")
         return account
 
     async def _in_step(self, payment: ByChannel, amount: int) -> Account:
         account = self._check_signed(payment)
-        if payment.deposit or payment.voucher.amount > account.balance or not self.till.knows(account):
-            self.till.ration_reading(account.peer)
-            account = await self.till.lookout.sightings.refresh(account)
+        if payment.deposit or payment.voucher.amount > account.balance or not self.channels.knows(account):
+            self.channels.limit_chain_reads(account.peer)
+            account = await self.channels.chain_watcher.channel_sync.refresh(account)
         if payment.voucher.amount != account.due + amount:
             raise Declined(BATCH + "cumulative_amount_mismatch", account)
         return account
@@ -183,35 +185,37 @@ class Counter:
             await self._check_authorized(BATCH, payment.config.payer, deposit)
 
     async def _check_transfer(self, transfer: Transfer, amount: int) -> None:
-        if transfer.receiver != self.till.terms.receiver:
+        if transfer.receiver != self.channels.terms.receiver:
             raise Declined(EXACT + "payload_recipient_mismatch")
         if transfer.amount != amount:
             raise Declined(EXACT + "payload_authorization_value_mismatch")
-        self.till.ration_reading(self._world.identity.stand_in(transfer.payer).id)
-        await self.till.lookout.sightings.refresh_all([])
+        self.channels.limit_chain_reads(self._system.identity.stand_in(transfer.payer).id)
+        await self.channels.chain_watcher.channel_sync.refresh_all([])
         await self._check_authorized(EXACT, transfer.payer, transfer)
 
     async def _check_authorized(self, scheme: str, payer: str, authorization: Deposit | Transfer) -> None:
-        if authorization.valid_before_s < self.till.lookout.sightings.time_s + VALID_FOR_S:
+        if authorization.valid_before_s < self.channels.chain_watcher.channel_sync.time_s + VALID_FOR_S:
             raise Declined(scheme + "payload_authorization_valid_before")
-        if await self.till.chain.balance(payer) < authorization.amount:
+        if await self.channels.chain.balance(payer) < authorization.amount:
             raise Declined(scheme + "insufficient_balance")
 
-    def _deal(self, order: Order, offer: Offer, sold: Sold, payment: ByChannel | Transfer | None) -> Deal:
-        world, runtime, now_ms = self._world, self._premises.runtime, self._world.clock.now_ms()
-        buyer = world.identity.stand_in(sold.payer)
+    def _terms(
+        self, order: Order, offer: Offer, sold: Sold, payment: ByChannel | Transfer | None
+    ) -> LeaseTerms:
+        system, runtime, now_ms = self._system, self._context.runtime, self._system.clock.now_ms()
+        buyer = system.identity.stand_in(sold.payer)
         bid = Bid(
             buyer=buyer.id,
-            nonce=world.clock.random(16),
+            nonce=system.clock.random(16),
             offer=offer,
-            terms=self.till.terms,
+            terms=self.channels.terms,
             issued_ms=now_ms,
             expires_ms=now_ms,
             runtime=runtime.name,
             internet=runtime.internet,
         )
         award = Award(
-            bid=(signed := seal(world.mesh, world.identity, bid)),
+            bid=(signed := seal(system.mesh, system.identity, bid)),
             job=f"x402-{lease_id(signed)[:12]}",
             attempt=0,
             max_cost=sold.amount,
@@ -220,65 +224,70 @@ class Counter:
             prepay=sold.amount,
             outright=sold.payer,
         )
-        return Deal.of(world.mesh, seal(world.mesh, buyer, award))
+        return LeaseTerms.of(system.mesh, seal(system.mesh, buyer, award))
 
     async def _serve(
         self, order: Order, offer: Offer, sold: Sold, payment: ByChannel | Transfer | None
     ) -> Sold:
-        premises, deal = self._premises, self._deal(order, offer, sold, payment)
-        sold = replace(sold, lease=deal.lease)
-        self.provider.bidding.admit(deal.buyer, offer.price)
+        context, terms = self._context, self._terms(order, offer, sold, payment)
+        sold = replace(sold, lease=terms.lease)
+        self.provider.bidding.admit(terms.buyer, offer.price)
 
         async def stage(gpus: list[Gpu]) -> Task:
             nonlocal sold
             image = None
-            if premises.runtime.name == "container":
+            if context.runtime.name == "container":
                 with trio.move_on_after(limits.PULL_S) as pulling:
-                    image = await premises.runtime.pull(order.image, order.login, lambda *_: None, deal.lease)
+                    image = await context.runtime.pull(order.image, order.login, lambda *_: None, terms.lease)
                 if pulling.cancelled_caught:
                     raise Unavailable(f"The pull took over {limits.PULL_S // 60} minutes.")
-            await self.provider.require_sound(gpus)
-            sold = await self._take(deal, sold, payment)
-            env = order.env | {"MESH_JOB": deal.award.job}
-            return Task(deal.lease, order.command, env, gpus, premises.folder(deal), image)
+            await self.provider.require_healthy(gpus)
+            sold = await self._take(terms, sold, payment)
+            env = order.env | {"MESH_JOB": terms.award.job}
+            return Task(terms.lease, order.command, env, gpus, context.folder(terms), image)
 
         try:
-            if await self.provider.take_on(deal, stage) is None:
+            if await self.provider.start_lease(terms, stage) is None:
                 raise Unavailable("Those GPUs are not free now.")
         except MeshError:
             if not (sold.paid and payment):  # a client that is not told that it paid would pay again
                 raise
         return sold
 
-    async def _take(self, deal: Deal, sold: Sold, payment: ByChannel | Transfer | None) -> Sold:
-        till = self.till
+    async def _take(self, terms: LeaseTerms, sold: Sold, payment: ByChannel | Transfer | None) -> Sold:
+        channels = self.channels
         if isinstance(payment, Transfer):
-            async with till.sponsoring(deal.buyer, sold.payer, earning=sold.amount):
+            async with channels.sponsoring(terms.buyer, sold.payer, earning=sold.amount):
                 self.sales.save(sold)  # with the transaction, so that a crash cannot hide what it paid for
-                sold = replace(sold, transaction=await till.chain.transfer(payment))
-            till.ration_reading(deal.buyer, -1)
+                sold = replace(sold, transaction=await channels.chain.transfer(payment))
+            channels.limit_chain_reads(terms.buyer, -1)
         elif payment:
             if payment.deposit:
-                sold = replace(sold, transaction=await till.deposit(deal, payment.deposit))
-            await till.require(deal, sold.amount)
-            till.take(deal, payment.voucher, payment.voucher.amount)
-        return self._record(deal, sold) if payment else self.sales.save(sold)
+                sold = replace(sold, transaction=await channels.deposit(terms, payment.deposit))
+            await channels.require(terms, sold.amount)
+            channels.take(terms, payment.voucher, payment.voucher.amount)
+        return self._record(terms, sold) if payment else self.sales.save(sold)
 
-    def _record(self, deal: Deal, sold: Sold) -> Sold:
-        self._ledger.books.enter(deal, deal.customer, self._world.clock.now_ms(), amount=sold.amount)
+    def _record(self, terms: LeaseTerms, sold: Sold) -> Sold:
+        self._ledger.books.enter(terms, terms.customer, self._system.clock.now_ms(), amount=sold.amount)
         return self.sales.save(replace(sold, paid=True))
 
     def _resolve(self, sold: Sold | None) -> Sold | None:
         """A transfer can be confirmed after its request has failed, or after a restart."""
-        if sold and not sold.paid and sold.transfer and (mined := self.till.chain.transferred(sold.transfer)):
-            return self._record(self._ledger.deal(sold.lease), replace(sold, transaction=mined))
+        if (
+            sold
+            and not sold.paid
+            and sold.transfer
+            and (mined := self.channels.chain.transferred(sold.transfer))
+        ):
+            return self._record(self._ledger.terms(sold.lease), replace(sold, transaction=mined))
         return sold
 
     async def run(self) -> None:
         while True:
             with suppress(ChainError):
                 if unpaid := [sold for sold in self.sales.unpaid() if sold.payment not in self._in_hand]:
-                    await self.till.chain.catch_up()
+                    await self.channels.chain.catch_up()
                     for stale in (sold for sold in unpaid if sold.payment not in self._in_hand):
                         if (sold := self._resolve(self.sales.of_payment(stale.payment))) and not sold.paid:
                             self.sales.drop(sold)
@@ -292,25 +301,25 @@ class Counter:
                 raise Declined(BATCH + "refund_no_balance")
             if wanted == 0:
                 raise Declined(BATCH + "refund_amount_invalid")
-            async with self.till.sponsoring(account.peer, account.config.payer):
-                self.till.count_visit(account)
-                amount, transaction = await self.till.settlement.give_back(account.id, wanted)
+            async with self.channels.sponsoring(account.peer, account.config.payer):
+                self.channels.count_sponsored_deposit(account)
+                amount, transaction = await self.channels.settlement.give_back(account.id, wanted)
             return amount, transaction, self._ledger.accounts[account.id]
 
     def receipt(self, sold: Sold) -> Signed:
-        deal, last = self._ledger.deal(sold.lease), self._ledger.last_receipt(sold.lease)
-        assert deal.bid.terms
+        terms, last = self._ledger.terms(sold.lease), self._ledger.last_receipt(sold.lease)
+        assert terms.bid.terms
         sale = Sale(
             lease=sold.lease,
             order=sold.order,
-            offer=deal.bid.offer,
-            bought_ms=deal.award.timeout_ms,
+            offer=terms.bid.offer,
+            bought_ms=terms.award.timeout_ms,
             payer=sold.payer,
-            receiver=deal.bid.terms.receiver,
+            receiver=terms.bid.terms.receiver,
             amount=sold.amount,
             voucher=sold.voucher,
             transaction=sold.transaction,
             billed_ms=last.billed_ms if last else 0,
             ending=last.ending if last else None,
         )
-        return seal(self._world.mesh, self._world.identity, sale)
+        return seal(self._system.mesh, self._system.identity, sale)

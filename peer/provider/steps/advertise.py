@@ -7,7 +7,7 @@ import trio
 from meshpeer.peer.concurrency import race
 from meshpeer.peer.discovery.service import Discovery
 from meshpeer.peer.discovery.topics import topics_of
-from meshpeer.peer.provider.context import Premises
+from meshpeer.peer.provider.context import ProviderContext
 from meshpeer.protocol import limits
 from meshpeer.protocol.admin import operator_tag
 from meshpeer.protocol.codec import pack
@@ -19,14 +19,14 @@ LONGEST_LIFE_MS = 90 * 60_000  # renewed within the hour that the DHT's index la
 
 
 class Advertiser:
-    def __init__(self, premises: Premises, discovery: Discovery, machine: Machine) -> None:
-        self._premises = premises
-        self._world = premises.world
+    def __init__(self, context: ProviderContext, discovery: Discovery, machine: Machine) -> None:
+        self._context = context
+        self._system = context.system
         self._discovery = discovery
         self._machine = machine
         self._left = False
-        self._kinds = dict.fromkeys(gpu.kind for gpu in premises.stock.devices)  # all that it has had
-        self._renew(premises.stock.offers)
+        self._kinds = dict.fromkeys(gpu.kind for gpu in context.inventory.devices)  # all that it has had
+        self._renew(context.inventory.offers)
 
     @property
     def _life_ms(self) -> int:
@@ -35,54 +35,54 @@ class Advertiser:
         return min(LIFE_MS * crowd, LONGEST_LIFE_MS)
 
     def _renew(self, offers: tuple[Offer, ...]) -> Signed:
-        world, now_ms = self._world, self._world.clock.now_ms()
-        last = self._discovery.directory.listings.get(world.identity.id)
+        system, now_ms = self._system, self._system.clock.now_ms()
+        last = self._discovery.directory.listings.get(system.identity.id)
         record = Record(
             # From the calendar, so that it still rises after the disk was lost.
             sequence=max(now_ms, last.record.sequence + 1 if last else 0),
             expires_ms=now_ms + self._life_ms,
-            addrs=world.network.addrs,
+            addrs=system.network.addrs,
             offers=offers,
-            machine=self._premises.runtime.describe(self._machine),
-            runtimes=(self._premises.runtime.name,),
-            terms=self._premises.terms,
-            internet=self._premises.runtime.internet,
-            encloses=bool(self._premises.runtime.enclosure),
-            operators=tuple(operator_tag(key, world.identity.id) for key in self._premises.policy.operators),
-            relay=world.network.relaying and not self._left,
+            machine=self._context.runtime.describe(self._machine),
+            runtimes=(self._context.runtime.name,),
+            terms=self._context.terms,
+            internet=self._context.runtime.internet,
+            encloses=bool(self._context.runtime.enclosure),
+            operators=tuple(operator_tag(key, system.identity.id) for key in self._context.policy.operators),
+            relay=system.network.relaying and not self._left,
         )
-        signed = seal(world.mesh, world.identity, record)
+        signed = seal(system.mesh, system.identity, record)
         self._discovery.directory.add(signed)
         return signed
 
     async def _publish(self, offers: tuple[Offer, ...]) -> None:
         signed = self._renew(offers)
-        await self._world.db.flush()
+        await self._system.db.flush()
         self._kinds |= dict.fromkeys(offer.gpu for offer in offers)
-        await self._world.network.advertise(pack(signed), topics_of(self._world.mesh, self._kinds))
+        await self._system.network.advertise(pack(signed), topics_of(self._system.mesh, self._kinds))
 
     @property
     def _news(self) -> tuple[object, ...]:
-        network = self._world.network
-        machine = self._premises.runtime.describe(self._machine)
-        return self._premises.stock.offers, machine, network.addrs, network.relaying
+        network = self._system.network
+        machine = self._context.runtime.describe(self._machine)
+        return self._context.inventory.offers, machine, network.addrs, network.relaying
 
     async def run(self) -> None:
         """News does not wait for the DHT to take the record before it."""
-        bells = self._premises.stock.changed, self._world.network.changed
+        bells = self._context.inventory.changed, self._system.network.changed
         while not self._left:
             changed = partial(self._is_not, self._news)
             with trio.move_on_after(self._life_ms / 3000):
-                await race(self._announce, *(partial(bell.until, changed) for bell in bells))
+                await race(self._announce, *(partial(notifier.until, changed) for notifier in bells))
 
     def _is_not(self, news: tuple[object, ...]) -> bool:
         return self._news != news
 
     async def _announce(self) -> None:
         if not self._discovery.joined.is_set():
-            self._renew(self._premises.stock.offers)
+            self._renew(self._context.inventory.offers)
             await self._discovery.joined.wait()
-        await self._publish(self._premises.stock.offers)
+        await self._publish(self._context.inventory.offers)
         await trio.sleep_forever()
 
     async def withdraw(self) -> None:

@@ -5,16 +5,16 @@ from functools import partial
 
 import trio
 
-from meshpeer.ledger.receipts import Deal
+from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.market.matching import machine_miss, runtime_miss
-from meshpeer.market.rate_limit import Rate, Rations
+from meshpeer.market.rate_limit import Rate, RateLimiter
 from meshpeer.peer.interfaces.clock import monotonic_ms
 from meshpeer.peer.messaging.link import Link
-from meshpeer.peer.provider.context import Premises
+from meshpeer.peer.provider.context import ProviderContext
 from meshpeer.protocol import limits
-from meshpeer.protocol.deals import Bid
 from meshpeer.protocol.errors import PeerFault, Refused
-from meshpeer.protocol.messages import Ask, Busy, Hire, Quote
+from meshpeer.protocol.leases import Bid
+from meshpeer.protocol.messages import Ask, AwardMessage, BidMessage, Busy
 from meshpeer.protocol.records import Machine
 from meshpeer.protocol.signed import seal
 
@@ -24,47 +24,51 @@ UNPAID_SHARE_ONE_IN = 5
 
 
 class Bidding:
-    def __init__(self, premises: Premises, machine: Machine) -> None:
+    def __init__(self, context: ProviderContext, machine: Machine) -> None:
         self._machine = machine
         self.answers: Counter[str] = Counter()
         self.leaving = False
-        self._premises = premises
-        self._unpaid = Rations(UNPAID_OF_BUYER, UNPAID_OF_STRANGERS)
+        self._context = context
+        self._unpaid = RateLimiter(UNPAID_OF_BUYER, UNPAID_OF_STRANGERS)
 
-    def _refuse(self, tally: str, reason: str) -> Refused:
-        self.answers[tally] += 1
+    def _refuse(self, receipt_chain: str, reason: str) -> Refused:
+        self.answers[receipt_chain] += 1
         return Refused(reason)
 
     def admit(self, buyer: str, price: int, family: str | None = None) -> None:
-        premises, policy = self._premises, self._premises.policy
-        if self.leaving or premises.stock.draining:
+        context, policy = self._context, self._context.policy
+        if self.leaving or context.inventory.draining:
             raise self._refuse("draining", "it is shutting down")
         # A plain process cannot hold a stranger, and nobody means to give GPUs to the whole world.
-        closed = policy.allow or premises.runtime_for(family).name == "process" or price == 0
+        closed = policy.allow or context.runtime_for(family).name == "process" or price == 0
         if buyer in policy.deny or (closed and buyer not in policy.allow):
             raise self._refuse("not_allowed", "you are not on its allow list")
-        if price and premises.till and (premises.till.lookout.short_of_gas or premises.till.lookout.unsafe):
+        if (
+            price
+            and context.channels
+            and (context.channels.chain_watcher.short_of_gas or context.channels.chain_watcher.unsafe)
+        ):
             raise self._refuse("cannot_claim", "it lacks the gas or the chain to claim payments")
         if buyer not in policy.allow and not self._unpaid.has(
-            buyer, monotonic_ms(), known=premises.knows(buyer)
+            buyer, monotonic_ms(), known=context.knows(buyer)
         ):
             raise self._refuse("rationed", "too many of its leases went unpaid lately")
 
-    def note_unpaid(self, deal: Deal, held_ms: int) -> None:
+    def note_unpaid(self, terms: LeaseTerms, held_ms: int) -> None:
         """A long hold counts for more, so that strangers get a small share of the GPUs' time at most."""
-        stock = self._premises.stock
-        among = stock.devices if deal.bid.runtime == "browser" else stock.own
-        host_ms = held_ms * deal.bid.offer.count // max(len(among), 1)
-        rations = max(1, host_ms * UNPAID_SHARE_ONE_IN // UNPAID_OF_STRANGERS.every_ms)
+        inventory = self._context.inventory
+        among = inventory.devices if terms.bid.runtime == "browser" else inventory.own
+        host_ms = held_ms * terms.bid.offer.count // max(len(among), 1)
+        rate_limiter = max(1, host_ms * UNPAID_SHARE_ONE_IN // UNPAID_OF_STRANGERS.every_ms)
         self._unpaid.spend(
-            deal.buyer, monotonic_ms(), known=self._premises.knows(deal.buyer), rations=rations
+            terms.buyer, monotonic_ms(), known=self._context.knows(terms.buyer), rate_limiter=rate_limiter
         )
 
     async def bid(self, link: Link, ask: Ask) -> None:
-        premises, stock, world = self._premises, self._premises.stock, self._premises.world
+        context, inventory, system = self._context, self._context.inventory, self._context.system
 
-        runtime, available = premises.runtime_for(ask.need.family), partial(stock.bid_for, ask.need)
-        fitting = stock.fitting(ask.need)
+        runtime, available = context.runtime_for(ask.need.family), partial(inventory.bid_for, ask.need)
+        fitting = inventory.fitting(ask.need)
         self.admit(link.peer, min((offer.price for offer in fitting), default=1), ask.need.family)
         if not fitting or (runtime.name == "browser" and ask.need.count > 1):
             raise self._refuse("no_fit", "it has nothing that fits")
@@ -79,43 +83,43 @@ class Bidding:
         if ask.need.wired and runtime.enclosure == "ports":
             raise self._refuse("no_fit", "running no job of several nodes")
         if not (ask.browsing or available()):
-            stock.note_wanted(ask.need, trio.current_time())
+            inventory.note_wanted(ask.need, trio.current_time())
         if ask.wait_ms:
             with trio.move_on_after(ask.wait_ms / 1000):
-                await stock.changed.until(available)
+                await inventory.changed.until(available)
         offer = available()
         self.answers["bid" if offer else "busy"] += not (ask.browsing or ask.wait_ms)
         if offer is None:
             return await link.send(Busy())
-        now_ms = world.clock.now_ms()
+        now_ms = system.clock.now_ms()
         bid = Bid(
             buyer=link.peer,
             nonce=ask.nonce,
             offer=offer,
-            terms=premises.terms,
+            terms=context.terms,
             issued_ms=now_ms,
             expires_ms=now_ms + limits.BID_LIFE_MS,
             runtime=runtime.name,
             internet=runtime.internet,
-            start_ms=premises.start_ms,
+            start_ms=context.start_ms,
             machine=share,
         )
-        return await link.send(Quote(bid=seal(world.mesh, world.identity, bid)))
+        return await link.send(BidMessage(bid=seal(system.mesh, system.identity, bid)))
 
-    def check_award(self, buyer: str, hire: Hire) -> Deal:
-        premises, world = self._premises, self._premises.world
-        deal = Deal.verified(world.mesh, hire.award)
-        if (deal.buyer, deal.provider) != (buyer, world.identity.id):
+    def check_award(self, buyer: str, accept_award: AwardMessage) -> LeaseTerms:
+        context, system = self._context, self._context.system
+        terms = LeaseTerms.verified(system.mesh, accept_award.award)
+        if (terms.buyer, terms.provider) != (buyer, system.identity.id):
             raise PeerFault("the award is between other peers")
-        self.admit(buyer, deal.bid.offer.price, deal.bid.offer.gpu.family)
-        if deal.bid.expires_ms <= world.clock.now_ms():
+        self.admit(buyer, terms.bid.offer.price, terms.bid.offer.gpu.family)
+        if terms.bid.expires_ms <= system.clock.now_ms():
             raise Refused("the bid has expired")
-        if premises.ledger.has_lease(deal.lease):
+        if context.ledger.has_lease(terms.lease):
             raise PeerFault("the bid was already awarded")
-        if (deal.award.port or deal.award.role == "node") and not premises.runtime_of(deal).enclosure:
+        if (terms.award.port or terms.award.role == "node") and not context.runtime_of(terms).enclosure:
             raise Refused("it has no private network for a job")
-        if deal.award.role == "node" and premises.runtime.enclosure == "ports":
+        if terms.award.role == "node" and context.runtime.enclosure == "ports":
             raise Refused("it runs no job of several nodes")
-        if deal.prepaid_ms > limits.PREPAY_MS + limits.RECEIPT_EVERY_MS and deal.award.prepay > 1:
+        if terms.prepaid_ms > limits.PREPAY_MS + limits.RECEIPT_EVERY_MS and terms.award.prepay > 1:
             raise Refused("it takes prepayment for 7 days at most")
-        return deal
+        return terms

@@ -2,7 +2,7 @@
 
 import trio
 
-from meshpeer.peer.concurrency import Bell
+from meshpeer.peer.concurrency import Notifier
 from meshpeer.peer.messaging.link import Link, Silence
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import Cut, LinkLost, PeerFault
@@ -10,20 +10,20 @@ from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import Folder
 
 
-class Returns:
+class StagingReconnect:
     """A return repeats no pull, brings no other files, and comes within the time that the first try had."""
 
     def __init__(self, link: Link) -> None:
         self.image: str | None = None
         self.downloaded: Manifest | None = None
-        self.muster_by = trio.current_time() + limits.MUSTER_S
+        self.start_by = trio.current_time() + limits.START_BARRIER_S
         self._link = link
         self._offers: dict[str, Folder] = {}
         self._timed: set[str] = set()
         self._left = limits.RETURNS
         self._until = trio.current_time() + limits.RETURNS_S
-        self._knock: tuple[Link, trio.Event] | None = None
-        self._knocked = Bell()
+        self._ask_to_resume: tuple[Link, trio.Event] | None = None
+        self._knocked = Notifier()
 
     def note_offer(self, step: str, offer: Folder) -> None:
         if step not in self._offers:
@@ -36,23 +36,23 @@ class Returns:
             self._timed.add(step)
             self._until += limits.staging_s(total, 0)
 
-    async def knock(self, link: Link) -> bool:
+    async def ask_to_resume(self, link: Link) -> bool:
         """False if it was not let in. Otherwise it returns when the conversation has ended."""
         self._link.close()
         self.turn_away()
-        self._knock = link, (answered := trio.Event())
-        self._knocked.ring()
+        self._ask_to_resume = link, (answered := trio.Event())
+        self._knocked.notify_all()
         await answered.wait()
         return not link.sound
 
     def turn_away(self) -> None:
-        if self._knock:
-            self._knock[1].set()
-        self._knock = None
+        if self._ask_to_resume:
+            self._ask_to_resume[1].set()
+        self._ask_to_resume = None
 
     def end(self, *, hang_up: bool) -> None:
         self._left = -1
-        self._knocked.ring()
+        self._knocked.notify_all()
         if hang_up:
             self._link.close()
 
@@ -61,14 +61,14 @@ class Returns:
         self._link.close()
         self._left -= 1
         cut_off = isinstance(error, Cut | Silence) and self._offers
-        if not (cut_off or self._knock) or self._left < 0 or trio.current_time() > self._until:
+        if not (cut_off or self._ask_to_resume) or self._left < 0 or trio.current_time() > self._until:
             return False
         with trio.move_on_after(limits.RETURN_S):
             await self._knocked.until(
-                lambda: self._left < 0 or (self._knock and not self._knock[0].stream.stale)
+                lambda: self._left < 0 or (self._ask_to_resume and not self._ask_to_resume[0].stream.stale)
             )
-            if self._knock and self._left >= 0:
-                self._link.borrow(*self._knock)
-                self._knock = None
+            if self._ask_to_resume and self._left >= 0:
+                self._link.borrow(*self._ask_to_resume)
+                self._ask_to_resume = None
                 return True
         return False

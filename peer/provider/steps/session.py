@@ -10,12 +10,11 @@ from meshpeer.peer.job_log import BATCH_BYTES, PIECE_BYTES
 from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.provider.lease import Lease
 from meshpeer.peer.provider.workloads.trials import Trials
-from meshpeer.peer.transfer.folder_sync import Shipment
+from meshpeer.peer.transfer.folder_sync import FolderSender
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import PeerFault
 from meshpeer.protocol.messages import (
     Assign,
-    Bill,
     Done,
     Extend,
     Fetch,
@@ -24,6 +23,7 @@ from meshpeer.protocol.messages import (
     Output,
     Pause,
     Payment,
+    ReceiptMessage,
     Release,
     Saved,
     Started,
@@ -33,7 +33,7 @@ from meshpeer.protocol.messages import (
 BATCH_RECEIPTS, BATCH_S = 100, 0.2
 
 
-class Attendance:
+class LeaseSession:
     def __init__(self, link: Link, lease: Lease, files: Files, outputs: Path) -> None:
         self._link = link
         self._lease = lease
@@ -63,7 +63,7 @@ class Attendance:
                 case Fetch():
                     if not lease.paid.ending:
                         raise PeerFault("a request for outputs before the last receipt was paid")
-                    await Shipment(self._link, self._files, lease.outputs, self._outputs, None).complete()
+                    await FolderSender(self._link, self._files, lease.outputs, self._outputs, None).complete()
                 case Release():
                     lease.stop("cancelled")
                     lease.released.set()
@@ -81,10 +81,10 @@ class Attendance:
             if told != lease.checkpoints.news:
                 messages.append(told := lease.checkpoints.news)
             for sequence in range(max(receipts_sent, lease.paid.count), lease.issued.count)[:BATCH_RECEIPTS]:
-                receipt, tally = lease.unpaid[sequence]
+                receipt, receipt_chain = lease.unpaid[sequence]
                 # The last receipt vouches for the whole log, so it goes after it.
-                if not (tally.ending and offset < lease.log.file.size):
-                    messages.append(Bill(receipt=receipt))
+                if not (receipt_chain.ending and offset < lease.log.file.size):
+                    messages.append(ReceiptMessage(receipt=receipt))
                     receipts_sent = sequence + 1
             if lease.restarting and not warned:
                 messages.append(Heartbeat(frozen=True, restarting=True))

@@ -10,17 +10,17 @@ import trio
 
 from meshpeer.gpu.backend import Gpu
 from meshpeer.gpu.proof.plan import plan_for
-from meshpeer.gpu.proof.prover_group import Team
-from meshpeer.ledger.receipts import Deal
-from meshpeer.market.rate_limit import Rate, Rations
-from meshpeer.peer.concurrency import Bell, race
+from meshpeer.gpu.proof.prover_group import ProverGroup
+from meshpeer.ledger.receipts import LeaseTerms
+from meshpeer.market.rate_limit import Rate, RateLimiter
+from meshpeer.peer.concurrency import Notifier, race
 from meshpeer.peer.interfaces.clock import monotonic_ms
 from meshpeer.peer.interfaces.runtime import Task, UnusableSource
 from meshpeer.peer.messaging.link import Link, Links, Silence
-from meshpeer.peer.provider.context import Premises
+from meshpeer.peer.provider.context import ProviderContext
 from meshpeer.peer.provider.files.workspace import Workspace
-from meshpeer.peer.provider.steps.reconnect import Returns
-from meshpeer.peer.provider.workloads.overlay import Tethers
+from meshpeer.peer.provider.steps.reconnect import StagingReconnect
+from meshpeer.peer.provider.workloads.overlay import OverlayNetwork
 from meshpeer.peer.transfer.folder_sync import Progress, receive_folder
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault, Refused
@@ -35,12 +35,12 @@ from meshpeer.protocol.messages import (
     Joined,
     Message,
     Openings,
+    OpenOverlay,
     Pull,
     Pulling,
     Restore,
     Seed,
     Start,
-    Tether,
     Unstarted,
     Unusable,
     Wait,
@@ -54,63 +54,68 @@ PULLING_EVERY_S = 0.25
 
 
 class Staging:
-    def __init__(self, premises: Premises, links: Links) -> None:
-        self.tethers: dict[str, Tethers] = {}  # until the lease is let go
+    def __init__(self, context: ProviderContext, links: Links) -> None:
+        self.overlays: dict[str, OverlayNetwork] = {}  # until the lease is let go
         self._workspaces: dict[str, Workspace] = {}
         self._links = links
-        self._joined = Bell()
+        self._joined = Notifier()
         self.receiving = 0  # while files are on their way, the cache must not be pruned
-        self._premises = premises
+        self._context = context
         # Until when a channel's leases may wait for its deposit.
         self._funding: dict[bytes | None, float] = {}
-        self.returns: dict[str, Returns] = {}
-        self._challenges = Rations(CHALLENGES_OF_BUYER, CHALLENGES_OF_STRANGERS)
+        self.reconnects: dict[str, StagingReconnect] = {}
+        self._challenges = RateLimiter(CHALLENGES_OF_BUYER, CHALLENGES_OF_STRANGERS)
 
-    def workspace_of(self, deal: Deal) -> Workspace:
-        if deal.lease not in self._workspaces:
-            self._workspaces[deal.lease] = Workspace(self._premises.world, self._premises.folder(deal))
-        return self._workspaces[deal.lease]
+    def workspace_of(self, terms: LeaseTerms) -> Workspace:
+        if terms.lease not in self._workspaces:
+            self._workspaces[terms.lease] = Workspace(self._context.system, self._context.folder(terms))
+        return self._workspaces[terms.lease]
 
     @asynccontextmanager
-    async def funding(self, deal: Deal) -> AsyncIterator[None]:
+    async def funding(self, terms: LeaseTerms) -> AsyncIterator[None]:
         """A slow chain is not the buyer's delay. It then needs time to see the deposit for itself."""
         self._funding = {c: until for c, until in self._funding.items() if until > trio.current_time()}
-        self._funding[deal.channel] = trio.current_time() + limits.CHAIN_S
+        self._funding[terms.channel] = trio.current_time() + limits.CHAIN_S
         try:
             yield
         finally:
-            self._funding[deal.channel] = trio.current_time() + limits.FUNDING_S
+            self._funding[terms.channel] = trio.current_time() + limits.FUNDING_S
 
     async def stage(
-        self, link: Link, deal: Deal, gpus: list[Gpu], funded: Callable[[], Awaitable[None]]
+        self, link: Link, terms: LeaseTerms, gpus: list[Gpu], funded: Callable[[], Awaitable[None]]
     ) -> Task:
         """A buyer that is cut off while it sends files may come back, and go on with what is missing."""
-        returns = self.returns[deal.lease] = Returns(link)
+        reconnects = self.reconnects[terms.lease] = StagingReconnect(link)
         try:
             while True:
                 try:
-                    return await self._stage(link, deal, gpus, funded, returns)
+                    return await self._stage(link, terms, gpus, funded, reconnects)
                 except LinkLost as error:
-                    if not await returns.let_in(error):
+                    if not await reconnects.let_in(error):
                         raise
                 with suppress(LinkLost):
                     await link.send(Unstarted())
         finally:
-            self.returns.pop(deal.lease).turn_away()
+            self.reconnects.pop(terms.lease).turn_away()
 
-    async def let_back_in(self, link: Link, deal: Deal) -> bool:
+    async def let_back_in(self, link: Link, terms: LeaseTerms) -> bool:
         """False if staging is over. Otherwise it returns when the conversation has ended."""
-        if (returns := self.returns.get(deal.lease)) is None:
+        if (reconnects := self.reconnects.get(terms.lease)) is None:
             return False
-        if not await returns.knock(link) and deal.lease in self.returns:
+        if not await reconnects.ask_to_resume(link) and terms.lease in self.reconnects:
             link.close()  # a later knock took its place
         return not link.sound
 
     async def _stage(
-        self, link: Link, deal: Deal, gpus: list[Gpu], funded: Callable[[], Awaitable[None]], returns: Returns
+        self,
+        link: Link,
+        terms: LeaseTerms,
+        gpus: list[Gpu],
+        funded: Callable[[], Awaitable[None]],
+        reconnects: StagingReconnect,
     ) -> Task:
         """Each step comes at most once, in order."""
-        premises, workspace = self._premises, self.workspace_of(deal)
+        context, workspace = self._context, self.workspace_of(terms)
         latest = trio.current_time() + limits.CHAIN_S
 
         async def following() -> Message:
@@ -128,105 +133,105 @@ class Staging:
                         within_s=limits.FUNDING_S,
                     )
                 except Silence:
-                    if trio.current_time() > min(self._funding.get(deal.channel, 0), latest):
+                    if trio.current_time() > min(self._funding.get(terms.channel, 0), latest):
                         raise
 
         request = await following()
-        if isinstance(request, Join) and deal.award.role == "node" and deal.lease not in self.tethers:
-            await self._join(link, deal, request)
+        if isinstance(request, Join) and terms.award.role == "node" and terms.lease not in self.overlays:
+            await self._join(link, terms, request)
             request = await following()
-        while isinstance(request, Challenge):  # rationed; a slow answer gets a second try
-            await self._prove(link, deal, gpus)
+        while isinstance(request, Challenge):  # rate-limited; a slow answer gets a second try
+            await self._prove(link, terms, gpus)
             request = await following()
         await funded()
-        if premises.runtime_of(deal).name == "container":
+        if context.runtime_of(terms).name == "container":
             if not isinstance(request, Pull):
                 raise PeerFault("a job with no image")
-            pull = partial(premises.runtime.pull, request.image, request.login, lease=deal.lease)
-            returns.image = returns.image or await _report_on(link, pull, "pull", limits.PULL_S)
+            pull = partial(context.runtime.pull, request.image, request.login, lease=terms.lease)
+            reconnects.image = reconnects.image or await _report_on(link, pull, "pull", limits.PULL_S)
             await link.send(Done())
             request = await following()
         if isinstance(request, Download):
-            download = partial(self._download, deal, request)
-            returns.downloaded = returns.downloaded or await _report_on(
+            download = partial(self._download, terms, request)
+            reconnects.downloaded = reconnects.downloaded or await _report_on(
                 link, download, "download", limits.DOWNLOAD_S
             )
             await link.send(Done())
             request = await following()
-        workspace.inputs = (returns.downloaded or Manifest()).entries
+        workspace.inputs = (reconnects.downloaded or Manifest()).entries
         if isinstance(request, Folder):
-            uploaded = await self._receive(link, deal, request, "work", workspace.add_inputs, returns)
+            uploaded = await self._receive(link, terms, request, "work", workspace.add_inputs, reconnects)
             workspace.inputs = (*uploaded.entries, *workspace.inputs)
             request = await following()
         if isinstance(request, Restore):
             workspace.layout = request.layout
             await self._receive(
-                link, deal, await link.receive(Folder), "checkpoint", workspace.restore, returns
+                link, terms, await link.receive(Folder), "checkpoint", workspace.restore, reconnects
             )
             request = await following()
-        tethers = self.tethers.get(deal.lease)
+        overlays = self.overlays.get(terms.lease)
         while (
             isinstance(request, Wait)
-            and tethers
-            and tethers.whole
-            and trio.current_time() < returns.muster_by
+            and overlays
+            and overlays.whole
+            and trio.current_time() < reconnects.start_by
         ):
             await link.send(Done())
             request = await following()
         if not isinstance(request, Start):
             raise PeerFault(f"an unexpected {type(request).__name__} message")
-        if deal.award.prepay and premises.till:
-            premises.till.take_prepayment(deal, request.prepayment)
+        if terms.award.prepay and context.channels:
+            context.channels.take_prepayment(terms, request.prepayment)
         workspace.layout = request.layout
-        env = tethers.environment(len(gpus), premises.runtime.enclosure) if tethers else {}
-        env |= {"PORT": str(deal.award.port)} if deal.award.port else {}
-        env |= request.env | {"MESH_JOB": deal.award.job}
-        enclosed, address = bool(tethers or deal.award.port), tethers.address if tethers else None
+        env = overlays.environment(len(gpus), context.runtime.enclosure) if overlays else {}
+        env |= {"PORT": str(terms.award.port)} if terms.award.port else {}
+        env |= request.env | {"MESH_JOB": terms.award.job}
+        enclosed, address = bool(overlays or terms.award.port), overlays.address if overlays else None
         return Task(
-            deal.lease,
+            terms.lease,
             request.command,
             env,
             gpus,
             workspace.folder,
-            returns.image,
+            reconnects.image,
             enclosed,
             address=address,
             checkpoint=workspace.checkpoint_path,
         )
 
-    async def _join(self, link: Link, deal: Deal, join: Join) -> None:
-        tethers = self.tethers[deal.lease] = Tethers(
-            self._premises.world, self._links, deal.lease, join.nodes
+    async def _join(self, link: Link, terms: LeaseTerms, join: Join) -> None:
+        overlays = self.overlays[terms.lease] = OverlayNetwork(
+            self._context.system, self._links, terms.lease, join.nodes
         )
-        self._joined.ring()
-        await link.send(Joined(unreached=await tethers.unreached()))
+        self._joined.notify_all()
+        await link.send(Joined(unreached=await overlays.unreached()))
 
-    async def tether(self, link: Link, request: Tether) -> None:
+    async def open_overlay(self, link: Link, request: OpenOverlay) -> None:
         """The other node may have heard from the buyer before we do."""
-        with trio.move_on_after(limits.REACH_S if request.lease in self.returns else 0):
-            await self._joined.until(lambda: request.lease in self.tethers)
-        if request.lease not in self.tethers:
+        with trio.move_on_after(limits.REACH_S if request.lease in self.reconnects else 0):
+            await self._joined.until(lambda: request.lease in self.overlays)
+        if request.lease not in self.overlays:
             raise Refused("you are not a node of that job")
-        await self.tethers[request.lease].receive(link)
+        await self.overlays[request.lease].receive(link)
 
-    def forget(self, deal: Deal) -> None:
-        self._workspaces.pop(deal.lease, None)
-        if tethers := self.tethers.pop(deal.lease, None):
-            tethers.close()
+    def forget(self, terms: LeaseTerms) -> None:
+        self._workspaces.pop(terms.lease, None)
+        if overlays := self.overlays.pop(terms.lease, None):
+            overlays.close()
 
-    async def _prove(self, link: Link, deal: Deal, gpus: list[Gpu]) -> None:
-        premises, offer = self._premises, deal.bid.offer
+    async def _prove(self, link: Link, terms: LeaseTerms, gpus: list[Gpu]) -> None:
+        context, offer = self._context, terms.bid.offer
         if offer.benchmark is None:
             raise Refused("it has no benchmark to prove")
-        if not self._challenges.take(deal.buyer, monotonic_ms(), known=premises.knows(deal.buyer)):
+        if not self._challenges.take(terms.buyer, monotonic_ms(), known=context.knows(terms.buyer)):
             raise Refused("it has answered too many challenges lately")
 
         async def seed() -> bytes:
             return (await link.receive(Seed, within_s=limits.SILENCE_S)).seed
 
         with trio.move_on_after(2 * limits.CHALLENGE_STEP_S):
-            async with premises.workers_for(offer.gpu.family)(gpus, offer.benchmark.backend) as workers:
-                team = Team(workers, plan_for(offer.gpu, offer.benchmark))
+            async with context.workers_for(offer.gpu.family)(gpus, offer.benchmark.backend) as workers:
+                team = ProverGroup(workers, plan_for(offer.gpu, offer.benchmark))
                 await team.warm()
                 await link.send(Done())
                 await link.send(Commitment(roots=(tuple(await team.multiply(await seed())),)))
@@ -238,29 +243,38 @@ class Staging:
         raise Refused("its GPUs did not finish the challenge")
 
     @contextmanager
-    def _filling(self, deal: Deal) -> Iterator[tuple[Path, int]]:
+    def _filling(self, terms: LeaseTerms) -> Iterator[tuple[Path, int]]:
         """The buyer's store, and how much of it the lease has room for."""
         self.receiving += 1
         try:
-            yield self._premises.store(deal), self._premises.runtime_of(deal).disk_bytes(deal.bid.offer.count)
+            yield (
+                self._context.store(terms),
+                self._context.runtime_of(terms).disk_bytes(terms.bid.offer.count),
+            )
         finally:
             self.receiving -= 1
 
-    async def _download(self, deal: Deal, request: Download, progress: Progress) -> Manifest:
-        premises = self._premises
-        if not (premises.downloads and premises.runtime_of(deal).internet):
+    async def _download(self, terms: LeaseTerms, request: Download, progress: Progress) -> Manifest:
+        context = self._context
+        if not (context.downloads and context.runtime_of(terms).internet):
             raise Refused("it gives jobs no internet")
-        with self._filling(deal) as (store, room):
-            manifest = await premises.downloads.fetch(request, store, room, progress)
-            await self.workspace_of(deal).add_inputs(store, manifest)
+        with self._filling(terms) as (store, room):
+            manifest = await context.downloads.fetch(request, store, room, progress)
+            await self.workspace_of(terms).add_inputs(store, manifest)
         return manifest
 
     async def _receive(
-        self, link: Link, deal: Deal, offer: Folder, into: str, unpack: Unpack, returns: Returns
+        self,
+        link: Link,
+        terms: LeaseTerms,
+        offer: Folder,
+        into: str,
+        unpack: Unpack,
+        reconnects: StagingReconnect,
     ) -> Manifest:
-        files, progress = self._premises.world.files, partial(returns.note_size, into)
-        returns.note_offer(into, offer)
-        with self._filling(deal) as (store, room):
+        files, progress = self._context.system.files, partial(reconnects.note_size, into)
+        reconnects.note_offer(into, offer)
+        with self._filling(terms) as (store, room):
             manifest = await receive_folder(
                 link, files, offer, store, durable=False, room_bytes=room, progress=progress
             )

@@ -11,14 +11,14 @@ from ipaddress import IPv4Address
 
 import trio
 
-from meshpeer.peer.concurrency import Bell, together
+from meshpeer.peer.concurrency import Notifier, together
 from meshpeer.peer.discovery.directory import open_listing
 from meshpeer.peer.interfaces.runtime import WIRE, Enclosing, Wire
-from meshpeer.peer.interfaces.system import World
+from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.messaging.link import Link, Links
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import PeerError, PeerFault, Refused
-from meshpeer.protocol.messages import Chunk, Done, Node, Tether
+from meshpeer.protocol.messages import Chunk, Done, Node, OpenOverlay
 
 FIRST = IPv4Address("198.18.0.1")  # set aside for tests of networks, so no LAN has it
 MASTER_PORT = 29_500
@@ -27,24 +27,24 @@ RETRY_S = 0.5
 _SOURCE, _TARGET = slice(12, 16), slice(16, 20)
 
 
-class Tethers:
-    def __init__(self, world: World, links: Links, lease: str, nodes: Sequence[Node]) -> None:
+class OverlayNetwork:
+    def __init__(self, system: System, links: Links, lease: str, nodes: Sequence[Node]) -> None:
         own = [
             rank
             for rank, node in enumerate(nodes)
-            if (node.record.signer, node.lease) == (world.identity.id, lease)
+            if (node.record.signer, node.lease) == (system.identity.id, lease)
         ]
         if len(own) != 1 or len({node.record.signer for node in nodes}) < len(nodes):
             raise PeerFault("the nodes are not this host and others")
         self.rank, self.address = own[0], str(FIRST + own[0])
-        self._network, self._links, self._nodes = world.network, links, nodes
-        self._contacts = [open_listing(world.mesh, node.record)[0].contact for node in nodes]
+        self._network, self._links, self._nodes = system.network, links, nodes
+        self._contacts = [open_listing(system.mesh, node.record)[0].contact for node in nodes]
         self._others = [rank for rank in range(len(nodes)) if rank != self.rank]
         self._out: dict[int, Link] = {}
         self._in: dict[int, Link] = {}
         self._wire: Wire | None = None
         self._closed = self.whole = False
-        self._changed = Bell()
+        self._changed = Notifier()
 
     def environment(self, gpus: int, enclosure: Enclosing | None) -> dict[str, str]:
         """torchrun reads its options from PET_*. A script that is started directly reads the others."""
@@ -61,8 +61,8 @@ class Tethers:
         contact = self._contacts[rank]
         while True:
             with suppress(PeerError):
-                await self._network.shorten(contact)
-                link, _ = await self._links.begin(contact, Tether(lease=self._nodes[rank].lease), Done)
+                await self._network.upgrade_to_direct(contact)
+                link, _ = await self._links.begin(contact, OpenOverlay(lease=self._nodes[rank].lease), Done)
                 if link.stream.path.startswith("direct"):
                     self._out[rank] = link
                     return
@@ -80,7 +80,7 @@ class Tethers:
         if wire is None:
             await trio.sleep_forever()
         self._wire = wire
-        self._changed.ring()
+        self._changed.notify_all()
         async with trio.open_nursery() as nursery:
             queues = {}
             for rank in self._others:
@@ -114,7 +114,7 @@ class Tethers:
         if earlier := self._in.get(rank):
             earlier.close()
         self._in[rank], route = link, (FIRST + rank).packed + (FIRST + self.rank).packed
-        link.stream.favour(True)
+        link.stream.set_priority(True)
         with closing(link):
             await link.send(Done())
             await self._changed.until(lambda: self._wire or self._closed or not link.sound)
@@ -126,6 +126,6 @@ class Tethers:
 
     def close(self) -> None:
         self._closed = True
-        self._changed.ring()
+        self._changed.notify_all()
         for link in (*self._out.values(), *self._in.values()):
             link.close()

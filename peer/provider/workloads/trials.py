@@ -9,14 +9,14 @@ from typing import Literal
 
 import trio
 
-from meshpeer.peer.concurrency import Bell, race
-from meshpeer.peer.interfaces.runtime import Exit, Guest, Running, Runtime, Task, Wire
+from meshpeer.peer.concurrency import Notifier, race
+from meshpeer.peer.interfaces.runtime import ExecSession, Exit, Running, Runtime, Task, Wire
 from meshpeer.peer.job_log import OutputHashes
 from meshpeer.peer.provider.files.workspace import Workspace
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack
-from meshpeer.protocol.deals import Ending, Verdict
 from meshpeer.protocol.errors import FileError, PeerFault, Refused
+from meshpeer.protocol.leases import Ending, Verdict
 from meshpeer.protocol.log_frames import VERDICT
 from meshpeer.protocol.manifest import Manifest, assemble
 from meshpeer.protocol.messages import Assign, Terminal, TrialOrder
@@ -41,7 +41,7 @@ class Trials(Running):
         self._taken: set[int] = set()
         self._last = self._frozen = self._was_full = False
         self._ending: Literal["stop", "kill"] | None = None
-        self._changed = Bell()
+        self._changed = Notifier()
         self._job: Running | None = None
         self._unseen_ms = 0  # of the trials that have ended
         self._ran_s, self._counted_at, self._limit_s = 0.0, 0.0, 0.0
@@ -64,11 +64,11 @@ class Trials(Running):
         if len(self._queue) + len(self.outputs) > limits.TRIALS_QUEUED:
             raise PeerFault(f"over {limits.TRIALS_QUEUED} trials at once")
         self._last |= assign.last
-        self._changed.ring()
+        self._changed.notify_all()
 
     def collected(self, number: int) -> None:
         self.outputs.pop(number, None)
-        self._changed.ring()
+        self._changed.notify_all()
 
     async def gather(self) -> None:
         """While it has plenty to run, news can wait, and go in one message."""
@@ -99,15 +99,15 @@ class Trials(Running):
             self._ending = what
         if self._job:
             self._job.signal(what)
-        self._changed.ring()
+        self._changed.notify_all()
 
     async def connect(self, port: int) -> trio.abc.HalfCloseableStream:
         raise Refused("a trial has no port")
 
-    async def enter(self, command: Sequence[str], terminal: Terminal | None) -> Guest:
+    async def exec(self, command: Sequence[str], terminal: Terminal | None) -> ExecSession:
         if self._job is None:
             raise Refused("no trial is running")
-        return await self._job.enter(command, terminal)
+        return await self._job.exec(command, terminal)
 
     async def wait(self, emit: Emit) -> Exit:
         ended: list[Exit] = []
@@ -137,7 +137,7 @@ class Trials(Running):
     async def _run(self, order: TrialOrder, emit: Emit) -> Exit | None:
         task, hashes = self._task, OutputHashes()
         if len(self._queue) == AMPLE - 1:
-            self._changed.ring()
+            self._changed.notify_all()
 
         def record(stream: int, data: bytes) -> None:
             hashes.add(stream, data)
@@ -185,10 +185,12 @@ class Trials(Running):
 
     async def _keep_time(self, emit: Emit) -> None:
         while True:
-            with trio.move_on_at(self._mind(self._job, emit) if self._job else math.inf) as self._alarm:
+            with trio.move_on_at(
+                self._enforce_limits(self._job, emit) if self._job else math.inf
+            ) as self._alarm:
                 await self._changed.wait()
 
-    def _mind(self, job: Running, emit: Emit) -> float:
+    def _enforce_limits(self, job: Running, emit: Emit) -> float:
         """Returns when to look again."""
         ran_s, now, limit_s = self._count(), trio.current_time(), self._limit_s
         if ran_s < limit_s:

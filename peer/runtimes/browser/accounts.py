@@ -6,8 +6,8 @@ Earnings are pending until a result of the volunteer's agrees with another's, an
 from typing import NamedTuple
 
 from meshpeer.ledger.eip712 import EvmKey, checksummed
-from meshpeer.peer.interfaces.system import World
-from meshpeer.peer.provider.payments.channels import Till
+from meshpeer.peer.interfaces.system import System
+from meshpeer.peer.provider.payments.channels import ProviderChannels
 from meshpeer.peer.runtimes.browser.payouts import Payouts
 from meshpeer.protocol.money import HOUR_MS
 
@@ -44,11 +44,11 @@ class Account(NamedTuple):
 
 
 class Accounts:
-    def __init__(self, world: World, till: Till | None, purse: EvmKey) -> None:
-        world.db.migrate("volunteers", MIGRATIONS)
-        self.purse = purse
-        self.payouts = Payouts(world, till.chain, purse) if till else None
-        self._db = world.db
+    def __init__(self, system: System, channels: ProviderChannels | None, payout_key: EvmKey) -> None:
+        system.db.migrate("volunteers", MIGRATIONS)
+        self.payout_key = payout_key
+        self.payouts = Payouts(system, channels.chain, payout_key) if channels else None
+        self._db = system.db
 
     def of(self, key: str) -> Account:
         row = self._db.one("SELECT * FROM volunteers WHERE key = ?", key)

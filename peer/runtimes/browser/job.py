@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple
 
 import trio
 
-from meshpeer.peer.concurrency import Bell
+from meshpeer.peer.concurrency import Notifier
 from meshpeer.peer.config.settings import VolunteerSettings
 from meshpeer.peer.interfaces.clock import monotonic_ms
-from meshpeer.peer.interfaces.runtime import Exit, Guest, Running, Task
-from meshpeer.peer.interfaces.system import World
+from meshpeer.peer.interfaces.runtime import ExecSession, Exit, Running, Task
+from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.runtimes.browser.pool import WAIT_S, NobodyFree, Pool
 from meshpeer.peer.runtimes.browser.tab import Tab, TaskFailed
 from meshpeer.peer.runtimes.browser.work import Arrays, Work, agree, save
@@ -36,7 +36,7 @@ class BrowserJob(Running):
 
     def __init__(
         self,
-        world: World,
+        system: System,
         pool: Pool,
         settings: VolunteerSettings,
         price: int,
@@ -44,14 +44,14 @@ class BrowserJob(Running):
         load: Callable[[Order, Path], Awaitable[Work]],
     ) -> None:
         self.wire = None
-        self._world, self._pool, self._settings, self._price = world, pool, settings, price
+        self._system, self._pool, self._settings, self._price = system, pool, settings, price
         self._task, self._load = task, load
         self._began_ms, self._longest_ms, self._frozen_ms = monotonic_ms(), 0, 0
         self._trying_at_ms: int | None = None
         self._frozen_at_ms: int | None = None
         self._ended_ms: int | None = None
         self._failed: list[Tab] = []
-        self._thawed, self._running, self._trying = Bell(), trio.CancelScope(), trio.CancelScope()
+        self._thawed, self._running, self._trying = Notifier(), trio.CancelScope(), trio.CancelScope()
 
     @property
     def unseen_ms(self) -> int:
@@ -69,7 +69,7 @@ class BrowserJob(Running):
         now_ms = monotonic_ms()
         self._frozen_ms += now_ms - (self._frozen_at_ms or now_ms)
         self._frozen_at_ms = now_ms if what == "freeze" else None
-        self._thawed.ring()
+        self._thawed.notify_all()
         if what == "freeze":
             self._trying.cancel()  # a GPU cannot be paused, and nobody would pay for the rest
         elif what != "thaw":
@@ -78,7 +78,7 @@ class BrowserJob(Running):
     async def connect(self, port: int) -> trio.abc.HalfCloseableStream:
         raise Refused("a browser's task has no port")
 
-    async def enter(self, command: Sequence[str], terminal: Terminal | None) -> Guest:
+    async def exec(self, command: Sequence[str], terminal: Terminal | None) -> ExecSession:
         raise Refused("a browser runs no commands")
 
     async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
@@ -99,7 +99,7 @@ class BrowserJob(Running):
         pool, accounts, folder = self._pool, self._pool.accounts, self._task.folder
         work = await self._load(order, folder)
         result, upheld = await self._first_result(work), list[Tab]()
-        sampled = int.from_bytes(self._world.clock.random(2)) * 100 // 2**16 < self._settings.check_percent
+        sampled = int.from_bytes(self._system.clock.random(2)) * 100 // 2**16 < self._settings.check_percent
         if sampled or self._failed or accounts.of(result.tab.key).checks < FIRST_CHECKS:
             result, upheld = await self._checked(work, result)
         accounts.earn(
@@ -112,7 +112,7 @@ class BrowserJob(Running):
             pool.strike(tab)
         for tab in {result.tab, *upheld}:
             await pool.report(tab)
-        said: str = await self._world.compute(partial(save, order, result.arrays, folder))
+        said: str = await self._system.compute(partial(save, order, result.arrays, folder))
         return said
 
     def _had_it(self, earlier: Sequence[Result]) -> list[str]:
@@ -168,7 +168,7 @@ class BrowserJob(Running):
 
     async def _checked(self, work: Work, first: Result) -> tuple[Result, list[Tab]]:
         """The result to use, and those who agree on it. With nobody to ask, the first stands."""
-        compute, results = self._world.compute, [first]
+        compute, results = self._system.compute, [first]
         while len(results) < 3 and (latest := await self._another_result(work, results)):
             for earlier in results:
                 if await compute(partial(agree, earlier.arrays, latest.arrays)):

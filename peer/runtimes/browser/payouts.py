@@ -1,4 +1,4 @@
-"""Sending volunteers what they are owed, by signed transfers from the host's purse.
+"""Sending volunteers what they are owed, by signed transfers from the host's payout key.
 
 A transfer that has been shown to an RPC node can be mined at any later time, by anyone. So a payout keeps
 one nonce and one amount until the token says that the nonce is used. If the volunteer changes its address,
@@ -12,10 +12,10 @@ import trio
 from meshpeer.ledger.chain import Chain, Rejected, Unsuccessful
 from meshpeer.ledger.eip712 import EvmKey, checksummed
 from meshpeer.ledger.vouchers import transfer_digest
-from meshpeer.peer.interfaces.system import World
+from meshpeer.peer.interfaces.system import System
 from meshpeer.protocol.codec import pack, unpack
-from meshpeer.protocol.deals import Transfer
 from meshpeer.protocol.errors import ChainError
+from meshpeer.protocol.leases import Transfer
 from meshpeer.protocol.money import format_usdc
 
 FOR_EVER_S = 2**40
@@ -31,13 +31,13 @@ class Failure(NamedTuple):
 class Payouts:
     """Its tables are among the migrations of the volunteers' accounts."""
 
-    def __init__(self, world: World, chain: Chain, purse: EvmKey) -> None:
-        assert world.mesh.token, "a network with a chain has a token"
-        self._token = world.mesh.token
-        self._db = world.db
-        self._clock = world.clock
+    def __init__(self, system: System, chain: Chain, payout_key: EvmKey) -> None:
+        assert system.mesh.token, "a network with a chain has a token"
+        self._token = system.mesh.token
+        self._db = system.db
+        self._clock = system.clock
         self._chain = chain
-        self._purse = purse
+        self._payout_key = payout_key
         self._turn = trio.Lock()
         self._failures: dict[str, Failure] = {}  # by volunteer
         self._held_up: str | None = None  # by something that is no one volunteer's
@@ -89,7 +89,7 @@ class Payouts:
         due = [key for key in due if retry_now or not self._is_deferred(key)]
         if not due:
             return
-        held = await self._chain.balance(self._purse.address)
+        held = await self._chain.balance(self._payout_key.address)
         for key in sorted(due, key=lambda key: key in self._failures):  # those that failed before go last
             held -= await self._pay_volunteer(key, least, held)
 
@@ -118,7 +118,7 @@ class Payouts:
         """Send one payout to the volunteer's present address. Returns its amount, or 0 if it must wait."""
         if amount > held:
             self._held_up = (
-                f"It needs {format_usdc(amount)} USDC, and {checksummed(self._purse.address)} "
+                f"It needs {format_usdc(amount)} USDC, and {checksummed(self._payout_key.address)} "
                 f"has {format_usdc(held)}. Send USDC there."
             )
             return 0
@@ -136,7 +136,7 @@ class Payouts:
     def _sign(self, receiver: str, amount: int, nonce: bytes) -> Transfer:
         """Signatures are deterministic, so the same terms give the same transfer again."""
         blank = Transfer(
-            payer=self._purse.address,
+            payer=self._payout_key.address,
             receiver=receiver,
             amount=amount,
             valid_after_s=0,
@@ -144,7 +144,7 @@ class Payouts:
             nonce=nonce,
             signature=bytes(65),
         )
-        signature = self._purse.sign(transfer_digest(self._token, blank))
+        signature = self._payout_key.sign(transfer_digest(self._token, blank))
         return blank.model_copy(update={"signature": signature})
 
     async def _book(self, key: str, amount: int, receiver: str | None) -> None:

@@ -10,11 +10,11 @@ from meshpeer.gpu.backend import Gpu
 from meshpeer.gpu.proof.challenge import examine
 from meshpeer.gpu.proof.plan import LEAST_OPS_PER_S, plan_for
 from meshpeer.gpu.proof.prover import Prover
-from meshpeer.gpu.proof.prover_group import Team, Worker
+from meshpeer.gpu.proof.prover_group import ProverGroup, Worker
 from meshpeer.gpu.proof.workers import ThreadWorker
-from meshpeer.peer.concurrency import Bell, race
-from meshpeer.peer.interfaces.system import World
-from meshpeer.peer.provider.inventory import Stock, Width
+from meshpeer.peer.concurrency import Notifier, race
+from meshpeer.peer.interfaces.system import System
+from meshpeer.peer.provider.inventory import GpuInventory, MaxGpusPerJob
 from meshpeer.peer.runtimes.browser.accounts import Accounts
 from meshpeer.peer.runtimes.browser.memory import Memory
 from meshpeer.peer.runtimes.browser.tab import Tab, TabKernel
@@ -39,15 +39,15 @@ def prover_in(tab: Tab) -> Worker:
 class Pool:
     """All are sold as one kind of GPU, at the speed that each had to show."""
 
-    def __init__(self, world: World, stock: Stock, accounts: Accounts) -> None:
-        play = world.mesh.is_devnet
+    def __init__(self, system: System, inventory: GpuInventory, accounts: Accounts) -> None:
+        play = system.mesh.is_devnet
         self.kind = GpuKind(model="WebGPU", family=WEBGPU, vram_bytes=0, simulated=play)
         self.tabs: set[Tab] = set()
         self.accounts, self.memory = accounts, Memory()
         self._claim = Benchmark(backend=WEBGPU, ops_per_s=PLAY_OPS_PER_S if play else LEAST_OPS_PER_S)
-        self._world, self._stock = world, stock
+        self._system, self._inventory = system, inventory
         self._idle: list[Tab] = []
-        self._changed = Bell()
+        self._changed = Notifier()
         self._exams = trio.CapacityLimiter(EXAMS_AT_ONCE)
 
     async def host(self, tab: Tab, address: str | None) -> None:
@@ -59,7 +59,7 @@ class Pool:
             if tab in self.tabs:
                 self.tabs.remove(tab)
                 self._idle = [other for other in self._idle if other is not tab]
-                self._restock()
+                self._replace_gpus()
         self._require_welcome(tab)
 
     def _require_welcome(self, tab: Tab) -> None:
@@ -79,17 +79,17 @@ class Pool:
         self.accounts.open(tab.key, address)
         self.tabs.add(tab)
         self._idle.append(tab)
-        self._restock()
+        self._replace_gpus()
         await self.report(tab)
         await trio.sleep_forever()
 
     async def _examine(self, tab: Tab) -> str | None:
-        team, world = Team([prover_in(tab)], plan_for(self.kind, self._claim)), self._world
+        team, system = ProverGroup([prover_in(tab)], plan_for(self.kind, self._claim)), self._system
         with trio.move_on_after(WAIT_S):
             try:
                 await team.warm()
                 verdict = await examine(
-                    team, team.plan, 1, self._claim.ops_per_s, world.clock.random, world.compute
+                    team, team.plan, 1, self._claim.ops_per_s, system.clock.random, system.compute
                 )
             except LinkLost:
                 raise
@@ -98,12 +98,14 @@ class Pool:
             return verdict.wrong or (verdict.slow and "it is too slow, or its connection is")
         return "it is too slow"
 
-    def _restock(self) -> None:
+    def _replace_gpus(self) -> None:
         count = len(self.tabs)
         offered = count if count < 10 else count // 10 * 10  # each change is gossiped
         slots = [Gpu(f"{WEBGPU}-{number}", self.kind) for number in range(count)]
-        self._stock.restock(slots, {self.kind: self._claim}, {self.kind: Width(offered, 1)}, WEBGPU)
-        self._changed.ring()
+        self._inventory.replace_gpus(
+            slots, {self.kind: self._claim}, {self.kind: MaxGpusPerJob(offered, 1)}, WEBGPU
+        )
+        self._changed.notify_all()
 
     async def report(self, tab: Tab) -> None:
         with suppress(LinkLost):
@@ -152,4 +154,4 @@ class Pool:
         finally:
             if tab in self.tabs:
                 self._idle.append(tab)
-                self._changed.ring()
+                self._changed.notify_all()

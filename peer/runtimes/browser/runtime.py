@@ -11,7 +11,7 @@ from meshpeer.gpu.backend import Gpu
 from meshpeer.gpu.proof.prover_group import Worker
 from meshpeer.peer.config.settings import VolunteerSettings
 from meshpeer.peer.interfaces.runtime import Enclosing, Running, Runtime, RuntimeName, Task
-from meshpeer.peer.interfaces.system import World
+from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.runtimes.browser.job import BrowserJob
 from meshpeer.peer.runtimes.browser.memory import Blob
 from meshpeer.peer.runtimes.browser.pool import Pool, prover_in
@@ -25,17 +25,17 @@ DISK_BYTES = 10 * limits.GIB
 
 class BrowserRuntime(Runtime):
     name: RuntimeName = "browser"
-    internet = outlives = False
+    internet = survives_restart = False
     enclosure: Enclosing | None = None
 
-    def __init__(self, world: World, pool: Pool, settings: VolunteerSettings, price: int) -> None:
-        self.world, self.pool, self.settings, self.price = world, pool, settings, price
+    def __init__(self, system: System, pool: Pool, settings: VolunteerSettings, price: int) -> None:
+        self.system, self.pool, self.settings, self.price = system, pool, settings, price
         self._programs: dict[Path, tuple[tuple[str, str], Blob]] = {}  # each lease's latest, by its folder
         self._reading = trio.Lock()  # so that only one file is in memory and not yet counted
 
     async def load(self, order: Order, folder: Path) -> Work:
         """Nothing changes a lease's files, and a sweep's trials mostly name the same program."""
-        memory, root, compute = self.pool.memory, folder / "work", self.world.compute
+        memory, root, compute = self.pool.memory, folder / "work", self.system.compute
         async with self._reading:
             named, program = self._programs.pop(folder, (None, None))
             if program is None or named != order[:2]:
@@ -54,7 +54,7 @@ class BrowserRuntime(Runtime):
         return DISK_BYTES
 
     async def start(self, task: Task) -> Running:
-        return BrowserJob(self.world, self.pool, self.settings, self.price, task, self.load)
+        return BrowserJob(self.system, self.pool, self.settings, self.price, task, self.load)
 
     @asynccontextmanager
     async def workers(self, gpus: Sequence[Gpu], backend: str) -> AsyncIterator[Sequence[Worker]]:

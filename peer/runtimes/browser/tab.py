@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from meshpeer.gpu.proof.plan import Product
 from meshpeer.gpu.proof.reference import Keys
-from meshpeer.peer.concurrency import Bell, race
+from meshpeer.peer.concurrency import Notifier, race
 from meshpeer.peer.runtimes.browser.memory import Answer, Memory
 from meshpeer.peer.runtimes.browser.work import TYPES, Arrays, Work
 from meshpeer.protocol import limits
@@ -59,7 +59,7 @@ class Tab:
         self.blobs: dict[str, int] = {}  # what it holds, by size, the least recently used first
         self._socket = socket
         self._sending = trio.StrictFIFOLock()
-        self._changed = Bell()
+        self._changed = Notifier()
         self._task, self._words_due = 0, SPARE_WORDS
         self._answer: Word | Refused | None = None
         self._bytes: Answer | None = None  # of the answer that is awaited
@@ -77,7 +77,7 @@ class Tab:
 
     def dismiss(self, why: str) -> None:
         self.gone = self.gone or why
-        self._changed.ring()
+        self._changed.notify_all()
 
     async def attend(self) -> None:
         """Until it is gone. A tab that sleeps keeps its socket open, so it is pinged."""
@@ -116,7 +116,7 @@ class Tab:
             self._memory.require(len(piece))
         except Refused as refusal:
             self._answer = refusal
-            self._changed.ring()
+            self._changed.notify_all()
         else:
             self._bytes += piece
 
@@ -125,7 +125,7 @@ class Tab:
             return
         if word.task == self._task:
             self._answer = word
-            self._changed.ring()
+            self._changed.notify_all()
         else:
             self._bytes.clear()  # they were a cancelled task's
 

@@ -18,11 +18,11 @@ import psutil
 import trio
 
 from meshpeer.peer.concurrency import race
-from meshpeer.peer.interfaces.runtime import Exit, Guest, Running, Wire
+from meshpeer.peer.interfaces.runtime import ExecSession, Exit, Running, Wire
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError, is_inside
-from meshpeer.peer.runtimes.docker.exec import DockerGuest
+from meshpeer.peer.runtimes.docker.exec import DockerExec
 from meshpeer.peer.runtimes.docker.output import Follower, wait_for_copy
-from meshpeer.peer.runtimes.netns.namespace import Enclosure, connect
+from meshpeer.peer.runtimes.netns.namespace import NetworkNamespace, connect
 from meshpeer.peer.transfer.store import SPARE_DISK_BYTES
 from meshpeer.protocol.errors import MeshError, Refused
 from meshpeer.protocol.messages import Terminal
@@ -58,7 +58,7 @@ class Container(Running):
         self.weighed_at_end = False  # or trials that are each over in a moment could fill the disk
         self.wire: Wire | None = None
         self._gate: int | None = None
-        self._enclosure: Enclosure | None = None
+        self._enclosure: NetworkNamespace | None = None
         self._enclosing = trio.Lock()
         self._removed = False
         self._engine = engine
@@ -73,13 +73,13 @@ class Container(Running):
     def signal(self, what: Signal) -> None:
         self._ask.send_nowait(what)
 
-    async def _enclosed(self) -> Enclosure:
+    async def _enclosed(self) -> NetworkNamespace:
         async with self._enclosing:
             if self._enclosure is None:
                 found = await self._engine.call(lambda: self._engine.api.inspect_container(self._name))
                 if not is_inside(pid := found["State"]["Pid"], found["Id"]):
                     raise Refused("the job has ended, or its engine's processes cannot be seen")
-                self._enclosure = await Enclosure.open(pid)
+                self._enclosure = await NetworkNamespace.open(pid)
                 if self._removed:
                     self._enclosure.close()
             return self._enclosure
@@ -98,8 +98,8 @@ class Container(Running):
     async def connect(self, port: int) -> trio.SocketStream:
         return await connect((await self._enclosed()).new_socket, port)
 
-    async def enter(self, command: Sequence[str], terminal: Terminal | None) -> Guest:
-        return await DockerGuest.start(self._engine, self._name, command, terminal)
+    async def exec(self, command: Sequence[str], terminal: Terminal | None) -> ExecSession:
+        return await DockerExec.start(self._engine, self._name, command, terminal)
 
     async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
         details: Any = None

@@ -8,7 +8,7 @@ from typing import Any, Self
 import psutil
 import trio
 
-from meshpeer.peer.interfaces.runtime import Say
+from meshpeer.peer.interfaces.runtime import SendOutput
 from meshpeer.peer.messaging.tunnel import BROKEN, PIECE_BYTES
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError, is_inside
 from meshpeer.peer.runtimes.docker.output import take_frames
@@ -17,7 +17,7 @@ from meshpeer.protocol.log_frames import STDOUT
 from meshpeer.protocol.messages import Terminal
 
 
-class DockerGuest:
+class DockerExec:
     def __init__(self, engine: Engine, name: str, stream: trio.SocketStream, *, terminal: bool) -> None:
         self._engine, self._name, self._stream, self._terminal = engine, name, stream, terminal
         self._unread = bytearray()
@@ -34,13 +34,15 @@ class DockerGuest:
                 {"TERM": terminal.kind},
             )
         name = (await engine.call(lambda: engine.api.exec_create(container, list(command), **options)))["Id"]
-        guest = cls(engine, name, await trio.open_unix_socket(engine.socket_path), terminal=bool(terminal))
+        exec_session = cls(
+            engine, name, await trio.open_unix_socket(engine.socket_path), terminal=bool(terminal)
+        )
         try:
-            await guest._attach()
+            await exec_session._attach()
         except BaseException:
-            await guest._finish()
+            await exec_session._finish()
             raise
-        return guest
+        return exec_session
 
     async def _attach(self) -> None:
         """By hand, because the library loses the output that arrives with the answer's head."""
@@ -73,14 +75,14 @@ class DockerGuest:
             return await self._engine.call(lambda: self._engine.api.exec_inspect(self._name))
         return {"Running": False, "ExitCode": 137}  # its container is gone
 
-    async def wait(self, say: Say) -> int:
+    async def wait(self, send_output: SendOutput) -> int:
         try:
             while True:
                 if self._terminal and self._unread:
-                    await say(STDOUT, bytes(self._unread))
+                    await send_output(STDOUT, bytes(self._unread))
                     self._unread.clear()
                 for stream, piece in take_frames(self._unread):
-                    await say(stream, piece)
+                    await send_output(stream, piece)
                 with suppress(*BROKEN):
                     if data := await self._stream.receive_some(PIECE_BYTES):
                         self._unread += data

@@ -44,7 +44,7 @@ FOLDERS = {
 
 class DockerRuntime(Runtime):
     name: RuntimeName = "container"
-    outlives = True
+    survives_restart = True
 
     def __init__(
         self, settings: DockerSettings, owner: str, folder: Path, gpus: int, nursery: trio.Nursery

@@ -11,7 +11,7 @@ import trio
 from lightkube import ApiError, AsyncClient, ConfigError, KubeConfig
 from lightkube.resources.core_v1 import Node, Pod
 
-from meshpeer.peer.concurrency import Bell
+from meshpeer.peer.concurrency import Notifier
 from meshpeer.peer.config.settings import KubernetesSettings
 from meshpeer.peer.runtimes.kubernetes.nodes import Amounts, GpuNode, Json, read_node, requests_of
 from meshpeer.peer.runtimes.kubernetes.specs import OWNER
@@ -53,7 +53,7 @@ class Cluster:
         self.addresses: dict[str, list[str]] = {}  # of every node and its pods
         self.pods: dict[str, Json] = {}  # ours
         self.problems: dict[str, str] = {}  # while any is here, the view may be out of date
-        self.changed = Bell()
+        self.changed = Notifier()
         self._settings, self._owner = settings, owner
         self._tenants: dict[str, Tenant] = {}
         with api_errors():
@@ -91,7 +91,7 @@ class Cluster:
                         known.remove(key)
                         see(key, None)
                     self.problems.pop(kind.__name__, None)
-                    self.changed.ring()
+                    self.changed.notify_all()
                     if first:
                         first = False
                         task_status.started()
@@ -102,13 +102,13 @@ class Cluster:
                         async with aclosing(events):
                             async for event, found in events:
                                 note(found, gone=event == "DELETED")
-                                self.changed.ring()
+                                self.changed.notify_all()
             except ClusterError as error:
                 if first:
                     raise
                 if error.status != 410:  # which only asks for a new listing
                     self.problems[kind.__name__] = str(error)
-                    self.changed.ring()
+                    self.changed.notify_all()
                 await trio.sleep(RETRY_S)
 
     def _see_node(self, key: str, node: Json | None) -> None:

@@ -15,7 +15,7 @@ from meshpeer.peer.runtimes.kubernetes import pod_rpc
 from meshpeer.peer.runtimes.kubernetes.listings import receive_listing, send_listing
 from meshpeer.peer.runtimes.kubernetes.pod_rpc import Collect, ListFiles
 from meshpeer.peer.transfer.disk import DiskFiles
-from meshpeer.peer.transfer.folder_sync import Shipment
+from meshpeer.peer.transfer.folder_sync import FolderSender
 from meshpeer.protocol.messages import Message
 
 ROOT = Path(pod_rpc.ROOT)
@@ -42,7 +42,9 @@ class FileServer:
             manifest = await self._files.copy(place, await receive_listing(link), None, timed=request.timed)
         else:
             manifest = await self._files.scan(place.root)
-        await Shipment(link, self._files, manifest, place.root / os.fsdecode(place.under), None).complete()
+        await FolderSender(
+            link, self._files, manifest, place.root / os.fsdecode(place.under), None
+        ).complete()
 
 
 def main() -> None:

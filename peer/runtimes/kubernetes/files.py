@@ -14,9 +14,9 @@ import trio
 from meshpeer.peer.folders.selection import Listing, Place, Stats, size_of
 from meshpeer.peer.runtimes.kubernetes.listings import LIST_S, receive_listing, send_listing
 from meshpeer.peer.runtimes.kubernetes.pod import LeasePod
-from meshpeer.peer.runtimes.kubernetes.pod_rpc import FILES_PORT, Collect, Furnish, ListFiles
+from meshpeer.peer.runtimes.kubernetes.pod_rpc import FILES_PORT, Collect, ListFiles, UploadFolder
 from meshpeer.peer.transfer.disk import DiskFiles
-from meshpeer.peer.transfer.folder_sync import Shipment, receive_folder
+from meshpeer.peer.transfer.folder_sync import FolderSender, receive_folder
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import dump, load
 from meshpeer.protocol.errors import FileError, PeerError, Refused
@@ -52,8 +52,8 @@ class PodFiles(DiskFiles):
     async def checkout(self, store: Path, manifest: Manifest, root: Path) -> None:
         await super().checkout(store, manifest, root)
         if pod := self._pod_of(root):
-            with _as_file_errors(), closing(await pod.call(Furnish(into=_name_of(root)))) as link:
-                await Shipment(link, self, manifest, store, store).complete()
+            with _as_file_errors(), closing(await pod.call(UploadFolder(into=_name_of(root)))) as link:
+                await FolderSender(link, self, manifest, store, store).complete()
 
     async def until_filled(self, place: Place) -> None:
         with suppress(FileError):  # a listing will report it

@@ -1,4 +1,4 @@
-"""A pod's first container. It answers the GPU challenge, and leaves the kit for the job's container."""
+"""A pod's first container. It answers the GPU challenge, and copies Python for the job's container."""
 
 import os
 import pickle
@@ -13,7 +13,7 @@ from meshpeer.gpu.amd import AmdGpus
 from meshpeer.peer.interfaces.runtime import JOB_FOLDERS
 from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.runtimes.kubernetes import pod_rpc
-from meshpeer.peer.runtimes.kubernetes.pod_rpc import Call, Leave, Prove, Result, Trespass
+from meshpeer.peer.runtimes.kubernetes.pod_rpc import Call, Leave, ProbeNetworkPolicy, Prove, Result
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import Refused
 from meshpeer.protocol.messages import Done
@@ -40,7 +40,7 @@ async def _reaches(ip: str, port: int) -> bool:
     return False
 
 
-async def _trespass(link: Link, request: Trespass) -> None:
+async def _probe_network_policy(link: Link, request: ProbeNetworkPolicy) -> None:
     provider = pod_rpc.caller_ip(link)
     for _ in range(KNOCKS):
         if not await _reaches(provider, request.port):
@@ -52,15 +52,21 @@ async def _trespass(link: Link, request: Trespass) -> None:
 def main() -> None:
     for name in (*JOB_FOLDERS, "home"):
         Path(pod_rpc.ROOT, name).mkdir(exist_ok=True)
-    # In a process of its own, so that it takes only what the warden imports.
-    kit = subprocess.Popen([sys.executable, "-m", f"{__package__}.kit", pod_rpc.KIT])
+    # In a process of its own, so that it takes only what the pod agent imports.
+    python_bundle = subprocess.Popen(
+        [sys.executable, "-m", f"{__package__}.python_bundle", pod_rpc.PYTHON_BUNDLE]
+    )
 
     async def leave(link: Link, request: Leave) -> None:
-        if await trio.to_thread.run_sync(kit.wait):
+        if await trio.to_thread.run_sync(python_bundle.wait):
             raise Refused("meshpeer's image could not set the pod up")
         await pod_rpc.leave(link, request)
 
-    trio.run(lambda: pod_rpc.serve(pod_rpc.PRELUDE_PORT, {Prove: _prove, Trespass: _trespass, Leave: leave}))
+    trio.run(
+        lambda: pod_rpc.serve(
+            pod_rpc.INIT_PORT, {Prove: _prove, ProbeNetworkPolicy: _probe_network_policy, Leave: leave}
+        )
+    )
     sys.exit("The provider has gone.")
 
 

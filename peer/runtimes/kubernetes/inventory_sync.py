@@ -1,10 +1,10 @@
-"""Keeping a provider's stock in step with its cluster."""
+"""Keeping a provider's inventory in step with its cluster."""
 
 import logging
 
 import trio
 
-from meshpeer.peer.provider.inventory import Stock
+from meshpeer.peer.provider.inventory import GpuInventory
 from meshpeer.peer.runtimes.gpu_benchmarks import Benchmarks, by_kind
 from meshpeer.peer.runtimes.kubernetes.runtime import KubernetesRuntime
 from meshpeer.protocol.errors import MeshError
@@ -14,24 +14,24 @@ log = logging.getLogger(__name__)
 MEASURE_AGAIN_S = 600
 
 
-async def keep_stocked(
+async def sync_inventory(
     runtime: KubernetesRuntime,
-    stock: Stock,
+    inventory: GpuInventory,
     benchmarks: Benchmarks | None,
     task_status: trio.TaskStatus[None],
 ) -> None:
     """With `benchmarks`, a new kind of GPU is offered once one of them has been measured."""
-    stocked: object = None
+    synced: object = None
 
-    def restock() -> None:
-        nonlocal stocked
+    def replace_gpus() -> None:
+        nonlocal synced
         speeds = {kind: speed for kind in runtime.widths if benchmarks and (speed := benchmarks.known(kind))}
         devices = [gpu for gpu in runtime.devices if gpu.kind in speeds or not benchmarks]
-        if stocked != (stocked := (devices, runtime.widths, len(stock.holders))):
-            stock.restock(devices, speeds, runtime.widths)
+        if synced != (synced := (devices, runtime.widths, len(inventory.holders))):
+            inventory.replace_gpus(devices, speeds, runtime.widths)
 
-    runtime.counted = restock
-    restock()
+    runtime.counted = replace_gpus
+    replace_gpus()
     task_status.started()
     while benchmarks:
         for kind, alike in by_kind(runtime.devices).items():
@@ -41,7 +41,7 @@ async def keep_stocked(
                 except MeshError as error:
                     log.error("the %s is not offered: %s", kind.model, error)
                     await trio.sleep(MEASURE_AGAIN_S)
-                restock()
+                replace_gpus()
         with trio.move_on_after(MEASURE_AGAIN_S):
             await runtime.cluster.changed.wait()
         await trio.sleep(1)

@@ -6,10 +6,10 @@ from functools import partial
 
 import trio
 
-from meshpeer.peer.concurrency import Bell, race
+from meshpeer.peer.concurrency import Notifier, race
 from meshpeer.peer.interfaces.clock import monotonic_ms
-from meshpeer.peer.interfaces.runtime import Exit, Guest, Running
-from meshpeer.peer.messaging.exec_session import FarGuest
+from meshpeer.peer.interfaces.runtime import ExecSession, Exit, Running
+from meshpeer.peer.messaging.exec_session import RemoteExecSession
 from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.runtimes.kubernetes.files import PodFiles
 from meshpeer.peer.runtimes.kubernetes.pod import LeasePod
@@ -22,7 +22,7 @@ from meshpeer.protocol.messages import Done, Exec, Heartbeat, Message, Output, T
 
 SEEN_FOR_MS = 500  # after its last word
 REDIAL_S, STEER_S, KILL_S, COLLECT_TRIES = 0.5, 2, 10, 3
-# A warden that was taken over could hide from the meter, so a pod may go unseen for only this long.
+# A pod agent that was taken over could hide from the meter, so a pod may go unseen for only this long.
 UNSEEN_MS, UNSEEN_ONE_IN = 60_000, 20
 
 
@@ -31,7 +31,7 @@ class PodJob(Running):
         self.wire = None
         self._pod, self._files, self._trial = pod, files, trial
         self._signal: Signal = "thaw"
-        self._signalled = Bell()
+        self._signalled = Notifier()
         self._pieces = self._unseen_ms = 0
         self._seen_until_ms = monotonic_ms() + SEEN_FOR_MS
         self._ended: Ended | None = None
@@ -47,7 +47,7 @@ class PodJob(Running):
     def signal(self, what: Signal) -> None:
         if self._signal in ("freeze", "thaw") or what == "kill":
             self._signal = what
-            self._signalled.ring()
+            self._signalled.notify_all()
 
     async def _open(self, request: Message) -> Link:
         link = await self._pod.call(request)
@@ -61,8 +61,10 @@ class PodJob(Running):
     async def connect(self, port: int) -> Tunnel:
         return Tunnel(await self._open(Visit(port=port)))
 
-    async def enter(self, command: Sequence[str], terminal: Terminal | None) -> Guest:
-        return FarGuest(await self._open(Exec(lease="0" * 32, command=tuple(command), terminal=terminal)))
+    async def exec(self, command: Sequence[str], terminal: Terminal | None) -> ExecSession:
+        return RemoteExecSession(
+            await self._open(Exec(lease="0" * 32, command=tuple(command), terminal=terminal))
+        )
 
     async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
         """Follow the job to its end. Then bring its outputs, however it ended, if the pod is still there."""

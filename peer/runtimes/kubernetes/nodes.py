@@ -9,7 +9,7 @@ from lightkube.utils.quantity import parse_quantity
 
 from meshpeer.gpu.catalogue import identify
 from meshpeer.peer.config.settings import KubernetesSettings
-from meshpeer.peer.provider.inventory import Width
+from meshpeer.peer.provider.inventory import MaxGpusPerJob
 from meshpeer.protocol import limits
 from meshpeer.protocol.records import GpuKind
 
@@ -134,9 +134,9 @@ def room(node: GpuNode, used: Amounts, share: Amounts) -> int:
     return max(int(min(left) + 1e-6), 0)
 
 
-def width(offered: Iterable[int], free: Iterable[int], unplaced: Iterable[int]) -> Width:
+def width(offered: Iterable[int], free: Iterable[int], unplaced: Iterable[int]) -> MaxGpusPerJob:
     """Each of our pods that has no node yet is taken to get the emptiest, as the scheduler prefers."""
     free = sorted(free)
     for count in unplaced:
         free = sorted([*free[:-1], free[-1] - count])
-    return Width(max(offered), max(free[-1], 0))
+    return MaxGpusPerJob(max(offered), max(free[-1], 0))

@@ -23,7 +23,7 @@ from meshpeer.peer.runtimes.kubernetes import pod_rpc, specs
 from meshpeer.peer.runtimes.kubernetes.certificates import make_credentials
 from meshpeer.peer.runtimes.kubernetes.cluster import Cluster, ClusterError, api_errors
 from meshpeer.peer.runtimes.kubernetes.nodes import DISK, RAM, Json, amounts
-from meshpeer.peer.runtimes.kubernetes.pod_rpc import Call, Cards, Leave, Prove, Result, Trespass
+from meshpeer.peer.runtimes.kubernetes.pod_rpc import Call, Cards, Leave, ProbeNetworkPolicy, Prove, Result
 from meshpeer.peer.runtimes.kubernetes.tls import load_context
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, MeshError, PeerError, Refused
@@ -54,7 +54,7 @@ class LeasePod:
         self.name, self.folder = spec["metadata"]["name"], folder
         self.handles = spec["metadata"]["annotations"][specs.GPUS].split(",")
         self.made = trio.Event()
-        self.port = pod_rpc.PRELUDE_PORT
+        self.port = pod_rpc.INIT_PORT
         self.collecting = trio.Lock()
         self.running = False
         self.known_ms, self.unseen_ms = monotonic_ms(), 0
@@ -78,7 +78,7 @@ class LeasePod:
         except (MeshError, OSError) as error:
             self._refusal = str(error)
         self.made.set()
-        self._cluster.changed.ring()
+        self._cluster.changed.notify_all()
 
     def _store_credentials(self, files: Mapping[str, str]) -> ssl.SSLContext:
         with tempfile.TemporaryDirectory() as scratch:  # a benchmark's pod has no folder
@@ -90,11 +90,11 @@ class LeasePod:
     def adopt(self) -> bool:
         """Take over a pod that an earlier provider made. Returns whether its job can be followed."""
         self.made.set()
-        self.port = pod_rpc.WARDEN_PORT
+        self.port = pod_rpc.POD_AGENT_PORT
         if self.folder:
             with suppress(OSError):
                 self._tls = load_context(self.folder / CREDENTIALS, server_side=False)
-        return self._tls is not None and "terminated" in self._states().get(specs.PRELUDE, {})
+        return self._tls is not None and "terminated" in self._states().get(specs.INIT, {})
 
     @property
     def found(self) -> Json:
@@ -193,7 +193,7 @@ class LeasePod:
         await race(fail, answers)
 
     async def call(self, request: Message, port: int | None = None) -> Link:
-        """Start a conversation: with the prelude or the warden, unless another port is given."""
+        """Start a conversation: with the init container or the pod agent, unless another port is given."""
         over = self.loss() if port == pod_rpc.FILES_PORT else self.fate()
         ip = self.found.get("status", {}).get("podIP")
         if over or not ip or self._tls is None:
@@ -220,15 +220,15 @@ class LeasePod:
 
     @asynccontextmanager
     async def workers(self, gpus: Sequence[Gpu], backend: str) -> AsyncIterator[Sequence[Worker]]:
-        await self._until_listening(specs.PRELUDE, pod_rpc.PRELUDE_PORT)
+        await self._until_listening(specs.INIT, pod_rpc.INIT_PORT)
         with ExitStack() as stack:
             requests = (Prove(cards=Cards.of(gpus), index=n, backend=backend) for n in range(len(gpus)))
             yield [FarWorker(stack.enter_context(closing(await self.call(each)))) for each in requests]
 
     async def admit(self, image: Image, login: str | None, forbidden_port: int | None) -> None:
-        """Returns once the warden runs in that image. No stranger's code is in the pod before this."""
-        if self.port == pod_rpc.PRELUDE_PORT:
-            await self._until_listening(specs.PRELUDE, pod_rpc.PRELUDE_PORT)
+        """Returns once the pod agent runs in that image. No stranger's code is in the pod before this."""
+        if self.port == pod_rpc.INIT_PORT:
+            await self._until_listening(specs.INIT, pod_rpc.INIT_PORT)
             with api_errors():
                 if login:
                     await self._cluster.api.create(
@@ -237,15 +237,15 @@ class LeasePod:
                 patch = {"spec": {"containers": [{"name": specs.JOB, "image": str(image)}]}}
                 await self._cluster.api.patch(core_v1.Pod, self.name, patch)
             if forbidden_port:
-                await self.ask(Trespass(port=forbidden_port), Done)
+                await self.ask(ProbeNetworkPolicy(port=forbidden_port), Done)
             await self.ask(Leave(), Done, limits.CHALLENGE_STEP_S)
-            self.port = pod_rpc.WARDEN_PORT
-        await self._until_listening(specs.JOB, pod_rpc.WARDEN_PORT, str(image))
+            self.port = pod_rpc.POD_AGENT_PORT
+        await self._until_listening(specs.JOB, pod_rpc.POD_AGENT_PORT, str(image))
         await self._until_listening(specs.FILES, pod_rpc.FILES_PORT)
 
     async def delete(self) -> Any:
         await self.made.wait()
-        if self.port == pod_rpc.WARDEN_PORT:  # they ignore SIGTERM, so this frees the GPUs seconds sooner
+        if self.port == pod_rpc.POD_AGENT_PORT:  # they ignore SIGTERM, so this frees the GPUs seconds sooner
             with trio.move_on_after(1):
                 await self._tell_all(Leave())
         while True:

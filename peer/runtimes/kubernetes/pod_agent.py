@@ -11,15 +11,15 @@ from pathlib import Path
 
 import trio
 
-from meshpeer.peer.concurrency import Bell, race
+from meshpeer.peer.concurrency import Notifier, race
 from meshpeer.peer.interfaces.runtime import Running, Task
 from meshpeer.peer.job_log import JobLog
-from meshpeer.peer.messaging.exec_session import attend
+from meshpeer.peer.messaging.exec_session import serve_session
 from meshpeer.peer.messaging.link import Handler, Link
 from meshpeer.peer.messaging.tunnel import splice
 from meshpeer.peer.runtimes.kubernetes import pod_rpc
 from meshpeer.peer.runtimes.kubernetes.disk_quota import DiskQuota
-from meshpeer.peer.runtimes.kubernetes.pod_rpc import Ended, Follow, Furnish, Run, Signal, Steer, Visit
+from meshpeer.peer.runtimes.kubernetes.pod_rpc import Ended, Follow, Run, Signal, Steer, UploadFolder, Visit
 from meshpeer.peer.runtimes.process.runtime import ProcessRuntime
 from meshpeer.peer.transfer.disk import DiskFiles
 from meshpeer.peer.transfer.folder_sync import receive_folder
@@ -40,7 +40,7 @@ def _oom_kills() -> int:
     return 0
 
 
-class Warden:
+class PodAgent:
     def __init__(self, disk_bytes: int) -> None:
         self._quota = DiskQuota(disk_bytes, [ROOT, TMP], skipped=[STORE])
         self._files, self._runtime = DiskFiles(), ProcessRuntime(enclosure=None, python=pod_rpc.PYTHON)
@@ -52,19 +52,19 @@ class Warden:
         self._ended: Ended | None = None
         self._signal: Signal = "thaw"
         self._follower: Link | None = None
-        self._started = Bell()
+        self._started = Notifier()
 
     @property
     def handlers(self) -> dict[type[Message], Handler]:
         return {
-            Furnish: self._furnish,
+            UploadFolder: self._receive_upload,
             Run: self._run,
             Follow: self._follow,
             Exec: self._exec,
             Visit: self._connect,
         }
 
-    async def _furnish(self, link: Link, request: Furnish) -> None:
+    async def _receive_upload(self, link: Link, request: UploadFolder) -> None:
         manifest = await receive_folder(link, self._files, await link.receive(Folder), STORE, durable=False)
         await self._files.checkout(STORE, manifest, ROOT / request.into)
         if request.into == "work":
@@ -89,7 +89,7 @@ class Warden:
         self._ended, self._signal = None, "thaw"
         task = Task("", request.command, env, request.cards.gpus, ROOT, checkpoint=request.checkpoint)
         self._job = await self._runtime.start(task)
-        self._started.ring()
+        self._started.notify_all()
         await link.send(Done())
 
     async def watch_jobs(self) -> None:
@@ -98,10 +98,10 @@ class Warden:
             assert self._job
             try:
                 ended = await self._watch(self._job)
-            except MeshError:  # its keeper was killed, so only the container's end will stop it
+            except MeshError:  # its supervisor was killed, so only the container's end will stop it
                 os._exit(137)
             self._job, self._ended = None, ended
-            self._log.grown.ring()
+            self._log.grown.notify_all()
 
     async def _watch(self, job: Running) -> Ended:
         """Wait for the job's end, and kill it if it fills the disk."""
@@ -170,9 +170,9 @@ class Warden:
         return self._job
 
     async def _exec(self, link: Link, request: Exec) -> None:
-        guest = await self._running().enter(request.command, request.terminal)
+        exec_session = await self._running().exec(request.command, request.terminal)
         with closing(link):
-            await attend(link, guest)
+            await serve_session(link, exec_session)
 
     async def _connect(self, link: Link, request: Visit) -> None:
         async with await self._running().connect(request.port) as stream:
@@ -186,8 +186,8 @@ def main() -> None:
     disk_bytes = int(sys.argv[1])
     # One call of fallocate could pass the kubelet's limit before the folders are next measured.
     resource.setrlimit(resource.RLIMIT_FSIZE, (disk_bytes, disk_bytes))
-    warden = Warden(disk_bytes)
-    trio.run(pod_rpc.serve, pod_rpc.WARDEN_PORT, warden.handlers, warden.watch_jobs)
+    pod_agent = PodAgent(disk_bytes)
+    trio.run(pod_rpc.serve, pod_rpc.POD_AGENT_PORT, pod_agent.handlers, pod_agent.watch_jobs)
 
 
 if __name__ == "__main__":

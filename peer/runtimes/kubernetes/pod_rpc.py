@@ -1,6 +1,6 @@
 """What the provider and a pod say to each other: over mutual TLS, one conversation a connection.
 
-The warden shares a container with a stranger's code, so the provider believes it no more than a peer.
+The pod agent shares a container with a stranger's code, so the provider believes it no more than a peer.
 """
 
 import logging
@@ -26,9 +26,14 @@ from meshpeer.protocol.records import GpuKind
 
 log = logging.getLogger(__name__)
 
-FILES_PORT, PRELUDE_PORT, WARDEN_PORT = 61_997, 61_998, 61_999  # above the ports that Linux hands out
-ROOT, KIT, CREDENTIALS = "/mesh", "/.meshpeer", "/.meshpeer-tls"
-PYTHON = f"{KIT}/lib/ld.so", "--library-path", f"{KIT}/lib", f"{KIT}/bin/warden"
+FILES_PORT, INIT_PORT, POD_AGENT_PORT = 61_997, 61_998, 61_999  # above the ports that Linux hands out
+ROOT, PYTHON_BUNDLE, CREDENTIALS = "/mesh", "/.meshpeer", "/.meshpeer-tls"
+PYTHON = (
+    f"{PYTHON_BUNDLE}/lib/ld.so",
+    "--library-path",
+    f"{PYTHON_BUNDLE}/lib",
+    f"{PYTHON_BUNDLE}/bin/pod-agent",
+)
 BEAT_S = 0.25
 ORPHAN_S = 3600  # with no word from the provider, a pod gives its GPUs up
 
@@ -51,7 +56,7 @@ class Cards(Message):
         return [Gpu(str(index), self.kind, self.vendor) for index in range(self.count)]
 
 
-class Trespass(Message):
+class ProbeNetworkPolicy(Message):
     """Try to reach the provider on this port. `Done` if the network policy stops that."""
 
     port: Count
@@ -77,7 +82,7 @@ class Leave(Message):
     """End the container."""
 
 
-class Furnish(Message):
+class UploadFolder(Message):
     """A folder follows, to add to this one."""
 
     into: JobFolder
@@ -162,7 +167,7 @@ async def leave(link: Link, request: Leave) -> None:
 
 
 async def serve(
-    port: int, handlers: Mapping[type[Message], Handler], *chores: Callable[[], Awaitable[None]]
+    port: int, handlers: Mapping[type[Message], Handler], *tasks: Callable[[], Awaitable[None]]
 ) -> None:
     """Answer the provider, and nobody else, until it says to leave or has been silent for too long."""
     context = load_context(Path(CREDENTIALS), server_side=True)
@@ -182,6 +187,6 @@ async def serve(
 
     async with trio.open_nursery() as nursery:
         nursery.cancel_scope.relative_deadline = ORPHAN_S
-        for chore in chores:
-            nursery.start_soon(chore)
+        for task in tasks:
+            nursery.start_soon(task)
         await trio.serve_listeners(converse, [listen(port)])

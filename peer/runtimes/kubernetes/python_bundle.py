@@ -1,4 +1,4 @@
-"""A copy of this Python, with its C library and all that the warden imports, which runs in any image."""
+"""A copy of this Python, with its C library and all that the pod agent imports, which runs in any image."""
 
 import os
 import re
@@ -44,7 +44,7 @@ def main() -> None:
     modules = root / "lib/python{}.{}".format(*sys.version_info)
     for folder in (root / "bin", modules / "lib-dynload", modules / "__pycache__"):
         folder.mkdir(parents=True)
-    shutil.copy(sys.executable, root / "bin/warden")  # or a job's `pkill python` would find it
+    shutil.copy(sys.executable, root / "bin/pod-agent")  # or a job's `pkill python` would find it
     _modules(modules)
     _libraries(root / "lib")
 

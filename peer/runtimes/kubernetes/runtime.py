@@ -15,7 +15,7 @@ from meshpeer.market.matching import version
 from meshpeer.peer.concurrency import race
 from meshpeer.peer.config.settings import KubernetesSettings
 from meshpeer.peer.interfaces.runtime import Running, Runtime, RuntimeName, Task
-from meshpeer.peer.provider.inventory import Width
+from meshpeer.peer.provider.inventory import MaxGpusPerJob
 from meshpeer.peer.runtimes.admission import allowed_image, forbidden_networks, refuse_private
 from meshpeer.peer.runtimes.kubernetes import pod_rpc, specs
 from meshpeer.peer.runtimes.kubernetes.cluster import Cluster, api_errors
@@ -42,7 +42,7 @@ class KubernetesRuntime(Runtime):
     """It is also the provider's GPUs."""
 
     name: RuntimeName = "container"
-    outlives = True
+    survives_restart = True
     enclosure = "ports"
 
     def __init__(self, settings: KubernetesSettings, owner: str, trap: int, nursery: trio.Nursery) -> None:
@@ -50,7 +50,7 @@ class KubernetesRuntime(Runtime):
         self._owner = digest(owner.encode()).hex()[:20]
         self.cluster = Cluster(settings, self._owner)
         self.devices: Sequence[Gpu] = ()
-        self.widths: dict[GpuKind, Width] = {}
+        self.widths: dict[GpuKind, MaxGpusPerJob] = {}
         self.driver: str | None = None
         self.cuda: str | None = None
         self.counted: Callable[[], None] = lambda: None
@@ -148,7 +148,7 @@ class KubernetesRuntime(Runtime):
                 await pod.delete()
             finally:
                 self._deleting.discard(pod)
-                self.cluster.changed.ring()
+                self.cluster.changed.notify_all()
 
         if pod := self._pods.pop(lease, None):
             self._deleting.add(pod)

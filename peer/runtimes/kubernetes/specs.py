@@ -13,10 +13,11 @@ from meshpeer.peer.runtimes.kubernetes.nodes import CPU, DISK, RAM, Amounts, Gpu
 from meshpeer.protocol.images import HUB, Image
 
 OWNER, GPUS = "meshpeer/provider", "meshpeer/gpus"
-PRELUDE, JOB, FILES = "prelude", "job", "files"
+INIT, JOB, FILES = "init", "job", "files"
 NO_IMAGE = "meshpeer.invalid/not-chosen"  # a kubelet that is late with the real one runs nothing
-# The warden stops a job at its lease's disk. An eviction deletes the job's files, so the kubelet's limit is
-# only for a job that escapes the warden. It is higher by what a fast disk takes while the warden measures.
+# The pod agent stops a job at its lease's disk. An eviction deletes the job's files, so the kubelet's limit
+# is only for a job that escapes the pod agent. It is higher by what a fast disk takes while the pod agent
+# measures.
 DISK_MARGIN_BYTES = 32 * 2**30
 FILES_SHARE = 0.1  # of the lease's CPU and RAM, requested for the file server; the job may use it too
 FILES_RAM_BYTES = 2**30  # enough for the longest manifest
@@ -40,7 +41,7 @@ def _resources(share: Amounts, count: int, gpu_resource: str) -> dict[str, Json]
     limits = whole | {DISK: str(disk_bytes + DISK_MARGIN_BYTES)}
     rest = {CPU: f"{millicpus - files_millicpus}m", RAM: str(ram_bytes - files_ram_bytes)}
     return {
-        PRELUDE: {"limits": limits, "requests": whole},
+        INIT: {"limits": limits, "requests": whole},
         JOB: {"limits": limits, "requests": whole | rest},
         FILES: {
             "limits": {CPU: whole[CPU], RAM: str(max(FILES_RAM_BYTES, files_ram_bytes))},
@@ -77,15 +78,15 @@ def pod(
     }
     mesh = {"name": "mesh", "mountPath": pod_rpc.ROOT}
     tls = {"name": "tls", "mountPath": pod_rpc.CREDENTIALS, "readOnly": True}
-    prelude = common | {
-        "name": PRELUDE,
+    init_container = common | {
+        "name": INIT,
         "image": settings.image,
         "command": ["python", "-m", f"{_PACKAGE}.init_container"],
-        "resources": resources[PRELUDE],
+        "resources": resources[INIT],
         "volumeMounts": [
             mesh,
             tls,
-            {"name": "kit", "mountPath": pod_rpc.KIT},
+            {"name": "python", "mountPath": pod_rpc.PYTHON_BUNDLE},
             {"name": "scratch", "mountPath": "/tmp"},
         ],
     }
@@ -96,18 +97,18 @@ def pod(
         "resources": resources[FILES],
         "volumeMounts": [mesh, tls],
     }
-    warden = [*pod_rpc.PYTHON, "-I", "-S", "-X", "utf8", "-m", f"{_PACKAGE}.pod_agent"]
+    pod_agent = [*pod_rpc.PYTHON, "-I", "-S", "-X", "utf8", "-m", f"{_PACKAGE}.pod_agent"]
     job = common | {
         "name": JOB,
         "image": NO_IMAGE,
         "imagePullPolicy": "Always",  # or one buyer could run another's private image from the node's cache
-        "command": [*warden, str(lease_disk_bytes(resources[JOB]))],
+        "command": [*pod_agent, str(lease_disk_bytes(resources[JOB]))],
         "workingDir": pod_rpc.ROOT,
         "resources": resources[JOB],
         "volumeMounts": [
             mesh,
             tls,
-            {"name": "kit", "mountPath": pod_rpc.KIT, "readOnly": True},
+            {"name": "python", "mountPath": pod_rpc.PYTHON_BUNDLE, "readOnly": True},
             {"name": "tmp", "mountPath": "/tmp"},
             {"name": "tmp", "mountPath": "/var/tmp"},
             {"name": "shm", "mountPath": "/dev/shm"},
@@ -124,10 +125,10 @@ def pod(
             },
         },
         "spec": {
-            "initContainers": [prelude],
+            "initContainers": [init_container],
             "containers": [files, job],  # started in order, and the job's image may be slow to pull
             "volumes": [
-                *({"name": each, "emptyDir": {}} for each in ("kit", "scratch", "mesh", "tmp")),
+                *({"name": each, "emptyDir": {}} for each in ("python", "scratch", "mesh", "tmp")),
                 {"name": "shm", "emptyDir": shm},
                 {"name": "tls", "secret": {"secretName": _credentials_name(name)}},
             ],
@@ -175,7 +176,7 @@ def policy(owner: str, forbidden: Iterable[IPv4Network], *, internet: bool) -> J
         "namespaceSelector": {},
         "podSelector": {"matchLabels": {"app.kubernetes.io/name": "meshpeer"}},
     }
-    ports = [{"port": port} for port in (pod_rpc.FILES_PORT, pod_rpc.PRELUDE_PORT, pod_rpc.WARDEN_PORT)]
+    ports = [{"port": port} for port in (pod_rpc.FILES_PORT, pod_rpc.INIT_PORT, pod_rpc.POD_AGENT_PORT)]
     outside = {"ipBlock": {"cidr": "0.0.0.0/0", "except": list(map(str, forbidden))}}
     return {
         "apiVersion": "networking.k8s.io/v1",

@@ -45,7 +45,7 @@ class TlsStream:
         except BROKEN:
             raise LinkLost("the TLS handshake with the pod failed") from None
 
-    def favour(self, favoured: bool) -> None:
+    def set_priority(self, has_priority: bool) -> None:
         pass
 
     async def send(self, frames: Sequence[bytes]) -> None:

@@ -1,9 +1,9 @@
-"""The provider's end of a connection to a job's port. The warden's end is a `splice`."""
+"""The provider's end of a connection to a job's port. The pod agent's end is a `tunnel.splice`."""
 
 import trio
 
 from meshpeer.peer.messaging.link import Link
-from meshpeer.peer.messaging.tunnel import PIECE_BYTES, hear, say
+from meshpeer.peer.messaging.tunnel import PIECE_BYTES, receive_bytes, send_bytes
 from meshpeer.protocol.errors import PeerError
 
 
@@ -17,7 +17,7 @@ class Tunnel(trio.abc.HalfCloseableStream):
 
     async def _say(self, data: bytes) -> None:
         try:
-            await say(self._link, data)
+            await send_bytes(self._link, data)
         except PeerError as error:
             raise trio.BrokenResourceError from error
 
@@ -34,7 +34,7 @@ class Tunnel(trio.abc.HalfCloseableStream):
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         if not (self._unread or self._ended):
             try:
-                self._unread = await hear(self._link)
+                self._unread = await receive_bytes(self._link)
             except PeerError as error:
                 raise trio.BrokenResourceError from error
             self._ended = not self._unread

@@ -8,12 +8,12 @@ from urllib.parse import urlsplit
 import trio
 
 from meshpeer.peer.messaging.tunnel import BROKEN, bridge
-from meshpeer.peer.runtimes.netns.namespace import Enclosure
+from meshpeer.peer.runtimes.netns.namespace import NetworkNamespace
 
 HEAD_BYTES = 65_536
 
 
-async def listen(enclosure: Enclosure) -> tuple[trio.SocketListener, dict[str, str]]:
+async def listen(enclosure: NetworkNamespace) -> tuple[trio.SocketListener, dict[str, str]]:
     """Also returns the variables that send a job's requests to it."""
     listener = await enclosure.new_socket(socket.AF_INET)
     await listener.bind(("127.0.0.1", 0))

@@ -14,7 +14,7 @@ import trio
 from meshpeer.peer.interfaces.runtime import WIRE
 from meshpeer.protocol.errors import MeshError, Refused
 
-PORTER = Path(__file__).with_name("holder.py")
+HOLDER = Path(__file__).with_name("holder.py")
 PACKET_BYTES, PACKETS_AT_ONCE = 65_536, 16
 CONNECT_S = 10
 
@@ -47,12 +47,12 @@ class Tun:
         self._fd = -1
 
 
-class Enclosure:
+class NetworkNamespace:
     def __init__(self, pid: int | None) -> None:
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
-            self.porter = subprocess.Popen(
-                [sys.executable, "-IS", str(PORTER), *[str(pid)] * bool(pid)],
+            self.holder = subprocess.Popen(
+                [sys.executable, "-IS", str(HOLDER), *[str(pid)] * bool(pid)],
                 stdin=theirs.fileno(),
                 stderr=subprocess.DEVNULL,
                 env={},
@@ -104,19 +104,19 @@ class Enclosure:
             self._tun.close()
         trio.lowlevel.notify_closing(self._socket)
         self._socket.close()
-        self.porter.kill()
-        self.porter.wait()
+        self.holder.kill()
+        self.holder.wait()
 
 
 async def can_make() -> bool:
     with suppress(MeshError, OSError):
-        (await Enclosure.open()).close()
+        (await NetworkNamespace.open()).close()
         return True
     return False
 
 
 def can_join() -> bool:
-    """A container's namespace takes CAP_SYS_ADMIN, which the porter must inherit."""
+    """A container's namespace takes CAP_SYS_ADMIN, which the namespace's holder must inherit."""
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return bool(int(status["CapAmb" if os.geteuid() else "CapEff"], 16) >> 21 & 1)
 

@@ -14,17 +14,26 @@ import trio
 
 from meshpeer.gpu.backend import visibility
 from meshpeer.peer.concurrency import race
-from meshpeer.peer.interfaces.runtime import Enclosing, Exit, Guest, Running, Runtime, RuntimeName, Task, Wire
+from meshpeer.peer.interfaces.runtime import (
+    Enclosing,
+    ExecSession,
+    Exit,
+    Running,
+    Runtime,
+    RuntimeName,
+    Task,
+    Wire,
+)
 from meshpeer.peer.runtimes.netns import egress
-from meshpeer.peer.runtimes.netns.namespace import Enclosure, connect, host_socket
-from meshpeer.peer.runtimes.process.supervisor_client import Keeper, KeptGuest
+from meshpeer.peer.runtimes.netns.namespace import NetworkNamespace, connect, host_socket
+from meshpeer.peer.runtimes.process.supervisor_client import ProcessExec, SupervisorClient
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import MeshError, Refused
 from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.protocol.messages import Terminal
 from meshpeer.protocol.records import Machine
 
-IDLE_KEEPERS = 8
+IDLE_SUPERVISORS = 8
 PIPE_BYTES, READ_BYTES = 64 * limits.KIB, 256 * limits.KIB
 
 
@@ -36,7 +45,7 @@ def default_path() -> str:
 class ProcessRuntime(Runtime):
     name: RuntimeName = "process"
     internet = True
-    outlives = False
+    survives_restart = False
 
     def __init__(
         self,
@@ -47,7 +56,9 @@ class ProcessRuntime(Runtime):
         self.enclosure = enclosure
         self._path = path or default_path()
         self._python = python
-        self._idle = [Keeper(python=python)]  # starting one takes longer than all the rest of a short job
+        self._idle = [
+            SupervisorClient(python=python)
+        ]  # starting one takes longer than all the rest of a short job
 
     def share(self, machine: Machine, gpus: int) -> Machine:
         return machine
@@ -73,18 +84,18 @@ class ProcessRuntime(Runtime):
             raise MeshError(f"the host cannot start a process: {error.strerror}") from None
         return job
 
-    def lend_keeper(self) -> Keeper:
+    def take_supervisor(self) -> SupervisorClient:
         while self._idle:
-            if (keeper := self._idle.pop()).process.poll() is None:
-                return keeper
-            keeper.socket.close()
-        return Keeper(python=self._python)
+            if (supervisor := self._idle.pop()).process.poll() is None:
+                return supervisor
+            supervisor.socket.close()
+        return SupervisorClient(python=self._python)
 
-    async def take_back(self, keeper: Keeper) -> None:
-        if len(self._idle) < IDLE_KEEPERS:
-            self._idle.append(keeper)
+    async def take_back(self, supervisor: SupervisorClient) -> None:
+        if len(self._idle) < IDLE_SUPERVISORS:
+            self._idle.append(supervisor)
         else:
-            await keeper.dismiss()
+            await supervisor.dismiss()
 
     async def aclose(self) -> None:
         while self._idle:
@@ -95,22 +106,26 @@ class Process(Running):
     def __init__(self, runtime: ProcessRuntime, env: dict[str, str], folder: str) -> None:
         self.wire: Wire | None = None
         self._runtime, self._env, self._folder = runtime, env, folder
-        self._keeper: Keeper | None = None
-        self._guests: list[Keeper] = []
-        self._enclosure: Enclosure | None = None
+        self._supervisor: SupervisorClient | None = None
+        self._guests: list[SupervisorClient] = []
+        self._enclosure: NetworkNamespace | None = None
         self._way_out: trio.SocketListener | None = None
         self._streams: dict[int, int] = {}  # by the pipe's reading end
         self._open = ExitStack()
         self._ended, self._code = False, 0
 
     async def _enclose(self, address: str | None) -> None:
-        self._enclosure = await Enclosure.open()
+        self._enclosure = await NetworkNamespace.open()
         self._way_out, proxies = await egress.listen(self._enclosure)
         self._env = proxies | self._env
         self.wire = await self._enclosure.wire(address) if address else None
 
-    def _new_keeper(self) -> Keeper:
-        return Keeper(self._enclosure.porter.pid) if self._enclosure else self._runtime.lend_keeper()
+    def _new_supervisor(self) -> SupervisorClient:
+        return (
+            SupervisorClient(self._enclosure.holder.pid)
+            if self._enclosure
+            else self._runtime.take_supervisor()
+        )
 
     async def launch(self, task: Task) -> None:
         try:
@@ -123,31 +138,34 @@ class Process(Running):
                     self._open.callback(os.close, end)
                 self._streams[ends[0]] = stream
                 theirs.append(ends[1])
-            self._keeper = self._new_keeper()
-            await self._keeper.run(task.command, self._env, self._folder, theirs, sure=not task.trial)
+            self._supervisor = self._new_supervisor()
+            await self._supervisor.run(task.command, self._env, self._folder, theirs, sure=not task.trial)
         except BaseException:
             await self._finish()
             raise
 
     def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
-        for keeper in (self._keeper, *self._guests) if self._keeper and not self._ended else ():
-            keeper.signal(what)
+        for supervisor in (self._supervisor, *self._guests) if self._supervisor and not self._ended else ():
+            supervisor.signal(what)
 
     async def connect(self, port: int) -> trio.SocketStream:
         return await connect(self._enclosure.new_socket if self._enclosure else host_socket, port)
 
-    async def enter(self, command: Sequence[str], terminal: Terminal | None) -> Guest:
+    async def exec(self, command: Sequence[str], terminal: Terminal | None) -> ExecSession:
         if self._ended:
             raise Refused("the job has ended")
         try:
-            guest = KeptGuest(self._new_keeper(), terminal)
-            self._guests = [*(each for each in self._guests if each.process.poll() is None), guest.keeper]
-            await guest.launch(
+            exec_session = ProcessExec(self._new_supervisor(), terminal)
+            self._guests = [
+                *(each for each in self._guests if each.process.poll() is None),
+                exec_session.supervisor,
+            ]
+            await exec_session.launch(
                 command, self._env | ({"TERM": terminal.kind} if terminal else {}), self._folder
             )
         except OSError as error:
             raise Refused(f"it cannot start a process: {error.strerror}") from None
-        return guest
+        return exec_session
 
     async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
         try:
@@ -164,9 +182,9 @@ class Process(Running):
 
     async def _follow(self, emit: Callable[[int, bytes], None]) -> None:
         """One selector, since a task for each pipe would cost more than a short job does."""
-        assert self._keeper
+        assert self._supervisor
         with selectors.DefaultSelector() as selector:
-            for fd in (*self._streams, self._keeper.socket.fileno()):
+            for fd in (*self._streams, self._supervisor.socket.fileno()):
                 selector.register(fd, selectors.EVENT_READ)
             while True:
                 await trio.lowlevel.wait_readable(selector.fileno())
@@ -176,8 +194,8 @@ class Process(Running):
                     if len(data) == PIPE_BYTES:  # a torrent then comes in fewer pieces; Linux only
                         with suppress(OSError, AttributeError):
                             fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, READ_BYTES)
-                if self._keeper.socket.fileno() in ready:
-                    self._code, self._ended = self._keeper.read_answer(), True
+                if self._supervisor.socket.fileno() in ready:
+                    self._code, self._ended = self._supervisor.read_answer(), True
                     break
             while pipes := [key.fd for key, _ in selector.select(0) if key.fd in self._streams]:
                 for pipe in pipes:  # every writer is dead, so the rest is all there
@@ -186,10 +204,10 @@ class Process(Running):
     async def _finish(self) -> None:
         reusable, self._ended = self._ended and not self._enclosure, True
         self._open.close()
-        for guest in self._guests:
-            await guest.dismiss()
-        if self._keeper:
-            await (self._runtime.take_back(self._keeper) if reusable else self._keeper.dismiss())
+        for exec_session in self._guests:
+            await exec_session.dismiss()
+        if self._supervisor:
+            await (self._runtime.take_back(self._supervisor) if reusable else self._supervisor.dismiss())
         if self._way_out:
             self._way_out.socket.close()
         if self._enclosure:

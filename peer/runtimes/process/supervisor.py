@@ -2,10 +2,10 @@
 
 As a subreaper it inherits whatever the job leaves behind, even after setsid or a double fork. If the
 provider dies, its socket closes and it kills the job. It is run by path, with the pid of a
-porter if its jobs belong in that one's namespaces.
+holder if its jobs belong in that one's namespaces.
 
 The provider sends a letter. `R` and `Q` come with three descriptors, a length and a pickled job. To `R` the
-keeper answers `+` once the job has started. Then it sends the exit code as one byte.
+supervisor answers `+` once the job has started. Then it sends the exit code as one byte.
 """
 
 import ctypes
@@ -108,14 +108,14 @@ def watch(provider: socket.socket, job: "subprocess.Popen[bytes]", child_ended: 
 
 def main() -> None:
     provider = socket.socket(fileno=0)
-    for porter in sys.argv[1:]:
-        runpy.run_path(os.path.join(os.path.dirname(__file__), "../netns/holder.py"))["join"](porter)
+    for holder in sys.argv[1:]:
+        runpy.run_path(os.path.join(os.path.dirname(__file__), "../netns/holder.py"))["join"](holder)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     child_ended, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-    # Handlers, not SIG_IGN, which a job would inherit. Only the provider ends a keeper.
+    # Handlers, not SIG_IGN, which a job would inherit. Only the provider ends a supervisor.
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, lambda *_: None)
     try:

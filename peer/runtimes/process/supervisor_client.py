@@ -1,4 +1,4 @@
-"""The provider's end of a keeper, and a guest that one runs."""
+"""The provider's end of a supervisor, and an `exec` that one runs."""
 
 import fcntl
 import os
@@ -17,23 +17,23 @@ from typing import Literal
 import trio
 
 from meshpeer.peer.concurrency import together
-from meshpeer.peer.interfaces.runtime import Say
+from meshpeer.peer.interfaces.runtime import SendOutput
 from meshpeer.peer.messaging.tunnel import BROKEN, PIECE_BYTES
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.protocol.messages import Terminal
 
-KEEPER = Path(__file__).with_name("supervisor.py")
+SUPERVISOR = Path(__file__).with_name("supervisor.py")
 
 _LETTERS = {"freeze": b"F", "thaw": b"T", "stop": b"S", "kill": b"K"}
 
 
-class Keeper:
-    def __init__(self, porter: int | None = None, python: Sequence[str] = (sys.executable,)) -> None:
+class SupervisorClient:
+    def __init__(self, holder: int | None = None, python: Sequence[str] = (sys.executable,)) -> None:
         self.socket, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                [*python, "-I", str(KEEPER), *[str(porter)] * bool(porter)],
+                [*python, "-I", str(SUPERVISOR), *[str(holder)] * bool(holder)],
                 stdin=theirs.fileno(),
                 env={},
                 cwd="/",
@@ -61,7 +61,7 @@ class Keeper:
             await self.answer()
 
     def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
-        with suppress(OSError):  # `answer` reports a dead keeper
+        with suppress(OSError):  # `answer` reports a dead supervisor
             self.socket.send(_LETTERS[what])
 
     async def answer(self) -> int:
@@ -77,7 +77,7 @@ class Keeper:
         raise MeshError("the process that watched the job was killed")
 
     async def dismiss(self) -> None:
-        """Returns once the keeper has killed whatever it ran."""
+        """Returns once the supervisor has killed whatever it ran."""
         if self.socket.fileno() >= 0:
             trio.lowlevel.notify_closing(self.socket)
         self.socket.close()
@@ -85,9 +85,9 @@ class Keeper:
             await trio.to_thread.run_sync(self.process.wait, abandon_on_cancel=True)
 
 
-class KeptGuest:
-    def __init__(self, keeper: Keeper, terminal: Terminal | None) -> None:
-        self.keeper = keeper
+class ProcessExec:
+    def __init__(self, supervisor: SupervisorClient, terminal: Terminal | None) -> None:
+        self.supervisor = supervisor
         self._is_terminal = terminal is not None
         if terminal:
             ours, theirs = os.openpty()
@@ -100,7 +100,7 @@ class KeptGuest:
 
     async def launch(self, command: Sequence[str], env: Mapping[str, str], folder: str) -> None:
         try:
-            await self.keeper.run(command, env, folder, self._theirs)
+            await self.supervisor.run(command, env, folder, self._theirs)
         except BaseException:
             await self._finish()
             raise
@@ -119,17 +119,17 @@ class KeptGuest:
         with suppress(OSError):
             _set_size(self._input.fileno(), terminal)
 
-    async def wait(self, say: Say) -> int:
+    async def wait(self, send_output: SendOutput) -> int:
         async def pump(stream: int, pipe: trio.lowlevel.FdStream) -> None:
             with suppress(*BROKEN):  # which is how a terminal ends
                 while data := await pipe.receive_some(PIECE_BYTES):
-                    await say(stream, data)
+                    await send_output(stream, data)
 
         try:
             await together(
                 [partial(pump, *each) for each in zip((STDOUT, STDERR), self._outputs, strict=False)]
             )
-            return await self.keeper.answer()
+            return await self.supervisor.answer()
         except MeshError:  # the job has ended
             return 137
         finally:
@@ -138,7 +138,7 @@ class KeptGuest:
     async def _finish(self) -> None:
         for end in (self._input, *self._outputs):
             end.close()
-        await self.keeper.dismiss()
+        await self.supervisor.dismiss()
 
 
 def _set_size(fd: int, terminal: Terminal) -> None:

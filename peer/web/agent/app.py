@@ -13,7 +13,7 @@ from starlette.background import BackgroundTask
 
 from meshpeer.peer.admin.fleet import Fleet
 from meshpeer.peer.buyer.agent import Agent
-from meshpeer.peer.web.agent.job_details import InsightRoutes
+from meshpeer.peer.web.agent.job_details import JobDetailRoutes
 from meshpeer.peer.web.agent.jobs import JobRoutes, SweepSubmission
 from meshpeer.peer.web.agent.market import market_routes
 from meshpeer.peer.web.agent.money import Unlock, money_routes
@@ -22,11 +22,11 @@ from meshpeer.peer.web.agent.secrets import SecretRoutes
 from meshpeer.peer.web.agent.sessions import session_routes
 from meshpeer.peer.web.agent.sharing import Sharing
 from meshpeer.peer.web.agent.team import TeamRoutes, authorize
-from meshpeer.peer.web.agent.transfers import courier_routes
+from meshpeer.peer.web.agent.transfers import transfer_routes
 from meshpeer.peer.web.host_api import host_routes
-from meshpeer.peer.web.http.auth import Gate, caller_of, require_local
+from meshpeer.peer.web.http.auth import AuthMiddleware, caller_of, require_local
 from meshpeer.peer.web.http.failures import new_api
-from meshpeer.peer.web.http.listeners import AGENT_PORT, Door, LoopbackDoor
+from meshpeer.peer.web.http.listeners import AGENT_PORT, Listener, LoopbackListener
 from meshpeer.peer.web.http.metrics import agent_metrics, scrape
 from meshpeer.peer.web.http.openapi import TEXT, ask_for_a_token
 from meshpeer.peer.web.views import AgentView, Me
@@ -38,27 +38,27 @@ async def open_api(
 ) -> FastAPI:
     """Also opens the ports that were open when the agent last stopped."""
     api = new_api("meshpeer agent", list(SweepSubmission.model_fields))
-    nursery, fleet = agent.floor.nursery, Fleet(agent.floor)
+    nursery, fleet = agent.market.nursery, Fleet(agent.market)
     ask_for_a_token(api)
-    JobRoutes(agent, courier_routes(api, agent)).add_to(api)
-    SecretRoutes(agent.desk.secrets, home).add_to(api)
-    InsightRoutes(agent).add_to(api)
+    JobRoutes(agent, transfer_routes(api, agent)).add_to(api)
+    SecretRoutes(agent.context.secrets, home).add_to(api)
+    JobDetailRoutes(agent).add_to(api)
     session_routes(api, agent)
     market_routes(api, agent)
     outside_routes(api, agent, home)
     money_routes(api, agent, unlock)
     host_routes(api, fleet)
-    gate = Gate(api, lambda digest: team.identify(digest), partial(authorize, agent))
-    sharing = Sharing(api, Door(gate, nursery), home)
-    loopback = LoopbackDoor(api, gate, nursery, home / "agent.port", AGENT_PORT)
+    auth = AuthMiddleware(api, lambda digest: team.identify(digest), partial(authorize, agent))
+    sharing = Sharing(api, Listener(auth, nursery), home)
+    loopback = LoopbackListener(api, auth, nursery, home / "agent.port", AGENT_PORT)
     team: TeamRoutes = TeamRoutes(agent, sharing, loopback)
     team.add_to(api)
 
     @api.get("/v1/me", tags=["node"])
     async def me(request: Request) -> Me:
         if name := caller_of(request).name:
-            return Me.of(agent.world, "member", credit=team.view(agent.team.find(name)))
-        return Me.of(agent.world, "buyer", operator_key=fleet.key, hosts=len(fleet.ids()))
+            return Me.of(agent.system, "member", credit=team.view(agent.team.find(name)))
+        return Me.of(agent.system, "buyer", operator_key=fleet.key, hosts=len(fleet.ids()))
 
     @api.get("/metrics", tags=["metrics"], **TEXT)
     async def own_metrics() -> Response:
@@ -67,9 +67,9 @@ async def open_api(
     @api.get("/v1/agent", tags=["node"])
     async def status() -> AgentView:
         return AgentView(
-            id=agent.world.identity.id,
+            id=agent.system.identity.id,
             pid=os.getpid(),
-            network=agent.world.mesh.name,
+            network=agent.system.mesh.name,
             providers=len(agent.discovery.directory.selling()),
             live_jobs=sum(not live.parent for live in agent.live.values()),
             problem=agent.discovery.problem,

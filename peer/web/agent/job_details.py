@@ -11,14 +11,14 @@ from fastapi.responses import Response, StreamingResponse
 from pydantic import BaseModel
 
 from meshpeer.peer.buyer.agent import Agent
-from meshpeer.peer.concurrency import Bell, race
+from meshpeer.peer.concurrency import Notifier, race
 from meshpeer.peer.web.agent.jobs import view_of
 from meshpeer.peer.web.http.auth import caller_of
 from meshpeer.peer.web.http.downloads import contents
 from meshpeer.peer.web.http.openapi import BYTES, EVENTS, OCTETS
 from meshpeer.peer.web.http.sse import EventStream, event
-from meshpeer.protocol.deals import Receipt
 from meshpeer.protocol.errors import NotFound
+from meshpeer.protocol.leases import Receipt
 from meshpeer.protocol.manifest import Manifest
 
 PUSH_EVERY_S, MARKET_EVERY_S, QUIET_S = 0.1, 2, 15
@@ -76,7 +76,7 @@ def _point(receipt: Receipt, at_ms: int) -> Point:
     return Point(at_ms=at_ms, billed_ms=receipt.billed_ms, amount=receipt.amount, **readings)
 
 
-class InsightRoutes:
+class JobDetailRoutes:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         # By job and its end, so that each preview does not ask the host again.
@@ -93,11 +93,11 @@ class InsightRoutes:
 
     async def events(self, request: Request) -> Response:
         """Server-sent events: `hello`, then `job` with each one that changes, and `market` when offers do."""
-        agent, owner, dirty, stirred = self._agent, caller_of(request).name, dict[str, None](), Bell()
+        agent, owner, dirty, stirred = self._agent, caller_of(request).name, dict[str, None](), Notifier()
 
         def note(job: str) -> None:
             dirty[job] = None
-            stirred.ring()
+            stirred.notify_all()
 
         async def jobs(send: trio.MemorySendChannel[bytes]) -> None:
             while True:
@@ -116,12 +116,12 @@ class InsightRoutes:
                 await send.send(event("market", {}))
 
         async def produce(send: trio.MemorySendChannel[bytes]) -> None:
-            agent.courses.watchers.append(note)
+            agent.runner.watchers.append(note)
             try:
                 await send.send(event("hello", {}))
                 await race(lambda: jobs(send), lambda: market(send))
             finally:
-                agent.courses.watchers.remove(note)
+                agent.runner.watchers.remove(note)
 
         return EventStream(produce)
 
@@ -140,13 +140,13 @@ class InsightRoutes:
         ledger, views = self._agent.ledger, []
         for row in (rows := ledger.leases_of(self._agent.find(job).id)):
             if row.started_ms:
-                receipts = ledger.sampled_receipts(row.deal.lease, POINTS // len(rows) + 1)
+                receipts = ledger.sampled_receipts(row.terms.lease, POINTS // len(rows) + 1)
                 count = receipts[-1][0].sequence + 1 if receipts else 0
                 points = [_point(each, at_ms or row.started_ms + each.billed_ms) for each, at_ms in receipts]
                 views.append(
                     UsageView(
-                        lease=row.deal.lease,
-                        provider=row.deal.provider,
+                        lease=row.terms.lease,
+                        provider=row.terms.provider,
                         started_ms=row.started_ms,
                         receipts=count,
                         points=points,
@@ -181,5 +181,5 @@ class InsightRoutes:
         named = (e for e in manifest.files if e.path.decode(errors="replace") == path)
         if (entry := next(named, None)) is None:
             raise NotFound(f"Job {job} has no output {path!r:.100}.")
-        body = contents(self._agent.world.files, store, store, [entry])
+        body = contents(self._agent.system.files, store, store, [entry])
         return StreamingResponse(body, media_type=OCTETS, headers={"content-disposition": "attachment"})

@@ -60,7 +60,7 @@ def view_of(agent: Agent, job: Job) -> JobView:
     leases = agent.ledger.leases_of(job.id)
     if (live := agent.live.get(job.id)) is None:
         return JobView.of(job, leases)
-    service = agent.courses.services.get(job.id)
+    service = agent.runner.services.get(job.id)
     ready = len(service.ready) if service and job.state == "running" else 0
     return JobView.of(job, leases, live.path, ready, live.share_done)
 
@@ -115,7 +115,7 @@ class JobRoutes:
         if follow:
             return self._log(live.job, follow=True)
         await live.prepared.wait()
-        await self._agent.world.db.flush()
+        await self._agent.system.db.flush()
         return self._view(live.job)
 
     async def submit(self, given: Submission, request: Request, follow: bool = False) -> Any:
@@ -142,13 +142,13 @@ class JobRoutes:
         """The bids that the job would get. Nothing is reserved."""
         agent, (spec, inputs), owner = self._agent, self._spec(given, request), caller_of(request).name
         trials = len(given.grid) if isinstance(given, SweepSubmission) else 0
-        agent.desk.secrets.require(spec, owner)
+        agent.context.secrets.require(spec, owner)
         if spec.dir:
             results = Path(given.out) if given.out else None
-            inputs = await agent.world.files.snapshot(Path(spec.dir), agent.desk.snapshots, results)
+            inputs = await agent.system.files.snapshot(Path(spec.dir), agent.context.snapshots, results)
         await agent.discovery.warm()
         return QuoteView.of(
-            await quote(agent.desk, agent.budgeted(spec, owner), trials, owner), inputs or Manifest()
+            await quote(agent.context, agent.budgeted(spec, owner), trials, owner), inputs or Manifest()
         )
 
     async def quote_sweep(self, given: SweepSubmission, request: Request) -> QuoteView:
@@ -184,7 +184,7 @@ class JobRoutes:
 
     async def _until_ready(self, live: LiveJob) -> None:
         await live.prepared.wait()
-        if service := self._agent.courses.services.get(live.job.id):
+        if service := self._agent.runner.services.get(live.job.id):
             await service.changed.until(lambda: service.ready)
 
     async def log(
@@ -224,7 +224,7 @@ class JobRoutes:
         found, folder = self._agent.find(job), folder_named(checkpoint=checkpoint, workdir=workdir)
         store, manifest = await self._agent.export(found, folder)
         delivery = delivery_of(found, found.state, folder)
-        moved = await self._agent.world.files.deliver(store, manifest, Path(out), delivery)
+        moved = await self._agent.system.files.deliver(store, manifest, Path(out), delivery)
         return FetchView(
             out=out,
             files=len(manifest.files),
@@ -241,19 +241,19 @@ class JobRoutes:
         found = self._root(job)
         if not found.spec.parallel:
             raise InputError(f"Job {found.id} is not a sweep.")
-        sweep = self._agent.courses.sweeps.get(found.id)
+        sweep = self._agent.runner.sweeps.get(found.id)
         running = {trial.number for trial in sweep.running} if sweep else set()
-        trials = [TrialView.of(found, trial, running) for trial in self._agent.desk.trials.all(found.id)]
+        trials = [TrialView.of(found, trial, running) for trial in self._agent.context.trials.all(found.id)]
         return SweepView(**dict(self._view(found)), trials=trials)
 
     async def trial_log(self, job: str, trial: Annotated[int, Field(ge=0, le=2**31)]) -> Response:
         """As a job's log, once the trial has ended."""
-        desk = self._agent.desk
-        if (found := desk.trials.one(sweep := self._root(job).id, trial - 1)) is None:
+        context = self._agent.context
+        if (found := context.trials.one(sweep := self._root(job).id, trial - 1)) is None:
             raise NotFound(f"Job {sweep} has no trial {trial}.")
 
         async def frames() -> AsyncIterator[bytes]:
-            for kind, data in log_of(desk, found.result) if found.result else ():
+            for kind, data in log_of(context, found.result) if found.result else ():
                 yield frame(kind, data)
 
         return StreamingResponse(frames(), media_type=OCTETS)

@@ -18,12 +18,12 @@ class Offers:
     """Most hosts are strangers whose records have not changed, so their lines are kept from the last call."""
 
     def __init__(self, agent: Agent) -> None:
-        self._directory, self._floor = agent.discovery.directory, agent.floor
+        self._directory, self._market = agent.discovery.directory, agent.market
         self._kept_for: object = None
         self._kept: dict[str, tuple[Record, list[Line]]] = {}
 
     def _reputation(self, peer: str) -> ReputationView:
-        seen, standing = self._floor.experiences.of(peer, None), self._floor.experiences.standing(peer)
+        seen, standing = self._market.host_history.of(peer, None), self._market.host_history.standing(peer)
         return ReputationView(
             finished=standing.finished,
             failed=standing.failed,
@@ -51,15 +51,15 @@ class Offers:
         return [(view.price, peer, view.model_dump_json()) for view in views]
 
     def as_json(self, demand: Demand) -> str:
-        speeds, experiences, lines = dict[str, dict[bytes, int]](), self._floor.experiences, list[Line]()
-        for (peer, gpu), speed in self._floor.proofs.upheld().items():
+        speeds, host_history, lines = dict[str, dict[bytes, int]](), self._market.host_history, list[Line]()
+        for (peer, gpu), speed in self._market.proofs.upheld().items():
             speeds.setdefault(peer, {})[gpu] = speed
-        before = self._kept if self._kept_for == (demand, experiences.of_stranger) else {}
-        self._kept_for, self._kept = (demand, experiences.of_stranger), {}
+        before = self._kept if self._kept_for == (demand, host_history.of_stranger) else {}
+        self._kept_for, self._kept = (demand, host_history.of_stranger), {}
         for signed, record in self._directory.selling():
             if (peer := signed.signer) in self._directory.unreachable:
                 continue
-            if peer in speeds or peer in experiences.standings:
+            if peer in speeds or peer in host_history.standings:
                 lines += self._lines(peer, record, demand, speeds.get(peer, {}))
                 continue
             if (kept := before.get(peer)) is None or kept[0] is not record:
@@ -86,5 +86,5 @@ def market_routes(api: FastAPI, agent: Agent) -> None:
         await agent.discovery.warm()
         return [
             OfferView.of(e.signed.signer, e.bid.offer)
-            for e in await Auction(agent.floor, demand, browsing=True).all_bids()
+            for e in await Auction(agent.market, demand, browsing=True).all_bids()
         ]

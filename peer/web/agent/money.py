@@ -76,7 +76,7 @@ def money_routes(api: FastAPI, agent: Agent, unlock: Unlock) -> None:
         return [a for a in accounts.values() if a.balance > a.claimed or a.deposit]
 
     async def refresh() -> None:
-        await agent.paying().sightings.refresh_all(unsettled())
+        await agent.paying().channel_sync.refresh_all(unsettled())
         await agent.ledger.flush()
 
     @api.get("/v1/wallet", tags=["money"])
@@ -149,4 +149,4 @@ def money_routes(api: FastAPI, agent: Agent, unlock: Unlock) -> None:
 
     @api.get("/v1/books", tags=["money"])
     async def books(question: Annotated[Question, Query()]) -> Statement:
-        return await answer(agent.ledger, agent.funds.sightings if agent.funds else None, question)
+        return await answer(agent.ledger, agent.funds.channel_sync if agent.funds else None, question)

@@ -17,7 +17,7 @@ from meshpeer.peer.buyer.job.live_access import enter
 from meshpeer.peer.buyer.job.spec import ARGUMENTS, Argument
 from meshpeer.peer.concurrency import race
 from meshpeer.peer.messaging.link import Link
-from meshpeer.peer.messaging.tunnel import BROKEN, PIECE_BYTES, say
+from meshpeer.peer.messaging.tunnel import BROKEN, PIECE_BYTES, send_bytes
 from meshpeer.peer.web.http.openapi import BYTES, OCTETS, TAKES_BYTES
 from meshpeer.protocol.errors import MeshError, NotFound, PeerError
 from meshpeer.protocol.log_frames import EVENT, STDERR, STDOUT, frame
@@ -81,12 +81,12 @@ def session_routes(api: FastAPI, agent: Agent) -> None:
             raise MeshError(f"Job {found.id} has ended, so there is nothing to run a command in.")
 
         async def start() -> None:
-            links.append(await enter(agent.desk, live, node, command, terminal))
+            links.append(await enter(agent.context, live, node, command, terminal))
 
         await race(start, request.receive)  # or one who gave up on a queued job would run it all the same
         if not links:
             return Response(status_code=204)
-        session = Session(lambda data: say(links[0], data), links[0].close, links[0])
+        session = Session(lambda data: send_bytes(links[0], data), links[0].close, links[0])
         return SessionResponse(sessions, session, _command_output(links[0]))
 
     @api.post("/v1/jobs/{job}/tunnel", tags=["sessions"], **BYTES)

@@ -15,7 +15,7 @@ from fastapi import Body, FastAPI, Request
 from meshpeer.peer.config.keys import write_private
 from meshpeer.peer.net.local_addresses import own_interfaces
 from meshpeer.peer.web.http.auth import require_local, token_digest
-from meshpeer.peer.web.http.listeners import Door
+from meshpeer.peer.web.http.listeners import Listener
 from meshpeer.peer.web.http.server import Guarded
 from meshpeer.protocol.addresses import is_private
 from meshpeer.protocol.errors import InputError, MeshError
@@ -45,8 +45,8 @@ def _likely_address() -> str:
 
 
 class Sharing:
-    def __init__(self, api: FastAPI, door: Door, home: Path) -> None:
-        self._door, self._file, self._pem = door, home / "share.json", home / "share.pem"
+    def __init__(self, api: FastAPI, listener: Listener, home: Path) -> None:
+        self._listener, self._file, self._pem = listener, home / "share.json", home / "share.pem"
         self._terms: dict[str, Any] = json.loads(self._file.read_bytes()) if self._file.exists() else {}
         api.post("/v1/agent/share", tags=["node"])(self.share)
         api.delete("/v1/agent/share", tags=["node"])(self.unshare)
@@ -66,7 +66,7 @@ class Sharing:
     async def resume(self) -> None:
         try:
             if self._terms:
-                await self._door.open(Guarded(self._terms["listen"], self._terms["port"], str(self._pem)))
+                await self._listener.open(Guarded(self._terms["listen"], self._terms["port"], str(self._pem)))
         except MeshError as error:  # its jobs must go on all the same
             log.error("the agent is not shared: %s", error)
 
@@ -85,7 +85,7 @@ class Sharing:
             raise InputError(f"{listen!r:.60} is not an IP address to listen on.") from None
         if not self._pem.exists():  # it is kept, since the team's tokens name it
             write_private(self._pem, _new_certificate())
-        await self._door.open(Guarded(listen, port, str(self._pem)))
+        await self._listener.open(Guarded(listen, port, str(self._pem)))
         secret, host = secrets.token_hex(24), f"[{address}]" if ":" in address else address
         self._terms = {"listen": listen, "port": port, "address": host, "token_digest": token_digest(secret)}
         write_private(self._file, json.dumps(self._terms).encode())
@@ -95,4 +95,4 @@ class Sharing:
         require_local(request, "change how the agent is shared")
         self._terms = {}
         self._file.unlink(missing_ok=True)
-        await self._door.close()
+        await self._listener.close()

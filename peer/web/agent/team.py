@@ -11,7 +11,7 @@ from meshpeer.peer.buyer.job.spec import Units
 from meshpeer.peer.buyer.team import Kind, Member
 from meshpeer.peer.web.agent.sharing import Sharing
 from meshpeer.peer.web.http.auth import Caller, require_local, token_digest
-from meshpeer.peer.web.http.listeners import LoopbackDoor
+from meshpeer.peer.web.http.listeners import LoopbackListener
 from meshpeer.peer.web.views import TokenView
 from meshpeer.protocol.errors import Forbidden, InputError, MeshError
 
@@ -41,7 +41,7 @@ def authorize(agent: Agent, caller: Caller, scope: Any) -> None:
 
 
 class TeamRoutes:
-    def __init__(self, agent: Agent, sharing: Sharing, loopback: LoopbackDoor) -> None:
+    def __init__(self, agent: Agent, sharing: Sharing, loopback: LoopbackListener) -> None:
         self._agent, self._team, self._sharing, self._loopback = agent, agent.team, sharing, loopback
 
     def add_to(self, api: FastAPI) -> None:
@@ -72,7 +72,7 @@ class TeamRoutes:
 
     async def _save(self, member: Member) -> TokenView:
         self._team.save(member)
-        await self._agent.world.db.flush()
+        await self._agent.system.db.flush()
         return self.view(member)
 
     async def tokens(self) -> list[TokenView]:

@@ -41,7 +41,7 @@ def token_digest(token: str | bytes) -> str:
     return sha256(token.encode() if isinstance(token, str) else token).hexdigest()
 
 
-class Gate:
+class AuthMiddleware:
     def __init__(
         self,
         api: Any,

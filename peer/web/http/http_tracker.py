@@ -14,11 +14,11 @@ _HTTP = re.compile(rb"[!-~]+ [/*]|[!#-'*+.0-9A-Z^-z|~-]{1000}")  # a page can ch
 LOCAL = re.compile(rb"(https?://)?(([\w-]+\.)*localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
 
 
-class Unwelcome(Exception):
+class ForbiddenOrigin(Exception):
     """A page in the user's browser can reach loopback too, and must not reach the service."""
 
 
-class Exchanges:
+class HttpTracker:
     def __init__(self) -> None:
         self.state: Literal["idle", "head", "busy", "opaque"] = "idle"
         self._held = b""
@@ -35,7 +35,7 @@ class Exchanges:
                 self._read_request(data)
         except h11.ProtocolError as error:
             if self.state == "head":
-                raise Unwelcome(f"That is not a sound request: {error}.") from None
+                raise ForbiddenOrigin(f"That is not a sound request: {error}.") from None
             self.state = "opaque"
         if self.state == "head":
             return b""
@@ -49,7 +49,7 @@ class Exchanges:
                 if not all(
                     LOCAL.fullmatch(value) for name, value in event.headers if name in (b"host", b"origin")
                 ):
-                    raise Unwelcome(
+                    raise ForbiddenOrigin(
                         "This service answers only requests for localhost, from this machine's own pages."
                     )
                 self.state = "busy"

@@ -8,14 +8,14 @@ from typing import Annotated
 import trio
 from fastapi import Body, FastAPI, Request
 
-from meshpeer.peer.web.http.auth import Gate, require_local
+from meshpeer.peer.web.http.auth import AuthMiddleware, require_local
 from meshpeer.peer.web.http.server import Guarded, Public, serve
 from meshpeer.protocol.errors import MeshError
 
 AGENT_PORT, PROVIDER_PORT, PORTS_TRIED = 4803, 4804, 200
 
 
-class Door:
+class Listener:
     def __init__(self, app: object, nursery: trio.Nursery) -> None:
         self.at: Guarded | Public | None = None
         self._app, self._nursery = app, nursery
@@ -55,12 +55,14 @@ class Door:
             await self._closed.wait()
 
 
-class LoopbackDoor(Door):
+class LoopbackListener(Listener):
     """It keeps its port from one start to the next, for bookmarks and for Prometheus."""
 
-    def __init__(self, api: FastAPI, gate: Gate, nursery: trio.Nursery, note: Path, first_port: int) -> None:
-        super().__init__(gate, nursery)
-        self._gate = gate
+    def __init__(
+        self, api: FastAPI, auth: AuthMiddleware, nursery: trio.Nursery, note: Path, first_port: int
+    ) -> None:
+        super().__init__(auth, nursery)
+        self._auth = auth
         self._note, self._first_port, self._turn = note, first_port, trio.Lock()
         api.post("/v1/dashboard", tags=["node"])(self.dashboard)
 
@@ -84,4 +86,4 @@ class LoopbackDoor(Door):
     ) -> dict[str, str]:
         """Its URL. The token is in the fragment, which a browser sends to no server."""
         require_local(request, "open the dashboard's port")
-        return {"url": f"{await self.url(port)}/#token={self._gate.new_session()}"}
+        return {"url": f"{await self.url(port)}/#token={self._auth.new_session()}"}

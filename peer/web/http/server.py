@@ -89,10 +89,10 @@ def _bounded(app: Any, body_bytes: int) -> Any:
     return bounded
 
 
-def _rationed(app: Any) -> Any:
+def _rate_limited(app: Any) -> Any:
     busy: list[str] = []
 
-    async def rationed(scope: Any, receive: Any, send: Any) -> Any:
+    async def rate_limited(scope: Any, receive: Any, send: Any) -> Any:
         if scope["type"] == "websocket":  # it lasts, and counts as a connection
             return await app(scope, receive, send)
         client = (scope.get("client") or [""])[0]
@@ -116,7 +116,7 @@ def _rationed(app: Any) -> Any:
             busy.remove(client)
         return None
 
-    return rationed
+    return rate_limited
 
 
 def _listen(where: Where) -> socket.socket:
@@ -193,7 +193,7 @@ async def serve(app: Any, where: Where, task_status: trio.TaskStatus[None]) -> N
     config.errorlog = logging.getLogger("hypercorn")
     config.errorlog.setLevel(logging.WARNING)
     if isinstance(where, Public):
-        app = _rationed(_bounded(app, PUBLIC_BODY_BYTES))
+        app = _rate_limited(_bounded(app, PUBLIC_BODY_BYTES))
         config.certfile, config.keyfile, config.alpn_protocols = where.tls_cert, where.tls_key, ["http/1.1"]
         config.keep_alive_timeout, config.websocket_max_message_size = limits.REPLY_S, MESSAGE_BYTES
         where.check_tls()

@@ -9,7 +9,7 @@ from fastapi import FastAPI, Query, Request
 from fastapi.responses import Response
 
 from meshpeer.peer.admin import network_status
-from meshpeer.peer.admin.host_admin import Controls
+from meshpeer.peer.admin.host_admin import HostAdmin
 from meshpeer.peer.config.settings import ProviderSettings
 from meshpeer.peer.net.network import Libp2pNetwork
 from meshpeer.peer.payments_report import Question
@@ -17,47 +17,47 @@ from meshpeer.peer.provider.payments.earnings import Earnings, report
 from meshpeer.peer.provider.provider import Provider
 from meshpeer.peer.provider.status import describe
 from meshpeer.peer.web.host_api import host_routes
-from meshpeer.peer.web.http.auth import Gate
+from meshpeer.peer.web.http.auth import AuthMiddleware
 from meshpeer.peer.web.http.failures import new_api
 from meshpeer.peer.web.http.http_tracker import LOCAL
-from meshpeer.peer.web.http.listeners import PROVIDER_PORT, LoopbackDoor
+from meshpeer.peer.web.http.listeners import PROVIDER_PORT, LoopbackListener
 from meshpeer.peer.web.http.metrics import host_metrics, scrape
 from meshpeer.peer.web.http.openapi import ask_for_a_token
 from meshpeer.peer.web.views import Me
-from meshpeer.protocol.admin import Oversee, Report
+from meshpeer.protocol.admin import AdminRequest, Report
 
 
-class Itself:
-    def __init__(self, own: str, controls: Controls) -> None:
-        self._own, self._controls = own, controls
+class LocalHost:
+    def __init__(self, own: str, host_admin: HostAdmin) -> None:
+        self._own, self._host_admin = own, host_admin
 
     def ids(self) -> list[str]:
         return [self._own]
 
-    async def oversee(self, host: str, request: Oversee) -> Report:
-        return self._controls.oversee(request)
+    async def administer(self, host: str, request: AdminRequest) -> Report:
+        return self._host_admin.administer(request)
 
 
 def provider_api(
     provider: Provider,
-    controls: Controls,
+    host_admin: HostAdmin,
     network: Libp2pNetwork,
     settings: ProviderSettings,
     home: Path,
     nursery: trio.Nursery,
 ) -> FastAPI:
-    api, premises = new_api("meshpeer provider", []), provider.premises
+    api, context = new_api("meshpeer provider", []), provider.context
     ask_for_a_token(api)
-    host_routes(api, Itself(premises.world.identity.id, controls))
-    LoopbackDoor(api, Gate(api), nursery, home / "provider.port", PROVIDER_PORT)
+    host_routes(api, LocalHost(context.system.identity.id, host_admin))
+    LoopbackListener(api, AuthMiddleware(api), nursery, home / "provider.port", PROVIDER_PORT)
 
     @api.get("/v1/me")
     async def me() -> Me:
-        return Me.of(premises.world, "provider", hosts=1)
+        return Me.of(context.system, "provider", hosts=1)
 
     @api.get("/v1/status")
     async def status() -> dict[str, Any]:
-        own, directory = premises.world.identity.id, provider.discovery.directory
+        own, directory = context.system.identity.id, provider.discovery.directory
         return {
             "running": True,
             "pid": os.getpid(),
@@ -78,22 +78,22 @@ def provider_api(
 
     @api.get("/v1/earnings")
     async def earnings(question: Annotated[Question, Query()]) -> Earnings:
-        return await report(premises.ledger, premises.till, question)
+        return await report(context.ledger, context.channels, question)
 
     @api.post("/v1/claim")
     async def claim() -> Earnings:
-        return await report(premises.ledger, premises.till, Question(), claim=True)
+        return await report(context.ledger, context.channels, Question(), claim=True)
 
     return api
 
 
-def metrics_app(controls: Controls) -> FastAPI:
+def metrics_app(host_admin: HostAdmin) -> FastAPI:
     app = FastAPI(openapi_url=None)
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
         if not LOCAL.fullmatch(request.headers.get("host", "").encode()):  # as by DNS rebinding
             return Response(status_code=403)
-        return scrape(host_metrics(controls.report()))
+        return scrape(host_metrics(host_admin.report()))
 
     return app

@@ -19,7 +19,7 @@ from meshpeer.peer.config.field_types import evm_address
 from meshpeer.peer.config.keys import write_private
 from meshpeer.peer.runtimes.browser.runtime import BrowserRuntime
 from meshpeer.peer.runtimes.browser.tab import Tab
-from meshpeer.peer.web.http.listeners import PORTS_TRIED, Door
+from meshpeer.peer.web.http.listeners import PORTS_TRIED, Listener
 from meshpeer.peer.web.http.pages import STATIC
 from meshpeer.peer.web.http.server import Public
 from meshpeer.protocol import limits
@@ -80,7 +80,7 @@ class Volunteering:
         page.websocket("/socket")(self._converse)
         page.get("/terms")(self._terms)
         page.get("/{name:path}")(self._file)
-        self._door, self._turn = Door(page, nursery), trio.Lock()
+        self._listener, self._turn = Listener(page, nursery), trio.Lock()
 
     def add_to(self, api: FastAPI) -> None:
         api.post("/v1/volunteers")(self.open)
@@ -99,23 +99,23 @@ class Volunteering:
     async def open(self, pay: bool = False) -> dict[str, Any]:
         settings, accounts = self._settings, self._pool.accounts
         async with self._turn:
-            if not self._door.at:
+            if not self._listener.at:
                 noted = json.loads(self._note.read_bytes()) if self._note.exists() else {}
                 self._link = noted.get("link") or secrets.token_urlsafe(16)
                 usual = [noted.get("port", FIRST_PORT), *range(FIRST_PORT, FIRST_PORT + PORTS_TRIED)]
                 ports = [settings.port] if settings.port else usual
-                at = await self._door.open_first(
+                at = await self._listener.open_first(
                     [Public(settings.address, n, settings.tls_cert, settings.tls_key) for n in ports]
                 )
                 write_private(self._note, json.dumps({"link": self._link, "port": at.port}).encode())
         if pay:
             await self._pool.pay(0, retry_now=True)
-        assert isinstance(self._door.at, Public)
+        assert isinstance(self._listener.at, Public)
         return {
-            "url": f"{(settings.url or self._door.at.url).rstrip('/')}/#{self._link}",
+            "url": f"{(settings.url or self._listener.at.url).rstrip('/')}/#{self._link}",
             "connected": len(self._pool.tabs),
             "price": self._browsers.price,
-            "purse": checksummed(accounts.purse.address),
+            "purse": checksummed(accounts.payout_key.address),
             "problem": accounts.payouts.problem if accounts.payouts else None,
             "accounts": [
                 each._asdict() | {"dropped": bool(each.dropped), "paid_to": accounts.paid_to(each.key)}
@@ -126,11 +126,11 @@ class Volunteering:
     async def close(self) -> dict[str, None]:
         async with self._turn:
             self._note.unlink(missing_ok=True)
-            await self._door.close()
+            await self._listener.close()
         return {"url": None}
 
     async def _terms(self) -> dict[str, object]:
-        settings, mesh = self._settings, self._browsers.world.mesh
+        settings, mesh = self._settings, self._browsers.system.mesh
         hourly = self._browsers.price * settings.share_percent // 100
         return {
             "network": mesh.name,

@@ -15,15 +15,15 @@ from meshpeer.ledger.sales import Sold
 from meshpeer.peer.buyer.job.spec import Program
 from meshpeer.peer.interfaces.runtime import UnusableSource
 from meshpeer.peer.provider.lease import Lease
-from meshpeer.peer.provider.payments.x402_sales import ByChannel, Counter, Declined, Order, price_of
+from meshpeer.peer.provider.payments.x402_sales import ByChannel, Declined, Order, X402Sales, price_of
 from meshpeer.peer.web.http.downloads import contents
 from meshpeer.peer.web.http.failures import failure, new_api
 from meshpeer.peer.web.http.openapi import OCTETS
 from meshpeer.peer.web.provider import x402_headers as wire
 from meshpeer.peer.web.views import OfferView
 from meshpeer.protocol.codec import digest
-from meshpeer.protocol.deals import Transfer
 from meshpeer.protocol.errors import ChainError, InputError, MeshError, NotFound
+from meshpeer.protocol.leases import Transfer
 from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.protocol.manifest import Entry
 from meshpeer.protocol.records import WEBGPU, Need
@@ -40,7 +40,7 @@ class OrderBody(Program):
     seconds: Annotated[StrictInt, Field(ge=1)]
 
 
-def x402_api(counter: Counter, max_ms: int) -> FastAPI:
+def x402_api(x402_sales: X402Sales, max_ms: int) -> FastAPI:
     api = new_api("meshpeer x402", list(OrderBody.model_fields))
 
     @api.exception_handler(MeshError)
@@ -53,19 +53,19 @@ def x402_api(counter: Counter, max_ms: int) -> FastAPI:
             said = "The host cannot use the chain now."
         return failure(status, said, {"Retry-After": "30"} if status == 503 else None)
 
-    _buying_routes(api, counter, max_ms)
-    _job_routes(api, counter)
+    _buying_routes(api, x402_sales, max_ms)
+    _job_routes(api, x402_sales)
     return api
 
 
-def _buying_routes(api: FastAPI, counter: Counter, max_ms: int) -> None:
-    till, premises = counter.till, counter.provider.premises
+def _buying_routes(api: FastAPI, x402_sales: X402Sales, max_ms: int) -> None:
+    channels, context = x402_sales.channels, x402_sales.provider.context
 
     def demand(request: Request, need: Need, ms: int, declined: Declined | None = None) -> Response:
-        offer = counter.quote(need)
+        offer = x402_sales.quote(need)
         what = f"{offer.count} x {offer.gpu.model} for {format_duration(ms)}"
         error, behind = (str(declined), declined.account) if declined else ("Payment required", None)
-        required = wire.payment_required(till, str(request.url), what, price_of(offer, ms), error, behind)
+        required = wire.payment_required(channels, str(request.url), what, price_of(offer, ms), error, behind)
         return JSONResponse(required, 402, {"PAYMENT-REQUIRED": wire.header(required)})
 
     def duration_ms(seconds: int) -> int:
@@ -76,9 +76,9 @@ def _buying_routes(api: FastAPI, counter: Counter, max_ms: int) -> None:
     @api.get("/v1/offers")
     async def offers() -> list[OfferView]:
         """Prices are for a GPU-hour, in the token's smallest unit."""
-        stock, host = premises.stock, premises.world.identity.id
-        sold = (offer for offer in stock.offers if offer.gpu.family != WEBGPU)  # whose tasks need files
-        return [OfferView.of(host, o.model_copy(update={"price": stock.price(o.gpu)})) for o in sold]
+        inventory, host = context.inventory, context.system.identity.id
+        sold = (offer for offer in inventory.offers if offer.gpu.family != WEBGPU)  # whose tasks need files
+        return [OfferView.of(host, o.model_copy(update={"price": inventory.price(o.gpu)})) for o in sold]
 
     @api.post("/v1/jobs", status_code=201)
     async def buy(
@@ -90,26 +90,26 @@ def _buying_routes(api: FastAPI, counter: Counter, max_ms: int) -> None:
         """Answers once the job has started. The price is for all of `seconds`, used or not."""
         need, ms = body.need, duration_ms(body.seconds)
         if signature is None:
-            counter.require_room(counter.quote(need))
+            x402_sales.require_room(x402_sales.quote(need))
             return demand(request, need, ms)
         if isinstance(payment := wire.read_payment(signature), wire.RefundRequest):
             raise InputError("A refund is asked for with GET /v1/jobs.")
         fingerprints = digest(await request.body()), digest(retry_key.encode()) if retry_key else None
         order = Order(body.command, body.env, body.image, body.registry_login, need, ms, *fingerprints)
         try:
-            sold = await counter.sell(order, payment)
+            sold = await x402_sales.sell(order, payment)
         except (Declined, Rejected) as error:
             return demand(request, need, ms, error if isinstance(error, Declined) else Declined(str(error)))
-        await premises.ledger.flush()
+        await context.ledger.flush()
         headers = {"PAYMENT-RESPONSE": wire.header(paid(sold, payment)), "Location": f"/v1/jobs/{sold.token}"}
-        return JSONResponse(_view(counter, sold), 201, headers)
+        return JSONResponse(_view(x402_sales, sold), 201, headers)
 
     def paid(sold: Sold, payment: ByChannel | Transfer) -> wire.Json:
         if isinstance(payment, Transfer):
-            return wire.payment_response(till, sold.payer, sold.transaction, sold.amount, None, None)
-        account = premises.ledger.accounts[payment.voucher.channel]
+            return wire.payment_response(channels, sold.payer, sold.transaction, sold.amount, None, None)
+        account = context.ledger.accounts[payment.voucher.channel]
         moved = payment.deposit.amount if payment.deposit else 0
-        return wire.payment_response(till, sold.payer, sold.transaction, moved, account, sold.amount)
+        return wire.payment_response(channels, sold.payer, sold.transaction, moved, account, sold.amount)
 
     @api.get("/v1/jobs")
     async def quote_or_refund(
@@ -125,22 +125,22 @@ def _buying_routes(api: FastAPI, counter: Counter, max_ms: int) -> None:
         if not isinstance(asked := wire.read_payment(signature), wire.RefundRequest):
             raise InputError("A job is bought with POST /v1/jobs. Nothing was charged.")
         try:
-            amount, transaction, account = await counter.refund(*asked)
+            amount, transaction, account = await x402_sales.refund(*asked)
         except Declined as declined:
             return demand(request, need, ms, declined)
-        response = wire.payment_response(till, account.config.payer, transaction, amount, account, None)
+        response = wire.payment_response(channels, account.config.payer, transaction, amount, account, None)
         return JSONResponse({"refunded": amount}, headers={"PAYMENT-RESPONSE": wire.header(response)})
 
 
-def _view(counter: Counter, sold: Sold) -> dict[str, Any]:
-    lease = counter.provider.leases.get(sold.lease)
-    last = counter.provider.premises.ledger.last_receipt(sold.lease)
+def _view(x402_sales: X402Sales, sold: Sold) -> dict[str, Any]:
+    lease = x402_sales.provider.leases.get(sold.lease)
+    last = x402_sales.provider.context.ledger.last_receipt(sold.lease)
     state, code, reason = "running", None, None
     if ending := last and last.ending:
         code = ending.exit_code if ending.cause == "exited" else None
         state = "succeeded" if code == 0 else "cancelled" if ending.cause == "cancelled" else "failed"
         reason = ending.problem or ending.detail or (None if code == 0 else ending.cause)
-    elif sold.lease not in counter.provider.deals:
+    elif sold.lease not in x402_sales.provider.lease_terms:
         again = "" if last else " Send the same request and payment again, at no charge."
         state, reason = "failed", f"The host lost the job.{again}"
     files = lease.outputs.files if lease else []
@@ -162,11 +162,11 @@ def _name(entry: Entry) -> str:
     return entry.path.decode(errors="backslashreplace")
 
 
-def _job_routes(api: FastAPI, counter: Counter) -> None:
-    provider, premises = counter.provider, counter.provider.premises
+def _job_routes(api: FastAPI, x402_sales: X402Sales) -> None:
+    provider, context = x402_sales.provider, x402_sales.provider.context
 
     def find(job: str) -> Sold:
-        if (sold := counter.sales.of_token(job)) is None:
+        if (sold := x402_sales.sales.of_token(job)) is None:
             raise NotFound("There is no such job.")
         return sold
 
@@ -186,7 +186,7 @@ def _job_routes(api: FastAPI, counter: Counter) -> None:
         if lease := lease_of(job):
             with trio.move_on_after(min(wait_s, LONGEST_WAIT_S)):
                 await lease.until_ended()
-        return _view(counter, find(job))
+        return _view(x402_sales, find(job))
 
     @api.post("/v1/jobs/{job}/cancel")
     async def cancel(job: str) -> dict[str, Any]:
@@ -228,11 +228,11 @@ def _job_routes(api: FastAPI, counter: Counter) -> None:
         entry = next((e for e in lease.outputs.files if _name(e) == path), None)
         if entry is None:
             raise NotFound("The job wrote no such file." if lease.issued.ending else "The job has not ended.")
-        body = contents(premises.world.files, premises.folder(lease.deal) / "output", None, [entry])
+        body = contents(context.system.files, context.folder(lease.terms) / "output", None, [entry])
         headers = _AS_DATA | {"Content-Length": str(entry.size), "Content-Disposition": "attachment"}
         return StreamingResponse(body, media_type=OCTETS, headers=headers)
 
     @api.get("/v1/jobs/{job}/receipt")
     async def receipt(job: str) -> dict[str, Any]:
         """Signed by the host. `meshctl verify` checks it."""
-        return make_sale_receipt(premises.world.mesh, counter.receipt(find(job)))
+        return make_sale_receipt(context.system.mesh, x402_sales.receipt(find(job)))

@@ -10,12 +10,12 @@ from pydantic.alias_generators import to_camel
 from meshpeer.ledger.accounts import Account
 from meshpeer.ledger.eip712 import checksummed
 from meshpeer.peer.config.settings import describe
-from meshpeer.peer.provider.payments.channels import Till
+from meshpeer.peer.provider.payments.channels import ProviderChannels
 from meshpeer.peer.provider.payments.x402_sales import ByChannel
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import Address
-from meshpeer.protocol.deals import ChannelConfig, Deposit, Transfer, Voucher
 from meshpeer.protocol.errors import InputError
+from meshpeer.protocol.leases import ChannelConfig, Deposit, Transfer, Voucher
 
 Json = dict[str, Any]
 
@@ -125,8 +125,8 @@ def header(value: Json) -> str:
     return base64.b64encode(json.dumps(value).encode()).decode()
 
 
-def _network(till: Till) -> str:
-    return f"eip155:{till.token.chain_id}"
+def _network(channels: ProviderChannels) -> str:
+    return f"eip155:{channels.token.chain_id}"
 
 
 def _channel_state(account: Account) -> Json:
@@ -141,9 +141,9 @@ def _channel_state(account: Account) -> Json:
 
 
 def payment_required(
-    till: Till, url: str, what: str, amount: int, error: str, behind: Account | None
+    channels: ProviderChannels, url: str, what: str, amount: int, error: str, behind: Account | None
 ) -> Json:
-    token, terms = till.token, till.terms
+    token, terms = channels.token, channels.terms
     domain = {"name": token.name, "version": token.version}
     channel: Json = {
         "receiverAuthorizer": checksummed(terms.authorizer),
@@ -157,7 +157,7 @@ def payment_required(
             "signature": "0x" + behind.voucher.signature.hex(),
         }
     common = {
-        "network": _network(till),
+        "network": _network(channels),
         "amount": str(amount),
         "asset": checksummed(token.address),
         "payTo": checksummed(terms.receiver),
@@ -175,13 +175,18 @@ def payment_required(
 
 
 def payment_response(
-    till: Till, payer: str, transaction: str | None, moved: int, account: Account | None, charged: int | None
+    channels: ProviderChannels,
+    payer: str,
+    transaction: str | None,
+    moved: int,
+    account: Account | None,
+    charged: int | None,
 ) -> Json:
     """`moved` is what the transaction moved, if there was one."""
     response: Json = {
         "success": True,
         "transaction": transaction or "",
-        "network": _network(till),
+        "network": _network(channels),
         "payer": checksummed(payer),
         "amount": str(moved) if transaction else "",
     }

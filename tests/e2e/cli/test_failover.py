@@ -102,7 +102,9 @@ def test_a_frozen_host_loses_the_job_and_gains_nothing_by_waking(buyer, tmp_path
         ended = buyer.json("wait", job)
     first, second = ended["attempts"]
     assert (first["reason"], second["provider"] != peer["id"]) == ("the host stopped answering", True)
-    eventually(lambda: not any(keeper.children() for keeper in psutil.Process(peer["pid"]).children()), 40)
+    eventually(
+        lambda: not any(supervisor.children() for supervisor in psutil.Process(peer["pid"]).children()), 40
+    )
     assert 0 < int((tmp_path / "from").read_text()) < 1000
     assert buyer.json("status", job) == ended
     (offer,) = eventually(

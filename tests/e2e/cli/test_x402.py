@@ -177,6 +177,8 @@ def test_orders_that_cannot_be_met_are_refused_before_any_payment(shop):
         assert (answer.status_code, said in answer.json()["error"]) == (status, True)
     job = shop.detach("--gpu", "h100:2", "sh", "-c", "echo up; sleep 60")
     shop.first_line(job)
-    assert requests.post(f"{shop.url}/v1/jobs", json=ORDER).status_code == 503  # one stock for both doors
+    assert (
+        requests.post(f"{shop.url}/v1/jobs", json=ORDER).status_code == 503
+    )  # one inventory for both ways to buy
     shop.ctl("cancel", job)
     assert requests.get(f"{shop.url}/v1/jobs/{'0' * 32}").status_code == 404

@@ -189,10 +189,10 @@ def test_time_in_which_the_pod_is_not_seen_is_not_billed(fleet):
     job = fleet.detach("sh", "-c", "echo up; sleep 8")
     fleet.first_line(job)
     (
-        warden := inside(lambda words: words[-2:-1] == ["meshpeer.peer.runtimes.kubernetes.pod_agent"])
+        pod_agent := inside(lambda words: words[-2:-1] == ["meshpeer.peer.runtimes.kubernetes.pod_agent"])
     ).suspend()
     time.sleep(5)
-    warden.resume()
+    pod_agent.resume()
     assert 1000 < fleet.json("wait", job)["attempts"][0]["billed_ms"] < 4500
 
 

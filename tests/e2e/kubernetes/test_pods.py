@@ -18,7 +18,7 @@ from meshpeer.protocol.messages import Done
 pytestmark = [pytest.mark.kubernetes, pytest.mark.timeout(300)]
 
 WRITE = "echo w | tee kept $MESH_OUTPUT/kept $MESH_CHECKPOINT/kept"
-# Each of these is smaller than the warden, so the kernel kills the warden and the whole container ends.
+# Each of these is smaller than the pod agent, so the kernel kills the pod agent and the whole container ends.
 # Under cgroup v2 any lack of RAM does that.
 MANY_SMALL = "while :; do (head -c 8000000 /dev/zero; sleep 999) | tail & sleep 0.02; done"
 MANY_FILES = "n=0; while :; do n=$((n+1)); head -c 50000000 /dev/zero >{}/part$n; done"
@@ -123,7 +123,7 @@ async def test_a_pod_and_its_provider_accept_only_each_other(runtime, nursery, t
         with closing(await pod_rpc.call(ip, port, context, Done())) as link:
             return await link.receive(Done)
 
-    for port in (pod_rpc.WARDEN_PORT, pod_rpc.FILES_PORT):
+    for port in (pod_rpc.POD_AGENT_PORT, pod_rpc.FILES_PORT):
         assert await greet(port, pods[0]._tls) == Done()
         for context in (anonymous, other_key):
             with pytest.raises(LinkLost):

@@ -110,7 +110,7 @@ def test_a_stranger_cannot_send_a_node_into_its_own_network(internet):
             board.inspect = lambda data: None
             await network.subscribe(["meshpeer/1/devnet/a100"], board)
             while stranger.id not in await trio.to_thread.run_sync(providers, buyer):
-                await network.tell(pack(record), ["meshpeer/1/devnet/a100"])
+                await network.publish(pack(record), ["meshpeer/1/devnet/a100"])
 
     with internet.machine().entered():
         trio.run(lure, int(time.time() * 1000))

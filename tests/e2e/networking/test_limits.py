@@ -12,7 +12,7 @@ from siege import besiege
 from support import Buyer
 
 from meshpeer.peer.net import circuit, muxer
-from meshpeer.peer.net.fair_queue import Party, Turnstile
+from meshpeer.peer.net.fair_queue import FairQueue, Party
 from meshpeer.peer.net.network import open_network
 from meshpeer.peer.net.relay import Quotas
 from meshpeer.protocol import limits
@@ -94,7 +94,7 @@ async def test_a_small_message_overtakes_a_transfer(node, nursery):
     arrived, marks = [0], []
 
     async def count(stream):
-        stream.favour(True)
+        stream.set_priority(True)
         while frame := await stream.receive():
             arrived[0] += len(frame)
         marks.append(arrived[0])
@@ -174,17 +174,17 @@ def test_a_provider_under_every_abuse_stays_small_paid_and_answering(buyer, tmp_
 
 
 async def test_a_flood_takes_turns_behind_a_quiet_address_and_leaves_nothing_in_the_queue():
-    turnstile, served = Turnstile(), []
+    fair_queue, served = FairQueue(), []
 
     async def work(source, turns):
-        (party := Party(turnstile, source)).answer_for_this_task()
+        (party := Party(fair_queue, source)).answer_for_this_task()
         for _ in range(turns):
             await party.take_turn()
             sum(range(200_000))
             served.append(source)
 
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(turnstile.run)
+        nursery.start_soon(fair_queue.run)
         async with trio.open_nursery() as flood:
             for _ in range(200):
                 flood.start_soon(work, "loud", 10**6)
@@ -193,5 +193,5 @@ async def test_a_flood_takes_turns_behind_a_quiet_address_and_leaves_nothing_in_
             await work("quiet", 1)
             assert served.index("quiet") - before < 20
             flood.cancel_scope.cancel()
-        assert turnstile._waiting == {}
+        assert fair_queue._waiting == {}
         nursery.cancel_scope.cancel()

@@ -108,13 +108,13 @@ def test_insiders_from_a_time_with_mdns_are_dropped_and_others_are_kept(tmp_path
     cafe, colleague = (Identity(os.urandom(32)) for _ in range(2))
 
     def start(db, *, lan, meets=None):
-        network = SimpleNamespace(lan=lan, insiders=set(), admits=lambda peer: True)
+        network = SimpleNamespace(lan=lan, trusted_peers=set(), admits=lambda peer: True)
         clock = SimpleNamespace(now_ms=lambda: int(time.time() * 1000))
         directory = Directory(SimpleNamespace(mesh=mesh, db=db, network=network, clock=clock))
         if meets:
             directory.add(record_of(meets, mesh, ("/ip4/10.0.0.7/tcp/4801",)))
             directory.vouch(meets.id)
-        return network.insiders
+        return network.trusted_peers
 
     with closing(Database(tmp_path / "db")) as db:
         start(db, lan=True, meets=cafe)

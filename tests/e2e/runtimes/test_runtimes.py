@@ -83,16 +83,16 @@ async def test_a_frozen_job_does_nothing_until_thawed(runtime, nursery, tmp_path
 real_only = pytest.mark.parametrize("site_if_needed", REAL, indirect=True)
 
 
-async def converse(guest, *inputs):
+async def converse(exec_session, *inputs):
     said = {1: b"", 2: b""}
 
     async def say(stream, data):
         said[stream] += data
 
     for data in inputs:
-        await guest.write(data)
+        await exec_session.write(data)
     with trio.fail_after(30):
-        return await guest.wait(say), said[1], said[2]
+        return await exec_session.wait(say), said[1], said[2]
 
 
 @real_only
@@ -100,18 +100,22 @@ async def test_a_guest_shares_the_jobs_files_and_variables_and_ends_with_it(runt
     script = "echo made >file; echo up; sleep 100"
     job = await Watched().start(nursery, runtime, tmp_path, "sh", "-c", script, env={"WHO": "me"})
     await job.lines(1)
-    guest = await job.job.enter(["sh", "-c", "cat file -; echo $WHO $CUDA_VISIBLE_DEVICES >&2; exit 3"], None)
-    assert await converse(guest, b"\0\xff", b"") == (3, b"made\n\0\xff", b"me %s\n" % visible(runtime))
-    guest = await job.job.enter(["sh", "-c", "stty size; echo $TERM; tty -s"], Terminal(rows=31, columns=99))
-    assert await converse(guest) == (0, b"31 99\r\nxterm\r\n", b"")
-    guest = await job.job.enter(["sh", "-c", "while sleep 0.05; do echo beat; done"], None)
+    exec_session = await job.job.exec(
+        ["sh", "-c", "cat file -; echo $WHO $CUDA_VISIBLE_DEVICES >&2; exit 3"], None
+    )
+    assert await converse(exec_session, b"\0\xff", b"") == (3, b"made\n\0\xff", b"me %s\n" % visible(runtime))
+    exec_session = await job.job.exec(
+        ["sh", "-c", "stty size; echo $TERM; tty -s"], Terminal(rows=31, columns=99)
+    )
+    assert await converse(exec_session) == (0, b"31 99\r\nxterm\r\n", b"")
+    exec_session = await job.job.exec(["sh", "-c", "while sleep 0.05; do echo beat; done"], None)
     beats, codes = [], []
 
     async def heard(stream, data):
         beats.append(trio.current_time())
 
     async def wait():
-        codes.append(await guest.wait(heard))
+        codes.append(await exec_session.wait(heard))
 
     async def until(condition):
         with trio.fail_after(30):

@@ -17,7 +17,7 @@ AKASH_LIST = f"{AKASH}/v1/gpu-prices"
 
 
 @pytest.fixture
-def world(tmp_path, monkeypatch):
+def system(tmp_path, monkeypatch):
     with PriceServers() as servers:
         for name, value in servers.env.items():
             monkeypatch.setenv(name, value)
@@ -41,8 +41,8 @@ def running(host, top="", sections=""):
             process.terminate()
 
 
-def test_a_buyer_compares_only_when_asked_and_a_dead_feed_is_named(world):
-    servers, buyer, _ = world
+def test_a_buyer_compares_only_when_asked_and_a_dead_feed_is_named(system):
+    servers, buyer, _ = system
     assert "outside.sources" in buyer.ctl("offers", "--compare", code=1).stderr
     assert servers.asked == []
     servers.pages = {
@@ -107,8 +107,8 @@ def test_a_bad_file_of_prices_is_named(tmp_path, text, cause):
         read_prices(str(path))
 
 
-def test_a_price_follows_the_feed_but_not_below_the_floor_nor_when_absurd_or_stale(world):
-    _, buyer, host = world
+def test_a_price_follows_the_feed_but_not_below_the_floor_nor_when_absurd_or_stale(system):
+    _, buyer, host = system
     (feed := host.home / "feed.csv").write_text("gpu,price\nh100,3.00")
 
     def price_becomes(price):
@@ -130,8 +130,8 @@ def test_a_price_follows_the_feed_but_not_below_the_floor_nor_when_absurd_or_sta
     assert "price from 2.00 to 2.70; going price 3.00, floor 1.20" in (host.home / "log").read_text()
 
 
-def test_idle_gpus_are_sublet_come_back_for_a_buyer_and_are_never_in_both_markets(world, tmp_path):
-    _, buyer, host = world
+def test_idle_gpus_are_sublet_come_back_for_a_buyer_and_are_never_in_both_markets(system, tmp_path):
+    _, buyer, host = system
     (other := tmp_path / "other").mkdir()
     start = ["sh", "-c", f"touch {other}/starting; sleep 2; touch {other}/gpu-$MESH_GPU"]
     stop = ["sh", "-c", f"test ! -e {other}/broken && rm -f {other}/gpu-{{gpu}}"]

@@ -19,7 +19,7 @@ from support import TINYLM, alive, eventually, need_torch
 from web_server import web_server
 
 from meshpeer.peer.web.http import local_port
-from meshpeer.peer.web.http.http_tracker import Exchanges, Unwelcome
+from meshpeer.peer.web.http.http_tracker import ForbiddenOrigin, HttpTracker
 from meshpeer.sdk import JobFailed, Mesh
 from meshpeer.simulations.devnet import listening
 
@@ -123,17 +123,17 @@ def test_both_ways_of_asking_who_calls_agree():
 
 
 def test_a_head_is_checked_whole_however_it_is_cut_and_for_each_request():
-    seen = Exchanges()
+    seen = HttpTracker()
     assert seen.from_client(b"GET / HTTP/1.1\r\nHo") == b""
     assert seen.from_client(b"st: localhost\r\n\r\n") == b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"
     seen.from_server(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\na")
     assert seen.state == "busy"
     seen.from_server(b"b")
     assert (seen.state, seen.from_client(b"GET / HTTP/1.1\r\nHost: localhost.ev")) == ("idle", b"")
-    with pytest.raises(Unwelcome):
+    with pytest.raises(ForbiddenOrigin):
         seen.from_client(b"il\r\n\r\n")
-    with pytest.raises(Unwelcome):
-        Exchanges().from_client(b"patch / HTTP/1.1\r\nHost: evil\r\n\r\n")
+    with pytest.raises(ForbiddenOrigin):
+        HttpTracker().from_client(b"patch / HTTP/1.1\r\nHost: evil\r\n\r\n")
 
 
 def test_replicas_share_one_connections_requests_and_a_crashed_one_is_replaced(mesh):

@@ -25,7 +25,7 @@ def may_dial(monkeypatch):
     monkeypatch.setattr(connection_gater, "own_interfaces", lambda: own)
 
     def judge(ip, port=22, *, trusted=False, **rules):
-        return connection_gater.Gate(PEER, connection_gater.Rules(**rules)).may_dial(
+        return connection_gater.ConnectionGater(PEER, connection_gater.Rules(**rules)).may_dial(
             plain_ip(ip), port, trusted=trusted
         )
 

@@ -28,7 +28,7 @@ from meshpeer.protocol.errors import LinkLost, MeshError, Refused
 from meshpeer.protocol.identity import Identity
 from meshpeer.protocol.messages import PROTOCOL
 from meshpeer.protocol.records import Contact
-from meshpeer.simulations.fakes.network import Ether, SimNetwork
+from meshpeer.simulations.fakes.network import SimNetwork, SimTransport
 
 
 @pytest.fixture
@@ -38,11 +38,11 @@ async def real(nursery):
 
 @pytest.fixture(params=["fake", "libp2p"])
 async def node(request, nursery):
-    ether = Ether(0.001)
+    transport = SimTransport(0.001)
 
     @asynccontextmanager
     async def open_fake(identity, mesh, listen):
-        yield (network := SimNetwork(ether, identity.id, nursery))
+        yield (network := SimNetwork(transport, identity.id, nursery))
         network.disconnect()
 
     return partial(start, nursery, open_fake if request.param == "fake" else open_network)
@@ -52,7 +52,7 @@ async def test_frames_arrive_whole_in_order_and_from_a_known_peer(node):
     peers = []
     a, b = await node(listen=None), await node(handler=lambda s: peers.append(s.peer) or echo(s))
     stream, frames = await a.open(b.contact), [b"", b"x", os.urandom(limits.FRAME_BYTES), b"y"]
-    stream.favour(True)
+    stream.set_priority(True)
     await stream.send(frames)
     assert [await stream.receive() for _ in frames] == frames
     assert (stream.peer, peers) == (b.identity.id, [a.identity.id])
@@ -166,7 +166,7 @@ async def test_plaintext_is_refused(real):
 
 async def test_a_slow_reader_only_slows_the_writer(real):
     async def doze(stream):
-        stream.favour(True)
+        stream.set_priority(True)
         await trio.sleep(5.5)
         sizes = [len(await stream.receive()) for _ in range(8)]
         await stream.send([str(sum(sizes)).encode()])
@@ -283,13 +283,13 @@ async def test_a_burst_of_gossip_is_not_dropped(real):
 
 async def test_an_unmodified_host_of_the_library_gets_its_data_through_our_muxer(real):
     server, keys, data = await real(), create_new_key_pair(), os.urandom(10**6)
-    stock = new_host(
+    inventory = new_host(
         key_pair=keys,
         sec_opt={noise.PROTOCOL_ID: noise.Transport(keys, x25519.create_new_key_pair().private_key)},
     )
-    async with stock.run([]):
-        await stock.connect(info_from_p2p_addr(Multiaddr(f"{server.addrs[0]}/p2p/{server.identity.id}")))
-        stream = await stock.new_stream(server.host.get_id(), [PROTOCOL])
+    async with inventory.run([]):
+        await inventory.connect(info_from_p2p_addr(Multiaddr(f"{server.addrs[0]}/p2p/{server.identity.id}")))
+        stream = await inventory.new_stream(server.host.get_id(), [PROTOCOL])
         await stream.write(framed := len(data).to_bytes(4) + data)
         assert await read_exactly(stream, len(framed), retry_count=10**4) == framed
 

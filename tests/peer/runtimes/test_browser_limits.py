@@ -5,7 +5,7 @@ import pytest
 
 from meshpeer.gpu.backend import Gpu
 from meshpeer.market.pricing import PriceList
-from meshpeer.peer.provider.inventory import Stock
+from meshpeer.peer.provider.inventory import GpuInventory
 from meshpeer.peer.runtimes.browser import memory
 from meshpeer.peer.runtimes.browser.work import agree
 from meshpeer.protocol.errors import Refused
@@ -41,10 +41,10 @@ def test_floats_agree_within_a_thousandth_of_the_largest(other, agreed):
 
 def test_busy_tabs_raise_no_price_and_one_that_left_is_not_sold_again():
     card, tab = (GpuKind(model=name, family=name, vram_bytes=0, simulated=True) for name in ("t4", WEBGPU))
-    stock = Stock([Gpu("0", card)], PriceList(100, surge_percent=50, volunteers=7), {})
-    stock.restock([Gpu("webgpu-0", tab)], {}, source=WEBGPU)
-    assert stock.reserve(stock.bid_for(Need(family=WEBGPU)), "lease")
-    assert (stock.price(card), stock.price(tab)) == (100, 7)
-    stock.restock([], {}, source=WEBGPU)
-    stock.release("lease")
-    assert stock.bid_for(Need(family=WEBGPU)) is None
+    inventory = GpuInventory([Gpu("0", card)], PriceList(100, surge_percent=50, volunteers=7), {})
+    inventory.replace_gpus([Gpu("webgpu-0", tab)], {}, source=WEBGPU)
+    assert inventory.reserve(inventory.bid_for(Need(family=WEBGPU)), "lease")
+    assert (inventory.price(card), inventory.price(tab)) == (100, 7)
+    inventory.replace_gpus([], {}, source=WEBGPU)
+    inventory.release("lease")
+    assert inventory.bid_for(Need(family=WEBGPU)) is None

@@ -18,7 +18,7 @@ WRITES = "echo done; cp in $MESH_OUTPUT/model"
 
 
 def failures(buyer):
-    return sum(standing.failed for standing in buyer.role.floor.experiences.standings.values())
+    return sum(standing.failed for standing in buyer.role.market.host_history.standings.values())
 
 
 def lease_at(host):
@@ -89,16 +89,16 @@ async def test_a_host_that_ends_a_job_early_on_a_false_claim_is_caught(sim, caus
     lease_at(liar).stop(cause)
     ended = await wait(buyer, job)
     assert (ended.state, "after only" in ended.attempts[0].reason) == ("succeeded", True)
-    assert buyer.role.floor.experiences.standing(liar.id).blame == 8
+    assert buyer.role.market.host_history.standing(liar.id).blame == 8
 
 
 @scene
 async def test_a_job_runs_to_its_budget_on_a_new_host_and_a_quote_tells_of_a_lower_limit(sim):
     buyer, _ = await market(sim, 500 * USDC)
     spec = JobSpec(command=["true"], budget=200 * USDC)
-    assert (await quote(buyer.role.desk, spec)).new_host_limit is None
+    assert (await quote(buyer.role.context, spec)).new_host_limit is None
     limited = spec.model_copy(update={"new_host_limit": 50 * USDC})
-    assert (await quote(buyer.role.desk, limited)).new_host_limit == 50 * USDC
+    assert (await quote(buyer.role.context, limited)).new_host_limit == 50 * USDC
     job = await run(buyer, "sleep 1400", budget=200 * USDC)
     assert (job.state, job.cost > 190 * USDC) == ("succeeded", True)
 
@@ -189,7 +189,7 @@ async def test_status_says_why_there_is_no_copy_until_there_is_one(sim):
 async def test_a_payment_that_is_out_of_sequence_reads_no_chain(sim, monkeypatch):
     buyer, host = await market(sim)
     checked = []
-    monkeypatch.setattr(host.role.premises.till, "confirm", lambda *_: checked.append(1))
+    monkeypatch.setattr(host.role.context.channels, "confirm", lambda *_: checked.append(1))
     tamper(sim, buyer, Payment, lambda payment: [payment.model_copy(update={"sequence": 99})])
     assert ((await run(buyer, "sleep 20", retries=0)).state, checked) == ("failed", [])
 

@@ -11,20 +11,20 @@ from meshpeer.ledger.vouchers import sign_voucher
 from meshpeer.peer.messaging.link import Links
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import pack, unpack
-from meshpeer.protocol.deals import Award, Bid, Receipt
 from meshpeer.protocol.errors import Refused
 from meshpeer.protocol.identity import Identity
+from meshpeer.protocol.leases import Award, Bid, Receipt
 from meshpeer.protocol.messages import (
-    Bill,
+    AwardMessage,
+    BidMessage,
     Chunk,
     Close,
     Done,
     Fund,
     Heartbeat,
-    Hire,
     Output,
     Payment,
-    Quote,
+    ReceiptMessage,
     Resume,
     Start,
     Started,
@@ -49,22 +49,24 @@ def forge(envelope):
 
 
 def offering(**changes):
-    return lambda host, bid: [Quote(bid=resign(host, Bid, bid, offer=lambda o: o.model_copy(update=changes)))]
+    return lambda host, bid: [
+        BidMessage(bid=resign(host, Bid, bid, offer=lambda o: o.model_copy(update=changes)))
+    ]
 
 
 BAD_BIDS = {
-    "forged": lambda host, bid: [Quote(bid=forge(bid))],
-    "wrong peer": lambda host, bid: [Quote(bid=resign(MALLORY, Bid, bid))],
-    "another network": lambda host, bid: [Quote(bid=resign(host, Bid, bid, Mesh(name="other")))],
-    "replayed": lambda host, bid: [Quote(bid=resign(host, Bid, bid, nonce=bytes(16)))],
-    "expired": lambda host, bid: [Quote(bid=resign(host, Bid, bid, expires_ms=lambda ms: ms - 9_999))],
+    "forged": lambda host, bid: [BidMessage(bid=forge(bid))],
+    "wrong peer": lambda host, bid: [BidMessage(bid=resign(MALLORY, Bid, bid))],
+    "another network": lambda host, bid: [BidMessage(bid=resign(host, Bid, bid, Mesh(name="other")))],
+    "replayed": lambda host, bid: [BidMessage(bid=resign(host, Bid, bid, nonce=bytes(16)))],
+    "expired": lambda host, bid: [BidMessage(bid=resign(host, Bid, bid, expires_ms=lambda ms: ms - 9_999))],
     "above your maximum": offering(price=3 * PRICE),
     "less speed than its record": offering(benchmark=Benchmark(backend="numpy", ops_per_s=10**6)),
     "another number of GPUs": offering(count=2),
     "over the limit": lambda host, bid: [bytes(limits.FRAME_BYTES + 1)],
-    "a bid over": lambda host, bid: [Quote(bid=bid.model_copy(update={"body": bytes(16_000)}))],
+    "a bid over": lambda host, bid: [BidMessage(bid=bid.model_copy(update={"body": bytes(16_000)}))],
     "malformed data": lambda host, bid: [b"\x91" * 5000],
-    "malformed bid": lambda host, bid: [Quote(bid=resign(host, Bid, bid, nonce=b"short"))],
+    "malformed bid": lambda host, bid: [BidMessage(bid=resign(host, Bid, bid, nonce=b"short"))],
     "unexpected": lambda host, bid: [Done()],
 }
 
@@ -73,20 +75,20 @@ BAD_BIDS = {
 @scene
 async def test_a_bad_bid_loses(sim, lie):
     buyer, liar, honest = await market(sim, PRICE, 2 * PRICE)
-    tamper(sim, liar, Quote, lambda quote: BAD_BIDS[lie](liar.identity, quote.bid))
+    tamper(sim, liar, BidMessage, lambda quote: BAD_BIDS[lie](liar.identity, quote.bid))
     job = await run(buyer, "echo hi", max_price=2 * PRICE)
     assert (job.state, [attempt.provider for attempt in job.attempts]) == ("succeeded", [honest.id])
-    tamper(sim, honest, Quote, lambda quote: [])
+    tamper(sim, honest, BidMessage, lambda quote: [])
     assert lie in (await run(buyer, "echo hi", max_price=2 * PRICE)).reason
 
 
 def billing(**changes):
-    return lambda host, receipt: [Bill(receipt=resign(host, Receipt, receipt, **changes))]
+    return lambda host, receipt: [ReceiptMessage(receipt=resign(host, Receipt, receipt, **changes))]
 
 
 BAD_RECEIPTS = {
-    "forged": (0, lambda host, receipt: [Bill(receipt=forge(receipt))]),
-    "replayed": (5000, lambda host, receipt: [Bill(receipt=receipt)] * 2),
+    "forged": (0, lambda host, receipt: [ReceiptMessage(receipt=forge(receipt))]),
+    "replayed": (5000, lambda host, receipt: [ReceiptMessage(receipt=receipt)] * 2),
     "out of order": (0, billing(previous=bytes(32))),
     "another lease": (0, billing(lease="0" * 32)),
     "not the agreed price": (0, billing(amount=lambda amount: amount + 1)),
@@ -102,13 +104,13 @@ BAD_RECEIPTS = {
 async def test_a_bad_receipt_is_not_paid_and_the_job_moves(sim, lie):
     buyer, liar, honest = await market(sim, PRICE, PRICE + 1)
     owed, change = BAD_RECEIPTS[lie]
-    tamper(sim, liar, Bill, lambda bill: change(liar.identity, bill.receipt))
+    tamper(sim, liar, ReceiptMessage, lambda bill: change(liar.identity, bill.receipt))
     job = await run(buyer, "sleep 12", budget=100_000)
     cheated, finished = job.attempts
     assert lie in cheated.reason
     assert (cheated.cost, held(liar)) == (owed, owed)
     assert (job.state, finished.provider, signed(buyer)) == ("succeeded", honest.id, job.cost)
-    assert liar.role.premises.stock.holders == {}
+    assert liar.role.context.inventory.holders == {}
 
 
 @scene
@@ -116,7 +118,7 @@ async def test_time_before_the_reported_start_is_not_paid(sim):
     buyer, liar = await market(sim)
     tamper(sim, liar, Started, lambda started: [])
     tamper(sim, liar, Heartbeat, lambda heartbeat: [])
-    tamper(sim, liar, Bill, lambda bill: [Started(), bill])
+    tamper(sim, liar, ReceiptMessage, lambda bill: [Started(), bill])
     job = await run(buyer, "sleep 12", retries=0)
     assert (job.state, signed(buyer)) == ("failed", 0)
     assert "a receipt for 5.0 s, after 0.0 s" in job.reason
@@ -125,7 +127,12 @@ async def test_time_before_the_reported_start_is_not_paid(sim):
 @scene
 async def test_a_receipt_slightly_ahead_waits_for_the_buyers_clock(sim):
     buyer, host = await market(sim)
-    tamper(sim, host, Bill, lambda bill: billing(billed_ms=2500, amount=2500)(host.identity, bill.receipt))
+    tamper(
+        sim,
+        host,
+        ReceiptMessage,
+        lambda bill: billing(billed_ms=2500, amount=2500)(host.identity, bill.receipt),
+    )
     job = await run(buyer, "sleep 1")
     assert (
         job.ended_ms - buyer.role.ledger.leases_of(job.id)[0].started_ms >= job.attempts[0].billed_ms == 2500
@@ -207,19 +214,27 @@ async def test_a_replayed_voucher_pays_once(sim):
 async def test_a_replayed_or_stolen_award_is_refused(sim):
     buyer, thief, host = await market(sim, buyers=2)
     await run(buyer, "echo warm")
-    hires = []
-    tamper(sim, buyer, Hire, lambda hire: hires.append(hire) or [hire])
+    sent = []
+    tamper(sim, buyer, AwardMessage, lambda awarded: sent.append(awarded) or [awarded])
     job = submit(buyer, "sleep 3")
     await trio.sleep(1)
-    (hire,), lease = hires, buyer.role.ledger.leases_of(job)[0].deal
+    (awarded,), lease = sent, buyer.role.ledger.leases_of(job)[0].terms
     own_bid = resign(buyer.identity, Bid, lease.award.bid, nonce=bytes(16))
     for sender, request, reason in [
-        (buyer, hire, "already awarded"),
-        (buyer, Hire(award=forge(hire.award)), "forged"),
-        (buyer, Hire(award=resign(buyer.identity, Award, hire.award, bid=own_bid)), "between other peers"),
-        (buyer, Hire(award=resign(buyer.identity, Award, hire.award, channel=None)), "has a channel if"),
-        (thief, hire, "between other peers"),
-        (thief, Hire(award=resign(thief.identity, Award, hire.award)), "another buyer"),
+        (buyer, awarded, "already awarded"),
+        (buyer, AwardMessage(award=forge(awarded.award)), "forged"),
+        (
+            buyer,
+            AwardMessage(award=resign(buyer.identity, Award, awarded.award, bid=own_bid)),
+            "between other peers",
+        ),
+        (
+            buyer,
+            AwardMessage(award=resign(buyer.identity, Award, awarded.award, channel=None)),
+            "has a channel if",
+        ),
+        (thief, awarded, "between other peers"),
+        (thief, AwardMessage(award=resign(thief.identity, Award, awarded.award)), "another buyer"),
         (thief, Resume(lease=lease.lease, outputs_seen=0, receipts_seen=0), "no longer has the lease"),
         (thief, Close(config=lease.award.channel, voucher=None), "no such channel"),
     ]:
@@ -228,7 +243,7 @@ async def test_a_replayed_or_stolen_award_is_refused(sim):
     assert (await wait(buyer, job)).state == "succeeded"
     await trio.sleep(10)
     with pytest.raises(Refused, match="expired"):
-        await Links(buyer.network).request(Contact(host.id, ()), hire, Done)
+        await Links(buyer.network).request(Contact(host.id, ()), awarded, Done)
     assert len(host.runtime.jobs) == 2
 
 
@@ -246,7 +261,12 @@ async def test_a_replayed_or_stolen_award_is_refused(sim):
 async def test_a_channel_that_would_not_pay_the_host_is_refused(sim, change):
     liar, host = await market(sim)
     alter = {"channel": lambda channel: channel.model_copy(update=change)}
-    tamper(sim, liar, Hire, lambda hire: [Hire(award=resign(liar.identity, Award, hire.award, **alter))])
+    tamper(
+        sim,
+        liar,
+        AwardMessage,
+        lambda awarded: [AwardMessage(award=resign(liar.identity, Award, awarded.award, **alter))],
+    )
     assert "not on this host's terms" in (await run(liar, "echo hi")).reason
     assert host.runtime.jobs == []
 
@@ -257,7 +277,7 @@ async def test_an_award_that_is_never_used_frees_its_gpus(sim):
     tamper(sim, idler, Start, lambda start: [])
     submit(idler, "sleep 1", retries=0)
     await trio.sleep(5)
-    assert len(host.role.premises.stock.holders) == 1
+    assert len(host.role.context.inventory.holders) == 1
     assert (await run(honest, "echo hi")).state == "succeeded"
     assert trio.current_time() < limits.FUNDING_S + 10
 
@@ -313,6 +333,6 @@ async def test_a_host_that_ignores_a_cancel_is_paid_no_further(sim):
 @scene
 async def test_a_host_that_chatters_and_never_bills_loses_the_job(sim):
     buyer, liar = await market(sim)
-    liar.role.premises.policy.__dict__["hold_ms"] = 10**9
-    tamper(sim, liar, Bill, lambda bill: [Output(stream=1, data=b".")])
+    liar.role.context.policy.__dict__["hold_ms"] = 10**9
+    tamper(sim, liar, ReceiptMessage, lambda bill: [Output(stream=1, data=b".")])
     assert "an hour went by" in (await run(buyer, "sleep 9999", retries=0)).reason

@@ -53,7 +53,7 @@ def stop_uploads(sim, buyer):
 
 
 def holds(host):
-    return bool(host.role.premises.stock.holders)
+    return bool(host.role.context.inventory.holders)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ async def test_a_warm_job_shows_output_within_four_round_trips(sim, runtime, fol
     buyer.files.data[Path("/in/train.py")] = b"first"
     await trio.sleep(2)
     await run(buyer, "echo hi", dir=folder)
-    sim.ether.latency_s, buyer.files.data[Path("/in/train.py")] = 0.05, b"edited"
+    sim.transport.latency_s, buyer.files.data[Path("/in/train.py")] = 0.05, b"edited"
     began, job = trio.current_time(), submit(buyer, "echo hi; sleep 1", dir=folder)
     while not await stdout(buyer, job):
         await trio.sleep(0.001)
@@ -131,13 +131,13 @@ async def test_a_return_may_not_bring_other_files(sim):
 async def test_an_agent_that_restarts_before_its_upload_is_confirmed_loses_no_retry(sim):
     buyer, _ = await market(sim)
     await run(buyer, "sleep 1")
-    buyer.files.data[Path("/in/data")], wire = bytes(MIB), sim.ether.wire
+    buyer.files.data[Path("/in/data")], wire = bytes(MIB), sim.transport.wire
     stop_uploads(sim, buyer)
     job = submit(buyer, "echo hi", dir="/in", retries=0)
     await trio.sleep(2)
     assert view(buyer, job).attempts[0].started_ms
     await buyer.crash()
-    sim.ether.wire = wire
+    sim.transport.wire = wire
     await buyer.start()
     assert ((ended := await wait(buyer, job)).state, len(ended.attempts)) == ("succeeded", 1)
 
@@ -178,7 +178,7 @@ async def test_a_cancel_that_crosses_the_start_stops_the_job(sim):
 async def test_dead_hosts_do_not_hold_an_auction_past_its_deadline(sim):
     buyer, *dead, live = await market(sim, *[PRICE] * 30, 2 * PRICE)
     await trio.sleep(5)
-    sim.ether.partitions.append(
+    sim.transport.partitions.append(
         Partition(frozenset(host.id for host in dead), trio.current_time() + 999, False)
     )
     began, job = trio.current_time(), submit(buyer, "sleep 1")
@@ -190,7 +190,7 @@ async def test_dead_hosts_do_not_hold_an_auction_past_its_deadline(sim):
 @scene
 async def test_in_a_crowd_a_host_that_was_long_away_still_knows_a_way_back_in(sim, monkeypatch):
     monkeypatch.setattr(directory, "FEW", 3)
-    monkeypatch.setattr(directory, "KEEPERS", 2)
+    monkeypatch.setattr(directory, "FULL_DIRECTORY_PEERS", 2)
     _, first, away, *_ = await market(sim, *[PRICE] * 6)
     await trio.sleep(120)
     await away.crash()

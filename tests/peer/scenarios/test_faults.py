@@ -49,7 +49,7 @@ async def test_a_cut_at_any_message_loses_no_output_and_no_money(sim, message):
             stream.close()
         return []
 
-    sim.ether.wire = wire
+    sim.transport.wire = wire
     job = await run(buyer, f"{COUNTING}; cp a $MESH_OUTPUT/b", dir="/in", out="/out")
     await trio.sleep(1)
     assert count >= message
@@ -61,14 +61,14 @@ async def test_a_cut_at_any_message_loses_no_output_and_no_money(sim, message):
 @scene
 async def test_an_unpaid_job_is_frozen_unbilled_and_thaws_when_paid(sim):
     buyer, host = await market(sim)
-    wire = sim.ether.wire
+    wire = sim.transport.wire
     withheld = []
     tamper(sim, buyer, Payment, lambda payment: withheld.append(payment) or [])
     job = submit(buyer, "sleep 40")
     await trio.sleep(100)
     assert view(buyer, job).state == "paused"
     assert host.runtime.jobs[0].worked_s == pytest.approx(15, abs=0.002)
-    sim.ether.wire = wire
+    sim.transport.wire = wire
     await host.role.leases[view(buyer, job).attempts[0].lease].take(withheld[-1])
     ended = await wait(buyer, job)
     assert (ended.state, len(ended.attempts)) == ("succeeded", 1)
@@ -98,10 +98,10 @@ async def test_a_host_stops_a_job_whose_buyer_never_returns(sim):
     await trio.sleep(10)
     await buyer.crash()
     await trio.sleep(330)
-    assert host.role.premises.stock.holders == {}
+    assert host.role.context.inventory.holders == {}
     assert host.runtime.jobs[0].worked_s * 1000 - held(host) <= 15_002
     await trio.sleep(KEEP_OUTPUTS_S + 100)
-    assert host.role.deals == {}
+    assert host.role.lease_terms == {}
 
 
 @scene
@@ -113,7 +113,7 @@ async def test_a_restarted_provider_can_cash_its_vouchers_alone(sim):
     await host.crash()
     await host.start()
     assert (
-        await host.role.premises.till.settlement.claim()
+        await host.role.context.channels.settlement.claim()
         == job.cost
         == sim.contracts.balances[host.wallet.address]
     )
@@ -151,10 +151,10 @@ async def test_a_job_that_needs_its_secret_again_after_a_restart_waits_for_it(si
     await trio.sleep(10)
     await buyer.crash()
     await buyer.start()
-    buyer.role.desk.secrets.replace({"someone-else": {"KEY": "theirs"}})
+    buyer.role.context.secrets.replace({"someone-else": {"KEY": "theirs"}})
     await trio.sleep(1000)
     assert (view(buyer, job).state, "secret set KEY" in view(buyer, job).reason) == ("paused", True)
-    buyer.role.desk.secrets.replace({"": {"KEY": "stored"}})
+    buyer.role.context.secrets.replace({"": {"KEY": "stored"}})
     assert (await wait(buyer, job)).state == "succeeded"
     assert host.runtime.jobs[-1].task.env["KEY"] == "stored"
 
@@ -172,7 +172,7 @@ async def test_a_lost_report_of_the_start_costs_no_attempt(sim):
             return []
         return [frame]
 
-    sim.ether.wire = swallow
+    sim.transport.wire = swallow
     job = await run(buyer, "sleep 40")
     assert (job.state, len(job.attempts), bool(lost)) == ("succeeded", 1, True)
 
@@ -211,11 +211,11 @@ async def test_a_late_payment_counts_after_a_claim_of_a_later_voucher(sim):
     first = submit(buyer, "sleep 30")
     await trio.sleep(4)
     second = submit(buyer, "sleep 30")
-    wire, late = sim.ether.wire, []
+    wire, late = sim.transport.wire, []
     tamper(sim, buyer, Payment, lambda payment: [payment] if late else late.append(payment) or [])
     await trio.sleep(5.5)
-    sim.ether.wire = wire
-    await host.role.premises.till.settlement.claim()
+    sim.transport.wire = wire
+    await host.role.context.channels.settlement.claim()
     assert [len((await wait(buyer, job)).attempts) for job in (first, second)] == [1, 1]
 
 
@@ -234,7 +234,7 @@ async def test_a_hosts_chain_outage_only_pauses_the_job(sim):
     buyer, host = await market(sim)
     job = submit(buyer, "sleep 100")
     await trio.sleep(10)
-    accounts = host.role.premises.ledger.accounts
+    accounts = host.role.context.ledger.accounts
     accounts |= {channel: replace(account, balance=6000) for channel, account in accounts.items()}
     sim.contracts.reachable = False  # before the host has seen the latest top-up
     await trio.sleep(60)
@@ -270,11 +270,11 @@ async def test_what_a_stopped_attempt_wrote_is_kept_when_no_other_follows(sim):
 async def test_paid_outputs_outlive_a_crash_of_the_provider(sim):
     buyer, host = await market(sim)
     buyer.files.data[Path("/in/a")] = b"data"
-    wire = sim.ether.wire
+    wire = sim.transport.wire
     tamper(sim, buyer, Fetch, lambda fetch: [])
     job = submit(buyer, "sleep 1; cp a $MESH_OUTPUT/b", dir="/in", out="/out")
     await trio.sleep(15)
     await host.crash()
-    sim.ether.wire = wire
+    sim.transport.wire = wire
     await host.start()
     assert (len((await wait(buyer, job)).attempts), buyer.files.under(Path("/out"))) == (1, {"b": b"data"})

@@ -11,7 +11,7 @@ from meshpeer.ledger.bundle import check_bundle
 from meshpeer.peer.buyer.job.quote import quote
 from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.protocol.codec import pack, unpack
-from meshpeer.protocol.deals import Verdict
+from meshpeer.protocol.leases import Verdict
 from meshpeer.protocol.log_frames import VERDICT
 from meshpeer.protocol.messages import Assign, Output
 
@@ -23,7 +23,7 @@ async def sweep(buyer, seconds, script="sleep {s}; echo {n}", fresh=False, **opt
 
 
 def results(buyer, job):
-    return [trial.result for trial in buyer.role.desk.trials.all(job)]
+    return [trial.result for trial in buyer.role.context.trials.all(job)]
 
 
 def starts(sim):
@@ -59,9 +59,9 @@ async def test_long_trials_do_not_wait_behind_each_other_after_short_ones(sim):
 @scene
 async def test_a_sweep_survives(sim, victim, after_s):
     buyer, host, _ = await market(sim, PRICE, 2 * PRICE)
-    buyer.files.data[buyer.role.world.folder / "d/in"] = b"data"
+    buyer.files.data[buyer.role.system.folder / "d/in"] = b"data"
     job = await sweep(buyer, [2] * 30, "sleep {s}; cp in $MESH_OUTPUT/{n}", dir="/node/d", out="/out")
-    await buyer.role.world.db.flush()
+    await buyer.role.system.db.flush()
     await trio.sleep(after_s)
     if victim == "link":
         for stream in list(buyer.network.streams):
@@ -80,7 +80,7 @@ async def test_a_sweep_survives(sim, victim, after_s):
 @scene
 async def test_a_restart_among_short_trials_with_outputs_runs_none_twice(sim, after_s):
     buyer, _ = await market(sim)
-    buyer.files.data[buyer.role.world.folder / "d/in"] = b"data"
+    buyer.files.data[buyer.role.system.folder / "d/in"] = b"data"
     job = await sweep(
         buyer, [0.1] * 120 + [2] * 4, "sleep {s}; cp in $MESH_OUTPUT/{n}", dir="/node/d", parallel=1
     )
@@ -103,10 +103,10 @@ async def test_a_host_is_not_paid_for_long_to_run_no_trial(sim, cheat):
             "lingers": [assign] * (not assign.last),
         }[cheat]
 
-    before = sim.ether.wire
+    before = sim.transport.wire
     tamper(sim, buyer, Assign, spoil)
-    spoilt = sim.ether.wire
-    sim.ether.wire = lambda source, target, frame: (spoilt if target == cheap.id else before)(
+    spoilt = sim.transport.wire
+    sim.transport.wire = lambda source, target, frame: (spoilt if target == cheap.id else before)(
         source, target, frame
     )
     job = await wait(
@@ -202,7 +202,7 @@ async def test_too_few_hosts_cost_nothing_and_hold_nothing(sim):
     buyer, *hosts = await market(sim, PRICE, PRICE)
     job = await run(buyer, "sleep 1", nodes=3)
     assert (job.cause, job.attempts, "needs 3 hosts, and only 2" in job.reason) == ("no_host", [], True)
-    assert not any(host.role.premises.ledger.accounts or host.role.deals for host in hosts)
+    assert not any(host.role.context.ledger.accounts or host.role.lease_terms for host in hosts)
 
 
 @scene
@@ -219,7 +219,7 @@ async def test_rival_buyers_for_the_same_hosts_all_get_their_turn(sim):
 async def test_hosts_that_cannot_reach_each_other_are_not_put_together(sim):
     buyer, cheap, *others = await market(sim, PRICE, 2 * PRICE, 3 * PRICE)
     await trio.sleep(5)
-    sim.ether.blocked_until = lambda *ends: 1e9 * (cheap.id in ends and buyer.id not in ends)
+    sim.transport.blocked_until = lambda *ends: 1e9 * (cheap.id in ends and buyer.id not in ends)
     job = await run(buyer, "sleep 1", nodes=2)
     assert (job.state, {each.provider for each in job.attempts}) == (
         "succeeded",
@@ -264,7 +264,7 @@ async def test_a_quote_names_why_each_host_lost_and_recalls_the_cost(sim):
     buyer, cheap, dear, dearest = await market(sim, PRICE, 2 * PRICE, 9 * PRICE)
     await run(buyer, "sleep 60")
     spec = JobSpec(command=["sh", "-c", "sleep 60"], max_price=5 * PRICE, timeout_ms=100_000)
-    said = await quote(buyer.role.desk, spec)
+    said = await quote(buyer.role.context, spec)
     assert [(bid.signed.signer, why) for bid, why in said.bids] == [
         (cheap.id, None),
         (dear.id, "a higher price"),

@@ -4,7 +4,7 @@ import pytest
 import trio
 from scenes import PRICE, cut_off, held, market, run, scene, signed, stdout, submit, tamper, view, wait
 
-from meshpeer.peer.discovery.directory import FEW, KEEPERS
+from meshpeer.peer.discovery.directory import FEW, FULL_DIRECTORY_PEERS
 from meshpeer.protocol.messages import Chunk, Done, kind_of
 
 
@@ -43,7 +43,7 @@ async def test_a_host_that_comes_back_late_gets_nothing_more_and_frees_its_gpu(s
     await trio.sleep(10)
     assert len(second.runtime.jobs) == 1
     await trio.sleep(40)
-    assert first.role.premises.stock.holders == {}
+    assert first.role.context.inventory.holders == {}
     ended = await wait(buyer, job)
     assert (ended.state, ended.attempts[0].cost, held(first)) == ("succeeded", 10_000, 10_000)
 
@@ -57,7 +57,7 @@ async def test_a_host_that_misses_its_start_loses_the_job_and_its_standing(sim):
     assert "within the 5s that it bid" in job.attempts[0].reason
     assert [a.provider for a in (await run(buyer, "sleep 1")).attempts] == [sound.id]
     await trio.sleep(60)
-    assert slow.role.premises.stock.holders == {}
+    assert slow.role.context.inventory.holders == {}
 
 
 @scene
@@ -77,7 +77,7 @@ async def test_a_cheap_flaky_host_loses_and_a_new_identity_gains_nothing(sim):
     await flaky.crash()
     await wait(buyer, job)
     await flaky.start()
-    await sim.add_provider("h100:2", sound.role.premises.policy).start()
+    await sim.add_provider("h100:2", sound.role.context.policy).start()
     await buyer.crash()
     await buyer.start()
     await trio.sleep(5)
@@ -90,7 +90,7 @@ async def test_a_job_waits_for_the_chain_holding_no_gpu(sim):
     sim.contracts.reachable = False
     job = submit(buyer, "sleep 1")
     await trio.sleep(200)
-    assert (view(buyer, job).state, host.role.premises.stock.holders) == ("queued", {})
+    assert (view(buyer, job).state, host.role.context.inventory.holders) == ("queued", {})
     sim.contracts.reachable = True
     assert (await wait(buyer, job)).state == "succeeded"
 
@@ -113,10 +113,13 @@ async def test_in_a_crowd_few_providers_keep_every_record_and_an_auction_asks_fe
     buyer, *hosts = await market(sim, *range(PRICE, PRICE + 130), gpus="t4")
     await trio.sleep(100)
     kept = sorted(len(host.role.discovery.directory.listings) for host in hosts)
-    assert (kept[-KEEPERS:], kept[-KEEPERS - 1] <= FEW + 2) == ([130] * KEEPERS, True)
+    assert (kept[-FULL_DIRECTORY_PEERS:], kept[-FULL_DIRECTORY_PEERS - 1] <= FEW + 2) == (
+        [130] * FULL_DIRECTORY_PEERS,
+        True,
+    )
     assert len(buyer.role.discovery.directory.selling()) == 130
     kinds = []
-    sim.ether.wire = lambda sender, receiver, frame: kinds.append(kind_of(frame)) or [frame]
+    sim.transport.wire = lambda sender, receiver, frame: kinds.append(kind_of(frame)) or [frame]
     assert [a.provider for a in (await run(buyer, "echo hi")).attempts] == [hosts[0].id]
     assert kinds.count("Ask") <= 16
 
@@ -140,7 +143,7 @@ async def test_copies_that_fail_do_not_pile_up(sim):
 @scene
 async def test_a_slow_copy_is_no_stall_and_does_not_hold_up_a_cancel(sim):
     buyer, host = await market(sim)
-    wire = sim.ether.wire
+    wire = sim.transport.wire
     job = submit(buyer, "sleep 1000", stall_timeout_ms=15_000)
     await trio.sleep(5)
     tamper(sim, buyer, Done, lambda done: [])  # so the host's end of the copy stays open
@@ -148,7 +151,7 @@ async def test_a_slow_copy_is_no_stall_and_does_not_hold_up_a_cancel(sim):
     model = host.runtime.jobs[0].task.folder / "checkpoint/model"
     host.files.data[model] = b"first"
     await trio.sleep(25)
-    host.files.data[model], sim.ether.wire, asked_at = b"second", wire, trio.current_time()
+    host.files.data[model], sim.transport.wire, asked_at = b"second", wire, trio.current_time()
     await buyer.role.cancel(job)
     ended = await wait(buyer, job)
     assert (ended.state, len(ended.attempts), ended.checkpoint_bytes) == ("cancelled", 1, 6)

@@ -22,7 +22,7 @@ class Host:
 
     async def open(self, sim, money=10_000):
         buyer, self.node = await market(sim, money=money)
-        self.sim, self.purse = sim, buyer.wallet
+        self.sim, self.payout_key = sim, buyer.wallet
         self.blocked, self.shown = set(), []
         transfer = sim.contracts.transfer
 
@@ -36,8 +36,8 @@ class Host:
         return self
 
     def load(self):
-        premises = self.node.role.premises
-        self.accounts = Accounts(premises.world, premises.till, self.purse)
+        context = self.node.role.context
+        self.accounts = Accounts(context.system, context.channels, self.payout_key)
         self.payouts = self.accounts.payouts
         return self
 
@@ -71,11 +71,11 @@ async def test_a_waiting_payout_follows_the_volunteer_to_its_new_address(sim, ob
     elif obstacle == "chain":
         host.node.chain.reachable = False
     else:
-        balances["elsewhere"] = balances.pop(host.purse.address)
+        balances["elsewhere"] = balances.pop(host.payout_key.address)
     assert await host.payouts.pay(1) == set()
     assert host.payouts.problem
     sim.contracts.wei, host.node.chain.reachable = {}, True
-    balances[host.purse.address] += balances.pop("elsewhere", 0)
+    balances[host.payout_key.address] += balances.pop("elsewhere", 0)
     host.owe("ana", NEW, 50)
     assert await host.payouts.pay(1) == {"ana"}
     assert (host.received(OLD, NEW), host.books("ana")) == ([0, 750], (0, 750, {NEW: 750}))
@@ -161,7 +161,9 @@ async def test_a_payout_that_waits_in_the_first_format_is_paid_once(sim, mined):
     host = await Host().open(sim)
     db = host.node.db
     db.migrate("volunteers", MIGRATIONS[:1])
-    waiting = Payouts(host.node.role.premises.world, host.node.chain, host.purse)._sign(OLD, 700, bytes(32))
+    waiting = Payouts(host.node.role.context.system, host.node.chain, host.payout_key)._sign(
+        OLD, 700, bytes(32)
+    )
     db.write("INSERT INTO volunteers (key, address, tasks, owed, paid) VALUES ('ana', ?, 1, 750, 20)", NEW)
     db.write("INSERT INTO payouts VALUES ('ana', ?)", pack(waiting))
     if mined:

@@ -28,15 +28,15 @@ async def test_a_prepaid_job_finishes_without_its_agent_and_costs_what_was_meter
         buyer, "sleep 1800; echo done; cp a $MESH_OUTPUT/b", dir="/in", out="/out", prepay_ms=HOUR
     )
     assert view(buyer, job).cost == PRICE
-    wire = sim.ether.wire
+    wire = sim.transport.wire
     if away == "stopped":
         await buyer.crash()
     elif away == "unplugged":
-        sim.ether.wire, buyer.chain.reachable = lambda source, target, frame: [], False
+        sim.transport.wire, buyer.chain.reachable = lambda source, target, frame: [], False
     await trio.sleep(3000)
     assert sim.contracts.balances[host.wallet.address] == pytest.approx(1_800_000, abs=5)
     assert sim.contracts.balances.total() == sim.supply  # the rest came back unasked
-    sim.ether.wire, buyer.chain.reachable = wire, True
+    sim.transport.wire, buyer.chain.reachable = wire, True
     if away == "stopped":
         await buyer.start()
     ended = await wait(buyer, job)
@@ -69,7 +69,7 @@ async def test_a_host_works_only_its_credit_past_the_prepayment(sim):
     await trio.sleep(600)
     assert host.runtime.jobs[0].ended
     assert host.runtime.jobs[0].worked_s == pytest.approx(115, abs=0.01)
-    assert await host.role.premises.till.settlement.claim() == 100_000
+    assert await host.role.context.channels.settlement.claim() == 100_000
 
 
 @scene
@@ -99,7 +99,7 @@ async def test_a_host_that_takes_the_whole_prepayment_is_shown_up_and_the_budget
     buyer, thief, _ = await market(sim, PRICE, PRICE + 1)
     job = await started(buyer, "sleep 100", prepay_ms=HOUR, budget=500_000)
     await trio.sleep(7)
-    (account,) = thief.role.premises.ledger.accounts.values()
+    (account,) = thief.role.context.ledger.accounts.values()
     await thief.crash()
     await thief.chain.claim([Claim(account.config, account.voucher, account.signed)])
     ended = await wait(buyer, job)

@@ -7,14 +7,14 @@ import pytest
 import trio
 from scenes import PRICE, cut_off, market, scene, submit, wait
 
-from meshpeer.peer.buyer.steps.checkpoints import Copier
+from meshpeer.peer.buyer.steps.checkpoints import CheckpointFetcher
 from meshpeer.peer.folders.snapshot import split
 from meshpeer.peer.provider.files.checkpoints import Checkpoints
 from meshpeer.peer.provider.files.workspace import Workspace
 from meshpeer.peer.transfer.disk import DiskFiles
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import MAX_COUNT, pack
-from meshpeer.protocol.deals import Kept
+from meshpeer.protocol.leases import Kept
 from meshpeer.protocol.manifest import Entry, assemble
 from meshpeer.simulations.fakes.runtime import SimJob
 
@@ -101,7 +101,7 @@ async def test_a_job_that_went_back_a_save_and_made_no_other_keeps_the_later(
 
 @scene
 async def test_a_cut_during_a_drain_does_not_lose_the_last_save(sim, monkeypatch):
-    starts, finish = [], Copier.finish
+    starts, finish = [], CheckpointFetcher.finish
 
     async def program(job):
         starts.append(job.read("last.ckpt"))
@@ -112,13 +112,13 @@ async def test_a_cut_during_a_drain_does_not_lose_the_last_save(sim, monkeypatch
         job.write("last.ckpt", b"2")
         return 143
 
-    async def cut_first(copier, last):
-        monkeypatch.setattr(Copier, "finish", finish)
+    async def cut_first(checkpoint_fetcher, last):
+        monkeypatch.setattr(CheckpointFetcher, "finish", finish)
         cut_off(sim, host, 90)
-        await finish(copier, last)
+        await finish(checkpoint_fetcher, last)
 
     run_as_trainer(monkeypatch, program)
-    monkeypatch.setattr(Copier, "finish", cut_first)
+    monkeypatch.setattr(CheckpointFetcher, "finish", cut_first)
     buyer, host, _ = await market(sim, PRICE, PRICE + 1)
     job = submit(buyer, "train 1")
     await trio.sleep(60)
@@ -137,13 +137,13 @@ async def test_a_hosts_absurd_count_of_kept_files_leaves_the_job_readable(sim, m
     assert buyer.role.store.find(job).kept == [Kept(folder="work", files=MAX_COUNT, size=MAX_COUNT)]
 
 
-WORLD = SimpleNamespace(files=DiskFiles(), compute=trio.to_thread.run_sync)
+SYSTEM = SimpleNamespace(files=DiskFiles(), compute=trio.to_thread.run_sync)
 
 
 def watched(folder):
     for name in ("work", "output", "checkpoint"):
         (folder / name).mkdir()
-    (workspace := Workspace(WORLD, folder)).save()
+    (workspace := Workspace(SYSTEM, folder)).save()
     return workspace, Checkpoints(workspace, 10**10, lambda: None)
 
 
@@ -164,7 +164,7 @@ def test_a_provider_that_restarts_offers_its_last_snapshot_again(tmp_path):
         _, before = watched(tmp_path)
         (tmp_path / "checkpoint/last.ckpt").write_text("1")
         await before._poll()
-        after = Checkpoints(Workspace.load(WORLD, tmp_path), 10**10, lambda: None)
+        after = Checkpoints(Workspace.load(SYSTEM, tmp_path), 10**10, lambda: None)
         assert after.news.digest == before.news.digest is not None
 
     trio.run(main)

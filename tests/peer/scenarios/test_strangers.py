@@ -12,7 +12,7 @@ from meshpeer.peer.config.policy import Policy
 from meshpeer.peer.discovery.probes import summarise
 from meshpeer.peer.provider.status import describe
 from meshpeer.protocol.codec import unpack
-from meshpeer.protocol.deals import GpuReading, Receipt
+from meshpeer.protocol.leases import GpuReading, Receipt
 from meshpeer.protocol.messages import Challenge, Commitment, Openings, Payment, Refusal
 
 
@@ -45,7 +45,7 @@ async def test_a_cheat_is_refused_unpaid_and_the_next_bid_wins(sim, cheat, reaso
     job = await run(buyer, "sleep 1", gpu="h100:2", retries=0)
     assert (job.state, [attempt.provider for attempt in job.attempts]) == ("succeeded", [honest.id])
     assert reason in buyer.db.one("SELECT reason FROM leases WHERE declined")[0]
-    assert (liar.runtime.jobs, liar.role.premises.ledger.accounts, len(sim.contracts.channels)) == ([], {}, 1)
+    assert (liar.runtime.jobs, liar.role.context.ledger.accounts, len(sim.contracts.channels)) == ([], {}, 1)
     await buyer.crash()
     await buyer.start()
     assert "1 for failing a check of its GPUs" in (await run(buyer, "true", max_price=PRICE)).reason
@@ -70,7 +70,7 @@ async def test_a_malformed_proof_is_refused(sim, kind, change):
 @scene
 async def test_a_card_within_the_tolerance_passes_over_a_slow_link(sim):
     buyer, host = await market(sim)
-    host.cards.speed, sim.ether.latency_s = 0.8, 0.1
+    host.cards.speed, sim.transport.latency_s = 0.8, 0.1
     assert ((await run(buyer, "sleep 1")).state, host.cards.challenges) == ("succeeded", 1)
 
 
@@ -93,7 +93,7 @@ async def test_challenges_are_rationed_for_each_buyer_and_for_all_strangers(sim)
     *strangers, _ = await market(sim, gpus="h100", buyers=4)
     taken = []
     for stranger in strangers:
-        stranger.role.floor.proofs._is_due = lambda deal: True
+        stranger.role.market.proofs._is_due = lambda terms: True
         for _ in range(11):
             job = await run(stranger, "echo hi", gpu="t4", retries=0)
         taken.append(host.cards.challenges - sum(taken))
@@ -118,7 +118,7 @@ async def test_a_stranger_who_never_pays_runs_out_of_free_work(sim):
 @scene
 async def test_a_gpu_that_fails_stops_the_bill_and_moves_the_job(sim):
     buyer, first, second = await market(sim, PRICE, PRICE + 1, gpus="h100")
-    states = first.role.premises.gpus.states
+    states = first.role.context.gpus.states
     states["0"] = GpuState(GpuReading(temperature_c=70))
     job = submit(buyer, "sleep 60")
     await trio.sleep(20)
@@ -131,7 +131,7 @@ async def test_a_gpu_that_fails_stops_the_bill_and_moves_the_job(sim):
         second.id,
     )
     assert lease.paid_ms <= failed_ms - lease.started_ms + 2020
-    receipt = unpack(Receipt, buyer.role.ledger.paid_receipts(lease.deal.lease)[0][0].body)
+    receipt = unpack(Receipt, buyer.role.ledger.paid_receipts(lease.terms.lease)[0][0].body)
     assert receipt.telemetry == (GpuReading(temperature_c=70),)
     assert [listing.signed.signer for listing in buyer.role.discovery.directory.selling()] == [second.id]
     assert "GPU 0 is not offered: Xid error 79" in describe(first.role)["advice"][0]
@@ -143,14 +143,14 @@ async def test_a_job_that_crashes_with_its_gpu_is_the_hosts_failure(sim):
     job = submit(buyer, "sleep 0.01; exit 1")
     while not first.runtime.jobs:
         await trio.sleep(0.001)
-    first.role.premises.gpus.states["0"] = GpuState(fault="it does not answer")
+    first.role.context.gpus.states["0"] = GpuState(fault="it does not answer")
     assert "a GPU failed" in (await wait(buyer, job)).attempts[0].reason
 
 
 @scene
 async def test_a_gpu_is_offered_again_only_once_it_is_empty(sim):
     buyer, host = await market(sim, gpus="h100")
-    states, first = host.role.premises.gpus.states, submit(buyer, "sleep 10")
+    states, first = host.role.context.gpus.states, submit(buyer, "sleep 10")
     await trio.sleep(12)
     states["0"] = GpuState(occupied=True)
     second = submit(buyer, "echo hi")
@@ -249,5 +249,5 @@ async def test_idle_strangers_get_a_small_share_of_a_hosts_time(sim):
     for minute in range(240):
         submit(idlers[minute % 6], "echo hi", gpu="t4:8", retries=0)
         await trio.sleep(60)
-        held_minutes += bool(host.role.premises.stock.holders)
+        held_minutes += bool(host.role.context.inventory.holders)
     assert 0 < held_minutes < 0.3 * 240

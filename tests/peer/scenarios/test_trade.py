@@ -10,7 +10,7 @@ from scenes import PRICE, held, log_of, market, run, scene, signed, submit, tamp
 from meshpeer.market.pricing import PriceList
 from meshpeer.peer.config.policy import Policy
 from meshpeer.protocol.errors import MeshError
-from meshpeer.protocol.messages import Ask, Quote, Start
+from meshpeer.protocol.messages import Ask, BidMessage, Start
 
 
 @scene
@@ -55,7 +55,7 @@ async def test_long_jobs_share_a_channel_and_top_ups_never_stall_them(sim):
 async def test_the_cheapest_bid_wins_without_waiting_for_hosts_that_cannot(sim):
     buyer, dear, cheap = await market(sim, 2 * PRICE, PRICE)
     await run(buyer, "echo warm")
-    tamper(sim, dear, Quote, lambda quote: [])
+    tamper(sim, dear, BidMessage, lambda quote: [])
     began = trio.current_time()
     assert (await run(buyer, "echo hi")).attempts[0].provider == cheap.id
     assert trio.current_time() - began < 0.2
@@ -64,7 +64,7 @@ async def test_the_cheapest_bid_wins_without_waiting_for_hosts_that_cannot(sim):
 @scene
 async def test_a_silent_host_delays_one_auction_by_the_deadline(sim):
     buyer, dear, cheap = await market(sim, 2 * PRICE, PRICE)
-    tamper(sim, cheap, Quote, lambda quote: [])
+    tamper(sim, cheap, BidMessage, lambda quote: [])
     assert (await run(buyer, "echo hi")).attempts[0].provider == dear.id
     assert trio.current_time() < 2 + 1 + sim.contracts.block_s + 1
     began = trio.current_time()
@@ -211,7 +211,9 @@ async def test_a_queued_job_runs_the_files_as_they_were_submitted(sim):
 async def test_a_secret_goes_to_the_winner_alone_and_is_never_stored(sim):
     buyer, winner, _ = await market(sim, PRICE, 2 * PRICE)
     told = []
-    sim.ether.wire = lambda source, target, frame: (b"hunter2" in frame and told.append(target)) or [frame]
+    sim.transport.wire = lambda source, target, frame: (
+        (b"hunter2" in frame and told.append(target)) or [frame]
+    )
     job = await run(buyer, "sleep 1", secrets={"TOKEN": "hunter2"})
     assert told == [winner.id]
     assert winner.runtime.jobs[0].task.env["TOKEN"] == "hunter2"

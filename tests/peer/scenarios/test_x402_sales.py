@@ -9,9 +9,9 @@ from scenes import PRICE, market, run, scene
 from meshpeer.ledger.chain import OnChain
 from meshpeer.ledger.eip712 import EvmKey
 from meshpeer.ledger.vouchers import channel_id, sign_deposit, sign_voucher, transfer_digest
-from meshpeer.peer.provider.payments.x402_sales import ByChannel, Counter, Declined, Order
-from meshpeer.protocol.deals import ChannelConfig, Transfer
+from meshpeer.peer.provider.payments.x402_sales import ByChannel, Declined, Order, X402Sales
 from meshpeer.protocol.errors import MeshError, Refused
+from meshpeer.protocol.leases import ChannelConfig, Transfer
 from meshpeer.protocol.records import Need
 from meshpeer.simulations.fakes.chain import SimChain
 from meshpeer.simulations.simulator import TOKEN
@@ -24,13 +24,13 @@ class Client:
 
     async def open(self, sim, **policy):
         self.buyer, self.host = await market(sim, **policy)
-        self.sim, self.key, self.till = sim, self.buyer.wallet, self.host.role.premises.till
-        self.host.runtime.name, self.counter = "container", Counter(self.host.role, self.till)
-        vars(self.host.role.premises.policy)["allow"] = self.till._listed = frozenset()
+        self.sim, self.key, self.channels = sim, self.buyer.wallet, self.host.role.context.channels
+        self.host.runtime.name, self.x402_sales = "container", X402Sales(self.host.role, self.channels)
+        vars(self.host.role.context.policy)["allow"] = self.channels._listed = frozenset()
         return self
 
     def config(self, authorizer=None, salt=0):
-        terms = self.till.terms
+        terms = self.channels.terms
         return ChannelConfig(
             payer=self.key.address,
             payer_authorizer=(authorizer or self.key).address,
@@ -49,7 +49,7 @@ class Client:
         )
 
     def transfer(self, amount):
-        terms = {"payer": self.key.address, "receiver": self.till.terms.receiver, "amount": amount}
+        terms = {"payer": self.key.address, "receiver": self.channels.terms.receiver, "amount": amount}
         window = {"valid_after_s": 0, "valid_before_s": 2**40, "nonce": self.buyer.clock.random(32)}
         blank = Transfer(**terms, **window, signature=bytes(65))
         return blank.model_copy(update={"signature": self.key.sign(transfer_digest(TOKEN, blank))})
@@ -62,7 +62,9 @@ class Client:
         self.sim.contracts.balances[self.key.address] -= amount
 
     async def buy(self, payment, ms=1000):
-        sold = await self.counter.sell(Order(["echo"], {}, None, None, Need(), ms, b"order", None), payment)
+        sold = await self.x402_sales.sell(
+            Order(["echo"], {}, None, None, Need(), ms, b"order", None), payment
+        )
         await trio.sleep(0.1)
         return sold
 
@@ -84,7 +86,7 @@ async def test_a_refund_does_not_reopen_a_channel_that_is_being_withdrawn(sim):
     await client.buy(client.voucher(1000, PRICE))
     await SimChain(sim.contracts, client.key.address).begin_withdrawal(client.config(), PRICE // 2)
     await trio.sleep(1000)
-    await client.counter.refund(client.voucher(1000), 1)
+    await client.x402_sales.refund(client.voucher(1000), 1)
     with pytest.raises(Declined, match="busy"):
         await client.buy(client.voucher(2000))
 
@@ -117,7 +119,7 @@ async def test_dust_buys_no_refunds_no_gas_reserve_and_few_readings(sim):
         with pytest.raises(MeshError) as error:
             await client.buy(client.voucher(1000, salt=salt))
         errors.append(error.type)
-    assert (errors.count(Declined) <= 30, len(client.host.role.premises.ledger.accounts)) == (True, 1)
+    assert (errors.count(Declined) <= 30, len(client.host.role.context.ledger.accounts)) == (True, 1)
     assert (await run(client.buyer, "echo hi")).state == "succeeded"
 
 
@@ -132,15 +134,15 @@ async def test_money_that_was_taken_for_a_job_that_never_started_still_buys_it(s
         await host.db.flush()  # as the real queue does before it sends
         await host.crash()
         await host.start()
-        vars(host.role.premises.policy)["allow"] = frozenset()
-        client.counter = Counter(host.role, host.role.premises.till)
-        host.nursery.start_soon(client.counter.run)
+        vars(host.role.context.policy)["allow"] = frozenset()
+        client.x402_sales = X402Sales(host.role, host.role.context.channels)
+        host.nursery.start_soon(client.x402_sales.run)
         await trio.sleep(5)
     else:
         sim.nursery.start_soon(leave_soon, host.role.bidding)
         assert (await client.buy(payment, 60_000)).paid
         host.role.bidding.leaving = False
-    assert (host.role.premises.ledger.books.outside_channels, host.runtime.jobs) == (60_000, [])
+    assert (host.role.context.ledger.books.outside_channels, host.runtime.jobs) == (60_000, [])
     await client.buy(payment, 60_000)
     with pytest.raises(Declined, match="already_used"):
         await client.buy(payment, 60_000)

@@ -14,11 +14,11 @@ from meshpeer.protocol.text import counted
 
 CONCURRENCY = 4
 RISE_S, FALL_S = 2, 60  # a replica is slow to start, so one is added soon and kept for a while
-DRAIN_S, HIRE_AGAIN_S = 300, 60
+DRAIN_S, AUCTION_AGAIN_S = 300, 60
 
 
 def _replica(member: LiveJob) -> Replica:
-    return cast(Replica, member.part)
+    return cast(Replica, member.workload)
 
 
 class Replicas:
@@ -29,20 +29,20 @@ class Replicas:
         self._wishes: deque[int] = deque(maxlen=FALL_S // RISE_S)
         self._measured = trio.current_time(), service.count()
         self._retired_at: dict[LiveJob, float] = {}
-        self._hire_at = 0.0
+        self._auction_at = 0.0
         self._crashes = 0
 
-    def _part(self, job_id: str) -> Replica:
+    def _workload(self, job_id: str) -> Replica:
         return Replica(self._service, f"replica {job_id.rpartition('-')[2]}: ")
 
     async def run(self) -> Outcome:
         group = self._group
-        async with group.running(lambda job: self._part(job.id)):
+        async with group.running(lambda job: self._workload(job.id)):
             outcome, watched = None, list(self._live.members)
             while not (group.job.cancelling or outcome):
                 self._scale()
                 watched = list(dict.fromkeys([*watched, *self._live.members]))
-                await group.until_stirred(RISE_S)
+                await group.until_changed(RISE_S)
                 for member in [each for each in watched if each.ended.is_set()]:
                     watched.remove(member)
                     self._retired_at.pop(member, None)
@@ -60,8 +60,8 @@ class Replicas:
         elif not others or job.exit_code is not None or job.cause == "timeout":
             return outcome_of(job)
         else:  # no host or no money for this one, and the others serve on
-            self._hire_at = trio.current_time() + HIRE_AGAIN_S
-        self._live.tell("warning", f"{replica.label}{job.reason}")
+            self._auction_at = trio.current_time() + AUCTION_AGAIN_S
+        self._live.emit_event("warning", f"{replica.label}{job.reason}")
         return None
 
     def _wanted(self) -> int:
@@ -79,15 +79,15 @@ class Replicas:
         ]
         lacking = (
             min(wanted - len(serving), self._most - len(self._live.members))
-            if now >= self._hire_at or not serving
+            if now >= self._auction_at or not serving
             else 0
         )
         if serving and (lacking > 0 or wanted < len(serving)):
-            self._live.tell("scaled", f"going to {counted(wanted, 'replica')}")
+            self._live.emit_event("scaled", f"going to {counted(wanted, 'replica')}")
         for _ in range(lacking):
-            group.add(self._part(group.next_id()))
+            group.add(self._workload(group.next_id()))
         for member in sorted(serving, key=lambda each: not _replica(each).ready)[wanted:]:
             _replica(member).retiring, self._retired_at[member] = True, now
         for member, since in self._retired_at.items():
             if not _replica(member).load or now - since > DRAIN_S:
-                group.dismiss(member)
+                group.stop_member(member)

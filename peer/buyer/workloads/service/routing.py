@@ -6,12 +6,12 @@ from contextlib import ExitStack
 
 import trio
 
-from meshpeer.ledger.receipts import Deal
-from meshpeer.peer.buyer.context import Desk
-from meshpeer.peer.buyer.job.model import LiveJob, Part
-from meshpeer.peer.concurrency import Bell
+from meshpeer.ledger.receipts import LeaseTerms
+from meshpeer.peer.buyer.context import BuyerContext
+from meshpeer.peer.buyer.job.model import LiveJob, Workload
+from meshpeer.peer.concurrency import Notifier
 from meshpeer.peer.messaging.link import Link
-from meshpeer.peer.messaging.tunnel import hear
+from meshpeer.peer.messaging.tunnel import receive_bytes
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, PeerError, Refused
 from meshpeer.protocol.messages import Connect, Done
@@ -19,42 +19,42 @@ from meshpeer.protocol.messages import Connect, Done
 FIRST_PROBE_S, SLOWEST_PROBE_S, REMARK_AFTER_S = 0.02, 1.0, 15
 
 
-class Replica(Part):
+class Replica(Workload):
     def __init__(self, service: "Service", label: str = "") -> None:
         self.label = label
         self.ready = self.was_ready = self.retiring = False
         self.load = 0  # requests in flight
         self.used_at = 0.0
         self.tunnels: set[Link] = set()
-        self.deal: Deal | None = None
+        self.terms: LeaseTerms | None = None
         self._service = service
 
-    def shuns(self) -> Collection[str]:
+    def excluded_hosts(self) -> Collection[str]:
         """So that one host's failure does not take them all."""
-        return {each.deal.provider for each in self._service.replicas if each.deal}
+        return {each.terms.provider for each in self._service.replicas if each.terms}
 
-    def enter(self, deal: Deal) -> None:
-        self.deal = deal
+    def on_attempt_start(self, terms: LeaseTerms) -> None:
+        self.terms = terms
         self._service.replicas.append(self)
 
-    def leave(self) -> None:
-        self.deal, self.ready = None, False
+    def on_attempt_end(self) -> None:
+        self.terms, self.ready = None, False
         self._service.replicas.remove(self)
         for link in self.tunnels:
             link.close()
 
     async def connect(self, data: bytes) -> Link:
         """Raises Refused if the data has reached no server."""
-        if (deal := self.deal) is None:
+        if (terms := self.terms) is None:
             raise Refused("its lease has ended")
-        floor = self._service.floor
+        market = self._service.market
         try:
-            link = await floor.links.open(floor.directory.contact(deal.provider))
+            link = await market.links.open(market.directory.contact(terms.provider))
         except LinkLost as error:
             raise Refused(str(error)) from None
         self.tunnels.add(link)
         try:
-            await link.send(Connect(lease=deal.lease, data=data))
+            await link.send(Connect(lease=terms.lease, data=data))
             await link.receive(Done)
         except BaseException:
             self.drop(link)
@@ -67,16 +67,16 @@ class Replica(Part):
 
     def set_ready(self, ready: bool) -> None:
         self.ready, self.was_ready = ready, self.was_ready or ready
-        self._service.changed.ring()
+        self._service.changed.notify_all()
 
-    async def accompany(self, link: Link) -> None:
+    async def while_running(self, link: Link) -> None:
         live = self._service.live
         try:
             while True:
                 await self._await_server()
                 first = not self._service.ready
                 self.set_ready(True)
-                live.tell(
+                live.emit_event(
                     "ready", f"serving at {live.job.url}" if first else f"{self.label}ready", url=live.job.url
                 )
                 await self._service.changed.until(lambda: not self.ready)
@@ -87,7 +87,7 @@ class Replica(Part):
         wait_s, remark_at = FIRST_PROBE_S, trio.current_time() + REMARK_AFTER_S
         while problem := await self._probe():
             if trio.current_time() > remark_at:
-                self._service.live.tell("waiting", f"{self.label}not ready yet: {problem}")
+                self._service.live.emit_event("waiting", f"{self.label}not ready yet: {problem}")
                 remark_at += 20 * REMARK_AFTER_S
             await trio.sleep(wait_s := min(wait_s * 1.25, SLOWEST_PROBE_S))
 
@@ -101,7 +101,7 @@ class Replica(Part):
                 if not spec.ready:
                     return None
                 answer = b""
-                while len(answer) < 2**16 and (data := await hear(link)):
+                while len(answer) < 2**16 and (data := await receive_bytes(link)):
                     answer += data  # to its end, or the server would log a broken pipe
                 status = re.match(rb"HTTP/\S+ (\d{3})", answer)
                 if status and status[1] < b"400":
@@ -113,10 +113,10 @@ class Replica(Part):
 
 
 class Service:
-    def __init__(self, desk: Desk, live: LiveJob) -> None:
-        self.floor, self.live = desk.floor, live
+    def __init__(self, context: BuyerContext, live: LiveJob) -> None:
+        self.market, self.live = context.market, live
         self.replicas: list[Replica] = []  # those that have a lease
-        self.changed = Bell()
+        self.changed = Notifier()
         self._load, self._load_seconds, self._counted_at = 0, 0.0, trio.current_time()
 
     @property

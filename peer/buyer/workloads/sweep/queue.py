@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from meshpeer.peer.buyer.context import Desk
+from meshpeer.peer.buyer.context import BuyerContext
 from meshpeer.peer.buyer.job.model import LiveJob
 from meshpeer.peer.buyer.workloads.sweep.results import folder_of, read_metrics
 from meshpeer.peer.buyer.workloads.sweep.template import Template
@@ -21,15 +21,15 @@ SHOWN = 8  # running trials, and finished ones, in a report of progress
 
 
 class TrialQueue:
-    def __init__(self, desk: Desk, live: LiveJob) -> None:
-        self.job, self.trials = live.job, desk.trials.all(live.job.id)
+    def __init__(self, context: BuyerContext, live: LiveJob) -> None:
+        self.job, self.trials = live.job, context.trials.all(live.job.id)
         self.delivered: set[int] = set()  # whose outputs are in the user's folder
-        self._desk, self._live = desk, live
+        self._context, self._live = context, live
         self._template = Template(self.job.spec.command, self.job.spec.env, list(self.trials[0].params))
         self._digests: dict[int, bytes] = {}
         held = {
-            row.deal.lease
-            for row in desk.ledger.leases_of(self.job.id)
+            row.terms.lease
+            for row in context.ledger.leases_of(self.job.id)
             if row.started_ms and not row.ended_ms
         }
         undone = [trial for trial in self.trials if not trial.result]
@@ -61,14 +61,14 @@ class TrialQueue:
         while self.waiting and len(taken) < most and not self.job.cancelling:
             if not (trial := self.waiting.popleft()).result:
                 taken.append(trial)
-        self._desk.trials.give(self.job.id, taken, lease)
+        self._context.trials.give(self.job.id, taken, lease)
         return taken
 
     def put_back(self, trials: Iterable[Trial]) -> None:
         undone = [trial for trial in trials if not trial.result]
-        self._desk.trials.give(self.job.id, undone, None)
+        self._context.trials.give(self.job.id, undone, None)
         self.waiting.extendleft(reversed(undone))
-        self._live.nudged.ring()
+        self._live.review_requested.notify_all()
 
     def put_back_held(self) -> None:
         """Queue the trials of leases that the agent could not recover after its restart."""
@@ -81,18 +81,18 @@ class TrialQueue:
 
     def finish(self, trial: Trial, result: Result, outputs: Manifest | None) -> None:
         if trial.result is None:
-            self._desk.trials.finish(self.job.id, trial, result, outputs)
+            self._context.trials.finish(self.job.id, trial, result, outputs)
             self.counts[result.state] += 1
             self.recent.append(trial)
         if self.is_done:
-            self._live.nudged.ring()
+            self._live.review_requested.notify_all()
 
     async def take_outputs(self, trial: Trial, result: Result, outputs: Manifest) -> None:
         if trial.result:
             return
-        files, store, out = self._desk.floor.world.files, self._desk.results, self.job.spec.out
+        files, store, out = self._context.market.system.files, self._context.results, self.job.spec.out
         try:
-            result.metrics = await read_metrics(self._desk, outputs)
+            result.metrics = await read_metrics(self._context, outputs)
         except InputError as error:
             result.reason = result.reason or str(error)
         self.finish(trial, result, outputs)
@@ -100,5 +100,5 @@ class TrialQueue:
             if out:
                 in_folder = assemble(moved_under(folder_of(trial), outputs.entries))
                 for note in await files.deliver(store, in_folder, Path(out), Delivery(self.job.id)):
-                    self._live.tell("warning", note)
+                    self._live.emit_event("warning", note)
                 self.delivered.add(trial.number)

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from functools import partial
 from itertools import compress
 
-from meshpeer.peer.buyer.context import Desk
+from meshpeer.peer.buyer.context import BuyerContext
 from meshpeer.peer.buyer.workloads.sweep.trials import Result, Trial
 from meshpeer.peer.folders.layout import LOGS, TABLE
 from meshpeer.peer.job_log import JobLog
@@ -63,18 +63,18 @@ def _parse_metrics(texts: list[bytes], metrics: dict[str, object]) -> None:
             raise ValueError
 
 
-async def read_metrics(desk: Desk, outputs: Manifest) -> dict[str, object]:
+async def read_metrics(context: BuyerContext, outputs: Manifest) -> dict[str, object]:
     """Of JSON Lines, the last value of each name."""
-    world, metrics = desk.floor.world, dict[str, object]()
+    system, metrics = context.market.system, dict[str, object]()
     for entry in (entry for entry in outputs.entries if entry.path in METRICS_FILES and entry.size):
         if entry.size > METRICS_BYTES:
             raise InputError(f"Its {entry.path.decode()} is over 16 MiB, so it was not read.")
         data = b""
-        with closing(world.files.source(desk.results, desk.results, [entry])) as source:
+        with closing(system.files.source(context.results, context.results, [entry])) as source:
             while piece := await source.read():
                 data += piece
         try:
-            await world.compute(
+            await system.compute(
                 partial(_parse_metrics, data.splitlines() if entry.path.endswith(b"l") else [data], metrics)
             )
         except (ValueError, RecursionError):
@@ -108,8 +108,8 @@ def table(trials: list[Trial]) -> bytes:
     return text.getvalue().encode(errors="replace")
 
 
-def log_of(desk: Desk, result: Result) -> Iterator[tuple[int, bytes]]:
-    with closing(desk.floor.world.files.open_log(desk.log(result.member))) as file:
+def log_of(context: BuyerContext, result: Result) -> Iterator[tuple[int, bytes]]:
+    with closing(context.market.system.files.open_log(context.log(result.member))) as file:
         for kind, data, end in JobLog(file).frames(result.span[0]):
             if end > result.span[1]:
                 break
@@ -117,10 +117,10 @@ def log_of(desk: Desk, result: Result) -> Iterator[tuple[int, bytes]]:
                 yield kind, data
 
 
-async def export(desk: Desk, sweep: str, delivered: Container[int] = ()) -> Manifest:
+async def export(context: BuyerContext, sweep: str, delivered: Container[int] = ()) -> Manifest:
     """Puts the logs and the table into the store of results, beside the trials' outputs."""
-    files, trials, entries = desk.floor.world.files, desk.trials.all(sweep), list[Entry]()
-    outputs, logs = desk.trials.outputs(sweep), dict[bytes, tuple[Entry, Result, int]]()
+    files, trials, entries = context.market.system.files, context.trials.all(sweep), list[Entry]()
+    outputs, logs = context.trials.outputs(sweep), dict[bytes, tuple[Entry, Result, int]]()
     for trial in trials:
         if trial.number in outputs and trial.number not in delivered:
             entries += moved_under(folder_of(trial), outputs[trial.number].entries)
@@ -132,16 +132,16 @@ async def export(desk: Desk, sweep: str, delivered: Container[int] = ()) -> Mani
     text = table(trials)
     entries.append(Entry(path=TABLE.encode(), kind="file", size=len(text), digest=digest(text)))
     lacking = list(
-        compress(logs.values(), await files.missing(desk.results, [log[0] for log in logs.values()]))
+        compress(logs.values(), await files.missing(context.results, [log[0] for log in logs.values()]))
     )
-    await files.remove(desk.results / PARTS / (lacking[0][0] if lacking else entries[-1]).digest.hex())
+    await files.remove(context.results / PARTS / (lacking[0][0] if lacking else entries[-1]).digest.hex())
     with closing(
-        files.sink(desk.results, [*(log[0] for log in lacking), entries[-1]], durable=False)
+        files.sink(context.results, [*(log[0] for log in lacking), entries[-1]], durable=False)
     ) as sink:
         try:
             pending = bytearray()
             for _, result, wanted in lacking:
-                for data in (data for kind, data in log_of(desk, result) if kind == wanted):
+                for data in (data for kind, data in log_of(context, result) if kind == wanted):
                     pending += data
                     if len(pending) > limits.CHUNK_BYTES:
                         await sink.write(bytes(pending))

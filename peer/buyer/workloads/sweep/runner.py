@@ -9,7 +9,7 @@ from typing import cast
 
 import trio
 
-from meshpeer.peer.buyer.context import Desk
+from meshpeer.peer.buyer.context import BuyerContext
 from meshpeer.peer.buyer.job.model import LiveJob
 from meshpeer.peer.buyer.job.outcome import CANCELLED, Outcome
 from meshpeer.peer.buyer.job.spec import JobSpec
@@ -31,16 +31,18 @@ ORDER_BYTES = 32 * limits.KIB
 REPORT_EVERY_S, LINGER_S = 0.25, 1.0
 WORTH_A_PAUSE_S = 60  # at the budget, a younger trial is dropped rather than held for `extend`
 # What changes merely because a sweep is run.
-_BYSTANDERS = re.compile(rb"[^/]*\.ipynb$|nohup\.out$|(.*/)?(__pycache__|\.ipynb_checkpoints)(/|$)")
+_WRITTEN_BY_RUNNING = re.compile(rb"[^/]*\.ipynb$|nohup\.out$|(.*/)?(__pycache__|\.ipynb_checkpoints)(/|$)")
 _OUR_OUTPUT = re.compile(rb"^(meshctl: |nohup: |TRIAL  )", re.MULTILINE)
 
 
-async def own_logs(desk: Desk, spec: JobSpec, inputs: Manifest | None) -> set[bytes]:
+async def own_logs(context: BuyerContext, spec: JobSpec, inputs: Manifest | None) -> set[bytes]:
     """The logs at the top of a sweep's folder that hold what meshctl printed. Any other may be data."""
     found = set()
     for entry in inputs.files if inputs else ():
         if b"/" not in entry.path and entry.path.endswith(b".log"):
-            source = desk.floor.world.files.source(Path(spec.dir or desk.snapshots), desk.snapshots, [entry])
+            source = context.market.system.files.source(
+                Path(spec.dir or context.snapshots), context.snapshots, [entry]
+            )
             with closing(source), suppress(FileError):
                 if not entry.size or _OUR_OUTPUT.search(await source.read()):
                     found.add(entry.path)
@@ -55,7 +57,7 @@ def identity_of(
     files = [
         (e.path, e.digest, e.target)
         for e in (inputs.entries if inputs else ())
-        if e.path not in not_inputs and (e.path in named or not _BYSTANDERS.match(e.path))
+        if e.path not in not_inputs and (e.path in named or not _WRITTEN_BY_RUNNING.match(e.path))
     ]
     return digest(
         dump(
@@ -89,27 +91,27 @@ def check_grid(spec: JobSpec, grid: Sequence[Params]) -> None:
 
 
 def _worker(member: LiveJob) -> Worker:
-    return cast(Worker, member.part)
+    return cast(Worker, member.workload)
 
 
 class Sweep:
-    def __init__(self, desk: Desk, group: Group) -> None:
-        self.job, self.queue = group.job, TrialQueue(desk, group.live)
-        self._desk, self._group, self._live = desk, group, group.live
+    def __init__(self, context: BuyerContext, group: Group) -> None:
+        self.job, self.queue = group.job, TrialQueue(context, group.live)
+        self._context, self._group, self._live = context, group, group.live
         self._reported: object = None
         self._reported_at = -math.inf
 
     async def run(self) -> Outcome:
         group, failures, watched = self._group, list[Outcome](), list[LiveJob]()
         await self._clear_the_way()
-        async with group.running(lambda job: Worker(self._desk, self.queue, job.id)):
+        async with group.running(lambda job: Worker(self._context, self.queue, job.id)):
             while not self.queue.is_done and not self.job.cancelling:
-                self._staff((self.job.spec.parallel or PARALLEL) - len(failures), failures)
+                self._adjust_leases((self.job.spec.parallel or PARALLEL) - len(failures), failures)
                 if not self._live.members and failures:
                     break
                 watched = list(dict.fromkeys([*watched, *self._live.members]))
                 await self._report()
-                await group.until_stirred(REPORT_EVERY_S if watched else 0)
+                await group.until_changed(REPORT_EVERY_S if watched else 0)
                 for member in [each for each in watched if each.ended.is_set()]:
                     watched.remove(member)
                     if member.job.state == "failed":
@@ -124,10 +126,12 @@ class Sweep:
         done = [trial for trial in self.queue.trials if trial.result]
         keep = {folder_of(trial).decode() for trial in done}
         keep |= {log_path(trial, name) for trial in done if trial.result for name in trial.result.streams}
-        if await self._desk.floor.world.files.set_aside(Path(out), keep, self.job.id):
-            self._live.tell("set_aside", f"older results were moved to {Path(out, EARLIER, self.job.id)}")
+        if await self._context.market.system.files.set_aside(Path(out), keep, self.job.id):
+            self._live.emit_event(
+                "set_aside", f"older results were moved to {Path(out, EARLIER, self.job.id)}"
+            )
 
-    def _staff(self, most: int, failures: list[Outcome]) -> None:
+    def _adjust_leases(self, most: int, failures: list[Outcome]) -> None:
         group, members = self._group, self._live.members
         if not members:
             self.queue.put_back_held()
@@ -135,24 +139,24 @@ class Sweep:
             young = trio.current_time() - _worker(member).busy_since < WORTH_A_PAUSE_S
             if member.short and "budget" in member.short[0] and young and not member.job.cancelling:
                 failures.append(Outcome("failed", None, f"Stopped {member.short[0]}.", "budget"))
-                group.dismiss(member)
-            elif not (self.queue.waiting or member.deal or self.queue.held):
-                group.dismiss(member)
+                group.stop_member(member)
+            elif not (self.queue.waiting or member.terms or self.queue.held):
+                group.stop_member(member)
         if any(failure.cause == "budget" for failure in failures):
             return
         idle = sum(
             not (_worker(each).given or _worker(each).finishing or each.job.cancelling) for each in members
         )
         for _ in range(min(most - len(members), len(self.queue.waiting) - idle)):
-            group.add(Worker(self._desk, self.queue, group.next_id()))
+            group.add(Worker(self._context, self.queue, group.next_id()))
 
     async def _linger(self) -> None:
         """A lease that ends by itself counts towards its host's record, and one that is stopped does not."""
         for member in self._live.members:
-            if not member.deal:
-                self._group.dismiss(member)
+            if not member.terms:
+                self._group.stop_member(member)
         with trio.move_on_after(0 if self.job.cancelling else LINGER_S):
-            await self._live.nudged.until(lambda: not self._live.members)
+            await self._live.review_requested.until(lambda: not self._live.members)
 
     def _outcome(self, failures: list[Outcome]) -> Outcome:
         total, failed = len(self.queue.trials), self.queue.counts["failed"]
@@ -190,7 +194,7 @@ class Sweep:
             for trial in (*self.queue.recent, *running[:SHOWN])
         ]
         succeeded, failed = self.queue.counts["succeeded"], self.queue.counts["failed"]
-        self._live.tell(
+        self._live.emit_event(
             "trials",
             total=len(self.queue.trials),
             running=len(running),
@@ -198,4 +202,4 @@ class Sweep:
             failed=failed,
             rows=rows,
         )
-        await self._desk.floor.world.db.flush()
+        await self._context.market.system.db.flush()

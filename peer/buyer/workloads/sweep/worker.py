@@ -5,23 +5,23 @@ from collections import Counter, deque
 
 import trio
 
-from meshpeer.ledger.receipts import Deal
-from meshpeer.peer.buyer.context import Desk
-from meshpeer.peer.buyer.job.live_access import peek
-from meshpeer.peer.buyer.job.model import Part
+from meshpeer.ledger.receipts import LeaseTerms
+from meshpeer.peer.buyer.context import BuyerContext
+from meshpeer.peer.buyer.job.live_access import fetch_folder
+from meshpeer.peer.buyer.job.model import Workload
 from meshpeer.peer.buyer.job.outcome import judge_trial
 from meshpeer.peer.buyer.workloads.sweep.queue import TrialQueue
 from meshpeer.peer.buyer.workloads.sweep.trials import Result, Trial
-from meshpeer.peer.concurrency import Bell, race
+from meshpeer.peer.concurrency import Notifier, race
 from meshpeer.peer.job_log import OutputHashes
 from meshpeer.peer.messaging.link import Link
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import unpack
-from meshpeer.protocol.deals import Ending, Verdict
-from meshpeer.protocol.errors import Breach, LinkLost, PeerFault
+from meshpeer.protocol.errors import LinkLost, PeerFault, ServiceLevelMissed
+from meshpeer.protocol.leases import Ending, Verdict
 from meshpeer.protocol.log_frames import HEADER, STDERR, STDOUT, VERDICT
 from meshpeer.protocol.manifest import Manifest
-from meshpeer.protocol.messages import Assign, Peek
+from meshpeer.protocol.messages import Assign, FetchFolder
 
 AHEAD_MS = 300  # of work at the host, so that short trials do not wait for the network
 MOST_AHEAD, MOST_UNFETCHED = limits.TRIALS_QUEUED // 2, limits.TRIALS_QUEUED // 4
@@ -29,22 +29,22 @@ FETCH_TRIES = 5
 IDLE_MS = 60_000  # for a container to start, and for a stopped one's grace
 
 
-class Worker(Part):
+class Worker(Workload):
     role = "trials"
 
-    def __init__(self, desk: Desk, queue: TrialQueue, member: str) -> None:
+    def __init__(self, context: BuyerContext, queue: TrialQueue, member: str) -> None:
         self.given: dict[int, Trial] = {}  # in order, so the first is the one that is running
         self.busy_since = 0.0
         self.finishing = False
-        self._desk, self._queue, self._member = desk, queue, member
+        self._context, self._queue, self._member = context, queue, member
         self._unfetched: deque[tuple[Trial, Result, bytes]] = deque()
-        self._changed = Bell()
+        self._changed = Notifier()
 
-    def enter(self, deal: Deal) -> None:
-        self._deal, self._known, self._heard = deal, len(self._desk.ledger.verdicts(deal.lease)), 0
-        self.given = self._queue.held_by(deal.lease)
+    def on_attempt_start(self, terms: LeaseTerms) -> None:
+        self._terms, self._known, self._heard = terms, len(self._context.ledger.verdicts(terms.lease)), 0
+        self.given = self._queue.held_by(terms.lease)
         self._offered = set(self.given)  # with those that it handed back, which a cut may have sent it again
-        self._taken_up = self._desk.ledger.leases_of(self._member)[-1].started_ms is not None
+        self._taken_up = self._context.ledger.leases_of(self._member)[-1].started_ms is not None
         self._idle_from_ms: int | None = None
         # The age of a trial that a restart finds running is unknown, so it counts as old.
         self.busy_since, self.finishing = -math.inf if self.given else trio.current_time(), False
@@ -54,11 +54,11 @@ class Worker(Part):
     def _begin_trial(self) -> None:
         self._hashes, self._sizes, self._start = OutputHashes(), Counter[int](), 0
 
-    def leave(self) -> None:
+    def on_attempt_end(self) -> None:
         self._queue.put_back([*self.given.values(), *(trial for trial, _, _ in self._unfetched)])
         self.given, self._unfetched = {}, deque()
 
-    def hear(self, stream: int, data: bytes, end: int) -> None:
+    def on_output(self, stream: int, data: bytes, end: int) -> None:
         if stream != VERDICT:
             self._hashes.add(stream, data)
             self._sizes[stream] += len(data)
@@ -67,7 +67,7 @@ class Worker(Part):
         if len(data) > limits.VERDICT_BYTES or self._heard > 4 * limits.TRIALS:
             raise PeerFault("verdicts over the limit")
         verdict, is_new = unpack(Verdict, data), self._heard >= self._known
-        self._desk.ledger.add_verdict(self._deal.lease, self._heard, data)
+        self._context.ledger.add_verdict(self._terms.lease, self._heard, data)
         self._heard += 1
         if verdict.ending:
             if verdict.number in self._offered:
@@ -76,7 +76,7 @@ class Worker(Part):
         elif is_new and verdict.number in self.given:
             self._queue.put_back([self.given.pop(verdict.number)])
             self._window, self._mean_ms = 1, AHEAD_MS
-        self._changed.ring()
+        self._changed.notify_all()
 
     def _conclude(self, verdict: Verdict, span: tuple[int, int]) -> None:
         ending, queue = verdict.ending, self._queue
@@ -97,7 +97,7 @@ class Worker(Part):
             exit_code=outcome.exit_code,
             reason=outcome.reason,
             ran_ms=verdict.ran_ms,
-            provider=self._deal.provider,
+            provider=self._terms.provider,
             member=self._member,
             span=span,
             streams={
@@ -109,7 +109,7 @@ class Worker(Part):
         else:
             queue.finish(trial, result, None)
 
-    def mind(self, billed_ms: int) -> None:
+    def check_receipt(self, billed_ms: int) -> None:
         """A lease is not paid for sitting idle, nor for a trial that is past its time-out."""
         if self._idle_from_ms is None or (self._unfetched and not self.finishing):
             self._idle_from_ms = billed_ms
@@ -117,9 +117,9 @@ class Worker(Part):
         # A verdict comes behind its trial's log.
         allowed_ms += IDLE_MS + 1000 * self._hashes.size // limits.SLOWEST_BYTES_A_SECOND
         if billed_ms - self._idle_from_ms > allowed_ms:
-            raise Breach("it billed for time in which no trial should have been running")
+            raise ServiceLevelMissed("it billed for time in which no trial should have been running")
 
-    async def accompany(self, link: Link) -> None:
+    async def while_running(self, link: Link) -> None:
         await race(lambda: self._supply(link), self._fetch_for_ever)
 
     def _has_room(self) -> bool:
@@ -129,13 +129,13 @@ class Worker(Part):
         queue, trials = self._queue, list(self.given.values())  # a cut may have lost them
         while not self.finishing:
             if self._has_room():
-                trials += (taken := queue.take(self._window - len(self.given), self._deal.lease))
+                trials += (taken := queue.take(self._window - len(self.given), self._terms.lease))
                 self.busy_since = self.busy_since if self.given else trio.current_time()
                 self.given.update((trial.number, trial) for trial in taken)
                 self._offered.update(self.given)
                 self.finishing = not self.given
             if trials:
-                await self._desk.ledger.flush()  # so that a restart knows whose they are
+                await self._context.ledger.flush()  # so that a restart knows whose they are
                 await link.send(Assign(trials=tuple(map(queue.order, trials))))
                 trials = []
             elif not self.finishing:
@@ -148,7 +148,7 @@ class Worker(Part):
             await self._changed.until(lambda: self._unfetched)
             await self._fetch()
 
-    async def wind_up(self, ending: Ending) -> None:
+    async def on_exit(self, ending: Ending) -> None:
         await self._fetch()
         if ending.cause == "exited" and not (self.finishing or self._taken_up):
             raise PeerFault("it ended the lease with trials still to run")
@@ -158,8 +158,10 @@ class Worker(Part):
         while self._unfetched:
             trial, _, expected = self._unfetched[0]
             try:
-                request = Peek(lease=self._deal.lease, trial=trial.number)
-                await peek(self._desk, self._deal, self._desk.results, request, expected, self._keep)
+                request = FetchFolder(lease=self._terms.lease, trial=trial.number)
+                await fetch_folder(
+                    self._context, self._terms, self._context.results, request, expected, self._keep
+                )
                 tries = 0
             except LinkLost:
                 if (tries := tries + 1) == FETCH_TRIES:
@@ -170,5 +172,5 @@ class Worker(Part):
         with trio.CancelScope(shield=True):
             await self._queue.take_outputs(*self._unfetched[0][:2], outputs)
             self._unfetched.popleft()
-            await self._desk.ledger.flush()
-        self._changed.ring()
+            await self._context.ledger.flush()
+        self._changed.notify_all()
