@@ -218,9 +218,9 @@ class Outbox:
         if now - waiting.priced_at >= STUCK_S and head.number > waiting.priced_block:  # a stall is not outbid
             self._waiting[row["nonce"]] = Waiting(waiting.since, now, head.number)
             # Whatever keeps it out, it must not hold up all that come after it.
-            excluded = now - waiting.since >= GIVE_UP_S and int(row["max_fee_wei"]) > head.base_fee_wei
+            is_passed_over = now - waiting.since >= GIVE_UP_S and int(row["max_fee_wei"]) > head.base_fee_wei
             row = await self._replace(
-                row, head, void=excluded and row["nonce"] == self._pending()[0]["nonce"]
+                row, head, void=is_passed_over and row["nonce"] == self._pending()[0]["nonce"]
             )
 
         def broadcast(node: Node) -> None:

@@ -29,12 +29,12 @@ class RateLimiter:
             for key, rate in self._buckets(buyer, known)
         )
 
-    def spend(self, buyer: str, now_ms: int, *, known: bool, rate_limiter: int = 1) -> None:
+    def spend(self, buyer: str, now_ms: int, *, known: bool, tokens: int = 1) -> None:
         if len(self._full_ms) > REMEMBERED_BUYERS:
             self._full_ms = {key: full_ms for key, full_ms in self._full_ms.items() if full_ms > now_ms}
         for key, rate in self._buckets(buyer, known):
             self._full_ms[key] = (
-                max(self._full_ms.get(key, now_ms), now_ms) + min(rate_limiter, rate.burst) * rate.every_ms
+                max(self._full_ms.get(key, now_ms), now_ms) + min(tokens, rate.burst) * rate.every_ms
             )
 
     def take(self, buyer: str, now_ms: int, *, known: bool = False) -> bool:

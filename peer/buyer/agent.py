@@ -236,7 +236,7 @@ class Agent:
         for each in (live, *live.members):
             each.request_review()
         with trio.move_on_after(1):  # so that the answer shows the job resumed
-            while live.held_back and not live.ended.is_set():
+            while live.pause and not live.ended.is_set():
                 await live.log.grown.wait()
 
     def find(self, prefix: str, owner: str | None = None) -> Job:

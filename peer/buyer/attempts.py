@@ -9,6 +9,7 @@ import trio
 from meshpeer.ledger.chain import ChainDown
 from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.ledger.store import LeaseRow
+from meshpeer.market.job_state import is_out_of_retries, uses_retry
 from meshpeer.market.reputation import Fault
 from meshpeer.peer.buyer.context import BuyerContext
 from meshpeer.peer.buyer.job.model import Interrupted, Job, LiveJob, Stopped
@@ -28,7 +29,7 @@ from meshpeer.protocol.leases import Ending
 from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.text import counted, short_id
 
-FALSE_STARTS = 32
+START_FAILURES = 32
 EXCUSED = 100  # with one host and no chain, nothing ever shows that a failure is the host's
 OUTAGE_S = 3600
 AT_ONCE_MS = 5 * 60_000  # loading a large model and its data can take this long
@@ -37,15 +38,15 @@ AT_ONCE_MS = 5 * 60_000  # loading a large model and its data can take this long
 @dataclass
 class Tries:
     excluded: set[str] = field(default_factory=set)
-    false_starts: int = 0
+    start_failures: int = 0
     repeats: int = 0  # false starts that count as retries
     excused: int = 0
 
-    def false_start(self, failure: str) -> None:
-        self.false_starts += 1
-        if self.false_starts == FALSE_STARTS:
+    def count_start_failure(self, failure: str) -> None:
+        self.start_failures += 1
+        if self.start_failures == START_FAILURES:
             raise Stopped(
-                "hosts", f"{FALSE_STARTS} hosts failed their check or never started; {failure}."
+                "hosts", f"{START_FAILURES} hosts failed their check or never started; {failure}."
             ) from None
 
 
@@ -74,7 +75,8 @@ def try_earlier_snapshot(context: BuyerContext, live: LiveJob, *, was_restored: 
         return False
     job.fell_back = True
     job.excused += 1
-    job.state, job.reason, live.path = "queued", "it failed at once, so its checkpoint may be damaged", None
+    job.transition("lose_host", "it failed at once, so its checkpoint may be damaged")
+    live.path = None
     context.store.save(job)
     live.emit_event(
         "retrying", f"{job.reason}; going back a save, and starting again {starting_point(context, job)}"
@@ -139,7 +141,7 @@ class Attempts:
                 self._ledger.decline_lease(terms.lease, self._system.clock.now_ms(), str(error))
                 self.end_lease(terms, str(error))
                 seen.note(terms.provider, "fraud")
-                tries.false_start(failure := f"host {short_id(terms.provider)} was refused: {error}")
+                tries.count_start_failure(failure := f"host {short_id(terms.provider)} was refused: {error}")
                 live.emit_event("retrying", failure)
             except NeverStarted:
                 self._ledger.decline_lease(terms.lease, self._system.clock.now_ms(), "the agent restarted")
@@ -188,7 +190,7 @@ class Attempts:
     async def _await_chain(self, live: LiveJob, outage: ChainDown) -> None:
         """Holding no GPUs meanwhile."""
         assert self._funds
-        live.job.state, live.job.reason = "queued", f"waiting up to an hour for the chain. {outage}"
+        live.job.transition("wait", f"waiting up to an hour for the chain. {outage}")
         live.emit_event("warning", live.job.reason)
         with live.interruptible(), trio.move_on_after(OUTAGE_S):
             while True:
@@ -220,18 +222,21 @@ class Attempts:
 
     def _use_retry(self, job: Job, attempts: list[LeaseRow], failure: str, tries: Tries) -> None:
         """Raises Stopped if there is none left."""
-        terms = attempts[-1].terms
-        # A new host that never began the job has cost nothing, and anyone can make such hosts.
-        if attempts[-1].started_ms is None and job.spec.retries and terms.provider not in tries.excluded:
-            tries.false_start(failure)
-        else:
-            tries.repeats += attempts[-1].started_ms is None
-            started = sum(row.started_ms is not None for row in attempts)
-            if started - job.excused + tries.repeats > job.spec.retries:
+        host, started = attempts[-1].terms.provider, attempts[-1].started_ms is not None
+        if uses_retry(started=started, host_failed_before=host in tries.excluded, retries=job.spec.retries):
+            tries.repeats += not started
+            if is_out_of_retries(
+                started=sum(row.started_ms is not None for row in attempts),
+                excused=job.excused,
+                counted_unstarted=tries.repeats,
+                retries=job.spec.retries,
+            ):
                 raise Stopped(
                     "hosts", f"Gave up after {counted(len(attempts), 'attempt')}; {failure}."
                 ) from None
-        tries.excluded.add(terms.provider)
+        else:
+            tries.count_start_failure(failure)
+        tries.excluded.add(host)
 
     async def refund_prepayment(self, live: LiveJob, terms: LeaseTerms) -> None:
         if not (
@@ -255,7 +260,8 @@ class Attempts:
             )
 
     def _requeue(self, live: LiveJob, failure: str) -> None:
-        live.job.state, live.job.reason, live.path = "queued", failure, None
+        live.job.transition("lose_host", failure)
+        live.path = None
         self._context.store.save(live.job)
         live.emit_event("retrying", f"{failure}; starting again {starting_point(self._context, live.job)}")
 

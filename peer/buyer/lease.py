@@ -75,7 +75,7 @@ class BuyerLease:
         self._checkpoint_fetcher = CheckpointFetcher(context, live, terms)
         self._has_shown_life = False  # whether the job has shown life since the last receipt
         self._shown_life_ms = self._receipt_chain.billed_ms
-        live.held_back = live.short = None
+        live.pause = live.own_pause = None
         self._hashes = OutputHashes()
         self._to_download = 0, 0
         self.was_absent = False  # we were, so a job that went unpaid or was dropped is our own fault
@@ -194,10 +194,7 @@ class BuyerLease:
                     ) from None
                 if waited_s > limits.KEEP_OUTPUTS_S:
                     raise
-                self._live.job.state, self._live.job.reason = (
-                    "paused",
-                    f"waiting for this machine's disk. {error}",
-                )
+                self._live.job.transition("hold", f"waiting for this machine's disk. {error}")
                 with self._live.interruptible():
                     await trio.sleep(DISK_RETRY_S)
 
@@ -257,12 +254,12 @@ class BuyerLease:
             self._context.market.links.give_back(link)
 
     def _set_state(self, *, frozen: bool) -> None:
-        job, held_back = self._live.job, self._live.held_back
+        job, pause = self._live.job, self._live.pause
         reason = "frozen by the host, and not billed" if frozen else None
-        if held_back:
-            reason = "paused {}. {}".format(*held_back)
+        if pause:
+            reason = f"paused {pause.reason}. {pause.advice}"
         if (job.state, job.reason) != ("paused" if reason else "running", reason):
-            job.state, job.reason = "paused" if reason else "running", reason
+            job.transition("hold" if reason else "run", reason)
             self._context.store.save(job)
             self._live.notify_changed()
 
@@ -271,14 +268,14 @@ class BuyerLease:
         live, spend_limits = self._live, self._spend_limits
         extension, paused = None, None if resumed else False
         while not live.job.cancelling:
-            review_requests, was_held, news = live.review_requests, live.held_back, list[Message]()
+            review_requests, was_held, news = live.review_requests, live.pause, list[Message]()
             await spend_limits.review(self._receipt_chain)
             if spend_limits.terms.extension and spend_limits.terms.extension != extension:
                 news.append(Extend(extension=(extension := spend_limits.terms.extension)))
             if spend_limits.wants_pause != paused:
                 news.append(Pause(paused=(paused := spend_limits.wants_pause)))
                 self._billing_clock.pause(paused)
-            if live.held_back or was_held:
+            if live.pause or was_held:
                 self._set_state(frozen=False)
                 self._bill_due = trio.current_time() + UNBILLED_S
             if news:

@@ -122,8 +122,8 @@ class Provider:
         """Freeze the jobs that the next start can adopt; stop the others, and let their buyers collect."""
         context = self.context
         self.bidding.leaving = True
-        for reconnects in self._staging.reconnects.values():
-            reconnects.end(hang_up=False)
+        for reconnect in self._staging.reconnects.values():
+            reconnect.end(hang_up=False)
         for lease in self.leases.values():
             if self._survives_restart(lease.terms):
                 lease.suspend()
@@ -239,8 +239,8 @@ class Provider:
             },
         )
 
-    async def _accept_award(self, link: Link, accept_award: AwardMessage) -> None:
-        terms = self.bidding.check_award(link.peer, accept_award)
+    async def _accept_award(self, link: Link, message: AwardMessage) -> None:
+        terms = self.bidding.check_award(link.peer, message)
         if self._credit and terms.channel:
             try:
                 self._credit.check_award(terms)
@@ -329,10 +329,10 @@ class Provider:
     def _launch(self, lease: Lease, staged_ms: int = 0) -> None:
         self.leases[lease.terms.lease] = lease
         self._nursery.start_soon(self._run_lease, lease, staged_ms)
-        if lease.job and (overlays := self._staging.overlays.get(lease.terms.lease)):
+        if lease.job and (overlay := self._staging.overlays.get(lease.terms.lease)):
             self._nursery.start_soon(
                 race,
-                partial(overlays.carry, lease.job.wire),
+                partial(overlay.carry, lease.job.wire),
                 partial(lease.changed.until, lambda: lease.gone),
             )
         self._lease_changed.notify_all()
@@ -443,8 +443,8 @@ class Provider:
 
     async def _abandon(self, link: Link, request: Abandon) -> None:
         terms = self._terms_of(link.peer, request.lease)
-        if reconnects := self._staging.reconnects.get(terms.lease):
-            reconnects.end(hang_up=True)
+        if reconnect := self._staging.reconnects.get(terms.lease):
+            reconnect.end(hang_up=True)
         lease = await self._once_started(terms)
         lease.stop("unpaid")
         lease.released.set()

@@ -7,7 +7,8 @@ from typing import Any, Self
 from pydantic import BaseModel
 
 from meshpeer.ledger.store import LeaseRow
-from meshpeer.peer.buyer.job.model import FailureCause, Job, Outside, State
+from meshpeer.market.job_state import State
+from meshpeer.peer.buyer.job.model import FailureCause, Job, Outside
 from meshpeer.peer.buyer.job.quote import Quote
 from meshpeer.peer.buyer.team import Kind
 from meshpeer.peer.buyer.workloads.sweep.results import folder_of

@@ -10,6 +10,7 @@ import trio
 from pydantic import BaseModel
 
 from meshpeer.ledger.receipts import LeaseTerms
+from meshpeer.market.job_state import Event, MoneyPause, State, step
 from meshpeer.peer.buyer.job.progress import share_done
 from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.peer.concurrency import Notifier
@@ -21,7 +22,6 @@ from meshpeer.protocol.leases import Ending, Kept, Role
 from meshpeer.protocol.log_frames import EVENT
 from meshpeer.protocol.manifest import Manifest
 
-State = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
 FailureCause = Literal["no_host", "hosts", "budget", "timeout"]  # the mesh could not finish a job
 
 PROGRESS_EVERY_S = 0.2
@@ -80,6 +80,12 @@ class Job:
     fell_back: bool = False  # to the earlier snapshot, with no new save since
     checkpoint_problem: str | None = None  # why there is no newer copy
     kept: list[Kept] = field(default_factory=list)  # on its hosts, once it has ended
+    last_event: Event | None = field(default=None, compare=False)  # since the agent started
+
+    def transition(self, event: Event, reason: str | None = None) -> None:
+        """Move the job to its next state. Nothing else changes `state`."""
+        self.state = step(self.state, event)
+        self.reason, self.last_event = reason, event
 
     @property
     def root(self) -> str:
@@ -96,8 +102,8 @@ class Workload:
     def excluded_hosts(self) -> Collection[str]:
         return ()
 
-    def held_up(self) -> tuple[str, str] | None:
-        """Why it should pause though it has money, and what would help."""
+    def pause_for_others(self) -> MoneyPause | None:
+        """Why it should pause though it has money itself."""
         return None
 
     async def wait_for_start(self, link: Link) -> None:
@@ -134,11 +140,11 @@ class LiveJob:
     inputs: Manifest | None = None
     changed: Callable[[str], None] = lambda job: None  # told the id of each job that has news
     share_done: float | None = None
-    short: tuple[str, str] | None = None  # as `held_back`, where the lack is its own
     warned: set[object] = field(default_factory=set)
     prepared: trio.Event = field(default_factory=trio.Event)  # the user may leave now
     ended: trio.Event = field(default_factory=trio.Event)
-    held_back: tuple[str, str] | None = None  # why it is paused for money, and what would help
+    pause: MoneyPause | None = None
+    own_pause: MoneyPause | None = None  # the same, unless it is paused only because another node is
     path: str | None = None
     review_requests: int = 0
     review_requested: Notifier = field(default_factory=Notifier)

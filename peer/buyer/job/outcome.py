@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from meshpeer.ledger.receipts import LeaseTerms
-from meshpeer.peer.buyer.job.model import FailureCause, LiveJob, State
+from meshpeer.market.job_state import State
+from meshpeer.peer.buyer.job.model import FailureCause, LiveJob
 from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import PeerError, PeerFault
@@ -82,11 +83,9 @@ def judge(live: LiveJob, ending: Ending, terms: LeaseTerms, billed_ms: int, spar
             return Outcome(
                 "failed", None, f"Stopped at its budget of {format_usdc(spec.budget)} USDC.", "budget"
             )
-        case "unpaid" if live.held_back:
-            reason, advice = live.held_back
-            return Outcome(
-                "failed", None, f"Stopped {reason}. {'' if 'extend' in advice else advice}".strip(), "budget"
-            )
+        case "unpaid" if live.pause:
+            advice = live.pause.advice if live.pause.cause == "funds" else ""  # it is too late to `extend`
+            return Outcome("failed", None, f"Stopped {live.pause.reason}. {advice}".strip(), "budget")
         case "gpu_failed":
             raise PeerError(f"a GPU failed: {ending.detail}")
         case "unpaid":

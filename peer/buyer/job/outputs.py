@@ -3,9 +3,10 @@
 from typing import Literal
 
 from meshpeer.ledger.receipts import LeaseTerms
+from meshpeer.market.job_state import State
 from meshpeer.peer.buyer.context import BuyerContext
 from meshpeer.peer.buyer.job.live_access import fetch_folder_with_retries
-from meshpeer.peer.buyer.job.model import Job, State
+from meshpeer.peer.buyer.job.model import Job
 from meshpeer.peer.buyer.steps.checkpoints import snapshot_of
 from meshpeer.peer.buyer.steps.reconnect import abandon
 from meshpeer.peer.buyer.workloads.group import merge_outputs

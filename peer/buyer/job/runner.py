@@ -9,6 +9,7 @@ from typing import Protocol
 import trio
 
 from meshpeer.ledger.database import StoreFailure
+from meshpeer.market.job_state import EVENT_THAT_LEADS_TO
 from meshpeer.peer.buyer.attempts import Attempts
 from meshpeer.peer.buyer.context import BuyerContext
 from meshpeer.peer.buyer.job.model import Interrupted, Job, LiveJob, Stopped, Workload
@@ -19,7 +20,7 @@ from meshpeer.peer.buyer.lease import BuyerLease
 from meshpeer.peer.buyer.steps import checkpoints
 from meshpeer.peer.buyer.workloads.cloud import Cloud, Fallback
 from meshpeer.peer.buyer.workloads.group import Group
-from meshpeer.peer.buyer.workloads.multinode import Nodes
+from meshpeer.peer.buyer.workloads.multinode import MultiNodeJob
 from meshpeer.peer.buyer.workloads.service.replicas import Replicas
 from meshpeer.peer.buyer.workloads.service.routing import Replica, Service
 from meshpeer.peer.buyer.workloads.sweep.results import export
@@ -93,7 +94,8 @@ class JobRunner:
                 outcome = await self._hand_over(live, outcome)
             for row in ledger.leases_of(job.id)[-1:] if job.spec.prepay_ms else ():
                 await self._attempts.refund_prepayment(live, row.terms)
-            job.state, job.exit_code, job.reason, job.cause = outcome
+            job.transition(EVENT_THAT_LEADS_TO[outcome.state], outcome.reason)
+            job.exit_code, job.cause = outcome.exit_code, outcome.cause
             job.ended_ms = self._system.clock.now_ms()
             for row in (leases := ledger.leases_of(job.id)):
                 self._attempts.end_lease(row.terms, job.reason or "finished")
@@ -179,7 +181,7 @@ class JobRunner:
             return None, await self.sweeps.setdefault(live.job.id, Sweep(self._context, group)).run()
         if spec.replicas:
             return None, await Replicas(group, self.services[live.job.id]).run()
-        return None, await Nodes(self._context, self._attempts, group).run()
+        return None, await MultiNodeJob(self._context, self._attempts, group).run()
 
     async def outputs(self, job: Job, delivered: Container[int] = ()) -> Manifest:
         if job.spec.parallel and job.id == job.root:

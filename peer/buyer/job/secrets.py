@@ -52,8 +52,8 @@ class Secrets:
             if not (missing := job.spec.missing_secrets):
                 break
             was_paused = True
-            job.state, job.reason = (
-                "paused",
+            job.transition(
+                "miss_secret",
                 f"paused until you supply its secret. To go on: {advice_on(missing)}",
             )
             store.save(job)
@@ -63,7 +63,7 @@ class Secrets:
         if job.has_secrets and not job.spec.has_secrets:  # stored before their names were
             raise MeshError("The agent restarted, and does not know the job's secrets. Submit it again.")
         if was_paused:
-            job.state, job.reason = "queued", "its secrets were supplied"
+            job.transition("get_secret", "its secrets were supplied")
             store.save(job)
             live.emit_event("resumed", "resumed")
 

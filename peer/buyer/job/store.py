@@ -4,7 +4,8 @@ import json
 from typing import Any, Literal, get_args
 
 from meshpeer.ledger.database import Database
-from meshpeer.peer.buyer.job.model import Job, Outside, State
+from meshpeer.market.job_state import State
+from meshpeer.peer.buyer.job.model import Job, Outside
 from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.protocol.codec import pack
 from meshpeer.protocol.errors import InputError, NotFound

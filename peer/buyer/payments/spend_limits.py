@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from meshpeer.ledger.receipts import LeaseTerms, ReceiptChain
+from meshpeer.market.job_state import MoneyPause
 from meshpeer.market.meter import hold_ms
 from meshpeer.peer.buyer.context import BuyerContext
 from meshpeer.peer.buyer.job.model import LiveJob
@@ -34,27 +35,28 @@ class SpendLimits:
             )
 
     async def review(self, receipt_chain: ReceiptChain) -> None:
-        """Leaves the reason for a pause, if there is one, in `live.held_back`."""
+        """Leaves the reason for a pause, if there is one, in `live.pause`."""
         if self._funds is None or receipt_chain.ending:
             return
         await self._follow_budget(receipt_chain)
         self.draw(receipt_chain)
-        spent, lacking = (
-            self._check_budget(receipt_chain),
-            self._check_new_host_limit() or self._check_funds(),
-        )
-        self.wants_pause = (
-            bool(lacking) and receipt_chain.billed_ms + self.terms.margin_ms >= self.terms.prepaid_ms
-        )
-        self._live.short = spent or (lacking if self.wants_pause else None)
-        self.wants_pause |= bool(held_up := self._live.workload.held_up())
-        reason, advice = self._live.short or held_up or (None, None)
-        if reason and not self._live.held_back:
+        live, terms = self._live, self.terms
+        at_budget = self._check_budget(receipt_chain)
+        lacking = self._check_new_host_limit() or self._check_funds()
+        if receipt_chain.billed_ms + terms.margin_ms < terms.prepaid_ms:
+            lacking = None  # the time ahead is paid for already
+        for_others = live.workload.pause_for_others()
+        self.wants_pause = bool(lacking or for_others)
+        live.own_pause = at_budget or lacking
+        pause = live.own_pause or for_others
+        if pause and not live.pause:
             held = format_duration(hold_ms(limits.HOLD_MS, receipt_chain.billed_ms))
-            self._live.emit_event("paused", f"paused {reason}. The host holds the job for {held}. {advice}")
-        elif self._live.held_back and not reason:
-            self._live.emit_event("resumed", "resumed")
-        self._live.held_back = (reason, str(advice)) if reason else None
+            live.emit_event(
+                "paused", f"paused {pause.reason}. The host holds the job for {held}. {pause.advice}"
+            )
+        elif live.pause and not pause:
+            live.emit_event("resumed", "resumed")
+        live.pause = pause
 
     def _warn(self, about: object, message: str) -> None:
         if about not in self._warned:
@@ -82,7 +84,7 @@ class SpendLimits:
     def _sharers(self) -> int:
         return sum(bool(each.terms) for each in self._live.parent.members) or 1 if self._live.parent else 1
 
-    def _check_budget(self, receipt_chain: ReceiptChain) -> tuple[str, str] | None:
+    def _check_budget(self, receipt_chain: ReceiptChain) -> MoneyPause | None:
         budget, terms = self._budget, replace(self.terms, max_cost=self.terms.max_cost + self._spare)
         if budget is None or terms.limit_ms == terms.award.timeout_ms:
             return None
@@ -92,12 +94,14 @@ class SpendLimits:
         if near and (receipt_chain.count or not left_ms):
             left = f"lasts another {format_duration(left_ms)}" if left_ms else "is used up"
             self._warn(budget, f"the budget of {format_usdc(budget)} USDC {left}. {advice}")
-        return None if left_ms else (f"at its budget of {format_usdc(budget)} USDC", advice)
+        return (
+            None if left_ms else MoneyPause("budget", f"at its budget of {format_usdc(budget)} USDC", advice)
+        )
 
     def _raising(self, option: str, now: int) -> str:
         return f"To go on: meshctl extend {self._live.job.root} {option} {format_usdc(2 * now)}"
 
-    def _check_new_host_limit(self) -> tuple[str, str] | None:
+    def _check_new_host_limit(self) -> MoneyPause | None:
         funds, terms, limit = self._funds, self.terms, self._context.spend_limit(self._live.job.spec)
         if not (funds and funds.is_new(terms.provider)):
             return None
@@ -105,14 +109,18 @@ class SpendLimits:
         where = f"at the limit of {format_usdc(limit)} USDC for a host that has finished no job of yours"
         if self._budget and spent + funds.needs(terms, terms.limit_ms) + self._spare > limit:
             self._warn(("trust", limit, spent >= WARN_AT * limit), f"the job would pause {where}. {advice}")
-        return (where, advice) if spent + funds.needs(terms, self.terms.margin_ms) > limit else None
+        return (
+            MoneyPause("new_host_limit", where, advice)
+            if spent + funds.needs(terms, self.terms.margin_ms) > limit
+            else None
+        )
 
-    def _check_funds(self) -> tuple[str, str] | None:
+    def _check_funds(self) -> MoneyPause | None:
         if not (self._funds and (problem := self._funds.look_ahead(self.terms))):
             return None
         self._warn(problem[:20], f"the deposit lasts under 5 minutes, and cannot be topped up. {problem}")
         return (
-            ("for lack of funds", problem)
+            MoneyPause("funds", "for lack of funds", problem)
             if self._funds.shortfall(self.terms, self.terms.margin_ms) > 0
             else None
         )

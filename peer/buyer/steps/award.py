@@ -145,7 +145,7 @@ class Awarder:
     def _say_queued(self, jobs: list[LiveJob], reason: str | None) -> None:
         for live in jobs:
             if reason and live.job.reason != reason:
-                live.job.reason = reason
+                live.job.transition("wait", reason)
                 self._store.save(live.job)
                 live.emit_event("queued", f"queued, {reason}")
 

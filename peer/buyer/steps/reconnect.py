@@ -75,8 +75,8 @@ async def redial(
         if give_up:
             market.directory.unreachable.add(host)
             raise HostLost("the host stopped answering")
-        if offline and live.job.state != "queued" and live.job.reason != OFFLINE:
-            live.job.state, live.job.reason = "paused", OFFLINE
+        if offline and live.job.state != "queued" and live.job.last_event != "go_offline":
+            live.job.transition("go_offline", OFFLINE)
             context.store.save(live.job)
             live.emit_event("paused", OFFLINE)
 

@@ -99,7 +99,8 @@ class Fallback:
             "fallback", f"launching on {machine.describe()} at {format_usdc(machine.rate)} USD an hour; {why}"
         )
         machine.name, machine.started_ms = f"meshpeer-{self._job.id}", self._system.clock.now_ms()
-        self._job.outside, self._job.reason = machine, f"starting a machine on {machine.describe()}"
+        self._job.outside = machine
+        self._job.transition("wait", f"starting a machine on {machine.describe()}")
         await self._save()  # so that no machine is ever left unknown
         return True
 
@@ -157,7 +158,7 @@ class Fallback:
         if launching.cancelled_caught:
             raise MeshError(f"The machine had not started after {format_duration(int(1000 * left_s))}.")
         machine.launched = True
-        self._job.state, self._job.reason = "running", None
+        self._job.transition("run")
         await self._save()
 
     async def _lay_out(self, inputs: Manifest, work: Path) -> None:

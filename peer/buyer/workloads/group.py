@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 
 import trio
 
+from meshpeer.market.job_state import EVENT_THAT_LEADS_TO
 from meshpeer.peer.buyer.context import BuyerContext
 from meshpeer.peer.buyer.job.model import Job, LiveJob, Workload
 from meshpeer.peer.buyer.job.outcome import Outcome
@@ -93,12 +94,12 @@ class Group:
         if not members:
             return
         first = max(members, key=lambda each: ("queued", "paused", "running").index(each.job.state))
-        self.live.held_back, self.live.path = first.held_back, first.path
+        self.live.pause, self.live.path = first.pause, first.path
         if (job.state, job.reason) != (first.job.state, first.job.reason):
-            job.state, job.reason = first.job.state, first.job.reason
+            job.transition(EVENT_THAT_LEADS_TO[first.job.state], first.job.reason)
             self._context.store.save(job)
             self.live.notify_changed()
-            if job.state == "queued" and job.reason and job.reason.startswith("waiting"):
+            if first.job.last_event == "wait":
                 self.live.emit_event("queued", f"queued, {job.reason}")
 
     def keep_outputs(self, members: Sequence[tuple[str, Job]]) -> None:

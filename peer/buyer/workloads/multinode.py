@@ -10,6 +10,7 @@ from functools import partial
 import trio
 
 from meshpeer.ledger.receipts import LeaseTerms
+from meshpeer.market.job_state import MoneyPause, is_out_of_retries, uses_retry
 from meshpeer.peer.buyer.attempts import Attempts, Tries, failed_at_once, try_earlier_snapshot
 from meshpeer.peer.buyer.context import BuyerContext
 from meshpeer.peer.buyer.job.model import Job, Stopped, Workload
@@ -44,7 +45,7 @@ def choose(entrants: list[SignedBid], count: int, apart: Pairs, excluded: Collec
     return chosen[:count]
 
 
-class Round:
+class StartBarrier:
     def __init__(self, size: int) -> None:
         self.absent = set(range(size))
         self.changed = Notifier()
@@ -54,34 +55,32 @@ class NodeWorkload(Workload):
     role = "node"
 
     def __init__(
-        self, group: Group, rank: int, wait_for_start: Round, awarded: tuple[LeaseTerms, Link] | None = None
+        self, group: Group, rank: int, barrier: StartBarrier, awarded: tuple[LeaseTerms, Link] | None = None
     ) -> None:
         self.label, self.awarded = f"node {rank}: ", awarded
-        self._group, self._rank, self._round = group, rank, wait_for_start
+        self._group, self._rank, self._barrier = group, rank, barrier
 
-    def held_up(self) -> tuple[str, str] | None:
-        """Or the others would be billed for waiting on one that is paused."""
-        return next(
-            (each.short for each in self._group.live.members if each.short and each.workload is not self),
-            None,
-        )
+    def pause_for_others(self) -> MoneyPause | None:
+        """All nodes pause when one does. Otherwise the others would be billed for waiting on it."""
+        others = (each for each in self._group.live.members if each.workload is not self)
+        return next((each.own_pause for each in others if each.own_pause), None)
 
     async def wait_for_start(self, link: Link) -> None:
-        self._round.absent.discard(self._rank)
-        self._round.changed.notify_all()
+        self._barrier.absent.discard(self._rank)
+        self._barrier.changed.notify_all()
         try:
-            while self._round.absent:
+            while self._barrier.absent:
                 with trio.move_on_after(limits.HEARTBEAT_S):
-                    return await self._round.changed.until(lambda: not self._round.absent)
+                    return await self._barrier.changed.until(lambda: not self._barrier.absent)
                 await link.send(Wait())
                 await link.receive(Done, within_s=limits.SILENCE_S)
         except BaseException:
-            self._round.absent.add(self._rank)
+            self._barrier.absent.add(self._rank)
             raise
         return None
 
 
-class Nodes:
+class MultiNodeJob:
     def __init__(self, context: BuyerContext, attempts: Attempts, group: Group) -> None:
         self._context, self._attempts, self._group = context, attempts, group
         self._live, self._job, self._size = group.live, group.job, group.job.spec.nodes
@@ -91,7 +90,7 @@ class Nodes:
     async def run(self) -> Outcome:
         group, size = self._group, self._size
         async with group.running(
-            lambda job: NodeWorkload(group, group.history.index(job) % size, Round(size))
+            lambda job: NodeWorkload(group, group.history.index(job) % size, StartBarrier(size))
         ):
             if not self._live.members:  # a restart may have come between the awards and the start
                 self._release(
@@ -150,13 +149,16 @@ class Nodes:
             return outcome_of(first)._replace(reason=f"Node {rank}: {first.reason}")
         leases = self._context.ledger.leases_of(self._job.id)
         ran = {row.terms.award.attempt for row in leases if row.started_ms}
+        started, retries = self._attempt - 1 in ran, self._job.spec.retries
         if any(node.excused for node in nodes):
             self._job.excused += 1
-        elif self._attempt - 1 not in ran and self._job.spec.retries:
-            self._tries.false_start(lost[0])
-        elif len(ran) - self._job.excused > self._job.spec.retries or not self._job.spec.retries:
+        elif not uses_retry(started=started, host_failed_before=False, retries=retries):
+            self._tries.count_start_failure(lost[0])
+        elif is_out_of_retries(
+            started=len(ran), excused=self._job.excused, counted_unstarted=int(not started), retries=retries
+        ):
             raise Stopped("hosts", f"Gave up after {counted(self._attempt, 'attempt')}; {lost[0]}.")
-        self._job.state, self._job.reason = "queued", lost[0]
+        self._job.transition("lose_host", lost[0])
         self._context.store.save(self._job)
         start = checkpoints.starting_point(self._context, self._job)
         self._live.emit_event("retrying", f"{lost[0]}; starting all nodes again {start}")
@@ -180,12 +182,12 @@ class Nodes:
         except Exception:
             self._let_go(awarded)
             raise
-        wait_for_start, resume = Round(self._size), self._job.id if self._job.checkpoint_ms else None
+        barrier, resume = StartBarrier(self._size), self._job.id if self._job.checkpoint_ms else None
         live.emit_event("awarded")
         for rank, each in enumerate(awarded):
             stall_ms = None if rank else self._job.spec.stall_timeout_ms  # often only the first says anything
             self._group.add(
-                NodeWorkload(self._group, rank, wait_for_start, each),
+                NodeWorkload(self._group, rank, barrier, each),
                 resume=resume,
                 stall_timeout_ms=stall_ms,
             )
@@ -231,7 +233,7 @@ class Nodes:
         if not auction.busy:
             refusers = [each.signed.signer for each in chosen if each.signed.signer in auction.turned_down]
             self._tries.excluded.update(refusers)
-            self._tries.false_start("the last refused its award")
+            self._tries.count_start_failure("the last refused its award")
             auction.whole = False  # so that there is another round
         await trio.sleep(BACK_OFF_S * market.system.clock.random(1)[0] / 255)
         return None
@@ -263,7 +265,7 @@ class Nodes:
 
         await together([partial(introduce, terms.provider, link) for terms, link in awarded])
         if failures:
-            self._tries.false_start(failures[0])
+            self._tries.count_start_failure(failures[0])
             self._live.emit_event("retrying", f"{failures[0]}; choosing other hosts")
         return not failures
 

@@ -95,17 +95,17 @@ class ProviderChannels:
             a.peer == buyer and a.owed >= self.sponsored_deposit_price for a in self._ledger.accounts.values()
         )
 
-    def limit_chain_reads(self, buyer: str, rate_limiter: int = 1) -> None:
+    def limit_chain_reads(self, buyer: str, tokens: int = 1) -> None:
         """Before a request makes us read the chain. An RPC service that shut us out would stop our claims."""
-        self._spend_reading(self._readings, buyer, rate_limiter)
+        self._spend_reading(self._readings, buyer, tokens)
 
-    def _spend_reading(self, limit: RateLimiter, buyer: str, rate_limiter: int) -> None:
+    def _spend_reading(self, limit: RateLimiter, buyer: str, tokens: int) -> None:
         if buyer in self._listed:
             return
         known = self._is_known(buyer)
-        if rate_limiter > 0 and not limit.has(buyer, monotonic_ms(), known=known):
+        if tokens > 0 and not limit.has(buyer, monotonic_ms(), known=known):
             raise Refused("it has looked at the chain for too many requests lately")
-        limit.spend(buyer, monotonic_ms(), known=known, rate_limiter=rate_limiter)
+        limit.spend(buyer, monotonic_ms(), known=known, tokens=tokens)
 
     @asynccontextmanager
     async def sponsoring(self, buyer: str, signer: str, *, earning: int | None = None) -> AsyncIterator[None]:
@@ -132,7 +132,7 @@ class ProviderChannels:
             raise
         finally:
             if rate_limited and refund:
-                self._deposits.spend(signer, monotonic_ms(), known=False, rate_limiter=-1)
+                self._deposits.spend(signer, monotonic_ms(), known=False, tokens=-1)
         # A try that fails uses no visit, but it reads the chain. So only success gives its reading back.
         self._spend_reading(self._failed_sponsorings, buyer, -1)
 

@@ -59,9 +59,9 @@ class Bidding:
         inventory = self._context.inventory
         among = inventory.devices if terms.bid.runtime == "browser" else inventory.own
         host_ms = held_ms * terms.bid.offer.count // max(len(among), 1)
-        rate_limiter = max(1, host_ms * UNPAID_SHARE_ONE_IN // UNPAID_OF_STRANGERS.every_ms)
+        tokens = max(1, host_ms * UNPAID_SHARE_ONE_IN // UNPAID_OF_STRANGERS.every_ms)
         self._unpaid.spend(
-            terms.buyer, monotonic_ms(), known=self._context.knows(terms.buyer), rate_limiter=rate_limiter
+            terms.buyer, monotonic_ms(), known=self._context.knows(terms.buyer), tokens=tokens
         )
 
     async def bid(self, link: Link, ask: Ask) -> None:
@@ -106,9 +106,9 @@ class Bidding:
         )
         return await link.send(BidMessage(bid=seal(system.mesh, system.identity, bid)))
 
-    def check_award(self, buyer: str, accept_award: AwardMessage) -> LeaseTerms:
+    def check_award(self, buyer: str, message: AwardMessage) -> LeaseTerms:
         context, system = self._context, self._context.system
-        terms = LeaseTerms.verified(system.mesh, accept_award.award)
+        terms = LeaseTerms.verified(system.mesh, message.award)
         if (terms.buyer, terms.provider) != (buyer, system.identity.id):
             raise PeerFault("the award is between other peers")
         self.admit(buyer, terms.bid.offer.price, terms.bid.offer.gpu.family)

@@ -22,8 +22,8 @@ class StagingReconnect:
         self._timed: set[str] = set()
         self._left = limits.RETURNS
         self._until = trio.current_time() + limits.RETURNS_S
-        self._ask_to_resume: tuple[Link, trio.Event] | None = None
-        self._knocked = Notifier()
+        self._waiting: tuple[Link, trio.Event] | None = None
+        self._changed = Notifier()
 
     def note_offer(self, step: str, offer: Folder) -> None:
         if step not in self._offers:
@@ -40,19 +40,19 @@ class StagingReconnect:
         """False if it was not let in. Otherwise it returns when the conversation has ended."""
         self._link.close()
         self.turn_away()
-        self._ask_to_resume = link, (answered := trio.Event())
-        self._knocked.notify_all()
+        self._waiting = link, (answered := trio.Event())
+        self._changed.notify_all()
         await answered.wait()
         return not link.sound
 
     def turn_away(self) -> None:
-        if self._ask_to_resume:
-            self._ask_to_resume[1].set()
-        self._ask_to_resume = None
+        if self._waiting:
+            self._waiting[1].set()
+        self._waiting = None
 
     def end(self, *, hang_up: bool) -> None:
         self._left = -1
-        self._knocked.notify_all()
+        self._changed.notify_all()
         if hang_up:
             self._link.close()
 
@@ -61,14 +61,14 @@ class StagingReconnect:
         self._link.close()
         self._left -= 1
         cut_off = isinstance(error, Cut | Silence) and self._offers
-        if not (cut_off or self._ask_to_resume) or self._left < 0 or trio.current_time() > self._until:
+        if not (cut_off or self._waiting) or self._left < 0 or trio.current_time() > self._until:
             return False
         with trio.move_on_after(limits.RETURN_S):
-            await self._knocked.until(
-                lambda: self._left < 0 or (self._ask_to_resume and not self._ask_to_resume[0].stream.stale)
+            await self._changed.until(
+                lambda: self._left < 0 or (self._waiting and not self._waiting[0].stream.stale)
             )
-            if self._ask_to_resume and self._left >= 0:
-                self._link.borrow(*self._ask_to_resume)
-                self._ask_to_resume = None
+            if self._waiting and self._left >= 0:
+                self._link.borrow(*self._waiting)
+                self._waiting = None
                 return True
         return False

@@ -85,13 +85,13 @@ class Staging:
         self, link: Link, terms: LeaseTerms, gpus: list[Gpu], funded: Callable[[], Awaitable[None]]
     ) -> Task:
         """A buyer that is cut off while it sends files may come back, and go on with what is missing."""
-        reconnects = self.reconnects[terms.lease] = StagingReconnect(link)
+        reconnect = self.reconnects[terms.lease] = StagingReconnect(link)
         try:
             while True:
                 try:
-                    return await self._stage(link, terms, gpus, funded, reconnects)
+                    return await self._stage(link, terms, gpus, funded, reconnect)
                 except LinkLost as error:
-                    if not await reconnects.let_in(error):
+                    if not await reconnect.let_in(error):
                         raise
                 with suppress(LinkLost):
                     await link.send(Unstarted())
@@ -100,10 +100,10 @@ class Staging:
 
     async def let_back_in(self, link: Link, terms: LeaseTerms) -> bool:
         """False if staging is over. Otherwise it returns when the conversation has ended."""
-        if (reconnects := self.reconnects.get(terms.lease)) is None:
+        if (reconnect := self.reconnects.get(terms.lease)) is None:
             return False
-        if not await reconnects.ask_to_resume(link) and terms.lease in self.reconnects:
-            link.close()  # a later knock took its place
+        if not await reconnect.ask_to_resume(link) and terms.lease in self.reconnects:
+            link.close()  # a later request took its place
         return not link.sound
 
     async def _stage(
@@ -112,7 +112,7 @@ class Staging:
         terms: LeaseTerms,
         gpus: list[Gpu],
         funded: Callable[[], Awaitable[None]],
-        reconnects: StagingReconnect,
+        reconnect: StagingReconnect,
     ) -> Task:
         """Each step comes at most once, in order."""
         context, workspace = self._context, self.workspace_of(terms)
@@ -148,33 +148,33 @@ class Staging:
             if not isinstance(request, Pull):
                 raise PeerFault("a job with no image")
             pull = partial(context.runtime.pull, request.image, request.login, lease=terms.lease)
-            reconnects.image = reconnects.image or await _report_on(link, pull, "pull", limits.PULL_S)
+            reconnect.image = reconnect.image or await _report_on(link, pull, "pull", limits.PULL_S)
             await link.send(Done())
             request = await following()
         if isinstance(request, Download):
             download = partial(self._download, terms, request)
-            reconnects.downloaded = reconnects.downloaded or await _report_on(
+            reconnect.downloaded = reconnect.downloaded or await _report_on(
                 link, download, "download", limits.DOWNLOAD_S
             )
             await link.send(Done())
             request = await following()
-        workspace.inputs = (reconnects.downloaded or Manifest()).entries
+        workspace.inputs = (reconnect.downloaded or Manifest()).entries
         if isinstance(request, Folder):
-            uploaded = await self._receive(link, terms, request, "work", workspace.add_inputs, reconnects)
+            uploaded = await self._receive(link, terms, request, "work", workspace.add_inputs, reconnect)
             workspace.inputs = (*uploaded.entries, *workspace.inputs)
             request = await following()
         if isinstance(request, Restore):
             workspace.layout = request.layout
             await self._receive(
-                link, terms, await link.receive(Folder), "checkpoint", workspace.restore, reconnects
+                link, terms, await link.receive(Folder), "checkpoint", workspace.restore, reconnect
             )
             request = await following()
-        overlays = self.overlays.get(terms.lease)
+        overlay = self.overlays.get(terms.lease)
         while (
             isinstance(request, Wait)
-            and overlays
-            and overlays.whole
-            and trio.current_time() < reconnects.start_by
+            and overlay
+            and overlay.whole
+            and trio.current_time() < reconnect.start_by
         ):
             await link.send(Done())
             request = await following()
@@ -183,28 +183,28 @@ class Staging:
         if terms.award.prepay and context.channels:
             context.channels.take_prepayment(terms, request.prepayment)
         workspace.layout = request.layout
-        env = overlays.environment(len(gpus), context.runtime.enclosure) if overlays else {}
+        env = overlay.environment(len(gpus), context.runtime.enclosure) if overlay else {}
         env |= {"PORT": str(terms.award.port)} if terms.award.port else {}
         env |= request.env | {"MESH_JOB": terms.award.job}
-        enclosed, address = bool(overlays or terms.award.port), overlays.address if overlays else None
+        enclosed, address = bool(overlay or terms.award.port), overlay.address if overlay else None
         return Task(
             terms.lease,
             request.command,
             env,
             gpus,
             workspace.folder,
-            reconnects.image,
+            reconnect.image,
             enclosed,
             address=address,
             checkpoint=workspace.checkpoint_path,
         )
 
     async def _join(self, link: Link, terms: LeaseTerms, join: Join) -> None:
-        overlays = self.overlays[terms.lease] = OverlayNetwork(
+        overlay = self.overlays[terms.lease] = OverlayNetwork(
             self._context.system, self._links, terms.lease, join.nodes
         )
         self._joined.notify_all()
-        await link.send(Joined(unreached=await overlays.unreached()))
+        await link.send(Joined(unreached=await overlay.unreached()))
 
     async def open_overlay(self, link: Link, request: OpenOverlay) -> None:
         """The other node may have heard from the buyer before we do."""
@@ -216,8 +216,8 @@ class Staging:
 
     def forget(self, terms: LeaseTerms) -> None:
         self._workspaces.pop(terms.lease, None)
-        if overlays := self.overlays.pop(terms.lease, None):
-            overlays.close()
+        if overlay := self.overlays.pop(terms.lease, None):
+            overlay.close()
 
     async def _prove(self, link: Link, terms: LeaseTerms, gpus: list[Gpu]) -> None:
         context, offer = self._context, terms.bid.offer
@@ -270,10 +270,10 @@ class Staging:
         offer: Folder,
         into: str,
         unpack: Unpack,
-        reconnects: StagingReconnect,
+        reconnect: StagingReconnect,
     ) -> Manifest:
-        files, progress = self._context.system.files, partial(reconnects.note_size, into)
-        reconnects.note_offer(into, offer)
+        files, progress = self._context.system.files, partial(reconnect.note_size, into)
+        reconnect.note_offer(into, offer)
         with self._filling(terms) as (store, room):
             manifest = await receive_folder(
                 link, files, offer, store, durable=False, room_bytes=room, progress=progress

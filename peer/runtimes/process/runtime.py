@@ -107,7 +107,7 @@ class Process(Running):
         self.wire: Wire | None = None
         self._runtime, self._env, self._folder = runtime, env, folder
         self._supervisor: SupervisorClient | None = None
-        self._guests: list[SupervisorClient] = []
+        self._exec_sessions: list[SupervisorClient] = []
         self._enclosure: NetworkNamespace | None = None
         self._way_out: trio.SocketListener | None = None
         self._streams: dict[int, int] = {}  # by the pipe's reading end
@@ -145,7 +145,7 @@ class Process(Running):
             raise
 
     def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
-        for supervisor in (self._supervisor, *self._guests) if self._supervisor and not self._ended else ():
+        for supervisor in (self._supervisor, *self._exec_sessions) if self._supervisor and not self._ended else ():
             supervisor.signal(what)
 
     async def connect(self, port: int) -> trio.SocketStream:
@@ -156,8 +156,8 @@ class Process(Running):
             raise Refused("the job has ended")
         try:
             exec_session = ProcessExec(self._new_supervisor(), terminal)
-            self._guests = [
-                *(each for each in self._guests if each.process.poll() is None),
+            self._exec_sessions = [
+                *(each for each in self._exec_sessions if each.process.poll() is None),
                 exec_session.supervisor,
             ]
             await exec_session.launch(
@@ -204,7 +204,7 @@ class Process(Running):
     async def _finish(self) -> None:
         reusable, self._ended = self._ended and not self._enclosure, True
         self._open.close()
-        for exec_session in self._guests:
+        for exec_session in self._exec_sessions:
             await exec_session.dismiss()
         if self._supervisor:
             await (self._runtime.take_back(self._supervisor) if reusable else self._supervisor.dismiss())

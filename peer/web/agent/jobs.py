@@ -10,8 +10,9 @@ from fastapi import APIRouter, Body, FastAPI, Query, Request
 from fastapi.responses import Response, StreamingResponse
 from pydantic import Field, JsonValue, StrictInt, field_validator
 
+from meshpeer.market.job_state import State
 from meshpeer.peer.buyer.agent import Agent
-from meshpeer.peer.buyer.job.model import Job, LiveJob, State
+from meshpeer.peer.buyer.job.model import Job, LiveJob
 from meshpeer.peer.buyer.job.outputs import delivery_of
 from meshpeer.peer.buyer.job.quote import quote
 from meshpeer.peer.buyer.job.spec import Folder, JobSpec, Units

@@ -137,8 +137,9 @@ class Sweep:
             self.queue.put_back_held()
         for member in members:
             young = trio.current_time() - _worker(member).busy_since < WORTH_A_PAUSE_S
-            if member.short and "budget" in member.short[0] and young and not member.job.cancelling:
-                failures.append(Outcome("failed", None, f"Stopped {member.short[0]}.", "budget"))
+            pause = member.own_pause
+            if pause and pause.cause == "budget" and young and not member.job.cancelling:
+                failures.append(Outcome("failed", None, f"Stopped {pause.reason}.", "budget"))
                 group.stop_member(member)
             elif not (self.queue.waiting or member.terms or self.queue.held):
                 group.stop_member(member)
