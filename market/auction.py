@@ -55,7 +55,7 @@ def check_bid(bid: Bid, demand: Demand, buyer: str, nonce: bytes, age_ms: int) -
         raise PeerFault("a bid to start too late")
     if bid.offer.count != demand.need.count:
         raise PeerFault("a bid for another number of GPUs")
-    if demand.need.container and bid.runtime != "container":
+    if demand.need.container and not bid.runtime_kind.needs_image:
         raise PeerFault("a bid to run the job without its image")
     share = bid.machine or Machine(cpus=0, ram_bytes=0, disk_bytes=0)
     if miss := offer_miss(demand, bid.offer, bid.terms) or machine_miss(demand.need, share):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from meshpeer.protocol.money import USDC, format_usdc
 from meshpeer.protocol.records import WEBGPU, GpuKind, Machine, Need, Offer, Record, Terms
+from meshpeer.protocol.runtime_kinds import runtime_kind
 from meshpeer.protocol.text import counted, format_bytes
 
 # A host's terms decide how much of the buyer's money is locked, and for how long.
@@ -92,7 +93,7 @@ def match(demand: Demand, record: Record) -> list[Offer] | Miss:
         return max((miss for _, miss in verdicts if miss), default=Miss(0, "having no GPUs"))
     unfit = runtime_miss(
         demand.need,
-        container="container" in record.runtimes,
+        container=any(runtime_kind(name).needs_image for name in record.runtimes),
         encloses=record.encloses,
         internet=record.internet,
     )

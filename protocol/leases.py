@@ -7,13 +7,14 @@ from pydantic import Field
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import Address, Amount, Bytes32, Count, Duration, Model, Name, PeerId, Text
 from meshpeer.protocol.records import Machine, Offer, Terms
+from meshpeer.protocol.roles import ROLES, Role, RoleTraits
+from meshpeer.protocol.runtime_kinds import RuntimeKind, runtime_kind
 from meshpeer.protocol.signed import Signed
 
 Nonce = Annotated[bytes, Field(min_length=16, max_length=16)]
 EvmSignature = Annotated[bytes, Field(min_length=65, max_length=65)]
 LeaseId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 Port = Annotated[int, Field(ge=1, le=65_535)]
-Role = Literal["job", "trials", "node"]
 
 Cause = Literal[
     "exited",
@@ -85,6 +86,10 @@ class Bid(Model):
     start_ms: Count = limits.START_MS  # from when it has the image, the files and the funds
     machine: Machine | None = None  # the lease's share of it
 
+    @property
+    def runtime_kind(self) -> RuntimeKind:
+        return runtime_kind(self.runtime)
+
 
 class Award(Model):
     """Signed by the buyer."""
@@ -99,6 +104,10 @@ class Award(Model):
     outright: Address | None = None  # who bought it over HTTP, for a fixed time; the host signs in its place
     role: Role = "job"
     port: Port | None = None  # the one that the buyer may connect to
+
+    @property
+    def traits(self) -> RoleTraits:
+        return ROLES[self.role]
 
 
 class Extension(Model):

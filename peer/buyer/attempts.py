@@ -165,7 +165,7 @@ class Attempts:
                 if ending.cause == "exited":  # one that we stopped proves nothing
                     seen.note(terms.provider, None, lease.billed_ms, job.spec.dir)
                 at_once = not lease.has_new_save and failed_at_once(ending.exit_code, lease.billed_ms)
-                suspect = ending.cause == "exited" and at_once and live.workload.role != "node"
+                suspect = ending.cause == "exited" and at_once and not live.workload.traits.has_peer_nodes
                 if not (suspect and try_earlier_snapshot(self._context, live, was_restored=was_restored)):
                     return lease, outcome
                 self.end_lease(terms, "it failed at once from its checkpoint")
@@ -213,7 +213,7 @@ class Attempts:
             self._context.market.nursery.start_soon(abandon, self._context, terms)
         if job.cancelling:
             raise Interrupted("cancelled") from None
-        if live.workload.role == "node":  # all of them start again, or none
+        if live.workload.traits.has_peer_nodes:  # all of them start again, or none
             raise Stopped("hosts", failure) from None
         if not excused:
             self._use_retry(job, attempts, failure, tries)
@@ -278,7 +278,7 @@ class Attempts:
         job = live.job
         if live.workload.awarded:
             (terms, link), live.workload.awarded = live.workload.awarded, None
-        elif live.workload.role == "node":
+        elif live.workload.traits.has_peer_nodes:
             raise Stopped("hosts", "its host did not start it")
         else:
             await self.require_secrets(live)
@@ -295,7 +295,7 @@ class Attempts:
             f"job {job.root} won {gpus} on {short_id(terms.provider)} at {price}",
             lease=terms.lease,
         )
-        if not terms.bid.internet and terms.bid.runtime != "browser":
+        if not terms.bid.internet and terms.bid.runtime_kind.may_use_internet:
             live.emit_event("offline", "this host gives jobs no network")
         return link, terms
 

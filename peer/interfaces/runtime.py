@@ -11,6 +11,7 @@ from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import Download, Terminal
 from meshpeer.protocol.records import Machine
+from meshpeer.protocol.runtime_kinds import RuntimeKind, RuntimeName, runtime_kind
 
 JOB_FOLDERS = "work", "output", "checkpoint"
 WIRE = "mesh0"
@@ -91,14 +92,17 @@ class UnusableSource(MeshError):
 
 # Shared will do for a devnet, whose hosts are one machine. Ports will do for a service, but not for nodes.
 Enclosing = Literal["private", "shared", "ports"]
-RuntimeName = Literal["process", "container", "browser"]
 
 
 class Runtime(Protocol):
-    name: RuntimeName  # a plain process may not run a stranger's job
+    name: RuntimeName
     internet: bool
     survives_restart: bool  # whether its jobs survive the provider, to be adopted by the next
     enclosure: Enclosing | None
+
+    @property
+    def kind(self) -> RuntimeKind:
+        return runtime_kind(self.name)
 
     def describe(self, machine: Machine) -> Machine:
         """For the record."""

@@ -112,7 +112,7 @@ class Doctor:
                     Path(scratch, name).mkdir()
                 runtime.hold(lease := os.urandom(16).hex(), gpus, Path(scratch))
                 stack.callback(runtime.release, lease)
-                boxed, said = runtime.name == "container", bytearray()
+                boxed, said = runtime.kind.needs_image, bytearray()
                 command = ["nvidia-smi", "-L"] if gpus[0].vendor == "nvidia" else ["true"]
                 try:
                     image = await runtime.pull(None, None, lambda *_: None, lease) if boxed else None

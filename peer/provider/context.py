@@ -17,13 +17,11 @@ from meshpeer.peer.interfaces.runtime import Downloads, Runtime
 from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.provider.inventory import GpuInventory
 from meshpeer.peer.provider.payments.channels import ProviderChannels
-from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError
 from meshpeer.protocol.manifest import Entry
 from meshpeer.protocol.records import WEBGPU, Terms
 
 SURVEY_S = 10
-PROCESS_START_MS = 5000
 
 
 class Browsers(Runtime, Protocol):
@@ -58,9 +56,7 @@ class ProviderContext:
 
     @property
     def start_ms(self) -> int:
-        return self.policy.start_ms or (
-            limits.START_MS if self.runtime.name == "container" else PROCESS_START_MS
-        )
+        return self.policy.start_ms or self.runtime.kind.start_ms
 
     def folder(self, terms: LeaseTerms) -> Path:
         return self.system.folder / "leases" / terms.lease

@@ -99,7 +99,7 @@ class Lease:
 
     @property
     def _takes_snapshots(self) -> bool:
-        return not self.terms.award.outright and self.terms.award.role != "trials"
+        return not self.terms.award.outright and not self.terms.award.traits.runs_trials
 
     @property
     def _wants_last_save(self) -> bool:
@@ -116,7 +116,7 @@ class Lease:
             await self._issue(await self._ending())
             self._context.runtime_of(self.terms).release(self.terms.lease)
             hidden = self.job.unseen_ms > self.meter.banked_ms + self.meter.credit_ms
-            if hidden and self.terms.bid.runtime == "container":  # a lost tab is not the buyer's doing
+            if hidden and self.terms.bid.runtime_kind.blames_unseen_time:
                 left_unpaid(self.job.unseen_ms)
         if self.issued.amount > self.terms.award.prepay:
             with trio.move_on_after(limits.REPLY_S):
@@ -302,7 +302,7 @@ class Lease:
     async def _collect(self) -> tuple[Kept, ...]:
         """Find the job's outputs, and set its other files apart."""
         workspace, succeeded = self.workspace, not (self._cause or self._exit_code)
-        if self.terms.award.role == "trials" or self.released.is_set():
+        if self.terms.award.traits.runs_trials or self.released.is_set():
             return ()
         self.outputs, changes = await workspace.collect(succeeded=succeeded, moving=self._cause in MOVING)
         with suppress(FileError):  # the outputs do not depend on these

@@ -145,8 +145,7 @@ class Provider:
         await self._system.db.flush()
 
     def _survives_restart(self, terms: LeaseTerms) -> bool:
-        """A queue of trials, and the wire between nodes, live in this process."""
-        return self.context.runtime_of(terms).survives_restart and terms.award.role == "job"
+        return self.context.runtime_of(terms).survives_restart and terms.award.traits.survives_restart
 
     async def _recover(self) -> None:
         """Take up the leases whose jobs still run, or whose results are still to be collected."""
@@ -317,7 +316,7 @@ class Provider:
 
     async def _run(self, terms: LeaseTerms, task: Task) -> Running:
         context = self.context
-        if terms.award.role != "trials":
+        if not terms.award.traits.runs_trials:
             return await context.runtime_of(terms).start(task)
         return Trials(
             context.runtime_of(terms), self._staging.workspace_of(terms), task, context.store(terms)

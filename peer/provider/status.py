@@ -72,7 +72,7 @@ def _advice(provider: Provider) -> Iterator[str]:
     yield from context.runtime.advice()
     if not inventory.devices:
         return
-    if not policy.allow and (context.runtime.name == "process" or not any(o.price for o in inventory.offers)):
+    if not policy.allow and (not context.runtime.kind.isolates or not any(o.price for o in inventory.offers)):
         yield "Nobody may run a job: free and unconfined jobs need their buyers' ids in `allow`."
     for gpu in inventory.devices:
         state = inventory.states[gpu.handle]

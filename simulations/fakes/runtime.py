@@ -14,20 +14,12 @@ import trio
 
 from meshpeer.gpu.backend import visibility
 from meshpeer.peer.concurrency import Notifier
-from meshpeer.peer.interfaces.runtime import (
-    Enclosing,
-    ExecSession,
-    Exit,
-    Running,
-    Runtime,
-    RuntimeName,
-    Task,
-    Wire,
-)
+from meshpeer.peer.interfaces.runtime import Enclosing, ExecSession, Exit, Running, Runtime, Task, Wire
 from meshpeer.protocol.errors import Refused
 from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.protocol.messages import Terminal
 from meshpeer.protocol.records import Machine
+from meshpeer.protocol.runtime_kinds import RuntimeName
 from meshpeer.simulations.fakes.files import SimFiles
 
 STEP_S, WRITE_S = 5.0, 0.3

@@ -18,9 +18,10 @@ from meshpeer.peer.job_log import JobLog
 from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.transfer.folder_sync import Progress
 from meshpeer.protocol.errors import FileError, MeshError
-from meshpeer.protocol.leases import Ending, Kept, Role
+from meshpeer.protocol.leases import Ending, Kept
 from meshpeer.protocol.log_frames import EVENT
 from meshpeer.protocol.manifest import Manifest
+from meshpeer.protocol.roles import ROLES, Role, RoleTraits
 
 FailureCause = Literal["no_host", "hosts", "budget", "timeout"]  # the mesh could not finish a job
 
@@ -99,6 +100,10 @@ class Workload:
     label = ""  # in its parent's news
     awarded: tuple[LeaseTerms, Link] | None = None  # for a node, which holds no auction of its own
 
+    @property
+    def traits(self) -> RoleTraits:
+        return ROLES[self.role]
+
     def excluded_hosts(self) -> Collection[str]:
         return ()
 
@@ -157,7 +162,7 @@ class LiveJob:
             self._unwritten_events.append(json.dumps({"event": event, "message": message, **fields}).encode())
         with suppress(FileError):
             self._catch_up()
-        if self.parent and (event == "offline" or (self.workload.role == "trials" and event in ROUTINE)):
+        if self.parent and (event == "offline" or (self.workload.traits.runs_trials and event in ROUTINE)):
             if message in self.parent.warned:
                 return self.notify_changed()
             self.parent.warned.add(message)
@@ -182,11 +187,14 @@ class LiveJob:
             del self._unwritten_events[0]
 
     def record(self, stream: int, data: bytes) -> None:
-        if self.parent and self.workload.role != "trials":
+        if self.parent and not self.workload.traits.runs_trials:
             self.parent.record(stream, data)
         self._catch_up()
         self.log.append(stream, data)
-        if self.workload.role != "trials" and (share := share_done(data)) not in (None, self.share_done):
+        if not self.workload.traits.runs_trials and (share := share_done(data)) not in (
+            None,
+            self.share_done,
+        ):
             self.share_done = share
             self.changed(self.job.root)
 

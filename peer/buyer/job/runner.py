@@ -107,7 +107,7 @@ class JobRunner:
             if lease:
                 await lease.release()
             # A node's checkpoint is its group's to gather, and nothing resumes from another member's.
-            if live.workload.role != "node" and (
+            if not live.workload.traits.has_peer_nodes and (
                 job.state == "succeeded" or live.parent or not job.checkpoint_ms
             ):
                 await checkpoints.discard(self._context, job)

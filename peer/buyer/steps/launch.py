@@ -34,9 +34,8 @@ class Launch:
         """Returns the link on which the host said that the job has started."""
         began, job, inputs = trio.current_time(), self._live.job, self._live.inputs
         size = (inputs.size if inputs else 0) + (job.checkpoint_bytes or 0)
-        pull_s = limits.PULL_S * (self._terms.bid.runtime == "container") + limits.DOWNLOAD_S * bool(
-            job.spec.inputs
-        )
+        pull_s = limits.PULL_S if self._terms.bid.runtime_kind.needs_image else 0
+        pull_s += limits.DOWNLOAD_S if job.spec.inputs else 0
         # Or a host could string us along, with new deadlines at each return.
         latest = began + pull_s + limits.staging_s(size, 0) + limits.RETURNS_S
         for _ in range(limits.RETURNS):

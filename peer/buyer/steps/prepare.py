@@ -38,7 +38,7 @@ async def deliver(context: BuyerContext, live: LiveJob, terms: LeaseTerms, link:
         upload = FolderSender(
             link, files, live.inputs, Path(spec.dir or context.snapshots), context.snapshots, progress
         )
-    if terms.bid.runtime == "container":
+    if terms.bid.runtime_kind.needs_image:
         await link.send(Pull(image=spec.image, login=spec.registry_login))
         if upload and upload.is_brief and not spec.inputs:
             await upload.offer()
@@ -54,7 +54,7 @@ async def deliver(context: BuyerContext, live: LiveJob, terms: LeaseTerms, link:
     if upload:
         await upload.send()
         # No money goes to a host that may yet say no, and no node starts before all can.
-        if not (live.job.checkpoint_ms or terms.award.prepay or terms.award.role == "node"):
+        if not (live.job.checkpoint_ms or terms.award.prepay or terms.award.traits.has_peer_nodes):
             return upload
         await upload.confirm()
     await restore(context, live, link)

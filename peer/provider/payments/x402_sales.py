@@ -79,7 +79,7 @@ class X402Sales:
 
     def quote(self, need: Need) -> Offer:
         inventory = self._context.inventory
-        if need.container and self._context.runtime.name != "container":
+        if need.container and not self._context.runtime.kind.needs_image:
             raise InputError("This host runs no images.")
         if need.family == WEBGPU or not (
             fitting := [offer for offer in inventory.fitting(need) if offer.price]
@@ -236,7 +236,7 @@ class X402Sales:
         async def stage(gpus: list[Gpu]) -> Task:
             nonlocal sold
             image = None
-            if context.runtime.name == "container":
+            if context.runtime.kind.needs_image:
                 with trio.move_on_after(limits.PULL_S) as pulling:
                     image = await context.runtime.pull(order.image, order.login, lambda *_: None, terms.lease)
                 if pulling.cancelled_caught:

@@ -40,7 +40,7 @@ class Bidding:
         if self.leaving or context.inventory.draining:
             raise self._refuse("draining", "it is shutting down")
         # A plain process cannot hold a stranger, and nobody means to give GPUs to the whole world.
-        closed = policy.allow or context.runtime_for(family).name == "process" or price == 0
+        closed = policy.allow or not context.runtime_for(family).kind.isolates or price == 0
         if buyer in policy.deny or (closed and buyer not in policy.allow):
             raise self._refuse("not_allowed", "you are not on its allow list")
         if (
@@ -57,12 +57,10 @@ class Bidding:
     def note_unpaid(self, terms: LeaseTerms, held_ms: int) -> None:
         """A long hold counts for more, so that strangers get a small share of the GPUs' time at most."""
         inventory = self._context.inventory
-        among = inventory.devices if terms.bid.runtime == "browser" else inventory.own
+        among = inventory.devices if terms.bid.runtime_kind.uses_volunteers_gpus else inventory.own
         host_ms = held_ms * terms.bid.offer.count // max(len(among), 1)
         tokens = max(1, host_ms * UNPAID_SHARE_ONE_IN // UNPAID_OF_STRANGERS.every_ms)
-        self._unpaid.spend(
-            terms.buyer, monotonic_ms(), known=self._context.knows(terms.buyer), tokens=tokens
-        )
+        self._unpaid.spend(terms.buyer, monotonic_ms(), known=self._context.knows(terms.buyer), tokens=tokens)
 
     async def bid(self, link: Link, ask: Ask) -> None:
         context, inventory, system = self._context, self._context.inventory, self._context.system
@@ -70,12 +68,13 @@ class Bidding:
         runtime, available = context.runtime_for(ask.need.family), partial(inventory.bid_for, ask.need)
         fitting = inventory.fitting(ask.need)
         self.admit(link.peer, min((offer.price for offer in fitting), default=1), ask.need.family)
-        if not fitting or (runtime.name == "browser" and ask.need.count > 1):
+        max_gpus = runtime.kind.max_gpus
+        if not fitting or (max_gpus and ask.need.count > max_gpus):
             raise self._refuse("no_fit", "it has nothing that fits")
         share = runtime.share(self._machine, ask.need.count)
         if miss := machine_miss(ask.need, share) or runtime_miss(
             ask.need,
-            container=runtime.name == "container",
+            container=runtime.kind.needs_image,
             encloses=bool(runtime.enclosure),
             internet=runtime.internet,
         ):
@@ -116,9 +115,11 @@ class Bidding:
             raise Refused("the bid has expired")
         if context.ledger.has_lease(terms.lease):
             raise PeerFault("the bid was already awarded")
-        if (terms.award.port or terms.award.role == "node") and not context.runtime_of(terms).enclosure:
+        if (terms.award.port or terms.award.traits.has_peer_nodes) and not context.runtime_of(
+            terms
+        ).enclosure:
             raise Refused("it has no private network for a job")
-        if terms.award.role == "node" and context.runtime.enclosure == "ports":
+        if terms.award.traits.has_peer_nodes and context.runtime.enclosure == "ports":
             raise Refused("it runs no job of several nodes")
         if terms.prepaid_ms > limits.PREPAY_MS + limits.RECEIPT_EVERY_MS and terms.award.prepay > 1:
             raise Refused("it takes prepayment for 7 days at most")

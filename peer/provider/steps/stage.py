@@ -137,14 +137,18 @@ class Staging:
                         raise
 
         request = await following()
-        if isinstance(request, Join) and terms.award.role == "node" and terms.lease not in self.overlays:
+        if (
+            isinstance(request, Join)
+            and terms.award.traits.has_peer_nodes
+            and terms.lease not in self.overlays
+        ):
             await self._join(link, terms, request)
             request = await following()
         while isinstance(request, Challenge):  # rate-limited; a slow answer gets a second try
             await self._prove(link, terms, gpus)
             request = await following()
         await funded()
-        if context.runtime_of(terms).name == "container":
+        if context.runtime_of(terms).kind.needs_image:
             if not isinstance(request, Pull):
                 raise PeerFault("a job with no image")
             pull = partial(context.runtime.pull, request.image, request.login, lease=terms.lease)

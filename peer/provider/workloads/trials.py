@@ -124,7 +124,7 @@ class Trials(Running):
 
     async def _run_all(self, emit: Emit) -> Exit:
         while True:
-            if self._runtime.name != "browser":  # whose tasks change no file
+            if self._runtime.kind.writes_workdir:
                 await self._revert()  # so that no trial sees what another left
                 if self._collects_work:
                     await self._workspace.note_inputs(self._workspace.inputs)

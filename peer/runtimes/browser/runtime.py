@@ -10,7 +10,7 @@ import trio
 from meshpeer.gpu.backend import Gpu
 from meshpeer.gpu.proof.prover_group import Worker
 from meshpeer.peer.config.settings import VolunteerSettings
-from meshpeer.peer.interfaces.runtime import Enclosing, Running, Runtime, RuntimeName, Task
+from meshpeer.peer.interfaces.runtime import Enclosing, Running, Runtime, Task
 from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.runtimes.browser.job import BrowserJob
 from meshpeer.peer.runtimes.browser.memory import Blob
@@ -19,6 +19,7 @@ from meshpeer.peer.runtimes.browser.work import Work, load, load_program
 from meshpeer.protocol import limits
 from meshpeer.protocol.browser_tasks import Order
 from meshpeer.protocol.records import Machine
+from meshpeer.protocol.runtime_kinds import RuntimeName
 
 DISK_BYTES = 10 * limits.GIB
 

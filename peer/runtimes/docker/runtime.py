@@ -15,7 +15,7 @@ from docker.types import DeviceRequest, LogConfig, Mount, Ulimit
 from meshpeer.gpu.backend import visibility
 from meshpeer.peer.concurrency import together
 from meshpeer.peer.config.settings import DockerSettings
-from meshpeer.peer.interfaces.runtime import Enclosing, Running, Runtime, RuntimeName, Task
+from meshpeer.peer.interfaces.runtime import Enclosing, Running, Runtime, Task
 from meshpeer.peer.runtimes.admission import NOBODY, TOOLKIT_SWITCHES
 from meshpeer.peer.runtimes.docker.container import GATED, Container
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
@@ -26,6 +26,7 @@ from meshpeer.peer.runtimes.netns.namespace import can_join
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.records import Machine
+from meshpeer.protocol.runtime_kinds import RuntimeName
 
 OWNER, LEASE, GPUS, DISK = (f"meshpeer.{name}" for name in ("provider", "lease", "gpus", "disk"))
 PROCESSES_OF_GPU = 4096

@@ -14,7 +14,7 @@ from meshpeer.gpu.proof.prover_group import Worker
 from meshpeer.market.matching import version
 from meshpeer.peer.concurrency import race
 from meshpeer.peer.config.settings import KubernetesSettings
-from meshpeer.peer.interfaces.runtime import Running, Runtime, RuntimeName, Task
+from meshpeer.peer.interfaces.runtime import Running, Runtime, Task
 from meshpeer.peer.provider.inventory import MaxGpusPerJob
 from meshpeer.peer.runtimes.admission import allowed_image, forbidden_networks, refuse_private
 from meshpeer.peer.runtimes.kubernetes import pod_rpc, specs
@@ -29,6 +29,7 @@ from meshpeer.protocol.codec import digest, pack
 from meshpeer.protocol.errors import Refused
 from meshpeer.protocol.messages import Done
 from meshpeer.protocol.records import GpuKind, Machine
+from meshpeer.protocol.runtime_kinds import RuntimeName
 
 
 def _slot(node: GpuNode, number: int) -> Gpu:

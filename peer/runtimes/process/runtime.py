@@ -14,16 +14,7 @@ import trio
 
 from meshpeer.gpu.backend import visibility
 from meshpeer.peer.concurrency import race
-from meshpeer.peer.interfaces.runtime import (
-    Enclosing,
-    ExecSession,
-    Exit,
-    Running,
-    Runtime,
-    RuntimeName,
-    Task,
-    Wire,
-)
+from meshpeer.peer.interfaces.runtime import Enclosing, ExecSession, Exit, Running, Runtime, Task, Wire
 from meshpeer.peer.runtimes.netns import egress
 from meshpeer.peer.runtimes.netns.namespace import NetworkNamespace, connect, host_socket
 from meshpeer.peer.runtimes.process.supervisor_client import ProcessExec, SupervisorClient
@@ -32,6 +23,7 @@ from meshpeer.protocol.errors import MeshError, Refused
 from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.protocol.messages import Terminal
 from meshpeer.protocol.records import Machine
+from meshpeer.protocol.runtime_kinds import RuntimeName
 
 IDLE_SUPERVISORS = 8
 PIPE_BYTES, READ_BYTES = 64 * limits.KIB, 256 * limits.KIB
@@ -145,7 +137,9 @@ class Process(Running):
             raise
 
     def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
-        for supervisor in (self._supervisor, *self._exec_sessions) if self._supervisor and not self._ended else ():
+        for supervisor in (
+            (self._supervisor, *self._exec_sessions) if self._supervisor and not self._ended else ()
+        ):
             supervisor.signal(what)
 
     async def connect(self, port: int) -> trio.SocketStream:
