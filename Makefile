@@ -3,12 +3,17 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --dist loadfile
 PACKAGES := cli examples gpu ledger market peer protocol sdk simulations
 
-.PHONY: install demo test test-anvil test-kubernetes lint fuzz bench bench-dashboard bench-volunteers bench-network contracts vendor wheel-check pins
+.PHONY: install demo check test test-anvil test-kubernetes lint fuzz bench bench-dashboard bench-volunteers bench-network contracts vendor wheel-check pins
 
 install: .venv/installed
 
 demo: .venv/installed
 	$(BIN)/meshctl demo
+
+# The quick loop: lint, and the tests that start no node.
+QUICK := market protocol sdk simulations stored peer/config peer/folders peer/runtimes peer/scenarios peer/transfer
+check: lint
+	$(BIN)/pytest -q -n 2 $(addprefix tests/,$(QUICK))
 
 # More workers than cores, since most tests wait for processes.
 test: .venv/installed-dev

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from meshpeer.protocol.errors import InputError
+from meshpeer.protocol.job_options import BY_NAME, JOB_OPTIONS
 from meshpeer.protocol.scripts import parse_command
 from meshpeer.protocol.text import did_you_mean
 from meshpeer.sdk.documents import read_text
 from meshpeer.sdk.yaml_reader import parse_yaml
 
-NEEDS = "vram", "cuda", "nvlink", "ram", "disk", "cpus", "region"
+NEEDS = [option.name for option in JOB_OPTIONS if option.is_need]
 _SYNONYMS = {"gpus": "gpu", "secret": "secrets", "input": "inputs", "regions": "region"}
 _SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 
@@ -39,26 +40,27 @@ def _texts(key: str, value: Any) -> list[str]:
 
 
 def _value(key: str, value: Any, folder: Path) -> object:
-    match key, value:
+    kind = BY_NAME[key].kind if key in BY_NAME else "command"
+    match kind, value:
         case "command", str():
             return parse_command(value)
-        case "env" | "inputs", dict():
+        case "variables" | "inputs", dict():
             return dict(zip(value, _texts(key, list(value.values())), strict=True))
-        case "env", _:
+        case "variables", _:
             if not all("=" in pair for pair in _texts(key, value)):
                 raise InputError("env should be lines of `NAME: value`.")
             return dict(pair.split("=", 1) for pair in _texts(key, value))
-        case "secrets" | "region", _:
+        case "secrets" | "regions", _:
             return [name for text in _texts(key, value) for name in re.findall(r"[^,\s]+", text)]
-        case "command" | "inputs" | "outputs", _:
+        case "command" | "inputs" | "patterns", _:
             return _texts(key, value)
         case _, list() | dict():
             raise InputError(f"{key} should be one value.")
-        case "dir" | "out", _:
+        case "upload_folder" | "download_folder", _:
             return folder / os.path.expanduser(value)
-        case "nvlink" | "fallback", _ if value.lower() in _SWITCHES:
+        case "switch", _ if value.lower() in _SWITCHES:
             return _SWITCHES[value.lower()]
-        case "retries" | "port" | "nodes" | "cpus" | "concurrency" | "parallel", _:
+        case "count", _:
             if not (value.isascii() and value.isdigit() and len(value) < 10):
                 raise InputError(f"{key} should be a whole number, not {value!r:.40}.")
             return int(value)
@@ -72,7 +74,7 @@ def read_job_file(path: str | os.PathLike[str], options: list[str]) -> dict[str,
     document = parse_yaml(read_text(path), path)
     try:
         fields = _keys(document, [*options, "command", "needs", "parallel"])
-        needs = _keys(fields.pop("needs", {}), list(NEEDS))
+        needs = _keys(fields.pop("needs", {}), NEEDS)
         if twice := needs.keys() & fields.keys():
             raise InputError(f"{min(twice)!r} is given twice.")
         return {

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from urllib.parse import unquote, urlencode
 
 from meshpeer.protocol.errors import InputError
+from meshpeer.protocol.job_options import BY_NAME, JobOption
 from meshpeer.protocol.text import did_you_mean, parse_bytes, parse_days, parse_duration_ms
 from meshpeer.sdk.jobs import absolute, arguments, units
 
@@ -57,8 +58,6 @@ class SweepOptions(Options, total=False):
 
 
 _ADDED = "env", "secrets", "inputs"
-_FIELDS = {name: f"{name}_ms" for name in ("timeout", "stall_timeout", "prepay")}
-_FIELDS |= {name: f"{name}_bytes" for name in ("vram", "ram", "disk")}
 
 
 def submission(
@@ -109,7 +108,14 @@ def sweep_submission(
 
 
 def _fields(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {_FIELDS.get(name, name): _convert(name, value) for name, value in options.items()}
+    """The options, and perhaps the command, under the API's names and in its units."""
+    fields: dict[str, Any] = {}
+    for name, value in options.items():
+        if name == "command":
+            fields[name] = arguments(value)
+        else:
+            fields[BY_NAME[name].field] = _convert(BY_NAME[name], value)
+    return fields
 
 
 def _inputs(given: Any) -> dict[str, str]:
@@ -139,40 +145,38 @@ def _replicas(given: Any) -> object:
     return int(parts[1]), int(parts[2] or parts[1])
 
 
-def _convert(name: str, value: Any) -> object:
-    match name:
-        case "command":
-            return arguments(value)
+def _convert(option: JobOption, value: Any) -> object:
+    match option.kind:
         case "inputs":
             return _inputs(value)
         case "replicas":
             return _replicas(value)
-        case "vram" | "ram" | "disk":
+        case "size":
             return parse_bytes(str(value))
-        case "cuda":
+        case "version":
             return str(value).strip().removeprefix(">=").removesuffix("+").strip()
-        case "region":
+        case "regions":
             return re.findall(r"[^,\s]+", (value if isinstance(value, str) else ",".join(value)).lower())
-        case "dir" if not os.path.isdir(os.path.expanduser(value)):
+        case "upload_folder" if not os.path.isdir(os.path.expanduser(value)):
             raise InputError(f"{os.fspath(value)!r} is not a folder, so it cannot be the job's directory.")
-        case "out" if os.path.isfile(os.path.expanduser(value)):
+        case "download_folder" if os.path.isfile(os.path.expanduser(value)):
             raise InputError(f"{os.fspath(value)!r} is a file, so it cannot receive the outputs.")
-        case "dir" | "out":
+        case "upload_folder" | "download_folder":
             return absolute(value)
-        case "env" if isinstance(value, Mapping):
+        case "variables" if isinstance(value, Mapping):
             return dict(value)
-        case "registry_login":
+        case "secret":
             return _secret_name(value)
         case "secrets":
             names = [value] if isinstance(value, str) else value
             return {secret: os.environ.get(_secret_name(secret)) for secret in names}
-        case "outputs":
+        case "patterns":
             return [os.fspath(each) for each in ([value] if isinstance(value, str | os.PathLike) else value)]
-        case "checkpoint":
+        case "work_path":
             return os.fspath(value)
-        case "max_price" | "budget" | "new_host_limit":
-            return units(name, value)
-        case "timeout" | "stall_timeout" | "prepay":
+        case "usdc":
+            return units(option.name, value)
+        case "duration":
             seconds = value.total_seconds() if hasattr(value, "total_seconds") else value
             return parse_duration_ms(f"{seconds:f}s" if isinstance(seconds, int | float) else str(seconds))
     return value

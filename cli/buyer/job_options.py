@@ -1,13 +1,15 @@
-"""The options that `run` and `sweep` share."""
+"""The flags of `run` and `sweep`, made from the table of job options."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import click
 
-from meshpeer.cli.buyer.completion import complete_folder, complete_gpu
+from meshpeer.cli.buyer.completion import complete_folder, complete_gpu, complete_job
 from meshpeer.cli.render import json_option, options
 from meshpeer.protocol.errors import InputError
+from meshpeer.protocol.job_options import JOB_OPTIONS, REPEATED, JobOption, Kind
 from meshpeer.protocol.money import parse_usdc
 from meshpeer.protocol.text import parse_bytes, parse_duration_ms
 
@@ -38,77 +40,47 @@ def _variables(context: click.Context, option: click.Parameter, pairs: tuple[str
 
 
 def _or_unset(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> object:
-    """So that the job file's stands."""
     return values or None
 
 
 usdc_option = partial(click.option, metavar="USDC", callback=checked_by(parse_usdc))
 folder_option = partial(click.option, metavar="DIR", shell_complete=complete_folder)
-_duration, _size = checked_by(parse_duration_ms), checked_by(parse_bytes)
+_PARSERS: dict[Kind, Callable[[str], object]] = {
+    "usdc": parse_usdc,
+    "duration": parse_duration_ms,
+    "size": parse_bytes,
+}
+_COMPLETERS: dict[Kind, Callable[..., Any]] = {
+    "gpu": complete_gpu,
+    "job": complete_job,
+    "upload_folder": complete_folder,
+    "download_folder": complete_folder,
+}
 
-job_options = options(
-    click.option(
+
+def _click_option(option: JobOption) -> Callable[..., Any]:
+    """An option that is not given is None, so that a job file's value stands."""
+    if option.kind == "switch":
+        flags = f"{option.flag}/--no-{option.flag.removeprefix('--')}"
+        return click.option(flags, option.name, default=None, help=option.help)
+    settings: dict[str, Any] = {"shell_complete": _COMPLETERS.get(option.kind)}
+    if option.kind in REPEATED:
+        settings |= {"multiple": True, "callback": _variables if option.kind == "variables" else _or_unset}
+    elif option.kind == "count":
+        settings["type"] = click.IntRange(*option.bounds)
+    elif option.kind in _PARSERS:
+        settings["callback"] = checked_by(_PARSERS[option.kind])
+    return click.option(option.flag, option.name, metavar=option.metavar, help=option.help, **settings)
+
+
+def job_options(command: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """The flags of `run` or of `sweep`."""
+    job_file = click.option(
         "--file", "-f", metavar="JOB.yaml", type=click.Path(), help="A job file. Options override it."
-    ),
-    click.option(
-        "--gpu",
-        metavar="SPEC",
-        shell_complete=complete_gpu,
-        help="h100, h100-sxm:8, 80GB, a100-80gb:2. Default: one of any kind.",
-    ),
-    click.option("--image", metavar="REF", help="Container image."),
-    click.option(
-        "--registry-login", metavar="NAME", help="A variable that holds USER:PASSWORD for the image."
-    ),
-    folder_option("--dir", help="Upload as the working directory, less what is ignored."),
-    click.option(
-        "--input",
-        "inputs",
-        metavar="[PATH=]URL",
-        multiple=True,
-        help="The host downloads it: https://, s3:// or hf://.",
-    ),
-    folder_option("--out", help="Receives the outputs: $MESH_OUTPUT, or else what the job wrote."),
-    click.option(
-        "--outputs",
-        metavar="PATTERN",
-        multiple=True,
-        callback=_or_unset,
-        help="Paths in the working directory that are outputs.",
-    ),
-    click.option("--env", metavar="K=V", multiple=True, callback=_variables, help="Set a variable."),
-    click.option(
-        "--secret", "secrets", metavar="NAME", multiple=True, help="From your environment, or else stored."
-    ),
-    click.option("--vram", metavar="40GB", callback=_size, help="Least for each GPU."),
-    click.option("--cuda", metavar="12.4", help="Least version that the driver supports."),
-    click.option("--nvlink/--no-nvlink", default=None, help="All its GPUs must be linked."),
-    click.option("--cpus", type=click.IntRange(1), metavar="N", help="Least for the job."),
-    click.option("--ram", metavar="64GB", callback=_size, help="Least for the job."),
-    click.option("--disk", metavar="500GB", callback=_size, help="Least for the job."),
-    click.option(
-        "--region",
-        metavar="eu",
-        multiple=True,
-        callback=_or_unset,
-        help="Only hosts that say they are there.",
-    ),
-    usdc_option("--max-price", help="Most for a GPU-hour."),
-    usdc_option("--budget", help="Most for all of it."),
-    usdc_option("--new-host-limit", help="Most at an untried host. Default: the budget."),
-    click.option(
-        "--timeout", metavar="8h", callback=_duration, help="Longest running time, of a job or a trial."
-    ),
-    click.option(
-        "--stall-timeout",
-        metavar="10m",
-        callback=_duration,
-        help="Move on after this long with no output or checkpoint.",
-    ),
-    click.option(
-        "--retries", type=click.IntRange(0, 100), metavar="N", help="After a host's failure. Default: 3."
-    ),
-)
+    )
+    return options(job_file, *(_click_option(each) for each in JOB_OPTIONS if command in each.commands))
+
+
 manner_options = options(
     click.option("--dry-run", is_flag=True, help="Show the bids and the likely cost, and run nothing."),
     click.option("--detach", is_flag=True, help="Print the id and return."),

@@ -7,13 +7,11 @@ from typing import Any
 
 import click
 
-from meshpeer.cli.buyer.completion import complete_job
 from meshpeer.cli.buyer.follow import STDERR_FD, STDOUT_FD, show_log
-from meshpeer.cli.buyer.job_options import checked_by, job_options, manner_options
+from meshpeer.cli.buyer.job_options import job_options, manner_options
 from meshpeer.cli.buyer.quote import show_quote
 from meshpeer.cli.render import INTERRUPTED, MESH_FAILED, PIPE_CLOSED, cost_text, note, report, usdc
-from meshpeer.protocol import limits
-from meshpeer.protocol.text import format_duration, parse_duration_ms
+from meshpeer.protocol.text import format_duration
 from meshpeer.sdk import AgentLost, Job, Mesh, MeshError, Result
 from meshpeer.sdk.mesh import Attached
 
@@ -87,34 +85,7 @@ def leave(job: Job, *, quiet: bool, as_json: bool) -> int:
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@job_options
-@click.option(
-    "--nodes",
-    type=click.IntRange(1, limits.NODES),
-    metavar="N",
-    help="Hosts, each with --gpu, for torchrun.",
-)
-@click.option("--port", type=click.IntRange(1, 65_535), metavar="N", help="Serve it at a local URL.")
-@click.option("--ready", metavar="PATH", help="Answers once the service is ready. Default: the port is open.")
-@click.option("--replicas", metavar="N|MIN-MAX", help="Copies of the service. A range follows the load.")
-@click.option(
-    "--concurrency", type=click.IntRange(1), metavar="N", help="Requests for one replica. Default: 4."
-)
-@click.option(
-    "--prepay",
-    metavar="8h",
-    callback=checked_by(parse_duration_ms),
-    help="Pay ahead, so that the agent may go offline.",
-)
-@click.option("--checkpoint", metavar="DIR", help="The folder of the working directory that it saves to.")
-@click.option(
-    "--resume", metavar="JOB", help="Start from that job's checkpoint.", shell_complete=complete_job
-)
-@click.option(
-    "--fallback/--no-fallback",
-    default=None,
-    help="Use your own cloud, by SkyPilot, if the mesh is full or dearer.",
-)
+@job_options("run")
 @manner_options
 @click.argument("command", nargs=-1)
 def run(

@@ -8,7 +8,6 @@ from meshpeer.cli.buyer.job_options import job_options, manner_options
 from meshpeer.cli.buyer.quote import show_quote
 from meshpeer.cli.buyer.run import leave, see_through, summary
 from meshpeer.cli.render import figure, note, report, table
-from meshpeer.protocol import limits
 from meshpeer.protocol.text import text_of
 from meshpeer.sdk import Mesh
 from meshpeer.sdk.jobs import Json
@@ -39,14 +38,7 @@ def trials_table(sweep: Json) -> str:
 
 @click.command()
 @click.argument("params", type=click.Path())
-@click.option(
-    "--parallel",
-    type=click.IntRange(1, limits.PARALLEL),
-    metavar="N",
-    help="Most trials at once. Default: 8.",
-)
-@click.option("--fresh", is_flag=True, help="Also run the trials that succeeded in an earlier run.")
-@job_options
+@job_options("sweep")
 @manner_options
 @click.argument("command", nargs=-1)
 def sweep(

@@ -44,6 +44,7 @@ from meshpeer.peer.config.field_types import (
 from meshpeer.peer.config.keys import write_private
 from meshpeer.peer.config.policy import Policy
 from meshpeer.peer.config.preferences import Preferences
+from meshpeer.peer.config.validation import describe
 from meshpeer.protocol import limits
 from meshpeer.protocol.addresses import PORT
 from meshpeer.protocol.codec import digest
@@ -51,7 +52,7 @@ from meshpeer.protocol.errors import InputError
 from meshpeer.protocol.images import check_image
 from meshpeer.protocol.records import Contact
 from meshpeer.protocol.signed import Mesh, Token
-from meshpeer.protocol.text import did_you_mean, printable
+from meshpeer.protocol.text import did_you_mean
 
 # But for Akash, those of gpuhunt's that need no account.
 MARKETS = (
@@ -397,25 +398,6 @@ class ProviderSettings(Settings):
 S = TypeVar("S", bound=Settings)
 
 
-def describe(errors: list[Any], keys: list[str]) -> str:
-    """Pydantic's first complaint, as a sentence. A misspelt key also shows up as a missing one."""
-    error = min(errors, key=lambda error: error["type"] != "extra_forbidden")
-    where = ".".join(str(part) for part in error["loc"] if part not in ("body", "[key]"))
-    if (
-        error["type"] == "extra_forbidden"
-        and len(error["loc"]) > 1
-        and error["loc"][-1] in ProviderSettings.model_fields
-        and error["loc"][0] != "body"
-    ):
-        return f"{error['loc'][-1]!r} belongs at the top of the file, above the first [section]."
-    if error["type"] == "extra_forbidden":
-        return printable(f"unknown key {where!r}.{did_you_mean(str(error['loc'][-1]), keys)}")
-    if error["type"] == "model_attributes_type" and not where:
-        return "The body must be a JSON object, sent with `Content-Type: application/json`."
-    message = error["msg"].removeprefix("Value error, ").replace("a valid tuple", "a list, in [ ]")
-    return printable(f"{where:.80}: {message}" if where else message)
-
-
 def _keys(model: type[BaseModel]) -> list[str]:
     parts = (
         kind
@@ -430,9 +412,8 @@ def check(model: type[S], fields: dict[str, Any], origin: object = None) -> S:
     try:
         return model.model_validate(fields)
     except Invalid as invalid:
-        raise InputError(
-            f"{f'In {origin}, ' if origin else ''}{describe(invalid.errors(), _keys(model))}"
-        ) from None
+        problem = describe(invalid.errors(), _keys(model), list(ProviderSettings.model_fields))
+        raise InputError(f"In {origin}, {problem}" if origin else problem) from None
 
 
 def load(model: type[S], path: Path) -> S:

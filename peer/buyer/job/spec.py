@@ -13,6 +13,7 @@ from meshpeer.peer.config.field_types import shaped
 from meshpeer.protocol import limits
 from meshpeer.protocol.browser_tasks import read_order, require_kind
 from meshpeer.protocol.images import check_image
+from meshpeer.protocol.job_options import JOB_OPTIONS
 from meshpeer.protocol.manifest import check_path
 from meshpeer.protocol.messages import Layout
 from meshpeer.protocol.records import WEBGPU, Need
@@ -164,25 +165,20 @@ class JobSpec(Program):
 
     @model_validator(mode="after")
     def _can_fall_back(self) -> Self:
-        """Rather than run a job outside with one of its conditions dropped."""
-        unmet = {
-            "a sweep": self.parallel,
-            "--nodes": self.nodes > 1,
-            "--port": self.port,
-            "--prepay": self.prepay_ms,
-            "--resume": self.resume,
-            "--input": self.inputs,
-            "--outputs": self.outputs,
-            "--checkpoint": self.checkpoint,
-            "--region": self.region,
-            "--cuda": self.cuda,
-            "--nvlink": self.nvlink,
-            "--registry-login": self.registry_login or self.registry_login_name,
-            "--stall-timeout": self.stall_timeout_ms,
-            "a GPU's form": parse_spec(self.gpu).form,
-        }
-        for name in (name for name, given in unmet.items() if given and self.fallback):
-            raise ValueError(f"--fallback cannot go with {name}, which only the mesh provides for.")
+        """Refuse a job that would run on a cloud with one of its conditions dropped."""
+        if not self.fallback:
+            return self
+        unmet = ["a sweep"] if self.parallel else []
+        for option in JOB_OPTIONS:
+            field = JobSpec.model_fields.get(option.field)
+            if field and not option.works_on_cloud and getattr(self, option.field) != field.default:
+                unmet.append(option.flag)
+        if self.registry_login_name:
+            unmet.append("--registry-login")
+        if parse_spec(self.gpu).form:
+            unmet.append("a GPU's form")
+        if unmet:
+            raise ValueError(f"--fallback cannot go with {unmet[0]}, which only the mesh provides for.")
         return self
 
     @model_validator(mode="after")

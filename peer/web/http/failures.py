@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from meshpeer.peer.config.settings import describe
+from meshpeer.peer.config.validation import describe
 from meshpeer.protocol.errors import Forbidden, InputError, MeshError, NotFound
 
 _STATUS = {InputError: 422, NotFound: 404, Forbidden: 403}

@@ -9,7 +9,7 @@ from pydantic.alias_generators import to_camel
 
 from meshpeer.ledger.accounts import Account
 from meshpeer.ledger.eip712 import checksummed
-from meshpeer.peer.config.settings import describe
+from meshpeer.peer.config.validation import describe
 from meshpeer.peer.provider.payments.channels import ProviderChannels
 from meshpeer.peer.provider.payments.x402_sales import ByChannel
 from meshpeer.protocol import limits
