@@ -11,7 +11,7 @@ from meshpeer.protocol.records import Terms
 from meshpeer.protocol.signed import Token
 
 # On a metered channel vouchers follow receipts. On the others a voucher is a ceiling, signed ahead.
-Kind = Literal["metered", "prepaid", "http"]
+ChannelKind = Literal["metered", "prepaid", "http"]
 # Never back to open, since a top-up would revive old vouchers; but x402's own clients reuse one channel.
 State = Literal["open", "withdrawing", "closing", "closed"]
 
@@ -25,7 +25,7 @@ class Account:
     id: bytes
     peer: str  # the other side
     config: ChannelConfig
-    kind: Kind = "metered"
+    kind: ChannelKind = "metered"
     state: State = "open"
     balance: int = 0  # confirmed on the chain, with what was claimed
     claimed: int = 0

@@ -125,7 +125,7 @@ def _attempt(evidence: Evidence, attempt: AttemptEvidence, vouched: Vouched) -> 
             if voucher is None or voucher.amount < receipt_chain.amount:
                 raise PeerFault("a receipt is not covered by a voucher")
             check_voucher(token.chain_id, terms.channel, config, voucher)
-            if not terms.award.prepay:
+            if not terms.scheme.prepayment:
                 vouched[terms.channel].append((voucher.amount, receipt_chain.amount - before.amount))
         receipts.append(
             {

@@ -1,9 +1,10 @@
 """The chain of receipts of one lease. Provider, buyer and `verify` all follow these rules."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
-from meshpeer.ledger.eip712 import checksummed
+from meshpeer.ledger.schemes import PaymentScheme, scheme_of
 from meshpeer.ledger.vouchers import channel_id
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import unpack
@@ -58,6 +59,10 @@ class LeaseTerms:
         higher = extension.max_cost > self.max_cost
         return replace(self, max_cost=extension.max_cost, extension=signed) if higher else self
 
+    @cached_property
+    def scheme(self) -> PaymentScheme:
+        return scheme_of(self.award)
+
     @property
     def buyer(self) -> str:
         return self.signed.signer
@@ -65,7 +70,7 @@ class LeaseTerms:
     @property
     def customer(self) -> str:
         """As the provider's books name the buyer."""
-        return checksummed(self.award.outright) if self.award.outright else self.buyer
+        return self.scheme.customer(self.buyer)
 
     @property
     def provider(self) -> str:
@@ -81,7 +86,7 @@ class LeaseTerms:
 
     @property
     def prepaid_ms(self) -> int:
-        return affordable_ms(self.rate, self.award.prepay) if self.award.prepay else 0
+        return affordable_ms(self.rate, self.scheme.prepayment) if self.scheme.prepayment else 0
 
     @property
     def margin_ms(self) -> int:

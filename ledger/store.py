@@ -173,7 +173,7 @@ class Ledger:
 
     def _lease_row(self, row: Any) -> LeaseRow:
         terms = self._terms(row)
-        ahead = self.accounts[terms.channel].spent if terms.award.prepay and terms.channel else 0
+        ahead = self.accounts[terms.channel].spent if terms.scheme.prepayment and terms.channel else 0
         return LeaseRow._make([terms, *(row[key] for key in LeaseRow._fields[1:-1]), max(row["paid"], ahead)])
 
     def leases_started(self) -> int:

@@ -86,7 +86,7 @@ class Checks:
             seconds = run and (
                 trio.current_time() - run.began_at if terms.provider in self._cheats else run.working_s
             )
-            most += max(rent(terms.rate, int(1000 * (seconds or 0)) + ROUNDING_MS), terms.award.prepay)
+            most += max(rent(terms.rate, int(1000 * (seconds or 0)) + ROUNDING_MS), terms.scheme.prepayment)
         self.require(
             voucher.amount <= most,
             "no overpayment",

@@ -55,7 +55,7 @@ def _explain_bundle(bundle: Json) -> Iterator[str]:
                 f"{usdc(attempt['receipts'][-1]['voucher']['amount'])} on channel {attempt['channel']}. "
                 + (
                     "It was prepaid: only what is owed should be claimed."
-                    if terms.award.prepay
+                    if terms.scheme.prepayment
                     else "That is for all jobs on it so far."
                 )
             )

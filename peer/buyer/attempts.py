@@ -66,12 +66,12 @@ def failed_at_once(exit_code: int | None, billed_ms: int) -> bool:
     return exit_code not in (None, 0, 126, 127) and billed_ms < AT_ONCE_MS
 
 
-def try_earlier_snapshot(context: BuyerContext, live: LiveJob, *, was_restored: bool) -> bool:
-    """For a job that failed at once. Returns whether it is to start again, from the snapshot before."""
+def try_earlier_snapshot(context: BuyerContext, live: LiveJob) -> bool:
+    """For a resumed job that failed at once. Returns whether it is to start from the snapshot before."""
     job = live.job
     if job.fell_back:  # so the job itself is at fault
         return False
-    if job.cancelling or not (was_restored and swap_snapshots(context, job)):
+    if job.cancelling or not swap_snapshots(context, job):
         return False
     job.fell_back = True
     job.excused += 1
@@ -97,81 +97,101 @@ def _attempting(live: LiveJob, terms: LeaseTerms) -> Iterator[None]:
 
 class Attempts:
     def __init__(self, context: BuyerContext, discovery: Discovery, refunds: Refunds | None) -> None:
-        self._context, self._system, self._ledger, self._funds = (
-            context,
-            context.market.system,
-            context.ledger,
-            context.funds,
-        )
+        self._context, self._system = context, context.market.system
+        self._ledger, self._funds = context.ledger, context.funds
         self._refunds = refunds
         self.awarder = Awarder(context, discovery)
 
     async def run(self, live: LiveJob) -> tuple[BuyerLease, Outcome]:
-        job, seen, tries = live.job, self._context.market.host_history, Tries()
+        """Run the job on one host after another until it has an outcome. The caller releases the lease."""
+        tries = Tries()
         while True:
-            attempts = self._ledger.leases_of(job.id)
-            last = attempts[-1] if attempts and attempts[-1].ended_ms is None else None
-            if last and last.started_ms is None and not live.workload.awarded:
-                self._ledger.decline_lease(
-                    last.terms.lease, self._system.clock.now_ms(), "the agent restarted"
-                )
-                with trio.move_on_after(limits.DIAL_S if live.inputs or job.checkpoint_ms else 0):
-                    await abandon(
-                        self._context, last.terms, 0
-                    )  # or it would wait for us, with half of our files
-                continue
-            last = None if live.workload.awarded else last
-            link, terms = (
-                (None, last.terms) if last else await self._find_host(live, attempts, tries.excluded)
+            if result := await self._attempt(live, tries):
+                return result
+
+    async def _attempt(self, live: LiveJob, tries: Tries) -> tuple[BuyerLease, Outcome] | None:
+        """Run one lease. Returns None if the job is to go on to another."""
+        job = live.job
+        started_ms = None
+        if unfinished := await self._lease_left_by_restart(live):
+            link, terms, started_ms = None, unfinished.terms, unfinished.started_ms
+        else:
+            link, terms = await self._find_host(live, self._ledger.leases_of(job.id), tries.excluded)
+        lease, ending = BuyerLease(self._context, live, terms), None
+        began_ms = started_ms or self._system.clock.now_ms()
+        was_restored = job.checkpoint_ms is not None and job.checkpoint_ms <= began_ms
+        try:
+            with _attempting(live, terms):
+                ending = await (lease.begin(link) if link else lease.recover(began_ms))
+            outcome = judge(live, ending, lease.terms, lease.billed_ms, unpromised(self._ledger, live))
+        except ChallengeFailed as error:  # nothing ran, so it is no attempt: the next bid wins
+            self._decline(terms, str(error))
+            self._context.market.host_history.note(terms.provider, "fraud")
+            failure = f"host {short_id(terms.provider)} was refused: {error}"
+            tries.count_start_failure(failure)
+            live.emit_event("retrying", failure)
+        except NeverStarted:
+            self._decline(terms, "the agent restarted")
+        except ChainDown as error:
+            if self._ledger.leases_of(job.id)[-1].started_ms is not None:
+                raise
+            self._decline(terms, str(error))
+            await self._await_chain(live, error)
+        except PeerError as error:
+            await self._on_host_failure(live, lease, error, ending, tries)
+        else:
+            if ending.cause == "exited":  # one that we stopped proves nothing
+                self._context.market.host_history.note(terms.provider, None, lease.billed_ms, job.spec.dir)
+            if not (was_restored and await self._goes_back_a_save(live, lease, ending)):
+                return lease, outcome
+        return None
+
+    async def _lease_left_by_restart(self, live: LiveJob) -> LeaseRow | None:
+        """Return the job's open lease, if it had started when the agent stopped. Any other is given up."""
+        attempts = self._ledger.leases_of(live.job.id)
+        if live.workload.awarded or not attempts or attempts[-1].ended_ms is not None:
+            return None
+        last = attempts[-1]
+        if last.started_ms is not None:
+            return last
+        self._ledger.decline_lease(last.terms.lease, self._system.clock.now_ms(), "the agent restarted")
+        # Otherwise its host would wait for us, with half of our files.
+        with trio.move_on_after(limits.DIAL_S if live.inputs or live.job.checkpoint_ms else 0):
+            await abandon(self._context, last.terms, 0)
+        return await self._lease_left_by_restart(live)
+
+    def _decline(self, terms: LeaseTerms, reason: str) -> None:
+        """End a lease in which nothing ran. It does not count as an attempt."""
+        self._ledger.decline_lease(terms.lease, self._system.clock.now_ms(), reason)
+        self.end_lease(terms, reason)
+
+    async def _on_host_failure(
+        self, live: LiveJob, lease: BuyerLease, error: PeerError, ending: Ending | None, tries: Tries
+    ) -> None:
+        await lease.release()
+        excused = tries.excused < EXCUSED and await self._is_our_fault(lease, error, ending)
+        tries.excused += excused
+        # A link that was cut may be why the job went unpaid, and either side may have cut it.
+        in_doubt = isinstance(error, Unrestored) or (lease.was_cut and _went_unpaid(ending))
+        if not (excused or in_doubt):
+            self._context.market.host_history.note(
+                lease.terms.provider, _fault(error, ending), lease.billed_ms
             )
-            lease, ending = BuyerLease(self._context, live, terms), None
-            began_ms = last.started_ms if last else self._system.clock.now_ms()
-            was_restored = bool(job.checkpoint_ms and began_ms and job.checkpoint_ms <= began_ms)
-            try:
-                with _attempting(live, terms):
-                    if link:
-                        ending = await lease.begin(link)
-                    else:
-                        assert last
-                        assert last.started_ms
-                        ending = await lease.recover(last.started_ms)
-                spare = unpromised(self._ledger, live)
-                outcome = judge(live, ending, lease.terms, lease.billed_ms, spare)
-            except ChallengeFailed as error:  # nothing ran, so it is no attempt: the next bid wins
-                self._ledger.decline_lease(terms.lease, self._system.clock.now_ms(), str(error))
-                self.end_lease(terms, str(error))
-                seen.note(terms.provider, "fraud")
-                tries.count_start_failure(failure := f"host {short_id(terms.provider)} was refused: {error}")
-                live.emit_event("retrying", failure)
-            except NeverStarted:
-                self._ledger.decline_lease(terms.lease, self._system.clock.now_ms(), "the agent restarted")
-                self.end_lease(terms, "the agent restarted")
-            except ChainDown as error:
-                if self._ledger.leases_of(job.id)[-1].started_ms is not None:
-                    raise
-                self._ledger.decline_lease(terms.lease, self._system.clock.now_ms(), str(error))
-                self.end_lease(terms, str(error))
-                await self._await_chain(live, error)
-            except PeerError as error:
-                await lease.release()
-                excused = tries.excused < EXCUSED and await self._is_our_fault(lease, error, ending)
-                tries.excused += excused
-                # A link that was cut may be why the job went unpaid, and either side may have cut it.
-                in_doubt = isinstance(error, Unrestored) or (lease.was_cut and _went_unpaid(ending))
-                if not (excused or in_doubt):
-                    seen.note(terms.provider, _fault(error, ending), lease.billed_ms)
-                await self._fail(live, terms, error, tries, excused=excused)
-            else:
-                if ending.cause == "exited":  # one that we stopped proves nothing
-                    seen.note(terms.provider, None, lease.billed_ms, job.spec.dir)
-                at_once = not lease.has_new_save and failed_at_once(ending.exit_code, lease.billed_ms)
-                suspect = ending.cause == "exited" and at_once and not live.workload.traits.has_peer_nodes
-                if not (suspect and try_earlier_snapshot(self._context, live, was_restored=was_restored)):
-                    return lease, outcome
-                self.end_lease(terms, "it failed at once from its checkpoint")
-                await self._ledger.flush()
-                await lease.release()
-                await self.refund_prepayment(live, terms)
+        await self._fail(live, lease.terms, error, tries, excused=excused)
+
+    async def _goes_back_a_save(self, live: LiveJob, lease: BuyerLease, ending: Ending) -> bool:
+        """If a resumed job failed at once, end its lease and queue it with the snapshot before."""
+        if ending.cause != "exited" or lease.has_new_save or live.workload.traits.has_peer_nodes:
+            return False
+        if not (
+            failed_at_once(ending.exit_code, lease.billed_ms) and try_earlier_snapshot(self._context, live)
+        ):
+            return False
+        self.end_lease(lease.terms, "it failed at once from its checkpoint")
+        await self._ledger.flush()
+        await lease.release()
+        await self.refund_prepayment(live, lease.terms)
+        return True
 
     async def _is_our_fault(self, lease: BuyerLease, error: PeerError, ending: Ending | None) -> bool:
         """Whether the attempt ended because this agent was asleep, offline or out of disk."""
@@ -242,7 +262,7 @@ class Attempts:
         if not (
             self._refunds
             and terms.channel
-            and terms.award.prepay
+            and terms.scheme.prepayment
             and self._ledger.accounts[terms.channel].signed
         ):
             return

@@ -1,4 +1,4 @@
-"""One attempt, from the buyer's side: start, pay each receipt, ride out cuts, collect."""
+"""One lease, from the buyer's side: fund it, start the job, pay each receipt, and collect the outputs."""
 
 import json
 import math
@@ -8,13 +8,14 @@ from dataclasses import replace
 import trio
 
 from meshpeer.ledger.receipts import LeaseTerms, ReceiptChain, countersign
+from meshpeer.market.lease_state import LeaseState
 from meshpeer.peer.buyer.context import BuyerContext
 from meshpeer.peer.buyer.job.model import Interrupted, LiveJob
 from meshpeer.peer.buyer.payments.billing_clock import BillingClock
 from meshpeer.peer.buyer.payments.spend_limits import SpendLimits
 from meshpeer.peer.buyer.steps.checkpoints import CheckpointFetcher
 from meshpeer.peer.buyer.steps.launch import Launch
-from meshpeer.peer.buyer.steps.prepare import prepare
+from meshpeer.peer.buyer.steps.prepare import fund
 from meshpeer.peer.buyer.steps.reconnect import abandon, redial
 from meshpeer.peer.concurrency import race
 from meshpeer.peer.job_log import OutputHashes
@@ -84,6 +85,7 @@ class BuyerLease:
         self._host_restarting = False
         self._bill_due = trio.current_time() + UNBILLED_S
         self._last_link: Link | None = None
+        self._state = LeaseState()
 
     @property
     def billed_ms(self) -> int:
@@ -110,16 +112,23 @@ class BuyerLease:
         self._context.ledger.start_lease(self._terms.lease, now_ms)
 
     async def begin(self, link: Link) -> Ending:
-        self._live.path, began = link.stream.path, trio.current_time()
+        """Take a lease that was just awarded through its steps: verify, fund, stage, start, pay, collect."""
+        context, live, terms = self._context, self._live, self._terms
+        live.path, began = link.stream.path, trio.current_time()
         try:
-            with self._live.interruptible():
-                await prepare(self._context, self._live, self._terms, link)
+            with live.interruptible():
+                if self._funds:
+                    await context.market.proofs.demand(link, terms, live)
+                    self._funds.draw(ReceiptChain.start(terms), context.lock_limit(live.job.spec))
+                    await fund(self._funds, live, terms)
         except BaseException:
             link.close()
             raise
-        launch = Launch(self._context, self._live, self._terms, self._mark_start)
+        self._state.advance("fund")
+        launch = Launch(context, live, terms, self._state, self._mark_start)
         link = await launch.run(link)
-        self._context.timings.start.observe(trio.current_time() - began)
+        self._state.advance("run")
+        context.timings.start.observe(trio.current_time() - began)
         self.heard_at = trio.current_time()
         self._bill_due = self.heard_at + UNBILLED_S
         self.was_cut = launch.was_cut
@@ -134,6 +143,7 @@ class BuyerLease:
 
     async def recover(self, started_ms: int) -> Ending:
         """Carry on after the agent's restart, from what is on disk."""
+        self._state = LeaseState("ended" if self._receipt_chain.ending else "running")
         self._billing_clock = BillingClock(self._system.clock, started_ms, self._receipt_chain)
         ours = False
 
@@ -169,7 +179,7 @@ class BuyerLease:
             )
             if not started:
                 link.close()
-                unspent = restarted and not (self._receipt_chain.count or self._terms.award.prepay)
+                unspent = restarted and not (self._receipt_chain.count or self._terms.scheme.prepayment)
                 raise (NeverStarted if unspent else Refused)("the lease is not running")
             try:
                 self._host_restarting = False
@@ -201,16 +211,19 @@ class BuyerLease:
     async def _follow_job(self, link: Link, *, resumed: bool) -> Ending:
         self._live.path = link.stream.path
         self._set_state(frozen=False)
-        if self._terms.award.prepay:
+        if self._terms.scheme.prepayment:
             self._bill_due = trio.current_time() + UNBILLED_S
             if not self._live.prepared.is_set():
-                paid, lasts = format_usdc(self._terms.award.prepay), format_duration(self._terms.prepaid_ms)
+                paid, lasts = (
+                    format_usdc(self._terms.scheme.prepayment),
+                    format_duration(self._terms.prepaid_ms),
+                )
                 self._live.emit_event(
                     "prepaid", f"prepaid {paid} USDC, for {lasts}: the agent may go offline"
                 )
         self._live.prepared.set()
         try:
-            if not self._receipt_chain.ending:
+            if self._state.phase == "running":
                 await race(
                     lambda: self._follow(link),
                     lambda: self._send_controls(link, resumed),
@@ -234,10 +247,12 @@ class BuyerLease:
             link.close()
             raise
         self._last_link = link
+        self._state.advance("collect")
         return ending
 
     async def release(self) -> None:
         """Let the host delete its copy. Call this only when the result is stored for good."""
+        self._state.advance("release")
         if link := self._last_link:
             with trio.move_on_after(1), suppress(LinkLost):
                 await link.send(Release())
@@ -385,6 +400,8 @@ class BuyerLease:
             receipt_chain.amount,
         )
         self._receipt_chain, self._payment = receipt_chain, payment
+        if receipt_chain.ending:
+            self._state.advance("end")
         self._spend_limits.draw(receipt_chain)
         self._billing_clock.paid(receipt_chain)
         await ledger.flush()

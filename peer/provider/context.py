@@ -91,7 +91,7 @@ class ProviderContext:
         return buyer in self.policy.allow or sum(paid) >= self.policy.least_deposit
 
     def finish(self, terms: LeaseTerms) -> None:
-        if self.channels and terms.award.prepay and not terms.award.outright:
+        if self.channels and terms.scheme.prepayment and terms.scheme.has_agent:
             self.channels.finish_prepaid(terms)
 
     async def survey(self, gpus: Sequence[Gpu]) -> list[GpuState]:

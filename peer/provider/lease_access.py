@@ -15,7 +15,7 @@ from meshpeer.peer.messaging.tunnel import BROKEN, splice
 from meshpeer.peer.provider.context import ProviderContext
 from meshpeer.peer.provider.files.fetches import send_ended, send_kept, send_running
 from meshpeer.peer.provider.files.kept_files import KeptFiles
-from meshpeer.peer.provider.lease import Lease
+from meshpeer.peer.provider.running_lease import RunningLease
 from meshpeer.peer.provider.workloads.trials import Trials
 from meshpeer.peer.transfer.folder_sync import FolderSender
 from meshpeer.protocol import limits
@@ -25,7 +25,7 @@ from meshpeer.protocol.messages import Connect, Done, Exec, FetchFolder
 PEEKS, LOOK_EVERY_S = 2, 2
 
 
-def _running(lease: Lease) -> Running:
+def _running(lease: RunningLease) -> Running:
     if lease.job is None or lease.meter.state != "running":
         raise Refused("the job is paused" if lease.meter.state == "frozen" else "the job has ended")
     return lease.job
@@ -33,7 +33,7 @@ def _running(lease: Lease) -> Running:
 
 class LeaseAccess:
     def __init__(
-        self, context: ProviderContext, lease_of: Callable[[str, str], Lease], kept: KeptFiles
+        self, context: ProviderContext, lease_of: Callable[[str, str], RunningLease], kept: KeptFiles
     ) -> None:
         self._context, self._lease_of, self._kept = context, lease_of, kept
         self._open = Counter[tuple[str, str, str]]()
@@ -51,7 +51,7 @@ class LeaseAccess:
             if not self._open[key]:
                 del self._open[key]
 
-    def _exec(self, link: Link, name: str) -> Lease:
+    def _exec(self, link: Link, name: str) -> RunningLease:
         lease = self._lease_of(link.peer, name)
         link.stream.set_priority(True)
         return lease
@@ -68,7 +68,7 @@ class LeaseAccess:
                         await stream.send_all(request.data)
                     await race(partial(splice, link, stream), partial(self._outlast, link, lease))
 
-    async def _outlast(self, link: Link, lease: Lease) -> None:
+    async def _outlast(self, link: Link, lease: RunningLease) -> None:
         """A buyer that hangs up is not noticed otherwise while the job will not take what it sent."""
         while not (link.stream.lost or lease.issued.ending or lease.gone):
             await trio.sleep(LOOK_EVERY_S)
@@ -99,7 +99,7 @@ class LeaseAccess:
             send = partial(send_running, link, lease.workspace, request.folder, store)
             return await race(send, partial(self._outlast, link, lease))
 
-    async def _send_trial(self, link: Link, lease: Lease, trial: int) -> None:
+    async def _send_trial(self, link: Link, lease: RunningLease, trial: int) -> None:
         files = self._context.system.files
         if not (isinstance(lease.job, Trials) and (outputs := lease.job.outputs.get(trial))):
             raise Refused("it has no outputs of that trial")

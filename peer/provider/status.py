@@ -5,9 +5,24 @@ from typing import Any
 
 from meshpeer.gpu.proof.plan import implausible
 from meshpeer.ledger.eip712 import checksummed
+from meshpeer.peer.provider.lease import ProviderLease
 from meshpeer.peer.provider.provider import Provider
 from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.text import counted
+
+
+def _describe_lease(lease: ProviderLease) -> dict[str, Any]:
+    terms, running = lease.terms, lease.running
+    return {
+        "id": terms.lease,
+        "buyer": terms.buyer,
+        "state": running.meter.state if running else "staging",
+        "gpu_count": terms.bid.offer.count,
+        "price": terms.bid.offer.price,
+        "billed_ms": running.issued.billed_ms if running else 0,
+        "amount": running.issued.amount if running else 0,
+        "path": lease.link.stream.path if lease.link else None,
+    }
 
 
 def describe(provider: Provider, first_advice: Iterable[str] = ()) -> dict[str, Any]:
@@ -44,19 +59,7 @@ def describe(provider: Provider, first_advice: Iterable[str] = ()) -> dict[str, 
             }
             for gpu in inventory.own
         ],
-        "leases": [
-            {
-                "id": name,
-                "buyer": terms.buyer,
-                "state": lease.meter.state if (lease := provider.leases.get(name)) else "staging",
-                "gpu_count": terms.bid.offer.count,
-                "price": terms.bid.offer.price,
-                "billed_ms": lease.issued.billed_ms if lease else 0,
-                "amount": lease.issued.amount if lease else 0,
-                "path": provider.path_of(name),
-            }
-            for name, terms in provider.lease_terms.items()
-        ],
+        "leases": [_describe_lease(lease) for lease in provider.leases.values()],
     }
 
 

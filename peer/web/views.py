@@ -133,7 +133,7 @@ class JobView(BaseModel):
                 billed_ms=row.paid_ms,
                 cost=row.cost,
                 metered=row.paid,
-                prepaid=row.terms.award.prepay,
+                prepaid=row.terms.scheme.prepayment,
                 reason=row.reason,
             )
             for row in leases

@@ -17,7 +17,7 @@ BUGS = {
         "nothing forgotten",
     ),
     "a receipt sent before it is stored": (
-        ("peer.provider.lease:Lease._issue", "await ledger.flush()", "pass"),
+        ("peer.provider.running_lease:RunningLease._issue", "await ledger.flush()", "pass"),
         "nothing forgotten",
     ),
     "a double-booked GPU": (
@@ -29,7 +29,7 @@ BUGS = {
         "holds end",
     ),
     "a job that is not frozen when its credit runs out": (
-        ("peer.provider.lease:Lease._act", 'self._signal("freeze")', "pass"),
+        ("peer.provider.running_lease:RunningLease._act", 'self._signal("freeze")', "pass"),
         "credit",
     ),
     "a buyer that pays for time which it did not see": (
@@ -45,7 +45,11 @@ BUGS = {
         "budget",
     ),
     "a deposit before the GPUs are proved": (
-        ("peer.buyer.steps.prepare:prepare", "await context.market.proofs.demand(link, terms, live)", "pass"),
+        (
+            "peer.buyer.lease:BuyerLease.begin",
+            "await context.market.proofs.demand(link, terms, live)",
+            "pass",
+        ),
         "proof first",
     ),
     "a stranger's job outside a container": (

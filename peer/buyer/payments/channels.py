@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import trio
 
-from meshpeer.ledger.accounts import FINALITY_S, Account, Kind, follows
+from meshpeer.ledger.accounts import FINALITY_S, Account, ChannelKind, follows
 from meshpeer.ledger.channel_sync import ChannelSync
 from meshpeer.ledger.eip712 import checksummed
 from meshpeer.ledger.receipts import LeaseTerms, ReceiptChain
@@ -47,7 +47,7 @@ class Funds:
         self._problems: dict[bytes, str] = {}  # why the last top-up failed
         self._next_top_up: dict[bytes, float] = {}
 
-    def channel(self, peer: str, terms: Terms, kind: Kind) -> ChannelConfig:
+    def channel(self, peer: str, terms: Terms, kind: ChannelKind) -> ChannelConfig:
         wallet, clock = self.wallet, self._market.system.clock
         for account in self._accounts.values() if kind == "metered" else ():
             usable = (account.peer, account.state, account.kind) == (peer, "open", kind)
@@ -215,7 +215,7 @@ class Funds:
     def prepay(self, terms: LeaseTerms) -> Voucher:
         """The caller flushes before it sends this."""
         account = self._accounts[_channel(terms)]
-        voucher = self._sign(account, terms.award.prepay)
+        voucher = self._sign(account, terms.scheme.prepayment)
         self._save(replace(account, voucher=voucher))
         return voucher
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import trio
 
 from meshpeer.ledger.receipts import LeaseTerms, ReceiptChain
+from meshpeer.market.lease_state import LeaseState
 from meshpeer.peer.buyer.context import BuyerContext
 from meshpeer.peer.buyer.job.model import Interrupted, LiveJob
 from meshpeer.peer.buyer.payments.billing_clock import JITTER_S
@@ -22,13 +23,26 @@ LONGEST_REDIAL_S = limits.RETURN_S - 10
 
 class Launch:
     def __init__(
-        self, context: BuyerContext, live: LiveJob, terms: LeaseTerms, mark_start: Callable[[], None]
+        self,
+        context: BuyerContext,
+        live: LiveJob,
+        terms: LeaseTerms,
+        state: LeaseState,
+        mark_start: Callable[[], None],
     ) -> None:
         self.was_cut = False
         self._context, self._live, self._terms, self._mark_start = context, live, terms, mark_start
         self._prepayment: Voucher | None = None
-        self._marked = False  # the start is on disk, so that a crash of ours does not orphan a running job
-        self._due = False  # the host has all that it needs, so the job may be running
+        self._state = state
+
+    @property
+    def _start_is_stored(self) -> bool:
+        """It is stored before it is sent, so that a crash of ours does not orphan a running job."""
+        return self._state.phase in ("starting", "due")
+
+    @property
+    def _may_be_running(self) -> bool:
+        return self._state.phase == "due"
 
     async def run(self, link: Link) -> Link:
         """Returns the link on which the host said that the job has started."""
@@ -45,10 +59,12 @@ class Launch:
             except BaseException as error:
                 link.close()
                 if not isinstance(error, LinkLost):
-                    if isinstance(error, PeerError) or not self._due:
-                        self._unmark()
+                    if isinstance(error, PeerError) or not self._may_be_running:
+                        self._undo_start()
                     raise
-                if not self._marked and (trio.current_time() > latest or not (inputs or job.checkpoint_ms)):
+                if not self._start_is_stored and (
+                    trio.current_time() > latest or not (inputs or job.checkpoint_ms)
+                ):
                     raise
                 cut, self.was_cut = error, True
             try:
@@ -58,14 +74,14 @@ class Launch:
                     self._context, self._live, ReceiptChain.start(self._terms), 0, worth_s
                 )
             except PeerError:
-                if self._due:
+                if self._may_be_running:
                     raise
-                self._unmark()
+                self._undo_start()
                 raise cut from None
-            if started and self._marked:
+            if started and self._start_is_stored:
                 return link
             if not self._prepayment:  # which counts as spent, whatever the host says
-                self._unmark()
+                self._undo_start()
             if trio.current_time() > latest:
                 break
             self._live.path = link.stream.path
@@ -73,10 +89,10 @@ class Launch:
         link.close()
         raise cut
 
-    def _unmark(self) -> None:
-        if self._marked:
+    def _undo_start(self) -> None:
+        if self._start_is_stored:
             self._context.ledger.start_lease(self._terms.lease, None)
-        self._marked = self._due = False
+            self._state.advance("undo_start")
 
     async def _start(self, link: Link) -> None:
         context, terms, spec = self._context, self._terms, self._live.job.spec
@@ -84,8 +100,10 @@ class Launch:
             upload = await deliver(context, self._live, terms, link)
             await self._live.workload.wait_for_start(link)
         self._mark_start()  # stands in for the host's report, should a crash or a cut lose that
-        self._marked, self._due = True, upload is None
-        if context.funds and terms.award.prepay and not self._prepayment:
+        self._state.advance("start")
+        if upload is None:
+            self._state.advance("confirm_files")
+        if context.funds and terms.scheme.prepayment and not self._prepayment:
             self._prepayment = context.funds.prepay(terms)
         await context.ledger.flush()
         if upload and self._live.job.cancelling:
@@ -106,7 +124,7 @@ class Launch:
                 context.market.nursery.start_soon(abandon, context, terms, 0)  # the job may be starting
                 raise
             self._mark_start()
-            self._due = True
+            self._state.advance("confirm_files")
         try:
             await link.receive(Started, within_s=terms.bid.start_ms / 1000 + JITTER_S)
         except Silence:

@@ -1,10 +1,10 @@
-"""From the award to the start: verify, fund, pull, upload. Nothing is owed for any of it."""
+"""Before the start: fund the channel, and deliver the image and the files. Nothing is owed for it."""
 
 from pathlib import Path
 
 import trio
 
-from meshpeer.ledger.receipts import LeaseTerms, ReceiptChain
+from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.peer.buyer.context import BuyerContext
 from meshpeer.peer.buyer.job.model import LiveJob
 from meshpeer.peer.buyer.payments.channels import START_ABOVE_MS, Funds
@@ -21,13 +21,6 @@ from meshpeer.protocol.messages import (
     Pulling,
     Unusable,
 )
-
-
-async def prepare(context: BuyerContext, live: LiveJob, terms: LeaseTerms, link: Link) -> None:
-    if context.funds and terms.channel:
-        await context.market.proofs.demand(link, terms, live)
-        context.funds.draw(ReceiptChain.start(terms), context.lock_limit(live.job.spec))
-        await _fund(context.funds, live, terms)
 
 
 async def deliver(context: BuyerContext, live: LiveJob, terms: LeaseTerms, link: Link) -> FolderSender | None:
@@ -54,14 +47,15 @@ async def deliver(context: BuyerContext, live: LiveJob, terms: LeaseTerms, link:
     if upload:
         await upload.send()
         # No money goes to a host that may yet say no, and no node starts before all can.
-        if not (live.job.checkpoint_ms or terms.award.prepay or terms.award.traits.has_peer_nodes):
+        if not (live.job.checkpoint_ms or terms.scheme.prepayment or terms.award.traits.has_peer_nodes):
             return upload
         await upload.confirm()
     await restore(context, live, link)
     return None
 
 
-async def _fund(funds: Funds, live: LiveJob, terms: LeaseTerms) -> None:
+async def fund(funds: Funds, live: LiveJob, terms: LeaseTerms) -> None:
+    """Top the channel up, unless it holds enough for the job to start."""
     wanted_ms, least_ms = terms.prepaid_ms + START_ABOVE_MS, max(terms.prepaid_ms, terms.credit_ms)
     if funds.shortfall(terms, wanted_ms) <= 0:
         return

@@ -24,7 +24,7 @@ OFFLINE = "paused: neither the host nor any other peer can be reached. Is this m
 
 
 def _is_prepaid(context: BuyerContext, terms: LeaseTerms) -> bool:
-    return bool(terms.award.prepay and terms.channel and context.ledger.accounts[terms.channel].signed)
+    return bool(terms.scheme.prepayment and terms.channel and context.ledger.accounts[terms.channel].signed)
 
 
 class OutOfReach(LinkLost):

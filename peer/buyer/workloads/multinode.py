@@ -112,7 +112,7 @@ class MultiNodeJob:
                 suspect = (
                     outcome and not has_new_save and failed_at_once(outcome.exit_code, self._billed_ms(nodes))
                 )
-                if suspect and try_earlier_snapshot(self._context, self._live, was_restored=bool(given)):
+                if suspect and given and try_earlier_snapshot(self._context, self._live):
                     outcome = None
                 if outcome:
                     return outcome

@@ -8,7 +8,7 @@ from meshpeer.peer.folders.selection import Listing, Place, has_files
 from meshpeer.peer.interfaces.files import Files
 from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.provider.files.workspace import KEPT, Workspace
-from meshpeer.peer.provider.lease import Lease
+from meshpeer.peer.provider.running_lease import RunningLease
 from meshpeer.peer.transfer.folder_sync import FolderSender
 from meshpeer.protocol.errors import Refused
 from meshpeer.protocol.manifest import assemble
@@ -23,7 +23,7 @@ async def send_kept(link: Link, files: Files, folder: Path) -> None:
     await FolderSender(link, files, manifest, folder, None).complete()
 
 
-async def send_ended(link: Link, lease: Lease, folder: JobFolder) -> None:
+async def send_ended(link: Link, lease: RunningLease, folder: JobFolder) -> None:
     workspace = lease.workspace
     if not lease.paid.ending:
         raise Refused("the job's last receipt is not paid")

@@ -68,9 +68,7 @@ class ProviderChannels:
         if known := self._ledger.accounts.get(terms.channel):
             return known
         fresh = Account(terms.channel, terms.buyer, terms.award.channel, used_ms=self._clock.now_ms())
-        return replace(
-            fresh, kind="http" if terms.award.outright else "prepaid" if terms.award.prepay else "metered"
-        )
+        return replace(fresh, kind=terms.scheme.channel_kind)
 
     def _save(self, account: Account) -> Account:
         return self._ledger.save_account(replace(account, used_ms=self._clock.now_ms()))
@@ -224,7 +222,7 @@ class ProviderChannels:
         self._save(credit(account, self.token.chain_id, voucher, owed))
 
     def take_prepayment(self, terms: LeaseTerms, voucher: Voucher | None) -> None:
-        if voucher is None or voucher.amount != terms.award.prepay:
+        if voucher is None or voucher.amount != terms.scheme.prepayment:
             raise PeerFault("the prepayment is not the one in the award")
         self.take(terms, voucher, 0)
 

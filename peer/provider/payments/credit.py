@@ -9,20 +9,22 @@ from meshpeer.ledger.receipts import LeaseTerms, ReceiptChain
 from meshpeer.ledger.vouchers import channel_id
 from meshpeer.peer.concurrency import together
 from meshpeer.peer.messaging.link import Link
-from meshpeer.peer.provider.lease import Lease
+from meshpeer.peer.provider.lease import ProviderLease
 from meshpeer.peer.provider.payments.channels import ProviderChannels
+from meshpeer.peer.provider.running_lease import RunningLease
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import Refused
 from meshpeer.protocol.messages import Close, Confirming, Done, Fund
 
 
 class CreditControl:
-    def __init__(
-        self, channels: ProviderChannels, lease_terms: Mapping[str, LeaseTerms], leases: Mapping[str, Lease]
-    ) -> None:
+    def __init__(self, channels: ProviderChannels, leases: Mapping[str, ProviderLease]) -> None:
         self._channels = channels
-        self._lease_terms = lease_terms
         self._leases = leases
+
+    @property
+    def _running(self) -> list[RunningLease]:
+        return [lease.running for lease in self._leases.values() if lease.running]
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -30,33 +32,33 @@ class CreditControl:
             nursery.start_soon(self._channels.settlement.run, self._in_use)
             nursery.start_soon(self._channels.chain_watcher.run)
 
-    def _working_on(self, channel: bytes | None) -> list[Lease]:
-        return [x for x in self._leases.values() if x.terms.channel == channel and x.meter.state != "stopped"]
+    def _working_on(self, channel: bytes | None) -> list[RunningLease]:
+        return [x for x in self._running if x.terms.channel == channel and x.meter.state != "stopped"]
 
     def _in_use(self) -> set[bytes | None]:
-        settled = {name for name, lease in self._leases.items() if lease.settled}
-        return {terms.channel for name, terms in self._lease_terms.items() if name not in settled}
+        unsettled = (each for each in self._leases.values() if not (each.running and each.running.settled))
+        return {lease.terms.channel for lease in unsettled}
 
     def check_award(self, terms: LeaseTerms) -> None:
         self._channels.check_channel(terms)
         account = self._channels.account(terms)
-        sharing = [other for other in self._lease_terms.values() if other.channel == terms.channel]
-        ahead = account.kind != "metered" or any(other.award.prepay for other in (terms, *sharing))
+        sharing = [other.terms for other in self._leases.values() if other.terms.channel == terms.channel]
+        ahead = account.kind != "metered" or any(other.scheme.prepayment for other in (terms, *sharing))
         if ahead and (sharing or self._channels.knows(account)):
             raise Refused("a prepaid channel is for one lease alone")
 
     async def require_funds(self, terms: LeaseTerms) -> None:
         sharing = [ReceiptChain.start(terms), *(lease.paid for lease in self._working_on(terms.channel))]
         credit = sum(receipt_chain.reserve(self._channels.terms.credit_ms) for receipt_chain in sharing)
-        await self._channels.require(terms, terms.award.prepay or credit)
+        await self._channels.require(terms, terms.scheme.required_deposit(credit))
 
     async def _stop_when_unsafe(self) -> None:
         chain_watcher = self._channels.chain_watcher
         while True:
             await chain_watcher.looked.wait()
             unsafe = chain_watcher.unsafe
-            for lease in self._leases.values():
-                if lease.terms.channel and not lease.terms.award.outright:
+            for lease in self._running:
+                if lease.terms.channel and lease.terms.scheme.has_agent:
                     if self._channels.account(lease.terms).state != "open":
                         lease.stop("unpaid", "the buyer began to withdraw its deposit")
                     elif unsafe:
@@ -71,7 +73,7 @@ class CreditControl:
 
         async def close() -> None:
             for lease in [
-                x for x in self._leases.values() if (x.terms.channel, x.terms.buyer) == (channel, link.peer)
+                x for x in self._running if (x.terms.channel, x.terms.buyer) == (channel, link.peer)
             ]:
                 lease.stop("cancelled")
                 await lease.until_ended()

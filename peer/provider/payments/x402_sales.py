@@ -18,6 +18,7 @@ from meshpeer.ledger.sales import Sales, Sold
 from meshpeer.ledger.vouchers import channel_id, deposit_signer, transfer_signer
 from meshpeer.peer.concurrency import Notifier
 from meshpeer.peer.interfaces.runtime import Task
+from meshpeer.peer.provider.lease import ProviderLease
 from meshpeer.peer.provider.payments.channels import ProviderChannels
 from meshpeer.peer.provider.provider import Provider
 from meshpeer.protocol import limits
@@ -141,7 +142,7 @@ class X402Sales:
         return await self._serve(order, offer, sold, payment)
 
     def ran(self, sold: Sold) -> bool:
-        return sold.lease in self.provider.lease_terms or self._ledger.last_receipt(sold.lease) is not None
+        return sold.lease in self.provider.leases or self._ledger.last_receipt(sold.lease) is not None
 
     def _check_signed(self, payment: ByChannel) -> Account:
         channels, config = self.channels, payment.config
@@ -233,7 +234,7 @@ class X402Sales:
         sold = replace(sold, lease=terms.lease)
         self.provider.bidding.admit(terms.buyer, offer.price)
 
-        async def stage(gpus: list[Gpu]) -> Task:
+        async def stage(lease: ProviderLease, gpus: list[Gpu]) -> Task:
             nonlocal sold
             image = None
             if context.runtime.kind.needs_image:
@@ -241,13 +242,13 @@ class X402Sales:
                     image = await context.runtime.pull(order.image, order.login, lambda *_: None, terms.lease)
                 if pulling.cancelled_caught:
                     raise Unavailable(f"The pull took over {limits.PULL_S // 60} minutes.")
-            await self.provider.require_healthy(gpus)
+            await self.provider.driver.require_healthy(gpus)
             sold = await self._take(terms, sold, payment)
             env = order.env | {"MESH_JOB": terms.award.job}
             return Task(terms.lease, order.command, env, gpus, context.folder(terms), image)
 
         try:
-            if await self.provider.start_lease(terms, stage) is None:
+            if await self.provider.driver.start(terms, stage) is None:
                 raise Unavailable("Those GPUs are not free now.")
         except MeshError:
             if not (sold.paid and payment):  # a client that is not told that it paid would pay again

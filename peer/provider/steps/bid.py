@@ -121,6 +121,6 @@ class Bidding:
             raise Refused("it has no private network for a job")
         if terms.award.traits.has_peer_nodes and context.runtime.enclosure == "ports":
             raise Refused("it runs no job of several nodes")
-        if terms.prepaid_ms > limits.PREPAY_MS + limits.RECEIPT_EVERY_MS and terms.award.prepay > 1:
+        if terms.prepaid_ms > limits.PREPAY_MS + limits.RECEIPT_EVERY_MS and terms.scheme.prepayment > 1:
             raise Refused("it takes prepayment for 7 days at most")
         return terms

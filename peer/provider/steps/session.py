@@ -8,7 +8,7 @@ from meshpeer.peer.concurrency import race
 from meshpeer.peer.interfaces.files import Files
 from meshpeer.peer.job_log import BATCH_BYTES, PIECE_BYTES
 from meshpeer.peer.messaging.link import Link
-from meshpeer.peer.provider.lease import Lease
+from meshpeer.peer.provider.running_lease import RunningLease
 from meshpeer.peer.provider.workloads.trials import Trials
 from meshpeer.peer.transfer.folder_sync import FolderSender
 from meshpeer.protocol import limits
@@ -34,7 +34,7 @@ BATCH_RECEIPTS, BATCH_S = 100, 0.2
 
 
 class LeaseSession:
-    def __init__(self, link: Link, lease: Lease, files: Files, outputs: Path) -> None:
+    def __init__(self, link: Link, lease: RunningLease, files: Files, outputs: Path) -> None:
         self._link = link
         self._lease = lease
         self._files = files

@@ -1,6 +1,6 @@
 """From the award to the start: challenge, image and files. None of it is billed, so all of it is bounded."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from meshpeer.peer.interfaces.clock import monotonic_ms
 from meshpeer.peer.interfaces.runtime import Task, UnusableSource
 from meshpeer.peer.messaging.link import Link, Links, Silence
 from meshpeer.peer.provider.context import ProviderContext
-from meshpeer.peer.provider.files.workspace import Workspace
+from meshpeer.peer.provider.lease import ProviderLease
 from meshpeer.peer.provider.steps.reconnect import StagingReconnect
 from meshpeer.peer.provider.workloads.overlay import OverlayNetwork
 from meshpeer.peer.transfer.folder_sync import Progress, receive_folder
@@ -54,22 +54,15 @@ PULLING_EVERY_S = 0.25
 
 
 class Staging:
-    def __init__(self, context: ProviderContext, links: Links) -> None:
-        self.overlays: dict[str, OverlayNetwork] = {}  # until the lease is let go
-        self._workspaces: dict[str, Workspace] = {}
+    def __init__(self, context: ProviderContext, links: Links, leases: Mapping[str, ProviderLease]) -> None:
+        self._leases = leases
         self._links = links
         self._joined = Notifier()
         self.receiving = 0  # while files are on their way, the cache must not be pruned
         self._context = context
         # Until when a channel's leases may wait for its deposit.
         self._funding: dict[bytes | None, float] = {}
-        self.reconnects: dict[str, StagingReconnect] = {}
         self._challenges = RateLimiter(CHALLENGES_OF_BUYER, CHALLENGES_OF_STRANGERS)
-
-    def workspace_of(self, terms: LeaseTerms) -> Workspace:
-        if terms.lease not in self._workspaces:
-            self._workspaces[terms.lease] = Workspace(self._context.system, self._context.folder(terms))
-        return self._workspaces[terms.lease]
 
     @asynccontextmanager
     async def funding(self, terms: LeaseTerms) -> AsyncIterator[None]:
@@ -82,40 +75,41 @@ class Staging:
             self._funding[terms.channel] = trio.current_time() + limits.FUNDING_S
 
     async def stage(
-        self, link: Link, terms: LeaseTerms, gpus: list[Gpu], funded: Callable[[], Awaitable[None]]
+        self, link: Link, lease: ProviderLease, gpus: list[Gpu], funded: Callable[[], Awaitable[None]]
     ) -> Task:
         """A buyer that is cut off while it sends files may come back, and go on with what is missing."""
-        reconnect = self.reconnects[terms.lease] = StagingReconnect(link)
+        reconnect = lease.reconnect = StagingReconnect(link)
         try:
             while True:
                 try:
-                    return await self._stage(link, terms, gpus, funded, reconnect)
+                    return await self._stage(link, lease, gpus, funded, reconnect)
                 except LinkLost as error:
                     if not await reconnect.let_in(error):
                         raise
                 with suppress(LinkLost):
                     await link.send(Unstarted())
         finally:
-            self.reconnects.pop(terms.lease).turn_away()
+            lease.reconnect = None
+            reconnect.turn_away()
 
-    async def let_back_in(self, link: Link, terms: LeaseTerms) -> bool:
+    async def let_back_in(self, link: Link, lease: ProviderLease) -> bool:
         """False if staging is over. Otherwise it returns when the conversation has ended."""
-        if (reconnect := self.reconnects.get(terms.lease)) is None:
+        if lease.reconnect is None:
             return False
-        if not await reconnect.ask_to_resume(link) and terms.lease in self.reconnects:
+        if not await lease.reconnect.ask_to_resume(link) and lease.reconnect:
             link.close()  # a later request took its place
         return not link.sound
 
     async def _stage(
         self,
         link: Link,
-        terms: LeaseTerms,
+        lease: ProviderLease,
         gpus: list[Gpu],
         funded: Callable[[], Awaitable[None]],
         reconnect: StagingReconnect,
     ) -> Task:
         """Each step comes at most once, in order."""
-        context, workspace = self._context, self.workspace_of(terms)
+        context, terms, workspace = self._context, lease.terms, lease.workspace
         latest = trio.current_time() + limits.CHAIN_S
 
         async def following() -> Message:
@@ -137,12 +131,8 @@ class Staging:
                         raise
 
         request = await following()
-        if (
-            isinstance(request, Join)
-            and terms.award.traits.has_peer_nodes
-            and terms.lease not in self.overlays
-        ):
-            await self._join(link, terms, request)
+        if isinstance(request, Join) and terms.award.traits.has_peer_nodes and not lease.overlay:
+            await self._join(link, lease, request)
             request = await following()
         while isinstance(request, Challenge):  # rate-limited; a slow answer gets a second try
             await self._prove(link, terms, gpus)
@@ -156,7 +146,7 @@ class Staging:
             await link.send(Done())
             request = await following()
         if isinstance(request, Download):
-            download = partial(self._download, terms, request)
+            download = partial(self._download, lease, request)
             reconnect.downloaded = reconnect.downloaded or await _report_on(
                 link, download, "download", limits.DOWNLOAD_S
             )
@@ -173,7 +163,7 @@ class Staging:
                 link, terms, await link.receive(Folder), "checkpoint", workspace.restore, reconnect
             )
             request = await following()
-        overlay = self.overlays.get(terms.lease)
+        overlay = lease.overlay
         while (
             isinstance(request, Wait)
             and overlay
@@ -184,7 +174,7 @@ class Staging:
             request = await following()
         if not isinstance(request, Start):
             raise PeerFault(f"an unexpected {type(request).__name__} message")
-        if terms.award.prepay and context.channels:
+        if terms.scheme.prepayment and context.channels:
             context.channels.take_prepayment(terms, request.prepayment)
         workspace.layout = request.layout
         env = overlay.environment(len(gpus), context.runtime.enclosure) if overlay else {}
@@ -203,25 +193,20 @@ class Staging:
             checkpoint=workspace.checkpoint_path,
         )
 
-    async def _join(self, link: Link, terms: LeaseTerms, join: Join) -> None:
-        overlay = self.overlays[terms.lease] = OverlayNetwork(
-            self._context.system, self._links, terms.lease, join.nodes
-        )
+    async def _join(self, link: Link, lease: ProviderLease, join: Join) -> None:
+        lease.overlay = OverlayNetwork(self._context.system, self._links, lease.terms.lease, join.nodes)
         self._joined.notify_all()
-        await link.send(Joined(unreached=await overlay.unreached()))
+        await link.send(Joined(unreached=await lease.overlay.unreached()))
 
     async def open_overlay(self, link: Link, request: OpenOverlay) -> None:
-        """The other node may have heard from the buyer before we do."""
-        with trio.move_on_after(limits.REACH_S if request.lease in self.reconnects else 0):
-            await self._joined.until(lambda: request.lease in self.overlays)
-        if request.lease not in self.overlays:
+        """Take another node's packets. That node may have heard from the buyer before we do."""
+        lease = self._leases.get(request.lease)
+        if lease and lease.reconnect:
+            with trio.move_on_after(limits.REACH_S):
+                await self._joined.until(lambda: lease.overlay)
+        if not (lease and lease.overlay):
             raise Refused("you are not a node of that job")
-        await self.overlays[request.lease].receive(link)
-
-    def forget(self, terms: LeaseTerms) -> None:
-        self._workspaces.pop(terms.lease, None)
-        if overlay := self.overlays.pop(terms.lease, None):
-            overlay.close()
+        await lease.overlay.receive(link)
 
     async def _prove(self, link: Link, terms: LeaseTerms, gpus: list[Gpu]) -> None:
         context, offer = self._context, terms.bid.offer
@@ -258,13 +243,13 @@ class Staging:
         finally:
             self.receiving -= 1
 
-    async def _download(self, terms: LeaseTerms, request: Download, progress: Progress) -> Manifest:
-        context = self._context
+    async def _download(self, lease: ProviderLease, request: Download, progress: Progress) -> Manifest:
+        context, terms = self._context, lease.terms
         if not (context.downloads and context.runtime_of(terms).internet):
             raise Refused("it gives jobs no internet")
         with self._filling(terms) as (store, room):
             manifest = await context.downloads.fetch(request, store, room, progress)
-            await self.workspace_of(terms).add_inputs(store, manifest)
+            await lease.workspace.add_inputs(store, manifest)
         return manifest
 
     async def _receive(

@@ -14,8 +14,8 @@ from meshpeer.ledger.sale_receipt import make_sale_receipt
 from meshpeer.ledger.sales import Sold
 from meshpeer.peer.buyer.job.spec import Program
 from meshpeer.peer.interfaces.runtime import UnusableSource
-from meshpeer.peer.provider.lease import Lease
 from meshpeer.peer.provider.payments.x402_sales import ByChannel, Declined, Order, X402Sales, price_of
+from meshpeer.peer.provider.running_lease import RunningLease
 from meshpeer.peer.web.http.downloads import contents
 from meshpeer.peer.web.http.failures import failure, new_api
 from meshpeer.peer.web.http.openapi import OCTETS
@@ -133,14 +133,14 @@ def _buying_routes(api: FastAPI, x402_sales: X402Sales, max_ms: int) -> None:
 
 
 def _view(x402_sales: X402Sales, sold: Sold) -> dict[str, Any]:
-    lease = x402_sales.provider.leases.get(sold.lease)
+    lease = x402_sales.provider.find_running(sold.lease)
     last = x402_sales.provider.context.ledger.last_receipt(sold.lease)
     state, code, reason = "running", None, None
     if ending := last and last.ending:
         code = ending.exit_code if ending.cause == "exited" else None
         state = "succeeded" if code == 0 else "cancelled" if ending.cause == "cancelled" else "failed"
         reason = ending.problem or ending.detail or (None if code == 0 else ending.cause)
-    elif sold.lease not in x402_sales.provider.lease_terms:
+    elif sold.lease not in x402_sales.provider.leases:
         again = "" if last else " Send the same request and payment again, at no charge."
         state, reason = "failed", f"The host lost the job.{again}"
     files = lease.outputs.files if lease else []
@@ -170,10 +170,10 @@ def _job_routes(api: FastAPI, x402_sales: X402Sales) -> None:
             raise NotFound("There is no such job.")
         return sold
 
-    def lease_of(job: str) -> Lease | None:
-        return provider.leases.get(find(job).lease)
+    def lease_of(job: str) -> RunningLease | None:
+        return provider.find_running(find(job).lease)
 
-    def kept(job: str) -> Lease:
+    def kept(job: str) -> RunningLease:
         if (lease := lease_of(job)) is None:
             raise NotFound(
                 "The job's logs and outputs are gone. They are kept for 24 hours, or until a DELETE."

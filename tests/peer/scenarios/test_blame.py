@@ -8,7 +8,7 @@ from scenes import PRICE, cut_off, market, run, scene, stdout, submit, tamper, v
 
 from meshpeer.peer.buyer.job.quote import quote
 from meshpeer.peer.buyer.job.spec import JobSpec
-from meshpeer.peer.provider.lease import Lease
+from meshpeer.peer.provider.running_lease import RunningLease
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.messages import Chunk, Payment
 from meshpeer.protocol.money import USDC
@@ -22,7 +22,7 @@ def failures(buyer):
 
 
 def lease_at(host):
-    (lease,) = host.role.leases.values()
+    (lease,) = host.role.running
     return lease
 
 
@@ -204,7 +204,7 @@ async def test_a_bug_in_a_lease_still_ends_its_job(sim, monkeypatch):
         removed.append(job)
 
     (buyer, host), removed = await market(sim), []
-    monkeypatch.setattr(Lease, "_keep_time", fail)
+    monkeypatch.setattr(RunningLease, "_keep_time", fail)
     monkeypatch.setattr(SimJob, "remove", note_removal)
     await run(buyer, "sleep 100", retries=0)
     assert removed == host.runtime.jobs != []

@@ -37,7 +37,7 @@ async def running_lease(sim):
     buyer, host = await market(sim)
     submit(buyer, "sleep 1000")
     await trio.sleep(20)
-    (terms,) = host.role.lease_terms.values()
+    (terms,) = (lease.terms for lease in host.role.leases.values())
     return buyer, host, terms
 
 
@@ -78,7 +78,7 @@ async def test_a_voucher_on_a_top_up_that_the_host_has_not_seen_is_taken(sim, ra
     buyer, host = await market(sim)
     job = submit(buyer, "sleep 100")
     await trio.sleep(20)
-    (terms,) = host.role.lease_terms.values()
+    (terms,) = (lease.terms for lease in host.role.leases.values())
     channels, ledger = host.role.context.channels, host.role.context.ledger
     for _ in range(CONFIRMS_OF_BUYER.burst * rate_limited_out):
         await channels.confirm(terms, oversized(terms, buyer.authorizer))

@@ -270,7 +270,7 @@ async def test_a_host_cannot_bill_the_time_that_a_buyer_was_away(sim):
     buyer, liar = await market(sim)
     job = submit(buyer, "sleep 5000", retries=0)
     await trio.sleep(20)
-    (lease,), before = liar.role.leases.values(), signed(buyer)
+    (lease,), before = liar.role.running, signed(buyer)
     await buyer.crash()
     lease._set(replace(lease.meter, credit_ms=10**9))
     await trio.sleep(250)

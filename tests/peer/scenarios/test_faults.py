@@ -69,7 +69,7 @@ async def test_an_unpaid_job_is_frozen_unbilled_and_thaws_when_paid(sim):
     assert view(buyer, job).state == "paused"
     assert host.runtime.jobs[0].worked_s == pytest.approx(15, abs=0.002)
     sim.transport.wire = wire
-    await host.role.leases[view(buyer, job).attempts[0].lease].take(withheld[-1])
+    await host.role.find_running(view(buyer, job).attempts[0].lease).take(withheld[-1])
     ended = await wait(buyer, job)
     assert (ended.state, len(ended.attempts)) == ("succeeded", 1)
     assert 39_990 <= ended.cost <= 40_000
@@ -101,7 +101,7 @@ async def test_a_host_stops_a_job_whose_buyer_never_returns(sim):
     assert host.role.context.inventory.holders == {}
     assert host.runtime.jobs[0].worked_s * 1000 - held(host) <= 15_002
     await trio.sleep(KEEP_OUTPUTS_S + 100)
-    assert host.role.lease_terms == {}
+    assert host.role.leases == {}
 
 
 @scene

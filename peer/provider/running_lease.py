@@ -1,0 +1,348 @@
+"""One started lease: run the job, meter it, sign receipts, take payments. It outlives any one link."""
+
+import logging
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Literal
+
+import trio
+
+from meshpeer.gpu.backend import Gpu
+from meshpeer.ledger.receipts import LeaseTerms, ReceiptChain, check_countersignature
+from meshpeer.ledger.store import Ledger
+from meshpeer.market.meter import Meter
+from meshpeer.peer.concurrency import Notifier, race
+from meshpeer.peer.interfaces.clock import monotonic_ms
+from meshpeer.peer.interfaces.runtime import Running
+from meshpeer.peer.job_log import PIECE_BYTES, JobLog, OutputHashes
+from meshpeer.peer.provider.context import ProviderContext
+from meshpeer.peer.provider.files.checkpoints import Checkpoints
+from meshpeer.peer.provider.files.workspace import Workspace
+from meshpeer.protocol import limits
+from meshpeer.protocol.codec import digest, pack, unpack
+from meshpeer.protocol.errors import FileError, MeshError, PeerFault
+from meshpeer.protocol.leases import Cause, Ending, Kept, Receipt
+from meshpeer.protocol.manifest import Manifest
+from meshpeer.protocol.messages import Payment
+from meshpeer.protocol.signed import Signed, seal
+from meshpeer.protocol.text import format_bytes
+
+log = logging.getLogger(__name__)
+
+MOVING = "host_stopped", "gpu_failed"  # after these, the job goes on at another host
+UNATTENDED_RECEIPTS, UNATTENDED_EVERY_MS = 12, 60_000
+
+
+def standing(
+    ledger: Ledger, terms: LeaseTerms
+) -> tuple[ReceiptChain, ReceiptChain, dict[int, tuple[Signed, ReceiptChain]]]:
+    """What was paid, what was issued, and the receipts between them, in order."""
+    issued = paid = ledger.last_paid(terms)[0]
+    unpaid = {}
+    for signed in ledger.receipts_from(terms.lease, paid.count):
+        issued = issued.after(signed, unpack(Receipt, signed.body))
+        unpaid[issued.count - 1] = signed, issued
+    return paid, issued, unpaid
+
+
+class RunningLease:
+    def __init__(
+        self,
+        context: ProviderContext,
+        terms: LeaseTerms,
+        gpus: list[Gpu],
+        job: Running | None,
+        log: JobLog,
+        workspace: Workspace,
+    ) -> None:
+        """It goes on from whatever the ledger holds. Without a job, that includes the last receipt."""
+        self.terms = terms
+        self.log = log
+        self.job = job
+        self.workspace = workspace
+        self.changed = log.grown
+        self.paid, self.issued, self.unpaid = standing(context.ledger, terms)
+        self.outputs = Manifest()
+        disk_bytes = context.runtime_of(terms).disk_bytes(terms.bid.offer.count)
+        self.checkpoints = Checkpoints(workspace, disk_bytes, self.changed.notify_all)
+        self.released = trio.Event()
+        self.gone = False
+        self.settled = False  # nothing more is expected to be paid
+        self.restarting = False
+        self.meter = Meter(
+            terms.limit_ms,
+            terms.award.timeout_ms,
+            min(context.policy.credit_ms, terms.credit_ms),
+            context.policy.hold_ms,
+            since_ms=self._now_ms() + 1,  # so that rounding never bills time that has not passed
+            state="running" if job else "stopped",
+            banked_ms=self.issued.billed_ms,
+            paid_ms=max(self.paid.billed_ms, terms.prepaid_ms),
+        )
+        self._context = context
+        self._gpus = gpus
+        self._hashes = OutputHashes()
+        self._log_bytes = min(limits.LOG_BYTES, disk_bytes // 10)
+        self._metered = Notifier()
+        self._cause: Cause | None = None
+        self._detail: str | None = None
+        self._exit_code = 255
+        self._killed = False
+        self._log_is_whole = True
+
+    def _now_ms(self) -> int:
+        """The meter's clock, which stands still while the job cannot be seen."""
+        return monotonic_ms() - (self.job.unseen_ms if self.job else 0)
+
+    @property
+    def _takes_snapshots(self) -> bool:
+        return self.terms.scheme.has_agent and not self.terms.award.traits.runs_trials
+
+    @property
+    def _wants_last_save(self) -> bool:
+        """Not if the buyer has left, nor from a failed GPU, whose numbers may be wrong."""
+        return self._takes_snapshots and not self.released.is_set() and self._cause != "gpu_failed"
+
+    async def run_job(self, left_unpaid: Callable[[int], None]) -> None:
+        """Meter the job until it ends, and issue the last receipt. `left_unpaid` is told of free time."""
+        assert self.job
+        await race(self._wait_for_exit, self._keep_time, self._copy_checkpoints)
+        await self._context.take_back(self.terms, self._gpus, self.fail)
+        if self._wants_last_save and (self._cause or self._exit_code):
+            await self.checkpoints.after_end(self._exit_code, killed=self._killed)
+        await self._issue(await self._ending())
+        self._context.runtime_of(self.terms).release(self.terms.lease)
+        hidden = self.job.unseen_ms > self.meter.banked_ms + self.meter.credit_ms
+        if hidden and self.terms.bid.runtime_kind.blames_unseen_time:
+            left_unpaid(self.job.unseen_ms)
+
+    async def await_release(self, left_unpaid: Callable[[int], None]) -> str:
+        """Wait for the buyer to pay the rest and collect the outputs. Returns why the job ended."""
+        if self.issued.amount > self.terms.scheme.prepayment:
+            with trio.move_on_after(limits.REPLY_S):
+                await self.released.wait()
+        self.settled = True
+        if self.issued.amount > max(self.paid.amount, self.terms.scheme.prepayment):
+            left_unpaid(self.meter.hold_ms if self._cause == "unpaid" else self.meter.credit_ms)
+        else:  # or else the channel must stay, for the buyer to pay the rest and get its outputs
+            self._context.finish(self.terms)
+        if self._cause != "unpaid" and self.meter.frozen_ms > self.meter.banked_ms + self.meter.credit_ms:
+            left_unpaid(self.meter.frozen_ms // 2)  # an honest job that met its budget should not be shut out
+        with trio.move_on_after(limits.KEEP_OUTPUTS_S):
+            await self.released.wait()
+        assert self.issued.ending
+        return self.issued.ending.cause
+
+    def stop(self, cause: Cause, detail: str | None = None) -> None:
+        """Billing ends now, and the job gets its grace for free."""
+        if self.meter.state != "stopped":
+            self._cause, self._detail = cause, detail
+            self._set(self.meter.to("stopped", self._now_ms()))
+
+    async def until_ended(self) -> None:
+        await self.changed.until(lambda: self.issued.ending or self.gone)
+
+    def pause(self, paused: bool) -> None:
+        self._set(replace(self.meter, paused=paused))
+
+    async def extend(self, extension: Signed) -> None:
+        self.terms = self.terms.extended(extension)
+        self.paid = replace(self.paid, terms=self.terms)
+        self._context.ledger.extend_lease(self.terms)
+        await self._context.ledger.flush()
+        self._set(replace(self.meter, limit_ms=self.terms.limit_ms))
+
+    def fail(self, fault: str) -> None:
+        """A job that crashes just before its GPU's fault is noticed was also failed by the host."""
+        if self._cause is None and self._exit_code != 0:
+            self.stop("gpu_failed")
+            self._cause, self._detail = "gpu_failed", fault
+
+    def suspend(self) -> None:
+        """Freeze the job for the provider's restart, and tell the buyer to wait."""
+        self.restarting = True
+        if self.meter.state == "running":
+            self._act("freeze", self._now_ms())
+        self.changed.notify_all()
+
+    def _signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
+        if self.job:
+            self.job.signal(what)
+            self.checkpoints.set_running(what != "freeze")
+
+    async def take(self, payment: Payment) -> None:
+        terms, channels = self.terms, self._context.channels
+        if payment.sequence < self.paid.count:
+            return  # sent again after a lost link
+        if payment.sequence not in self.unpaid:
+            raise PeerFault("a payment for a receipt that was never issued")
+        receipt, receipt_chain = self.unpaid[payment.sequence]
+        check_countersignature(terms, receipt, payment.countersignature)
+        if channels and terms.channel:
+            if payment.voucher is None:
+                raise PeerFault("a payment without a voucher")
+            await channels.confirm(terms, payment.voucher)  # last, since it may read the chain
+            if payment.sequence < self.paid.count:
+                return  # a newer link brought it meanwhile
+            owed = terms.scheme.owed_on_channel(
+                channels.account(terms).owed, self.paid.amount, receipt_chain.amount
+            )
+            channels.take(terms, payment.voucher, owed)
+        self._context.ledger.add_payment(receipt_chain, payment)
+        for sequence in range(self.paid.count, receipt_chain.count):
+            del self.unpaid[sequence]
+        self.paid = replace(receipt_chain, terms=self.terms)
+        self._book(self.issued)
+        await self._context.ledger.flush()
+        self._set(self.meter.paid(receipt_chain.billed_ms))
+
+    def _book(self, issued: ReceiptChain) -> None:
+        terms, context = self.terms, self._context
+        billed_ms, amount = self.paid.billed_ms, self.paid.amount
+        if not terms.scheme.has_agent:  # its price was entered at the sale
+            billed_ms = issued.billed_ms
+        elif terms.scheme.prepayment and context.channels:
+            billed_ms, amount = issued.billed_ms, context.channels.charge(terms, issued.amount)
+        context.ledger.books.enter(terms, terms.customer, context.system.clock.now_ms(), billed_ms, amount)
+
+    def _set(self, meter: Meter) -> None:
+        self.meter = meter
+        self._metered.notify_all()
+
+    async def _wait_for_exit(self) -> None:
+        try:
+            assert self.job
+            self._exit_code, cause, detail = await self.job.wait(self._record)
+            if cause != "exited" and self._cause is None:
+                self._cause, self._detail = cause, detail
+        except MeshError as error:
+            log.error("lease %s: %s", self.terms.lease, error)
+            self._cause = "host_stopped"
+        self._set(self.meter.to("stopped", self._now_ms()))
+
+    def _record(self, stream: int, data: bytes) -> None:
+        """In pieces that cross a slow link well within a heartbeat."""
+        for at in range(0, len(data), PIECE_BYTES):
+            self._record_piece(stream, data[at : at + PIECE_BYTES])
+
+    def _record_piece(self, stream: int, data: bytes) -> None:
+        if not self._log_is_whole:
+            return
+        try:
+            if over := self._hashes.size + len(data) > self._log_bytes:
+                raise FileError(f"over {format_bytes(self._log_bytes)}")
+            self.log.append(stream, data)
+        except FileError as error:
+            self._log_is_whole = False
+            cause: Cause = "log_limit" if over else "host_stopped"  # a full disk is the host's failure
+            self.stop(cause)
+            self._cause, self._detail = cause, str(error)  # even if the job has just ended by itself
+        else:
+            self._hashes.add(stream, data)
+
+    async def _keep_time(self) -> None:
+        while due := self.meter.next_action():
+            now_ms, (action_ms, action) = self._now_ms(), due
+            unbilled_ms = self.meter.billed_ms(now_ms) - self.issued.billed_ms
+            running = self.meter.state == "running"
+            action_ms = now_ms + self.meter.hold_ms if self.restarting else action_ms
+            # Receipts pile up while a prepaid job's buyer is away.
+            every_ms = (
+                limits.RECEIPT_EVERY_MS if len(self.unpaid) < UNATTENDED_RECEIPTS else UNATTENDED_EVERY_MS
+            )
+            if now_ms >= action_ms:
+                self._act(action, now_ms)
+            elif unbilled_ms >= (every_ms if running else 1):
+                with trio.CancelScope(shield=True):  # a receipt is never left half issued
+                    await self._issue(None)
+            else:
+                wait_ms = min(action_ms - now_ms, every_ms - unbilled_ms if running else math.inf)
+                with trio.move_on_after(wait_ms / 1000):
+                    await self._metered.wait()
+        await self._bring_down()
+        await trio.sleep_forever()
+
+    async def _bring_down(self) -> None:
+        if self._wants_last_save:
+            await self.checkpoints.before_stop(partial(self._signal, "thaw"))
+        self._signal("stop")
+        grace_ends = trio.current_time() + limits.STOP_GRACE_S
+        extra_s = limits.saving_grace_s(min(self.meter.paid_ms, self.meter.banked_ms))
+        with trio.move_on_at(grace_ends + extra_s):
+            while True:
+                is_saving = self._wants_last_save and await self.checkpoints.being_written()
+                if trio.current_time() >= grace_ends and not is_saving:
+                    break
+                await trio.sleep(0.2)
+        self._killed = True
+        self._signal("kill")
+
+    async def _copy_checkpoints(self) -> None:
+        """Not once the job is being stopped: a file that is closed then may have been cut short."""
+        if self._takes_snapshots:
+            await race(
+                self.checkpoints.watch, partial(self._metered.until, lambda: self.meter.state == "stopped")
+            )
+        await trio.sleep_forever()
+
+    def _act(self, action: str, now_ms: int) -> None:
+        if action == "freeze":
+            self._signal("freeze")
+            self._set(self.meter.to("frozen", now_ms))
+        elif action == "thaw":
+            self._signal("thaw")
+            self._set(self.meter.to("running", now_ms))
+        elif action == "timeout":
+            self.stop("timeout")
+        else:
+            self.stop("budget" if self.meter.banked_ms == self.meter.limit_ms else "unpaid")
+
+    async def _collect(self) -> tuple[Kept, ...]:
+        """Find the job's outputs, and set its other files apart."""
+        workspace, succeeded = self.workspace, not (self._cause or self._exit_code)
+        if self.terms.award.traits.runs_trials or self.released.is_set():
+            return ()
+        self.outputs, changes = await workspace.collect(succeeded=succeeded, moving=self._cause in MOVING)
+        with suppress(FileError):  # the outputs do not depend on these
+            if self.outputs.left_out:
+                workspace.note_outputs(self.outputs)
+            return await workspace.keep(changes, succeeded=succeeded) if self.terms.scheme.has_agent else ()
+        return ()
+
+    async def _ending(self) -> Ending:
+        problem, kept = None, tuple[Kept, ...]()
+        try:
+            kept = await self._collect()
+        except FileError as error:
+            problem = str(error)
+        stdout, stderr = self._hashes.digests
+        return Ending(
+            cause=self._cause or "exited",
+            exit_code=self._exit_code,
+            stdout=stdout,
+            stderr=stderr,
+            outputs=digest(pack(self.outputs)) if self.outputs != Manifest() else None,
+            problem=problem,
+            detail=self._detail,
+            checkpoint=self.checkpoints.news.digest if self._cause or self._exit_code else None,
+            kept=kept,
+        )
+
+    async def _issue(self, ending: Ending | None) -> None:
+        system, ledger = self._context.system, self._context.ledger
+        telemetry = self._context.inventory.readings(self._gpus)
+        receipt = self.issued.draft(
+            self.meter.billed_ms(self._now_ms()), telemetry, ending, self._hashes.verdicts
+        )
+        signed = seal(system.mesh, system.identity, receipt)
+        receipt_chain = self.issued.after(signed, receipt)
+        ledger.add_receipt(receipt_chain, signed, system.clock.now_ms())
+        if self.terms.scheme.prepayment:
+            self._book(receipt_chain)
+        await ledger.flush()
+        self.issued = receipt_chain
+        self.unpaid[receipt.sequence] = signed, receipt_chain
+        self.changed.notify_all()
