@@ -1,11 +1,23 @@
 """The statements that make and pay for a lease."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from meshpeer.protocol import limits
-from meshpeer.protocol.codec import Address, Amount, Bytes32, Count, Duration, Model, Name, PeerId, Text
+from meshpeer.protocol.codec import (
+    MAX_COUNT,
+    Address,
+    Amount,
+    Bytes32,
+    Count,
+    Duration,
+    Model,
+    Name,
+    PeerId,
+    Text,
+)
 from meshpeer.protocol.records import Machine, Offer, Terms
 from meshpeer.protocol.roles import ROLES, Role, RoleTraits
 from meshpeer.protocol.runtime_kinds import RuntimeKind, runtime_kind
@@ -123,6 +135,16 @@ class Kept(Model):
     folder: Literal["work", "checkpoint"]
     files: Count
     size: Count
+
+
+def add_up_kept(all_kept: Iterable[Kept]) -> list[Kept]:
+    """One total for each folder. A host's counts may be absurd, so the totals are capped."""
+    totals: dict[str, Kept] = {}
+    for kept in all_kept:
+        before = totals.get(kept.folder) or Kept(folder=kept.folder, files=0, size=0)
+        files, size = min(before.files + kept.files, MAX_COUNT), min(before.size + kept.size, MAX_COUNT)
+        totals[kept.folder] = Kept(folder=kept.folder, files=files, size=size)
+    return list(totals.values())
 
 
 class Ending(Model):

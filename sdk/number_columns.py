@@ -58,8 +58,8 @@ def read_column(name: str, column: dict[int, str], mark: str | None, *, lists: b
             cell = cell.replace(".", "").replace(",", ".")
         elif is_doubtful(typed):
             raise InputError(
-                f"line {line}: {name:.40} is {typed:.40}, which can be read in two ways. Write a number "
-                "with a decimal point and no thousands marks. To pass it as it is, use a YAML grid."
+                f"line {line}: {name:.40} is {typed:.40}, which can be read in two ways. For one number, "
+                "write it as in 1234.5. To pass the text as it is, use a YAML grid."
             )
         values.append(cell)
     return values

@@ -282,8 +282,10 @@ class Agent:
         live, context = self.live.get(job.id), self.context
         if folder == "checkpoint":
             return await self._export_checkpoint(job, live)
-        if folder == "work" and job.spec.parallel:
-            raise InputError("A sweep keeps only its trials' outputs. Name more of them with --outputs.")
+        if folder == "work" and job.spec.parallel and not job.ended_ms:
+            raise InputError(
+                f"Sweep {job.id} is still running. Fetch its trials' other files once it has ended."
+            )
         if live and not (job.ended_ms or job.spec.parallel):
             try:
                 return context.snapshots, await files_so_far(context, live, folder)

@@ -9,3 +9,6 @@ class Delivery(NamedTuple):
     job: str
     replace: bool = True  # whether a file that is there already may be replaced
     is_sweep: bool = False
+
+
+METRICS_FILES = b"metrics.json", b"metrics.jsonl"  # at the top of a trial's outputs

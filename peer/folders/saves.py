@@ -172,8 +172,10 @@ class SaveTracker:
         """As a database is, and unlike a file of a save, which grows until it is closed."""
         if self.quiet_s >= LONG_QUIET_S:
             return True
+        if is_database(path):
+            return True
         is_idle = self.quiet_s >= QUIET_S and not (holds_weights(path) or self._name(path).step_folder)
-        return self._open_s[path] >= LONG_QUIET_S and (is_idle or is_database(path))
+        return self._open_s[path] >= LONG_QUIET_S and is_idle
 
     def _find_run_folders(self, stats: Stats) -> None:
         """A folder such as `42` holds a whole run if a log is kept in it, or it is saved to again."""

@@ -17,6 +17,7 @@ ENVIRONMENTS_AND_CACHES = frozenset(
     b"__pycache__ .cache .ipynb_checkpoints .mypy_cache .pytest_cache .ruff_cache .npm .nv .triton "
     b"hf_cache hf_home .huggingface pip-cache torch_compile_cache unsloth_compiled_cache".split()
 )
+DOT_CACHE = b".cache"
 # A folder with one of these in it is such a folder too, whatever its name.
 ENVIRONMENT_MARKERS = b"pyvenv.cfg", b"conda-meta", b"CACHEDIR.TAG"
 
@@ -100,6 +101,10 @@ def with_folders(stats: Stats, paths: Iterable[bytes]) -> Stats:
             wanted.add(path)
             path = path.rpartition(b"/")[0]
     return {path: found for path, found in stats.items() if path in wanted}
+
+
+def without_dot_cache(stats: Stats) -> Stats:
+    return {path: found for path, found in stats.items() if b"/%b/" % DOT_CACHE not in b"/%b/" % path}
 
 
 def changed_since(stats: Stats, before: Mapping[bytes, Version]) -> Stats:

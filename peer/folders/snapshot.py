@@ -28,6 +28,12 @@ def split(snapshot: Manifest) -> Parts:
     return Parts(checkpoint, subtree(snapshot, OUTPUT), subtree(snapshot, WORK))
 
 
+def without_work(snapshot: Manifest, paths: set[bytes]) -> Manifest:
+    """The snapshot, less these files of the working directory."""
+    dropped = {WORK + b"/" + path for path in paths}
+    return assemble((entry for entry in snapshot.entries if entry.path not in dropped), snapshot.left_out)
+
+
 def saved_files(snapshot: Manifest) -> set[tuple[bytes, bytes]]:
     """The path and hash of each file of its checkpoint that is not a log. Beside weights, a table is one."""
     files = [entry for entry in snapshot.files if _is_checkpoint(entry) and not is_diagnostic(entry.path)]

@@ -22,7 +22,7 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.errors import Refused
 from meshpeer.protocol.messages import Connect, Done, Exec, FetchFolder
 
-PEEKS, LOOK_EVERY_S = 2, 2
+FETCHES, LOOK_EVERY_S = 2, 2
 
 
 def _running(lease: RunningLease) -> Running:
@@ -39,7 +39,7 @@ class LeaseAccess:
         self._open = Counter[tuple[str, str, str]]()
 
     @contextmanager
-    def _visit(self, link: Link, lease: str, what: str, most: int) -> Iterator[None]:
+    def _counted(self, link: Link, lease: str, what: str, most: int) -> Iterator[None]:
         key = link.peer, lease, what
         if self._open[key] >= most:
             raise Refused(f"the job has {most} {what} at once, which is the limit")
@@ -51,14 +51,14 @@ class LeaseAccess:
             if not self._open[key]:
                 del self._open[key]
 
-    def _exec(self, link: Link, name: str) -> RunningLease:
+    def _find_lease(self, link: Link, name: str) -> RunningLease:
         lease = self._lease_of(link.peer, name)
         link.stream.set_priority(True)
         return lease
 
     async def connect(self, link: Link, request: Connect) -> None:
-        with self._visit(link, request.lease, "connections", limits.CONNECTIONS_TO_PORT):
-            lease = self._exec(link, request.lease)
+        with self._counted(link, request.lease, "connections", limits.CONNECTIONS_TO_PORT):
+            lease = self._find_lease(link, request.lease)
             if (port := lease.terms.award.port) is None:
                 raise Refused("the job has no port")
             async with await _running(lease).connect(port) as stream:
@@ -75,17 +75,17 @@ class LeaseAccess:
         await trio.sleep(0 if link.stream.lost else limits.REPLY_S)  # for the last of its words to cross
 
     async def run(self, link: Link, request: Exec) -> None:
-        with self._visit(link, request.lease, "commands", limits.EXECS):
-            lease = self._exec(link, request.lease)
+        with self._counted(link, request.lease, "commands", limits.EXECS):
+            lease = self._find_lease(link, request.lease)
             exec_session = await _running(lease).exec(request.command, request.terminal)
             with closing(link):
                 await race(partial(serve_session, link, exec_session), partial(self._outlast, link, lease))
 
     async def send_folder(self, link: Link, request: FetchFolder) -> None:
         files = self._context.system.files
-        with self._visit(link, request.lease, "fetches", PEEKS):
+        with self._counted(link, request.lease, "fetches", FETCHES):
             try:
-                lease = self._exec(link, request.lease)
+                lease = self._find_lease(link, request.lease)
             except Refused:
                 return await send_kept(
                     link, files, self._kept.folder(link.peer, request.lease) / request.folder

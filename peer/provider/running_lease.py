@@ -21,6 +21,7 @@ from meshpeer.peer.job_log import PIECE_BYTES, JobLog, OutputHashes
 from meshpeer.peer.provider.context import ProviderContext
 from meshpeer.peer.provider.files.checkpoints import Checkpoints
 from meshpeer.peer.provider.files.workspace import Workspace
+from meshpeer.peer.provider.workloads.trials import Trials
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack, unpack
 from meshpeer.protocol.errors import FileError, MeshError, PeerFault
@@ -303,8 +304,10 @@ class RunningLease:
     async def _collect(self) -> tuple[Kept, ...]:
         """Find the job's outputs, and set its other files apart."""
         workspace, succeeded = self.workspace, not (self._cause or self._exit_code)
-        if self.terms.award.traits.runs_trials or self.released.is_set():
+        if self.released.is_set():
             return ()
+        if isinstance(self.job, Trials):  # each trial's were collected as it ended
+            return tuple(self.job.kept)
         self.outputs, changes = await workspace.collect(succeeded=succeeded, moving=self._cause in MOVING)
         with suppress(FileError):  # the outputs do not depend on these
             if self.outputs.left_out:

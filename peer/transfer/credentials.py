@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from kingfisher_sdk import Finding, Scanner
 
 SCANNED_BYTES = 64 * limits.KIB  # a larger file is judged by its name alone
+SCANNED_NOTEBOOK_BYTES = 16 * limits.MIB  # one plot takes a notebook past the other limit
 
 _FOLDERS = {".ssh", ".aws", ".azure", ".gnupg", ".kube", ".secrets", ".env", ".envs", ".password-store"}
 _DATA_SUFFIX = r"\.(json|ya?ml|toml|ini|cfg|conf|properties|txt)"
@@ -22,7 +23,8 @@ _STAGE = r"[._-](prod|production|staging|dev|development|test|local)"
 _KEY_SUFFIXES = (".pem", ".key", ".p12", ".pfx", ".ppk", ".jks", ".keystore", ".kdbx", ".tfstate")
 _FILES = re.compile(
     rf"""
-      \.env([._-].*)? | .+\.env | \.envrc
+      \.env([._-].*)? | .+\.env({_STAGE})? | \.envrc | \.renviron
+    | \.?(hf|wandb|github|openai|api|access|auth)[._-]?(api[._-]?)?(token|key)(\.txt)?
     | [._]netrc | \.pypirc | \.npmrc | \.git-credentials | \.pgpass | pgpass\.conf | \.my\.cnf
     | \.s3cfg | \.boto | \.dockercfg | \.vault-token | rclone\.conf | kubeconfig
     | \.?(credentials|secrets) | \.?(credentials|secrets?)({_STAGE})?{_DATA_SUFFIX}
@@ -57,6 +59,24 @@ _JSON_CREDENTIALS = (
     (b'"refresh_token"', re.compile(rb'"refresh_token"\s*:\s*"1//[\w-]{40,}"')),  # a login to Google
 )
 
+# The same, for any text. Kingfisher's own rule for URLs also matches every example, so ours asks for more.
+_WRITTEN_CREDENTIALS = (
+    (b"wandb.login", re.compile(rb"""wandb\.login\([^)]{0,200}["'][0-9a-f]{40}\\?["']""")),
+    (
+        b"://",
+        re.compile(
+            rb"\b(postgres|mysql|mariadb|mongodb|redis|amqp)[\w+]*://[\w.-]*:"
+            rb"(?=[^@\s]*\d)(?=[^@\s]*[a-zA-Z])(?![^@\s]*(?i:pass|secret))[\w%!*+=.-]{12,200}"
+            rb"@(?!localhost|127\.|[\w.-]*example)[\w-]+\.\w"
+        ),
+    ),
+)
+
+
+def scanned_bytes(path: bytes) -> int:
+    """The largest size at which a file is judged by its content."""
+    return SCANNED_NOTEBOOK_BYTES if path.lower().endswith(b".ipynb") else SCANNED_BYTES
+
 
 def has_credential_name(path: bytes, *, is_folder: bool) -> bool:
     """Whether a name is one that holds credentials, in any letter case, or is a backup of such a name."""
@@ -85,6 +105,8 @@ def holds_credential(data: bytes) -> bool:
         for word, pattern in _JSON_CREDENTIALS:
             if word in data and pattern.search(data):
                 return True
+    if any(word in data and pattern.search(data) for word, pattern in _WRITTEN_CREDENTIALS):
+        return True
     return any(map(_is_credible, _scanner().scan(data)))
 
 

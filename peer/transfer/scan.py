@@ -10,7 +10,7 @@ from itertools import compress
 from pathlib import Path
 
 from meshpeer.peer.transfer.confine import Confined
-from meshpeer.peer.transfer.credentials import SCANNED_BYTES, holds_credential
+from meshpeer.peer.transfer.credentials import holds_credential, scanned_bytes
 from meshpeer.peer.transfer.listing import stat_of
 from meshpeer.peer.transfer.store import Store, take_in
 from meshpeer.peer.transfer.upload_rules import HOW_TO_SEND, UploadRules
@@ -18,7 +18,7 @@ from meshpeer.peer.transfer.walk import Walk
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError
 from meshpeer.protocol.manifest import NOTES_SHOWN, Entry, Manifest, check_path, note_on, shorten_notes
-from meshpeer.protocol.text import printable
+from meshpeer.protocol.text import format_bytes, printable
 
 # A snapshot keeps code and configuration, which people edit while a job is queued, and no second dataset.
 KEPT_FILE_BYTES, KEPT_LARGE_BYTES = 16 * limits.MIB, 32 * limits.MIB
@@ -76,8 +76,12 @@ class Scan:
             raise error
         for path in walk.unsendable:
             sendable(path)
+        if sum(info.st_size for info in walk.found.values()) > limits.FOLDER_BYTES:
+            largest = max(walk.found, key=lambda path: walk.found[path].st_size)
+            size = format_bytes(walk.found[largest].st_size)
+            raise FileError(f"The folder is over 1 TiB. Its largest file is {note_on(largest, size)}.")
         if not walk.fits:
-            raise FileError(f"The folder has over {limits.MANIFEST_ENTRIES:,} files, or over 1 TiB.")
+            raise FileError(f"The folder has over {limits.MANIFEST_ENTRIES:,} files, or 64 MiB of paths.")
         return walk
 
     def _keeps(self, size: int) -> bool:
@@ -115,7 +119,7 @@ class Scan:
         is_credential = False
         fd = root.open(path)
         try:
-            if 0 < info.st_size <= SCANNED_BYTES:
+            if 0 < info.st_size <= scanned_bytes(path):
                 is_credential = holds_credential(os.pread(fd, info.st_size, 0))
             if is_credential and not self._rules.allows_credential(path):
                 self._withheld.append(path)

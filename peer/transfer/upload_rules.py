@@ -167,6 +167,9 @@ class UploadRules:
         among_outputs = rules.own_paths is not None and path not in rules.own_paths
         if among_outputs and verdict is None and not rules.tracks(path):
             return False
+        is_compiled = is_folder and path.rpartition(b"/")[2] == b"__pycache__"
+        if is_compiled and verdict is None and not rules.tracks(path):
+            return False  # it holds the strings of source files that may have stayed behind
         if is_folder and self._is_unwanted_environment(path, rules):
             self.left_out.append(note_on(path, f"a virtual environment; {HOW_TO_SEND}"))
             return False

@@ -12,8 +12,8 @@ from meshpeer.peer.buyer.steps.reconnect import abandon
 from meshpeer.peer.buyer.workloads.group import merge_outputs
 from meshpeer.peer.folders.layout import Delivery
 from meshpeer.peer.folders.snapshot import split
-from meshpeer.protocol.codec import MAX_COUNT, digest, pack
-from meshpeer.protocol.leases import Ending, Kept
+from meshpeer.protocol.codec import digest, pack
+from meshpeer.protocol.leases import Ending, Kept, add_up_kept
 from meshpeer.protocol.manifest import Manifest, assemble, moved_under
 from meshpeer.protocol.messages import JobFolder
 from meshpeer.protocol.text import counted, format_bytes
@@ -71,10 +71,8 @@ async def salvage_from_snapshot(context: BuyerContext, job: Job) -> None:
 
 def _leases_with_kept_files(context: BuyerContext, job: Job) -> list[tuple[str, LeaseTerms, Ending]]:
     """The leases whose hosts may keep files of the job, each with a name for its folder."""
-    if job.spec.parallel:
-        return []
     members = context.store.members(job.id) if job.spec.has_members and job.id == job.root else [job]
-    noun = "node" if job.spec.nodes > 1 else "replica"
+    noun = "node" if job.spec.nodes > 1 else "lease" if job.spec.parallel else "replica"
     numbered = enumerate(members[-job.spec.nodes :]) if job.spec.nodes > 1 else enumerate(members, 1)
     return [
         (f"{noun}-{number}", *found) for number, each in numbered if (found := last_ending(context, each))
@@ -83,12 +81,7 @@ def _leases_with_kept_files(context: BuyerContext, job: Job) -> list[tuple[str, 
 
 def kept_on_hosts(context: BuyerContext, job: Job) -> list[Kept]:
     """What the job wrote beside its outputs, summed over its hosts."""
-    totals: dict[str, Kept] = {}
-    for kept in (kept for _, _, ending in _leases_with_kept_files(context, job) for kept in ending.kept):
-        before = totals.get(kept.folder) or Kept(folder=kept.folder, files=0, size=0)
-        files, size = min(before.files + kept.files, MAX_COUNT), min(before.size + kept.size, MAX_COUNT)
-        totals[kept.folder] = Kept(folder=kept.folder, files=files, size=size)
-    return list(totals.values())
+    return add_up_kept(kept for _, _, ending in _leases_with_kept_files(context, job) for kept in ending.kept)
 
 
 def describe_kept(job: Job, kept: Kept) -> str:

@@ -102,14 +102,14 @@ class JobRunner:
             # A prepayment's refund may yet come.
             job.cost = None if live.parent or job.spec.prepay_ms else sum(row.cost for row in leases)
             self._store.save(job)
-            self._store.drop_manifest(job.id, "inputs")
+            is_resumable = job.checkpoint_ms and job.state != "succeeded" and not live.parent
+            if not is_resumable:  # a job that resumes from it compares its own upload with this one
+                self._store.drop_manifest(job.id, "inputs")
             await self._system.db.flush()
             if lease:
                 await lease.release()
             # A node's checkpoint is its group's to gather, and nothing resumes from another member's.
-            if not live.workload.traits.has_peer_nodes and (
-                job.state == "succeeded" or live.parent or not job.checkpoint_ms
-            ):
+            if not (live.workload.traits.has_peer_nodes or is_resumable):
                 await checkpoints.discard(self._context, job)
             if not live.parent and (upload := self._context.upload_of(job)):
                 await self._system.files.remove(upload)
@@ -125,9 +125,8 @@ class JobRunner:
         job = live.job
         if job.spec.has_members and not live.parent:
             await live.log.repair()
-        if job.spec.resume and not job.checkpoint_ms:
-            await checkpoints.inherit(self._context, job, self._store.find(job.spec.resume))
         if live.parent:
+            await self._inherit(live)
             return
         job.spec = self._context.secrets.fill(job.spec, job.owner)
         if missing := job.spec.missing_secrets:
@@ -141,6 +140,7 @@ class JobRunner:
                     Path(job.spec.dir), self._context.snapshots, out
                 )
             self._store.save_manifest(job.id, "inputs", live.inputs)
+        await self._inherit(live)
         for what in (
             live.inputs.left_out if live.inputs and not self._context.ledger.leases_of(job.id) else ()
         ):
@@ -154,6 +154,11 @@ class JobRunner:
             self._open(live)
         if not job.spec.prepay_ms:  # or the user would leave before there is a host to prepay
             live.prepared.set()
+
+    async def _inherit(self, live: LiveJob) -> None:
+        job = live.job
+        if job.spec.resume and not (job.checkpoint_ms or job.fell_back):
+            await checkpoints.inherit(self._context, job, self._store.find(job.spec.resume), live.inputs)
 
     def _open(self, live: LiveJob) -> None:
         service = self.services[live.job.id] = Service(self._context, live)
@@ -190,15 +195,15 @@ class JobRunner:
 
     async def _hand_over(self, live: LiveJob, outcome: Outcome) -> Outcome:
         job, sweep = live.job, self.sweeps.get(live.job.id)
-        if job.spec.parallel and not job.spec.out:
-            return outcome
         try:
-            if outcome.state != "succeeded":
-                await salvage_from_snapshot(self._context, job)
-            outputs = await self.outputs(job, sweep.queue.delivered if sweep else ())
             job.kept = kept_on_hosts(self._context, job)
             for kept in job.kept:
                 live.emit_event("kept", describe_kept(job, kept))
+            if job.spec.parallel and not job.spec.out:
+                return outcome
+            if outcome.state != "succeeded":
+                await salvage_from_snapshot(self._context, job)
+            outputs = await self.outputs(job, sweep.queue.delivered if sweep else ())
             if job.checkpoint_ms and outcome.state != "succeeded":
                 live.emit_event("kept", f"its checkpoint is kept: meshctl run --resume {job.id} ...")
             for what in outputs.left_out:

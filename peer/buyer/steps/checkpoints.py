@@ -8,7 +8,7 @@ from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.peer.buyer.context import BuyerContext
 from meshpeer.peer.buyer.job.model import Job, LiveJob
 from meshpeer.peer.concurrency import Notifier
-from meshpeer.peer.folders.snapshot import has_only_logs, latest_step, saved_files
+from meshpeer.peer.folders.snapshot import has_only_logs, latest_step, saved_files, without_work
 from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.transfer.folder_sync import FolderSender, receive_folder
 from meshpeer.protocol import limits
@@ -217,7 +217,7 @@ async def restore(context: BuyerContext, live: LiveJob, link: Link) -> None:
 def require_snapshot(context: BuyerContext, job: Job) -> Manifest:
     if (manifest := snapshot_of(context, job)) is None:
         why = (
-            "one is deleted when its job succeeds"
+            "it succeeded, and its host keeps nothing from $MESH_CHECKPOINT"
             if job.state == "succeeded"
             else f"it completed no save under {job.spec.checkpoint or '$MESH_CHECKPOINT'}"
         )
@@ -225,16 +225,23 @@ def require_snapshot(context: BuyerContext, job: Job) -> Manifest:
     return manifest
 
 
-async def inherit(context: BuyerContext, job: Job, source: Job) -> None:
+def _edited_since(before: Manifest | None, now: Manifest | None) -> set[bytes]:
+    """The files that the user has changed or added between two uploads. They outrank a snapshot's copies."""
+    held = {(entry.path, entry.digest) for entry in (before or Manifest()).files}
+    return {entry.path for entry in (now or Manifest()).files if (entry.path, entry.digest) not in held}
+
+
+async def inherit(context: BuyerContext, job: Job, source: Job, upload: Manifest | None) -> None:
     """Start `job` from the snapshots of `source`. The user asked to resume, so never from the beginning."""
     latest = require_snapshot(context, source)
     both = Manifest.model_construct(entries=tuple(_held_entries(context, source)))
     await context.market.system.files.share(
         context.checkpoints(source.id), context.checkpoints(job.id), both.contents
     )
+    edited = _edited_since(context.store.manifest(source.id, "inputs"), upload)
     if source.earlier_ms and (earlier := context.store.manifest(source.id, "earlier_checkpoint")):
-        _set_earlier(context, job, earlier, source.earlier_ms)
-    _set_latest(context, job, latest, source.checkpoint_ms)
+        _set_earlier(context, job, without_work(earlier, edited), source.earlier_ms)
+    _set_latest(context, job, without_work(latest, edited), source.checkpoint_ms)
     await context.market.system.db.flush()
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from meshpeer.peer.folders.save_names import name_in_save, step_folder_of
 from meshpeer.peer.folders.saves import SaveTracker
-from meshpeer.peer.folders.selection import Listing, Place, Stats, has_files, size_of, with_folders
+from meshpeer.peer.folders.selection import Listing, Place, Stats, size_of, with_folders
 from meshpeer.peer.folders.snapshot import OUTPUT, WORK
 from meshpeer.peer.provider.files.workspace import Workspace
 from meshpeer.protocol import limits
@@ -63,7 +63,7 @@ class SnapshotBuilder:
         room_bytes = (
             self._room_bytes - size_of(self._within_room(saves)) - size_of(logs) - size_of(output.stats)
         )
-        work = await self._work_outputs(room_bytes, has_output=has_files(output.stats))
+        work = await self._work_outputs(room_bytes)
         if size_of(work.stats) > room_bytes:
             raise self._too_large("with the outputs so far it is")
         return Mark(saves, logs, output, work)
@@ -157,11 +157,9 @@ class SnapshotBuilder:
             raise self._too_large("one save is")
         return kept
 
-    async def _work_outputs(self, room_bytes: int, *, has_output: bool) -> Listing:
-        """The files of the working directory that would be outputs if the job ended now."""
+    async def _work_outputs(self, room_bytes: int) -> Listing:
+        """What `--outputs` names in the working directory, or else all that the job has changed there."""
         workspace, layout = self._workspace, self._workspace.layout
-        if not (layout.outputs or (layout.collect_changes and not has_output)):
-            return Listing({})
         work = await workspace.list_work(known=self._mark.work.stats if self._mark else {})
         stats = await (workspace.named(work) if layout.outputs else workspace.changes(work))
         if layout.checkpoint:

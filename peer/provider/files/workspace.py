@@ -6,7 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, Self, TypeVar
 
+from meshpeer.peer.folders.layout import METRICS_FILES
 from meshpeer.peer.folders.selection import (
+    DOT_CACHE,
     ENVIRONMENTS_AND_CACHES,
     Listing,
     Place,
@@ -19,6 +21,7 @@ from meshpeer.peer.folders.selection import (
     matching,
     size_of,
     with_folders,
+    without_dot_cache,
 )
 from meshpeer.peer.folders.snapshot import split
 from meshpeer.peer.interfaces.system import System
@@ -128,10 +131,15 @@ class Workspace:
         with closing(self.files.open_log(self.folder / name)) as file:
             return file.read(0, file.size)
 
-    async def list_work(self, known: Stats | None = None) -> Listing:
-        """The working directory, less the environments and caches that no pattern names."""
+    @property
+    def _skipped(self) -> frozenset[bytes]:
+        """The environments and caches that no pattern names."""
         named = {name.encode() for pattern in self.layout.outputs for name in pattern.split("/")}
-        return await self.files.listing(self.work, skip=ENVIRONMENTS_AND_CACHES - named, known=known)
+        return ENVIRONMENTS_AND_CACHES - named
+
+    async def list_work(self, known: Stats | None = None) -> Listing:
+        """The working directory, less environments and caches."""
+        return await self.files.listing(self.work, skip=self._skipped, known=known)
 
     async def compute(self, files: int, work: Callable[[], T]) -> T:
         """Off the event loop if it concerns many files, or one job could hold up all others' heartbeats."""
@@ -152,17 +160,25 @@ class Workspace:
         to another host gives only the outputs that were asked for by name, since the rest could take long.
         """
         files, output = self.files, self.output.root
-        work = await self.list_work()
-        changes = await self.changes(work)
+        # A `.cache` is no output, but programs also put work of their own there, so it is kept.
+        whole = await files.listing(self.work, skip=self._skipped - {DOT_CACHE})
+        all_changes = await self.changes(whole)
+        work, changes = whole, all_changes
+        if DOT_CACHE in self._skipped:
+            work, changes = (
+                Listing(without_dot_cache(whole.stats), whole.left_out),
+                without_dot_cache(all_changes),
+            )
         notes = await self.compute(
             len(work.stats) * len(self.layout.outputs), partial(self._notes_on_patterns, work)
         )
         moved = await self._move(self.work, await self.named(work), output)
         outputs = await files.scan(output)
-        if outputs.files or moving or not self.layout.collect_changes:
+        has_outputs = any(entry.path not in METRICS_FILES for entry in outputs.files)
+        if has_outputs or moving or not self.layout.collect_changes:
             outputs = await self._with_rest(outputs, self.output, outputs.left_out)
         elif has_files(changes):
-            moved = await self._move(self.work, changes, output)
+            moved |= await self._move(self.work, changes, output)
             notes += work.left_out
             outputs = await self._with_rest(await files.scan(output), self.work, work.left_out)
         elif succeeded and not self.layout.checkpoint:
@@ -172,8 +188,8 @@ class Workspace:
             outputs = await self._with_rest(await files.scan(output), self.checkpoint, checkpoint.left_out)
         if notes:
             outputs = outputs.model_copy(update={"left_out": shorten_notes([*outputs.left_out, *notes])})
-        others = (path for path, found in changes.items() if found.kind != "folder" and path not in moved)
-        return outputs, with_folders(changes, others)
+        others = (path for path, found in all_changes.items() if found.kind != "folder" and path not in moved)
+        return outputs, with_folders(all_changes, others)
 
     async def _with_rest(self, outputs: Manifest, source: Place, left_out: Sequence[str]) -> Manifest:
         """Add an archive of what was left out of them, if anything was."""
@@ -194,7 +210,7 @@ class Workspace:
         """Returns the paths that were moved."""
         return chosen.keys() - await self.files.move_files(place, chosen, to) if chosen else set()
 
-    async def keep(self, changes: Stats, *, succeeded: bool) -> tuple[Kept, ...]:
+    async def keep(self, changes: Stats, *, succeeded: bool, under: str = "") -> tuple[Kept, ...]:
         """Set apart what the job wrote beside its outputs. The buyer has a failed job's checkpoint."""
         others: dict[Literal["work", "checkpoint"], tuple[Place, Stats]] = {"work": (self.work, changes)}
         if succeeded and not self.layout.checkpoint:
@@ -202,7 +218,7 @@ class Workspace:
         kept = []
         for name, (place, stats) in others.items():
             if count := sum(found.kind == "file" for found in stats.values()):
-                await self._move(place, stats, self.folder / KEPT / name)
+                await self._move(place, stats, self.folder / KEPT / name / under)
                 kept.append(Kept(folder=name, files=count, size=size_of(stats)))
         return tuple(kept)
 

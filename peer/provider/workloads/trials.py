@@ -10,19 +10,21 @@ from typing import Literal
 import trio
 
 from meshpeer.peer.concurrency import Notifier, race
+from meshpeer.peer.folders.selection import Stats, size_of
 from meshpeer.peer.interfaces.runtime import ExecSession, Exit, Running, Runtime, Task, Wire
 from meshpeer.peer.job_log import OutputHashes
 from meshpeer.peer.provider.files.workspace import Workspace
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack
 from meshpeer.protocol.errors import FileError, PeerFault, Refused
-from meshpeer.protocol.leases import Ending, Verdict
+from meshpeer.protocol.leases import Ending, Kept, Verdict, add_up_kept
 from meshpeer.protocol.log_frames import VERDICT
-from meshpeer.protocol.manifest import Manifest, assemble
+from meshpeer.protocol.manifest import Manifest, assemble, shorten_notes
 from meshpeer.protocol.messages import Assign, Terminal, TrialOrder
 
 HAND_BACK_AFTER_S = 1.0  # what is queued behind a long trial could run elsewhere
 HELD_ENTRIES = 10_000
+KEPT_SHARE_OF_DISK = 5  # the later trials need the rest
 AMPLE, GATHER_S = 10, 0.1
 
 NOTHING = Manifest()
@@ -36,7 +38,8 @@ class Trials(Running):
         self.outputs: dict[int, Manifest] = {}  # until the buyer has them
         self._runtime, self._workspace, self._files, self._task = runtime, workspace, workspace.files, task
         self._revert = partial(self._files.revert, store, assemble(workspace.inputs), workspace.work.root, {})
-        self._collects_work = bool(workspace.layout.outputs or workspace.layout.collect_changes)
+        self.kept: list[Kept] = []  # what the trials wrote beside their outputs
+        self._room_to_keep = runtime.disk_bytes(len(task.gpus)) // KEPT_SHARE_OF_DISK
         self._queue: deque[TrialOrder] = deque()
         self._taken: set[int] = set()
         self._last = self._frozen = self._was_full = False
@@ -126,7 +129,7 @@ class Trials(Running):
         while True:
             if self._runtime.kind.writes_workdir:
                 await self._revert()  # so that no trial sees what another left
-                if self._collects_work:
+                if self._workspace.inputs:
                     await self._workspace.note_inputs(self._workspace.inputs)
             await self._changed.until(lambda: self._ending or self._can_go_on())
             if self._ending or not self._queue:
@@ -207,13 +210,26 @@ class Trials(Running):
             job.signal("kill")
         return self._kill_at
 
+    async def _keep(self, number: int, changes: Stats, *, succeeded: bool) -> str | None:
+        """Set a trial's other files apart for `fetch --workdir`. Returns a note if they do not fit."""
+        if size_of(changes) > self._room_to_keep:
+            return f"the other files of trial {number + 1} (too large to keep; name them with --outputs)"
+        kept = await self._workspace.keep(changes, succeeded=succeeded, under=f"trial-{number + 1}")
+        self._room_to_keep -= sum(each.size for each in kept)
+        self.kept = add_up_kept([*self.kept, *kept])
+        return None
+
     async def _set_aside(self, number: int, ended: Exit) -> tuple[bytes | None, str | None]:
         """Returns the digest of the trial's outputs, or why there is none."""
         files, output = self._files, self._folders["output"]
         files.reclaim(output)
         try:
-            if self._collects_work:
-                outputs, _ = await self._workspace.collect(succeeded=ended.code == 0)
+            if self._runtime.kind.writes_workdir:
+                outputs, changes = await self._workspace.collect(succeeded=ended.code == 0)
+                if lost := await self._keep(number, changes, succeeded=ended.code == 0):
+                    outputs = outputs.model_copy(
+                        update={"left_out": shorten_notes([lost, *outputs.left_out])}
+                    )
             else:
                 outputs = await files.scan(output)
         except FileError as error:

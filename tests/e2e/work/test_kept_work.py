@@ -212,3 +212,47 @@ def test_sweeps_spare_each_other_the_users_table_and_notice_a_changed_log(plain,
     running = buyer.json("sweep", grid, "--detach", "--out", out, "--", "sleep", "9{n}")["id"]
     assert f"{running} is still writing" in buyer.ctl(*sweep, code=125).stderr
     buyer.ctl("cancel", running)
+
+
+def test_a_job_that_moved_also_keeps_its_other_files(plain, tmp_path):
+    job = plain.detach("--out", tmp_path / "out", script="echo log >$MESH_OUTPUT/log" + PARTS.format("."))
+    eventually(lambda: plain.buyer.json("status", job)["checkpoint_bytes"])
+    with plain.drained(job):
+        assert len(plain.buyer.json("wait", job)["attempts"]) == 2
+    plain.buyer.ctl("fetch", job, "--workdir", "--out", tmp_path / "rest")
+    assert set(files_in(tmp_path / "rest")) == {"all", *(f"part{n}" for n in range(1, 9))}
+
+
+def test_what_a_job_put_in_a_cache_folder_is_kept_though_it_is_no_output(plain, tmp_path):
+    job = plain.run("--out", tmp_path / "out", script="mkdir -p d/.cache; echo 1 >d/.cache/a; echo 2 >d/b")[
+        "id"
+    ]
+    plain.buyer.ctl("fetch", job, "--workdir", "--out", tmp_path / "rest")
+    assert (files_in(tmp_path / "out"), files_in(tmp_path / "rest")) == (
+        {"d/b": "2\n"},
+        {"d/.cache/a": "1\n"},
+    )
+
+
+def test_a_resumed_job_gets_the_users_edits_and_the_first_jobs_other_changes(plain, tmp_path):
+    for name in ("config", "rows"):
+        (tmp_path / name).write_text("old\n")
+    script = "echo job | tee -a config >>rows; echo 1 >$MESH_CHECKPOINT/step; exit 1"
+    first = plain.run("--dir", tmp_path, script=script, code=1)["id"]
+    (tmp_path / "config").write_text("new\n")
+    resumed = plain.ctl("run", "--resume", first, "--dir", tmp_path, script="cat config rows")
+    assert resumed.stdout == b"new\nold\njob\n"
+
+
+@pytest.mark.parametrize("output", ["metrics.json", "plot"])
+def test_no_file_of_a_trial_is_lost(net, tmp_path, output):
+    (grid := tmp_path / "grid.csv").write_text("a\n1\n2\n")
+    script = f"echo {{a}} >model; echo '{{\"loss\": 1}}' >$MESH_OUTPUT/{output}"
+    said = net.ctl("sweep", grid, "--out", tmp_path / "out", script=script).stderr
+    if output == "plot":
+        job = net.buyer.json("ps")[0]["id"]
+        assert f"fetch {job} --workdir" in said
+        net.buyer.ctl("fetch", job, "--workdir", "--out", tmp_path / "rest")
+        assert files_in(tmp_path / "rest") == {"trial-1/model": "1\n", "trial-2/model": "2\n"}
+    else:
+        assert files_in(tmp_path / "out/0002-a=2") == {"model": "2\n", output: '{"loss": 1}\n'}

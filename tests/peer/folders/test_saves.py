@@ -197,7 +197,7 @@ def test_parts_that_are_named_by_their_hash_are_not_expected_again():
 @pytest.mark.parametrize(("name", "every_s"), [("study.db", 1), ("state", 60)])
 def test_a_file_that_is_never_closed_is_copied_as_a_log(name, every_s):
     folder = Folder()
-    for number in range(2 * LONG_QUIET_S // every_s):
+    for number in range(4):
         folder.put(name, 0, size=4096 * number, writing=True)
         folder.wait(every_s)
     assert list(folder.tracker.logs) == [name.encode()]

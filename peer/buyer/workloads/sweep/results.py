@@ -12,7 +12,7 @@ from itertools import compress
 
 from meshpeer.peer.buyer.context import BuyerContext
 from meshpeer.peer.buyer.workloads.sweep.trials import Result, Trial
-from meshpeer.peer.folders.layout import LOGS, TABLE
+from meshpeer.peer.folders.layout import LOGS, METRICS_FILES, TABLE
 from meshpeer.peer.job_log import JobLog
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest
@@ -21,7 +21,6 @@ from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.protocol.manifest import PARTS, Entry, Manifest, assemble, moved_under
 from meshpeer.protocol.text import text_of
 
-METRICS_FILES = b"metrics.json", b"metrics.jsonl"
 METRICS_BYTES, METRICS, METRIC_CHARS, COLUMNS = 16 * limits.MIB, 100, 200, 1000
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
