@@ -5,7 +5,6 @@ not counted", covers a lost broadcast, a restart, a fallback node and a reorgani
 """
 
 import math
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import trio
@@ -173,10 +172,13 @@ class Outbox:
         poll_s = SLOWEST_POLL_S / 2 if self._rpc.confirmations else QUICKEST_POLL_S
         with trio.move_on_after(limits.CHAIN_S):
             while True:
-                with suppress(*[ChainDown] * patient):
+                try:
                     async with self._turn:  # one pass serves all who wait
                         if trio.current_time() - self._tended_at >= poll_s / 2:
                             await self._tend()
+                except ChainDown:
+                    if not patient:
+                        raise
                 if all(row["nonce"] > nonce for row in self._pending()):
                     return
                 await trio.sleep(poll_s)

@@ -82,6 +82,8 @@ class Cluster(Namespaces):
         script += "".join(f"addr add {ip}/32 dev eth0\n" for ip in (NODE, API, REGISTRY))
         subprocess.run(["ip", "-batch", "-"], input=script.encode(), check=True)
         Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
+        # SkyPilot's server listens in the ephemeral range, where any connection could take its port.
+        Path("/proc/sys/net/ipv4/ip_local_reserved_ports").write_text("46580")
         self._enter_machine()
         self._control_plane()
         self._images()

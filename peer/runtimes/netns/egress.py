@@ -1,10 +1,10 @@
 """The way out for a plain process in a namespace of its own, which has no route: an HTTP proxy."""
 
-import re
 import socket
 from contextlib import suppress
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
+import h11
 import trio
 
 from meshpeer.peer.messaging.tunnel import BROKEN, bridge
@@ -23,25 +23,41 @@ async def listen(enclosure: NetworkNamespace) -> tuple[trio.SocketListener, dict
     return trio.SocketListener(listener), env | {name.upper(): value for name, value in env.items()}
 
 
+async def _read_request(job: trio.SocketStream) -> tuple[h11.Request, bytes]:
+    """Read the head of a request. Also returns the bytes that have come after it."""
+    parser = h11.Connection(h11.SERVER, max_incomplete_event_size=HEAD_BYTES)
+    while (request := parser.next_event()) is h11.NEED_DATA:
+        parser.receive_data(await job.receive_some())
+    if not isinstance(request, h11.Request):
+        raise ValueError("the job hung up before it asked for anything")
+    return request, parser.trailing_data[0]
+
+
+def _for_server(request: h11.Request, url: SplitResult) -> bytes:
+    """The head as the server expects it. It allows no second request, which may be for another server."""
+    path = url._replace(scheme="", netloc="").geturl() or "/"
+    dropped = b"connection", b"proxy-connection"
+    headers = [(name, value) for name, value in request.headers.raw_items() if name.lower() not in dropped]
+    lines = [b"%b %b HTTP/%b" % (request.method, path.encode(), request.http_version)]
+    lines += [name + b": " + value for name, value in (*headers, (b"Connection", b"close"))]
+    return b"\r\n".join(lines) + b"\r\n\r\n"
+
+
 async def forward(job: trio.SocketStream) -> None:
-    with suppress(*BROKEN, ValueError):
-        heard = b""
-        while b"\r\n\r\n" not in heard and len(heard) < HEAD_BYTES and (data := await job.receive_some()):
-            heard += data
-        head, body = heard.split(b"\r\n\r\n", 1)
-        method, target, rest = head.split(b" ", 2)
-        url = urlsplit(("//" if method == b"CONNECT" else "") + target.decode())
+    """Serve one connection from a job: a plain HTTP request, or a tunnel for HTTPS."""
+    with suppress(*BROKEN, ValueError, h11.RemoteProtocolError):
+        request, body = await _read_request(job)
+        is_tunnel = request.method == b"CONNECT"
+        url = urlsplit(("//" if is_tunnel else "") + request.target.decode())
         try:
-            far = await trio.open_tcp_stream(url.hostname or "", url.port or 80)
+            server = await trio.open_tcp_stream(url.hostname or "", url.port or 80)
         except OSError:
-            return await job.send_all(b"HTTP/1.1 502 Bad Gateway\r\nContent-Length: 0\r\n\r\n")
-        async with far:
-            if method == b"CONNECT":
+            await job.send_all(b"HTTP/1.1 502 Bad Gateway\r\nContent-Length: 0\r\n\r\n")
+            return
+        async with server:
+            if is_tunnel:
                 await job.send_all(b"HTTP/1.1 200 OK\r\n\r\n")
-            else:  # one request alone, since the next may be for another server
-                path = url._replace(scheme="", netloc="").geturl().encode() or b"/"
-                rest = re.sub(rb"(?i)\r\n(proxy-)?connection:[^\r]*", b"", rest)
-                body = b"%s %s %s\r\nConnection: close\r\n\r\n%s" % (method, path, rest, body)
-            await far.send_all(body)
-            await bridge(job, far)
-    return None
+            else:
+                await server.send_all(_for_server(request, url))
+            await server.send_all(body)
+            await bridge(job, server)

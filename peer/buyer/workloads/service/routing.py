@@ -1,9 +1,9 @@
 """The replicas behind a service's URL: which are ready, and which should get the next request."""
 
-import re
 from collections.abc import Collection
 from contextlib import ExitStack
 
+import h11
 import trio
 
 from meshpeer.ledger.receipts import LeaseTerms
@@ -17,6 +17,16 @@ from meshpeer.protocol.errors import LinkLost, PeerError, Refused
 from meshpeer.protocol.messages import Connect, Done
 
 FIRST_PROBE_S, SLOWEST_PROBE_S, REMARK_AFTER_S = 0.02, 1.0, 15
+
+
+def _status_of(http: h11.Connection, answer: bytes) -> int | None:
+    """The status code of the answer to a request, or None if it is not HTTP."""
+    http.receive_data(answer)
+    try:
+        response = http.next_event()
+    except h11.RemoteProtocolError:
+        return None
+    return response.status_code if isinstance(response, h11.Response | h11.InformationalResponse) else None
 
 
 class Replica(Workload):
@@ -92,21 +102,25 @@ class Replica(Workload):
             await trio.sleep(wait_s := min(wait_s * 1.25, SLOWEST_PROBE_S))
 
     async def _probe(self) -> str | None:
-        spec = self._service.live.job.spec
-        request = f"GET {spec.ready} HTTP/1.1\r\nHost: localhost:{spec.port}\r\nConnection: close\r\n\r\n"
+        """Return why the replica is not ready, or None if it is."""
+        spec, http = self._service.live.job.spec, h11.Connection(h11.CLIENT)
+        request = b""
+        if spec.ready:
+            headers = [("Host", f"localhost:{spec.port}"), ("Connection", "close")]
+            request = http.send(h11.Request(method="GET", target=spec.ready, headers=headers))
         try:
             with trio.move_on_after(limits.REPLY_S), ExitStack() as stack:
-                link = await self.connect(request.encode() if spec.ready else b"")
+                link = await self.connect(request)
                 stack.callback(self.drop, link)
                 if not spec.ready:
                     return None
                 answer = b""
                 while len(answer) < 2**16 and (data := await receive_bytes(link)):
                     answer += data  # to its end, or the server would log a broken pipe
-                status = re.match(rb"HTTP/\S+ (\d{3})", answer)
-                if status and status[1] < b"400":
+                status = _status_of(http, answer)
+                if status and status < 400:
                     return None
-                return f"{spec.ready} answers {status[1].decode() if status else 'with no HTTP'}"
+                return f"{spec.ready} answers {status or 'with no HTTP'}"
         except PeerError as error:
             return str(error)
         return f"{spec.ready} does not answer"
