@@ -73,7 +73,7 @@ def show_log(
             elif item.name == "trials" and news:
                 bar.close()
                 progress_table.show(item.fields)
-            elif progress_table.is_up and item.name not in (*ALWAYS_SHOWN, "queued"):
+            elif progress_table.is_up and item.name not in (*ALWAYS_SHOWN, "queued", "kept"):
                 continue  # the news of each lease would bury the table
             elif item.name == "progress" and news:
                 bar.show(**item.fields)

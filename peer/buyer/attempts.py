@@ -97,7 +97,7 @@ def _attempting(live: LiveJob, terms: LeaseTerms) -> Iterator[None]:
 
 class Attempts:
     def __init__(self, context: BuyerContext, discovery: Discovery, refunds: Refunds | None) -> None:
-        self._context, self._system = context, context.market.system
+        self._context, self._system = context, context.system
         self._ledger, self._funds = context.ledger, context.funds
         self._refunds = refunds
         self.awarder = Awarder(context, discovery)

@@ -15,6 +15,7 @@ from meshpeer.peer.buyer.payments.channels import Funds
 from meshpeer.peer.buyer.steps.auction import MarketContext
 from meshpeer.peer.buyer.workloads.sweep.trials import TrialStore
 from meshpeer.peer.config.preferences import NEW_HOST_LIMIT, Preferences
+from meshpeer.peer.interfaces.system import System
 from meshpeer.protocol import limits
 
 
@@ -46,6 +47,10 @@ class BuyerContext:
     budgets: dict[str, int] = field(default_factory=dict)  # of the unfinished jobs, by id
     timings: Timings = field(default_factory=new_timings)
 
+    @property
+    def system(self) -> System:
+        return self.market.system
+
     def _given_limit(self, spec: JobSpec) -> int | None:
         return self.preferences.new_host_limit if spec.new_host_limit is None else spec.new_host_limit
 
@@ -62,21 +67,21 @@ class BuyerContext:
 
     @property
     def snapshots(self) -> Path:
-        return self.market.system.folder / "snapshots"
+        return self.system.folder / "snapshots"
 
     @property
     def uploads(self) -> Path:
-        return self.market.system.folder / "uploads"
+        return self.system.folder / "uploads"
 
     def log(self, job: str) -> Path:
-        return self.market.system.folder / "logs" / job
+        return self.system.folder / "logs" / job
 
     def checkpoints(self, job: str) -> Path:
-        return self.market.system.folder / "checkpoints" / job
+        return self.system.folder / "checkpoints" / job
 
     @property
     def results(self) -> Path:
-        return self.market.system.folder / "results"
+        return self.system.folder / "results"
 
     def upload_of(self, job: Job) -> Path | None:
         """Its directory, if that is our own copy of what a browser sent."""

@@ -67,7 +67,7 @@ class BuyerLease:
 
     def __init__(self, context: BuyerContext, live: LiveJob, terms: LeaseTerms) -> None:
         self._context = context
-        self._system = context.market.system
+        self._system = context.system
         self._live = live
         self._terms = terms
         self._funds = context.funds if terms.channel else None

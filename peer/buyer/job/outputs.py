@@ -42,7 +42,7 @@ async def collect_late(context: BuyerContext, job: Job) -> None:
         return
     manifest = await fetch_folder_with_retries(context, job, terms, context.results, expected=ending.outputs)
     context.store.save_manifest(job.id, "outputs", manifest)
-    await context.market.system.db.flush()
+    await context.system.db.flush()
     context.market.nursery.start_soon(abandon, context, terms, 0)
 
 
@@ -63,7 +63,7 @@ async def salvage_from_snapshot(context: BuyerContext, job: Job) -> None:
     # The nodes of a job give their own outputs, which are newer than any snapshot.
     first, second = (held, saved) if job.spec.has_members else (saved, held)
     if saved.files:
-        await context.market.system.files.share(context.checkpoints(job.id), context.results, saved.contents)
+        await context.system.files.share(context.checkpoints(job.id), context.results, saved.contents)
         context.store.save_manifest(
             job.id, "outputs", assemble([*first.entries, *second.entries], held.left_out)
         )

@@ -56,7 +56,7 @@ class JobRunner:
         self.watchers: list[Callable[[str], None]] = []
         self._context, self._attempts, self._gateway = context, attempts, gateway
         self.cloud = cloud
-        self._system, self._store = context.market.system, context.store
+        self._system, self._store = context.system, context.store
 
     def launch(self, job: Job, workload: Workload | None = None, parent: LiveJob | None = None) -> LiveJob:
         job_log = JobLog(self._system.files.open_log(self._context.log(job.id)))

@@ -67,7 +67,7 @@ class SpendLimits:
         live, ledger, system, terms = (
             self._live,
             self._context.ledger,
-            self._context.market.system,
+            self._context.system,
             self.terms,
         )
         if live.job.spec.budget is None or (live.job.spec.budget == self._budget and not live.parent):

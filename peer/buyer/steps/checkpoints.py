@@ -164,7 +164,7 @@ def _set_earlier(context: BuyerContext, job: Job, manifest: Manifest, copied_ms:
 
 async def _adopt(context: BuyerContext, job: Job, manifest: Manifest) -> None:
     """The latest becomes the earlier one, unless the new one differs from it only in its logs."""
-    system, latest = context.market.system, snapshot_of(context, job) or Manifest()
+    system, latest = context.system, snapshot_of(context, job) or Manifest()
     if saved_files(manifest) - saved_files(latest):
         job.fell_back = False
         _set_earlier(context, job, latest, job.checkpoint_ms)
@@ -198,7 +198,7 @@ def starting_point(context: BuyerContext, job: Job) -> str:
         return "from the beginning"
     if has_only_logs(snapshot):
         return "with its logs, since it had completed no save"
-    age_ms = max(context.market.system.clock.now_ms() - job.checkpoint_ms, 0)
+    age_ms = max(context.system.clock.now_ms() - job.checkpoint_ms, 0)
     return f"from its checkpoint, copied {format_duration(age_ms)} ago"
 
 
@@ -208,7 +208,7 @@ async def restore(context: BuyerContext, live: LiveJob, link: Link) -> None:
         await link.send(Restore(layout=live.job.spec.layout))
         try:
             await FolderSender(
-                link, context.market.system.files, manifest, store, store, live.progress("restored")
+                link, context.system.files, manifest, store, store, live.progress("restored")
             ).complete()
         except Refused as error:
             raise Unrestored(f"it could not restore the checkpoint: {error}") from None
@@ -235,14 +235,14 @@ async def inherit(context: BuyerContext, job: Job, source: Job, upload: Manifest
     """Start `job` from the snapshots of `source`. The user asked to resume, so never from the beginning."""
     latest = require_snapshot(context, source)
     both = Manifest.model_construct(entries=tuple(_held_entries(context, source)))
-    await context.market.system.files.share(
+    await context.system.files.share(
         context.checkpoints(source.id), context.checkpoints(job.id), both.contents
     )
     edited = _edited_since(context.store.manifest(source.id, "inputs"), upload)
     if source.earlier_ms and (earlier := context.store.manifest(source.id, "earlier_checkpoint")):
         _set_earlier(context, job, without_work(earlier, edited), source.earlier_ms)
     _set_latest(context, job, without_work(latest, edited), source.checkpoint_ms)
-    await context.market.system.db.flush()
+    await context.system.db.flush()
 
 
 def _level(context: BuyerContext, nodes: list[Job]) -> None:
@@ -272,9 +272,7 @@ async def gather(context: BuyerContext, job: Job, nodes: list[Job]) -> None:
         theirs = files_of(node)
         new = [entry for path, entry in theirs.items() if before.get(path) != entry]
         contents = Manifest.model_construct(entries=tuple(new)).contents
-        await context.market.system.files.share(
-            context.checkpoints(node.id), context.checkpoints(job.id), contents
-        )
+        await context.system.files.share(context.checkpoints(node.id), context.checkpoints(job.id), contents)
         changed += new
         removed |= before.keys() - theirs.keys()
     for node in savers:  # in the commit that adopts theirs, or a restart would merge them a second time
@@ -298,6 +296,6 @@ async def discard(context: BuyerContext, job: Job) -> None:
     """Once the job's end is on disk. With no checkpoint, there may be parts of a first one."""
     if job.checkpoint_ms or job.earlier_ms:
         _forget(context, job)
-        await context.market.system.db.flush()
+        await context.system.db.flush()
     with suppress(FileError):
-        await context.market.system.files.remove(context.checkpoints(job.id))
+        await context.system.files.remove(context.checkpoints(job.id))

@@ -27,7 +27,7 @@ async def deliver(context: BuyerContext, live: LiveJob, terms: LeaseTerms, link:
     """Returns the upload if it is still to be confirmed: `Start` can go behind it, a round trip sooner."""
     spec, upload = live.job.spec, None
     if live.inputs:
-        files, progress = context.market.system.files, live.progress("uploaded")
+        files, progress = context.system.files, live.progress("uploaded")
         upload = FolderSender(
             link, files, live.inputs, Path(spec.dir or context.snapshots), context.snapshots, progress
         )

@@ -79,7 +79,7 @@ class Cloud(Protocol):
 class Fallback:
     def __init__(self, context: BuyerContext, cloud: Cloud, live: LiveJob) -> None:
         self._context, self._cloud, self._live, self._job = context, cloud, live, live.job
-        self._system = context.market.system
+        self._system = context.system
         self._scratch = self._system.folder / "outside" / live.job.id
 
     async def choose(self) -> bool:

@@ -51,7 +51,7 @@ class Group:
             self.next_id(),
             spec,
             self.job.has_secrets,
-            self._context.market.system.clock.now_ms(),
+            self._context.system.clock.now_ms(),
             owner=self.job.owner,
         )
         self.history.append(job)

@@ -278,7 +278,7 @@ class MultiNodeJob:
     def _release(self, lease_terms: list[LeaseTerms]) -> None:
         for terms in lease_terms:
             self._context.ledger.decline_lease(
-                terms.lease, self._context.market.system.clock.now_ms(), "not all could be had"
+                terms.lease, self._context.system.clock.now_ms(), "not all could be had"
             )
             self._context.market.shortlister.let_go(terms)
 

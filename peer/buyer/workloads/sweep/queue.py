@@ -90,7 +90,7 @@ class TrialQueue:
     async def take_outputs(self, trial: Trial, result: Result, outputs: Manifest) -> None:
         if trial.result:
             return
-        files, store, out = self._context.market.system.files, self._context.results, self.job.spec.out
+        files, store, out = self._context.system.files, self._context.results, self.job.spec.out
         try:
             result.metrics = await read_metrics(self._context, outputs)
         except InputError as error:

@@ -64,7 +64,7 @@ def _parse_metrics(texts: list[bytes], metrics: dict[str, object]) -> None:
 
 async def read_metrics(context: BuyerContext, outputs: Manifest) -> dict[str, object]:
     """Of JSON Lines, the last value of each name."""
-    system, metrics = context.market.system, dict[str, object]()
+    system, metrics = context.system, dict[str, object]()
     for entry in (entry for entry in outputs.entries if entry.path in METRICS_FILES and entry.size):
         if entry.size > METRICS_BYTES:
             raise InputError(f"Its {entry.path.decode()} is over 16 MiB, so it was not read.")
@@ -108,7 +108,7 @@ def table(trials: list[Trial]) -> bytes:
 
 
 def log_of(context: BuyerContext, result: Result) -> Iterator[tuple[int, bytes]]:
-    with closing(context.market.system.files.open_log(context.log(result.member))) as file:
+    with closing(context.system.files.open_log(context.log(result.member))) as file:
         for kind, data, end in JobLog(file).frames(result.span[0]):
             if end > result.span[1]:
                 break
@@ -118,7 +118,7 @@ def log_of(context: BuyerContext, result: Result) -> Iterator[tuple[int, bytes]]
 
 async def export(context: BuyerContext, sweep: str, delivered: Container[int] = ()) -> Manifest:
     """Puts the logs and the table into the store of results, beside the trials' outputs."""
-    files, trials, entries = context.market.system.files, context.trials.all(sweep), list[Entry]()
+    files, trials, entries = context.system.files, context.trials.all(sweep), list[Entry]()
     outputs, logs = context.trials.outputs(sweep), dict[bytes, tuple[Entry, Result, int]]()
     for trial in trials:
         if trial.number in outputs and trial.number not in delivered:

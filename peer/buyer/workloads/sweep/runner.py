@@ -40,7 +40,7 @@ async def own_logs(context: BuyerContext, spec: JobSpec, inputs: Manifest | None
     found = set()
     for entry in inputs.files if inputs else ():
         if b"/" not in entry.path and entry.path.endswith(b".log"):
-            source = context.market.system.files.source(
+            source = context.system.files.source(
                 Path(spec.dir or context.snapshots), context.snapshots, [entry]
             )
             with closing(source), suppress(FileError):
@@ -126,7 +126,7 @@ class Sweep:
         done = [trial for trial in self.queue.trials if trial.result]
         keep = {folder_of(trial).decode() for trial in done}
         keep |= {log_path(trial, name) for trial in done if trial.result for name in trial.result.streams}
-        if await self._context.market.system.files.set_aside(Path(out), keep, self.job.id):
+        if await self._context.system.files.set_aside(Path(out), keep, self.job.id):
             self._live.emit_event(
                 "set_aside", f"older results were moved to {Path(out, EARLIER, self.job.id)}"
             )
@@ -203,4 +203,4 @@ class Sweep:
             failed=failed,
             rows=rows,
         )
-        await self._context.market.system.db.flush()
+        await self._context.system.db.flush()
