@@ -70,7 +70,7 @@ class Chain(Protocol):
 
     async def gas(self) -> Gas: ...
 
-    async def tend(self) -> None:
+    async def push_pending(self) -> None:
         """Push on with the transactions that nobody waits for. Raises while they cannot get through."""
 
     async def catch_up(self) -> None:

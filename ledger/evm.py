@@ -118,8 +118,8 @@ class EvmChain:
     async def gas(self) -> Gas:
         return await self._outbox.gas()
 
-    async def tend(self) -> None:
-        await self._outbox.tend()
+    async def push_pending(self) -> None:
+        await self._outbox.push_pending()
 
     async def catch_up(self) -> None:
         await self._outbox.catch_up()

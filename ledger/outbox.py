@@ -66,7 +66,7 @@ class Outbox:
         self._key = key
         self._cap_wei = max_fee_wei
         self._turn = trio.StrictFIFOLock()
-        self._tended_at = -math.inf
+        self._pushed_at = -math.inf
         self._waiting: dict[int, Waiting] = {}
         self._unexplained: dict[int, float] = {}
 
@@ -107,13 +107,13 @@ class Outbox:
         raise Unsuccessful(f"The {purpose} {why}.")
 
     async def catch_up(self) -> None:
-        await self.tend()
+        await self.push_pending()
         if pending := self._pending():
             await self._until_past(pending[-1]["nonce"], patient=False)
 
-    async def tend(self) -> None:
+    async def push_pending(self) -> None:
         async with self._turn:
-            await self._tend()
+            await self._push_pending()
         if any(trio.current_time() - waiting.since > GIVE_UP_S for waiting in self._waiting.values()):
             raise Unsuccessful(_UNCONFIRMED)
 
@@ -165,7 +165,7 @@ class Outbox:
             *(sender, row["nonce"], purpose, _digest(recipient, data), recipient, data, row["gas"]),
             *(*map(str, fees), _hash(signed)),
         )
-        self._tended_at = -math.inf
+        self._pushed_at = -math.inf
         return int(row["nonce"])
 
     async def _until_past(self, nonce: int, *, patient: bool) -> None:
@@ -174,8 +174,8 @@ class Outbox:
             while True:
                 try:
                     async with self._turn:  # one pass serves all who wait
-                        if trio.current_time() - self._tended_at >= poll_s / 2:
-                            await self._tend()
+                        if trio.current_time() - self._pushed_at >= poll_s / 2:
+                            await self._push_pending()
                 except ChainDown:
                     if not patient:
                         raise
@@ -191,10 +191,10 @@ class Outbox:
         counts = {n: node.number("eth_getTransactionCount", self._key.address, hex(n)) for n in set(blocks)}
         return Standing(head, *(counts[n] for n in blocks))
 
-    async def _tend(self) -> None:
+    async def _push_pending(self) -> None:
         if not self._next_nonce():
             return
-        self._tended_at, standing = trio.current_time(), await self._rpc.run(self._standing)
+        self._pushed_at, standing = trio.current_time(), await self._rpc.run(self._standing)
         sql = (
             "UPDATE transactions SET state = 'pending' WHERE sender = ? AND nonce >= ? AND state != 'pending'"
         )

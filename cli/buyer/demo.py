@@ -40,8 +40,8 @@ def demo(out: str | None, as_json: bool) -> None:
         finally:
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # an impatient Ctrl-C would strand the processes
             tour.devnet.down()
-    farewell = "\nAll processes are stopped. For a devnet to run your own jobs on: meshctl devnet up"
-    report(as_json, outcome, lambda _: farewell)
+    closing_note = "\nAll processes are stopped. For a devnet to run your own jobs on: meshctl devnet up"
+    report(as_json, outcome, lambda _: closing_note)
 
 
 class Tour:

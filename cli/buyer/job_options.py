@@ -81,7 +81,7 @@ def job_options(command: str) -> Callable[[Callable[..., Any]], Callable[..., An
     return options(job_file, *(_click_option(each) for each in JOB_OPTIONS if command in each.commands))
 
 
-manner_options = options(
+mode_options = options(
     click.option("--dry-run", is_flag=True, help="Show the bids and the likely cost, and run nothing."),
     click.option("--detach", is_flag=True, help="Print the id and return."),
     click.option("--quiet", "-q", is_flag=True, help="Show only the output, and failures."),

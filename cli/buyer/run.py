@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from meshpeer.cli.buyer.follow import STDERR_FD, STDOUT_FD, show_log
-from meshpeer.cli.buyer.job_options import job_options, manner_options
+from meshpeer.cli.buyer.job_options import job_options, mode_options
 from meshpeer.cli.buyer.quote import show_quote
 from meshpeer.cli.render import INTERRUPTED, MESH_FAILED, PIPE_CLOSED, cost_text, note, report, usdc
 from meshpeer.protocol.text import format_duration
@@ -50,7 +50,7 @@ class Interruption:
             self._job.cancel()
 
 
-def see_through(attached: Attached, *, quiet: bool, as_json: bool) -> tuple[Result, int]:
+def follow_to_end(attached: Attached, *, quiet: bool, as_json: bool) -> tuple[Result, int]:
     """Show a job's log to its end. Also returns the exit code for it."""
     with attached as (job, log):
         interruption = Interruption(job)
@@ -86,7 +86,7 @@ def leave(job: Job, *, quiet: bool, as_json: bool) -> int:
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @job_options("run")
-@manner_options
+@mode_options
 @click.argument("command", nargs=-1)
 def run(
     command: tuple[str, ...], dry_run: bool, detach: bool, quiet: bool, as_json: bool, **given: Any
@@ -106,7 +106,7 @@ def run(
             return show_quote(mesh.quote(command, **given), as_json)
         if detach:
             return leave(mesh.submit(command, **given), quiet=quiet, as_json=as_json)
-        result, code = see_through(mesh.attach(command, **given), quiet=quiet, as_json=as_json)
+        result, code = follow_to_end(mesh.attach(command, **given), quiet=quiet, as_json=as_json)
     if not (quiet and result.completed):
         note(summary(result))
     if as_json:

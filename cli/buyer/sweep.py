@@ -4,9 +4,9 @@ from typing import Any
 
 import click
 
-from meshpeer.cli.buyer.job_options import job_options, manner_options
+from meshpeer.cli.buyer.job_options import job_options, mode_options
 from meshpeer.cli.buyer.quote import show_quote
-from meshpeer.cli.buyer.run import leave, see_through, summary
+from meshpeer.cli.buyer.run import follow_to_end, leave, summary
 from meshpeer.cli.render import figure, note, report, table
 from meshpeer.protocol.text import text_of
 from meshpeer.sdk import Mesh
@@ -39,7 +39,7 @@ def trials_table(sweep: Json) -> str:
 @click.command()
 @click.argument("params", type=click.Path())
 @job_options("sweep")
-@manner_options
+@mode_options
 @click.argument("command", nargs=-1)
 def sweep(
     params: str,
@@ -64,7 +64,9 @@ def sweep(
             return show_quote(mesh.quote(command, params, **given), as_json)
         if detach:
             return leave(mesh.submit_sweep(command, params, **given), quiet=quiet, as_json=as_json)
-        result, code = see_through(mesh.attach_sweep(command, params, **given), quiet=quiet, as_json=as_json)
+        result, code = follow_to_end(
+            mesh.attach_sweep(command, params, **given), quiet=quiet, as_json=as_json
+        )
         report(as_json, ended := mesh.sweep(result.id).table(), trials_table)
     if not (quiet and code == 0):
         note(summary(result))

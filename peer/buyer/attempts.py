@@ -321,6 +321,6 @@ class Attempts:
 
     def end_lease(self, terms: LeaseTerms, reason: str) -> None:
         self._ledger.end_lease(terms.lease, self._system.clock.now_ms(), reason)
-        self._context.market.shortlister.let_go(terms)
+        self._context.market.shortlister.release_hold(terms)
         if self._funds and terms.channel:
             self._funds.release(terms)

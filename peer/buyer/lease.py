@@ -382,7 +382,7 @@ class BuyerLease:
             await self._live.log.file.sync()
         self._check_stall(receipt_chain)
         self._live.workload.check_receipt(receipt_chain.billed_ms)
-        await self._billing_clock.see_pass(receipt_chain.billed_ms)
+        await self._billing_clock.wait_until_elapsed(receipt_chain.billed_ms)
         payment = Payment(
             sequence=receipt_chain.count - 1,
             countersignature=countersign(self._system.mesh, self._system.identity, receipt),

@@ -80,7 +80,7 @@ async def _run(command: Sequence[str], within_s: float) -> subprocess.CompletedP
     raise LinkLost(f"{Path(command[0]).name} gave no answer in {within_s:.0f} s.")
 
 
-async def _stream(command: Sequence[str], hear: Callable[[bytes], None]) -> int:
+async def _stream(command: Sequence[str], on_output: Callable[[bytes], None]) -> int:
     try:
         process = await trio.lowlevel.open_process(
             command,
@@ -95,7 +95,7 @@ async def _stream(command: Sequence[str], hear: Callable[[bytes], None]) -> int:
     try:
         async with process.stdout:
             async for data in process.stdout:
-                hear(bytes(data))
+                on_output(bytes(data))
         return await process.wait()
     finally:
         process.kill()

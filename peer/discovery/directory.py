@@ -148,7 +148,7 @@ class Directory:
         check_dates(record, self._system.clock.now_ms())
         return signed.signer, record.sequence
 
-    def hear(self, data: bytes, publisher: str | None = None) -> None:
+    def receive_record(self, data: bytes, publisher: str | None = None) -> None:
         with suppress(PeerFault):
             self.add(signed := unpack(Signed, data))
             if publisher in self._system.network.trusted_peers:

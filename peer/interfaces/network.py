@@ -39,7 +39,7 @@ class RecordSink(Protocol):
     def inspect(self, data: bytes) -> tuple[str, int]:
         """A record's signer and sequence number. Raises PeerFault for a bad one."""
 
-    def hear(self, data: bytes, publisher: str | None = None) -> None:
+    def receive_record(self, data: bytes, publisher: str | None = None) -> None:
         """`publisher` is who put it into gossip."""
 
     def contact(self, peer: str) -> Contact:

@@ -14,7 +14,7 @@ from meshpeer.protocol.records import Machine
 from meshpeer.protocol.runtime_kinds import RuntimeKind, RuntimeName, runtime_kind
 
 JOB_FOLDERS = "work", "output", "checkpoint"
-WIRE = "mesh0"
+TUN_NAME = "mesh0"
 
 
 class Task(NamedTuple):
@@ -26,7 +26,7 @@ class Task(NamedTuple):
     image: str | None = None  # as `pull` returned it
     enclosed: bool = False  # it needs a network that only we can reach into
     trial: bool = False  # others use its folder after it
-    address: str | None = None  # its own among the nodes of its job, on `WIRE`
+    address: str | None = None  # its own among the nodes of its job, on `TUN_NAME`
     checkpoint: str = "checkpoint"  # the path of $MESH_CHECKPOINT in `folder`
 
 
@@ -51,7 +51,7 @@ class ExecSession(Protocol):
         """Cancelling it ends the command."""
 
 
-class Wire(Protocol):
+class TunDevice(Protocol):
     """A job's IP packets to and from the other nodes."""
 
     async def read(self) -> list[bytes]: ...
@@ -60,7 +60,7 @@ class Wire(Protocol):
 
 
 class Running(Protocol):
-    wire: Wire | None
+    wire: TunDevice | None
 
     @property
     def unseen_ms(self) -> int:
@@ -91,14 +91,14 @@ class UnusableSource(MeshError):
 
 
 # Shared will do for a devnet, whose hosts are one machine. Ports will do for a service, but not for nodes.
-Enclosing = Literal["private", "shared", "ports"]
+NetworkIsolation = Literal["private", "shared", "ports"]
 
 
 class Runtime(Protocol):
     name: RuntimeName
     internet: bool
     survives_restart: bool  # whether its jobs survive the provider, to be adopted by the next
-    enclosure: Enclosing | None
+    enclosure: NetworkIsolation | None
 
     @property
     def kind(self) -> RuntimeKind:

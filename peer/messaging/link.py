@@ -25,14 +25,14 @@ class Link:
 
     def __init__(self, stream: Stream) -> None:
         self.peer = stream.peer
-        self.sound = True
+        self.is_open = True
         self.stream = stream
         self._lender: trio.Event | None = None
 
     def borrow(self, other: "Link", returned: trio.Event) -> None:
         """Go on over the stream of another link to the same peer, until we close."""
         self.close()
-        self.stream, self.sound, self._lender, other.sound = other.stream, True, returned, False
+        self.stream, self.is_open, self._lender, other.is_open = other.stream, True, returned, False
         self.stream.set_priority(True)
 
     async def send(self, *messages: Message) -> None:
@@ -54,7 +54,7 @@ class Link:
         raise PeerFault(f"an unexpected {type(message).__name__} message")
 
     def close(self) -> None:
-        self.sound = False
+        self.is_open = False
         self.stream.close()
         if self._lender is not None:
             self._lender.set()
@@ -106,7 +106,7 @@ class Links:
         idle = self._idle[link.peer] = self._idle.pop(link.peer, [])
         if len(self._idle) > IDLE_PEERS:
             self._forget(next(iter(self._idle)))
-        if link.sound and len(idle) < IDLE_LINKS_OF_PEER:
+        if link.is_open and len(idle) < IDLE_LINKS_OF_PEER:
             idle.append(link)
         else:
             link.close()
@@ -128,7 +128,7 @@ async def answer_requests(stream: Stream, handlers: Mapping[type[Message], Handl
     """Serve conversations until the stream ends. A failed one ends it, with the reason."""
     link = Link(stream)
     try:
-        while link.sound:
+        while link.is_open:
             request = await link.receive(*handlers, within_s=limits.IDLE_LINK_S)
             await handlers[type(request)](link, request)
             link.stream.set_priority(False)

@@ -45,17 +45,17 @@ class Connection(muxer.Muxer):
         self.upgrade: trio.Event | None = None  # the one try at a direct connection in its place
 
     @property
-    def sound(self) -> bool:
+    def is_open(self) -> bool:
         return not self.closed.is_set() and self.wire.heard_at > self.checked_at
 
     @property
     def superseded(self) -> bool:
-        return self.successor is not None and self.successor.sound
+        return self.successor is not None and self.successor.is_open
 
     async def check(self) -> bool:
         if not await self.answers(max(0.5, 4 * self.rtt_s)):
             self.checked_at = trio.current_time()
-        return self.sound
+        return self.is_open
 
     async def close_when_idle(self) -> None:
         """A circuit takes up a place at its relay."""
@@ -122,8 +122,8 @@ class Connections:
 
     def best(self, peer: str) -> Connection | None:
         """A direct one if there is any, and of those the newest, since an older may have died unseen."""
-        sound = [each for each in reversed(self._of_peer.get(peer, ())) if each.sound]
-        return next((each for each in sound if each.socket), sound[0] if sound else None)
+        usable = [each for each in reversed(self._of_peer.get(peer, ())) if each.is_open]
+        return next((each for each in usable if each.socket), usable[0] if usable else None)
 
     async def secure(self, pipe: Pipe, callee: str | None) -> NoiseConnection:
         """The caller closes the pipe if this fails."""

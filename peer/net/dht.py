@@ -137,7 +137,7 @@ class RecordDht:
 
             async def ask(peer: ID) -> None:
                 if value := await self.kad.value_store._get_from_peer(peer, key):
-                    sink.hear(value)
+                    sink.receive_record(value)
 
             async with lookups:
                 await self._ask_closest(key, ask)

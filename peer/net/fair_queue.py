@@ -38,7 +38,7 @@ class PeerShare:
         _CAUSE.set(self)
 
     async def take_turn(self) -> None:
-        if not self.fair_queue.let_in(self):
+        if not self.fair_queue.await_return(self):
             try:
                 await self.queue.park()
             finally:
@@ -62,7 +62,7 @@ class FairQueue(trio.abc.Instrument):
         self._used_s: dict[str, float] = {}  # by source, on a clock that stands still while nobody waits
         self._level_s = 0.0
 
-    def let_in(self, peer_share: PeerShare) -> bool:
+    def await_return(self, peer_share: PeerShare) -> bool:
         """If not, the party is put in the queue."""
         if self._holder is None:
             self._holder, self._began = peer_share, trio.current_time()

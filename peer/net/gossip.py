@@ -137,7 +137,7 @@ class RecordGossip(Pubsub):
             waiting.pop(peer_id, None)
 
     async def listen(self, topics: Sequence[str], sink: RecordSink) -> None:
-        def sound(forwarder: ID, message: Any) -> bool:
+        def is_open(forwarder: ID, message: Any) -> bool:
             try:
                 sink.inspect(message.data)
             except PeerFault:
@@ -147,7 +147,7 @@ class RecordGossip(Pubsub):
         self._sink = sink
         self.allowed_topics = frozenset(topics)
         for topic in topics:
-            self.set_topic_validator(topic, sound, is_async_validator=False)
+            self.set_topic_validator(topic, is_open, is_async_validator=False)
         await self.set_listening(True)
         self._listening.set()
 
@@ -158,4 +158,4 @@ class RecordGossip(Pubsub):
     def notify_subscriptions(self, publish_message: Any) -> None:
         """Straight to the sink: a subscription's queue drops all past 32 messages."""
         if self._sink:
-            self._sink.hear(publish_message.data, str(ID(publish_message.from_id)))
+            self._sink.receive_record(publish_message.data, str(ID(publish_message.from_id)))

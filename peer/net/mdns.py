@@ -54,7 +54,9 @@ class Mdns:
             if state_change is not ServiceStateChange.Removed:
                 info.request(zeroconf, 1000)
             with suppress(trio.RunFinishedError):
-                token.run_sync_soon(self._hear, name.partition(".")[0], info.parsed_addresses(), info.port)
+                token.run_sync_soon(
+                    self._receive_record, name.partition(".")[0], info.parsed_addresses(), info.port
+                )
 
         hosts, zeroconf = list(dict.fromkeys(each.host for each in endpoints)), None
         if not hosts:
@@ -73,7 +75,7 @@ class Mdns:
             log.warning("mDNS is not working: %s", error)
         return zeroconf
 
-    def _hear(self, peer: str, hosts: list[str], port: int | None) -> None:
+    def _receive_record(self, peer: str, hosts: list[str], port: int | None) -> None:
         neighbours, near = self._gater.neighbours, filter(self._gater.is_on_link, map(plain_ip, hosts))
         addrs = tuple(
             str(Endpoint.at(ip, port or 0))

@@ -141,7 +141,7 @@ class Stream:
             self.muxer.took_on(len(data))
         self._changed.notify_all()
 
-    def hear(self, flags: int, allowance: int) -> None:
+    def receive_frame(self, flags: int, allowance: int) -> None:
         self._allowance += allowance
         self.finished |= bool(flags & FIN)
         if flags & RST:
@@ -265,7 +265,7 @@ class Muxer:
                 if stream := self.streams.get(number):
                     stream.receive(data)
             if (kind == WINDOW or flags) and (stream := self.streams.get(number)):
-                stream.hear(flags, size if kind == WINDOW else 0)
+                stream.receive_frame(flags, size if kind == WINDOW else 0)
 
     def _hear_ping(self, flags: int, value: int) -> None:
         if flags & SYN:

@@ -135,9 +135,9 @@ class Arbitrage:
     def _recall(self, handle: str, why: str) -> None:
         log.info("taking GPU %s back: %s", handle, why)
         self._save(handle, replace(self._sublets[handle], settled=False))
-        self._nursery.start_soon(self._take_back, handle)
+        self._nursery.start_soon(self._end_sublet, handle)
 
-    async def _take_back(self, handle: str) -> None:
+    async def _end_sublet(self, handle: str) -> None:
         await self._system.db.flush()
         while True:
             try:

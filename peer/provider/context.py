@@ -103,7 +103,7 @@ class ProviderContext:
         found = dict(zip(own, states, strict=True))
         return [found.get(gpu, GpuState()) for gpu in gpus]
 
-    async def take_back(
+    async def release_gpus(
         self, terms: LeaseTerms, gpus: Sequence[Gpu], failed: Callable[[str], None] | None = None
     ) -> None:
         """Look first, so that a GPU on which something lingers is not offered."""

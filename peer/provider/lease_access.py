@@ -66,9 +66,9 @@ class LeaseAccess:
                     await link.send(Done())
                     with suppress(*BROKEN):
                         await stream.send_all(request.data)
-                    await race(partial(splice, link, stream), partial(self._outlast, link, lease))
+                    await race(partial(splice, link, stream), partial(self._until_over, link, lease))
 
-    async def _outlast(self, link: Link, lease: RunningLease) -> None:
+    async def _until_over(self, link: Link, lease: RunningLease) -> None:
         """A buyer that hangs up is not noticed otherwise while the job will not take what it sent."""
         while not (link.stream.lost or lease.issued.ending or lease.gone):
             await trio.sleep(LOOK_EVERY_S)
@@ -79,7 +79,7 @@ class LeaseAccess:
             lease = self._find_lease(link, request.lease)
             exec_session = await _running(lease).exec(request.command, request.terminal)
             with closing(link):
-                await race(partial(serve_session, link, exec_session), partial(self._outlast, link, lease))
+                await race(partial(serve_session, link, exec_session), partial(self._until_over, link, lease))
 
     async def send_folder(self, link: Link, request: FetchFolder) -> None:
         files = self._context.system.files
@@ -97,7 +97,7 @@ class LeaseAccess:
             _running(lease)  # or the last receipt could go unpaid
             store = lease.workspace.folder / f"fetch-{self._context.system.clock.random(4).hex()}"
             send = partial(send_running, link, lease.workspace, request.folder, store)
-            return await race(send, partial(self._outlast, link, lease))
+            return await race(send, partial(self._until_over, link, lease))
 
     async def _send_trial(self, link: Link, lease: RunningLease, trial: int) -> None:
         files = self._context.system.files

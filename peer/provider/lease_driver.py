@@ -71,7 +71,7 @@ class LeaseDriver:
         except BaseException as error:
             self._bidding.note_unpaid(terms, monotonic_ms() - awarded_ms)
             with trio.CancelScope(shield=True):
-                await context.take_back(terms, gpus)
+                await context.release_gpus(terms, gpus)
                 await self._release(lease, f"never started: {error}")
             raise
         self._run_in_background(lease, running, staged_ms=monotonic_ms() - awarded_ms)

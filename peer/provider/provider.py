@@ -258,7 +258,7 @@ class Provider:
 
     async def _resume(self, link: Link, resume: Resume) -> None:
         lease = self._lease_of(link.peer, resume.lease)
-        if not await self._staging.let_back_in(link, lease):
+        if not await self._staging.accept_return(link, lease):
             await self._until_started(lease)
             await self._serve_session(link, lease, resume.outputs_seen, resume.receipts_seen)
 

@@ -111,7 +111,7 @@ class RunningLease:
         """Meter the job until it ends, and issue the last receipt. `left_unpaid` is told of free time."""
         assert self.job
         await race(self._wait_for_exit, self._keep_time, self._copy_checkpoints)
-        await self._context.take_back(self.terms, self._gpus, self.fail)
+        await self._context.release_gpus(self.terms, self._gpus, self.fail)
         if self._wants_last_save and (self._cause or self._exit_code):
             await self.checkpoints.after_end(self._exit_code, killed=self._killed)
         await self._issue(await self._ending())

@@ -48,7 +48,7 @@ class SimChain:
     async def gas(self) -> Gas:
         return Gas(self._sender, (await self._reach()).wei.get(self._sender, PLENTY_WEI), GAS_PRICE_WEI)
 
-    async def tend(self) -> None:
+    async def push_pending(self) -> None:
         await self._reach()
 
     async def catch_up(self) -> None:

@@ -51,7 +51,7 @@ class SimTransport:
         for node in list(self.listeners.values()):
             wanted = topics is None or any(topic in node.topics for topic in topics)
             if node.sink and wanted and not self.blocked_until(sender, node.id):
-                node.sink.hear(record, sender)
+                node.sink.receive_record(record, sender)
 
 
 class SimStream:
@@ -224,4 +224,4 @@ class SimNetwork:
                 and not known(peer)
                 and not self.transport.blocked_until(peer, self.id)
             ):
-                self.sink.hear(record)
+                self.sink.receive_record(record)

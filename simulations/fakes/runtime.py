@@ -14,7 +14,15 @@ import trio
 
 from meshpeer.gpu.backend import visibility
 from meshpeer.peer.concurrency import Notifier
-from meshpeer.peer.interfaces.runtime import Enclosing, ExecSession, Exit, Running, Runtime, Task, Wire
+from meshpeer.peer.interfaces.runtime import (
+    ExecSession,
+    Exit,
+    NetworkIsolation,
+    Running,
+    Runtime,
+    Task,
+    TunDevice,
+)
 from meshpeer.protocol.errors import Refused
 from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.protocol.messages import Terminal
@@ -32,7 +40,7 @@ class SimJob(Running):
         self.began_at = trio.current_time()
         self.worked_s = 0.0
         self.ended = False
-        self.wire: Wire | None = None
+        self.wire: TunDevice | None = None
         self._runtime = runtime
         self._files = runtime.files
         self._working_since: float | None = None
@@ -137,7 +145,7 @@ class SimRuntime(Runtime):
 
     internet = True
     survives_restart = False
-    enclosure: Enclosing | None = "private"
+    enclosure: NetworkIsolation | None = "private"
 
     def __init__(self, files: SimFiles) -> None:
         self.name: RuntimeName = "process"

@@ -149,8 +149,8 @@ async def test_amd_from_sysfs(tmp_path):
         ("/dev/kfd", "/dev/dri/renderD128"),
     )
     assert visibility([first, desktop]) == {"ROCR_VISIBLE_DEVICES": "GPU-a1,2", "CUDA_VISIBLE_DEVICES": "0,1"}
-    sound, worn, bare = await gpus.survey(gpus.devices)
-    assert sound.reading.model_dump(exclude_none=True) == {
+    is_open, worn, bare = await gpus.survey(gpus.devices)
+    assert is_open.reading.model_dump(exclude_none=True) == {
         "busy_percent": 3,
         "memory_bytes": 290_000_000,
         "temperature_c": 41,

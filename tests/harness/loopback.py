@@ -25,7 +25,7 @@ class Board:
             raise PeerFault("not a record")
         return peer, int(sequence)
 
-    def hear(self, data, publisher=None):
+    def receive_record(self, data, publisher=None):
         self.heard.add(data)
 
     def contact(self, peer):

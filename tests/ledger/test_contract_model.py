@@ -75,7 +75,8 @@ class Channels(RuleBasedStateMachine):
     def claim_anything(self, sender, rows):
         s, configs = self.s, [account.config for account in self.accounts]
         signed = [
-            s.row(most, s.agent if sound else s.payer, configs[n], total) for n, most, total, sound in rows
+            s.row(most, s.agent if is_open else s.payer, configs[n], total)
+            for n, most, total, is_open in rows
         ]
         self.both(sender, "claim", signed)
 

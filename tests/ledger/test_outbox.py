@@ -232,6 +232,6 @@ async def test_a_transaction_that_no_node_takes_is_voided_and_holds_up_no_other(
     first = await start(nursery, chain.deposit, s.config, excluded)
     await until(lambda: "eth_sendRawTransaction" in proxy.seen)
     with pytest.raises(ChainDown, match="will not take a deposit"):
-        await chain.tend()
+        await chain.push_pending()
     await chain.deposit(s.config, await s.authorize(5))
     assert ("The deposit failed" in str(*await until(lambda: first)), await s.seen()) == (True, OnChain(5))

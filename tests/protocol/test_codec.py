@@ -16,7 +16,7 @@ from meshpeer.protocol.signed import Mesh, Signed, seal, unseal
 
 ALICE, MESH = Identity(b"a" * 32), Mesh(name="lab")
 
-sound = st.one_of(
+is_open = st.one_of(
     st.builds(Output, stream=st.sampled_from([1, 2]), data=st.binary(min_size=1)),
     st.builds(Ask, nonce=st.binary(min_size=16, max_size=16), need=st.builds(Need, count=st.integers(1, 8))),
     st.builds(
@@ -31,7 +31,7 @@ anything = st.recursive(
 )
 
 
-@given(sound)
+@given(is_open)
 def test_a_message_survives_the_wire(message):
     assert decode(encode(message)) == message
 

@@ -35,7 +35,7 @@ BUGS = {
     "a buyer that pays for time which it did not see": (
         (
             "peer.buyer.lease:BuyerLease._pay",
-            "await self._billing_clock.see_pass(receipt_chain.billed_ms)",
+            "await self._billing_clock.wait_until_elapsed(receipt_chain.billed_ms)",
             "pass",
         ),
         "no overpayment",
@@ -75,11 +75,11 @@ BUGS = {
 }
 
 
-def plant(monkeypatch, name, sound, buggy):
+def plant(monkeypatch, name, is_open, buggy):
     function = resolve_name(f"meshpeer.{name}")
     source, scope = textwrap.dedent(inspect.getsource(function)), {}
-    assert source.count(sound) == 1
-    exec(source.replace(sound, buggy), function.__globals__, scope)
+    assert source.count(is_open) == 1
+    exec(source.replace(is_open, buggy), function.__globals__, scope)
     monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
 
 

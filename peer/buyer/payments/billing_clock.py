@@ -63,7 +63,7 @@ class BillingClock:
     def is_well_past(self, billed_ms: int) -> bool:
         return self._seen_s > billed_ms / 1000 + self._credit_s
 
-    async def see_pass(self, billed_ms: int) -> None:
+    async def wait_until_elapsed(self, billed_ms: int) -> None:
         billed_s, seen_s = billed_ms / 1000, self._seen_s
         if billed_s > self._stopped_after_s * (1 + DRIFT) + limits.STOP_GRACE_S:
             raise PeerFault("a receipt for time after the job was told to stop")

@@ -23,7 +23,7 @@ from meshpeer.protocol.messages import Close
 
 log = logging.getLogger(__name__)
 
-TEND_EVERY_S = 10
+CHECK_EVERY_S = 10
 WATCH_EVERY_S = 60
 ASK_AGAIN_S = 600
 AFTER_CHAIN_ERROR_S = 30
@@ -124,10 +124,10 @@ class Refunds:
 
     async def run(self) -> None:
         while True:
-            await trio.sleep(TEND_EVERY_S)
+            await trio.sleep(CHECK_EVERY_S)
             with suppress(ChainError):  # it is shown when the user asks
                 await self._watch_closed()
-                await self._tend()
+                await self._close_due_channels()
 
     async def _watch_closed(self) -> None:
         if trio.current_time() < self._next_watch:
@@ -137,7 +137,7 @@ class Refunds:
             await self._channel_sync.refresh_all(recent)
             await self._ledger.flush()
 
-    async def _tend(self) -> None:
+    async def _close_due_channels(self) -> None:
         idle_since_ms = self._clock.now_ms() - self._idle_ms
         over = [
             account

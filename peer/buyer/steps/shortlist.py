@@ -57,7 +57,7 @@ class Shortlister:
     def hold(self, terms: LeaseTerms) -> None:
         self._held[terms.lease] = terms.provider, terms.bid.offer.count
 
-    def let_go(self, terms: LeaseTerms) -> None:
+    def release_hold(self, terms: LeaseTerms) -> None:
         if self._held.pop(terms.lease, None):
             self._busy_until.pop(terms.provider, None)
 

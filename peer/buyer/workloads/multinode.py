@@ -178,9 +178,9 @@ class MultiNodeJob:
                     await awarder.auction(live, self._attempt, self._excluded, partial(self._take, awarded))
                     if await self._join(awarded):
                         break
-                    self._let_go(awarded)
+                    self._abandon_all(awarded)
         except Exception:
-            self._let_go(awarded)
+            self._abandon_all(awarded)
             raise
         barrier, resume = StartBarrier(self._size), self._job.id if self._job.checkpoint_ms else None
         live.emit_event("awarded")
@@ -229,7 +229,7 @@ class MultiNodeJob:
             awarded += (won[rank] for rank in sorted(won))
         if len(awarded) == self._size:
             return True
-        self._let_go(awarded)
+        self._abandon_all(awarded)
         if not auction.busy:
             refusers = [each.signed.signer for each in chosen if each.signed.signer in auction.turned_down]
             self._tries.excluded.update(refusers)
@@ -269,7 +269,7 @@ class MultiNodeJob:
             self._live.emit_event("retrying", f"{failures[0]}; choosing other hosts")
         return not failures
 
-    def _let_go(self, awarded: Awarded) -> None:
+    def _abandon_all(self, awarded: Awarded) -> None:
         for _, link in awarded:
             link.close()
         self._release([terms for terms, _ in awarded])
@@ -280,7 +280,7 @@ class MultiNodeJob:
             self._context.ledger.decline_lease(
                 terms.lease, self._context.system.clock.now_ms(), "not all could be had"
             )
-            self._context.market.shortlister.let_go(terms)
+            self._context.market.shortlister.release_hold(terms)
 
 
 def _has_failed(node: Job) -> bool:

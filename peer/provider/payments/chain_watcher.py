@@ -92,7 +92,7 @@ class ChainWatcher:
             self.gas = await self._chain.gas()
             if watched := self._watched:
                 await self.channel_sync.refresh_all(watched)
-            await self._chain.tend()
+            await self._chain.push_pending()
             if self.gas.priced_out:
                 raise ChainError("The chain's fees are above max_fee_gwei, so nothing can be claimed.")
             if not self._lack(0):

@@ -43,7 +43,7 @@ class StagingReconnect:
         self._waiting = link, (answered := trio.Event())
         self._changed.notify_all()
         await answered.wait()
-        return not link.sound
+        return not link.is_open
 
     def turn_away(self) -> None:
         if self._waiting:
@@ -56,7 +56,7 @@ class StagingReconnect:
         if hang_up:
             self._link.close()
 
-    async def let_in(self, error: LinkLost) -> bool:
+    async def await_return(self, error: LinkLost) -> bool:
         """Whether the buyer is back, on the same `Link`. One that hung up is not waited for."""
         self._link.close()
         self._left -= 1

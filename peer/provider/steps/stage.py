@@ -84,7 +84,7 @@ class Staging:
                 try:
                     return await self._stage(link, lease, gpus, funded, reconnect)
                 except LinkLost as error:
-                    if not await reconnect.let_in(error):
+                    if not await reconnect.await_return(error):
                         raise
                 with suppress(LinkLost):
                     await link.send(Unstarted())
@@ -92,13 +92,13 @@ class Staging:
             lease.reconnect = None
             reconnect.turn_away()
 
-    async def let_back_in(self, link: Link, lease: ProviderLease) -> bool:
+    async def accept_return(self, link: Link, lease: ProviderLease) -> bool:
         """False if staging is over. Otherwise it returns when the conversation has ended."""
         if lease.reconnect is None:
             return False
         if not await lease.reconnect.ask_to_resume(link) and lease.reconnect:
             link.close()  # a later request took its place
-        return not link.sound
+        return not link.is_open
 
     async def _stage(
         self,

@@ -13,7 +13,7 @@ import trio
 
 from meshpeer.peer.concurrency import Notifier, together
 from meshpeer.peer.discovery.directory import open_listing
-from meshpeer.peer.interfaces.runtime import WIRE, Enclosing, Wire
+from meshpeer.peer.interfaces.runtime import TUN_NAME, NetworkIsolation, TunDevice
 from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.messaging.link import Link, Links
 from meshpeer.protocol import limits
@@ -42,13 +42,13 @@ class OverlayNetwork:
         self._others = [rank for rank in range(len(nodes)) if rank != self.rank]
         self._out: dict[int, Link] = {}
         self._in: dict[int, Link] = {}
-        self._wire: Wire | None = None
+        self._wire: TunDevice | None = None
         self._closed = self.whole = False
         self._changed = Notifier()
 
-    def environment(self, gpus: int, enclosure: Enclosing | None) -> dict[str, str]:
+    def environment(self, gpus: int, enclosure: NetworkIsolation | None) -> dict[str, str]:
         """torchrun reads its options from PET_*. A script that is started directly reads the others."""
-        master, interface = (str(FIRST), WIRE) if enclosure == "private" else ("127.0.0.1", "lo")
+        master, interface = (str(FIRST), TUN_NAME) if enclosure == "private" else ("127.0.0.1", "lo")
         shared = {"MASTER_ADDR": master, "MASTER_PORT": MASTER_PORT, "NNODES": len(self._nodes)}
         shared |= {"NODE_RANK": self.rank, "NPROC_PER_NODE": gpus}
         env = shared | {f"PET_{name}": value for name, value in shared.items()}
@@ -76,7 +76,7 @@ class OverlayNetwork:
         self.whole = not unreached
         return unreached
 
-    async def carry(self, wire: Wire | None) -> None:
+    async def carry(self, wire: TunDevice | None) -> None:
         if wire is None:
             await trio.sleep_forever()
         self._wire = wire
@@ -117,7 +117,7 @@ class OverlayNetwork:
         link.stream.set_priority(True)
         with closing(link):
             await link.send(Done())
-            await self._changed.until(lambda: self._wire or self._closed or not link.sound)
+            await self._changed.until(lambda: self._wire or self._closed or not link.is_open)
             while self._wire:
                 packet = (await link.receive(Chunk, within_s=math.inf)).data
                 # Or the job's namespace could be made to route another node's packets onwards.

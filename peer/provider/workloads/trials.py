@@ -11,7 +11,7 @@ import trio
 
 from meshpeer.peer.concurrency import Notifier, race
 from meshpeer.peer.folders.selection import Stats, size_of
-from meshpeer.peer.interfaces.runtime import ExecSession, Exit, Running, Runtime, Task, Wire
+from meshpeer.peer.interfaces.runtime import ExecSession, Exit, Running, Runtime, Task, TunDevice
 from meshpeer.peer.job_log import OutputHashes
 from meshpeer.peer.provider.files.workspace import Workspace
 from meshpeer.protocol import limits
@@ -34,7 +34,7 @@ Emit = Callable[[int, bytes], None]
 
 class Trials(Running):
     def __init__(self, runtime: Runtime, workspace: Workspace, task: Task, store: Path) -> None:
-        self.wire: Wire | None = None
+        self.wire: TunDevice | None = None
         self.outputs: dict[int, Manifest] = {}  # until the buyer has them
         self._runtime, self._workspace, self._files, self._task = runtime, workspace, workspace.files, task
         self._revert = partial(self._files.revert, store, assemble(workspace.inputs), workspace.work.root, {})

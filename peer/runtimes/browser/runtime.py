@@ -10,7 +10,7 @@ import trio
 from meshpeer.gpu.backend import Gpu
 from meshpeer.gpu.proof.prover_group import Worker
 from meshpeer.peer.config.settings import VolunteerSettings
-from meshpeer.peer.interfaces.runtime import Enclosing, Running, Runtime, Task
+from meshpeer.peer.interfaces.runtime import NetworkIsolation, Running, Runtime, Task
 from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.runtimes.browser.job import BrowserJob
 from meshpeer.peer.runtimes.browser.memory import Blob
@@ -27,7 +27,7 @@ DISK_BYTES = 10 * limits.GIB
 class BrowserRuntime(Runtime):
     name: RuntimeName = "browser"
     internet = survives_restart = False
-    enclosure: Enclosing | None = None
+    enclosure: NetworkIsolation | None = None
 
     def __init__(self, system: System, pool: Pool, settings: VolunteerSettings, price: int) -> None:
         self.system, self.pool, self.settings, self.price = system, pool, settings, price

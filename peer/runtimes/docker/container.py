@@ -18,7 +18,7 @@ import psutil
 import trio
 
 from meshpeer.peer.concurrency import race
-from meshpeer.peer.interfaces.runtime import ExecSession, Exit, Running, Wire
+from meshpeer.peer.interfaces.runtime import ExecSession, Exit, Running, TunDevice
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError, is_inside
 from meshpeer.peer.runtimes.docker.exec import DockerExec
 from meshpeer.peer.runtimes.docker.output import Follower, wait_for_copy
@@ -56,7 +56,7 @@ class Container(Running):
         self.copier: subprocess.Popen[bytes] | None = None
         self.ended_unseen = False
         self.weighed_at_end = False  # or trials that are each over in a moment could fill the disk
-        self.wire: Wire | None = None
+        self.wire: TunDevice | None = None
         self._gate: int | None = None
         self._enclosure: NetworkNamespace | None = None
         self._enclosing = trio.Lock()

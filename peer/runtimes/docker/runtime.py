@@ -15,7 +15,7 @@ from docker.types import DeviceRequest, LogConfig, Mount, Ulimit
 from meshpeer.gpu.backend import visibility
 from meshpeer.peer.concurrency import together
 from meshpeer.peer.config.settings import DockerSettings
-from meshpeer.peer.interfaces.runtime import Enclosing, Running, Runtime, Task
+from meshpeer.peer.interfaces.runtime import NetworkIsolation, Running, Runtime, Task
 from meshpeer.peer.runtimes.admission import NOBODY, TOOLKIT_SWITCHES
 from meshpeer.peer.runtimes.docker.container import GATED, Container
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
@@ -56,7 +56,7 @@ class DockerRuntime(Runtime):
         )
         self.images = Images(self.engine, settings, folder / "images.json")
         self.internet = False
-        self.enclosure: Enclosing | None = "private" if can_join() else None
+        self.enclosure: NetworkIsolation | None = "private" if can_join() else None
         self._settings = settings
         self._owner = owner
         self._gpus = gpus

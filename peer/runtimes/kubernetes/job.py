@@ -13,7 +13,7 @@ from meshpeer.peer.messaging.exec_session import RemoteExecSession
 from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.runtimes.kubernetes.files import PodFiles
 from meshpeer.peer.runtimes.kubernetes.pod import LeasePod
-from meshpeer.peer.runtimes.kubernetes.pod_rpc import Ended, Follow, Signal, Steer, Visit
+from meshpeer.peer.runtimes.kubernetes.pod_rpc import Ended, Follow, OpenTunnel, Signal, SignalJob
 from meshpeer.peer.runtimes.kubernetes.tunnel import Tunnel
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, PeerError
@@ -59,7 +59,7 @@ class PodJob(Running):
         return link
 
     async def connect(self, port: int) -> Tunnel:
-        return Tunnel(await self._open(Visit(port=port)))
+        return Tunnel(await self._open(OpenTunnel(port=port)))
 
     async def exec(self, command: Sequence[str], terminal: Terminal | None) -> ExecSession:
         return RemoteExecSession(
@@ -125,7 +125,7 @@ class PodJob(Running):
 
     async def _steer(self, link: Link) -> None:
         while True:
-            await link.send(Steer(signal=(sent := self._signal)))
+            await link.send(SignalJob(signal=(sent := self._signal)))
             with trio.move_on_after(STEER_S if sent == self._signal else 0):
                 await self._signalled.wait()
 

@@ -19,7 +19,15 @@ from meshpeer.peer.messaging.link import Handler, Link
 from meshpeer.peer.messaging.tunnel import splice
 from meshpeer.peer.runtimes.kubernetes import pod_rpc
 from meshpeer.peer.runtimes.kubernetes.disk_quota import DiskQuota
-from meshpeer.peer.runtimes.kubernetes.pod_rpc import Ended, Follow, Run, Signal, Steer, UploadFolder, Visit
+from meshpeer.peer.runtimes.kubernetes.pod_rpc import (
+    Ended,
+    Follow,
+    OpenTunnel,
+    Run,
+    Signal,
+    SignalJob,
+    UploadFolder,
+)
 from meshpeer.peer.runtimes.process.runtime import ProcessRuntime
 from meshpeer.peer.transfer.disk import DiskFiles
 from meshpeer.peer.transfer.folder_sync import receive_folder
@@ -61,7 +69,7 @@ class PodAgent:
             Run: self._run,
             Follow: self._follow,
             Exec: self._exec,
-            Visit: self._connect,
+            OpenTunnel: self._connect,
         }
 
     async def _receive_upload(self, link: Link, request: UploadFolder) -> None:
@@ -136,7 +144,7 @@ class PodAgent:
     async def _follow(self, link: Link, request: Follow) -> None:
         async def listen() -> None:
             while True:
-                self._steer((await link.receive(Steer, within_s=limits.SILENCE_S)).signal)
+                self._steer((await link.receive(SignalJob, within_s=limits.SILENCE_S)).signal)
 
         if not (self._job or self._ended):
             raise Refused("its pod has no job")
@@ -174,7 +182,7 @@ class PodAgent:
         with closing(link):
             await serve_session(link, exec_session)
 
-    async def _connect(self, link: Link, request: Visit) -> None:
+    async def _connect(self, link: Link, request: OpenTunnel) -> None:
         async with await self._running().connect(request.port) as stream:
             with closing(link):
                 await link.send(Done())

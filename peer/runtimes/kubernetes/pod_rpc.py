@@ -97,12 +97,12 @@ class Run(Message):
 
 
 class Follow(Message):
-    """Send the job's output after these pieces, and then its end. `Steer` comes back, again and again."""
+    """Send the job's output after these pieces, and then its end. `SignalJob` comes back, again and again."""
 
     seen: Count
 
 
-class Steer(Message):
+class SignalJob(Message):
     signal: Signal
 
 
@@ -129,7 +129,7 @@ class Collect(Message):
     timed: bool = False
 
 
-class Visit(Message):
+class OpenTunnel(Message):
     """After `Done`, the link is spliced to this port of the job's."""
 
     port: Count

@@ -11,7 +11,7 @@ from typing import Self
 
 import trio
 
-from meshpeer.peer.interfaces.runtime import WIRE
+from meshpeer.peer.interfaces.runtime import TUN_NAME
 from meshpeer.protocol.errors import MeshError, Refused
 
 HOLDER = Path(__file__).with_name("holder.py")
@@ -94,7 +94,7 @@ class NetworkNamespace:
         return trio.socket.socket(family, fileno=fds[0])
 
     async def wire(self, address: str) -> Tun:
-        self._tun = Tun(*await self._ask(f"{WIRE} {address}"))
+        self._tun = Tun(*await self._ask(f"{TUN_NAME} {address}"))
         return self._tun
 
     def close(self) -> None:

@@ -14,7 +14,15 @@ import trio
 
 from meshpeer.gpu.backend import visibility
 from meshpeer.peer.concurrency import race
-from meshpeer.peer.interfaces.runtime import Enclosing, ExecSession, Exit, Running, Runtime, Task, Wire
+from meshpeer.peer.interfaces.runtime import (
+    ExecSession,
+    Exit,
+    NetworkIsolation,
+    Running,
+    Runtime,
+    Task,
+    TunDevice,
+)
 from meshpeer.peer.runtimes.netns import egress
 from meshpeer.peer.runtimes.netns.namespace import NetworkNamespace, connect, host_socket
 from meshpeer.peer.runtimes.process.supervisor_client import ProcessExec, SupervisorClient
@@ -42,7 +50,7 @@ class ProcessRuntime(Runtime):
     def __init__(
         self,
         path: str | None = None,
-        enclosure: Enclosing | None = "private",
+        enclosure: NetworkIsolation | None = "private",
         python: Sequence[str] = (sys.executable,),
     ) -> None:
         self.enclosure = enclosure
@@ -83,7 +91,7 @@ class ProcessRuntime(Runtime):
             supervisor.socket.close()
         return SupervisorClient(python=self._python)
 
-    async def take_back(self, supervisor: SupervisorClient) -> None:
+    async def return_supervisor(self, supervisor: SupervisorClient) -> None:
         if len(self._idle) < IDLE_SUPERVISORS:
             self._idle.append(supervisor)
         else:
@@ -96,7 +104,7 @@ class ProcessRuntime(Runtime):
 
 class Process(Running):
     def __init__(self, runtime: ProcessRuntime, env: dict[str, str], folder: str) -> None:
-        self.wire: Wire | None = None
+        self.wire: TunDevice | None = None
         self._runtime, self._env, self._folder = runtime, env, folder
         self._supervisor: SupervisorClient | None = None
         self._exec_sessions: list[SupervisorClient] = []
@@ -201,7 +209,9 @@ class Process(Running):
         for exec_session in self._exec_sessions:
             await exec_session.dismiss()
         if self._supervisor:
-            await (self._runtime.take_back(self._supervisor) if reusable else self._supervisor.dismiss())
+            await (
+                self._runtime.return_supervisor(self._supervisor) if reusable else self._supervisor.dismiss()
+            )
         if self._way_out:
             self._way_out.socket.close()
         if self._enclosure:

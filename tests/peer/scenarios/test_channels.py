@@ -132,7 +132,7 @@ async def test_a_host_that_could_not_claim_stops_lending_in_half_the_delay(sim, 
     elif lack == "gas":
         sim.contracts.wei[host.authorizer.address] = 0
     else:
-        host.chain.tend = SimChain(unreachable := SimContracts(TOKEN), "").tend
+        host.chain.push_pending = SimChain(unreachable := SimContracts(TOKEN), "").push_pending
         unreachable.reachable = False
     await trio.sleep(400)
     assert view(buyer, job).state == "running"
@@ -140,7 +140,7 @@ async def test_a_host_that_could_not_claim_stops_lending_in_half_the_delay(sim, 
     assert "could not have claimed" in view(buyer, job).reason
     assert "lacks the gas or the chain" in (await run(buyer, "echo hi")).reason
     host.chain.reachable, sim.contracts.wei = True, {}
-    vars(host.chain).pop("tend", None)
+    vars(host.chain).pop("push_pending", None)
     await trio.sleep(15)
     assert (await run(buyer, "echo hi")).state == "succeeded"
     await settle(sim, buyer)

@@ -311,11 +311,11 @@ async def test_only_a_newer_sound_record_replaces_a_known_one(sim):
         newer(mesh=Mesh(name="other")),
         oversized,
     ]:
-        directory.hear(pack(bad))
-    directory.hear(b"\xc1")
+        directory.receive_record(pack(bad))
+    directory.receive_record(b"\xc1")
     assert directory.listings[host.id].signed == known
-    directory.hear(pack(newer()))
-    directory.hear(pack(known))
+    directory.receive_record(pack(newer()))
+    directory.receive_record(pack(known))
     assert directory.selling() == []
 
 

@@ -50,12 +50,12 @@ async def test_a_host_that_comes_back_late_gets_nothing_more_and_frees_its_gpu(s
 
 @scene
 async def test_a_host_that_misses_its_start_loses_the_job_and_its_standing(sim):
-    buyer, slow, sound = await market(sim, PRICE, 2 * PRICE)
+    buyer, slow, is_open = await market(sim, PRICE, 2 * PRICE)
     slow.runtime.start_s = 3600
     job = await run(buyer, "sleep 1")
-    assert [(a.provider, a.cost > 0) for a in job.attempts] == [(slow.id, False), (sound.id, True)]
+    assert [(a.provider, a.cost > 0) for a in job.attempts] == [(slow.id, False), (is_open.id, True)]
     assert "within the 5s that it bid" in job.attempts[0].reason
-    assert [a.provider for a in (await run(buyer, "sleep 1")).attempts] == [sound.id]
+    assert [a.provider for a in (await run(buyer, "sleep 1")).attempts] == [is_open.id]
     await trio.sleep(60)
     assert slow.role.context.inventory.holders == {}
 
@@ -71,17 +71,17 @@ async def test_a_stalled_job_moves_and_the_stall_is_paid_only_up_to_the_limit(si
 
 @scene
 async def test_a_cheap_flaky_host_loses_and_a_new_identity_gains_nothing(sim):
-    buyer, flaky, sound = await market(sim, PRICE, PRICE * 5 // 4)
+    buyer, flaky, is_open = await market(sim, PRICE, PRICE * 5 // 4)
     job = submit(buyer, "sleep 20")
     await trio.sleep(10)
     await flaky.crash()
     await wait(buyer, job)
     await flaky.start()
-    await sim.add_provider("h100:2", sound.role.context.policy).start()
+    await sim.add_provider("h100:2", is_open.role.context.policy).start()
     await buyer.crash()
     await buyer.start()
     await trio.sleep(5)
-    assert [a.provider for a in (await run(buyer, "sleep 1")).attempts] == [sound.id]
+    assert [a.provider for a in (await run(buyer, "sleep 1")).attempts] == [is_open.id]
 
 
 @scene
