@@ -48,7 +48,7 @@ from meshpeer.protocol.records import Contact
 from meshpeer.protocol.text import counted
 
 LIVE_JOBS = 10_000
-ENDING_S = 2  # a job that refuses a visit may be ending
+ENDING_S = 2  # a job that refuses a fetch may be ending
 KEEP_SNAPSHOTS_S = 7 * 86_400
 
 

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 WATCH_S, IDLE_WATCH_S = 10, 60
 CHANNELS_A_SECOND = 20
-# Gas, rounded up. A visit is all that one deposit can lead to: itself, a claim, a payout and a refund.
+# Gas, rounded up. A sponsored deposit counts all that it can lead to: itself, a claim, a payout and a refund.
 PAYOUT_GAS, CLAIM_GAS, SPONSORED_DEPOSIT_GAS = 100_000, 30_000, 400_000
 MARGIN = 3  # a transaction must be able to pay for a quarter more gas, at twice the price
 WARN_AT_DEPOSITS = 20

@@ -131,7 +131,7 @@ class ProviderChannels:
         finally:
             if rate_limited and refund:
                 self._deposits.spend(signer, monotonic_ms(), known=False, tokens=-1)
-        # A try that fails uses no visit, but it reads the chain. So only success gives its reading back.
+        # A failed deposit uses no gas, but it reads the chain. So only success gives its reading back.
         self._spend_reading(self._failed_sponsorings, buyer, -1)
 
     def count_sponsored_deposit(self, account: Account, deposits: int = 1) -> Account:

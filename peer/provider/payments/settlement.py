@@ -110,7 +110,7 @@ class Settlement:
         return amount, transaction
 
     def _is_over(self, account: Account) -> bool:
-        """A visit pays for one refund, and anyone can put more into a channel."""
+        """A sponsored deposit covers one refund, and anyone can put more into a channel."""
         idle = self._clock.now_ms() - account.used_ms >= self._policy.idle_refund_ms
         withdrawing = account.state == "withdrawing" and account.kind != "http"
         return account.state != "closing" and account.sponsored > account.refunds and (idle or withdrawing)

@@ -268,6 +268,7 @@ def test_a_trials_outputs_may_be_in_its_working_directory(fleet, tmp_path):
         "1",
         "--out",
         out := tmp_path / "out",
+        "--",
         "sh",
         "-c",
         "echo >f{n}",
