@@ -127,4 +127,4 @@ def test_a_killed_host_and_then_a_killed_agent_lose_nothing(buyer):
     eventually(lambda: not alive(agent))
     assert len(buyer.json("wait", job)["attempts"]) == 2
     assert buyer.ctl("logs", job).stdout.split()[-1] != b"0"
-    assert "when its job succeeds" in buyer.ctl("run", "--resume", job, "true", code=2).stderr
+    assert "has no checkpoint: it succeeded" in buyer.ctl("run", "--resume", job, "true", code=2).stderr

@@ -59,7 +59,7 @@ def test_errors(mesh):
     for command, options, advice in [
         ("echo hi", {}, "list of arguments"),
         ([], {}, "command"),
-        (["echo", 1, b"x"], {}, "command.1"),
+        (["echo", 1, b"x"], {}, "command, item 2: must be text"),
         (["true"], {"env": ["A=1"]}, "env"),
         (["a\0"], {}, "NUL"),
         (["x" * 100_000] * 11, {}, "over 1 MiB"),

@@ -12,7 +12,7 @@ from siege import besiege
 from support import Buyer
 
 from meshpeer.peer.net import circuit, muxer
-from meshpeer.peer.net.fair_queue import FairQueue, Party
+from meshpeer.peer.net.fair_queue import FairQueue, PeerShare
 from meshpeer.peer.net.network import open_network
 from meshpeer.peer.net.relay import Quotas
 from meshpeer.protocol import limits
@@ -177,9 +177,9 @@ async def test_a_flood_takes_turns_behind_a_quiet_address_and_leaves_nothing_in_
     fair_queue, served = FairQueue(), []
 
     async def work(source, turns):
-        (party := Party(fair_queue, source)).answer_for_this_task()
+        (share := PeerShare(fair_queue, source)).answer_for_this_task()
         for _ in range(turns):
-            await party.take_turn()
+            await share.take_turn()
             sum(range(200_000))
             served.append(source)
 

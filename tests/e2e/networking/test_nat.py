@@ -75,8 +75,8 @@ def test_a_job_outlasts_the_buyers_own_outage_and_its_host_is_not_blamed(mesh, t
     job = start(buyer, flag := tmp_path / "flag", "--retries", "0")
     before = buyer.json("offers")[0]["reputation"]["reliability"]
     buyer.machine.ip("route del default")
-    time.sleep(int(os.environ.get("MESHPEER_TEST_OUTAGE_S", 30)))
-    assert buyer.json("status", job)["state"] == "paused"
+    time.sleep(int(os.environ.get("MESHPEER_TEST_OUTAGE_S", 0)))
+    eventually(lambda: buyer.json("status", job)["state"] == "paused", 120)
     buyer.machine.ip(f"route add default via {buyer.machine.ip4.rpartition('.')[0]}.1")
     finish(buyer, job, flag)
     assert eventually(lambda: buyer.json("offers"))[0]["reputation"]["reliability"] >= before
