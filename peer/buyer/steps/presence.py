@@ -56,6 +56,13 @@ class Presence:
             self._absent_at = trio.current_time()
         return offline, reach
 
+    def note_online(self) -> None:
+        """A peer has answered. After an outage of ours, those that did not answer meanwhile may be well."""
+        if self._was_offline:
+            self._was_offline = False
+            self._discovery.directory.unreachable.clear()
+            self._discovery.refresh_soon()
+
     async def reach(self, suspect: str | None = None) -> Reach:
         """Ask peers other than the `suspect` host, and then the chain."""
         directory, known = self._discovery.directory, self._discovery.likeliest(WITNESSES + 1)
@@ -64,10 +71,7 @@ class Presence:
             return "peers"  # no outage of the network comes between processes of one machine
         witnesses = (partial(self._answers, each) for each in known if each.peer != suspect)
         if await stagger(witnesses, NEXT_WITNESS_S):
-            if self._was_offline:  # so those that did not answer meanwhile may be well
-                self._was_offline = False
-                directory.unreachable.clear()
-                self._discovery.refresh_soon()
+            self.note_online()
             return "peers"
         self._was_offline = True
         with trio.move_on_after(limits.DIAL_S), suppress(ChainError):

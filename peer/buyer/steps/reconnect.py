@@ -61,6 +61,7 @@ async def redial(
             context, live, host, resume, min(patience_s, limits.KEEP_OUTPUTS_S)
         )
         if resumed:
+            presence.note_online()
             return resumed
         with live.interruptible():
             offline, reach = await presence.is_offline(host)

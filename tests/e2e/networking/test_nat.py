@@ -79,7 +79,7 @@ def test_a_job_outlasts_the_buyers_own_outage_and_its_host_is_not_blamed(mesh, t
     eventually(lambda: buyer.json("status", job)["state"] == "paused", 120)
     buyer.machine.ip(f"route add default via {buyer.machine.ip4.rpartition('.')[0]}.1")
     finish(buyer, job, flag)
-    assert eventually(lambda: buyer.json("offers"))[0]["reputation"]["reliability"] >= before
+    assert eventually(lambda: buyer.json("offers"), 90)[0]["reputation"]["reliability"] >= before
 
 
 def test_a_job_falls_back_on_a_relay_and_outlives_it_and_the_buyers_address(mesh, tmp_path):
