@@ -37,7 +37,8 @@ class Trials(Running):
         self.wire: TunDevice | None = None
         self.outputs: dict[int, Manifest] = {}  # until the buyer has them
         self._runtime, self._workspace, self._files, self._task = runtime, workspace, workspace.files, task
-        self._revert = partial(self._files.revert, store, assemble(workspace.inputs), workspace.work.root, {})
+        self._store, self._inputs = store, assemble(workspace.inputs)
+        self._stamps: dict[bytes, object] = {}  # of the inputs, as the last revert left them
         self.kept: list[Kept] = []  # what the trials wrote beside their outputs
         self._room_to_keep = runtime.disk_bytes(len(task.gpus)) // KEPT_SHARE_OF_DISK
         self._queue: deque[TrialOrder] = deque()
@@ -125,12 +126,18 @@ class Trials(Running):
         if self._job:
             await self._job.remove()
 
+    async def _revert(self) -> None:
+        """Put the working directory back as it was uploaded, so that no trial sees what another left."""
+        before = dict(self._stamps)
+        await self._files.revert(self._store, self._inputs, self._workspace.work.root, self._stamps)
+        is_untouched = before and before == self._stamps
+        if self._inputs.entries and not is_untouched:
+            await self._workspace.note_inputs(self._workspace.inputs)
+
     async def _run_all(self, emit: Emit) -> Exit:
         while True:
             if self._runtime.kind.writes_workdir:
-                await self._revert()  # so that no trial sees what another left
-                if self._workspace.inputs:
-                    await self._workspace.note_inputs(self._workspace.inputs)
+                await self._revert()
             await self._changed.until(lambda: self._ending or self._can_go_on())
             if self._ending or not self._queue:
                 return Exit(143 if self._ending else 0)
