@@ -214,10 +214,8 @@ class BuyerLease:
         if self._terms.scheme.prepayment:
             self._bill_due = trio.current_time() + UNBILLED_S
             if not self._live.prepared.is_set():
-                paid, lasts = (
-                    format_usdc(self._terms.scheme.prepayment),
-                    format_duration(self._terms.prepaid_ms),
-                )
+                paid = format_usdc(self._terms.scheme.prepayment)
+                lasts = format_duration(self._terms.prepaid_ms)
                 self._live.emit_event(
                     "prepaid", f"prepaid {paid} USDC, for {lasts}: the agent may go offline"
                 )

@@ -16,7 +16,7 @@ OUTPUT, WORK = _OURS + b"/output", _OURS + b"/work"
 class Parts(NamedTuple):
     checkpoint: Manifest
     output: Manifest  # what was under $MESH_OUTPUT
-    work: Manifest  # the outputs that were in the working directory
+    work: Manifest  # the job's changes to its working directory
 
 
 def _is_checkpoint(entry: Entry) -> bool:
@@ -35,7 +35,10 @@ def without_work(snapshot: Manifest, paths: set[bytes]) -> Manifest:
 
 
 def saved_files(snapshot: Manifest) -> set[tuple[bytes, bytes]]:
-    """The path and hash of each file of its checkpoint that is not a log. Beside weights, a table is one."""
+    """The path and hash of each file of its checkpoint that is not a log.
+
+    A CSV or JSON Lines file counts as a log if there are weights too. Otherwise it may be all the state.
+    """
     files = [entry for entry in snapshot.files if _is_checkpoint(entry) and not is_diagnostic(entry.path)]
     has_weights = any(holds_weights(entry.path) for entry in files)
     return {(e.path, e.digest) for e in files if not (has_weights and holds_records(e.path))}

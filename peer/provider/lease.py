@@ -1,5 +1,6 @@
 """Everything that a provider holds for one lease, from its award until its release."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from meshpeer.ledger.receipts import LeaseTerms
@@ -20,3 +21,8 @@ class ProviderLease:
     overlay: OverlayNetwork | None = None  # to the job's other nodes
     running: RunningLease | None = None  # from the job's start until its results are let go
     link: Link | None = None  # on which the buyer follows the job
+
+
+def running_among(leases: Iterable[ProviderLease]) -> list[RunningLease]:
+    """The leases whose jobs have started."""
+    return [lease.running for lease in leases if lease.running]

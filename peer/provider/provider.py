@@ -16,7 +16,7 @@ from meshpeer.peer.interfaces.runtime import Task
 from meshpeer.peer.messaging.link import Handler, Link, Links, answer_requests
 from meshpeer.peer.provider.context import ProviderContext
 from meshpeer.peer.provider.files.kept_files import KeptFiles
-from meshpeer.peer.provider.lease import ProviderLease
+from meshpeer.peer.provider.lease import ProviderLease, running_among
 from meshpeer.peer.provider.lease_access import LeaseAccess
 from meshpeer.peer.provider.lease_driver import LeaseDriver
 from meshpeer.peer.provider.payments.channels import ChannelOver
@@ -101,8 +101,7 @@ class Provider:
 
     @property
     def running(self) -> list[RunningLease]:
-        """The leases whose jobs have started."""
-        return [lease.running for lease in self.leases.values() if lease.running]
+        return running_among(self.leases.values())
 
     def find_running(self, name: str) -> RunningLease | None:
         lease = self.leases.get(name)

@@ -74,11 +74,9 @@ class SnapshotBuilder:
         if up_to_now or mark is None or mark.saves != tracker.files:
             mark = self._mark = await self._list(tracker)
         await self._copy(b"", workspace.checkpoint, self._within_room(mark.saves))
-        now = await self._list(tracker)
-        output, work = (
-            _as_at_mark(mark.output.stats, now.output.stats),
-            _as_at_mark(mark.work.stats, now.work.stats),
-        )
+        now = await self._list(tracker)  # again, since a large save takes minutes to copy
+        output = _as_at_mark(mark.output.stats, now.output.stats)
+        work = _as_at_mark(mark.work.stats, now.work.stats)
         entries = await self._copy(b"", workspace.checkpoint, mark.logs)
         entries += moved_under(OUTPUT, await self._copy(OUTPUT, workspace.output, output))
         entries += moved_under(WORK, await self._copy(WORK, workspace.work, work))
@@ -93,8 +91,10 @@ class SnapshotBuilder:
             if entry is None and found.kind == "file":
                 return None
             saved.append(entry or found.entry(path, timed=True))
-        moment = self._earlier if self._earlier.saves == complete != self.moment.saves else self.moment
-        # Even an empty folder of a save that is under way would be taken for the latest.
+        moment = self.moment
+        if moment.saves != complete and self._earlier.saves == complete:  # the next save has begun
+            moment = self._earlier
+        # Keep empty folders, except a step's: a program would take that one for its latest save.
         plain = (
             p
             for p, found in checkpoint.stats.items()

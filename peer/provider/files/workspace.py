@@ -142,7 +142,7 @@ class Workspace:
         return await self.files.listing(self.work, skip=self._skipped, known=known)
 
     async def compute(self, files: int, work: Callable[[], T]) -> T:
-        """Off the event loop if it concerns many files, or one job could hold up all others' heartbeats."""
+        """Run `work` in a thread if it has many files, so that it holds up no other job's heartbeats."""
         result: T = await self._compute(work) if files > FEW_FILES else work()
         return result
 
@@ -165,10 +165,8 @@ class Workspace:
         all_changes = await self.changes(whole)
         work, changes = whole, all_changes
         if DOT_CACHE in self._skipped:
-            work, changes = (
-                Listing(without_dot_cache(whole.stats), whole.left_out),
-                without_dot_cache(all_changes),
-            )
+            work = Listing(without_dot_cache(whole.stats), whole.left_out)
+            changes = without_dot_cache(all_changes)
         notes = await self.compute(
             len(work.stats) * len(self.layout.outputs), partial(self._notes_on_patterns, work)
         )

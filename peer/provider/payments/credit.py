@@ -9,7 +9,7 @@ from meshpeer.ledger.receipts import LeaseTerms, ReceiptChain
 from meshpeer.ledger.vouchers import channel_id
 from meshpeer.peer.concurrency import together
 from meshpeer.peer.messaging.link import Link
-from meshpeer.peer.provider.lease import ProviderLease
+from meshpeer.peer.provider.lease import ProviderLease, running_among
 from meshpeer.peer.provider.payments.channels import ProviderChannels
 from meshpeer.peer.provider.running_lease import RunningLease
 from meshpeer.protocol import limits
@@ -24,7 +24,7 @@ class CreditControl:
 
     @property
     def _running(self) -> list[RunningLease]:
-        return [lease.running for lease in self._leases.values() if lease.running]
+        return running_among(self._leases.values())
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:

@@ -176,7 +176,9 @@ class Trials(Running):
         if self._was_full:
             await self._empty("home")
         outputs, problem = await self._set_aside(order.number, ended)
-        await self._empty("checkpoint", *["tmp"] * bool(task.image))
+        await self._empty("checkpoint")
+        if task.image:
+            await self._empty("tmp")
         stdout, stderr = hashes.digests
         ending = Ending(
             cause=ended.cause if self._kill_at is None else "timeout",
