@@ -33,10 +33,13 @@ def test_both_ledgers_agree_with_the_chain_after_a_kill(buyer, tmp_path, victim)
         def start(point):
             words = ["agent", home.path] if victim == "agent" else ["provider", "run"]
             env = os.environ | {"MESHPEER_HOME": str(home.path), "ARMED": str(armed)}
-            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             home.socket(victim).unlink(missing_ok=True)
-            started.append(subprocess.Popen([*MORTAL, str(point), *words], env=env, **quiet))
-            eventually(home.socket(victim).exists, 60)
+            log = tmp_path / f"start-{len(started)}.log"
+            with log.open("w") as output:
+                node = subprocess.Popen([*MORTAL, str(point), *words], env=env, stdout=output, stderr=output)
+            started.append(node)
+            eventually(lambda: home.socket(victim).exists() or node.poll() is not None, 60)
+            assert home.socket(victim).exists(), log.read_text()
             return home.holder(victim)
 
         def despite_the_kill(step):
