@@ -197,7 +197,7 @@ class LeaseDriver:
         )
         for terms in open_leases:
             handles, job = adopted.get(terms.lease, ([], None))
-            workspace = Workspace.load(self._system, context.folder(terms))
+            workspace = Workspace(self._system, context.folder(terms))
             lease = self.leases[terms.lease] = ProviderLease(
                 terms, workspace, LeaseState("running" if job else "ended")
             )
@@ -209,7 +209,9 @@ class LeaseDriver:
                 self._run_in_background(lease, running)
 
     async def _reopen(self, lease: ProviderLease, handles: list[str], job: Running | None) -> RunningLease:
+        """Raises MeshError if nothing of the lease is left, as after a crash in the middle of its release."""
         context, terms = self._context, lease.terms
+        lease.workspace.reload()
         gpus = [gpu for gpu in context.inventory.devices if gpu.handle in handles]
         running = RunningLease(context, terms, gpus, job, self._open_log(terms), lease.workspace)
         if job:

@@ -91,6 +91,7 @@ class SimFiles:
         self.writing: dict[Path, None] = {}  # the files that a job has open
         self.full = False
         self._logs: dict[Path, bytearray] = {}
+        self._removed: set[Path] = set()  # any other folder is taken to exist
         self._times: dict[Path, tuple[bytes, int]] = {}
         self._last_ns = 0
 
@@ -113,9 +114,11 @@ class SimFiles:
         await trio.lowlevel.checkpoint()
 
     def make_folder(self, path: Path) -> None:
-        pass
+        self._removed.difference_update([path, *path.parents])
 
     def open_log(self, path: Path) -> SimLog:
+        if path.parent in self._removed:
+            raise FileError(f"Cannot use {str(path)!r}: No such file or directory.")
         return SimLog(self, self._logs.setdefault(path, bytearray()))
 
     async def remove(self, path: Path, keep: Collection[str] = ()) -> None:
@@ -125,6 +128,8 @@ class SimFiles:
         self.data = {name: data for name, data in self.data.items() if stays(name)}
         self._times = {name: seen for name, seen in self._times.items() if name in self.data}
         self._logs = {name: data for name, data in self._logs.items() if stays(name)}
+        if not keep:
+            self._removed.add(path)
 
     async def set_aside(self, root: Path, keep: Container[str], sweep: str) -> bool:
         stale = stale_among({path.partition("/")[0] for path in self.under(root)}, keep)

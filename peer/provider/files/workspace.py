@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import Literal, Self, TypeVar
+from typing import Literal, TypeVar
 
 from meshpeer.peer.folders.layout import METRICS_FILES
 from meshpeer.peer.folders.selection import (
@@ -110,17 +110,16 @@ class Workspace:
         self.snapshot = snapshot
         self._write(_SNAPSHOT, pack(snapshot))
 
-    @classmethod
-    def load(cls, system: System, folder: Path) -> Self:
-        """What a power cut has spoilt is as if it had never been saved."""
-        workspace = cls(system, folder)
-        workspace.was_reloaded = True
+    def reload(self) -> None:
+        """Read what `save` wrote. What a power cut has spoilt is as if it had never been saved."""
+        self.was_reloaded = True
         with suppress(PeerFault):
-            state = unpack(_State, data := workspace._read(_STATE), len(data))
-            workspace.layout, workspace._input_versions = state.layout, dict(state.inputs)
+            data = self._read(_STATE)
+            state = unpack(_State, data, len(data))
+            self.layout = state.layout
+            self._input_versions = dict(state.inputs)
         with suppress(PeerFault):
-            workspace.snapshot = unpack_manifest(workspace._read(_SNAPSHOT))
-        return workspace
+            self.snapshot = unpack_manifest(self._read(_SNAPSHOT))
 
     def _write(self, name: str, data: bytes) -> None:
         with closing(self.files.open_log(self.folder / name)) as file:

@@ -120,6 +120,18 @@ async def test_a_restarted_provider_can_cash_its_vouchers_alone(sim):
 
 
 @scene
+async def test_a_provider_that_dies_after_deleting_a_leases_folder_starts_again(sim, monkeypatch):
+    buyer, host = await market(sim)
+    monkeypatch.setattr(host.role.context.ledger, "end_lease", lambda *_: host.kill())
+    await run(buyer, "sleep 1")
+    await host.down.wait()
+    await host.start()
+    assert (await run(buyer, "sleep 1")).state == "succeeded"
+    await trio.sleep(1)
+    assert host.role.context.ledger.open_leases() == []
+
+
+@scene
 async def test_a_host_that_shuts_down_hands_the_job_on_and_leaves_the_market(sim):
     buyer, first, second = await market(sim, PRICE, PRICE + 1)
     job = submit(buyer, "sleep 30")

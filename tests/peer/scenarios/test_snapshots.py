@@ -164,7 +164,8 @@ def test_a_provider_that_restarts_offers_its_last_snapshot_again(tmp_path):
         _, before = watched(tmp_path)
         (tmp_path / "checkpoint/last.ckpt").write_text("1")
         await before._poll()
-        after = Checkpoints(Workspace.load(SYSTEM, tmp_path), 10**10, lambda: None)
+        (workspace := Workspace(SYSTEM, tmp_path)).reload()
+        after = Checkpoints(workspace, 10**10, lambda: None)
         assert after.news.digest == before.news.digest is not None
 
     trio.run(main)

@@ -99,6 +99,13 @@ async def test_a_log_is_appended_to_cut_and_reopened(files, tmp_path):
         assert (log.size, log.read(3, 100), log.read(11, 1)) == (11, b"lo world", b"")
 
 
+async def test_no_log_opens_in_a_folder_that_was_removed(files, tmp_path):
+    files.make_folder(tmp_path / "lease")
+    await files.remove(tmp_path / "lease")
+    with pytest.raises(FileError, match="No such file"):
+        files.open_log(tmp_path / "lease/log")
+
+
 async def test_odd_names_modes_and_inner_links_arrive(tmp_path):
     odd = {os.fsdecode(b"caf\xe9"): b"1", "new\nline": b"2", "-rf": b"3", "d/run": b"4"}
     put(files := DiskFiles(), root := tmp_path / "in", odd)
