@@ -16,8 +16,8 @@ from importlib import import_module
 from typing import Any
 from unittest import mock
 
-# These give a machine an identity of its own, with which it removes itself. Elsewhere SkyPilot does that with
-# the user's key, so a machine without the key would be billed for as long as the agent is away.
+# These clouds give a machine an identity of its own, with which it removes itself. On other clouds SkyPilot
+# uses the user's key for that, so a machine without the key would be billed while the agent is away.
 SELF_REMOVING = "aws", "gcp", "kubernetes", "slurm", "ssh"
 LAUNCHED = "meshpeer: the job is launched"
 REFUSED = "meshpeer: refused: "
@@ -28,7 +28,8 @@ def _usable_clouds() -> list[str]:
         sys.exit(f"{REFUSED}a remote SkyPilot server would copy its credentials to the machine")
     compute = import_module("sky.clouds.cloud").CloudCapability.COMPUTE
     enabled = import_module("sky.check").get_cached_enabled_clouds_or_refresh(compute)
-    usable = [name for cloud in enabled if (name := cloud.canonical_name()) in SELF_REMOVING]
+    enabled_names = (cloud.canonical_name() for cloud in enabled)
+    usable = [name for name in enabled_names if name in SELF_REMOVING]
     if not usable:
         sys.exit(
             f"{REFUSED}SkyPilot has none of {', '.join(SELF_REMOVING)} set up, "
@@ -40,7 +41,8 @@ def _usable_clouds() -> list[str]:
 def _read_task(path: str) -> Any:
     with open(path) as file:
         described = json.load(file)
-    resources, clouds = described["resources"], _usable_clouds()
+    resources = described["resources"]
+    clouds = _usable_clouds()
     resources["any_of"] = [choice | {"infra": cloud} for choice in resources["any_of"] for cloud in clouds]
     described["secrets"] = {name: os.environ.pop(name) for name in described.get("secrets", ())}
     return import_module("sky").Task.from_yaml_config(described)
@@ -49,7 +51,8 @@ def _read_task(path: str) -> Any:
 def main() -> None:
     del sys.path[0]  # this folder, whose modules could hide SkyPilot's imports
     path, *names = sys.argv[1:]
-    task, launch = _read_task(path), import_module("sky.execution").launch
+    task = _read_task(path)
+    launch = import_module("sky.execution").launch
     with mock.patch("sky.check.get_cloud_credential_file_mounts", return_value={}) as list_credentials:
         if names:
             launch(task, cluster_name=names[0])

@@ -18,7 +18,7 @@ POLL_S = 0.1
 
 
 def python_of(sky: str) -> str:
-    """The Python that has SkyPilot: the one that starts its command, or else the one beside it."""
+    """Find the Python that has SkyPilot: the one that starts the `sky` script, or else the one beside it."""
     script = Path(sky).resolve()
     with suppress(OSError), script.open(errors="replace") as file:
         head = file.readline(4096) + file.readline(4096)  # pip names a long path on the second line
@@ -36,12 +36,15 @@ async def start(python: str, task: Path, name: str, log: Path, env: Mapping[str,
 
 
 def find(name: str) -> list[psutil.Process]:
-    """This user's processes that are launching that machine."""
-    found, user = [], psutil.Process().uids().real
+    """Find this user's processes that are launching the named machine."""
+    found = []
+    user = psutil.Process().uids().real
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            words = process.cmdline() if process.uids().real == user else []
-            if len(words) > 3 and words[-1] == name and Path(words[-3]).name == LAUNCHER.name:
+            if process.uids().real != user:
+                continue
+            argv = process.cmdline()
+            if len(argv) > 3 and argv[-1] == name and Path(argv[-3]).name == LAUNCHER.name:
                 found.append(process)
     return found
 
@@ -53,7 +56,7 @@ def is_running(process: psutil.Process) -> bool:
 
 
 async def stop(name: str) -> None:
-    """Returns once nothing can make that machine any more."""
+    """Kill the named machine's launchers, and return once none of them can create the machine any more."""
     launchers = await trio.to_thread.run_sync(find, name)
     for launcher in launchers:
         with suppress(psutil.Error):

@@ -14,8 +14,8 @@ from meshpeer.protocol.money import USDC
 
 FOLDER = ".meshpeer"  # in the machine's home
 CHANGED = "changed"  # in FOLDER: the paths that the job created or changed in its working directory
-LINGER_S = 3600  # for an agent that is away when the job ends; SkyPilot removes a machine that is idle
-COLLECT_S = 180  # of the five minutes that the budget keeps back
+LINGER_S = 3600  # how long a machine waits for an absent agent after the job ends; then SkyPilot removes it
+COLLECT_S = 180  # the part of the budget's five reserved minutes that is for collecting the outputs
 _NAMES = {("a100", 81_920): "A100-80GB", ("v100", 32_768): "V100-32GB"}
 
 # SkyPilot's own log merges and decorates the streams, so they go to files.
@@ -58,24 +58,34 @@ def _name(card: Card) -> str:
 
 
 def resources(spec: JobSpec, most_rate: int) -> dict[str, Any]:
-    """A name stands for all the cards that bear it, so it will do only if each of them would."""
+    """Build the task's `resources`. It has no `any_of` if SkyPilot has no name for a suitable GPU.
+
+    One SkyPilot name can cover several cards, so a name is used only if all of them meet the job's needs.
+    """
     need = spec.need
     unfit = {_name(card) for card in CARDS if gpu_miss(need, simulate(card))}
     names = [name for name in dict.fromkeys(map(_name, CARDS)) if name not in unfit]
-    wanted = {
-        "any_of": [{"accelerators": f"{name}:{need.count}"} for name in names],
-        "autostop": {"idle_minutes": 1, "down": True, "wait_for": "jobs"},
-        "max_hourly_cost": max(most_rate, 1) / USDC,
-        "image_id": spec.image and f"docker:{spec.image}",
-        "cpus": need.cpus and f"{need.cpus}+",
-        "memory": need.ram_bytes and f"{math.ceil(need.ram_bytes / limits.GIB)}+",
-        "disk_size": need.disk_bytes and max(256, math.ceil(need.disk_bytes / limits.GIB) + 64),
-    }
-    return {key: value for key, value in wanted.items() if value}
+    wanted: dict[str, Any] = {}
+    if names:
+        wanted["any_of"] = [{"accelerators": f"{name}:{need.count}"} for name in names]
+    wanted["autostop"] = {"idle_minutes": 1, "down": True, "wait_for": "jobs"}
+    wanted["max_hourly_cost"] = max(most_rate, 1) / USDC
+    if spec.image:
+        wanted["image_id"] = f"docker:{spec.image}"
+    if need.cpus:
+        wanted["cpus"] = f"{need.cpus}+"
+    if need.ram_bytes:
+        wanted["memory"] = f"{math.ceil(need.ram_bytes / limits.GIB)}+"
+    if need.disk_bytes:
+        wanted["disk_size"] = max(256, math.ceil(need.disk_bytes / limits.GIB) + 64)
+    return wanted
 
 
 def secret_names(spec: JobSpec) -> dict[str, str]:
-    """What each is called on its way, where a name such as PATH would change SkyPilot itself."""
+    """Map an alias to each secret's name.
+
+    Secrets pass through SkyPilot's environment under the aliases, since a name such as PATH would affect it.
+    """
     return {f"MESH_SECRET_{number}": name for number, name in enumerate(spec.secrets)}
 
 
@@ -96,12 +106,12 @@ def script(spec: JobSpec, job: str, until_ms: int) -> str:
 
 
 def extension(until_ms: int) -> str:
-    """A command, to run in FOLDER, that moves the budget's deadline."""
+    """Return a command that moves the budget's deadline. Run it in FOLDER."""
     return f"echo {until_ms // 1000} >until.new && mv until.new until"
 
 
 def list_changes() -> str:
-    """A command, to run in FOLDER, that writes CHANGED. It leaves out environments and caches."""
+    """Return a command that writes CHANGED, leaving out environments and caches. Run it in FOLDER."""
     is_named = " -o ".join(
         f"-name {shlex.quote(os.fsdecode(name))}" for name in sorted(ENVIRONMENTS_AND_CACHES)
     )

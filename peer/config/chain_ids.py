@@ -1,3 +1,3 @@
-"""Which chains hold only play money. It is apart from the settings, which the rules may not import."""
+"""The chains that hold only play money. This module exists for code that may not import the settings."""
 
 DEVELOPMENT_CHAINS = (31337, 1337)

@@ -43,10 +43,13 @@ def _known(name: str) -> Known:
 
 
 def describe_chain(name: str | None, urls: Sequence[str], token: str | None) -> ChainSettings:
-    """As the first node that answers has it. Nothing is checked yet."""
+    """Build a chain's settings from the first RPC node that answers. `check_chain` verifies them."""
     named = _known(name) if name else None
-    urls = [rpc_url(url) for url in urls or ([named.rpc_url] if named else [])]
-    token = token and evm_address(token)
+    if named and not urls:
+        urls = [named.rpc_url]
+    urls = [rpc_url(url) for url in urls]
+    if token:
+        token = evm_address(token)
 
     def ask(node: Node) -> dict[str, Any]:
         chain_id = named.chain_id if named else node.number("eth_chainId")
@@ -59,7 +62,9 @@ def describe_chain(name: str | None, urls: Sequence[str], token: str | None) -> 
             fields |= BASE | {"token": known.token, "token_name": known.token_name}
         else:
             fields["confirmations"] = OTHER_CONFIRMATIONS
-        return fields | (_token(node, token) if token else {})
+        if token:
+            fields |= _token_fields(node, token)
+        return fields
 
     fields = Rpc(urls).attempt(ask)
     if "token" not in fields:
@@ -67,15 +72,16 @@ def describe_chain(name: str | None, urls: Sequence[str], token: str | None) -> 
     return check(ChainSettings, fields | {"rpc_url": urls[0], "fallback_urls": urls[1:]})
 
 
-def _token(node: Node, address: str) -> dict[str, str]:
+def _token_fields(node: Node, address: str) -> dict[str, str]:
     try:
-        (name,), (version,) = (node.view(address, view) for view in (abi.NAME, abi.VERSION))
+        (name,) = node.view(address, abi.NAME)
+        (version,) = node.view(address, abi.VERSION)
     except (Rejected, ValueError):
         raise WrongChain(f"has no token with signed transfers (EIP-3009) at {address}") from None
     return {"token": address, "token_name": name, "token_version": version}
 
 
 def check_chain(chain: ChainSettings) -> None:
-    """Every node, since a fallback that is wrong would show it only when it is needed."""
+    """Verify each of the chain's RPC nodes. Otherwise a wrong fallback would show only when it is needed."""
     for url in chain.access.urls:
         Rpc([url]).attempt(partial(vet, chain.asset))

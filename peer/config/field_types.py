@@ -25,6 +25,8 @@ def gpu_spec(text: str) -> str:
 
 
 def shaped(pattern: str, example: str) -> AfterValidator:
+    """Return a validator that requires a match of the pattern. Its error shows the example."""
+
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text, re.ASCII):
             raise ValueError(f"{text!r:.40} should look like {example}")
@@ -40,7 +42,7 @@ def _peer(text: str) -> str:
 
 
 def member(text: str) -> str:
-    """A whole address will do."""
+    """Return a member's peer id, given the id or a whole address that ends with it."""
     return _peer(text.strip().rpartition("/")[2])
 
 
@@ -53,8 +55,11 @@ def _peer_address(text: str) -> str:
 
 
 def own_address(example: str, *, names: bool) -> AfterValidator:
+    """Return a validator for an address of this host. `names` allows DNS names as well as IP addresses."""
+
     def check(text: str) -> str:
-        if not ((endpoint := parse_endpoint(text)) and not endpoint.relay and (names or endpoint.ip)):
+        endpoint = parse_endpoint(text)
+        if not endpoint or endpoint.relay or not (names or endpoint.ip):
             raise ValueError(f"{text!r} should look like {example}")
         return text
 
@@ -70,18 +75,20 @@ def evm_address(text: str) -> str:
 
 
 def rpc_url(text: str) -> str:
-    """The error leaves the URL out, since it may hold an API key."""
+    """Check the form of an RPC URL. The error leaves the URL out, since it may hold an API key."""
     if not re.fullmatch(r"https?://(\S+@)?([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?([/?]\S*)?", text):
         raise InputError("An RPC URL should look like https://mainnet.base.org or http://127.0.0.1:8545.")
     return text
 
 
 def _rate(value: object) -> int:
-    """Links are sold in bits, and files are weighed in bytes, so a small b alone could be either."""
+    """Parse a rate into bytes a second. A lone `b` is refused, since people use it for bits and for bytes."""
     found = re.fullmatch(r"\s*([\d.]+\s*[kKmMgG]i?)(B(?:/s)?|(?i:bit/s|bits?|bps))\s*", str(value))
     if not found:
         raise InputError(f'{value!r} is not a rate. Write it as "25MB/s" or "200Mbit/s".')
-    return parse_bytes(f"{found[1]}B") // (1 if found[2] in ("B", "B/s") else 8)
+    amount = parse_bytes(f"{found[1]}B")
+    is_in_bytes = found[2] in ("B", "B/s")
+    return amount if is_in_bytes else amount // 8
 
 
 def _usdc(value: object) -> int:

@@ -1,4 +1,4 @@
-"""One word that holds all that a newcomer needs to join a network."""
+"""Invitations: a single string that holds all that a newcomer needs to join a network."""
 
 import base64
 import re
@@ -27,13 +27,16 @@ class Invitation(Model):
     peers: Annotated[tuple[str, ...], Field(max_length=32)]
     chain_id: int | None = None
     token: Address | None = None
-    rpc_url: str | None = None  # of a development chain only: another's may hold an API key
+    rpc_url: str | None = None  # only for a development chain, since other URLs may hold an API key
     members: tuple[PeerId, ...] = ()
 
     def chain_options(
         self, chain: str | None, rpc: tuple[str, ...], token: str | None
     ) -> tuple[str | None, tuple[str, ...], str | None]:
-        """The user's own, filled in. Real money is never left to a node that the inviter chose."""
+        """Fill in the chain options that the user did not give.
+
+        The invitation's RPC node is used only for play money, since the inviter chose it.
+        """
         if self.chain_id is None:
             return chain, rpc, token
         name, known = next(((n, k) for n, k in KNOWN.items() if k.chain_id == self.chain_id), (None, None))
@@ -41,12 +44,13 @@ class Invitation(Model):
             rpc = rpc or (self.rpc_url,)
         if not (name or rpc):
             raise InputError(f"That network pays on chain {self.chain_id}. Add a node of it: --rpc URL.")
-        usual = (known.token if known else PLAY_TOKEN).lower()
-        return chain or name, rpc, token or (None if self.token == usual else self.token)
+        usual_token = (known.token if known else PLAY_TOKEN).lower()
+        invited_token = None if self.token == usual_token else self.token
+        return chain or name, rpc, token or invited_token
 
 
 def invite(network: NetworkSettings, contacts: Sequence[Contact]) -> str:
-    """A host's private addresses are given only if it has no others."""
+    """Write an invitation to a network. A host's private addresses are included only if it has no others."""
     peers = tuple(
         f"{addr}/p2p/{peer}"
         for peer, addrs in contacts
@@ -65,11 +69,12 @@ def invite(network: NetworkSettings, contacts: Sequence[Contact]) -> str:
 
 
 def _can_be_shared(url: str, peers: Sequence[str]) -> bool:
-    """A node on this machine's loopback is no use on another."""
-    here = re.match(r"http://(localhost|127\.|\[::1\])", url)
-    return _holds_no_secret(url) and (
-        not here or all(is_loopback(peer.partition("/p2p/")[0]) for peer in peers)
-    )
+    """Whether an invitation may hold this RPC URL. A loopback URL is useful only if all peers are local."""
+    if not _holds_no_secret(url):
+        return False
+    if re.match(r"http://(localhost|127\.|\[::1\])", url):
+        return all(is_loopback(peer.partition("/p2p/")[0]) for peer in peers)
+    return True
 
 
 def _holds_no_secret(url: str) -> bool:
@@ -77,15 +82,18 @@ def _holds_no_secret(url: str) -> bool:
 
 
 def read_invitation(text: str) -> Invitation | None:
-    """None if it is not meant as one. Mail and chat may have wrapped it, or put quotes around it."""
-    word = re.sub(
-        rf"^.*{PREFIX}", "", bare := "".join(text.split()).strip("'\"`<>()[].,"), flags=re.IGNORECASE
-    )
-    if word == bare and not word.startswith("eN"):  # a double click may have left the prefix behind
+    """Parse an invitation, or return None if the text is not meant as one.
+
+    Mail and chat programs may have broken it into lines, or put quotes around it.
+    """
+    bare = "".join(text.split()).strip("'\"`<>()[].,")
+    encoded = re.sub(rf"^.*{PREFIX}", "", bare, flags=re.IGNORECASE)
+    # A double click may select it without the prefix. "eN" is the header of zlib, in base64.
+    if encoded == bare and not encoded.startswith("eN"):
         return None
     try:
         unpacking = zlib.decompressobj()
-        data = unpacking.decompress(base64.urlsafe_b64decode(word + "==="), UNPACKED_BYTES)
+        data = unpacking.decompress(base64.urlsafe_b64decode(encoded + "==="), UNPACKED_BYTES)
         if unpacking.eof:
             return unpack(Invitation, data)
     except (ValueError, zlib.error, PeerFault):

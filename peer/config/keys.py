@@ -19,8 +19,8 @@ _NAMES = ("node", "wallet", "authorizer")
 
 class Keys(NamedTuple):
     identity: Identity
-    wallet: EvmKey  # a buyer's play money, or what a host pays its volunteers from
-    authorizer: EvmKey  # the provider's hot key; or it signs the play wallet's vouchers
+    wallet: EvmKey  # holds a buyer's play money, or the money from which a host pays its volunteers
+    authorizer: EvmKey  # a provider's hot key, or the key that signs the vouchers of a buyer's play wallet
 
 
 def make_private_folder(path: Path) -> None:
@@ -30,7 +30,10 @@ def make_private_folder(path: Path) -> None:
 
 
 def write_private(path: Path, data: bytes, *, replace: bool = True) -> None:
-    """All or nothing, and durable."""
+    """Write a file that only its owner can read, atomically and durably.
+
+    Without `replace`, it raises FileExistsError if the file exists.
+    """
     make_private_folder(path.parent)
     fd, partial = tempfile.mkstemp(dir=path.parent)
     try:
@@ -38,7 +41,10 @@ def write_private(path: Path, data: bytes, *, replace: bool = True) -> None:
             file.write(data)
             file.flush()
             os.fsync(fd)
-        (os.replace if replace else os.link)(partial, path)
+        if replace:
+            os.replace(partial, path)
+        else:
+            os.link(partial, path)
     finally:
         Path(partial).unlink(missing_ok=True)
     folder = os.open(path.parent, os.O_RDONLY)
@@ -53,7 +59,7 @@ def read_private(path: Path) -> bytes:
 
 
 def load_keys(folder: Path, mesh: Mesh) -> Keys:
-    """Makes them on first use. An existing file is never overwritten, even a damaged one."""
+    """Load a node's keys, and create them on first use. Even a damaged file is never overwritten."""
     path = folder / "keys.json"
     if not path.exists():
         fresh = {"version": VERSION, "network": mesh.id} | {name: secrets.token_hex(32) for name in _NAMES}

@@ -34,10 +34,12 @@ def decrypt(keystore: bytes, passphrase: str) -> EvmKey:
 
 
 def parse_key(text: str) -> EvmKey:
-    """No error repeats the text, which may be all but a key."""
-    if len(words := text.split()) >= 12 and all(word.isalpha() for word in words):
+    """Parse a private key in hex. No error repeats the text, since it may be most of a real key."""
+    words = text.split()
+    if len(words) >= 12 and all(word.isalpha() for word in words):
         raise InputError("That looks like a seed phrase. Export one account's private key, and import that.")
-    if not (match := re.fullmatch(r"(?:0x)?([0-9a-f]{64})", text.strip().lower())):
+    match = re.fullmatch(r"(?:0x)?([0-9a-f]{64})", text.strip().lower())
+    if not match:
         raise InputError("That is neither a keystore nor a private key of 64 hex digits.")
     try:
         return EvmKey(bytes.fromhex(match[1]))
@@ -52,7 +54,7 @@ class Keystore:
         self._mesh = mesh
 
     def save(self, key: EvmKey, passphrase: str) -> None:
-        """An existing wallet is never overwritten."""
+        """Encrypt the key, and store it as the wallet. An existing wallet is never overwritten."""
         if len(passphrase) < LEAST_PASSPHRASE:
             raise InputError(f"A passphrase needs at least {LEAST_PASSPHRASE} characters.")
         encrypted = json.dumps(eth_account().encrypt(key.secret, passphrase), indent=2).encode()
@@ -83,7 +85,8 @@ class Keystore:
             ) from None
 
     def unlock(self, passphrase: str) -> EvmKey:
-        key, stored = decrypt(self.path.read_bytes(), passphrase), self.load()
+        key = decrypt(self.path.read_bytes(), passphrase)
+        stored = self.load()
         if stored is None or key.address != stored.address:
             raise MeshError(f"{self.path} was replaced. Move it, and give it to `meshctl wallet import`.")
         return key

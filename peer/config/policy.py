@@ -1,4 +1,4 @@
-"""What an operator decides."""
+"""The prices and rules that an operator sets for a provider."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ class Policy:
     payout: str | None = None
     allow: frozenset[str] = frozenset()
     deny: frozenset[str] = frozenset()
-    operators: tuple[str, ...] = ()  # their keys
+    operators: tuple[str, ...] = ()  # the operators' keys
     file_cache_bytes: int = 100 * 10**9
     credit_ms: int = 15_000
     hold_ms: int = limits.HOLD_MS
@@ -23,4 +23,4 @@ class Policy:
     claim_above: int = 5 * USDC
     idle_refund_ms: int = 24 * 3_600_000
     sublet: SubletTerms | None = None
-    start_ms: int | None = None  # by default, what suits the runtime
+    start_ms: int | None = None  # the default depends on the runtime

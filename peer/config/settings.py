@@ -54,7 +54,7 @@ from meshpeer.protocol.records import Contact
 from meshpeer.protocol.signed import Mesh, Token
 from meshpeer.protocol.text import did_you_mean
 
-# But for Akash, those of gpuhunt's that need no account.
+# Akash, and the markets that gpuhunt can read without an account.
 MARKETS = (
     "akash",
     "aws",
@@ -79,7 +79,7 @@ class ChainSettings(Settings):
     rpc_url: RpcUrl
     fallback_urls: tuple[RpcUrl, ...] = ()
     chain_id: Annotated[int, Field(gt=0, lt=2**62)]
-    genesis: str = ""  # a development chain that starts afresh is another chain, though its id is the same
+    genesis: str = ""  # tells a restarted development chain from the old one, which had the same id
     token: EvmAddress
     token_name: str
     token_version: str
@@ -93,7 +93,7 @@ class ChainSettings(Settings):
         return self
 
     def renewed(self, found: Self | None) -> Self:
-        """On joining again: what was tuned by hand stays, if it is the same chain."""
+        """Merge in the settings found on joining again. On the same chain, the user's tuning is kept."""
         if found is None or found.chain_id != self.chain_id:
             return found or self
         return found.model_copy(update=self.model_dump(include={"confirmations", "max_fee_gwei"}))
@@ -140,7 +140,7 @@ class NetworkSettings(Settings):
 
     @property
     def looks_on_lan(self) -> bool:
-        """Whether to use mDNS. Whoever answers becomes a trusted peer, so an open public network must ask."""
+        """Whether to use mDNS. An open public network must opt in, since any peer that answers is trusted."""
         if self.mdns is not None:
             return self.mdns
         return bool(self.members) or not self.is_public
@@ -153,7 +153,8 @@ class NetworkSettings(Settings):
 
     @property
     def contacts(self) -> list[Contact]:
-        return [Contact(peer, (addr,)) for addr, _, peer in (text.rpartition("/p2p/") for text in self.peers)]
+        parts = (text.rpartition("/p2p/") for text in self.peers)
+        return [Contact(peer, (addr,)) for addr, _, peer in parts]
 
 
 class ContainerSettings(Settings):
@@ -171,7 +172,7 @@ class ContainerSettings(Settings):
 
 class DockerSettings(ContainerSettings):
     url: str | None = None  # by default $DOCKER_HOST, or the usual socket
-    local_images: tuple[str, ...] = ()  # that anyone may run from this engine, with no pull
+    local_images: tuple[str, ...] = ()  # images on this engine that anyone may run, with no pull
     max_image: Size = 50 * 10**9
     image_cache: Size = 200 * 10**9
     ram: Size | None = None  # for all leases together
@@ -179,12 +180,12 @@ class DockerSettings(ContainerSettings):
 
 
 class KubernetesSettings(ContainerSettings):
-    image: Annotated[str, AfterValidator(check_image)]  # meshpeer's own
+    image: Annotated[str, AfterValidator(check_image)]  # meshpeer's own image
     namespace: str = "meshpeer-jobs"
     kubeconfig: str | None = None
     node_selector: dict[str, str] = {}
     tolerate: tuple[str, ...] = ("nvidia.com/gpu", "amd.com/gpu")
-    groups: tuple[Annotated[int, Field(gt=0)], ...] = ()  # that own the GPUs' device files, as AMD's need
+    groups: tuple[Annotated[int, Field(gt=0)], ...] = ()  # the owners of the GPUs' device files, for AMD
     runtime_class: str | None = None
     priority_class: str | None = None
     cpus_per_gpu: Annotated[float, Field(ge=0.1, le=1024)] | None = None
@@ -203,9 +204,8 @@ class Listening(Settings):
     def _is_private(self) -> Self:
         if bool(self.tls_cert) != bool(self.tls_key):
             raise ValueError("tls_cert and tls_key go together")
-        if not self.tls_cert and (
-            ip_address(self.address).is_global or ip_address(self.address).is_unspecified
-        ):
+        address = ip_address(self.address)
+        if not self.tls_cert and (address.is_global or address.is_unspecified):
             raise ValueError(
                 "a public address needs tls_cert and tls_key, or payments could be stolen on the way"
             )
@@ -226,8 +226,11 @@ class VolunteerSettings(Listening):
     pay_above: Annotated[Usdc, Field(gt=0)] = 1_000_000
 
 
-def _switch(value: object) -> object:
-    return ({} if value else None) if isinstance(value, bool) else value
+def _bool_as_section(value: object) -> object:
+    """Read `true` as a section with all of its defaults, and `false` as no section."""
+    if isinstance(value, bool):
+        return {} if value else None
+    return value
 
 
 class RelaySettings(Settings):
@@ -241,8 +244,10 @@ class RelaySettings(Settings):
 
 def _source(text: str) -> str:
     name = re.sub(r"[\s._-]", "", text.lower())
-    if text.lower().endswith(".csv") or name in MARKETS:
-        return name if name in MARKETS else text
+    if name in MARKETS:
+        return name
+    if text.lower().endswith(".csv"):
+        return text
     hint = did_you_mean(name, MARKETS) or f" The markets are {', '.join(MARKETS)}."
     raise ValueError(f"{text!r:.60} is neither a market nor a .csv file.{hint}")
 
@@ -321,7 +326,7 @@ class ProviderSettings(Settings):
     sublet: SubletSettings | None = None
     volunteers: VolunteerSettings = VolunteerSettings()
     x402: X402Settings | None = None
-    relay: Annotated[RelaySettings | None, BeforeValidator(_switch)] = None
+    relay: Annotated[RelaySettings | None, BeforeValidator(_bool_as_section)] = None
     sell: bool = True
     network: NetworkSettings
 
@@ -333,8 +338,9 @@ class ProviderSettings(Settings):
             )
         if self.network.chain and self.sell and not self.payout_address:
             raise ValueError("a network with a chain needs a payout_address (--payout)")
-        traps = (CHANNELS, COLLECTOR, self.network.chain and self.network.chain.token)
-        if self.payout_address and (self.payout_address in traps or int(self.payout_address, 16) < 2**64):
+        token = self.network.chain.token if self.network.chain else None
+        contracts = (CHANNELS, COLLECTOR, token)
+        if self.payout_address and (self.payout_address in contracts or int(self.payout_address, 16) < 2**64):
             raise ValueError(
                 "payout_address is the token's, x402's or a burn address. Give your own wallet's"
             )
@@ -348,9 +354,8 @@ class ProviderSettings(Settings):
             raise ValueError('`runtime = "kubernetes"` and a [kubernetes] section with `image` go together')
         if self.kubernetes and self.simulate:
             raise ValueError("a cluster's GPUs are read from its nodes. Use `kubernetes.simulated = true`")
-        if (
-            self.simulate or (self.kubernetes and self.kubernetes.simulated)
-        ) and not self.network.mesh.is_devnet:
+        is_simulated = self.simulate or (self.kubernetes and self.kubernetes.simulated)
+        if is_simulated and not self.network.mesh.is_devnet:
             raise ValueError("simulated GPUs are allowed only on the network named devnet")
         return self
 
@@ -399,6 +404,7 @@ S = TypeVar("S", bound=Settings)
 
 
 def _keys(model: type[BaseModel]) -> list[str]:
+    """List the keys of a model and of all of its sections."""
     parts = (
         kind
         for field in model.model_fields.values()

@@ -5,7 +5,7 @@ from typing import Any
 
 from meshpeer.protocol.text import did_you_mean, printable
 
-# By pydantic's type of error. The names in braces are those of the error's context.
+# The wording for each of pydantic's error types. The names in braces come from the error's context.
 _PROBLEMS = {
     "missing": "is required.",
     "greater_than": "must be above {gt}.",
@@ -20,7 +20,7 @@ _PROBLEMS = {
     "literal_error": "must be {expected}.",
     "json_invalid": "is not valid JSON.",
 }
-# By the first word of the type, as in `int_type` and `int_parsing`.
+# What was expected, by the first word of the error type, as in `int_type` and `int_parsing`.
 _EXPECTED_KINDS = {
     "int": "a whole number",
     "float": "a number",
@@ -50,7 +50,10 @@ def _problem(error: dict[str, Any]) -> str:
 
 
 def describe(errors: list[Any], keys: Sequence[str], top_keys: Sequence[str] = ()) -> str:
-    """Return the first error as a sentence. `keys` are all that exist, and `top_keys` those of no section."""
+    """Return the first error as a sentence.
+
+    `keys` are all the valid keys, and `top_keys` are those that belong outside any section.
+    """
     # A misspelt key also shows up as a missing one, which would explain less.
     error = min(errors, key=lambda error: error["type"] != "extra_forbidden")
     names = [part for part in error["loc"] if isinstance(part, str) and part not in ("body", "[key]")]
