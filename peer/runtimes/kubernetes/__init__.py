@@ -2,5 +2,5 @@
 
 Its first container runs `init_container.py` from meshpeer's image. Then two run side by side: the buyer's
 image, with `pod_agent.py` as its first process, and `file_server.py`, which outlives it. The provider holds
-each lease's folder, and talks to all three as `talk.py` describes.
+each lease's folder, and talks to all three as `pod_rpc.py` describes.
 """

@@ -11,11 +11,12 @@ from cryptography.x509.oid import NameOID
 from meshpeer.peer.runtimes.kubernetes.tls import IDENTITY, TRUSTED
 
 # The keys are dropped with the pod. Dates would only let a node's wrong clock stop a job.
-VALID_FROM, VALID_UNTIL = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, tzinfo=UTC)
+VALID_FROM = datetime(1970, 1, 1, tzinfo=UTC)
+VALID_UNTIL = datetime(9999, 12, 31, tzinfo=UTC)
 
 
 def _self_signed(common_name: str) -> tuple[str, str]:
-    """A new private key and its certificate, as PEM."""
+    """Make a private key and its certificate, as PEM."""
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
     certificate = (
@@ -34,7 +35,7 @@ def _self_signed(common_name: str) -> tuple[str, str]:
 
 
 def make_credentials() -> tuple[dict[str, str], dict[str, str]]:
-    """The provider's files and the pod's files, each by name."""
+    """Make the provider's files and the pod's files. Each is a dictionary of file names and contents."""
     provider_key, provider_certificate = _self_signed("meshpeer provider")
     pod_key, pod_certificate = _self_signed("meshpeer pod")
     for_provider = {IDENTITY: provider_key + provider_certificate, TRUSTED: pod_certificate}

@@ -1,4 +1,4 @@
-"""The API server: calls to it, and a view of its nodes and pods that follows it."""
+"""Calls to the API server, and an up-to-date view of the cluster's nodes and pods."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -17,7 +17,8 @@ from meshpeer.peer.runtimes.kubernetes.nodes import Amounts, GpuNode, Json, read
 from meshpeer.peer.runtimes.kubernetes.specs import OWNER
 from meshpeer.protocol.errors import MeshError
 
-RELIST_S, RETRY_S = 600, 2  # a watch can die with no sign
+RELIST_S = 600  # a watch can die silently, so everything is listed again this often
+RETRY_S = 2
 
 
 class ClusterError(MeshError):
@@ -40,7 +41,9 @@ def api_errors() -> Iterator[None]:
         ) from None
 
 
-class Tenant(NamedTuple):
+class PlacedPod(NamedTuple):
+    """A pod that takes up resources on a node."""
+
     node: str
     requests: Amounts
     ours: bool
@@ -50,12 +53,13 @@ class Cluster:
     def __init__(self, settings: KubernetesSettings, owner: str) -> None:
         self.nodes: dict[str, GpuNode] = {}
         self.unsold: dict[str, str] = {}  # GPU nodes, with the reason
-        self.addresses: dict[str, list[str]] = {}  # of every node and its pods
-        self.pods: dict[str, Json] = {}  # ours
-        self.problems: dict[str, str] = {}  # while any is here, the view may be out of date
+        self.addresses: dict[str, list[str]] = {}  # each node's addresses, and the ranges of its pods
+        self.pods: dict[str, Json] = {}  # our own pods only
+        self.problems: dict[str, str] = {}  # while this is not empty, the view may be out of date
         self.changed = Notifier()
-        self._settings, self._owner = settings, owner
-        self._tenants: dict[str, Tenant] = {}
+        self._settings = settings
+        self._owner = owner
+        self._placed_pods: dict[str, PlacedPod] = {}
         with api_errors():
             config = (
                 KubeConfig.from_file(settings.kubeconfig) if settings.kubeconfig else KubeConfig.from_env()
@@ -65,31 +69,39 @@ class Cluster:
             )
 
     async def start(self, nursery: trio.Nursery) -> None:
-        await nursery.start(self._follow, Node, self._see_node, None)
-        await nursery.start(self._follow, Pod, self._see_pod, "*")
+        await nursery.start(self._follow, Node, self._update_node, None)
+        await nursery.start(self._follow, Pod, self._update_pod, "*")
 
     async def _follow(
         self,
         kind: Any,
-        see: Callable[[str, Json | None], None],
+        update: Callable[[str, Json | None], None],
         namespace: str | None,
         task_status: trio.TaskStatus[None],
     ) -> None:
-        known, first = set[str](), True
+        """List and watch one kind of object for ever. `update` gets each change, with None for a deletion."""
+        known = set[str]()
+        first = True
 
-        def note(found: Any, *, gone: bool = False) -> str:
+        def record(found: Any, *, gone: bool = False) -> str:
             key = f"{found.metadata.namespace or ''}/{found.metadata.name}"
-            (known.discard if gone else known.add)(key)
-            see(key, None if gone else found.to_dict())
+            if gone:
+                known.discard(key)
+                update(key, None)
+            else:
+                known.add(key)
+                update(key, found.to_dict())
             return key
 
         while True:
             try:
                 with api_errors():
                     listing = self.api.list(kind, namespace=namespace, chunk_size=500)
-                    for key in set(known) - {note(found) async for found in listing}:
+                    known_before = set(known)
+                    listed = {record(found) async for found in listing}
+                    for key in known_before - listed:
                         known.remove(key)
-                        see(key, None)
+                        update(key, None)
                     self.problems.pop(kind.__name__, None)
                     self.changed.notify_all()
                     if first:
@@ -101,17 +113,17 @@ class Cluster:
                     with trio.move_on_after(RELIST_S):
                         async with aclosing(events):
                             async for event, found in events:
-                                note(found, gone=event == "DELETED")
+                                record(found, gone=event == "DELETED")
                                 self.changed.notify_all()
             except ClusterError as error:
                 if first:
                     raise
-                if error.status != 410:  # which only asks for a new listing
+                if error.status != 410:  # 410 Gone only means that we must list again
                     self.problems[kind.__name__] = str(error)
                     self.changed.notify_all()
                 await trio.sleep(RETRY_S)
 
-    def _see_node(self, key: str, node: Json | None) -> None:
+    def _update_node(self, key: str, node: Json | None) -> None:
         name = key.removeprefix("/")
         for table in (self.nodes, self.unsold, self.addresses):
             table.pop(name, None)
@@ -127,7 +139,7 @@ class Cluster:
             case str(why):
                 self.unsold[name] = why
 
-    def _see_pod(self, key: str, pod: Json | None) -> None:
+    def _update_pod(self, key: str, pod: Json | None) -> None:
         namespace, _, name = key.partition("/")
         here = namespace == self._settings.namespace
         ours = here and pod is not None and pod["metadata"].get("labels", {}).get(OWNER) == self._owner
@@ -136,14 +148,14 @@ class Cluster:
         elif here:
             self.pods.pop(name, None)
         if pod and pod["spec"].get("nodeName") and pod["status"].get("phase") not in ("Succeeded", "Failed"):
-            self._tenants[key] = Tenant(pod["spec"]["nodeName"], requests_of(pod), ours)
+            self._placed_pods[key] = PlacedPod(pod["spec"]["nodeName"], requests_of(pod), ours)
         else:
-            self._tenants.pop(key, None)
+            self._placed_pods.pop(key, None)
 
     def used(self, *, ours: bool) -> defaultdict[str, Any]:
-        """What the pods on each node have asked for: others' alone, or with ours."""
+        """Add up the pods' requests on each node. Our own pods count only if `ours` is true."""
         used = defaultdict[str, Any](Counter)
-        for tenant in self._tenants.values():
-            if tenant.node in self.nodes and (ours or not tenant.ours):
-                used[tenant.node].update(tenant.requests)
+        for pod in self._placed_pods.values():
+            if pod.node in self.nodes and (ours or not pod.ours):
+                used[pod.node].update(pod.requests)
         return used

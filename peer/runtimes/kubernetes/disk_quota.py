@@ -8,14 +8,17 @@ from pathlib import Path
 
 import trio
 
-POLL_S, MEASURE_EVERY_S = 0.1, 1
+POLL_S = 0.1
+MEASURE_EVERY_S = 1
 BLOCK_BYTES = 512
 
 
 def used_bytes(folders: Sequence[Path], skipped: Collection[Path] = ()) -> int:
-    """The space that the folders take on disk. What cannot be read is left to the kubelet's limit."""
-    pending, skipped_paths = list(map(str, folders)), set(map(str, skipped))
-    total, linked = 0, set[int]()
+    """Measure the folders' space on disk. Only the kubelet's limit covers what we cannot read."""
+    pending = list(map(str, folders))
+    skipped_paths = set(map(str, skipped))
+    total = 0
+    linked = set[int]()  # the inodes of hard-linked files that are already counted
     while pending:
         with suppress(OSError), os.scandir(pending.pop()) as entries:
             for entry in entries:
@@ -33,7 +36,9 @@ def used_bytes(folders: Sequence[Path], skipped: Collection[Path] = ()) -> int:
 
 class DiskQuota:
     def __init__(self, limit_bytes: int, folders: Sequence[Path], skipped: Collection[Path] = ()) -> None:
-        self._limit_bytes, self._folders, self._skipped = limit_bytes, folders, skipped
+        self._limit_bytes = limit_bytes
+        self._folders = folders
+        self._skipped = skipped
 
     async def room_bytes(self) -> int:
         used = await trio.to_thread.run_sync(used_bytes, self._folders, self._skipped, abandon_on_cancel=True)
@@ -43,14 +48,20 @@ class DiskQuota:
         return shutil.disk_usage(self._folders[0]).used
 
     async def until_full(self) -> None:
-        """Measure for a tenth of the time, and at once when the node's disk fills by the room left."""
-        room_bytes, rest_s = self._limit_bytes, float(MEASURE_EVERY_S)
+        """Return once the folders have reached the limit.
+
+        Measuring takes at most a tenth of the time. It is done early if the node's disk usage grows by as
+        much as the room that was left.
+        """
+        room_bytes = self._limit_bytes
+        rest_s = float(MEASURE_EVERY_S)
         node_used_bytes = self._node_used_bytes()
         while room_bytes > 0:
             with trio.move_on_after(rest_s):
                 await trio.sleep(POLL_S)
                 while self._node_used_bytes() - node_used_bytes < room_bytes:
                     await trio.sleep(POLL_S)
-            began, node_used_bytes = trio.current_time(), self._node_used_bytes()
+            began = trio.current_time()
+            node_used_bytes = self._node_used_bytes()
             room_bytes = await self.room_bytes()
             rest_s = max(MEASURE_EVERY_S, 10 * (trio.current_time() - began))

@@ -27,10 +27,8 @@ class FileServer:
         self._inspected: Stats = {}  # the checkpoint folder, as last listed
 
     async def list_files(self, link: Link, request: ListFiles) -> None:
-        place, known = (
-            Place(ROOT / request.folder, request.under),
-            self._inspected if request.inspect else None,
-        )
+        place = Place(ROOT / request.folder, request.under)
+        known = self._inspected if request.inspect else None
         listing = await self._files.listing(place, skip=request.skip, known=known)
         if request.inspect:
             self._inspected = listing.stats
@@ -39,12 +37,12 @@ class FileServer:
     async def collect(self, link: Link, request: Collect) -> None:
         place = Place(ROOT / request.folder, request.under)
         if request.chosen:
-            manifest = await self._files.copy(place, await receive_listing(link), None, timed=request.timed)
+            chosen = await receive_listing(link)
+            manifest = await self._files.copy(place, chosen, None, timed=request.timed)
         else:
             manifest = await self._files.scan(place.root)
-        await FolderSender(
-            link, self._files, manifest, place.root / os.fsdecode(place.under), None
-        ).complete()
+        folder = place.root / os.fsdecode(place.under)
+        await FolderSender(link, self._files, manifest, folder, None).complete()
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
-"""The provider's files, where a lease's folders are really in its pod.
+"""The provider's file operations, for leases whose folders are in a pod.
 
-Ours are copies: what is put in them goes to the pod, and what is read from them comes from it first.
+The provider's own folders are copies. Writes are passed on to the pod, and reads fetch from the pod first.
 """
 
 import math
@@ -23,10 +23,12 @@ from meshpeer.protocol.errors import FileError, PeerError, Refused
 from meshpeer.protocol.manifest import Manifest, shorten_notes
 from meshpeer.protocol.messages import Done, Folder, JobFolder
 
-SLOWEST_BYTES_A_SECOND, HASHED_BYTES_A_SECOND = 10 * limits.MIB, 200 * limits.MIB  # the GPUs wait, unbilled
+# A pod must hand over its files at least this fast, since its GPUs wait unbilled meanwhile.
+SLOWEST_BYTES_A_SECOND = 10 * limits.MIB
+HASHED_BYTES_A_SECOND = 200 * limits.MIB
 FILLED_POLL_S = 0.5
 ARRIVING, STAGED = "arriving", "staged"
-NOTES = "output.notes"  # a scan of our copy would not tell what was left out, or why all was
+NOTES = "output.notes"  # says which outputs the pod left out, or why it sent none; our copy cannot show that
 
 
 @contextmanager
@@ -56,7 +58,7 @@ class PodFiles(DiskFiles):
                 await FolderSender(link, self, manifest, store, store).complete()
 
     async def until_filled(self, place: Place) -> None:
-        with suppress(FileError):  # a listing will report it
+        with suppress(FileError):  # the caller's next listing will report the error
             while not (await self.listing(place)).stats:
                 await trio.sleep(FILLED_POLL_S)
 
@@ -83,17 +85,18 @@ class PodFiles(DiskFiles):
             return await super().copy(place, chosen, store, timed=timed)
         request = Collect(folder=_name_of(place.root), under=place.under, chosen=True, timed=timed)
         with _as_file_errors():
-            return await self._collect(
-                pod, request, store, min(size_of(chosen.stats), pod.most_stored_bytes), chosen
-            )
+            room_bytes = min(size_of(chosen.stats), pod.most_stored_bytes)
+            return await self._collect(pod, request, store, room_bytes, chosen)
 
     async def move_files(self, place: Place, chosen: Stats, to: Path) -> Sequence[bytes]:
-        """They are copied, since the pod is about to go, or to be reverted for the next trial."""
+        """Move the chosen files to `to`. A pod's files are only copied, since it is deleted or reset next."""
         if self._pod_of(place.root) is None:
             return await super().move_files(place, chosen, to)
-        store, staged = place.root.parent / ARRIVING, place.root.parent / STAGED
+        store = place.root.parent / ARRIVING
+        staged = place.root.parent / STAGED
         try:
-            await super().checkout(store, await self.copy(place, Listing(chosen), store), staged)
+            manifest = await self.copy(place, Listing(chosen), store)
+            await super().checkout(store, manifest, staged)
             return await super().move_files(Place(staged), chosen, to)
         finally:
             with trio.CancelScope(shield=True):
@@ -103,11 +106,13 @@ class PodFiles(DiskFiles):
     async def _collect(
         self, pod: LeasePod, request: Collect, store: Path, room_bytes: int, chosen: Listing | None = None
     ) -> Manifest:
-        def progress(done: int, total: int) -> None:
-            patience.deadline = began + done / SLOWEST_BYTES_A_SECOND
+        """Receive files from the pod into the store. Each byte that arrives extends the deadline."""
 
-        began = trio.current_time() + 2 * limits.REPLY_S + room_bytes / HASHED_BYTES_A_SECOND
-        with closing(await pod.call(request, FILES_PORT)) as link, trio.move_on_at(began) as patience:
+        def progress(done: int, total: int) -> None:
+            timeout.deadline = deadline + done / SLOWEST_BYTES_A_SECOND
+
+        deadline = trio.current_time() + 2 * limits.REPLY_S + room_bytes / HASHED_BYTES_A_SECOND
+        with closing(await pod.call(request, FILES_PORT)) as link, trio.move_on_at(deadline) as timeout:
             if chosen is not None:
                 await send_listing(link, chosen)
             offer = await link.receive(Folder, within_s=math.inf)
@@ -121,7 +126,8 @@ class PodFiles(DiskFiles):
 
     async def bring_outputs(self, pod: LeasePod) -> None:
         assert pod.folder
-        root, store = pod.folder / "output", pod.folder / ARRIVING
+        root = pod.folder / "output"
+        store = pod.folder / ARRIVING
         async with pod.collecting:
             try:
                 manifest = await self._collect(pod, Collect(folder="output"), store, pod.most_stored_bytes)
@@ -134,12 +140,14 @@ class PodFiles(DiskFiles):
             (pod.folder / NOTES).write_bytes(dump(notes))
 
     async def scan(self, root: Path) -> Manifest:
-        if (pod := self._pod_of(root)) and pod.running:
+        pod = self._pod_of(root)
+        if pod and pod.running:
             with _as_file_errors():
                 await self.bring_outputs(pod)
         manifest = await super().scan(root)
         with suppress(FileNotFoundError):
-            if isinstance(notes := load((root.parent / NOTES).read_bytes()), str):
+            notes = load((root.parent / NOTES).read_bytes())
+            if isinstance(notes, str):
                 raise FileError(notes)
             return manifest.model_copy(update={"left_out": shorten_notes([*manifest.left_out, *notes])})
         return manifest

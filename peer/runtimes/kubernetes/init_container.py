@@ -18,41 +18,46 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.errors import Refused
 from meshpeer.protocol.messages import Done
 
-KNOCK_S, KNOCKS = 0.5, 10  # a policy can take a moment to reach a new pod
+PROBE_S = 0.5
+PROBES = 10  # a network policy can take a moment to reach a new pod
 
 
 async def _prove(link: Link, request: Prove) -> None:
     from meshpeer.gpu.proof.workers import open_workers  # most leases are not challenged
 
     gpu = request.cards.gpus[request.index]
-    if gpu.vendor == "amd":  # /sys shows all of the node's, and Vulkan picks one by its address
-        gpu = [each for each in AmdGpus().devices if all(map(os.path.exists, each.nodes))][request.index]
+    if gpu.vendor == "amd":  # /sys shows all of the node's GPUs, and Vulkan picks one by its address
+        in_pod = [each for each in AmdGpus().devices if all(map(os.path.exists, each.nodes))]
+        gpu = in_pod[request.index]
     async with open_workers([gpu], request.backend, request.index) as (worker,):
         while True:
-            asked = await link.receive(Call, within_s=limits.CHALLENGE_STEP_S)
-            await link.send(Result(value=await worker.call(*pickle.loads(asked.pickled))))
+            call = await link.receive(Call, within_s=limits.CHALLENGE_STEP_S)
+            value = await worker.call(*pickle.loads(call.pickled))
+            await link.send(Result(value=value))
 
 
 async def _reaches(ip: str, port: int) -> bool:
-    with trio.move_on_after(KNOCK_S), suppress(OSError):
-        (await trio.open_tcp_stream(ip, port)).socket.close()
+    with trio.move_on_after(PROBE_S), suppress(OSError):
+        stream = await trio.open_tcp_stream(ip, port)
+        stream.socket.close()
         return True
     return False
 
 
 async def _probe_network_policy(link: Link, request: ProbeNetworkPolicy) -> None:
     provider = pod_rpc.caller_ip(link)
-    for _ in range(KNOCKS):
+    for _ in range(PROBES):
         if not await _reaches(provider, request.port):
-            return await link.send(Done())
-        await trio.sleep(KNOCK_S)
+            await link.send(Done())
+            return
+        await trio.sleep(PROBE_S)
     raise Refused("its cluster does not enforce network policies")
 
 
 def main() -> None:
     for name in (*JOB_FOLDERS, "home"):
         Path(pod_rpc.ROOT, name).mkdir(exist_ok=True)
-    # In a process of its own, so that it takes only what the pod agent imports.
+    # The bundle is built by a separate process, so that it holds only what the pod agent imports.
     python_bundle = subprocess.Popen(
         [sys.executable, "-m", f"{__package__}.python_bundle", pod_rpc.PYTHON_BUNDLE]
     )

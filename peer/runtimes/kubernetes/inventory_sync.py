@@ -20,14 +20,21 @@ async def sync_inventory(
     benchmarks: Benchmarks | None,
     task_status: trio.TaskStatus[None],
 ) -> None:
-    """With `benchmarks`, a new kind of GPU is offered once one of them has been measured."""
+    """Keep the inventory equal to the cluster's GPUs.
+
+    With `benchmarks`, a new kind of GPU is offered only after one of them has been measured.
+    """
     synced: object = None
 
     def replace_gpus() -> None:
         nonlocal synced
-        speeds = {kind: speed for kind in runtime.widths if benchmarks and (speed := benchmarks.known(kind))}
+        speeds = {}
+        if benchmarks:
+            speeds = {kind: speed for kind in runtime.widths if (speed := benchmarks.known(kind))}
         devices = [gpu for gpu in runtime.devices if gpu.kind in speeds or not benchmarks]
-        if synced != (synced := (devices, runtime.widths, len(inventory.holders))):
+        previous = synced
+        synced = (devices, runtime.widths, len(inventory.holders))
+        if previous != synced:
             inventory.replace_gpus(devices, speeds, runtime.widths)
 
     runtime.counted = replace_gpus

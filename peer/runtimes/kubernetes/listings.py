@@ -44,7 +44,8 @@ async def send_listing(link: Link, listing: Listing) -> None:
 
 
 async def receive_listing(link: Link) -> Listing:
-    stats, count = Stats(), 0
+    stats = Stats()
+    count = 0
     while count <= limits.MANIFEST_ENTRIES:
         message: Listed | AllListed = await link.receive(Listed, AllListed, within_s=LIST_S)
         if isinstance(message, AllListed):

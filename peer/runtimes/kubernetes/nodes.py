@@ -21,7 +21,10 @@ LEFT_FOR_OTHERS = 0.2  # of a node's CPU, RAM and disk, for its DaemonSets
 
 
 class Maker(NamedTuple):
-    """The labels are those of NVIDIA's GPU feature discovery, and AMD's node labeller."""
+    """A GPU vendor's names in a cluster.
+
+    The labels are those of NVIDIA's GPU feature discovery, and of AMD's node labeller.
+    """
 
     vendor: Literal["nvidia", "amd"]
     resource: str
@@ -55,7 +58,7 @@ class GpuNode(NamedTuple):
     name: str
     maker: Maker
     kind: GpuKind
-    selector: dict[str, str]  # for nodes with this kind
+    selector: dict[str, str]  # selects the nodes that have this kind of GPU
     allocatable: Amounts
     driver: str | None
     cuda: str | None
@@ -70,8 +73,9 @@ def amounts(quantities: Mapping[str, str] | None) -> dict[str, float]:
 
 
 def requests_of(pod: Json) -> Amounts:
-    """As the scheduler counts them: containers run together, and init containers in turn."""
-    together, most = Counter[str](), Counter[str]()
+    """Add up a pod's requests as the scheduler does: containers run together, and init containers in turn."""
+    together = Counter[str]()
+    most = Counter[str]()
     spec = pod["spec"]
     for key in ("containers", "initContainers"):
         for container in spec.get(key, ()):
@@ -84,8 +88,13 @@ def requests_of(pod: Json) -> Amounts:
 
 
 def read_node(node: Json, settings: KubernetesSettings) -> GpuNode | str | None:
-    """Or why its GPUs are not sold; or None if it has none, or is not meant."""
-    labels, spec, status = node["metadata"].get("labels", {}), node.get("spec", {}), node.get("status", {})
+    """Describe a node's GPUs, or return the reason why they are not sold.
+
+    Returns None if the node has no GPUs, or `node_selector` excludes it.
+    """
+    labels = node["metadata"].get("labels", {})
+    spec = node.get("spec", {})
+    status = node.get("status", {})
     allocatable = amounts(status.get("allocatable"))
     maker = next((maker for maker in MAKERS if allocatable.get(maker.resource)), None)
     if maker is None or not settings.node_selector.items() <= labels.items():
@@ -97,12 +106,14 @@ def read_node(node: Json, settings: KubernetesSettings) -> GpuNode | str | None:
     for taint in spec.get("taints", ()):
         if taint["effect"] != "PreferNoSchedule" and taint["key"] not in settings.tolerate:
             return f"its taint {taint['key']} is not in `kubernetes.tolerate`"
-    product, memory = labels.get(maker.product), re.fullmatch(r"(\d{1,7})G?", labels.get(maker.memory, ""))
+    product = labels.get(maker.product)
+    memory = re.fullmatch(r"(\d{1,7})G?", labels.get(maker.memory, ""))
     if not (product and memory):
         return f"it lacks the label {maker.product} or {maker.memory}"
     if labels.get("nvidia.com/gpu.replicas", "1") not in ("0", "1") or product.endswith("-SHARED"):
         return "its GPUs are time-sliced, so a buyer would not have one alone"
-    name, vram_bytes = re.sub(r"[-_]", " ", product), int(memory[1]) * maker.memory_unit
+    name = re.sub(r"[-_]", " ", product)
+    vram_bytes = int(memory[1]) * maker.memory_unit
     return GpuNode(
         node["metadata"]["name"],
         maker,
@@ -115,18 +126,23 @@ def read_node(node: Json, settings: KubernetesSettings) -> GpuNode | str | None:
 
 
 def share_of_gpu(nodes: Iterable[GpuNode], settings: KubernetesSettings) -> dict[str, float]:
-    """What the leanest node can give each of its GPUs. Half of the disk is for files on their way in."""
-    disk = settings.disk_per_gpu and 2 * settings.disk_per_gpu
-    given, nodes = {CPU: settings.cpus_per_gpu, RAM: settings.ram_per_gpu, DISK: disk}, list(nodes)
-    return {
-        name: value
-        or (1 - LEFT_FOR_OTHERS) * min((n.allocatable.get(name, 0) / n.gpus for n in nodes), default=0)
-        for name, value in given.items()
-    }
+    """Work out the CPU, RAM and disk that go with each GPU. By default it is what the poorest node can give.
+
+    Half of the disk is for files that are being received.
+    """
+    nodes = list(nodes)
+
+    def least_per_gpu(name: str) -> float:
+        least = min((node.allocatable.get(name, 0) / node.gpus for node in nodes), default=0)
+        return (1 - LEFT_FOR_OTHERS) * least
+
+    disk = 2 * settings.disk_per_gpu if settings.disk_per_gpu else None
+    configured = {CPU: settings.cpus_per_gpu, RAM: settings.ram_per_gpu, DISK: disk}
+    return {name: value or least_per_gpu(name) for name, value in configured.items()}
 
 
 def room(node: GpuNode, used: Amounts, share: Amounts) -> int:
-    """How many GPUs a pod could still get there, with the CPU, RAM and disk that go with them."""
+    """Count the GPUs that a pod could still get on the node, with the CPU, RAM and disk that go with them."""
     needs = {node.maker.resource: 1.0, **share}
     left = (
         (node.allocatable.get(name, 0) - used.get(name, 0)) / each for name, each in needs.items() if each
@@ -135,7 +151,11 @@ def room(node: GpuNode, used: Amounts, share: Amounts) -> int:
 
 
 def width(offered: Iterable[int], free: Iterable[int], unplaced: Iterable[int]) -> MaxGpusPerJob:
-    """Each of our pods that has no node yet is taken to get the emptiest, as the scheduler prefers."""
+    """Work out the most GPUs that one job can get, both in principle and right now.
+
+    `offered` and `free` have a count for each node, and `unplaced` for each of our pods that has no node yet.
+    We assume that such a pod goes to the emptiest node, which the scheduler prefers.
+    """
     free = sorted(free)
     for count in unplaced:
         free = sorted([*free[:-1], free[-1] - count])

@@ -33,14 +33,16 @@ from meshpeer.protocol.text import format_bytes
 
 R = TypeVar("R", bound=Message)
 
-PLACE_S = 15  # for the scheduler; a pod that is on its way out may be in the way
+PLACE_S = 15  # how long the scheduler may take; a pod that is being deleted may still hold the GPUs
 POLL_S = 0.05
 REMIND_S = 300
 CREDENTIALS = "tls"  # in the lease's folder, for a provider that restarts
 _PULL_FAILED = "ErrImagePull", "ImagePullBackOff", "InvalidImageName"
 
 
-class FarWorker:
+class RemoteWorker:
+    """A prover that runs in the pod's init container."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
 
@@ -51,15 +53,18 @@ class FarWorker:
 
 class LeasePod:
     def __init__(self, cluster: Cluster, spec: Json, folder: Path | None) -> None:
-        self.name, self.folder = spec["metadata"]["name"], folder
+        self.name = spec["metadata"]["name"]
+        self.folder = folder
         self.handles = spec["metadata"]["annotations"][specs.GPUS].split(",")
         self.made = trio.Event()
         self.port = pod_rpc.INIT_PORT
         self.collecting = trio.Lock()
         self.running = False
-        self.known_ms, self.unseen_ms = monotonic_ms(), 0
-        self._cluster, self._spec = cluster, spec
-        resources = spec["spec"]["containers"][-1]["resources"]  # the job's
+        self.known_ms = monotonic_ms()  # when this provider created or adopted the pod
+        self.unseen_ms = 0  # summed over the pod's jobs that have ended
+        self._cluster = cluster
+        self._spec = spec
+        resources = spec["spec"]["containers"][-1]["resources"]  # the job's container is the last
         self._limits = amounts(resources["limits"])
         self.disk_bytes = specs.lease_disk_bytes(resources)
         self.most_stored_bytes = int(self._limits[DISK])  # a job is over its disk by the time it is stopped
@@ -94,12 +99,14 @@ class LeasePod:
         if self.folder:
             with suppress(OSError):
                 self._tls = load_context(self.folder / CREDENTIALS, server_side=False)
-        return self._tls is not None and "terminated" in self._states().get(specs.INIT, {})
+        return self._tls is not None and self._has_terminated(specs.INIT)
 
     @property
     def found(self) -> Json:
+        """The pod as the API server last reported it. It is empty if there is no such pod."""
         pod = self._cluster.pods.get(self.name, {})
-        self._seen |= bool(pod)
+        if pod:
+            self._seen = True
         return pod
 
     @property
@@ -111,19 +118,23 @@ class LeasePod:
         containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
         return {each["name"]: each.get("state", {}) for each in containers}
 
+    def _has_terminated(self, container: str) -> bool:
+        return "terminated" in self._states().get(container, {})
+
     def exit_for(self, code: int, cause: Literal["exited", "out_of_memory", "disk_full"]) -> Exit:
-        """The exit, with the limit that the job met."""
+        """Build an `Exit` that names the limit that the job reached, if it reached one."""
         details = {
             "out_of_memory": f"this lease has {format_bytes(int(self._limits[RAM]))} of RAM",
             "disk_full": f"this lease has {format_bytes(self.disk_bytes)} of disk",
         }
         return Exit(code, cause, details.get(cause))
 
-    def loss(self) -> Exit | None:
-        """Why the pod and its files are out of reach for good, if they are."""
+    def exit_if_lost(self) -> Exit | None:
+        """Return why the pod and its files are out of reach for good, or None if they are not."""
         if self._refusal:
             return Exit(137, "host_stopped", self._refusal)
-        if not (pod := self.found):
+        pod = self.found
+        if not pod:
             return Exit(137, "host_stopped", "its pod was deleted") if self._seen else None
         status = pod["status"]
         if status.get("reason") == "Evicted" and "exceeds" in status.get("message", "").partition(".")[0]:
@@ -132,51 +143,52 @@ class LeasePod:
             return Exit(137, "host_stopped", "its pod was evicted")
         if pod["metadata"].get("deletionTimestamp"):
             return Exit(137, "host_stopped", "its pod was deleted")
-        if status.get("phase") in ("Failed", "Succeeded") or "terminated" in self._states().get(
-            specs.FILES, {}
-        ):
+        if status.get("phase") in ("Failed", "Succeeded") or self._has_terminated(specs.FILES):
             return self._container_exit()
         return None
 
-    def fate(self) -> Exit | None:
-        """Why no job can run in the pod any more, if none can. Its files may still be there."""
-        if loss := self.loss():
-            return loss
-        return self._container_exit() if "terminated" in self._states().get(specs.JOB, {}) else None
+    def exit_if_ended(self) -> Exit | None:
+        """Return why no job can run in the pod any more, or None if one can. Its files may still be there."""
+        if lost := self.exit_if_lost():
+            return lost
+        return self._container_exit() if self._has_terminated(specs.JOB) else None
 
     def _container_exit(self) -> Exit:
         ended = {name: state["terminated"] for name, state in self._states().items() if "terminated" in state}
         if ended.get(specs.JOB, {}).get("reason") == "OOMKilled":
             return self.exit_for(137, "out_of_memory")
-        said = next(filter(None, (each.get("message") for each in ended.values())), "")
-        why = self.found["status"].get("message") or said.strip().rpartition("\n")[2]
+        message = next(filter(None, (each.get("message") for each in ended.values())), "")
+        why = self.found["status"].get("message") or message.strip().rpartition("\n")[2]
         return Exit(137, "host_stopped", f"its pod ended: {why or 'no reason was given':.300}")
 
     async def until_ended(self) -> None:
-        await self._cluster.changed.until(self.fate)
+        await self._cluster.changed.until(self.exit_if_ended)
 
     async def until_lost(self) -> None:
-        await self._cluster.changed.until(self.loss)
+        await self._cluster.changed.until(self.exit_if_lost)
 
     async def _until(self, ready: Callable[[], object]) -> None:
-        await self._cluster.changed.until(lambda: self.fate() or ready())
-        if fate := self.fate():
-            raise Refused(fate.detail or "its pod ended")
+        await self._cluster.changed.until(lambda: self.exit_if_ended() or ready())
+        if ended := self.exit_if_ended():
+            raise Refused(ended.detail or "its pod ended")
 
     async def _until_listening(self, container: str, port: int, image: str | None = None) -> None:
-        """The pod itself is asked, since the API server hears of its start up to a second later."""
+        """Wait until a container answers on its port. Raises Refused if the pod cannot start.
+
+        We ask the pod itself, since the API server learns of its start up to a second later.
+        """
 
         def pull_error() -> str:
             waiting = self._states().get(container, {}).get("waiting", {})
-            said = waiting.get("message", "failed") if waiting.get("reason") in _PULL_FAILED else ""
-            return "" if specs.NO_IMAGE in said else said
+            message = waiting.get("message", "failed") if waiting.get("reason") in _PULL_FAILED else ""
+            return "" if specs.NO_IMAGE in message else message
 
         async def fail() -> None:
             await self._until(pull_error)
-            said = pull_error()
-            raise (
-                pull_failure(said) if image else Refused(f"it cannot pull meshpeer's own image: {said:.300}")
-            )
+            message = pull_error()
+            if image:
+                raise pull_failure(message)
+            raise Refused(f"it cannot pull meshpeer's own image: {message:.300}")
 
         async def answers() -> None:
             while True:
@@ -194,7 +206,7 @@ class LeasePod:
 
     async def call(self, request: Message, port: int | None = None) -> Link:
         """Start a conversation: with the init container or the pod agent, unless another port is given."""
-        over = self.loss() if port == pod_rpc.FILES_PORT else self.fate()
+        over = self.exit_if_lost() if port == pod_rpc.FILES_PORT else self.exit_if_ended()
         ip = self.found.get("status", {}).get("podIP")
         if over or not ip or self._tls is None:
             raise LinkLost("its pod is not running")
@@ -206,8 +218,8 @@ class LeasePod:
         with closing(await self.call(request, port)) as link:
             return await link.receive(kind, within_s=within_s)
 
-    async def _tell_all(self, request: Message) -> None:
-        """Send it to each of the containers that run."""
+    async def _send_to_all(self, request: Message) -> None:
+        """Send a request to each running container, and ignore those that do not answer."""
         for port in (self.port, pod_rpc.FILES_PORT):
             with suppress(PeerError):
                 await self.ask(request, Done, port=port)
@@ -216,17 +228,20 @@ class LeasePod:
         """Tell the containers that the provider is still here. Each ends after a long silence."""
         while True:
             await trio.sleep(REMIND_S)
-            await self._tell_all(Done())
+            await self._send_to_all(Done())
 
     @asynccontextmanager
     async def workers(self, gpus: Sequence[Gpu], backend: str) -> AsyncIterator[Sequence[Worker]]:
         await self._until_listening(specs.INIT, pod_rpc.INIT_PORT)
         with ExitStack() as stack:
             requests = (Prove(cards=Cards.of(gpus), index=n, backend=backend) for n in range(len(gpus)))
-            yield [FarWorker(stack.enter_context(closing(await self.call(each)))) for each in requests]
+            yield [RemoteWorker(stack.enter_context(closing(await self.call(each)))) for each in requests]
 
     async def admit(self, image: Image, login: str | None, forbidden_port: int | None) -> None:
-        """Returns once the pod agent runs in that image. No stranger's code is in the pod before this."""
+        """Start the pod agent in the job's image, and wait until it answers.
+
+        The pod holds no code of the buyer's before this call.
+        """
         if self.port == pod_rpc.INIT_PORT:
             await self._until_listening(specs.INIT, pod_rpc.INIT_PORT)
             with api_errors():
@@ -245,9 +260,10 @@ class LeasePod:
 
     async def delete(self) -> Any:
         await self.made.wait()
-        if self.port == pod_rpc.POD_AGENT_PORT:  # they ignore SIGTERM, so this frees the GPUs seconds sooner
+        if self.port == pod_rpc.POD_AGENT_PORT:
+            # The containers ignore SIGTERM, so asking them to leave frees the GPUs seconds sooner.
             with trio.move_on_after(1):
-                await self._tell_all(Leave())
+                await self._send_to_all(Leave())
         while True:
             try:
                 with api_errors():

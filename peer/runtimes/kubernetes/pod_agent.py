@@ -36,13 +36,14 @@ from meshpeer.protocol.errors import MeshError, Refused
 from meshpeer.protocol.manifest import Entry, Manifest, assemble
 from meshpeer.protocol.messages import Done, Exec, Folder, Heartbeat, Message, Output
 
-ROOT, TMP = Path(pod_rpc.ROOT), Path("/tmp")
+ROOT = Path(pod_rpc.ROOT)
+TMP = Path("/tmp")
 STORE = ROOT / ".store"
-KILLS = "/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"
+OOM_COUNTERS = "/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"
 
 
 def _oom_kills() -> int:
-    for path in KILLS:
+    for path in OOM_COUNTERS:
         with suppress(OSError, IndexError):
             return int(re.findall(r"oom_kill (\d+)", Path(path).read_text())[0])
     return 0
@@ -51,7 +52,8 @@ def _oom_kills() -> int:
 class PodAgent:
     def __init__(self, disk_bytes: int) -> None:
         self._quota = DiskQuota(disk_bytes, [ROOT, TMP], skipped=[STORE])
-        self._files, self._runtime = DiskFiles(), ProcessRuntime(enclosure=None, python=pod_rpc.PYTHON)
+        self._files = DiskFiles()
+        self._runtime = ProcessRuntime(enclosure=None, python=pod_rpc.PYTHON)
         self._log = JobLog(self._files.open_log(ROOT / ".log"))
         self._work: list[Entry] = []
         self._pristine: Manifest | None = None
@@ -73,28 +75,33 @@ class PodAgent:
         }
 
     async def _receive_upload(self, link: Link, request: UploadFolder) -> None:
-        manifest = await receive_folder(link, self._files, await link.receive(Folder), STORE, durable=False)
+        offer = await link.receive(Folder)
+        manifest = await receive_folder(link, self._files, offer, STORE, durable=False)
         await self._files.checkout(STORE, manifest, ROOT / request.into)
         if request.into == "work":
             self._work[:0] = manifest.entries
         await link.send(Done())
 
+    async def _reset_for_trial(self) -> None:
+        """Put the working directory back as it was uploaded, and empty the other folders."""
+        self._pristine = self._pristine or assemble(self._work)
+        await self._files.revert(STORE, self._pristine, ROOT / "work", self._stamps)
+        emptied = [ROOT / "output", ROOT / "checkpoint", TMP]
+        if self._ended and self._ended.cause == "disk_full":
+            emptied.append(ROOT / "home")  # otherwise it stays, as a cache
+        for folder in emptied:
+            await self._files.revert(STORE, Manifest(), folder, {})
+
     async def _run(self, link: Link, request: Run) -> None:
-        files = self._files
         if request.trial:
-            self._pristine = self._pristine or assemble(self._work)
-            await files.revert(STORE, self._pristine, ROOT / "work", self._stamps)
-            emptied = [ROOT / "output", ROOT / "checkpoint", TMP]
-            if self._ended and self._ended.cause == "disk_full":
-                emptied.append(ROOT / "home")  # otherwise it stays, as a cache
-            for folder in emptied:
-                await files.revert(STORE, Manifest(), folder, {})
+            await self._reset_for_trial()
         else:
-            await files.remove(STORE)
+            await self._files.remove(STORE)
         image = {name: value for name, value in os.environ.items() if not name.startswith("KUBERNETES_")}
         env = image | {"HOME": f"{ROOT}/home", "USER": "mesh"} | request.env
         self._log.file.truncate(0)
-        self._ended, self._signal = None, "thaw"
+        self._ended = None
+        self._signal = "thaw"
         task = Task("", request.command, env, request.cards.gpus, ROOT, checkpoint=request.checkpoint)
         self._job = await self._runtime.start(task)
         self._started.notify_all()
@@ -108,12 +115,15 @@ class PodAgent:
                 ended = await self._watch(self._job)
             except MeshError:  # its supervisor was killed, so only the container's end will stop it
                 os._exit(137)
-            self._job, self._ended = None, ended
+            self._job = None
+            self._ended = ended
             self._log.grown.notify_all()
 
     async def _watch(self, job: Running) -> Ended:
         """Wait for the job's end, and kill it if it fills the disk."""
-        kills, code, filled_disk = _oom_kills(), 0, False
+        kills = _oom_kills()
+        code = 0
+        filled_disk = False
 
         async def wait() -> None:
             nonlocal code
@@ -123,7 +133,7 @@ class PodAgent:
             nonlocal filled_disk
             await self._quota.until_full()
             filled_disk = True
-            self._steer("kill")
+            self._signal_job("kill")
             await trio.sleep_forever()
 
         await race(wait, guard_disk)
@@ -135,38 +145,40 @@ class PodAgent:
             return Ended(code=code, cause="disk_full")
         return Ended(code=code, cause="exited")
 
-    def _steer(self, what: Signal) -> None:
+    def _signal_job(self, what: Signal) -> None:
         ending = self._signal in ("stop", "kill")
         if self._job and what != self._signal and (not ending or what == "kill"):
             self._signal = what
             self._job.signal(what)
 
     async def _follow(self, link: Link, request: Follow) -> None:
-        async def listen() -> None:
+        async def receive_signals() -> None:
             while True:
-                self._steer((await link.receive(SignalJob, within_s=limits.SILENCE_S)).signal)
+                message = await link.receive(SignalJob, within_s=limits.SILENCE_S)
+                self._signal_job(message.signal)
 
         if not (self._job or self._ended):
             raise Refused("its pod has no job")
         self._follower = link
         try:
-            await race(listen, partial(self._speak, link, request.seen))
+            await race(receive_signals, partial(self._send_output, link, request.seen))
         finally:
-            if self._follower is link:  # it would work unbilled
-                self._steer("freeze")
+            if self._follower is link:  # with no provider following it, the job would run unbilled
+                self._signal_job("freeze")
 
-    def _has_news(self, offset: int) -> bool:
+    def _has_more_to_send(self, offset: int) -> bool:
         return bool(self._ended) or offset < self._log.file.size
 
-    async def _speak(self, link: Link, seen: int) -> None:
+    async def _send_output(self, link: Link, seen: int) -> None:
+        """Send the job's output from after its first `seen` pieces, and then its end."""
         offset = 0
         while not (self._ended and offset == self._log.file.size):
             pieces, offset = self._log.batch(offset)
-            if news := [Output(stream=stream, data=data) for stream, data in pieces[seen:]]:
-                await link.send(*news)
+            if unsent := [Output(stream=stream, data=data) for stream, data in pieces[seen:]]:
+                await link.send(*unsent)
             seen = max(seen - len(pieces), 0)
             with trio.move_on_after(pod_rpc.BEAT_S) as quiet:
-                await self._log.grown.until(partial(self._has_news, offset))
+                await self._log.grown.until(partial(self._has_more_to_send, offset))
             if quiet.cancelled_caught:
                 await link.send(Heartbeat(frozen=self._signal == "freeze"))
         self._follower = None
@@ -190,7 +202,8 @@ class PodAgent:
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the first process gets only the signals that it handles
+    # A container's first process gets only the signals that it handles. With no handler, SIGINT is ignored.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     disk_bytes = int(sys.argv[1])
     # One call of fallocate could pass the kubelet's limit before the folders are next measured.
     resource.setrlimit(resource.RLIMIT_FSIZE, (disk_bytes, disk_bytes))

@@ -1,6 +1,6 @@
-"""What the provider and a pod say to each other: over mutual TLS, one conversation a connection.
+"""The messages between the provider and a pod. Each connection uses mutual TLS, and has one conversation.
 
-The pod agent shares a container with a stranger's code, so the provider believes it no more than a peer.
+The pod agent shares a container with a stranger's code, so the provider trusts it no more than a peer.
 """
 
 import logging
@@ -27,7 +27,9 @@ from meshpeer.protocol.records import GpuKind
 log = logging.getLogger(__name__)
 
 FILES_PORT, INIT_PORT, POD_AGENT_PORT = 61_997, 61_998, 61_999  # above the ports that Linux hands out
-ROOT, PYTHON_BUNDLE, CREDENTIALS = "/mesh", "/.meshpeer", "/.meshpeer-tls"
+ROOT = "/mesh"
+PYTHON_BUNDLE = "/.meshpeer"
+CREDENTIALS = "/.meshpeer-tls"
 PYTHON = (
     f"{PYTHON_BUNDLE}/lib/ld.so",
     "--library-path",
@@ -35,13 +37,13 @@ PYTHON = (
     f"{PYTHON_BUNDLE}/bin/pod-agent",
 )
 BEAT_S = 0.25
-ORPHAN_S = 3600  # with no word from the provider, a pod gives its GPUs up
+ORPHAN_S = 3600  # a pod that gets no call from the provider for this long gives up its GPUs
 
 Signal = Literal["freeze", "thaw", "stop", "kill"]
 
 
 class Cards(Message):
-    """A pod sees its own GPUs alone, numbered from 0."""
+    """The GPUs of a pod. The pod sees only these, numbered from 0."""
 
     kind: GpuKind
     vendor: Literal["nvidia", "amd"] | None
@@ -63,7 +65,7 @@ class ProbeNetworkPolicy(Message):
 
 
 class Prove(Message):
-    """Calls to one GPU's prover follow."""
+    """Start a prover on one GPU. `Call` messages for it follow."""
 
     cards: Cards
     index: Count
@@ -83,7 +85,7 @@ class Leave(Message):
 
 
 class UploadFolder(Message):
-    """A folder follows, to add to this one."""
+    """Receive the folder that follows, and add its files to the folder `into`."""
 
     into: JobFolder
 
@@ -97,7 +99,10 @@ class Run(Message):
 
 
 class Follow(Message):
-    """Send the job's output after these pieces, and then its end. `SignalJob` comes back, again and again."""
+    """Send the job's output from after the first `seen` pieces, and then its end.
+
+    The provider keeps sending `SignalJob` on the same link.
+    """
 
     seen: Count
 
@@ -142,7 +147,8 @@ def caller_ip(link: Link) -> str:
 
 async def call(ip: str, port: int, context: ssl.SSLContext, request: Message) -> Link:
     with trio.move_on_after(limits.DIAL_S), suppress(OSError):
-        link = Link(stream := TlsStream(await trio.open_tcp_stream(ip, port), context))
+        stream = TlsStream(await trio.open_tcp_stream(ip, port), context)
+        link = Link(stream)
         try:
             await stream.handshake()
         except BaseException:
@@ -177,7 +183,8 @@ async def serve(
 
     async def converse(tcp: trio.SocketStream) -> None:
         try:
-            with closing(stream := TlsStream(tcp, context)), suppress(MeshError, trio.TooSlowError):
+            stream = TlsStream(tcp, context)
+            with closing(stream), suppress(MeshError, trio.TooSlowError):
                 with trio.fail_after(limits.DIAL_S):
                     await stream.handshake()
                 nursery.cancel_scope.relative_deadline = ORPHAN_S

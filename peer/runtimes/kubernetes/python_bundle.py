@@ -12,23 +12,25 @@ NEEDED = "meshpeer.peer.runtimes.kubernetes.pod_agent", "meshpeer.peer.runtimes.
 UNUSED = shutil.ignore_patterns("tests", "_tests", "static", "*.pyi", "*.opt-?.pyc")
 
 
-def _modules(into: Path) -> None:
-    """Whole packages, since some import their parts late."""
+def _copy_modules(into: Path) -> None:
+    """Copy all that the pod agent imports. Packages are copied whole, since some import their parts late."""
     for name in NEEDED:
         import_module(name)
     for name, module in list(sys.modules.items()):
         origin = getattr(module, "__file__", None)
-        if not origin or name.removeprefix("meshpeer.").count(".") or name == "__main__":
+        if not origin or "." in name.removeprefix("meshpeer.") or name == "__main__":
             continue
         if hasattr(module, "__path__"):
             shutil.copytree(Path(origin).parent, into.joinpath(*name.split(".")), ignore=UNUSED)
             continue
         shutil.copy2(origin, into / "lib-dynload" if origin.endswith(".so") else into)
-        if os.path.exists(cached := getattr(module, "__cached__", None) or ""):
+        cached = getattr(module, "__cached__", None) or ""
+        if os.path.exists(cached):
             shutil.copy2(cached, into / "__pycache__")
 
 
-def _libraries(into: Path) -> None:
+def _copy_libraries(into: Path) -> None:
+    """Copy the dynamic loader, and the shared libraries that Python and its loaded extensions need."""
     maps = Path("/proc/self/maps").read_text()
     loader = re.findall(r"/\S+/ld-[\w.-]+", maps)[0]
     extensions = (getattr(module, "__file__", None) or "" for module in list(sys.modules.values()))
@@ -44,9 +46,9 @@ def main() -> None:
     modules = root / "lib/python{}.{}".format(*sys.version_info)
     for folder in (root / "bin", modules / "lib-dynload", modules / "__pycache__"):
         folder.mkdir(parents=True)
-    shutil.copy(sys.executable, root / "bin/pod-agent")  # or a job's `pkill python` would find it
-    _modules(modules)
-    _libraries(root / "lib")
+    shutil.copy(sys.executable, root / "bin/pod-agent")  # renamed, so that a job's `pkill python` misses it
+    _copy_modules(modules)
+    _copy_libraries(root / "lib")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -33,20 +33,26 @@ from meshpeer.protocol.runtime_kinds import RuntimeName
 
 
 def _slot(node: GpuNode, number: int) -> Gpu:
-    """Which card a pod gets is the cluster's business, so ours are only counted."""
+    """Make a stand-in for one GPU of the node's kind. The cluster picks the real card; we only count them."""
     kind = node.kind
     handle = f"{kind.family}-{digest(pack(kind)).hex()[:4]}-{number}"
     return Gpu(handle, kind, None if kind.simulated else node.maker.vendor)
 
 
+def _oldest_version(versions: Iterable[str | None]) -> str | None:
+    return min((each or "" for each in versions), key=version, default="") or None
+
+
 class KubernetesRuntime(Runtime):
-    """It is also the provider's GPUs."""
+    """Runs each lease in a pod. It also serves as the provider's GPU backend."""
 
     name: RuntimeName = "container"
     survives_restart = True
     enclosure = "ports"
 
-    def __init__(self, settings: KubernetesSettings, owner: str, trap: int, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, settings: KubernetesSettings, owner: str, probe_port: int, nursery: trio.Nursery
+    ) -> None:
         self.internet = settings.internet
         self._owner = digest(owner.encode()).hex()[:20]
         self.cluster = Cluster(settings, self._owner)
@@ -55,21 +61,28 @@ class KubernetesRuntime(Runtime):
         self.driver: str | None = None
         self.cuda: str | None = None
         self.counted: Callable[[], None] = lambda: None
-        self._settings, self._trap, self._nursery = settings, trap, nursery
+        self._settings = settings
+        self._probe_port = probe_port
+        self._nursery = nursery
         self._pods: dict[str, LeasePod] = {}
         self.files = PodFiles(self._pods)
-        self._like: dict[GpuKind, GpuNode] = {}  # kept for nodes that have gone
+        self._example_nodes: dict[GpuKind, GpuNode] = {}  # an entry stays after its node has gone
         self._share: dict[str, float] = dict.fromkeys((CPU, RAM, DISK), 0)
         self._deleting: set[LeasePod] = set()
 
     def count(self) -> None:
-        cluster, alike = self.cluster, defaultdict[GpuKind, list[GpuNode]](list)
+        """Work out again which GPUs are on sale, from the current view of the cluster."""
+        cluster = self.cluster
+        alike = defaultdict[GpuKind, list[GpuNode]](list)
         for node in cluster.nodes.values():
             alike[node.kind].append(node)
-            self._like[node.kind] = node
-        self._share = share_of_gpu(cluster.nodes.values(), self._settings) if alike else self._share
-        others, everyone, devices = cluster.used(ours=False), cluster.used(ours=True), list[Gpu]()
-        unplaced = [pod.handles for pod in self._pods.values() if not (pod.placed or pod.fate())]
+            self._example_nodes[node.kind] = node
+        if alike:
+            self._share = share_of_gpu(cluster.nodes.values(), self._settings)
+        others = cluster.used(ours=False)
+        everyone = cluster.used(ours=True)
+        devices = list[Gpu]()
+        unplaced = [pod.handles for pod in self._pods.values() if not (pod.placed or pod.exit_if_ended())]
         self.widths = {}
         for kind, nodes in alike.items():
             offered = [room(node, others[node.name], self._share) for node in nodes]
@@ -77,18 +90,19 @@ class KubernetesRuntime(Runtime):
             slots = [_slot(nodes[0], number) for number in range(sum(offered))]
             handles = {gpu.handle for gpu in slots}
             self.widths[kind] = width(offered, free, (len(each) for each in unplaced if each[0] in handles))
-            stem = _slot(nodes[0], 0).handle[:-1]  # a restart must find those of running pods
-            held = (int(each.removeprefix(stem)) for each in self._in_pods() if each.startswith(stem))
-            devices += [*slots, *(_slot(nodes[0], number) for number in held if number >= len(slots))]
+            devices += slots + self._extra_held_slots(nodes[0], len(slots))
         self.devices = devices
-        self.driver, self.cuda = (
-            min((getattr(node, name) or "" for node in cluster.nodes.values()), key=version, default="")
-            or None
-            for name in ("driver", "cuda")
-        )
+        self.driver = _oldest_version(node.driver for node in cluster.nodes.values())
+        self.cuda = _oldest_version(node.cuda for node in cluster.nodes.values())
         self.counted()
 
-    def _in_pods(self) -> list[str]:
+    def _extra_held_slots(self, node: GpuNode, offered: int) -> list[Gpu]:
+        """List the slots beyond those offered that our pods still hold. A restart must find them."""
+        prefix = _slot(node, 0).handle[:-1]
+        held = (int(each.removeprefix(prefix)) for each in self._held_handles() if each.startswith(prefix))
+        return [_slot(node, number) for number in held if number >= offered]
+
+    def _held_handles(self) -> list[str]:
         pods = self.cluster.pods.values()
         return [each for pod in pods for each in pod["metadata"]["annotations"][specs.GPUS].split(",")]
 
@@ -96,22 +110,21 @@ class KubernetesRuntime(Runtime):
         while True:
             began = trio.current_time()
             self.count()
-            rest_s = 10 * (trio.current_time() - began)  # a large cluster is never still
+            rest_s = 10 * (trio.current_time() - began)  # a large cluster changes all the time
             await self.cluster.changed.wait()
             await trio.sleep(rest_s)
 
     async def survey(self, gpus: Sequence[Gpu]) -> list[GpuState]:
-        """The device plugin takes a card that fails out of its node's count."""
+        """Report every GPU as healthy. The device plugin removes a failed card from its node's count."""
         return [GpuState()] * len(gpus)
 
     def advice(self) -> list[str]:
         unsold = [f"Node {name} is not offered: {why}." for name, why in sorted(self.cluster.unsold.items())]
-        none = ["No node has free nvidia.com/gpu or amd.com/gpu, with CPU and RAM to go with it."]
-        return [
-            *(f"No bid is made. {why}." for why in set(self.cluster.problems.values())),
-            *unsold[:20],
-            *none * (not self.devices),
-        ]
+        advice = [f"No bid is made. {why}." for why in set(self.cluster.problems.values())]
+        advice += unsold[:20]
+        if not self.devices:
+            advice.append("No node has free nvidia.com/gpu or amd.com/gpu, with CPU and RAM to go with it.")
+        return advice
 
     def describe(self, machine: Machine) -> Machine:
         return self.share(machine, max((each.offered for each in self.widths.values()), default=0))
@@ -125,7 +138,7 @@ class KubernetesRuntime(Runtime):
         return int(self._share[DISK] * gpus / 2)
 
     async def enforce(self) -> None:
-        """Again before each job, for nodes that have come, and in case it was deleted."""
+        """Apply our network policy. We do so before each job, to cover new nodes and a deleted policy."""
         addresses = (address for each in self.cluster.addresses.values() for address in each)
         forbidden = forbidden_networks((*self._settings.deny_networks, *addresses))
         policy = specs.policy(self._owner, forbidden, internet=self.internet)
@@ -133,7 +146,9 @@ class KubernetesRuntime(Runtime):
             await self.cluster.api.apply(NetworkPolicy.from_dict(policy), force=True)
 
     def hold(self, lease: str, gpus: Sequence[Gpu], folder: Path | None) -> None:
-        spec = specs.pod(self._settings, self._owner, lease, gpus, self._like[gpus[0].kind], self._share)
+        spec = specs.pod(
+            self._settings, self._owner, lease, gpus, self._example_nodes[gpus[0].kind], self._share
+        )
         pod = self._keep(lease, spec, folder)
         self._nursery.start_soon(pod.create)
         self.count()
@@ -160,12 +175,14 @@ class KubernetesRuntime(Runtime):
 
     @asynccontextmanager
     async def workers(self, gpus: Sequence[Gpu], backend: str) -> AsyncIterator[Sequence[Worker]]:
-        """In the lease's pod; or for a benchmark, in one of its own."""
+        """Open provers in the lease's pod. A benchmark has no lease, so it gets a pod of its own."""
         own = secrets.token_hex(16)
-        if not (held := [pod for pod in self._pods.values() if pod.folder and gpus[0].handle in pod.handles]):
+        held = [pod for pod in self._pods.values() if pod.folder and gpus[0].handle in pod.handles]
+        if not held:
             self.hold(own, gpus, None)
         try:
-            async with (held[-1] if held else self._pods[own]).workers(gpus, backend) as workers:
+            pod = held[-1] if held else self._pods[own]
+            async with pod.workers(gpus, backend) as workers:
                 yield workers
         finally:
             self.release(own)
@@ -177,7 +194,8 @@ class KubernetesRuntime(Runtime):
         if image:
             await refuse_private(wanted.registry, self._settings)
         await self.enforce()
-        await self._pods[lease].admit(wanted, login, self._trap if self._settings.check_policy else None)
+        probe_port = self._probe_port if self._settings.check_policy else None
+        await self._pods[lease].admit(wanted, login, probe_port)
         return str(wanted)
 
     async def start(self, task: Task) -> Running:
@@ -191,14 +209,15 @@ class KubernetesRuntime(Runtime):
             trial=task.trial,
             checkpoint=task.checkpoint,
         )
-        (task.folder / NOTES).unlink(missing_ok=True)  # the last trial's
+        (task.folder / NOTES).unlink(missing_ok=True)  # left by the previous trial
         await pod.ask(run, Done, limits.LATEST_START_MS / 1000)
         return PodJob(pod, self.files, trial=task.trial)
 
     async def adopt(self, folders: Mapping[str, Path]) -> dict[str, tuple[list[str], Running]]:
         adopted = dict[str, tuple[list[str], Running]]()
         for name, found in list(self.cluster.pods.items()):
-            if (lease := name.removeprefix(specs.pod_name(""))) in self._pods:
+            lease = name.removeprefix(specs.pod_name(""))
+            if lease in self._pods:
                 continue
             pod = self._keep(lease, found, folders.get(lease))
             if pod.adopt():
@@ -208,7 +227,7 @@ class KubernetesRuntime(Runtime):
         return adopted
 
     async def tidy(self) -> None:
-        """Each kubelet clears out its own images."""
+        """Do nothing, since each kubelet clears out its own images."""
 
 
 @asynccontextmanager
@@ -216,10 +235,10 @@ async def open_kubernetes(settings: KubernetesSettings, owner: str) -> AsyncIter
     async def hang_up(stream: trio.SocketStream) -> None:
         await stream.aclose()
 
-    trap = pod_rpc.listen(0)  # a pod that can reach this is not held by our network policy
+    probe_listener = pod_rpc.listen(0)  # if a pod can reach this, our network policy is not enforced
     async with trio.open_nursery() as nursery:
-        runtime = KubernetesRuntime(settings, owner, trap.socket.getsockname()[1], nursery)
-        nursery.start_soon(trio.serve_listeners, hang_up, [trap])
+        runtime = KubernetesRuntime(settings, owner, probe_listener.socket.getsockname()[1], nursery)
+        nursery.start_soon(trio.serve_listeners, hang_up, [probe_listener])
         try:
             await runtime.cluster.start(nursery)
             await runtime.enforce()

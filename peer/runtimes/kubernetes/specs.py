@@ -14,7 +14,7 @@ from meshpeer.protocol.images import HUB, Image
 
 OWNER, GPUS = "meshpeer/provider", "meshpeer/gpus"
 INIT, JOB, FILES = "init", "job", "files"
-NO_IMAGE = "meshpeer.invalid/not-chosen"  # a kubelet that is late with the real one runs nothing
+NO_IMAGE = "meshpeer.invalid/not-chosen"  # cannot be pulled, so nothing runs until the real image is set
 # The pod agent stops a job at its lease's disk. An eviction deletes the job's files, so the kubelet's limit
 # is only for a job that escapes the pod agent. It is higher by what a fast disk takes while the pod agent
 # measures.
@@ -33,10 +33,12 @@ def _credentials_name(name_of_pod: str) -> str:
 
 
 def _resources(share: Amounts, count: int, gpu_resource: str) -> dict[str, Json]:
-    """For each container. The job's requests and the file server's add up to the lease's share."""
-    millicpus, ram_bytes = max(int(1000 * share[CPU] * count), 1), int(share[RAM] * count)
+    """Build each container's resources. The job's and the file server's requests add up to the share."""
+    millicpus = max(int(1000 * share[CPU] * count), 1)
+    ram_bytes = int(share[RAM] * count)
     disk_bytes = int(share[DISK] * count)
-    files_millicpus, files_ram_bytes = int(FILES_SHARE * millicpus), int(FILES_SHARE * ram_bytes)
+    files_millicpus = int(FILES_SHARE * millicpus)
+    files_ram_bytes = int(FILES_SHARE * ram_bytes)
     whole = {gpu_resource: str(count), CPU: f"{millicpus}m", RAM: str(ram_bytes), DISK: str(disk_bytes)}
     limits = whole | {DISK: str(disk_bytes + DISK_MARGIN_BYTES)}
     rest = {CPU: f"{millicpus - files_millicpus}m", RAM: str(ram_bytes - files_ram_bytes)}
@@ -51,21 +53,12 @@ def _resources(share: Amounts, count: int, gpu_resource: str) -> dict[str, Json]
 
 
 def lease_disk_bytes(resources: Json) -> int:
-    """What the job may store. The other half of its request is for files on their way in."""
+    """Return how much the job may store. The other half of its request is for files being received."""
     return int(amounts(resources["requests"])[DISK]) // 2
 
 
-def pod(
-    settings: KubernetesSettings,
-    owner: str,
-    lease: str,
-    gpus: Sequence[Gpu],
-    like: GpuNode,
-    share: Amounts,
-) -> Json:
-    """The job's image is set later. Its command, variables and secrets never reach the API server."""
-    count, name = len(gpus), pod_name(lease)
-    resources = _resources(share, count, like.maker.resource)
+def _containers(image: str, resources: Mapping[str, Json]) -> tuple[Json, Json, Json]:
+    """Build the init container, the file server's container and the job's. `image` is meshpeer's own."""
     env = {"HOME": "/tmp", "USER": "mesh", **TOOLKIT_SWITCHES}
     common = {
         "env": [{"name": key, "value": value} for key, value in env.items()],
@@ -80,7 +73,7 @@ def pod(
     tls = {"name": "tls", "mountPath": pod_rpc.CREDENTIALS, "readOnly": True}
     init_container = common | {
         "name": INIT,
-        "image": settings.image,
+        "image": image,
         "command": ["python", "-m", f"{_PACKAGE}.init_container"],
         "resources": resources[INIT],
         "volumeMounts": [
@@ -92,7 +85,7 @@ def pod(
     }
     files = common | {
         "name": FILES,
-        "image": settings.image,
+        "image": image,
         "command": ["python", "-m", f"{_PACKAGE}.file_server"],
         "resources": resources[FILES],
         "volumeMounts": [mesh, tls],
@@ -114,6 +107,24 @@ def pod(
             {"name": "shm", "mountPath": "/dev/shm"},
         ],
     }
+    return init_container, files, job
+
+
+def pod(
+    settings: KubernetesSettings,
+    owner: str,
+    lease: str,
+    gpus: Sequence[Gpu],
+    like: GpuNode,
+    share: Amounts,
+) -> Json:
+    """Build a lease's pod, for any node that has the same GPUs as `like`.
+
+    The job's image is set later. Its command, variables and secrets never reach the API server.
+    """
+    count = len(gpus)
+    name = pod_name(lease)
+    init_container, files, job = _containers(settings.image, _resources(share, count, like.maker.resource))
     shm = {"medium": "Memory", "sizeLimit": str(int(share[RAM] * count / 2))}
     return {
         "metadata": {
@@ -155,7 +166,7 @@ def pod(
 
 
 def _secret(owning: Json, name: str, kind: str, data: Mapping[str, str]) -> Json:
-    """A secret that the pod names from the start, and takes away when it goes."""
+    """Build a secret that is deleted with the owning pod. The pod's spec already names it."""
     owner = {"apiVersion": "v1", "kind": "Pod"} | {key: owning["metadata"][key] for key in ("name", "uid")}
     return {"metadata": {"name": name, "ownerReferences": [owner]}, "type": kind, "stringData": dict(data)}
 

@@ -15,7 +15,7 @@ IDENTITY, TRUSTED = "identity.pem", "trusted.pem"  # our key and certificate; th
 
 
 def load_context(folder: Path, *, server_side: bool) -> ssl.SSLContext:
-    """A context that proves the folder's `IDENTITY`, and accepts only its `TRUSTED` certificate."""
+    """Make a context that presents the folder's `IDENTITY`, and accepts only its `TRUSTED` certificate."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server_side else ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.check_hostname = False  # one certificate is trusted, so a name would add nothing
@@ -28,13 +28,15 @@ def load_context(folder: Path, *, server_side: bool) -> ssl.SSLContext:
 
 
 class TlsStream:
-    """Each frame follows its length, so a connection that is cut is never taken for a frame's end."""
+    """A stream of frames. Each has a length prefix, so a cut connection never looks like a frame's end."""
 
     peer = source = "pod"
     path = "direct"
 
     def __init__(self, tcp: trio.SocketStream, context: ssl.SSLContext) -> None:
-        self.socket, self.lost, self.stale = tcp.socket, False, False
+        self.socket = tcp.socket
+        self.lost = False
+        self.stale = False
         self._tls = trio.SSLStream(tcp, context, server_side=context.protocol == ssl.PROTOCOL_TLS_SERVER)
         self._sending = trio.Lock()
         self._unread = bytearray()
@@ -65,7 +67,8 @@ class TlsStream:
     async def receive(self) -> bytes:
         await trio.lowlevel.checkpoint()  # the frame may be here already
         await self._fill(4)
-        if (size := int.from_bytes(self._unread[:4])) > limits.FRAME_BYTES:
+        size = int.from_bytes(self._unread[:4])
+        if size > limits.FRAME_BYTES:
             raise PeerFault("a message over the limit")
         await self._fill(4 + size)
         frame = bytes(self._unread[4 : 4 + size])

@@ -8,14 +8,14 @@ from meshpeer.protocol.errors import PeerError
 
 
 class Tunnel(trio.abc.HalfCloseableStream):
-    """The bytes travel as messages, since trio's TLS streams cannot be closed in one direction."""
+    """A byte stream that travels as messages, since trio's TLS streams cannot be closed in one direction."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
         self._unread = b""
         self._ended = False
 
-    async def _say(self, data: bytes) -> None:
+    async def _send(self, data: bytes) -> None:
         try:
             await send_bytes(self._link, data)
         except PeerError as error:
@@ -23,10 +23,10 @@ class Tunnel(trio.abc.HalfCloseableStream):
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         for at in range(0, len(data), PIECE_BYTES):
-            await self._say(bytes(data[at : at + PIECE_BYTES]))
+            await self._send(bytes(data[at : at + PIECE_BYTES]))
 
     async def send_eof(self) -> None:
-        await self._say(b"")
+        await self._send(b"")
 
     async def wait_send_all_might_not_block(self) -> None:
         await trio.lowlevel.checkpoint()
