@@ -67,18 +67,22 @@ class Accounts:
         self._change(key, "address = coalesce(?, address)", address)
 
     def earn(self, key: str, price: int, ms: int, percent: int) -> None:
-        """A short task earns less than the token's smallest unit, so the remainder is carried."""
+        """Add a task's pay to the volunteer's pending earnings.
+
+        A short task earns less than the token's smallest unit, so the remainder is carried over as `dust`.
+        """
         (dust,) = self._db.one("SELECT dust FROM volunteers WHERE key = ?", key)
         whole, dust = divmod(dust + price * ms * percent, HOUR_MS * 100)
         self._change(key, "tasks = tasks + 1, pending = pending + ? * (NOT dropped), dust = ?", whole, dust)
 
     def uphold(self, key: str) -> None:
+        """Record a passed check, which makes the volunteer's pending earnings owed."""
         self._change(key, "checks = checks + 1, owed = owed + pending, pending = 0")
 
     def drop(self, key: str) -> None:
         self._change(key, "pending = 0, dropped = 1")
 
     def paid_to(self, key: str) -> dict[str, int]:
-        """What was sent to each of the volunteer's addresses, where that is known."""
+        """Return the total sent to each of the volunteer's addresses, for payouts whose address is known."""
         rows = self._db.all("SELECT address, amount FROM paid_to WHERE key = ? ORDER BY rowid", key)
         return {checksummed(address): amount for address, amount in rows}

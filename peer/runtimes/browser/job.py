@@ -1,4 +1,4 @@
-"""One task, from volunteer to volunteer until it has a result, and who is paid for it."""
+"""Running one task on volunteers until it has a result, checking that result, and paying for it."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
@@ -20,8 +20,8 @@ from meshpeer.protocol.errors import InputError, LinkLost, MeshError, Refused
 from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.protocol.messages import Terminal
 
-FIRST_CHECKS = 3  # of a newcomer's tasks, all of which are run twice
-MOST_LOST = 5  # a kernel can reset every GPU that it meets
+FIRST_CHECKS = 3  # a new volunteer's tasks are all run twice, until it has passed this many checks
+MOST_LOST = 5  # a bad kernel can reset every GPU that it runs on, so a task may lose only this many
 BAD_TASK, FAILED = 2, 1
 
 
@@ -32,7 +32,10 @@ class Result(NamedTuple):
 
 
 class BrowserJob(Running):
-    """Only its longest try is billed: not a wait for a volunteer, sending files, a second try, or a check."""
+    """A task that runs in a volunteer's browser.
+
+    Only its longest try is billed. Waiting for a volunteer, sending files, other tries and checks are free.
+    """
 
     def __init__(
         self,
@@ -44,21 +47,32 @@ class BrowserJob(Running):
         load: Callable[[Order, Path], Awaitable[Work]],
     ) -> None:
         self.wire = None
-        self._system, self._pool, self._settings, self._price = system, pool, settings, price
-        self._task, self._load = task, load
-        self._began_ms, self._longest_ms, self._frozen_ms = monotonic_ms(), 0, 0
+        self._system = system
+        self._pool = pool
+        self._settings = settings
+        self._price = price
+        self._task = task
+        self._load = load
+        self._began_ms = monotonic_ms()
+        self._longest_ms = 0
+        self._frozen_ms = 0
         self._trying_at_ms: int | None = None
         self._frozen_at_ms: int | None = None
         self._ended_ms: int | None = None
         self._failed: list[Tab] = []
-        self._thawed, self._running, self._trying = Notifier(), trio.CancelScope(), trio.CancelScope()
+        self._thawed = Notifier()
+        self._running = trio.CancelScope()
+        self._trying = trio.CancelScope()
 
     @property
     def unseen_ms(self) -> int:
-        """Frozen time is seen, or the lease's hold would never run out."""
+        """The time that is not billed: all but the longest try and the time spent frozen.
+
+        Frozen time counts as seen. Otherwise a paused lease would never reach its hold limit.
+        """
         now_ms = self._ended_ms or monotonic_ms()
-        seen_ms = self._frozen_ms + now_ms - (self._frozen_at_ms or now_ms)
-        return now_ms - self._began_ms - seen_ms - max(self._longest_ms, self._tried_ms(now_ms))
+        frozen_ms = self._frozen_ms + now_ms - (self._frozen_at_ms or now_ms)
+        return now_ms - self._began_ms - frozen_ms - max(self._longest_ms, self._tried_ms(now_ms))
 
     def _tried_ms(self, now_ms: int) -> int:
         return (self._frozen_at_ms or now_ms) - self._trying_at_ms if self._trying_at_ms else 0
@@ -84,7 +98,8 @@ class BrowserJob(Running):
     async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
         try:
             with self._running:
-                emit(STDOUT, (await self._run(read_order(self._task.command))).encode())
+                printed = await self._run(read_order(self._task.command))
+                emit(STDOUT, printed.encode())
                 return Exit(0)
             return Exit(143)
         except (InputError, TaskFailed) as error:
@@ -96,9 +111,13 @@ class BrowserJob(Running):
             self._ended_ms = monotonic_ms()
 
     async def _run(self, order: Order) -> str:
-        pool, accounts, folder = self._pool, self._pool.accounts, self._task.folder
+        """Get a result, check it if need be, credit its volunteer and save it. Returns what to print."""
+        pool = self._pool
+        accounts = pool.accounts
+        folder = self._task.folder
         work = await self._load(order, folder)
-        result, upheld = await self._first_result(work), list[Tab]()
+        result = await self._first_result(work)
+        upheld = list[Tab]()
         sampled = int.from_bytes(self._system.clock.random(2)) * 100 // 2**16 < self._settings.check_percent
         if sampled or self._failed or accounts.of(result.tab.key).checks < FIRST_CHECKS:
             result, upheld = await self._checked(work, result)
@@ -112,17 +131,18 @@ class BrowserJob(Running):
             pool.strike(tab)
         for tab in {result.tab, *upheld}:
             await pool.report(tab)
-        said: str = await self._system.compute(partial(save, order, result.arrays, folder))
-        return said
+        printed: str = await self._system.compute(partial(save, order, result.arrays, folder))
+        return printed
 
-    def _had_it(self, earlier: Sequence[Result]) -> list[str]:
+    def _already_tried(self, earlier: Sequence[Result]) -> list[str]:
         return [tab.key for tab in (*self._failed, *(each.tab for each in earlier))]
 
     async def _try(self, work: Work, earlier: Sequence[Result]) -> Result | None:
-        """On one that has not had it. Returns None if the lease was frozen meanwhile."""
+        """Run the task on a volunteer that has not had it. Returns None if the lease was frozen meanwhile."""
         await self._thawed.until(lambda: not self._frozen_at_ms)
-        but = self._had_it(earlier)
-        async with self._pool.lend(work.blobs[0].name, but, 2 * TASK_S if but else WAIT_S) as tab:
+        excluded = self._already_tried(earlier)
+        wait_s = 2 * TASK_S if excluded else WAIT_S
+        async with self._pool.lend(work.blobs[0].name, excluded, wait_s) as tab:
             try:
                 await tab.supply(work)
                 began_ms = monotonic_ms()
@@ -148,8 +168,8 @@ class BrowserJob(Running):
                     return result
             except LinkLost:
                 lost += 1
-            except TaskFailed:  # which one volunteer could say of any task
-                if len(self._failed) > 1 or not self._pool.has_other(self._had_it(())):
+            except TaskFailed:  # a volunteer can claim that of any task, so ask a second one
+                if len(self._failed) > 1 or not self._pool.has_other(self._already_tried(())):
                     raise
         raise TaskFailed(f"{MOST_LOST} volunteers were lost while they ran it")
 
@@ -167,14 +187,19 @@ class BrowserJob(Running):
         return None
 
     async def _checked(self, work: Work, first: Result) -> tuple[Result, list[Tab]]:
-        """The result to use, and those who agree on it. With nobody to ask, the first stands."""
-        compute, results = self._system.compute, [first]
-        while len(results) < 3 and (latest := await self._another_result(work, results)):
+        """Run the task on other volunteers until two agree. Return the result to use, and those two.
+
+        If no other volunteer is available, the first result is used unchecked.
+        """
+        compute = self._system.compute
+        results = [first]
+        while len(results) < 3:
+            latest = await self._another_result(work, results)
+            if not latest:
+                break
             for earlier in results:
                 if await compute(partial(agree, earlier.arrays, latest.arrays)):
-                    for other in (each for each in results if each is not earlier):
-                        if not await compute(partial(agree, other.arrays, latest.arrays)):
-                            self._pool.drop(other.tab.key)
+                    await self._drop_dissenters([each for each in results if each is not earlier], latest)
                     return earlier, [earlier.tab, latest.tab]
             results.append(latest)
         if len(results) > 1:
@@ -182,3 +207,9 @@ class BrowserJob(Running):
                 f"{len(results)} volunteers gave {len(results)} results. Is the task deterministic?"
             )
         return first, []
+
+    async def _drop_dissenters(self, others: Sequence[Result], confirmed: Result) -> None:
+        """Drop each volunteer whose result differs from the confirmed one."""
+        for other in others:
+            if not await self._system.compute(partial(agree, other.arrays, confirmed.arrays)):
+                self._pool.drop(other.tab.key)

@@ -1,4 +1,4 @@
-"""The bytes that tasks hold on the host, under one limit. Each counts while anything refers to it."""
+"""One limit on the host's memory that browser tasks use. A buffer counts while anything refers to it."""
 
 from collections.abc import Callable, Sized
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Blob:
 
 
 class Answer(bytearray):
-    """Unlike its base, it can be referred to weakly."""
+    """The bytes of a task's result. Unlike a plain bytearray, it can be referred to weakly."""
 
 
 class Memory:
@@ -30,13 +30,14 @@ class Memory:
         self._answers = WeakValueDictionary[int, Answer]()
 
     def require(self, size: int) -> None:
-        # Threads add to them, and `valuerefs` is the one way to list them in a single step.
+        """Raise Refused unless there is room for `size` more bytes."""
+        # Other threads add to these dictionaries, and only `valuerefs` lists them in a single step.
         refs: list[Callable[[], Sized | None]] = [*self.blobs.valuerefs(), *self._answers.valuerefs()]
         if size + sum(len(ref() or ()) for ref in refs) > MOST_BYTES:
             raise Refused("its volunteers' tasks have filled its memory")
 
     def blob(self, data: bytes) -> Blob:
-        """The leases of a sweep share one copy of a model."""
+        """Return the blob for this data. Equal data is held once, so a sweep's leases share their model."""
         name = digest(data).hex()
         if name not in self.blobs:
             self.require(len(data))

@@ -29,7 +29,7 @@ class Failure(NamedTuple):
 
 
 class Payouts:
-    """Its tables are among the migrations of the volunteers' accounts."""
+    """Pays volunteers on the chain. Its tables are created by the migrations in `accounts.py`."""
 
     def __init__(self, system: System, chain: Chain, payout_key: EvmKey) -> None:
         assert system.mesh.token, "a network with a chain has a token"
@@ -38,9 +38,9 @@ class Payouts:
         self._clock = system.clock
         self._chain = chain
         self._payout_key = payout_key
-        self._turn = trio.Lock()
+        self._lock = trio.Lock()
         self._failures: dict[str, Failure] = {}  # by volunteer
-        self._held_up: str | None = None  # by something that is no one volunteer's
+        self._held_up: str | None = None  # why payouts wait, if the cause is not any one volunteer
         self._paid: set[str] = set()  # in this round
 
     @property
@@ -54,7 +54,7 @@ class Payouts:
 
     async def pay(self, least: int, *, retry_now: bool = False) -> set[str]:
         """Pay each volunteer who is owed `least`, and return who was paid. One failure holds up no other."""
-        async with self._turn:
+        async with self._lock:
             self._held_up = None
             self._paid = set()
             try:
@@ -65,7 +65,7 @@ class Payouts:
             return self._paid
 
     def _signed_for(self, key: str) -> list[Transfer]:
-        """The versions of the volunteer's waiting payout, one for each address that it was signed for."""
+        """Return the versions of the volunteer's waiting payout: one for each address it was signed for."""
         rows = self._db.all("SELECT transfer FROM authorizations WHERE key = ?", key)
         return [unpack(Transfer, row["transfer"]) for row in rows]
 
@@ -134,7 +134,7 @@ class Payouts:
         return amount
 
     def _sign(self, receiver: str, amount: int, nonce: bytes) -> Transfer:
-        """Signatures are deterministic, so the same terms give the same transfer again."""
+        """Sign a transfer. Signatures are deterministic, so the same terms give the same transfer again."""
         blank = Transfer(
             payer=self._payout_key.address,
             receiver=receiver,
@@ -148,7 +148,7 @@ class Payouts:
         return blank.model_copy(update={"signature": signature})
 
     async def _book(self, key: str, amount: int, receiver: str | None) -> None:
-        """`receiver` is None if somebody else submitted one of several versions."""
+        """Record a payout as made. `receiver` is None if somebody else submitted one of several versions."""
         sql = "UPDATE volunteers SET owed = owed - ?, paid = paid + ? WHERE key = ?"
         self._db.write(sql, amount, amount, key)
         if receiver:

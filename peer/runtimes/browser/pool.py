@@ -1,8 +1,9 @@
-"""The volunteers who are here: letting them in, offering them as GPUs, and lending them out."""
+"""The connected volunteers: admitting them, offering them as GPUs, and lending them to tasks."""
 
 import logging
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import trio
 
@@ -23,13 +24,15 @@ from meshpeer.protocol.records import WEBGPU, Benchmark, GpuKind
 
 log = logging.getLogger(__name__)
 
-MOST_TABS, EXAMS_AT_ONCE, MOST_STRIKES = 1000, 8, 3
-PLAY_OPS_PER_S = 3 * 10**7  # so that a devnet takes a browser's software renderer
+MOST_TABS = 1000
+CHALLENGES_AT_ONCE = 8
+MOST_STRIKES = 3
+PLAY_OPS_PER_S = 3 * 10**7  # low enough that a devnet accepts a browser's software renderer
 WAIT_S = 30
 
 
 class NobodyFree(Refused):
-    """None came free in time, or none is left that has not had the task."""
+    """No volunteer became free in time, or all of them have already had the task."""
 
 
 def prover_in(tab: Tab) -> Worker:
@@ -37,32 +40,34 @@ def prover_in(tab: Tab) -> Worker:
 
 
 class Pool:
-    """All are sold as one kind of GPU, at the speed that each had to show."""
+    """The connected tabs. All are sold as one kind of GPU, at the speed that each had to prove."""
 
     def __init__(self, system: System, inventory: GpuInventory, accounts: Accounts) -> None:
         play = system.mesh.is_devnet
         self.kind = GpuKind(model="WebGPU", family=WEBGPU, vram_bytes=0, simulated=play)
         self.tabs: set[Tab] = set()
-        self.accounts, self.memory = accounts, Memory()
+        self.accounts = accounts
+        self.memory = Memory()
         self._claim = Benchmark(backend=WEBGPU, ops_per_s=PLAY_OPS_PER_S if play else LEAST_OPS_PER_S)
-        self._system, self._inventory = system, inventory
+        self._system = system
+        self._inventory = inventory
         self._idle: list[Tab] = []
         self._changed = Notifier()
-        self._exams = trio.CapacityLimiter(EXAMS_AT_ONCE)
+        self._challenges = trio.CapacityLimiter(CHALLENGES_AT_ONCE)
 
     async def host(self, tab: Tab, address: str | None) -> None:
-        """Until it leaves. Raises Refused if it may not stay."""
-        self._require_welcome(tab)
+        """Admit a tab, and serve it until it leaves. Raises Refused if it may not stay."""
+        self._require_admissible(tab)
         try:
-            await race(tab.attend, lambda: self._admit(tab, address))
+            await race(tab.serve, partial(self._admit, tab, address))
         finally:
             if tab in self.tabs:
                 self.tabs.remove(tab)
                 self._idle = [other for other in self._idle if other is not tab]
                 self._replace_gpus()
-        self._require_welcome(tab)
+        self._require_admissible(tab)
 
-    def _require_welcome(self, tab: Tab) -> None:
+    def _require_admissible(self, tab: Tab) -> None:
         if self.accounts.of(tab.key).dropped:
             raise Refused("Results from this browser differed from those of two others, so it was dropped.")
         if tab.strikes >= MOST_STRIKES:
@@ -71,11 +76,13 @@ class Pool:
             raise Refused("This host has all the volunteers that it can take. Try again later.")
 
     async def _admit(self, tab: Tab, address: str | None) -> None:
-        async with self._exams:
-            fault = await self._examine(tab) and await self._examine(tab)  # once may be the network
+        async with self._challenges:
+            fault = await self._challenge(tab)
+            if fault:  # the network may have caused it, so try once more
+                fault = await self._challenge(tab)
         if fault:
             raise Refused(f"This GPU did not pass the check: {fault}.")
-        self._require_welcome(tab)  # others may have come meanwhile
+        self._require_admissible(tab)  # others may have come meanwhile
         self.accounts.open(tab.key, address)
         self.tabs.add(tab)
         self._idle.append(tab)
@@ -83,24 +90,28 @@ class Pool:
         await self.report(tab)
         await trio.sleep_forever()
 
-    async def _examine(self, tab: Tab) -> str | None:
-        team, system = ProverGroup([prover_in(tab)], plan_for(self.kind, self._claim)), self._system
+    async def _challenge(self, tab: Tab) -> str | None:
+        """Challenge the tab's GPU, and return what was wrong with it, if anything."""
+        provers = ProverGroup([prover_in(tab)], plan_for(self.kind, self._claim))
+        system = self._system
         with trio.move_on_after(WAIT_S):
             try:
-                await team.warm()
+                await provers.warm()
                 verdict = await examine(
-                    team, team.plan, 1, self._claim.ops_per_s, system.clock.random, system.compute
+                    provers, provers.plan, 1, self._claim.ops_per_s, system.clock.random, system.compute
                 )
             except LinkLost:
                 raise
             except (MeshError, IndexError) as error:  # too few digests to open
                 return str(error)
-            return verdict.wrong or (verdict.slow and "it is too slow, or its connection is")
+            if verdict.wrong:
+                return verdict.wrong
+            return "it is too slow, or its connection is" if verdict.slow else None
         return "it is too slow"
 
     def _replace_gpus(self) -> None:
         count = len(self.tabs)
-        offered = count if count < 10 else count // 10 * 10  # each change is gossiped
+        offered = count if count < 10 else count // 10 * 10  # rounded, since each change is gossiped
         slots = [Gpu(f"{WEBGPU}-{number}", self.kind) for number in range(count)]
         self._inventory.replace_gpus(
             slots, {self.kind: self._claim}, {self.kind: MaxGpusPerJob(offered, 1)}, WEBGPU
@@ -109,7 +120,7 @@ class Pool:
 
     async def report(self, tab: Tab) -> None:
         with suppress(LinkLost):
-            await tab.tell("account", **self.accounts.of(tab.key)._asdict())
+            await tab.send_message("account", **self.accounts.of(tab.key)._asdict())
 
     async def pay(self, least: int, *, retry_now: bool = False) -> None:
         """Send the payouts that are due, and tell the tabs whose volunteers were paid."""
@@ -124,31 +135,33 @@ class Pool:
         self.accounts.drop(key)
         for tab in self.tabs:
             if tab.key == key:
-                tab.dismiss("it was dropped")
+                tab.disconnect("it was dropped")
 
     def strike(self, tab: Tab) -> None:
-        """It may only be a small GPU, so it keeps its earnings."""
+        """Count a task that the tab failed and another did. It keeps its earnings, as it may just be weak."""
         tab.strikes += 1
         if tab.strikes >= MOST_STRIKES:
-            tab.dismiss("it keeps failing")
+            tab.disconnect("it keeps failing")
 
     def has_other(self, keys: Collection[str]) -> bool:
         return any(tab.key not in keys and not tab.gone for tab in self.tabs)
 
     @asynccontextmanager
     async def lend(
-        self, program: str = "", but: Collection[str] = (), within_s: float = WAIT_S
+        self, program: str = "", excluded: Collection[str] = (), within_s: float = WAIT_S
     ) -> AsyncIterator[Tab]:
-        """One that has the program, if any does."""
+        """Lend an idle tab. It prefers those with the fewest strikes, and then one that has the program."""
 
         def fitting() -> list[Tab]:
-            return [tab for tab in self._idle if tab.key not in but and not tab.gone]
+            return [tab for tab in self._idle if tab.key not in excluded and not tab.gone]
 
         with trio.move_on_after(within_s):
-            await self._changed.until(lambda: fitting() or (but and not self.has_other(but)))
-        if not (tabs := fitting()):
+            await self._changed.until(lambda: fitting() or (excluded and not self.has_other(excluded)))
+        tabs = fitting()
+        if not tabs:
             raise NobodyFree("its volunteers have gone")
-        self._idle.remove(tab := max(tabs, key=lambda each: (-each.strikes, program in each.blobs)))
+        tab = max(tabs, key=lambda each: (-each.strikes, program in each.blobs))
+        self._idle.remove(tab)
         try:
             yield tab
         finally:

@@ -1,4 +1,4 @@
-"""One volunteer's page, over its WebSocket. Nothing that it says is believed."""
+"""One volunteer's page, over its WebSocket. Nothing that it sends is trusted."""
 
 import json
 import math
@@ -20,14 +20,17 @@ from meshpeer.protocol.browser_tasks import BUFFER_BYTES, TASK_S
 from meshpeer.protocol.codec import Text
 from meshpeer.protocol.errors import LinkLost, MeshError, Refused
 
-PING_S, SILENCE_S = 1, 3
-PIECE_BYTES, CACHE_BYTES, CACHE_FILES = 128 * limits.KIB, 512 * limits.MIB, 100
+PING_S = 1
+SILENCE_S = 3
+PIECE_BYTES = 128 * limits.KIB
+CACHE_BYTES = 512 * limits.MIB
+CACHE_FILES = 100
 SLOWEST_BYTES_A_SECOND = 500_000
-SPARE_WORDS = 100  # that it may say beyond those that were asked for
+SPARE_MESSAGES = 100  # how many messages a page may send beyond those that we asked for
 
 
 class Socket(Protocol):
-    """A failure is a LinkLost."""
+    """A page's WebSocket. Both methods raise LinkLost if it fails."""
 
     async def send(self, data: str | bytes) -> None: ...
 
@@ -35,34 +38,36 @@ class Socket(Protocol):
 
 
 class TaskFailed(MeshError):
-    """It may be the task's fault, or that GPU's."""
+    """A volunteer could not run a task. The fault may lie with the task, or with that GPU."""
 
 
-class Returned(BaseModel):
+class OutputHeader(BaseModel):
     name: Annotated[str, Field(max_length=200)]
     type: Annotated[str, Field(pattern=f"^({'|'.join(TYPES)})$")]
     shape: Annotated[list[Annotated[int, Field(ge=0, le=BUFFER_BYTES)]], Field(max_length=16)]
 
 
-class Word(BaseModel):
+class PageMessage(BaseModel):
     kind: Literal["pong", "done", "failed"]
     task: int = 0
-    outputs: Annotated[list[Returned], Field(max_length=64)] = []
+    outputs: Annotated[list[OutputHeader], Field(max_length=64)] = []
     message: Text = ""
 
 
 class Tab:
     def __init__(self, socket: Socket, key: str, memory: Memory) -> None:
-        self.key, self._memory = key, memory
+        self.key = key
+        self._memory = memory
         self.strikes = 0  # tasks in a row that it failed and another did
         self.gone: str | None = None
-        self.blobs: dict[str, int] = {}  # what it holds, by size, the least recently used first
+        self.blobs: dict[str, int] = {}  # the size of each blob that it holds, the least recently used first
         self._socket = socket
         self._sending = trio.StrictFIFOLock()
         self._changed = Notifier()
-        self._task, self._words_due = 0, SPARE_WORDS
-        self._answer: Word | Refused | None = None
-        self._bytes: Answer | None = None  # of the answer that is awaited
+        self._task = 0
+        self._messages_allowed = SPARE_MESSAGES
+        self._answer: PageMessage | Refused | None = None
+        self._bytes: Answer | None = None  # the data so far of the answer that we are waiting for
 
     async def _send(self, data: str | bytes) -> None:
         async with self._sending:
@@ -71,45 +76,52 @@ class Tab:
         if sending.cancelled_caught:
             raise LinkLost("it stopped reading")
 
-    async def tell(self, kind: str, **fields: object) -> None:
-        self._words_due += 1
+    async def send_message(self, kind: str, **fields: object) -> None:
+        self._messages_allowed += 1
         await self._send(json.dumps({"kind": kind, **fields}))
 
-    def dismiss(self, why: str) -> None:
+    def disconnect(self, why: str) -> None:
         self.gone = self.gone or why
         self._changed.notify_all()
 
-    async def attend(self) -> None:
-        """Until it is gone. A tab that sleeps keeps its socket open, so it is pinged."""
+    async def serve(self) -> None:
+        """Read the page's messages until it is gone. We ping it, since a sleeping tab's socket stays open."""
 
         async def ping() -> None:
             while True:
-                await self.tell("ping")
+                await self.send_message("ping")
                 await trio.sleep(PING_S)
 
         try:
-            await race(ping, self._listen, lambda: self._changed.until(lambda: self.gone))
+            await race(ping, self._listen, self._until_gone)
         except (LinkLost, ValidationError):
             pass
         finally:
-            self.dismiss("the connection was lost")
+            self.disconnect("the connection was lost")
+
+    async def _until_gone(self) -> None:
+        await self._changed.until(lambda: self.gone)
 
     async def _listen(self) -> None:
         while True:
             with trio.move_on_after(SILENCE_S) as waiting:
-                heard = await self._socket.receive()
+                received = await self._socket.receive()
             if waiting.cancelled_caught:
-                return self.dismiss("it went silent")
-            if isinstance(heard, bytes):
-                self._words_due -= self._bytes is None or bool(self._answer) or len(heard) < PIECE_BYTES
-                self._keep(heard)
+                self.disconnect("it went silent")
+                return
+            if isinstance(received, bytes):
+                is_awaited = self._bytes is not None and not self._answer
+                if not is_awaited or len(received) < PIECE_BYTES:  # full pieces of an answer are not counted
+                    self._messages_allowed -= 1
+                self._on_piece(received)
             else:
-                self._words_due -= 1
-                self._note(Word.model_validate_json(heard))
-            if self._words_due < 0 or len(self._bytes or ()) > BUFFER_BYTES:
-                return self.dismiss("it says more than it was asked")
+                self._messages_allowed -= 1
+                self._on_message(PageMessage.model_validate_json(received))
+            if self._messages_allowed < 0 or len(self._bytes or ()) > BUFFER_BYTES:
+                self.disconnect("it says more than it was asked")
+                return
 
-    def _keep(self, piece: bytes) -> None:
+    def _on_piece(self, piece: bytes) -> None:
         if self._bytes is None or self._answer:
             return
         try:
@@ -120,19 +132,22 @@ class Tab:
         else:
             self._bytes += piece
 
-    def _note(self, word: Word) -> None:
-        if word.kind == "pong" or self._bytes is None or self._answer:
+    def _on_message(self, message: PageMessage) -> None:
+        if message.kind == "pong" or self._bytes is None or self._answer:
             return
-        if word.task == self._task:
-            self._answer = word
+        if message.task == self._task:
+            self._answer = message
             self._changed.notify_all()
         else:
-            self._bytes.clear()  # they were a cancelled task's
+            self._bytes.clear()  # these bytes belonged to a cancelled task
 
     async def _until(
         self, done: Callable[[], object], within_s: float, send: Callable[[], Awaitable[None]]
     ) -> None:
-        """Giving up costs the page its worker, and so all that it held."""
+        """Call `send`, and wait until `done`.
+
+        On a timeout or a cancellation, the page is told to reset its worker, and so loses all of its blobs.
+        """
 
         async def send_and_wait() -> None:
             await send()
@@ -141,71 +156,88 @@ class Tab:
         finished = False
         try:
             with trio.move_on_after(within_s) as waiting:
-                await race(send_and_wait, lambda: self._changed.until(lambda: self.gone))
+                await race(send_and_wait, self._until_gone)
             if self.gone:
                 raise LinkLost(self.gone)
-            if not (finished := not waiting.cancelled_caught):
+            finished = not waiting.cancelled_caught
+            if not finished:
                 raise TaskFailed(f"it took over {within_s:.0f} s")
         finally:
             if not (finished or self.gone):
                 self.blobs.clear()
                 with trio.CancelScope(shield=True, relative_deadline=limits.REPLY_S), suppress(LinkLost):
-                    await self.tell("reset")
+                    await self.send_message("reset")
 
     async def supply(self, work: Work) -> None:
+        """Send the blobs that the page lacks, and evict its oldest. Raises TaskFailed or LinkLost."""
+
         async def send() -> None:
             for blob in work.blobs:
                 if self.blobs.pop(blob.name, None) is None:
-                    await self.tell("blob", name=blob.name, size=len(blob))
+                    await self.send_message("blob", name=blob.name, size=len(blob))
                     for at in range(0, len(blob), PIECE_BYTES):
-                        self._words_due += 1  # a ping waits behind these, so it answers each
+                        self._messages_allowed += 1  # pings queue behind the pieces, so it answers each piece
                         await self._send(blob.data[at : at + PIECE_BYTES])
                 self.blobs[blob.name] = len(blob)
             while sum(self.blobs.values()) > CACHE_BYTES or len(self.blobs) > len(work.blobs) + CACHE_FILES:
-                self.blobs.pop(oldest := next(iter(self.blobs)))
-                await self.tell("forget", name=oldest)
+                oldest = next(iter(self.blobs))
+                del self.blobs[oldest]
+                await self.send_message("forget", name=oldest)
 
-        await self._until(
-            lambda: True, limits.REPLY_S + sum(map(len, work.blobs)) / SLOWEST_BYTES_A_SECOND, send
-        )
+        within_s = limits.REPLY_S + sum(map(len, work.blobs)) / SLOWEST_BYTES_A_SECOND
+        await self._until(lambda: True, within_s, send)
 
     async def run(self, work: Work) -> Arrays:
-        """After `supply`. Both raise TaskFailed, or LinkLost; and this, Refused if memory is short."""
+        """Run a task whose blobs `supply` has sent.
+
+        Raises TaskFailed or LinkLost, or Refused if the host has no memory for the answer.
+        """
+
+        async def send() -> None:
+            await self.send_message("task", task=self._task, **work.message)
+
         data = self._bytes = self._memory.answer()
-        self._task, self._answer, self._words_due = self._task + 1, None, self._words_due + 1
+        self._task += 1
+        self._answer = None
+        self._messages_allowed += 1
         try:
-            await self._until(
-                lambda: self._answer, TASK_S, lambda: self.tell("task", task=self._task, **work.message)
-            )
+            await self._until(lambda: self._answer, TASK_S, send)
         finally:
-            answer, self._answer, self._bytes = self._answer, None, None
+            answer = self._take_answer()
         if isinstance(answer, Refused):
             raise answer
         assert answer
         return self._arrays(answer, data, work.message.get("outputs"))
 
-    def _arrays(self, answer: Word, data: Answer, wanted: list[dict[str, Any]] | None) -> Arrays:
+    def _take_answer(self) -> PageMessage | Refused | None:
+        """Stop waiting for an answer, and return the one that has arrived, if any."""
+        answer = self._answer
+        self._answer = None
+        self._bytes = None
+        return answer
+
+    def _arrays(self, answer: PageMessage, data: Answer, wanted: list[dict[str, Any]] | None) -> Arrays:
         if answer.kind == "failed":
             raise TaskFailed(answer.message)
-        arrays, at = {}, 0
+        arrays = {}
+        at = 0
         with suppress(ValueError, OverflowError):
             for each in answer.outputs:
                 array = np.frombuffer(data, each.type, math.prod(each.shape), at).reshape(each.shape)
-                arrays[each.name], at = array, at + array.nbytes
+                arrays[each.name] = array
+                at += array.nbytes
         given = [{"name": each.name, "type": each.type, "length": sum(each.shape)} for each in answer.outputs]
         flat = all(len(each.shape) == 1 for each in answer.outputs)
-        if (
-            at != len(data)
-            or not 0 < len(arrays) == len(given)
-            or (wanted and not (flat and given == wanted))
-        ):
-            self.dismiss("its answer was malformed")
+        is_complete = at == len(data) and 0 < len(arrays) == len(given)
+        is_as_ordered = not wanted or (flat and given == wanted)
+        if not (is_complete and is_as_ordered):
+            self.disconnect("its answer was malformed")
             raise LinkLost("its answer was malformed")
         return arrays
 
 
 class TabKernel:
-    """The challenge's arithmetic, for a prover in a thread."""
+    """Does a challenge's arithmetic in a tab. A prover calls it from a thread."""
 
     def __init__(self, tab: Tab) -> None:
         self._tab = tab

@@ -1,4 +1,4 @@
-"""A task's files and results. Blocking."""
+"""Loading a task's files, and comparing and saving its results. All of these functions block."""
 
 import io
 import json
@@ -22,8 +22,12 @@ from meshpeer.protocol.text import format_bytes, printable
 Arrays = dict[str, NDArray[Any]]
 
 TYPES = "float32", "float16", "int64", "int32", "uint32", "int8", "uint8", "bool"
-TOLERANCE, HALF_TOLERANCE = 1e-3, 2e-2  # of an output's largest value; GPUs round differently
-LABELS_BYTES, PICTURE_BYTES, ROWS_PRINTED = 4 * 2**20, 20 * 10**6, 1000
+# GPUs round differently, so results may differ by this share of an output's largest value.
+TOLERANCE = 1e-3
+HALF_TOLERANCE = 2e-2  # for float16
+LABELS_BYTES = 4 * 2**20
+PICTURE_BYTES = 20 * 10**6
+ROWS_PRINTED = 1000
 
 
 class Work(NamedTuple):
@@ -44,17 +48,16 @@ def _read(root: Path, name: str, most: int) -> bytes:
 
 
 def _array(name: str, data: bytes) -> NDArray[Any]:
-    """By its header, so that a shape which the file does not fill allocates nothing."""
+    """Parse a .npy file. We read its header ourselves, so that a false shape allocates no memory."""
     try:
-        version = np.lib.format.read_magic(file := io.BytesIO(data))
-        header = (
-            np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-        )
-        shape, fortran, dtype = header(file)
-        array = np.frombuffer(data, dtype, math.prod(shape), file.tell()).reshape(
-            shape, order="F" if fortran else "C"
-        )
-    except Exception:  # NumPy has several kinds for a bad header
+        file = io.BytesIO(data)
+        if np.lib.format.read_magic(file) == (1, 0):
+            shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
+        else:
+            shape, fortran, dtype = np.lib.format.read_array_header_2_0(file)
+        flat = np.frombuffer(data, dtype, math.prod(shape), file.tell())
+        array = flat.reshape(shape, order="F" if fortran else "C")
+    except Exception:  # NumPy raises several kinds of error for a bad header
         raise InputError(f"{name!r:.80} is not an array as numpy.save writes it.") from None
     if dtype.name not in TYPES:
         raise InputError(f"{name!r:.80} holds {dtype.name}. Save it as one of {', '.join(TYPES)}.")
@@ -67,13 +70,17 @@ def load_program(order: Order, root: Path, memory: Memory) -> Blob:
 
 
 def load(order: Order, root: Path, program: Blob, memory: Memory) -> Work:
-    blobs, inputs, room = [program], [], limits.BUFFER_BYTES
+    blobs = [program]
+    inputs = []
+    room = limits.BUFFER_BYTES
     for name, path in order.inputs:
-        data, described = _read(root, path, room), {}
+        data = _read(root, path, room)
+        described = {}
         room -= len(data)
         if order.kind == "onnx" or path.lower().endswith(".npy"):
             array = _array(path, data)
-            data, described = array.tobytes(), {"name": name, "type": array.dtype.name, "shape": array.shape}
+            data = array.tobytes()
+            described = {"name": name, "type": array.dtype.name, "shape": array.shape}
         blobs.append(memory.blob(data))
         inputs.append({"blob": blobs[-1].name, **described})
     outputs = [each._asdict() for each in order.outputs]
@@ -86,31 +93,31 @@ def agree(one: Arrays, other: Arrays) -> bool:
         if (a.dtype, a.shape) != (b.dtype, b.shape) or a.dtype.kind != "f":
             return a.dtype == b.dtype and np.array_equal(a, b)
         scale = min(float(np.abs(each[np.isfinite(each)]).max(initial=0)) for each in (a, b))
-        return np.allclose(
-            a, b, 0, scale * (HALF_TOLERANCE if a.itemsize == 2 else TOLERANCE), equal_nan=True
-        )
+        tolerance = HALF_TOLERANCE if a.itemsize == 2 else TOLERANCE
+        return np.allclose(a, b, rtol=0, atol=scale * tolerance, equal_nan=True)
 
     return one.keys() == other.keys() and all(close(one[name], other[name]) for name in one)
 
 
 def save(order: Order, arrays: Arrays, folder: Path) -> str:
-    """Returns what to print."""
-    output, lines, metrics, used = folder / "output", [], dict[str, object](), set[str]()
+    """Write a task's results to its output folder, and return the text to print."""
+    output = folder / "output"
+    lines = []
+    metrics = dict[str, object]()
+    used = set[str]()
     for number, (name, array) in enumerate(arrays.items()):
         file = re.sub(r"\W", "_", name, flags=re.ASCII) or "output"
-        used.add(file := f"{file}-{number}" if file in used else file)
+        if file in used:
+            file = f"{file}-{number}"
+        used.add(file)
         np.save(output / f"{file}.npy", array)
         lines.append(f"{file}.npy {array.dtype} {list(array.shape)}")
     if order.picture:
         metrics["picture"] = name = f"picture{Path(order.picture).suffix.lower()}"
         (output / name).write_bytes(_read(folder / "work", order.picture, PICTURE_BYTES))
     if order.labels:
-        labels = (
-            _read(folder / "work", order.labels, LABELS_BYTES)
-            .decode("utf-8-sig", "replace")
-            .strip()
-            .splitlines()
-        )
+        text = _read(folder / "work", order.labels, LABELS_BYTES).decode("utf-8-sig", "replace")
+        labels = text.strip().splitlines()
         best = _best(next(iter(arrays.values())), labels)
         lines = [printable(f"{label} {probability:.3f}") for label, probability in best]
         metrics |= {"label": best[0][0], "probability": best[0][1]}
@@ -120,6 +127,7 @@ def save(order: Order, arrays: Arrays, folder: Path) -> str:
 
 
 def _best(scores: NDArray[Any], labels: list[str]) -> list[tuple[str, float]]:
+    """Return the best label for each row of scores, with its softmax probability."""
     if not scores.size or scores.shape[-1:] != (len(labels),):
         raise InputError(
             f"There are {len(labels)} labels, and the model's first output is {list(scores.shape)}."
