@@ -1,4 +1,4 @@
-"""What a stranger's container may be and reach, whichever engine runs it."""
+"""Which images a buyer may run and which networks a job may reach, on any container engine."""
 
 import ipaddress
 import re
@@ -14,7 +14,8 @@ from meshpeer.protocol.addresses import PRIVATE
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.images import HUB, Image, parse_image
 
-# Where NVIDIA's is the default runtime, each of these adds devices, and InfiniBand would pass the firewall.
+# If NVIDIA's runtime is the default, each of these variables adds devices, so we clear them.
+# An InfiniBand device would let a job bypass the firewall.
 TOOLKIT_SWITCHES = {
     f"NVIDIA_{name}": ""
     for name in (
@@ -34,7 +35,10 @@ _NO_SUCH_IMAGE = (
 
 
 def forbidden_networks(extra: tuple[str, ...]) -> list[ipaddress.IPv4Network]:
-    """With this machine's own subnets, since an operator's LAN may have public addresses."""
+    """List the IPv4 networks that a job may not reach.
+
+    This machine's own subnets are included, since an operator's LAN may have public addresses.
+    """
     named = (ipaddress.ip_network(text, strict=False) for text in (*PRIVATE, *extra, *own_interfaces()))
     return list(
         ipaddress.collapse_addresses(each for each in named if isinstance(each, ipaddress.IPv4Network))
@@ -42,7 +46,7 @@ def forbidden_networks(extra: tuple[str, ...]) -> list[ipaddress.IPv4Network]:
 
 
 def listed(image: Image, patterns: tuple[str, ...]) -> bool:
-    """A pattern may leave out the tag, and Docker Hub's name."""
+    """Whether any pattern matches the image. A pattern may leave out the tag, and Docker Hub's name."""
     names = [
         name.removeprefix(prefix)
         for name in (str(image), image.repository)
@@ -59,7 +63,7 @@ def allowed_image(reference: str | None, settings: ContainerSettings) -> Image:
 
 
 async def refuse_private(registry: str, settings: ContainerSettings) -> None:
-    """The engine pulls from outside the jobs' firewall."""
+    """Refuse a registry on a private network. The engine's pulls do not go through the jobs' firewall."""
     if registry in settings.private_registries:
         return
     try:
@@ -73,9 +77,9 @@ async def refuse_private(registry: str, settings: ContainerSettings) -> None:
             raise MeshError(f"it does not pull from {registry}, which is on a private network")
 
 
-def pull_failure(said: str) -> MeshError:
-    if re.search(_NO_SUCH_IMAGE, said, re.IGNORECASE):
+def pull_failure(message: str) -> MeshError:
+    if re.search(_NO_SUCH_IMAGE, message, re.IGNORECASE):
         return UnusableSource(
             "no such image, or it is private and the login (--registry-login) is not good for it"
         )
-    return MeshError(f"the pull failed: {said:.300}")
+    return MeshError(f"the pull failed: {message:.300}")

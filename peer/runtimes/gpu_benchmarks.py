@@ -26,11 +26,15 @@ def by_kind(gpus: Sequence[Gpu]) -> dict[GpuKind, list[Gpu]]:
 
 
 class Benchmarks:
-    """Kept for each model until the operator measures again: at a restart the cards may all be leased."""
+    """Measures each GPU model once, and stores the result until the operator measures again.
+
+    We cannot measure at each start, since all the cards may be leased then.
+    """
 
     def __init__(self, home: Path, gpus: Gpus, workers: Workers) -> None:
         self._file = home / "benchmarks.json"
-        self._gpus, self._workers = gpus, workers
+        self._gpus = gpus
+        self._workers = workers
         self._stored: dict[str, object] = {}
         with suppress(FileNotFoundError, ValueError):
             self._stored = json.loads(self._file.read_bytes())
@@ -49,11 +53,13 @@ class Benchmarks:
     def known(self, kind: GpuKind) -> Benchmark | None:
         if kind.simulated:
             return simulated_claim(kind)
-        return Benchmark.model_validate(stored) if (stored := self._stored.get(kind.model)) else None
+        stored = self._stored.get(kind.model)
+        return Benchmark.model_validate(stored) if stored else None
 
     async def of(self, alike: list[Gpu]) -> Benchmark:
-        backend_for(alike[0])  # which fails now, not at a buyer's challenge, if its package is missing
+        backend_for(alike[0])  # if its package is missing, fail now and not at a buyer's challenge
         if known := self.known(alike[0].kind):
             return known
         log.info("measuring the %s, which takes a minute or so", alike[0].kind.model)
-        return (await self.measure(alike))[0]
+        benchmark, _ = await self.measure(alike)
+        return benchmark

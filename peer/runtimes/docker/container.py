@@ -30,8 +30,10 @@ from meshpeer.protocol.text import format_bytes
 
 Signal = Literal["freeze", "thaw", "stop", "kill"]
 
-WEIGH_EVERY_S, ALONE_POLL_S = 1, 0.05
-# A container's namespace exists only once it has started, so a node's command waits here for its wire.
+MEASURE_EVERY_S = 1
+ALONE_POLL_S = 0.05
+# A container's network namespace exists only once the container has started. So the command of a multi-host
+# job first waits on this named pipe, until its TUN device is set up.
 GATE = ".mesh-gate"
 GATED = ["sh", "-c", f'read _ </mesh/home/{GATE}; exec "$@"', "meshpeer"]
 
@@ -55,11 +57,11 @@ class Container(Running):
     ) -> None:
         self.copier: subprocess.Popen[bytes] | None = None
         self.ended_unseen = False
-        self.weighed_at_end = False  # or trials that are each over in a moment could fill the disk
+        self.measure_at_end = False  # set for trials, which may fill the disk and end between measurements
         self.wire: TunDevice | None = None
         self._gate: int | None = None
-        self._enclosure: NetworkNamespace | None = None
-        self._enclosing = trio.Lock()
+        self._namespace: NetworkNamespace | None = None
+        self._namespace_lock = trio.Lock()
         self._removed = False
         self._engine = engine
         self._name = name
@@ -67,36 +69,41 @@ class Container(Running):
         self._disk_bytes = disk_bytes
         self._quota = f"this lease has {format_bytes(disk_bytes)} of disk"
         self._nursery = nursery
-        self._full: tuple[Literal["disk_full", "host_stopped"], str] | None = None
-        self._ask, self._asked = trio.open_memory_channel[Signal](math.inf)
+        self._disk_problem: tuple[Literal["disk_full", "host_stopped"], str] | None = None
+        self._send_signal, self._signals = trio.open_memory_channel[Signal](math.inf)
 
     def signal(self, what: Signal) -> None:
-        self._ask.send_nowait(what)
+        self._send_signal.send_nowait(what)
 
-    async def _enclosed(self) -> NetworkNamespace:
-        async with self._enclosing:
-            if self._enclosure is None:
+    async def _open_namespace(self) -> NetworkNamespace:
+        """Return the container's network namespace, and open it on first use."""
+        async with self._namespace_lock:
+            if self._namespace is None:
                 found = await self._engine.call(lambda: self._engine.api.inspect_container(self._name))
-                if not is_inside(pid := found["State"]["Pid"], found["Id"]):
+                pid = found["State"]["Pid"]
+                if not is_inside(pid, found["Id"]):
                     raise Refused("the job has ended, or its engine's processes cannot be seen")
-                self._enclosure = await NetworkNamespace.open(pid)
+                self._namespace = await NetworkNamespace.open(pid)
                 if self._removed:
-                    self._enclosure.close()
-            return self._enclosure
+                    self._namespace.close()
+            return self._namespace
 
     def close_gate(self) -> None:
         (self._folder / "home").mkdir(exist_ok=True)
-        (gate := self._folder / "home" / GATE).unlink(missing_ok=True)
+        gate = self._folder / "home" / GATE
+        gate.unlink(missing_ok=True)
         os.mkfifo(gate)
         self._gate = os.open(gate, os.O_RDWR)
 
     async def open_gate(self, address: str) -> None:
         assert self._gate is not None
-        self.wire = await (await self._enclosed()).wire(address)
+        namespace = await self._open_namespace()
+        self.wire = await namespace.wire(address)
         os.write(self._gate, b"\n")
 
     async def connect(self, port: int) -> trio.SocketStream:
-        return await connect((await self._enclosed()).new_socket, port)
+        namespace = await self._open_namespace()
+        return await connect(namespace.new_socket, port)
 
     async def exec(self, command: Sequence[str], terminal: Terminal | None) -> ExecSession:
         return await DockerExec.start(self._engine, self._name, command, terminal)
@@ -129,14 +136,14 @@ class Container(Running):
             return Exit(code, "disk_full", self._quota)
         if code > 128 and self.ended_unseen:
             return Exit(code, "host_stopped", "it was killed while the provider was down, as by a reboot")
-        if (code or self.weighed_at_end) and not self._full:
-            await self._weigh()  # a file that reaches the limit is refused more before we next look
-        return Exit(code, *self._full) if self._full else Exit(code)
+        if (code or self.measure_at_end) and not self._disk_problem:
+            await self._measure_disk()  # a write may have been refused at the limit since we last measured
+        return Exit(code, *self._disk_problem) if self._disk_problem else Exit(code)
 
     async def remove(self) -> None:
         self._removed = True
-        if self._enclosure:
-            self._enclosure.close()
+        if self._namespace:
+            self._namespace.close()
         if self._gate is not None:
             os.close(self._gate)
             self._gate = None
@@ -155,7 +162,7 @@ class Container(Running):
             "stop": [partial(api.unpause, name), self._terminate_all],
             "kill": [partial(api.unpause, name), partial(api.kill, name, "SIGKILL")],
         }
-        async for what in self._asked:
+        async for what in self._signals:
             for step in steps[what]:
                 with suppress(EngineError):  # it was not paused, or has just ended
                     await self._engine.call(step)
@@ -169,7 +176,8 @@ class Container(Running):
         api = self._engine.api
         found = api.inspect_container(self._name)
         with suppress(psutil.Error):
-            if is_inside(pid := found["State"]["Pid"], found["Id"]):
+            pid = found["State"]["Pid"]
+            if is_inside(pid, found["Id"]):
                 first = psutil.Process(pid)
                 first.suspend()
                 for process in first.children(recursive=True):
@@ -180,24 +188,27 @@ class Container(Running):
         api.kill(self._name, "SIGTERM")  # where the engine's processes are out of our reach
 
     async def _guard_disk(self) -> None:
-        """Docker has no quota for mounted folders, so we weigh them, for at most a tenth of the time."""
+        """Kill the job once its folders are over the quota.
+
+        Docker has no quota for mounted folders, so we measure them, for at most a tenth of the time.
+        """
         took_s = 0.0
-        while not self._full:
-            await trio.sleep(max(WEIGH_EVERY_S, 10 * took_s))
+        while not self._disk_problem:
+            await trio.sleep(max(MEASURE_EVERY_S, 10 * took_s))
             began = trio.current_time()
-            await self._weigh()
+            await self._measure_disk()
             took_s = trio.current_time() - began
         self.signal("kill")
         await trio.sleep_forever()
 
-    async def _weigh(self) -> None:
+    async def _measure_disk(self) -> None:
         ours = (f"--exclude={glob.escape(str(self._folder))}/{name}" for name in ("copies", "fetch-*"))
         command = ["du", "-sxB1", *ours, str(self._folder)]
         env = {"LC_ALL": "C", "PATH": os.environ.get("PATH", os.defpath)}
         done = await trio.run_process(command, env=env, capture_stdout=True, capture_stderr=True, check=False)
         if int(done.stdout.partition(b"\t")[0] or 0) >= self._disk_bytes:
-            self._full = "disk_full", self._quota
+            self._disk_problem = "disk_full", self._quota
         elif b"Permission denied" in done.stderr:
-            self._full = "disk_full", "the job made a folder unreadable, so its size is unknown"
-        elif shutil.disk_usage(self._folder).free < 2 * SPARE_DISK_BYTES:  # as by a deleted file that is open
-            self._full = "host_stopped", "its disk has run out"
+            self._disk_problem = "disk_full", "the job made a folder unreadable, so its size is unknown"
+        elif shutil.disk_usage(self._folder).free < 2 * SPARE_DISK_BYTES:  # du misses open, deleted files
+            self._disk_problem = "host_stopped", "its disk has run out"

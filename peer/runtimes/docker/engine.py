@@ -13,7 +13,7 @@ from meshpeer.protocol.errors import MeshError
 T = TypeVar("T")
 
 CALL_S = 120
-THREADS = 4096  # each running container keeps one waiting
+THREADS = 4096  # each running container keeps one thread waiting
 
 
 class EngineError(MeshError):
@@ -23,7 +23,10 @@ class EngineError(MeshError):
 
 
 def is_inside(pid: int, container: str) -> bool:
-    """An engine in a virtual machine, or another namespace, gives pids that mean something else here."""
+    """Whether a process on this machine belongs to the container.
+
+    An engine in a virtual machine or another namespace reports pids that mean something else here.
+    """
     with suppress(OSError):
         return container in Path(f"/proc/{pid}/cgroup").read_text()
     return False

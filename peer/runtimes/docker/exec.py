@@ -19,7 +19,10 @@ from meshpeer.protocol.messages import Terminal
 
 class DockerExec:
     def __init__(self, engine: Engine, name: str, stream: trio.SocketStream, *, terminal: bool) -> None:
-        self._engine, self._name, self._stream, self._terminal = engine, name, stream, terminal
+        self._engine = engine
+        self._name = name
+        self._stream = stream
+        self._terminal = terminal
         self._unread = bytearray()
 
     @classmethod
@@ -29,14 +32,12 @@ class DockerExec:
         options: dict[str, Any] = {"stdin": True, "tty": bool(terminal)}
         if terminal:  # the engine can size a terminal only after its program has begun
             size = f'stty rows {terminal.rows} cols {terminal.columns} 2>/dev/null; exec "$@"'
-            command, options["environment"] = (
-                ["sh", "-c", size, "meshpeer", *command],
-                {"TERM": terminal.kind},
-            )
-        name = (await engine.call(lambda: engine.api.exec_create(container, list(command), **options)))["Id"]
-        exec_session = cls(
-            engine, name, await trio.open_unix_socket(engine.socket_path), terminal=bool(terminal)
-        )
+            command = ["sh", "-c", size, "meshpeer", *command]
+            options["environment"] = {"TERM": terminal.kind}
+        created = await engine.call(lambda: engine.api.exec_create(container, list(command), **options))
+        name = created["Id"]
+        stream = await trio.open_unix_socket(engine.socket_path)
+        exec_session = cls(engine, name, stream, terminal=bool(terminal))
         try:
             await exec_session._attach()
         except BaseException:
@@ -45,7 +46,10 @@ class DockerExec:
         return exec_session
 
     async def _attach(self) -> None:
-        """By hand, because the library loses the output that arrives with the answer's head."""
+        """Start the command, and attach to its streams.
+
+        We write the request ourselves, because the library loses output that arrives with the response head.
+        """
         body = json.dumps({"Tty": self._terminal})
         await self._stream.send_all(
             f"POST /exec/{self._name}/start HTTP/1.1\r\nHost: docker\r\n"
@@ -60,9 +64,12 @@ class DockerExec:
 
     async def write(self, data: bytes) -> None:
         with suppress(*BROKEN):
-            await (
-                self._stream.send_all(data or b"\x04") if data or self._terminal else self._stream.send_eof()
-            )
+            if data:
+                await self._stream.send_all(data)
+            elif self._terminal:
+                await self._stream.send_all(b"\x04")  # Ctrl-D, which ends a terminal's input
+            else:
+                await self._stream.send_eof()
 
     async def resize(self, terminal: Terminal) -> None:
         with suppress(EngineError):
@@ -95,10 +102,11 @@ class DockerExec:
             await self._finish()
 
     async def _finish(self) -> None:
-        """The engine has no way to end one, and would leave it running."""
+        """Close the stream, and kill the command if it still runs. The engine has no call that ends it."""
         self._stream.socket.close()
         with trio.CancelScope(shield=True, relative_deadline=10), suppress(psutil.Error):
-            if (state := await self._state())["Running"] and is_inside(state["Pid"], state["ContainerID"]):
+            state = await self._state()
+            if state["Running"] and is_inside(state["Pid"], state["ContainerID"]):
                 process = psutil.Process(state["Pid"])
                 for each in (*process.children(recursive=True), process):
                     with suppress(psutil.Error):

@@ -15,7 +15,10 @@ log = logging.getLogger(__name__)
 
 
 def ruleset(bridge: str, forbidden: list[ipaddress.IPv4Network]) -> str:
-    """A table of our own, replaced whole. A refusal in any table is final, whatever Docker's accept."""
+    """Write the nftables script that replaces our own table whole.
+
+    A rejection in any table is final, even if Docker's tables accept the packet.
+    """
     return f"""
 table inet {bridge}
 delete table inet {bridge}
@@ -36,13 +39,13 @@ table inet {bridge} {{
 
 class Firewall:
     def __init__(self, engine: Engine, name: str, extra: tuple[str, ...]) -> None:
-        self.network = name  # also the bridge's and the table's
+        self.network = name  # the bridge and the nftables table have this name too
         self.problem: str | None = None
         self._engine = engine
         self._extra = extra
 
     async def build(self) -> None:
-        """Where the rules cannot be enforced, `problem` says why, and jobs must get no network."""
+        """Create the network and its rules. If that fails, `problem` says why, and jobs get no network."""
         api = self._engine.api
         options = {
             "com.docker.network.bridge.name": self.network,
@@ -57,7 +60,7 @@ class Firewall:
             log.warning("jobs get no network: %s", error)
 
     async def enforce(self) -> None:
-        """Again before each job, because reloading the system's firewall flushes every table."""
+        """Apply the rules. We do so before each job, since reloading the system's firewall flushes them."""
         if self.network not in psutil.net_if_addrs():
             raise EngineError("Docker's bridges are not in this network namespace (is the engine rootless?)")
         await self._nft(ruleset(self.network, forbidden_networks(self._extra)))
@@ -74,11 +77,11 @@ class Firewall:
         except OSError:
             raise EngineError("`nft` is not installed (apt install nftables)") from None
         if done.returncode:
-            said = done.stderr.decode(errors="replace").partition("\n")[0]
-            raise EngineError(f"`nft` needs root or CAP_NET_ADMIN: {said}")
+            message = done.stderr.decode(errors="replace").partition("\n")[0]
+            raise EngineError(f"`nft` needs root or CAP_NET_ADMIN: {message}")
 
     async def remove(self) -> None:
-        """The engine refuses while a container is on the bridge, and then the rules stay too."""
+        """Remove the network and its rules. Both stay if a container is still on the bridge."""
         with suppress(EngineError):
             await self._engine.call(lambda: self._engine.api.remove_network(self.network))
             if not self.problem:

@@ -22,14 +22,15 @@ from meshpeer.protocol.errors import FileError, MeshError
 from meshpeer.protocol.images import HUB, Image, parse_image
 from meshpeer.protocol.text import format_bytes
 
-IN_USE_S = limits.FUNDING_S + 60  # from a pull to the container that holds the image
-# These name a digest only for an image that its repository really holds.
+IN_USE_S = limits.FUNDING_S + 60  # the longest time between a pull and the start of its container
+# These registries report a digest only for an image that the repository really holds.
 HONEST_REGISTRIES = (HUB, "ghcr.io", "nvcr.io", "quay.io", "gcr.io", "public.ecr.aws")
 
 
 class Known(BaseModel):
     ours: bool  # only what we pulled is ever evicted
-    repositories: list[str] | None  # through which it may be run; any, if it was pulled with no login
+    # The repositories under whose names it may be run. None means any, for an image pulled with no login.
+    repositories: list[str] | None
     used: float = Field(default_factory=time.time)
 
 
@@ -46,7 +47,8 @@ class Images:
     async def pull(
         self, reference: str | None, login: str | None, progress: Callable[[int, int], None]
     ) -> str:
-        settings, api = self._settings, self._engine.api
+        settings = self._settings
+        api = self._engine.api
         image = allowed_image(reference, settings)
         if listed(image, settings.local_images):
             with suppress(EngineError):
@@ -54,10 +56,10 @@ class Images:
         if reference:
             await refuse_private(image.registry, settings)
         user, _, password = (login or "").partition(":")
-        # Always one of our own, even if empty, or the SDK would send the operator's logins.
+        # Always pass credentials, even empty ones. Otherwise the SDK would send the operator's logins.
         auth = {"username": user, "password": password, "serveraddress": image.registry} if login else {}
         try:
-            # Asked each time, with this buyer's login. A pull alone would answer for a digest from the cache.
+            # Ask the registry each time, with this buyer's login. A pull by digest would use the cache.
             described = await self._engine.call(lambda: api.inspect_distribution(str(image), auth))
             pinned = image._replace(version=described["Descriptor"]["digest"])
             found = await self._fetch(pinned, auth, progress)
@@ -76,7 +78,8 @@ class Images:
 
     async def _fetch(self, image: Image, auth: dict[str, str], progress: Callable[[int, int], None]) -> Any:
         with suppress(EngineError):
-            if (found := await self._inspect(str(image)))["Id"] in self._known:
+            found = await self._inspect(str(image))
+            if found["Id"] in self._known:
                 return found
         abandoned = threading.Event()
         try:
@@ -85,10 +88,12 @@ class Images:
             found = await self._inspect(str(image))
         finally:
             abandoned.set()
-        pulled = Known(ours=True, repositories=[image.repository] if auth else None)
-        self._known.setdefault(
-            found["Id"], _operators(before[found["Id"]]) if found["Id"] in before else pulled
-        )
+        image_id = found["Id"]
+        if image_id in before:
+            known = _operators_image(before[image_id])
+        else:
+            known = Known(ours=True, repositories=[image.repository] if auth else None)
+        self._known.setdefault(image_id, known)
         self._save()
         return found
 
@@ -105,7 +110,8 @@ class Images:
         progress: Callable[[int, int], None],
         abandoned: threading.Event,
     ) -> None:
-        api, layers = self._engine.api, {}
+        api = self._engine.api
+        layers = {}  # the bytes done and the total bytes of each layer
         # The SDK's `pull` hides the response, and only closing that makes the engine stop.
         response = api.post(
             api._url("/images/create"),
@@ -117,14 +123,13 @@ class Images:
         with closing(response):
             api._raise_for_status(response)
             for event in map(json.loads, response.iter_lines(None)):
-                status, detail = event.get("status", ""), event.get("progressDetail") or {}
+                status = event.get("status", "")
+                detail = event.get("progressDetail") or {}
                 if "error" in event:
                     raise EngineError(event["error"])
                 if status == "Downloading":
-                    layers[event["id"]] = (
-                        detail.get("current", 0),
-                        max(detail.get("total", 0), detail.get("current", 0)),
-                    )
+                    current = detail.get("current", 0)
+                    layers[event["id"]] = current, max(detail.get("total", 0), current)
                     done, total = map(sum, zip(*layers.values(), strict=True))
                     progress(min(done, total - 1), total)
                     if total > self._settings.max_image:
@@ -147,11 +152,15 @@ class Images:
                 self._known.pop(image_id, None)
 
     async def tidy(self) -> None:
-        """Layers that images share are counted for each, so the quota errs on the safe side."""
+        """Evict the least recently used images that exceed the cache's size.
+
+        A shared layer is counted once for each image, so the quota errs on the safe side.
+        """
         sizes = {image["Id"]: image["Size"] for image in await self._engine.call(self._engine.api.images)}
         kept = 0
         for image_id, known in sorted(self._known.items(), key=lambda pair: -pair[1].used):
-            kept += sizes.get(image_id, 0) if known.ours else 0
+            if known.ours:
+                kept += sizes.get(image_id, 0)
             idle = time.time() - known.used > IN_USE_S
             if idle and image_id not in sizes:
                 self._known.pop(image_id, None)
@@ -160,7 +169,7 @@ class Images:
         self._save()
 
 
-def _operators(listing: Any) -> Known:
-    """For an image that was here before we pulled it."""
+def _operators_image(listing: Any) -> Known:
+    """Make the index entry for an image that was on the engine before we pulled it."""
     names = (name for name in listing["RepoDigests"] or () if not name.startswith("<"))
     return Known(ours=False, repositories=[parse_image(name).repository for name in names])

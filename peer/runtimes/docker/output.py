@@ -18,14 +18,16 @@ import trio
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import MeshError
 
-_HEADER = struct.Struct("!BxxxI")  # Docker's: the stream, and the length
+_HEADER = struct.Struct("!BxxxI")  # Docker's frame header: the stream's number, and the frame's length
 _IN_MODIFY = 2
 
 
 def take_frames(unread: bytearray) -> Iterator[tuple[int, bytes]]:
+    """Remove each complete frame from the buffer, and yield its stream and its data."""
     while len(unread) >= _HEADER.size:
         stream, size = _HEADER.unpack_from(unread)
-        if len(unread) < (end := _HEADER.size + size):
+        end = _HEADER.size + size
+        if len(unread) < end:
             break
         if size and stream in (1, 2):
             yield stream, bytes(unread[_HEADER.size : end])
@@ -33,7 +35,10 @@ def take_frames(unread: bytearray) -> Iterator[tuple[int, bytes]]:
 
 
 def start_copying(attached: int, path: Path) -> "subprocess.Popen[bytes]":
-    """`cat` inherits a lock on the file, so whoever can take the lock knows that it has finished."""
+    """Start a `cat` that copies the attach stream to a file.
+
+    It inherits a lock on the file, so whoever can take the lock knows that it has finished.
+    """
     os.set_blocking(attached, True)
     with path.open("wb") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
@@ -59,7 +64,7 @@ class Follower:
             raise MeshError(f"cannot watch the job's output: {os.strerror(ctypes.get_errno())}")
 
     async def catch_up(self) -> None:
-        """One piece for each of Docker's frames, so a second reading gives the same pieces."""
+        """Emit all new output. Each Docker frame is one piece, so a second reading gives the same pieces."""
         while data := self._file.read(limits.CHUNK_BYTES):
             self._unread += data
             for stream, piece in take_frames(self._unread):

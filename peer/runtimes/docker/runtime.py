@@ -66,7 +66,8 @@ class DockerRuntime(Runtime):
         self._can_lock_memory = True
 
     def share(self, machine: Machine, gpus: int) -> Machine:
-        ram_bytes, cpus = self._ram_bytes * gpus // self._gpus, machine.cpus * gpus // self._gpus
+        ram_bytes = self._ram_bytes * gpus // self._gpus
+        cpus = machine.cpus * gpus // self._gpus
         return machine.model_copy(
             update={"cpus": cpus, "ram_bytes": ram_bytes, "disk_bytes": self.disk_bytes(gpus)}
         )
@@ -84,7 +85,7 @@ class DockerRuntime(Runtime):
 
     async def start(self, task: Task) -> Running:
         job = self._container(task.lease, task.folder, self.disk_bytes(len(task.gpus)))
-        job.weighed_at_end = task.trial
+        job.measure_at_end = task.trial
         try:
             if task.address:
                 job.close_gate()
@@ -95,8 +96,9 @@ class DockerRuntime(Runtime):
                 await job.open_gate(task.address)
         except BaseException as error:
             await job.remove()
-            # An engine without CAP_SYS_RESOURCE cannot raise the limit, and its own is then the most.
-            if not (isinstance(error, EngineError) and "rlimit" in str(error) and self._can_lock_memory):
+            # An engine without CAP_SYS_RESOURCE cannot raise the memlock limit. Try again with its default.
+            limit_refused = isinstance(error, EngineError) and "rlimit" in str(error)
+            if not (limit_refused and self._can_lock_memory):
                 raise
             self._can_lock_memory = False
             return await self.start(task)
@@ -106,28 +108,18 @@ class DockerRuntime(Runtime):
         return Container(self.engine, _name(lease), folder, disk_bytes, self._nursery)
 
     def _create(self, task: Task, job: Container) -> None:
-        api, gpus = self.engine.api, task.gpus
+        """Create the job's container, and start copying its output. Blocking."""
+        api = self.engine.api
+        gpus = task.gpus
         # A volume that the image declares would be writable outside the quota.
         volumes = sorted(set(api.inspect_image(task.image)["Config"].get("Volumes") or ()) - set(FOLDERS))
         if len(volumes) > VOLUMES:
             raise MeshError(f"the image declares over {VOLUMES} volumes")
         folders = FOLDERS | {volume: f"volume-{index}" for index, volume in enumerate(volumes)}
-        user, group = _hand_over([task.folder / name for name in set(folders.values())])
+        user, group = _give_to_job_user([task.folder / name for name in set(folders.values())])
         nvidia = [gpu.handle for gpu in gpus if gpu.vendor == "nvidia"]
         nodes = sorted({node for gpu in gpus for node in gpu.nodes})
-        env = {
-            "HOME": "/mesh/home",
-            "USER": "mesh",  # the uid is in no image's passwd, and Python's getuser() would fail
-            "LANG": "C.UTF-8",
-            "PYTHONUNBUFFERED": "1",
-            **task.env,
-            **visibility(gpus),
-            **TOOLKIT_SWITCHES,
-            "NVIDIA_VISIBLE_DEVICES": ",".join(nvidia) or "void",  # CUDA images say "all"
-            "MESH_OUTPUT": "/mesh/output",
-            "MESH_CHECKPOINT": f"/mesh/{task.checkpoint}",
-            "TINI_KILL_PROCESS_GROUP": "1",
-        }
+        env = _environment(task, nvidia)
         host = api.create_host_config(
             **self._limits(len(gpus)),
             mounts=[Mount(inside, str(task.folder / name), "bind") for inside, name in folders.items()],
@@ -146,7 +138,7 @@ class DockerRuntime(Runtime):
         )
         api.create_container(
             task.image,
-            [*GATED * bool(task.address), *task.command],
+            [*GATED, *task.command] if task.address else list(task.command),
             name=_name(task.lease),
             entrypoint=[""],
             user=f"{user}:{group}",
@@ -167,7 +159,8 @@ class DockerRuntime(Runtime):
             job.copier = start_copying(attached.fileno(), task.folder / "stream")
 
     def _limits(self, gpus: int) -> dict[str, Any]:
-        ram, disk = self._ram_bytes * gpus // self._gpus, self.disk_bytes(gpus)
+        ram = self._ram_bytes * gpus // self._gpus
+        disk = self.disk_bytes(gpus)
         ulimits = [Ulimit(name="fsize", soft=disk, hard=disk), Ulimit(name="core", soft=0, hard=0)]
         if self._can_lock_memory:  # NCCL pins its buffers
             ulimits.append(Ulimit(name="memlock", soft=ram, hard=ram))
@@ -181,9 +174,11 @@ class DockerRuntime(Runtime):
         }
 
     async def adopt(self, folders: Mapping[str, Path]) -> dict[str, tuple[list[str], Running]]:
-        ours, adopted = {"label": f"{OWNER}={self._owner}"}, dict[str, tuple[list[str], Running]]()
+        ours = {"label": f"{OWNER}={self._owner}"}
+        adopted = dict[str, tuple[list[str], Running]]()
         for found in await self.engine.call(lambda: self.engine.api.containers(all=True, filters=ours)):
-            lease, handles = found["Labels"][LEASE], found["Labels"][GPUS].split(",")
+            lease = found["Labels"][LEASE]
+            handles = found["Labels"][GPUS].split(",")
             folder = folders.get(lease)
             job = self._container(lease, folder or Path(), int(found["Labels"][DISK]))
             job.ended_unseen = found["State"] == "exited"
@@ -197,7 +192,7 @@ class DockerRuntime(Runtime):
     async def keep_enforcing(self) -> None:
         while self.internet:
             await trio.sleep(ENFORCE_EVERY_S)
-            with suppress(EngineError):  # then no further job starts
+            with suppress(EngineError):  # `start` meets the same error, so no further job starts
                 await self.firewall.enforce()
 
 
@@ -205,8 +200,27 @@ def _name(lease: str) -> str:
     return f"meshpeer-{lease}"
 
 
-def _hand_over(folders: list[Path]) -> tuple[int, int]:
-    """The job's user, never root. Only root can give files away, so any other provider lends its uid."""
+def _environment(task: Task, nvidia_handles: list[str]) -> dict[str, str]:
+    return {
+        "HOME": "/mesh/home",
+        "USER": "mesh",  # the uid is in no image's passwd, and Python's getuser() would fail
+        "LANG": "C.UTF-8",
+        "PYTHONUNBUFFERED": "1",
+        **task.env,
+        **visibility(task.gpus),
+        **TOOLKIT_SWITCHES,
+        "NVIDIA_VISIBLE_DEVICES": ",".join(nvidia_handles) or "void",  # CUDA images say "all"
+        "MESH_OUTPUT": "/mesh/output",
+        "MESH_CHECKPOINT": f"/mesh/{task.checkpoint}",
+        "TINI_KILL_PROCESS_GROUP": "1",
+    }
+
+
+def _give_to_job_user(folders: list[Path]) -> tuple[int, int]:
+    """Create the folders, give them to the job's user, and return its uid and gid.
+
+    That user is never root. Only root can change a file's owner, so any other provider uses its own uid.
+    """
     for folder in folders:
         folder.mkdir(exist_ok=True)
     if os.geteuid() != 0:

@@ -1,4 +1,4 @@
-"""The way out for a plain process in a namespace of its own, which has no route: an HTTP proxy."""
+"""An HTTP proxy for a plain process in its own network namespace, which has no route to the outside."""
 
 import socket
 from contextlib import suppress
@@ -13,9 +13,9 @@ from meshpeer.peer.runtimes.netns.namespace import NetworkNamespace
 HEAD_BYTES = 65_536
 
 
-async def listen(enclosure: NetworkNamespace) -> tuple[trio.SocketListener, dict[str, str]]:
-    """Also returns the variables that send a job's requests to it."""
-    listener = await enclosure.new_socket(socket.AF_INET)
+async def listen(namespace: NetworkNamespace) -> tuple[trio.SocketListener, dict[str, str]]:
+    """Listen in the job's namespace. Return the listener, and the variables that make it the job's proxy."""
+    listener = await namespace.new_socket(socket.AF_INET)
     await listener.bind(("127.0.0.1", 0))
     listener.listen(1024)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -34,7 +34,7 @@ async def _read_request(job: trio.SocketStream) -> tuple[h11.Request, bytes]:
 
 
 def _for_server(request: h11.Request, url: SplitResult) -> bytes:
-    """The head as the server expects it. It allows no second request, which may be for another server."""
+    """Rewrite a request's head for the server. It forbids a second request, which may be for another host."""
     path = url._replace(scheme="", netloc="").geturl() or "/"
     dropped = b"connection", b"proxy-connection"
     headers = [(name, value) for name, value in request.headers.raw_items() if name.lower() not in dropped]

@@ -30,7 +30,8 @@ def join(pid: str) -> None:
     if os.path.samefile(f"/proc/{pid}/ns/net", "/proc/self/ns/net"):
         raise OSError(errno.EINVAL, "it is the host's own")
     for kind in ("user", "net"):
-        if not os.path.samefile(path := f"/proc/{pid}/ns/{kind}", f"/proc/self/ns/{kind}"):
+        path = f"/proc/{pid}/ns/{kind}"
+        if not os.path.samefile(path, f"/proc/self/ns/{kind}"):
             with open(path) as namespace:
                 _check(ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0))
 
@@ -41,8 +42,9 @@ def _set(name: str, request: int, value: bytes, fd: int | None = None) -> None:
 
 
 def make() -> None:
-    unshare, user, group = ctypes.CDLL(None, use_errno=True).unshare, os.geteuid(), os.getegid()
-    if unshare(NEWNET):  # anyone may, in a user namespace of their own
+    unshare = ctypes.CDLL(None, use_errno=True).unshare
+    user, group = os.geteuid(), os.getegid()
+    if unshare(NEWNET):  # it failed, but any user may do it inside a new user namespace
         _check(unshare(NEWNET | NEWUSER))
         maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
         for name, text in maps.items():
@@ -52,7 +54,8 @@ def make() -> None:
 
 
 def tun(name: str, address: str) -> int:
-    _set(name, SET_TUN, struct.pack("H", PLAIN_TUN), fd := os.open("/dev/net/tun", os.O_RDWR))
+    fd = os.open("/dev/net/tun", os.O_RDWR)
+    _set(name, SET_TUN, struct.pack("H", PLAIN_TUN), fd)
     for request, dotted in ((SET_ADDRESS, address), (SET_NETMASK, "255.255.255.0")):
         _set(name, request, struct.pack("HH4s", socket.AF_INET, 0, socket.inet_aton(dotted)))
     _set(name, SET_MTU, struct.pack("i", MTU))
@@ -63,9 +66,13 @@ def tun(name: str, address: str) -> int:
 def main() -> None:
     provider = socket.socket(fileno=0)
     try:
-        join(sys.argv[1]) if sys.argv[1:] else make()
+        if len(sys.argv) > 1:
+            join(sys.argv[1])
+        else:
+            make()
     except OSError as error:
-        return provider.sendall(str(error.strerror).encode())
+        provider.sendall(str(error.strerror).encode())
+        return
     provider.sendall(b"+")
     while request := provider.recv(100).decode():
         try:
@@ -76,7 +83,6 @@ def main() -> None:
         else:
             socket.send_fds(provider, [b"+"], [fd])
             os.close(fd)
-    return None
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A job's own network namespace, from the outside."""
+"""The provider's handle on a job's network namespace. It works through a `holder.py` process."""
 
 import os
 import socket
@@ -15,8 +15,10 @@ from meshpeer.peer.interfaces.runtime import TUN_NAME
 from meshpeer.protocol.errors import MeshError, Refused
 
 HOLDER = Path(__file__).with_name("holder.py")
-PACKET_BYTES, PACKETS_AT_ONCE = 65_536, 16
+PACKET_BYTES = 65_536
+PACKETS_AT_ONCE = 16
 CONNECT_S = 10
+CAP_SYS_ADMIN = 21  # its bit in a set of capabilities
 
 NewSocket = Callable[[int], Awaitable[trio.socket.SocketType]]
 
@@ -50,20 +52,21 @@ class Tun:
 class NetworkNamespace:
     def __init__(self, pid: int | None) -> None:
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        arguments = [str(pid)] if pid else []
         with theirs:
             self.holder = subprocess.Popen(
-                [sys.executable, "-IS", str(HOLDER), *[str(pid)] * bool(pid)],
+                [sys.executable, "-IS", str(HOLDER), *arguments],
                 stdin=theirs.fileno(),
                 stderr=subprocess.DEVNULL,
                 env={},
                 start_new_session=True,
             )
-        self._turn = trio.Lock()
+        self._lock = trio.Lock()
         self._tun: Tun | None = None
 
     @classmethod
     async def open(cls, pid: int | None = None) -> Self:
-        """That process's, or a new one."""
+        """Open the namespace of that process, or create a new one if no pid is given."""
         made = cls(pid)
         try:
             await made._ask("")
@@ -73,23 +76,25 @@ class NetworkNamespace:
         return made
 
     async def _ask(self, request: str) -> list[int]:
-        async with self._turn:
+        """Send the holder a request, and return the descriptors in its reply. An empty request only waits."""
+        async with self._lock:
             try:
                 if request:
                     self._socket.send(request.encode())
                 with trio.CancelScope(shield=True):  # or the next caller would get this answer
                     await trio.lowlevel.wait_readable(self._socket)
-                said, fds, _, _ = socket.recv_fds(self._socket, 500, 1)
+                reply, fds, _, _ = socket.recv_fds(self._socket, 500, 1)
             except (OSError, ValueError, trio.ClosedResourceError):
-                said, fds = b"", []
-        if said != b"+":
-            raise Refused(f"it cannot use the job's network ({said.decode() or 'the job has ended'})")
+                reply, fds = b"", []
+        if reply != b"+":
+            raise Refused(f"it cannot use the job's network ({reply.decode() or 'the job has ended'})")
         for fd in fds:
             os.set_inheritable(fd, False)
         return fds
 
     async def new_socket(self, family: int) -> trio.socket.SocketType:
-        if not (fds := await self._ask("4" if family == socket.AF_INET else "6")):
+        fds = await self._ask("4" if family == socket.AF_INET else "6")
+        if not fds:
             raise Refused("it has too many open files")
         return trio.socket.socket(family, fileno=fds[0])
 
@@ -110,15 +115,17 @@ class NetworkNamespace:
 
 async def can_make() -> bool:
     with suppress(MeshError, OSError):
-        (await NetworkNamespace.open()).close()
+        namespace = await NetworkNamespace.open()
+        namespace.close()
         return True
     return False
 
 
 def can_join() -> bool:
-    """A container's namespace takes CAP_SYS_ADMIN, which the namespace's holder must inherit."""
+    """Whether a holder could join a container's namespace. For that it must inherit CAP_SYS_ADMIN."""
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return bool(int(status["CapAmb" if os.geteuid() else "CapEff"], 16) >> 21 & 1)
+    inherited = int(status["CapAmb" if os.geteuid() else "CapEff"], 16)
+    return bool(inherited & (1 << CAP_SYS_ADMIN))
 
 
 async def host_socket(family: int) -> trio.socket.SocketType:

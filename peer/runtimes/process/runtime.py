@@ -34,11 +34,12 @@ from meshpeer.protocol.records import Machine
 from meshpeer.protocol.runtime_kinds import RuntimeName
 
 IDLE_SUPERVISORS = 8
-PIPE_BYTES, READ_BYTES = 64 * limits.KIB, 256 * limits.KIB
+PIPE_BYTES = 64 * limits.KIB
+READ_BYTES = 256 * limits.KIB
 
 
 def default_path() -> str:
-    """With our own interpreter first, `python` is always there."""
+    """Return the jobs' default PATH. Our own interpreter comes first, so that `python` is always found."""
     return f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin"
 
 
@@ -56,9 +57,8 @@ class ProcessRuntime(Runtime):
         self.enclosure = enclosure
         self._path = path or default_path()
         self._python = python
-        self._idle = [
-            SupervisorClient(python=python)
-        ]  # starting one takes longer than all the rest of a short job
+        # Starting a supervisor takes longer than all the rest of a short job, so one is started early.
+        self._idle = [SupervisorClient(python=python)]
 
     def share(self, machine: Machine, gpus: int) -> Machine:
         return machine
@@ -86,7 +86,8 @@ class ProcessRuntime(Runtime):
 
     def take_supervisor(self) -> SupervisorClient:
         while self._idle:
-            if (supervisor := self._idle.pop()).process.poll() is None:
+            supervisor = self._idle.pop()
+            if supervisor.process.poll() is None:
                 return supervisor
             supervisor.socket.close()
         return SupervisorClient(python=self._python)
@@ -105,76 +106,77 @@ class ProcessRuntime(Runtime):
 class Process(Running):
     def __init__(self, runtime: ProcessRuntime, env: dict[str, str], folder: str) -> None:
         self.wire: TunDevice | None = None
-        self._runtime, self._env, self._folder = runtime, env, folder
+        self._runtime = runtime
+        self._env = env
+        self._folder = folder
         self._supervisor: SupervisorClient | None = None
         self._exec_sessions: list[SupervisorClient] = []
-        self._enclosure: NetworkNamespace | None = None
-        self._way_out: trio.SocketListener | None = None
-        self._streams: dict[int, int] = {}  # by the pipe's reading end
+        self._namespace: NetworkNamespace | None = None
+        self._proxy_listener: trio.SocketListener | None = None
+        self._streams: dict[int, int] = {}  # STDOUT or STDERR, by the reading end of its pipe
         self._open = ExitStack()
-        self._ended, self._code = False, 0
+        self._ended = False
+        self._code = 0
 
-    async def _enclose(self, address: str | None) -> None:
-        self._enclosure = await NetworkNamespace.open()
-        self._way_out, proxies = await egress.listen(self._enclosure)
+    async def _isolate_network(self, address: str | None) -> None:
+        self._namespace = await NetworkNamespace.open()
+        self._proxy_listener, proxies = await egress.listen(self._namespace)
         self._env = proxies | self._env
-        self.wire = await self._enclosure.wire(address) if address else None
+        self.wire = await self._namespace.wire(address) if address else None
 
     def _new_supervisor(self) -> SupervisorClient:
-        return (
-            SupervisorClient(self._enclosure.holder.pid)
-            if self._enclosure
-            else self._runtime.take_supervisor()
-        )
+        if self._namespace:
+            return SupervisorClient(self._namespace.holder.pid)
+        return self._runtime.take_supervisor()
 
     async def launch(self, task: Task) -> None:
         try:
             if task.enclosed and self._runtime.enclosure == "private":
-                await self._enclose(task.address)
+                await self._isolate_network(task.address)
             theirs = [os.open(os.devnull, os.O_RDONLY)]
             self._open.callback(os.close, theirs[0])
             for stream in (STDOUT, STDERR):  # we hold both ends, so only data ever wakes us
-                for end in (ends := os.pipe()):
-                    self._open.callback(os.close, end)
-                self._streams[ends[0]] = stream
-                theirs.append(ends[1])
+                read_end, write_end = os.pipe()
+                self._open.callback(os.close, read_end)
+                self._open.callback(os.close, write_end)
+                self._streams[read_end] = stream
+                theirs.append(write_end)
             self._supervisor = self._new_supervisor()
-            await self._supervisor.run(task.command, self._env, self._folder, theirs, sure=not task.trial)
+            await self._supervisor.run(
+                task.command, self._env, self._folder, theirs, wait_for_start=not task.trial
+            )
         except BaseException:
             await self._finish()
             raise
 
     def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
-        for supervisor in (
-            (self._supervisor, *self._exec_sessions) if self._supervisor and not self._ended else ()
-        ):
+        if not self._supervisor or self._ended:
+            return
+        for supervisor in (self._supervisor, *self._exec_sessions):
             supervisor.signal(what)
 
     async def connect(self, port: int) -> trio.SocketStream:
-        return await connect(self._enclosure.new_socket if self._enclosure else host_socket, port)
+        return await connect(self._namespace.new_socket if self._namespace else host_socket, port)
 
     async def exec(self, command: Sequence[str], terminal: Terminal | None) -> ExecSession:
         if self._ended:
             raise Refused("the job has ended")
         try:
             exec_session = ProcessExec(self._new_supervisor(), terminal)
-            self._exec_sessions = [
-                *(each for each in self._exec_sessions if each.process.poll() is None),
-                exec_session.supervisor,
-            ]
-            await exec_session.launch(
-                command, self._env | ({"TERM": terminal.kind} if terminal else {}), self._folder
-            )
+            alive = [each for each in self._exec_sessions if each.process.poll() is None]
+            self._exec_sessions = [*alive, exec_session.supervisor]
+            terminal_env = {"TERM": terminal.kind} if terminal else {}
+            await exec_session.launch(command, self._env | terminal_env, self._folder)
         except OSError as error:
             raise Refused(f"it cannot start a process: {error.strerror}") from None
         return exec_session
 
     async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
         try:
-            if self._way_out:
+            if self._proxy_listener:
                 await race(
                     partial(self._follow, emit),
-                    partial(trio.serve_listeners, egress.forward, [self._way_out]),
+                    partial(trio.serve_listeners, egress.forward, [self._proxy_listener]),
                 )
             else:
                 await self._follow(emit)
@@ -183,7 +185,10 @@ class Process(Running):
         return Exit(self._code)
 
     async def _follow(self, emit: Callable[[int, bytes], None]) -> None:
-        """One selector, since a task for each pipe would cost more than a short job does."""
+        """Emit the job's output until the job ends.
+
+        One selector watches everything, since a task for each pipe would cost more than a short job does.
+        """
         assert self._supervisor
         with selectors.DefaultSelector() as selector:
             for fd in (*self._streams, self._supervisor.socket.fileno()):
@@ -192,27 +197,31 @@ class Process(Running):
                 await trio.lowlevel.wait_readable(selector.fileno())
                 ready = [key.fd for key, _ in selector.select(0)]
                 for pipe in sorted(self._streams.keys() & ready):
-                    emit(self._streams[pipe], data := os.read(pipe, READ_BYTES))
-                    if len(data) == PIPE_BYTES:  # a torrent then comes in fewer pieces; Linux only
+                    data = os.read(pipe, READ_BYTES)
+                    emit(self._streams[pipe], data)
+                    if len(data) == PIPE_BYTES:  # the pipe was full, so enlarge it; only Linux can
                         with suppress(OSError, AttributeError):
                             fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, READ_BYTES)
                 if self._supervisor.socket.fileno() in ready:
-                    self._code, self._ended = self._supervisor.read_answer(), True
+                    self._code = self._supervisor.read_answer()
+                    self._ended = True
                     break
             while pipes := [key.fd for key, _ in selector.select(0) if key.fd in self._streams]:
                 for pipe in pipes:  # every writer is dead, so the rest is all there
                     emit(self._streams[pipe], os.read(pipe, READ_BYTES))
 
     async def _finish(self) -> None:
-        reusable, self._ended = self._ended and not self._enclosure, True
+        reusable = self._ended and not self._namespace
+        self._ended = True
         self._open.close()
         for exec_session in self._exec_sessions:
             await exec_session.dismiss()
         if self._supervisor:
-            await (
-                self._runtime.return_supervisor(self._supervisor) if reusable else self._supervisor.dismiss()
-            )
-        if self._way_out:
-            self._way_out.socket.close()
-        if self._enclosure:
-            self._enclosure.close()
+            if reusable:
+                await self._runtime.return_supervisor(self._supervisor)
+            else:
+                await self._supervisor.dismiss()
+        if self._proxy_listener:
+            self._proxy_listener.socket.close()
+        if self._namespace:
+            self._namespace.close()

@@ -1,11 +1,12 @@
 """A small process that runs one job at a time for the process runtime, and owns all of its children.
 
 As a subreaper it inherits whatever the job leaves behind, even after setsid or a double fork. If the
-provider dies, its socket closes and it kills the job. It is run by path, with the pid of a
-holder if its jobs belong in that one's namespaces.
+provider dies, its socket closes and it kills the job. It is run by path. If its jobs belong in the namespaces
+of a `netns/holder.py` process, that process's pid is its argument.
 
-The provider sends a letter. `R` and `Q` come with three descriptors, a length and a pickled job. To `R` the
-supervisor answers `+` once the job has started. Then it sends the exit code as one byte.
+Each of the provider's commands is one letter. `R` and `Q` start a job, and come with three descriptors, a
+length and the pickled job. For `R` only, the supervisor answers `+` once the job has started. When the job
+ends, it sends the exit code as one byte. The letters in `SIGNALS` signal the running job.
 """
 
 import ctypes
@@ -40,7 +41,7 @@ def signal_all(number: int) -> None:
             with suppress(psutil.Error):
                 child.send_signal(number)
         if number not in (signal.SIGSTOP, signal.SIGKILL):
-            return  # after these the tree may rightly go on growing
+            return  # after any other signal the job may keep forking, so one pass must do
 
 
 def reap_all() -> None:
@@ -56,6 +57,7 @@ def take_terminal() -> None:
 
 
 def spawn(provider: socket.socket, pipes: list[int]) -> "subprocess.Popen[bytes] | int":
+    """Read a job from the provider, and start it. If it cannot start, return the exit code for that."""
     size = int.from_bytes(provider.recv(4, socket.MSG_WAITALL))
     command, env, folder = pickle.loads(provider.recv(size, socket.MSG_WAITALL))
     source, out, err = pipes
@@ -81,12 +83,17 @@ def spawn(provider: socket.socket, pipes: list[int]) -> "subprocess.Popen[bytes]
 
 
 def watch(provider: socket.socket, job: "subprocess.Popen[bytes]", child_ended: int) -> int:
-    stopping, code = False, None
+    """Pass the provider's signals on until the job ends, and return its exit code."""
+    stopping = False
+    code = None
     while True:
         try:
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == job.pid:
-                    code = job.returncode = os.waitstatus_to_exitcode(ended[1])
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    break
+                if pid == job.pid:
+                    code = job.returncode = os.waitstatus_to_exitcode(status)
         except ChildProcessError:
             break
         if code is not None and not stopping:  # when asked to stop, the children get their grace too
@@ -95,13 +102,15 @@ def watch(provider: socket.socket, job: "subprocess.Popen[bytes]", child_ended: 
         if child_ended in ready:
             os.read(child_ended, 4096)
         if provider.fileno() in ready:
-            if not (letter := provider.recv(1)):
+            letter = provider.recv(1)
+            if not letter:
                 raise ConnectionResetError
-            stopping |= letter == b"S"
+            if letter == b"S":
+                stopping = True
             for number in SIGNALS[letter]:
                 signal_all(number)
     with suppress(OSError):
-        os.killpg(job.pid, signal.SIGKILL)  # all that there is to go by, where there are no subreapers
+        os.killpg(job.pid, signal.SIGKILL)  # without subreapers, only its process group finds its children
     assert code is not None
     return code if code >= 0 else 128 - code
 
@@ -115,15 +124,18 @@ def main() -> None:
     child_ended, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-    # Handlers, not SIG_IGN, which a job would inherit. Only the provider ends a supervisor.
+    # Use empty handlers, since a job would inherit SIG_IGN. Only the provider ends a supervisor.
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, lambda *_: None)
     try:
-        while (received := socket.recv_fds(provider, 1, 3))[0]:
-            if received[0] not in b"RQ":
+        while True:
+            letter, pipes, _, _ = socket.recv_fds(provider, 1, 3)
+            if not letter:
+                break
+            if letter not in b"RQ":
                 continue  # a signal for a job that had just ended
-            job = spawn(provider, received[1])
-            if received[0] == b"R":
+            job = spawn(provider, pipes)
+            if letter == b"R":
                 provider.sendall(b"+")
             code = job if isinstance(job, int) else watch(provider, job, child_ended)
             reap_all()

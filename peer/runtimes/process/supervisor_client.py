@@ -31,9 +31,10 @@ _LETTERS = {"freeze": b"F", "thaw": b"T", "stop": b"S", "kill": b"K"}
 class SupervisorClient:
     def __init__(self, holder: int | None = None, python: Sequence[str] = (sys.executable,)) -> None:
         self.socket, theirs = socket.socketpair()
+        arguments = [str(holder)] if holder else []
         with theirs:
             self.process = subprocess.Popen(
-                [*python, "-I", str(SUPERVISOR), *[str(holder)] * bool(holder)],
+                [*python, "-I", str(SUPERVISOR), *arguments],
                 stdin=theirs.fileno(),
                 env={},
                 cwd="/",
@@ -48,16 +49,18 @@ class SupervisorClient:
         folder: str,
         pipes: list[int],
         *,
-        sure: bool = True,
+        wait_for_start: bool = True,
     ) -> None:
-        """Unless it must be `sure`, it returns before the job has started."""
+        """Send the supervisor a job. Without `wait_for_start`, this may return before the job has started."""
         request = pickle.dumps((list(command), env, folder))
-        unsent = memoryview((b"R" if sure else b"Q") + len(request).to_bytes(4) + request)
-        unsent = unsent[socket.send_fds(self.socket, [unsent], pipes) :]
+        unsent = memoryview((b"R" if wait_for_start else b"Q") + len(request).to_bytes(4) + request)
+        sent = socket.send_fds(self.socket, [unsent], pipes)
+        unsent = unsent[sent:]
         while unsent:
             await trio.lowlevel.wait_writable(self.socket)
-            unsent = unsent[self.socket.send(unsent) :]
-        if sure:
+            sent = self.socket.send(unsent)
+            unsent = unsent[sent:]
+        if wait_for_start:
             await self.answer()
 
     def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
@@ -66,7 +69,7 @@ class SupervisorClient:
 
     async def answer(self) -> int:
         with suppress(OSError, ValueError, trio.ClosedResourceError):
-            if self.socket.fileno() >= 0:  # trio would hold -1 as busy from then on
+            if self.socket.fileno() >= 0:  # a closed socket's is -1, which trio would mark as busy for good
                 await trio.lowlevel.wait_readable(self.socket)
         return self.read_answer()
 
@@ -77,7 +80,7 @@ class SupervisorClient:
         raise MeshError("the process that watched the job was killed")
 
     async def dismiss(self) -> None:
-        """Returns once the supervisor has killed whatever it ran."""
+        """End the supervisor, and return once it has killed whatever it ran."""
         if self.socket.fileno() >= 0:
             trio.lowlevel.notify_closing(self.socket)
         self.socket.close()
@@ -92,10 +95,12 @@ class ProcessExec:
         if terminal:
             ours, theirs = os.openpty()
             _set_size(ours, terminal)
-            self._theirs, ends = [theirs, os.dup(theirs), os.dup(theirs)], [ours, os.dup(ours)]
+            self._theirs = [theirs, os.dup(theirs), os.dup(theirs)]
+            ends = [ours, os.dup(ours)]
         else:
             source, out, err = os.pipe(), os.pipe(), os.pipe()
-            self._theirs, ends = [source[0], out[1], err[1]], [source[1], out[0], err[0]]
+            self._theirs = [source[0], out[1], err[1]]
+            ends = [source[1], out[0], err[0]]
         self._input, *self._outputs = map(trio.lowlevel.FdStream, ends)
 
     async def launch(self, command: Sequence[str], env: Mapping[str, str], folder: str) -> None:
@@ -110,8 +115,10 @@ class ProcessExec:
 
     async def write(self, data: bytes) -> None:
         with suppress(*BROKEN):
-            if data or self._is_terminal:
-                await self._input.send_all(data or b"\x04")
+            if data:
+                await self._input.send_all(data)
+            elif self._is_terminal:
+                await self._input.send_all(b"\x04")  # Ctrl-D, which ends a terminal's input
             else:
                 self._input.close()
 
@@ -121,7 +128,7 @@ class ProcessExec:
 
     async def wait(self, send_output: SendOutput) -> int:
         async def pump(stream: int, pipe: trio.lowlevel.FdStream) -> None:
-            with suppress(*BROKEN):  # which is how a terminal ends
+            with suppress(*BROKEN):  # a terminal ends with an error, and not with an empty read
                 while data := await pipe.receive_some(PIECE_BYTES):
                     await send_output(stream, data)
 
