@@ -1,1 +1,1 @@
-"""What both APIs stand on: listeners, authentication, errors and pages."""
+"""The parts that both APIs share: listeners, authentication, errors and pages."""

@@ -18,12 +18,13 @@ from meshpeer.peer.web.http.local_port import is_ours
 from meshpeer.peer.web.http.pages import Pages
 from meshpeer.protocol.errors import Forbidden, MeshError
 
-SESSIONS, RECHECK_S = 100, 2
+SESSIONS = 100
+RECHECK_S = 2
 
 
 class Caller(NamedTuple):
     kind: Literal["local", "owner", "member", "metrics"]
-    name: str | None = None  # of its token
+    name: str | None = None  # the name of its token
 
 
 def caller_of(request: Request) -> Caller:
@@ -37,7 +38,7 @@ def require_local(request: Request, what: str) -> None:
 
 
 def token_digest(token: str | bytes) -> str:
-    """What is stored and compared, so that neither a disk nor a clock gives a token away."""
+    """Hash a token. Only hashes are stored and compared, so neither the disk nor timing reveals a token."""
     return sha256(token.encode() if isinstance(token, str) else token).hexdigest()
 
 
@@ -48,13 +49,15 @@ class AuthMiddleware:
         identify: Callable[[str], Caller | None] = lambda digest: None,
         authorize: Callable[[Caller, Any], None] = lambda caller, scope: None,
     ) -> None:
-        self._api, self._identify, self._authorize = api, identify, authorize
+        self._api = api
+        self._identify = identify
+        self._authorize = authorize
         self._pages = Pages()
         self._sessions: list[str] = []
 
     def new_session(self) -> str:
-        """A dashboard's token. It lasts until the node stops, and works for this machine's user alone."""
-        token = f"web{secrets.token_hex(24)}"  # by which the page knows that it is safe to keep
+        """Make a dashboard's token. It lasts until the node stops, and works only for this machine's user."""
+        token = f"web{secrets.token_hex(24)}"  # the prefix tells the page that it may store this token
         self._sessions = [*self._sessions[1 - SESSIONS :], token_digest(token)]
         return token
 
@@ -62,22 +65,26 @@ class AuthMiddleware:
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         if scheme.lower() != b"bearer":
             return None
-        if (digest := token_digest(token.strip())) in self._sessions:
-            # Its URL was an argument of the browser, which any user can list.
+        digest = token_digest(token.strip())
+        if digest in self._sessions:
+            # The token was on the browser's command line, which any user can read. So check the user too.
             ours = scope["scheme"] == "http" and is_ours(tuple(scope["client"]), tuple(scope["server"]))
             return Caller("owner") if ours else None
         return self._identify(digest)
 
     def _route(self, scope: Any) -> Any:
+        """Return the ASGI app that should answer a request. Raises MeshError if the request is forbidden."""
         headers = dict(scope["headers"])
-        host, origin = headers.get(b"host", b""), headers.get(b"origin")
-        if scope["scheme"] == "http" and not LOCAL.fullmatch(host):  # as by DNS rebinding
+        host = headers.get(b"host", b"")
+        origin = headers.get(b"origin")
+        if scope["scheme"] == "http" and not LOCAL.fullmatch(host):  # this stops DNS rebinding
             raise Forbidden("This port answers only to localhost and 127.0.0.1.")
         if origin is not None and origin.partition(b"://")[2] != host:
             raise Forbidden("Other pages may not call this API.")
         if not scope["path"].startswith(("/v1/", "/metrics")):
             return self._pages
-        if (caller := self._caller(scope, headers)) is None:
+        caller = self._caller(scope, headers)
+        if caller is None:
             error = "That is no valid token. Get one with `dashboard`, `agent share` or `token create`."
             return failure(401, error, {"www-authenticate": "Bearer", "connection": "close"})
         scope["caller"] = caller
@@ -101,7 +108,8 @@ class AuthMiddleware:
                 ]
             await send(message)
 
-        if (caller := scope.get("caller")) is None or caller.name is None:
+        caller = scope.get("caller")
+        if caller is None or caller.name is None:  # only a named token can be revoked during a request
             await app(scope, receive, send_safely)
             return
 

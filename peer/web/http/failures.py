@@ -1,4 +1,4 @@
-"""How an API says no: plain JSON, with a status for each kind of error."""
+"""An API's error responses: plain JSON, with a status for each kind of error."""
 
 from collections.abc import Mapping
 

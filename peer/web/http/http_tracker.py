@@ -1,6 +1,6 @@
 """Watching the bytes of a connection, to tell where each HTTP request and its response end.
 
-Nothing is rewritten. Whatever is not plain HTTP/1.1, a WebSocket for one, makes the connection opaque.
+Nothing is rewritten. Anything that is not plain HTTP/1.1, such as a WebSocket, makes the connection opaque.
 """
 
 import re
@@ -15,7 +15,7 @@ LOCAL = re.compile(rb"(https?://)?(([\w-]+\.)*localhost|127\.0\.0\.1|\[::1\])(:\
 
 
 class ForbiddenOrigin(Exception):
-    """A page in the user's browser can reach loopback too, and must not reach the service."""
+    """A request that may come from a foreign page. Any page in the user's browser can reach loopback."""
 
 
 class HttpTracker:
@@ -24,7 +24,7 @@ class HttpTracker:
         self._held = b""
 
     def from_client(self, data: bytes) -> bytes:
-        """Returns what may go on, which is nothing until the request's head has been checked."""
+        """Take the client's bytes, and return those to forward. None go on until the head is checked."""
         if self.state == "idle":
             self.state = "head" if _HTTP.match(data) else "opaque"
             self._request = h11.Connection(h11.SERVER, HEAD_BYTES)
@@ -39,16 +39,16 @@ class HttpTracker:
             self.state = "opaque"
         if self.state == "head":
             return b""
-        data, self._held = self._held, b""
-        return data
+        onward = self._held
+        self._held = b""
+        return onward
 
     def _read_request(self, data: bytes) -> None:
         self._request.receive_data(data)
         while isinstance(event := self._request.next_event(), h11.Event):
             if isinstance(event, h11.Request):
-                if not all(
-                    LOCAL.fullmatch(value) for name, value in event.headers if name in (b"host", b"origin")
-                ):
+                origins = (value for name, value in event.headers if name in (b"host", b"origin"))
+                if not all(map(LOCAL.fullmatch, origins)):
                     raise ForbiddenOrigin(
                         "This service answers only requests for localhost, from this machine's own pages."
                     )
@@ -66,10 +66,8 @@ class HttpTracker:
                     pass
                 if self._response.their_state in (h11.SEND_RESPONSE, h11.SEND_BODY):
                     return
-                if (
-                    event is h11.NEED_DATA
-                    and self._request.their_state is self._response.their_state is h11.DONE
-                ):
+                both_done = self._request.their_state is h11.DONE and self._response.their_state is h11.DONE
+                if event is h11.NEED_DATA and both_done:
                     self.state = "idle"
                     return
         if self.state != "head":

@@ -12,16 +12,22 @@ from meshpeer.peer.web.http.auth import AuthMiddleware, require_local
 from meshpeer.peer.web.http.server import Guarded, Public, serve
 from meshpeer.protocol.errors import MeshError
 
-AGENT_PORT, PROVIDER_PORT, PORTS_TRIED = 4803, 4804, 200
+AGENT_PORT = 4803
+PROVIDER_PORT = 4804
+PORTS_TRIED = 200
 
 
 class Listener:
     def __init__(self, app: object, nursery: trio.Nursery) -> None:
         self.at: Guarded | Public | None = None
-        self._app, self._nursery = app, nursery
-        self._serving, self._closed = trio.CancelScope(), trio.Event()
+        self._app = app
+        self._nursery = nursery
+        self._serving = trio.CancelScope()
+        self._closed = trio.Event()
 
     async def open(self, where: Guarded | Public) -> None:
+        """Serve at this place instead of the current one. If that fails, go back to the current one."""
+
         async def run(task_status: trio.TaskStatus[None]) -> None:
             self._closed = trio.Event()
             try:
@@ -56,29 +62,31 @@ class Listener:
 
 
 class LoopbackListener(Listener):
-    """It keeps its port from one start to the next, for bookmarks and for Prometheus."""
+    """Serves the API on loopback. It keeps its port across restarts, for bookmarks and for Prometheus."""
 
     def __init__(
-        self, api: FastAPI, auth: AuthMiddleware, nursery: trio.Nursery, note: Path, first_port: int
+        self, api: FastAPI, auth: AuthMiddleware, nursery: trio.Nursery, port_file: Path, first_port: int
     ) -> None:
         super().__init__(auth, nursery)
         self._auth = auth
-        self._note, self._first_port, self._turn = note, first_port, trio.Lock()
+        self._port_file = port_file
+        self._first_port = first_port
+        self._lock = trio.Lock()
         api.post("/v1/dashboard", tags=["node"])(self.dashboard)
 
     async def url(self, port: int | None = None) -> str:
-        async with self._turn:
+        async with self._lock:
             if not self.at or port not in (None, self.at.port):
                 ports = [port] if port else self._usual_ports()
                 opened = await self.open_first([Guarded("127.0.0.1", each) for each in ports])
-                self._note.write_text(str(opened.port))
+                self._port_file.write_text(str(opened.port))
             assert self.at
             return f"http://127.0.0.1:{self.at.port}"
 
     def _usual_ports(self) -> list[int]:
         ports = list(range(self._first_port, self._first_port + PORTS_TRIED, 2))
         with suppress(FileNotFoundError, ValueError):  # a crash or a full disk may have left it empty
-            ports.insert(0, int(self._note.read_text()))
+            ports.insert(0, int(self._port_file.read_text()))
         return ports
 
     async def dashboard(

@@ -14,20 +14,30 @@ from meshpeer.protocol.errors import MeshError
 
 HOST = "127.0.0.1"
 PORTS = range(18_000, 30_000)  # below those that the kernel gives to outgoing connections
-_SOCK_DIAG, _BY_FAMILY, _REQUEST, _ANY = 4, 20, 1, 2**32 - 1
-_OWNER_AT = 80
+# Constants of Linux's sock_diag interface.
+_SOCK_DIAG = 4
+_BY_FAMILY = 20
+_REQUEST = 1
+_ANY = 2**32 - 1
+_OWNER_AT = 80  # the offset of the socket's uid in an answer; its inode follows
 _recent_callers = deque[int](maxlen=8)  # process ids
 
 
 def listen_near(port: int, wanted: int | None) -> socket.socket:
-    """The same local port for the same port of a job, run after run, for as long as it is free."""
-    for candidate in [*[wanted] * bool(wanted), *PORTS[(port - 8000) % 10_000 :][:2000]]:
+    """Listen on `wanted`, or else on a local port derived from the job's `port`.
+
+    So the same port of a job gets the same local port in each run, for as long as that is free.
+    """
+    preferred = [wanted] if wanted else []
+    first = (port - 8000) % 10_000
+    for candidate in [*preferred, *PORTS[first : first + 2000]]:
         with suppress(OSError):
             return socket.create_server((HOST, candidate), backlog=1024)
     raise MeshError("No local port is free for the service.")
 
 
 def _ask_kernel(theirs: tuple[str, int], ours: tuple[str, int]) -> tuple[int, int]:
+    """Return the uid and the inode of the caller's socket, through sock_diag."""
     ends = struct.pack(
         "!HH16s16s", theirs[1], ours[1], socket.inet_aton(theirs[0]), socket.inet_aton(ours[0])
     )
@@ -45,7 +55,7 @@ def _ask_kernel(theirs: tuple[str, int], ours: tuple[str, int]) -> tuple[int, in
 
 
 def _read_tables(theirs: tuple[str, int], ours: tuple[str, int]) -> tuple[int, int]:
-    """Slower, for a kernel that was built without sock_diag."""
+    """Return the same as `_ask_kernel`, from /proc. It is slower, and is for kernels without sock_diag."""
     first, second = (
         f"{int.from_bytes(socket.inet_aton(ip), sys.byteorder):08X}:{port:04X}" for ip, port in (theirs, ours)
     )
@@ -58,7 +68,7 @@ def _read_tables(theirs: tuple[str, int], ours: tuple[str, int]) -> tuple[int, i
 
 
 def _is_same_end(listed: tuple[str, int] | tuple[()], wanted: tuple[str, int]) -> bool:
-    """An IPv6 socket lists an IPv4 address as ::ffff:a.b.c.d, or on macOS as ::a.b.c.d."""
+    """Whether two addresses are the same. IPv6 sockets list IPv4 as ::ffff:a.b.c.d, or ::a.b.c.d on macOS."""
     if not listed or listed[1] != wanted[1]:
         return False
     prefix, ipv4 = divmod(int(ip_address(listed[0])), 2**32)
@@ -77,7 +87,10 @@ def _holds_caller(pid: int, theirs: tuple[str, int], ours: tuple[str, int]) -> b
 
 
 def _search_own_processes(theirs: tuple[str, int], ours: tuple[str, int]) -> bool:
-    """For macOS, which lets a user list the sockets of their own processes. Any failure counts as no."""
+    """Whether one of this user's processes made the connection. Any failure counts as no.
+
+    This is for macOS, which lets a user list the sockets of their own processes.
+    """
     if any(_holds_caller(pid, theirs, ours) for pid in tuple(_recent_callers)):  # a browser calls many times
         return True
     for pid in reversed(psutil.pids()):
@@ -95,4 +108,4 @@ def is_ours(theirs: tuple[str, int], ours: tuple[str, int]) -> bool:
         owner, inode = _ask_kernel(theirs, ours)
     except OSError:
         owner, inode = _read_tables(theirs, ours)
-    return inode != 0 and owner in (0, os.geteuid())  # one that was closed already has no owner
+    return inode != 0 and owner in (0, os.geteuid())  # a closed socket has inode 0, and no real owner

@@ -12,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from meshpeer.gpu.catalogue import FAMILIES
 from meshpeer.peer.admin.machine_load import Load, read_load
 from meshpeer.protocol.admin import Answer, Report
+from meshpeer.protocol.records import Offer
 
 if TYPE_CHECKING:
     from meshpeer.peer.buyer.agent import Agent
@@ -50,8 +51,10 @@ def _counter(name: str, about: str, value: float) -> Metric:
     return CounterMetricFamily(f"meshpeer_{name}", about, value)
 
 
-def _by(name: str, about: str, labels: list[str], rows: Iterable[tuple[list[str], float | None]]) -> Metric:
-    """What is unknown is left out, and is never 0."""
+def _labelled_gauge(
+    name: str, about: str, labels: list[str], rows: Iterable[tuple[list[str], float | None]]
+) -> Metric:
+    """Build a gauge with one series for each row. An unknown value is left out, and never shown as 0."""
     family = GaugeMetricFamily(f"meshpeer_{name}", about, labels=labels)
     for values, value in rows:
         if value is not None:
@@ -71,20 +74,23 @@ def _gpus(report: Report) -> Iterator[Metric]:
     gpus = [([str(n), gpu.gpu_model, str(gpu.simulated).lower()], gpu) for n, gpu in enumerate(report.gpus)]
     for field, (name, about, scale) in _READINGS.items():
         readings = ((labels, getattr(gpu.telemetry, field)) for labels, gpu in gpus)
-        yield _by(
-            f"gpu_{name}", about, names, ((labels, value and value * scale) for labels, value in readings)
-        )
-    yield _by("gpu_memory_bytes", "Its VRAM", names, ((labels, gpu.vram_bytes) for labels, gpu in gpus))
-    yield _by(
+        scaled = ((labels, value * scale if value else value) for labels, value in readings)
+        yield _labelled_gauge(f"gpu_{name}", about, names, scaled)
+    yield _labelled_gauge(
+        "gpu_memory_bytes", "Its VRAM", names, ((labels, gpu.vram_bytes) for labels, gpu in gpus)
+    )
+    yield _labelled_gauge(
         "gpu_failed", "1 if it is withdrawn", names, ((labels, bool(gpu.fault)) for labels, gpu in gpus)
     )
-    yield _by("gpu_price_units", "For an hour", names, ((labels, gpu.price) for labels, gpu in gpus))
+    yield _labelled_gauge(
+        "gpu_price_units", "For an hour", names, ((labels, gpu.price) for labels, gpu in gpus)
+    )
 
 
 def host_metrics(report: Report) -> Iterator[Metric]:
     yield from _gpus(report)
     yield from _machine(report)
-    yield _by(
+    yield _labelled_gauge(
         "host_info",
         "Always 1",
         ["name", "region", "runtime"],
@@ -95,7 +101,7 @@ def host_metrics(report: Report) -> Iterator[Metric]:
     yield _gauge("gpus_leased", "GPUs under a lease", sum(bool(gpu.lease) for gpu in report.gpus))
     yield _gauge("draining", "1 while it takes no jobs", report.draining)
     states = [lease.state for lease in report.leases]
-    yield _by(
+    yield _labelled_gauge(
         "leases",
         "By state",
         ["state"],
@@ -118,7 +124,7 @@ def host_metrics(report: Report) -> Iterator[Metric]:
 def agent_metrics(agent: "Agent", connections: int) -> Iterator[Metric]:
     selling = agent.discovery.directory.selling()
     yield from _machine(read_load())
-    yield _by(
+    yield _labelled_gauge(
         "jobs", "By state", ["state"], (([state], count) for state, count in agent.store.counts().items())
     )
     shares = [
@@ -132,15 +138,16 @@ def agent_metrics(agent: "Agent", connections: int) -> Iterator[Metric]:
     yield _gauge("in_channels_units", "Deposited and unspent", sum(a.unspent for a in accounts))
     yield _gauge("providers_known", "Hosts with a current record", len(selling))
     yield _gauge("connections", "To peers", connections)
+    yield from _market(offer for listing in selling for offer in listing.record.offers)
+
+
+def _market(advertised: Iterable[Offer]) -> Iterator[Metric]:
     offers = defaultdict(list)
-    for offer in (offer for listing in selling for offer in listing.record.offers):
-        offers[offer.gpu.family if offer.gpu.family in FAMILIES else "other"].append(offer)
-    yield _by(
-        "market_gpus",
-        "Advertised",
-        ["family"],
-        (([f], sum(o.count for o in each)) for f, each in offers.items()),
-    )
+    for offer in advertised:
+        family = offer.gpu.family if offer.gpu.family in FAMILIES else "other"
+        offers[family].append(offer)
+    counts = (([family], sum(offer.count for offer in each)) for family, each in offers.items())
+    yield _labelled_gauge("market_gpus", "Advertised", ["family"], counts)
     for name, pick in _PRICES.items():
         prices = (([family], pick([offer.price for offer in each])) for family, each in offers.items())
-        yield _by(f"market_{name}_price_units", "For a GPU-hour", ["family"], prices)
+        yield _labelled_gauge(f"market_{name}_price_units", "For a GPU-hour", ["family"], prices)

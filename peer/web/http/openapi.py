@@ -14,20 +14,24 @@ def _gives(content: dict[str, Any]) -> dict[str, Any]:
     return {"response_class": Response, "responses": {200: {"content": content}}}
 
 
-BYTES, TEXT, EVENTS = _gives(_BINARY), _gives({"text/plain": {}}), _gives({"text/event-stream": {}})
+BYTES = _gives(_BINARY)
+TEXT = _gives({"text/plain": {}})
+EVENTS = _gives({"text/event-stream": {}})
 MAY_FOLLOW: dict[str, Any] = {
     "responses": {200: {"description": "With `follow`: the log", "content": _BINARY}}
 }
 
 
 def ask_for_a_token(api: FastAPI) -> None:
+    """Make the API's description say that every route needs a bearer token, and improve its summaries."""
     plain = api.openapi
 
     def described() -> dict[str, Any]:
         schema = plain()
-        for route in (route for methods in schema["paths"].values() for route in methods.values()):
-            # Says more than the function's name.
-            route["summary"] = route.get("description", route["summary"]).partition("\n")[0]
+        for methods in schema["paths"].values():
+            for route in methods.values():
+                # The docstring's first line says more than FastAPI's summary, which is the function's name.
+                route["summary"] = route.get("description", route["summary"]).partition("\n")[0]
         schema.setdefault("components", {})["securitySchemes"] = {
             "token": {"type": "http", "scheme": "bearer"}
         }

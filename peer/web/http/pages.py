@@ -34,7 +34,10 @@ class Pages:
 
     @cached_property
     def _policy(self) -> bytes:
-        """Only our own files run, and the import map. Strangers' text could not, even if it became markup."""
+        """The pages' content security policy. Only our own files and the import map may run as scripts.
+
+        So a stranger's text could not run, even if it became markup.
+        """
         (imports,) = re.findall(
             rb'"importmap">(.*?)</script>', (STATIC / "index.html").read_bytes(), re.DOTALL
         )
@@ -45,13 +48,13 @@ class Pages:
         ) % b64encode(sha256(imports).digest())
 
     def headers(self, *, is_page: bool) -> list[tuple[bytes, bytes]]:
-        policy, caching = (
-            (self._policy, b"no-cache") if is_page else (b"default-src 'none'; sandbox", b"no-store")
-        )
+        policy = self._policy if is_page else b"default-src 'none'; sandbox"
+        caching = b"no-cache" if is_page else b"no-store"
         return [*_ALWAYS, (b"content-security-policy", policy), (b"cache-control", caching)]
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        if (path := self._files.get(scope["path"])) and scope["method"] in ("GET", "HEAD"):
+        path = self._files.get(scope["path"])
+        if path and scope["method"] in ("GET", "HEAD"):
             await FileResponse(path, media_type=_TYPES.get(path.suffix, "text/plain"))(scope, receive, send)
         else:
             await failure(404, "Not Found")(scope, receive, send)

@@ -26,9 +26,12 @@ from meshpeer.protocol.errors import MeshError
 log = logging.getLogger(__name__)
 
 BODY_BYTES = 64 * limits.MIB
-PUBLIC_BODY_BYTES, PUBLIC_REQUESTS, PUBLIC_REQUESTS_OF_CLIENT = 2 * limits.MIB, 256, 64
+PUBLIC_BODY_BYTES = 2 * limits.MIB
+PUBLIC_REQUESTS = 256
+PUBLIC_REQUESTS_OF_CLIENT = 64
 MESSAGE_BYTES = 256 * limits.KIB
-CONNECTIONS, CONNECTIONS_OF_SOURCE = 4096, 512
+CONNECTIONS = 4096
+CONNECTIONS_OF_SOURCE = 512
 
 
 class Public(NamedTuple):
@@ -71,11 +74,14 @@ Where = Path | int | Public | Guarded
 
 
 def _bounded(app: Any, body_bytes: int) -> Any:
+    """Wrap an app so that it refuses a body that is too large, or whose length is not stated."""
+
     async def bounded(scope: Any, receive: Any, send: Any) -> None:
         headers = dict(scope.get("headers", ()))
         if int(headers.get(b"content-length", 0)) > body_bytes or b"transfer-encoding" in headers:
             error = f"A request must state its length, of at most {body_bytes // limits.MIB} MiB."
-            return await failure(413, error)(scope, receive, send)
+            await failure(413, error)(scope, receive, send)
+            return
 
         async def send_whole(message: Any) -> None:
             # Starlette cancels a file's last send as it ends, before Hypercorn has started its idle timer.
@@ -84,37 +90,38 @@ def _bounded(app: Any, body_bytes: int) -> Any:
                 await send(message)
 
         await app(scope, receive, send_whole)
-        return None
 
     return bounded
 
 
 def _rate_limited(app: Any) -> Any:
-    busy: list[str] = []
+    """Wrap an app so that it limits the requests in progress, and the time that a body may take to arrive."""
+    busy: list[str] = []  # the client of each request in progress
 
-    async def rate_limited(scope: Any, receive: Any, send: Any) -> Any:
-        if scope["type"] == "websocket":  # it lasts, and counts as a connection
-            return await app(scope, receive, send)
+    async def rate_limited(scope: Any, receive: Any, send: Any) -> None:
+        if scope["type"] == "websocket":  # it is long-lived, so the limit on connections covers it
+            await app(scope, receive, send)
+            return
         client = (scope.get("client") or [""])[0]
         if len(busy) >= PUBLIC_REQUESTS or busy.count(client) >= PUBLIC_REQUESTS_OF_CLIENT:
-            return await failure(429, "Too many requests at once.")(scope, receive, send)
-        whole = False
+            await failure(429, "Too many requests at once.")(scope, receive, send)
+            return
+        has_whole_body = False
 
-        async def promptly() -> Any:
-            nonlocal whole
-            with trio.move_on_at(math.inf if whole else deadline):
+        async def receive_in_time() -> Any:
+            nonlocal has_whole_body
+            with trio.move_on_at(math.inf if has_whole_body else deadline):
                 message = await receive()
-                whole = not message.get("more_body")
+                has_whole_body = not message.get("more_body")
                 return message
             return {"type": "http.disconnect"}
 
         deadline = trio.current_time() + limits.REPLY_S
         busy.append(client)
         try:
-            await app(scope, promptly if scope["type"] == "http" else receive, send)
+            await app(scope, receive_in_time if scope["type"] == "http" else receive, send)
         finally:
             busy.remove(client)
-        return None
 
     return rate_limited
 
@@ -124,9 +131,8 @@ def _listen(where: Where) -> socket.socket:
         if isinstance(where, int):
             return socket.create_server(("127.0.0.1", where))
         if isinstance(where, Public | Guarded):
-            return socket.create_server(
-                where[:2], family=socket.AF_INET6 if ":" in where.address else socket.AF_INET
-            )
+            family = socket.AF_INET6 if ":" in where.address else socket.AF_INET
+            return socket.create_server((where.address, where.port), family=family)
         where.unlink(missing_ok=True)  # we hold the home's lock, so it is stale
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(str(where))
@@ -139,8 +145,11 @@ def _listen(where: Where) -> socket.socket:
 
 
 class _Conversation(TCPServer):
-    """Hypercorn's, less three faults: a malformed request ends the server, a client that does not read
-    holds up its stop, and one that has gone holds a descriptor until the keep-alive is over."""
+    """Hypercorn's connection handler, with limits on connections and with three of its faults fixed.
+
+    In Hypercorn a malformed request ends the server, a client that does not read delays the server's stop,
+    and a client that has gone holds a descriptor until the keep-alive is over.
+    """
 
     _hung_up = False
     _callers: ClassVar[Counter[str]] = Counter()
@@ -165,14 +174,15 @@ class _Conversation(TCPServer):
         if raw.family == socket.AF_UNIX:
             yield
             return
-        callers, source = self._callers, source_of(plain_ip(raw.getpeername()[0]))
+        callers = self._callers
+        source = source_of(plain_ip(raw.getpeername()[0]))
         if callers.total() >= CONNECTIONS or callers[source] >= CONNECTIONS_OF_SOURCE:
             raise ConnectionRefusedError
         callers[source] += 1
         try:
             yield
         finally:
-            callers -= Counter([source])
+            callers -= Counter([source])  # this changes the counter in place, and drops a count of 0
 
     async def _read_data(self) -> None:
         await super()._read_data()
@@ -194,14 +204,19 @@ async def serve(app: Any, where: Where, task_status: trio.TaskStatus[None]) -> N
     config.errorlog.setLevel(logging.WARNING)
     if isinstance(where, Public):
         app = _rate_limited(_bounded(app, PUBLIC_BODY_BYTES))
-        config.certfile, config.keyfile, config.alpn_protocols = where.tls_cert, where.tls_key, ["http/1.1"]
-        config.keep_alive_timeout, config.websocket_max_message_size = limits.REPLY_S, MESSAGE_BYTES
+        config.certfile, config.keyfile = where.tls_cert, where.tls_key
+        config.alpn_protocols = ["http/1.1"]
+        config.keep_alive_timeout = limits.REPLY_S
+        config.websocket_max_message_size = MESSAGE_BYTES
         where.check_tls()
     elif isinstance(where, Guarded):
-        app, config.keep_alive_timeout = _bounded(app, BODY_BYTES), limits.REPLY_S
-        config.certfile, config.keyfile, config.alpn_protocols = where.pem, where.pem, ["http/1.1"]
+        app = _bounded(app, BODY_BYTES)
+        config.keep_alive_timeout = limits.REPLY_S
+        config.certfile = config.keyfile = where.pem
+        config.alpn_protocols = ["http/1.1"]
     else:
-        app, config.keep_alive_timeout = _bounded(app, BODY_BYTES), 3600
+        app = _bounded(app, BODY_BYTES)
+        config.keep_alive_timeout = 3600
     config.bind = [f"fd://{_listen(where).detach()}"]
     task_status.started()
     await run_hypercorn(app, config)

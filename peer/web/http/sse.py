@@ -12,12 +12,13 @@ from meshpeer.peer.concurrency import race
 
 
 def event(name: str, data: object) -> bytes:
-    """Text is taken to be JSON already."""
-    return f"event: {name}\ndata: {data if isinstance(data, str) else json.dumps(data)}\n\n".encode()
+    """Encode one event. A string is taken to be JSON already."""
+    text = data if isinstance(data, str) else json.dumps(data)
+    return f"event: {name}\ndata: {text}\n\n".encode()
 
 
 class EventStream(StreamingResponse):
-    """`produce` runs for as long as the client listens, and no faster than it reads."""
+    """A response that streams what `produce` sends, while the client listens and no faster than it reads."""
 
     def __init__(self, produce: Callable[[trio.MemorySendChannel[bytes]], Awaitable[None]]) -> None:
         send, receive = trio.open_memory_channel[bytes](0)
