@@ -12,12 +12,12 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.leases import GpuReading
 
 AMD = "0x1002"
-LEAST_VRAM_BYTES = 4 * limits.GIB  # below it, a processor's built-in graphics
-IDLE_BYTES = limits.GIB  # sysfs lists no processes for a card, so its memory tells
+LEAST_VRAM_BYTES = 4 * limits.GIB  # a GPU with less is a processor's built-in graphics
+IDLE_BYTES = limits.GIB  # sysfs lists no processes, so a card that uses more memory counts as occupied
 
 
 def _text(folder: Path, pattern: str) -> str | None:
-    """None where the card has no such file, or refuses to read it."""
+    """Read the first file that matches. Returns None if the card has no such file, or refuses the read."""
     try:
         return next(folder.glob(pattern)).read_text().strip() or None
     except (StopIteration, OSError):
@@ -29,6 +29,12 @@ def _number(folder: Path, pattern: str, unit: float = 1) -> int | None:
     return round(int(text) / unit) if text and text.isdigit() else None
 
 
+def _handle(card: Path, index: int) -> str:
+    """The card's name in ROCR_VISIBLE_DEVICES: its unique id if it has one, or else its index."""
+    unique_id = _text(card, "unique_id")
+    return f"GPU-{unique_id}" if unique_id else str(index)
+
+
 class AmdGpus:
     def __init__(self, sysfs: Path = Path("/sys")) -> None:
         self.driver = _text(sysfs, "module/amdgpu/version")
@@ -37,10 +43,7 @@ class AmdGpus:
         cards = [
             card for card in cards if _text(card, "vendor") == AMD and _number(card, "mem_info_vram_total")
         ]
-        self._cards = {
-            f"GPU-{unique}" if (unique := _text(card, "unique_id")) else str(index): card
-            for index, card in enumerate(cards)
-        }
+        self._cards = {_handle(card, index): card for index, card in enumerate(cards)}
         described = map(self._describe, self._cards)
         self.devices: Sequence[Gpu] = [gpu for gpu in described if gpu.kind.vram_bytes >= LEAST_VRAM_BYTES]
 
@@ -48,13 +51,14 @@ class AmdGpus:
         card = self._cards[handle]
         hives = {name: _text(other, "xgmi_hive_info/xgmi_hive_id") for name, other in self._cards.items()}
         name = _text(card, "product_name") or f"AMD GPU {_text(card, 'device')}"  # only server cards have one
+        same_hive = frozenset(other for other, hive in hives.items() if hive and hive == hives[handle])
         return Gpu(
-            handle,
-            identify(name, _number(card, "mem_info_vram_total") or 0),
-            "amd",
-            frozenset(other for other, hive in hives.items() if hive and hive == hives[handle]) - {handle},
-            ("/dev/kfd", *(f"/dev/dri/{node.name}" for node in card.glob("drm/renderD*"))),
-            card.name,
+            handle=handle,
+            kind=identify(name, _number(card, "mem_info_vram_total") or 0),
+            vendor="amd",
+            links=same_hive - {handle},
+            nodes=("/dev/kfd", *(f"/dev/dri/{node.name}" for node in card.glob("drm/renderD*"))),
+            pci=card.name,
         )
 
     async def survey(self, gpus: Sequence[Gpu]) -> list[GpuState]:
@@ -63,10 +67,12 @@ class AmdGpus:
 
 
 def _state(card: Path) -> GpuState:
-    if (used := _number(card, "mem_info_vram_used")) is None:
+    used = _number(card, "mem_info_vram_used")
+    if used is None:
         return GpuState(fault="it does not answer")
     uncorrected = re.search(r"\bue: (\d+)", _text(card, "ras/umc_err_count") or "")
-    busy, power = _number(card, "gpu_busy_percent"), _number(card, "hwmon/*/power1_average", 1000)
+    busy = _number(card, "gpu_busy_percent")
+    power = _number(card, "hwmon/*/power1_average", 1000)
     reading = GpuReading(
         busy_percent=None if busy is None else min(busy, 100),
         memory_bytes=used,
@@ -78,4 +84,5 @@ def _state(card: Path) -> GpuState:
         memory_mhz=_number(card, "hwmon/*/freq2_input", 10**6),
         ecc_errors=int(uncorrected[1]) if uncorrected else None,
     )
-    return GpuState(reading, "uncorrected memory errors" if reading.ecc_errors else None, used > IDLE_BYTES)
+    fault = "uncorrected memory errors" if reading.ecc_errors else None
+    return GpuState(reading, fault, occupied=used > IDLE_BYTES)

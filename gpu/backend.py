@@ -38,25 +38,39 @@ def visibility(gpus: Sequence[Gpu]) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": handles}
 
 
+class _Choice(NamedTuple):
+    gpus: list[Gpu]
+    links: int  # among those GPUs
+    group_size: int  # how many free GPUs the first of them is linked to
+
+
 def best_linked(free: Sequence[Gpu], count: int) -> list[Gpu]:
-    """A set with as many links among it as we find, from the smallest island that will do."""
-    handles = {gpu.handle for gpu in free}
+    """Choose `count` free GPUs with as many links among them as a greedy search finds.
 
-    def grown_from(first: Gpu) -> tuple[int, int, list[Gpu]]:
-        chosen, names, links = [first], {first.handle}, 0
-        while len(chosen) < count:
-            chosen.append(max((g for g in free if g.handle not in names), key=lambda g: len(g.links & names)))
-            links += len(chosen[-1].links & names)
-            names.add(chosen[-1].handle)
-        return links, -len(first.links & handles), chosen
-
+    Among equally good sets, it prefers the one from the smallest group of linked GPUs.
+    """
     if not any(gpu.links for gpu in free):
         return list(free[:count])
-    return sorted(max(map(grown_from, free), key=lambda option: option[:2])[2], key=free.index)
+    free_handles = {gpu.handle for gpu in free}
+
+    def grow_from(first: Gpu) -> _Choice:
+        chosen = [first]
+        chosen_handles = {first.handle}
+        links = 0
+        while len(chosen) < count:
+            others = (gpu for gpu in free if gpu.handle not in chosen_handles)
+            best = max(others, key=lambda gpu: len(gpu.links & chosen_handles))
+            links += len(best.links & chosen_handles)
+            chosen.append(best)
+            chosen_handles.add(best.handle)
+        return _Choice(chosen, links, group_size=len(first.links & free_handles))
+
+    choice = max(map(grow_from, free), key=lambda each: (each.links, -each.group_size))
+    return sorted(choice.gpus, key=free.index)
 
 
 class SimulatedGpus:
-    """Names with no hardware behind them. Jobs run on the CPU."""
+    """GPUs that have names but no hardware behind them. Their jobs run on the CPU."""
 
     def __init__(self, kinds: Sequence[GpuKind]) -> None:
         self.driver: str | None = None
@@ -66,13 +80,13 @@ class SimulatedGpus:
         self.load: Callable[[str], float] | None = None  # from 0 to 1; without it, every reading is unknown
 
     async def survey(self, gpus: Sequence[Gpu]) -> list[GpuState]:
-        if (load := self.load) is None:
+        if self.load is None:
             return [self.states[gpu.handle] for gpu in gpus]
-        return [GpuState(reading=_made_up(gpu.kind, load(gpu.handle))) for gpu in gpus]
+        return [GpuState(reading=_simulated_reading(gpu.kind, self.load(gpu.handle))) for gpu in gpus]
 
 
-def _made_up(kind: GpuKind, load: float) -> GpuReading:
-    """So that a devnet has something to draw."""
+def _simulated_reading(kind: GpuKind, load: float) -> GpuReading:
+    """Invent a reading for this load, so that a devnet's dashboard has something to draw."""
     return GpuReading(
         busy_percent=round(100 * load),
         memory_bytes=round(kind.vram_bytes * 0.7 * load),

@@ -68,7 +68,10 @@ FORMS = ("sxm", "pcie", "nvl")
 
 
 def words(name: str) -> list[str]:
-    """Whole words, so that an A10 is no A100. `RTX 4090` is one word, and `SXM4` is `sxm`."""
+    """Split a GPU's name into whole words, so that A10 does not match A100.
+
+    `RTX 4090` becomes one word, and `SXM4` becomes `sxm`.
+    """
     joined = re.sub(r"rtx[\s_-]*(?=\d)", "rtx", name.lower())
     return re.findall(r"[a-z0-9.]+", re.sub(r"(?<![a-z])sxm\d\b", "sxm", joined))
 
@@ -76,7 +79,7 @@ def words(name: str) -> list[str]:
 def identify(name: str, vram_bytes: int, *, simulated: bool = False) -> GpuKind:
     parts = words(name)
     family = next((word for word in parts if word in FAMILIES), OTHER)
-    if "laptop" in parts or "mig" in parts:  # these bear a card's name, with a part of its power
+    if "laptop" in parts or "mig" in parts:  # these have a card's name, but only a part of its speed
         family = OTHER
     # A name that gives no form, such as "H100 80GB HBM3", is the family's usual card.
     usual = next((card.form for card in CARDS if card.family == family), None)
@@ -89,6 +92,9 @@ def simulate(card: Card) -> GpuKind:
 
 
 def card_of(gpu: GpuKind) -> Card | None:
-    """A form that the family never had counts as its fastest, so that making one up gains nothing."""
+    """Find a GPU's entry in the catalogue.
+
+    A form that the family never had counts as the family's fastest, so a host gains nothing by inventing one.
+    """
     family = [card for card in CARDS if card.family == gpu.family]
     return max(family, key=lambda card: (card.form == gpu.form, card.int8_tops), default=None)

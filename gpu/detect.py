@@ -9,11 +9,13 @@ from meshpeer.protocol.errors import MeshError
 def detect() -> Gpus:
     why = "NVML lists no card"
     try:
-        if (nvidia := NvidiaGpus()).devices:
+        nvidia = NvidiaGpus()
+        if nvidia.devices:
             return nvidia
     except MeshError as error:
         why = str(error)
-    if (amd := AmdGpus()).devices:
+    amd = AmdGpus()
+    if amd.devices:
         return amd
     raise MeshError(
         f"No GPU was found ({why}; no AMD card in /sys). Check that nvidia-smi or rocm-smi sees one, "

@@ -23,8 +23,8 @@ THROTTLING = (
 EVENTS_AT_ONCE = 1000
 
 
-def _ask(query: Callable[..., Any], *arguments: object) -> Any:
-    """None where this card or driver does not support the query."""
+def _try_query(query: Callable[..., Any], *arguments: object) -> Any:
+    """Run an NVML query. Returns None if this card or driver does not support it."""
     try:
         return query(*arguments)
     except nvml.NVMLError:
@@ -32,14 +32,20 @@ def _ask(query: Callable[..., Any], *arguments: object) -> Any:
 
 
 def _slices(card: Any) -> Iterator[Any]:
-    """A card in MIG mode is sold as its slices."""
-    mode = _ask(nvml.nvmlDeviceGetMigMode, card)
+    """Yield the parts of a card that are sold: its slices in MIG mode, or else the whole card."""
+    mode = _try_query(nvml.nvmlDeviceGetMigMode, card)
     if not mode or mode[0] != nvml.NVML_DEVICE_MIG_ENABLE:
         yield card
         return
     for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(card)):
-        if (part := _ask(nvml.nvmlDeviceGetMigDeviceHandleByIndex, card, index)) is not None:
+        part = _try_query(nvml.nvmlDeviceGetMigDeviceHandleByIndex, card, index)
+        if part is not None:
             yield part
+
+
+def _has_nvlink(card: Any, other: Any) -> bool:
+    status = _try_query(nvml.nvmlDeviceGetP2PStatus, card, other, nvml.NVML_P2P_CAPS_INDEX_NVLINK)
+    return bool(status == nvml.NVML_P2P_STATUS_OK)
 
 
 class NvidiaGpus:
@@ -49,10 +55,11 @@ class NvidiaGpus:
             self.driver: str | None = nvml.nvmlSystemGetDriverVersion()
             # One card that has fallen off the bus must not take the others off the market.
             found = (
-                _ask(nvml.nvmlDeviceGetHandleByIndex, index) for index in range(nvml.nvmlDeviceGetCount())
+                _try_query(nvml.nvmlDeviceGetHandleByIndex, index)
+                for index in range(nvml.nvmlDeviceGetCount())
             )
             cards = [card for card in found if card is not None]
-            # By UUID, because CUDA and NVML may number the same cards differently.
+            # The key is the UUID, because CUDA and NVML may number the same cards differently.
             self._parts = {
                 nvml.nvmlDeviceGetUUID(part): (part, card) for card in cards for part in _slices(card)
             }
@@ -62,25 +69,27 @@ class NvidiaGpus:
             self.devices: Sequence[Gpu] = [self._describe(handle) for handle in self._parts]
         except nvml.NVMLError as error:
             raise MeshError(f"NVML: {error}") from None
-        cuda = _ask(nvml.nvmlSystemGetCudaDriverVersion)
+        cuda = _try_query(nvml.nvmlSystemGetCudaDriverVersion)
         self.cuda: str | None = f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None
         self._xids: dict[str, int] = {}
         self._reading = threading.Lock()
-        self._events = _ask(nvml.nvmlEventSetCreate)
-        for card in cards if self._events is not None else ():
-            _ask(nvml.nvmlDeviceRegisterEvents, card, nvml.nvmlEventTypeXidCriticalError, self._events)
+        self._events = _try_query(nvml.nvmlEventSetCreate)
+        if self._events is not None:
+            for card in cards:
+                _try_query(
+                    nvml.nvmlDeviceRegisterEvents, card, nvml.nvmlEventTypeXidCriticalError, self._events
+                )
 
     def _describe(self, handle: str) -> Gpu:
         part, card = self._parts[handle]
-        name, whole = nvml.nvmlDeviceGetName(part), part is card
-        name = name if whole or "MIG" in name else f"{name} MIG"
+        name = nvml.nvmlDeviceGetName(part)
+        is_whole_card = part is card
+        if not is_whole_card and "MIG" not in name:
+            name = f"{name} MIG"
         links = frozenset(
             other
             for other, (peer, _) in self._parts.items()
-            if whole
-            and other != handle
-            and _ask(nvml.nvmlDeviceGetP2PStatus, card, peer, nvml.NVML_P2P_CAPS_INDEX_NVLINK)
-            == nvml.NVML_P2P_STATUS_OK
+            if is_whole_card and other != handle and _has_nvlink(card, peer)
         )
         return Gpu(handle, identify(name, nvml.nvmlDeviceGetMemoryInfo(part).total), "nvidia", links)
 
@@ -93,11 +102,14 @@ class NvidiaGpus:
         return await trio.to_thread.run_sync(survey, abandon_on_cancel=True)
 
     def _read_events(self) -> None:
-        for _ in range(EVENTS_AT_ONCE if self._events is not None else 0):
-            if (event := _ask(nvml.nvmlEventSetWait_v2, self._events, 0)) is None:
+        if self._events is None:
+            return
+        for _ in range(EVENTS_AT_ONCE):
+            event = _try_query(nvml.nvmlEventSetWait_v2, self._events, 0)
+            if event is None:
                 return
-            card = _ask(nvml.nvmlDeviceGetUUID, event.device)
-            # A fault stays until a restart.
+            card = _try_query(nvml.nvmlDeviceGetUUID, event.device)
+            # A card's own fault is never overwritten, so it stays until the provider restarts.
             if card not in self._xids or self._xids[card] in APPLICATION_XIDS:
                 self._xids[card] = event.eventData
 
@@ -107,19 +119,19 @@ class NvidiaGpus:
             used = nvml.nvmlDeviceGetMemoryInfo(part).used
         except nvml.NVMLError as error:
             return GpuState(fault=f"it does not answer ({error})")
-        rates = _ask(nvml.nvmlDeviceGetUtilizationRates, part)
-        reasons = _ask(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, card)
+        rates = _try_query(nvml.nvmlDeviceGetUtilizationRates, part)
+        reasons = _try_query(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, card)
         uncorrected = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
         reading = GpuReading(
             busy_percent=None if rates is None else min(rates.gpu, 100),
             memory_bytes=used,
-            temperature_c=_ask(nvml.nvmlDeviceGetTemperature, card, nvml.NVML_TEMPERATURE_GPU),
-            power_mw=_ask(nvml.nvmlDeviceGetPowerUsage, card),
-            fan_percent=_ask(nvml.nvmlDeviceGetFanSpeed, card),
-            core_mhz=_ask(nvml.nvmlDeviceGetClockInfo, card, nvml.NVML_CLOCK_SM),
-            memory_mhz=_ask(nvml.nvmlDeviceGetClockInfo, card, nvml.NVML_CLOCK_MEM),
+            temperature_c=_try_query(nvml.nvmlDeviceGetTemperature, card, nvml.NVML_TEMPERATURE_GPU),
+            power_mw=_try_query(nvml.nvmlDeviceGetPowerUsage, card),
+            fan_percent=_try_query(nvml.nvmlDeviceGetFanSpeed, card),
+            core_mhz=_try_query(nvml.nvmlDeviceGetClockInfo, card, nvml.NVML_CLOCK_SM),
+            memory_mhz=_try_query(nvml.nvmlDeviceGetClockInfo, card, nvml.NVML_CLOCK_MEM),
             throttled=None if reasons is None else bool(reasons & THROTTLING),
-            ecc_errors=_ask(nvml.nvmlDeviceGetTotalEccErrors, card, *uncorrected),
+            ecc_errors=_try_query(nvml.nvmlDeviceGetTotalEccErrors, card, *uncorrected),
             xid=self._xids.get(self._card_ids[handle]),
         )
         fault = None
@@ -127,4 +139,5 @@ class NvidiaGpus:
             fault = f"Xid error {reading.xid}"
         elif reading.ecc_errors:
             fault = "uncorrected memory errors"
-        return GpuState(reading, fault, bool(_ask(nvml.nvmlDeviceGetComputeRunningProcesses, part)))
+        processes = _try_query(nvml.nvmlDeviceGetComputeRunningProcesses, part)
+        return GpuState(reading, fault, occupied=bool(processes))

@@ -1,4 +1,4 @@
-"""What a user types after --gpu."""
+"""Parsing what a user types after --gpu."""
 
 import re
 
@@ -39,7 +39,8 @@ def _read(word: str, spec: str) -> tuple[str, str | int]:
             return "family", family
     if size := re.fullmatch(r"(\d{1,4}(?:\.\d+)?)(gi?b|g)", word):
         return "vram_bytes", int(float(size[1]) * _UNIT_BYTES[size[2]])
-    raise InputError(f"Unknown GPU {spec!r}.{_advice(word, spec) or ' ' + _EXAMPLES}")
+    advice = _advice(word, spec) or f" {_EXAMPLES}"
+    raise InputError(f"Unknown GPU {spec!r}.{advice}")
 
 
 def _advice(word: str, spec: str) -> str:

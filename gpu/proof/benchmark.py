@@ -18,15 +18,18 @@ GUESSES = 8
 
 
 async def _find_speed(workers: Sequence[Worker], kind: GpuKind, backend: str) -> Benchmark:
-    """Small products run slowly, so each guess sizes the next, until one lasts about as long as it should."""
+    """Estimate the GPUs' speed by timing larger and larger products.
+
+    Small products run slowly, so each estimate sizes the next product, until one takes about WORK_S.
+    """
     claim = Benchmark(backend=backend, ops_per_s=FIRST_GUESS_OPS_PER_S)
     for _ in range(GUESSES):
-        team = ProverGroup(workers, plan_for(kind, claim))
-        await team.warm()
+        provers = ProverGroup(workers, plan_for(kind, claim))
+        await provers.warm()
         began = trio.current_time()
-        await team.multiply(os.urandom(32))
+        await provers.multiply(os.urandom(32))
         took_s = trio.current_time() - began
-        claim = Benchmark(backend=backend, ops_per_s=int(team.plan.work.ops / took_s))
+        claim = Benchmark(backend=backend, ops_per_s=int(provers.plan.work.ops / took_s))
         if took_s > 0.8 * WORK_S:
             break
     return claim
@@ -35,17 +38,22 @@ async def _find_speed(workers: Sequence[Worker], kind: GpuKind, backend: str) ->
 async def measure(
     gpus: Sequence[Gpu], backend: str, opener: Workers = open_workers
 ) -> tuple[Benchmark, Verdict]:
-    """Like GPUs, all at once, since they share power and cooling. The slowest sets the figure."""
+    """Benchmark GPUs of one kind. The slowest sets the figure.
+
+    They run at the same time, because they share power and cooling.
+    """
     kind = gpus[0].kind
     async with opener(gpus, backend) as workers:
         claim = simulated_claim(kind) if kind.simulated else await _find_speed(workers, kind, backend)
-        team = ProverGroup(workers, plan_for(kind, claim))
-        await team.warm()
+        provers = ProverGroup(workers, plan_for(kind, claim))
+        await provers.warm()
         verdict = await examine(
-            team, team.plan, len(gpus), claim.ops_per_s, os.urandom, trio.to_thread.run_sync
+            provers, provers.plan, len(gpus), claim.ops_per_s, os.urandom, trio.to_thread.run_sync
         )
     if fault := verdict.wrong or verdict.slow:
         raise MeshError(
             f"The {kind.model} would fail a buyer's challenge: {fault}. Is anything else using it?"
         )
-    return claim if kind.simulated else Benchmark(backend=backend, ops_per_s=verdict.ops_per_s), verdict
+    if kind.simulated:
+        return claim, verdict
+    return Benchmark(backend=backend, ops_per_s=verdict.ops_per_s), verdict

@@ -32,7 +32,8 @@ class Verdict(NamedTuple):
 
 async def _timed(work: Awaitable[T]) -> tuple[T, float]:
     began = trio.current_time()
-    return await work, trio.current_time() - began
+    result = await work
+    return result, trio.current_time() - began
 
 
 async def examine(
@@ -43,17 +44,22 @@ async def examine(
     random: Callable[[int], bytes],
     compute: Callable[[Callable[[], Any]], Awaitable[Any]],
 ) -> Verdict:
-    """Each seed is revealed only when the step before it is committed to."""
+    """Put a candidate through the challenge, and judge its answers and its speed.
+
+    Each seed is revealed only after the candidate has committed to the step before it.
+    """
     work_seed, memory_seed, sweep_seed, pick_seed = (random(32) for _ in range(4))
     work_roots, work_s = await _timed(candidate.multiply(work_seed))
     await candidate.fill(memory_seed)
     sweep_roots, sweeps_s = await _timed(candidate.sweep(sweep_seed))
-    openings, roots = await candidate.open(pick_seed), [work_roots, *sweep_roots]
+    openings = await candidate.open(pick_seed)
+    roots = [work_roots, *sweep_roots]
     wrong: str | None = "it did not answer for every GPU"
-    if [len(each) for each in roots] == [gpus] * (1 + SWEEPS):
+    if len(sweep_roots) == SWEEPS and all(len(each) == gpus for each in roots):
         transcript = Transcript(plan, work_seed, memory_seed, sweep_seed, roots, pick_seed)
         wrong = await compute(partial(find_fault, transcript, openings))
-    ops_per_s, slow = int(plan.work.ops / max(work_s, 1e-6)), None
+    ops_per_s = int(plan.work.ops / max(work_s, 1e-6))
+    slow = None
     if work_s > work_limit_s(plan.work, claimed_ops_per_s):
         slow = f"it has {ops_per_s / claimed_ops_per_s:.0%} of the speed that it claims"
     elif sweeps_s > SWEEPS_LIMIT_S:

@@ -13,16 +13,18 @@ def _leaf(data: bytes | memoryview) -> bytes:
 
 
 def _node(pair: bytes) -> bytes:
-    return blake3(b"\1" + pair).digest()  # 65 bytes, which no leaf of whole digests can be
+    return blake3(b"\1" + pair).digest()  # this hashes 65 bytes, a length that no leaf can have
 
 
 class Tree:
     def __init__(self, data: bytes) -> None:
-        self._data = view = memoryview(data)
+        view = memoryview(data)
+        self._data = view
         level = [_leaf(view[at : at + LEAF_BYTES]) for at in range(0, len(view), LEAF_BYTES)]
         self._levels = []
         while len(level) > 1:
-            level += level[-1:] * (len(level) % 2)
+            if len(level) % 2:
+                level.append(level[-1])
             self._levels.append(level)
             level = [_node(left + right) for left, right in zip(level[::2], level[1::2], strict=True)]
         self.root = level[0]
@@ -33,9 +35,11 @@ class Tree:
 
 
 def opens(root: bytes, leaves: int, leaf: int, data: bytes, path: Sequence[bytes]) -> bool:
+    """Whether `data` and `path` prove leaf number `leaf` of the tree with this root and this many leaves."""
     if len(path) != (leaves - 1).bit_length() or len(data) % 4:
         return False
     node = _leaf(data)
     for height, sibling in enumerate(path):
-        node = _node(sibling + node if leaf >> height & 1 else node + sibling)
+        is_right_child = (leaf >> height) & 1
+        node = _node(sibling + node if is_right_child else node + sibling)
     return node == root

@@ -8,7 +8,8 @@ from meshpeer.protocol.records import WEBGPU, Benchmark, GpuKind
 
 TILE = 64  # a digest covers 64 x 64 words
 LARGEST_INNER = 16_384
-LEAST_INNER = 1024  # whatever speed is claimed, or a fast card could remake a slow one's memory at will
+# This holds whatever speed is claimed. Otherwise a fast card could recompute a slow card's memory on demand.
+LEAST_INNER = 1024
 
 WORK_S = 1.0
 TOLERANCE = 0.75  # of the claimed speed
@@ -55,11 +56,12 @@ def work_for(ops_per_s: float) -> Product:
 
 
 def plan_for(gpu: GpuKind, claim: Benchmark) -> Plan:
-    if gpu.family == WEBGPU:  # a browser tells no VRAM, so none is claimed
+    if gpu.family == WEBGPU:  # a browser does not report its VRAM, so it claims none
         return Plan(work_for(claim.ops_per_s), Product(4 * TILE, TILE, 1))
     size = gpu.vram_bytes * FILLED * (SIMULATED_VRAM if gpu.simulated else 1)
     side = _power_of_two(math.sqrt(size / 8), 4 * TILE, 8192)
-    # Sized for the card's peak where we know it, or a host would understate its speed to get cheap contents.
+    # Use the card's rated speed if it is known. Otherwise a host could understate its speed, and get memory
+    # contents that are cheap to recompute.
     card = card_of(gpu)
     speed = card.int8_ops_per_s if card and claim.backend == "cuda" else claim.ops_per_s
     least = TILE if gpu.simulated else LEAST_INNER
@@ -82,7 +84,7 @@ def simulated_claim(gpu: GpuKind) -> Benchmark:
 
 
 def implausible(gpu: GpuKind, claim: Benchmark | None) -> str | None:
-    """Why the catalogue says that this claim is not this card's, if it does."""
+    """Check a claim against the catalogue. Returns why it cannot be this card's, or None if it can."""
     card = card_of(gpu)
     if claim is None:
         return "having no benchmark of its GPUs"
@@ -91,7 +93,8 @@ def implausible(gpu: GpuKind, claim: Benchmark | None) -> str | None:
         return None if sane else "a benchmark that no simulated GPU has"
     if claim.backend not in FLOORS or (card and card.is_nvidia and claim.backend != "cuda"):
         return f"a benchmark by {claim.backend}, which proves too little for its GPU"
-    if claim.ops_per_s < (card.int8_ops_per_s * FLOORS[claim.backend] if card else LEAST_OPS_PER_S):
+    least_ops_per_s = card.int8_ops_per_s * FLOORS[claim.backend] if card else LEAST_OPS_PER_S
+    if claim.ops_per_s < least_ops_per_s:
         return "a benchmark too slow for its GPU model"
     if card and not 0.9 * card.least_vram_bytes <= gpu.vram_bytes <= 1.25 * card.most_vram_bytes:
         return "a VRAM size that its GPU model never has"
@@ -99,7 +102,10 @@ def implausible(gpu: GpuKind, claim: Benchmark | None) -> str | None:
 
 
 def speed_of(gpu: GpuKind, claim: Benchmark | None) -> int:
-    """What bids are ranked by: the claim, which a challenge will test, and no more than the rating."""
+    """The speed by which bids are ranked.
+
+    It is the claimed speed, which a challenge will test, but no more than the card's rating.
+    """
     card = card_of(gpu)
     if gpu.simulated or claim is None:
         return card.int8_ops_per_s if card else LEAST_OPS_PER_S

@@ -22,7 +22,7 @@ def load_kernel(backend: str) -> Kernel:
 
 
 class Prover:
-    """It commits to tree 0 for the work, and then to one tree for each sweep."""
+    """Answers a challenge on one GPU. It commits to tree 0 for the work, then to one tree for each sweep."""
 
     def __init__(self, kernel: Kernel, index: int) -> None:
         self._kernel = kernel
@@ -33,7 +33,7 @@ class Prover:
         return (round_keys(seed, self._index, round_) for round_ in range(product.rounds))
 
     def warm(self, plan: Plan) -> None:
-        """Compile for these shapes before any clock runs."""
+        """Compile the kernel for the plan's shapes, before the timed steps begin."""
         self.multiply(plan.work._replace(rounds=1), bytes(32))
 
     def multiply(self, product: Product, seed: bytes) -> bytes:

@@ -15,7 +15,7 @@ from meshpeer.protocol.errors import MeshError
 
 class Worker(Protocol):
     async def call(self, method: str, *arguments: object) -> Any:
-        """A method of a Prover, wherever that lives. Raises MeshError if it fails."""
+        """Call a method of a Prover, in a thread or in another process. Raises MeshError if it fails."""
 
 
 Workers = Callable[[Sequence[Gpu], str], AbstractAsyncContextManager[Sequence[Worker]]]  # GPUs and backend
@@ -26,7 +26,8 @@ class ProverGroup:
         self.plan = plan
         self._workers = workers
 
-    async def _all(self, method: str, arguments: Callable[[int], Sequence[object]]) -> list[Any]:
+    async def _call_all(self, method: str, arguments: Callable[[int], Sequence[object]]) -> list[Any]:
+        """Call a method on all workers at once. `arguments` gives the arguments for each worker's index."""
         answers: list[Any] = [None] * len(self._workers)
 
         async def call(index: int) -> None:
@@ -43,21 +44,25 @@ class ProverGroup:
         raise failure
 
     async def warm(self) -> None:
-        await self._all("warm", lambda _: [self.plan])
+        await self._call_all("warm", lambda _: [self.plan])
 
     async def multiply(self, seed: bytes) -> Roots:
-        return await self._all("multiply", lambda _: [self.plan.work, seed])
+        return await self._call_all("multiply", lambda _: [self.plan.work, seed])
 
     async def fill(self, seed: bytes) -> None:
-        await self._all("fill", lambda _: [self.plan.memory, seed])
+        await self._call_all("fill", lambda _: [self.plan.memory, seed])
 
     async def sweep(self, seed: bytes) -> Sequence[Roots]:
         roots: list[Roots] = []
         for _ in range(SWEEPS):
-            roots.append(await self._all("sweep", lambda _: [sweep_key(seed, roots)]))
+            roots.append(await self._call_all("sweep", lambda _: [sweep_key(seed, roots)]))
         return roots
 
     async def open(self, seed: bytes) -> Sequence[Opened]:
         wanted = wanted_leaves(self.plan, len(self._workers), seed)  # in order of GPU
-        opened = await self._all("open", lambda index: [[(w.tree, w.leaf) for w in wanted if w.gpu == index]])
+
+        def leaves_of(index: int) -> list[tuple[int, int]]:
+            return [(each.tree, each.leaf) for each in wanted if each.gpu == index]
+
+        opened = await self._call_all("open", lambda index: [leaves_of(index)])
         return [opening for openings in opened for opening in openings]

@@ -33,20 +33,20 @@ def round_keys(seed: bytes, gpu: int, round_: int) -> Keys:
 
 
 class Kernel(Protocol):
-    """Digests are in the order of round, tile row, tile column."""
+    """The challenge's computations on one device. Digests are ordered by round, tile row and tile column."""
 
     def multiply(self, product: Product, rounds: Iterable[Keys]) -> bytes:
-        """The digests of the products' tiles."""
+        """Compute the products, and return the digests of their tiles."""
 
     def fill(self, product: Product, rounds: Iterable[Keys]) -> None:
-        """Keep the low byte of each entry of the products."""
+        """Compute the products, and keep the low byte of each entry in memory."""
 
     def sweep(self, key: int) -> bytes:
-        """The digests of all that is kept, read as words."""
+        """Return the digests of all that `fill` kept, read as words."""
 
 
 def _mix(x: Words) -> Words:
-    """In place. It is not linear, so a tile's digest cannot be had without its entries."""
+    """Scramble words in place. This is not linear, so a tile's digest cannot be found without its entries."""
     x ^= x >> 16
     x *= MIX[0]
     x ^= x >> 15
@@ -68,15 +68,17 @@ def _positions(first: int, rows: int, inner: int, words: int) -> Words:
 
 
 def block(keys: Keys, inner: int, row: int, rows: int, column: int, columns: int) -> Words:
-    """A part of one product. Floats do the work, since NumPy has no fast integer product.
+    """Compute a part of one product. It uses floats, since NumPy has no fast integer product.
 
     The factors are made a slice at a time, which stays in the processor's cache.
     """
     step = min(inner, EXACT_TERMS) // 4
-    left, right = _positions(row, rows, inner, step), _positions(column, columns, inner, step)
+    left = _positions(row, rows, inner, step)
+    right = _positions(column, columns, inner, step)
     total = np.zeros((rows, columns), np.int32)
     for _ in range(inner // 4 // step):
-        a, b = _entries(keys.left, left).astype(np.float32), _entries(keys.right, right).astype(np.float32)
+        a = _entries(keys.left, left).astype(np.float32)
+        b = _entries(keys.right, right).astype(np.float32)
         total += (a @ b.T).astype(np.int32)
         left += step
         right += step

@@ -17,6 +17,7 @@ SLAB_WORDS = 2**28  # a sweep reads this much in one kernel, which keeps indices
 
 
 def _signed(word: int) -> int:
+    """The int32 that has the same bits as an unsigned 32-bit word."""
     return word - (word >> 31 << 32)
 
 
@@ -43,7 +44,8 @@ class TorchKernel:
             return torch.compile(function, dynamic=False, fullgraph=True) if fused else function
 
         self._device = device
-        self._words, self._digests = fuse(_words), fuse(_digests)
+        self._words = fuse(_words)
+        self._digests = fuse(_digests)
         self._salts = self._tensor([n * SALT % 2**32 for n in range(TILE * TILE)]).view(TILE, 1, TILE)
         self._kept: list[Tensor] = []
 
@@ -51,7 +53,10 @@ class TorchKernel:
         return torch.tensor([_signed(word) for word in words], dtype=torch.int32, device=self._device)
 
     def _keys(self, rounds: Iterable[Keys]) -> Tensor:
-        """All at once, or the card would wait for a copy in each round. Padded, to stay aligned."""
+        """Copy the keys of all rounds to the card, padded to keep them aligned.
+
+        They go in one copy, because otherwise the card would wait for a copy in each round.
+        """
         words = [w for k in rounds for w in (*k.left, 0, 0, *k.right, 0, 0, k.digest, 0, 0, 0)]
         return self._tensor(words).view(-1, 3, 4)
 
@@ -70,7 +75,7 @@ class TorchKernel:
         for keys in self._keys(rounds).split(max(4 * SLAB_WORDS // side**2, 1)):
             slab = torch.empty((len(keys), side, side), dtype=torch.int8, device=self._device)
             for kept, round_keys in zip(slab, keys, strict=True):
-                kept.copy_(self._product(product, round_keys))  # which keeps the low byte
+                kept.copy_(self._product(product, round_keys))  # copying to int8 keeps the low byte
             self._kept.append(slab.view(torch.int32).view(-1, side // 4))
         self.sweep(0)  # waits for the card, and compiles for these shapes before any clock runs
 

@@ -10,8 +10,8 @@ from meshpeer.gpu.proof.plan import SWEEPS, TILE, Plan, Product
 from meshpeer.gpu.proof.prover import Opened
 from meshpeer.gpu.proof.reference import Words, block, digests, low_bytes, round_keys
 
-WORK_SAMPLES = 56  # a tenth skipped is caught in 99.7% of challenges
-MEMORY_SAMPLES = 16  # a quarter missing, in 99%
+WORK_SAMPLES = 56  # a host that skips a tenth of the work is caught in 99.7% of challenges
+MEMORY_SAMPLES = 16  # a host that lacks a quarter of the memory is caught in 99%
 MEMORY_WIDTH = 4 * TILE  # in entries, since a kept word holds the low bytes of four
 
 Roots = Sequence[bytes]  # one for each GPU
@@ -33,7 +33,10 @@ class Transcript(NamedTuple):
 
 
 def sweep_key(seed: bytes, earlier: Sequence[Roots]) -> int:
-    """Each sweep depends on all before it, on every GPU, so the whole memory is needed anew each time."""
+    """Derive a sweep's key from the roots of all earlier sweeps, on every GPU.
+
+    The host therefore has to read its whole memory again for each sweep.
+    """
     return int.from_bytes(blake3(b"".join(root for roots in earlier for root in roots), key=seed).digest(4))
 
 
@@ -42,16 +45,18 @@ def _tiles(product: Product, width: int) -> int:
 
 
 def _picks(plan: Plan, gpus: int, seed: bytes) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
-    """The GPU and the tile of each sample."""
+    """Pick the samples of the work and of the memory. Each sample is a GPU and a tile."""
 
     def pick(name: bytes, samples: int, tiles: int) -> list[tuple[int, int]]:
-        chance = blake3(name, key=seed).digest(8 * samples)
+        random_bytes = blake3(name, key=seed).digest(8 * samples)
         return [
-            divmod(int.from_bytes(chance[8 * n : 8 * n + 8]) % (gpus * tiles), tiles) for n in range(samples)
+            divmod(int.from_bytes(random_bytes[8 * n : 8 * n + 8]) % (gpus * tiles), tiles)
+            for n in range(samples)
         ]
 
     work = pick(b"work", WORK_SAMPLES, _tiles(plan.work, TILE))
-    return work, pick(b"memory", MEMORY_SAMPLES, _tiles(plan.memory, MEMORY_WIDTH))
+    memory = pick(b"memory", MEMORY_SAMPLES, _tiles(plan.memory, MEMORY_WIDTH))
+    return work, memory
 
 
 def wanted_leaves(plan: Plan, gpus: int, seed: bytes) -> list[Leaf]:
@@ -62,6 +67,7 @@ def wanted_leaves(plan: Plan, gpus: int, seed: bytes) -> list[Leaf]:
 
 
 def find_fault(transcript: Transcript, openings: Sequence[Opened]) -> str | None:
+    """Check the openings against the commitments, and then the sampled tiles. Returns the first fault."""
     plan, roots = transcript.plan, transcript.roots
     wanted = wanted_leaves(plan, len(roots[0]), transcript.pick_seed)
     if len(openings) != len(wanted):
@@ -69,9 +75,16 @@ def find_fault(transcript: Transcript, openings: Sequence[Opened]) -> str | None
     leaves = {}
     for place, (data, path) in zip(wanted, openings, strict=True):
         tiles = _tiles(plan.memory, MEMORY_WIDTH) if place.tree else _tiles(plan.work, TILE)
-        if not opens(roots[place.tree][place.gpu], -(-tiles // LEAF_DIGESTS), place.leaf, data, path):
+        leaf_count = (tiles + LEAF_DIGESTS - 1) // LEAF_DIGESTS
+        if not opens(roots[place.tree][place.gpu], leaf_count, place.leaf, data, path):
             return "its answer is not what it committed to"
         leaves[place] = data
+    return _check_samples(transcript, leaves)
+
+
+def _check_samples(transcript: Transcript, leaves: dict[Leaf, bytes]) -> str | None:
+    """Recompute the sampled tiles, and compare their digests with those in the opened leaves."""
+    plan, roots = transcript.plan, transcript.roots
 
     def committed(gpu: int, tree: int, tile: int) -> bytes:
         leaf, at = divmod(tile, LEAF_DIGESTS)
@@ -84,7 +97,8 @@ def find_fault(transcript: Transcript, openings: Sequence[Opened]) -> str | None
             return "its products are wrong"
     keys = [sweep_key(transcript.sweep_seed, roots[1 : 1 + sweep]) for sweep in range(SWEEPS)]
     for gpu, tile in dict.fromkeys(memory):
-        kept = low_bytes(_recompute(plan.memory, transcript.memory_seed, gpu, tile, MEMORY_WIDTH)[0])
+        entries, _ = _recompute(plan.memory, transcript.memory_seed, gpu, tile, MEMORY_WIDTH)
+        kept = low_bytes(entries)
         if any(committed(gpu, 1 + sweep, tile) != digests(kept, key) for sweep, key in enumerate(keys)):
             return "it lacks the VRAM that it claims"
     return None

@@ -16,9 +16,8 @@ _STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC
 
 class WgpuKernel:
     def __init__(self) -> None:
-        self._device = wgpu.gpu.request_adapter_sync(
-            power_preference="high-performance"
-        ).request_device_sync()
+        adapter = wgpu.gpu.request_adapter_sync(power_preference="high-performance")
+        self._device = adapter.request_device_sync()
         shader = self._device.create_shader_module(
             code=files(__package__).joinpath("challenge.wgsl").read_text()
         )
@@ -62,7 +61,8 @@ class WgpuKernel:
         return digests.read()
 
     def fill(self, product: Product, rounds: Iterable[Keys]) -> None:
-        self._kept, self._side = [], product.side
+        self._kept = []
+        self._side = product.side
         self._swept = Digests(self._device, product.side**2 // 4, product.rounds)
         for index, keys in enumerate(rounds):
             words = {"buffer": self._device.create_buffer(size=product.side**2, usage=_STORAGE)}
@@ -80,7 +80,7 @@ class WgpuKernel:
 
 
 class Digests:
-    """One buffer for all rounds, so that there is one read to wait for."""
+    """Holds the digests of all rounds in one buffer, so that there is only one read to wait for."""
 
     def __init__(self, device: Any, words: int, rounds: int) -> None:
         self._device = device

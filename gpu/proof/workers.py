@@ -1,6 +1,6 @@
 """Provers in processes of their own, which give all of the GPU back when they end.
 
-As a program it serves one: pickled calls on stdin, and pickled answers on stdout.
+Run as a program, this module serves one prover. It reads pickled calls on stdin, and answers on stdout.
 """
 
 import importlib.util
@@ -33,7 +33,7 @@ def backend_for(gpu: Gpu) -> str:
 
 
 class ThreadWorker:
-    """For simulated GPUs, whose challenge is less work than starting a process."""
+    """Runs a simulated GPU's prover in a thread. Its challenge is less work than starting a process."""
 
     def __init__(self, prover: Prover) -> None:
         self._prover = prover
@@ -52,7 +52,8 @@ class ProcessWorker:
             await self._process.stdin.send_all(pickle.dumps((method, arguments)))
         except trio.BrokenResourceError:
             raise MeshError("The GPU's prover died.") from None
-        failure, answer = pickle.loads(await self._read(int.from_bytes(await self._read(4))))
+        size = int.from_bytes(await self._read(4))
+        failure, answer = pickle.loads(await self._read(size))
         if failure:
             raise MeshError(f"The GPU's prover failed: {failure}")
         return answer
@@ -61,7 +62,8 @@ class ProcessWorker:
         assert self._process.stdout
         data = b""
         while len(data) < size:
-            if not (more := await self._process.stdout.receive_some(size - len(data))):
+            more = await self._process.stdout.receive_some(size - len(data))
+            if not more:
                 raise MeshError("The GPU's prover died.")
             data += more
         return data
@@ -69,7 +71,7 @@ class ProcessWorker:
 
 @asynccontextmanager
 async def open_workers(gpus: Sequence[Gpu], backend: str, first: int = 0) -> AsyncIterator[Sequence[Worker]]:
-    """`first` is the place of the first of them among the lease's GPUs."""
+    """Start a worker for each GPU. `first` is the index of the first of them among the lease's GPUs."""
     if backend == "numpy":
         yield [ThreadWorker(Prover(load_kernel(backend), index)) for index, _ in enumerate(gpus, first)]
         return
@@ -94,15 +96,17 @@ async def open_workers(gpus: Sequence[Gpu], backend: str, first: int = 0) -> Asy
 
 
 def _serve(backend: str, index: int) -> None:
-    answers, prover = os.fdopen(os.dup(1), "wb"), None
-    os.dup2(2, 1)  # libraries print
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what libraries print goes to stderr, so that it cannot corrupt the answers
+    prover = None
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         method, arguments = pickle.load(sys.stdin.buffer)
         try:
             prover = prover or Prover(load_kernel(backend), index)
             answer = pickle.dumps((None, getattr(prover, method)(*arguments)))
         except Exception as error:
-            answer = pickle.dumps((f"{type(error).__name__}: {error}".splitlines()[0][:300], None))
+            failure = f"{type(error).__name__}: {error}".splitlines()[0][:300]
+            answer = pickle.dumps((failure, None))
         answers.write(len(answer).to_bytes(4) + answer)
         answers.flush()
 
