@@ -8,7 +8,7 @@ Runner = Callable[[], Awaitable[object]]
 
 
 class Notifier:
-    """Wakes whoever is waiting when it rings. Check the state, then wait, with no await between."""
+    """Wakes the tasks that wait for a change. Check the state, then wait, with no await between."""
 
     def __init__(self) -> None:
         self._waiting = trio.lowlevel.ParkingLot()
@@ -25,12 +25,16 @@ class Notifier:
 
 
 async def race(*runners: Runner) -> None:
-    """Run all until one ends. Its error is raised as it is, not in a group."""
+    """Run all at once, and cancel the rest when one ends. An error is raised as it is, not in a group."""
     await together(runners, first_wins=True)
 
 
 async def together(runners: Sequence[Runner], *, first_wins: bool = False, first_fails: bool = False) -> None:
-    """Run all to their ends. The first error is raised as it is, not in a group."""
+    """Run all at once, and wait for them to end. The first error is raised as it is, not in a group.
+
+    With `first_wins`, the rest are cancelled when one ends. With `first_fails`, they are cancelled when one
+    raises an error.
+    """
     errors: list[Exception] = []
 
     async def run(runner: Runner) -> None:
@@ -49,7 +53,10 @@ async def together(runners: Sequence[Runner], *, first_wins: bool = False, first
 
 
 async def stagger(attempts: Iterable[Callable[[], Awaitable[bool]]], every_s: float) -> bool:
-    """Start each when the one before it has failed or had its time, until one succeeds."""
+    """Start the attempts in turn, until one succeeds. Returns whether one did.
+
+    The next attempt starts when the one before it has failed, or has run for `every_s`.
+    """
 
     async def run(attempt: Callable[[], Awaitable[bool]], failed: trio.Event) -> None:
         if await attempt():
@@ -58,7 +65,8 @@ async def stagger(attempts: Iterable[Callable[[], Awaitable[bool]]], every_s: fl
 
     async with trio.open_nursery() as nursery:
         for attempt in attempts:
-            nursery.start_soon(run, attempt, failed := trio.Event())
+            failed = trio.Event()
+            nursery.start_soon(run, attempt, failed)
             with trio.move_on_after(every_s):
                 await failed.wait()
             await trio.lowlevel.checkpoint_if_cancelled()

@@ -10,11 +10,13 @@ from meshpeer.peer.concurrency import Notifier
 from meshpeer.peer.interfaces.files import LogFile
 from meshpeer.protocol.log_frames import HEADER, STDERR, STDOUT, VERDICT, frame, read_frames
 
-PIECE_BYTES, BATCH_BYTES, BATCH_FRAMES = 64_000, 512_000, 2000
+PIECE_BYTES = 64_000
+BATCH_BYTES = 512_000
+BATCH_FRAMES = 2000
 
 
 class OutputHashes:
-    """What receipts say of a lease's log."""
+    """The running size and hashes of a lease's log, which receipts state."""
 
     def __init__(self) -> None:
         self.pieces = 0
@@ -26,7 +28,8 @@ class OutputHashes:
         self._hashes[stream].update(data)
         self.pieces += 1
         self.size += len(data)
-        self._has_verdicts |= stream == VERDICT
+        if stream == VERDICT:
+            self._has_verdicts = True
 
     @property
     def verdicts(self) -> bytes | None:
@@ -47,7 +50,7 @@ class JobLog:
         self.grown.notify_all()
 
     def frames(self, offset: int = 0) -> Iterator[tuple[int, bytes, int]]:
-        """Each whole frame from `offset` on, with the offset that follows it."""
+        """Yield each whole frame from `offset` on: its kind, its data, and the offset that follows it."""
 
         def read(size: int) -> bytes:
             nonlocal offset
@@ -59,19 +62,26 @@ class JobLog:
             yield kind, data, offset
 
     async def repair(self, see: Callable[[int, bytes, int], None] | None = None) -> None:
-        """Read it all, and drop the torn frame that a crash may have left."""
-        whole = 0
-        for count, (kind, data, whole) in enumerate(self.frames()):
+        """Drop the partial frame that a crash may have left at the end.
+
+        `see` is called with each whole frame, and the offset that follows it.
+        """
+        whole_bytes = 0
+        for count, (kind, data, end) in enumerate(self.frames()):
+            whole_bytes = end
             if see:
-                see(kind, data, whole)
+                see(kind, data, end)
             if count % 64 == 0:
                 await trio.lowlevel.checkpoint()
-        self.file.truncate(whole)
+        self.file.truncate(whole_bytes)
 
     async def frame_near(self, wanted: int) -> int:
-        """The offset of the first frame at or after that one. Only headers are read."""
+        """Find the offset of the first frame that starts at or after `wanted`. Only headers are parsed."""
         offset = 0
-        while offset < wanted and len(data := self.file.read(offset, BATCH_BYTES)) >= HEADER.size:
+        while offset < wanted:
+            data = self.file.read(offset, BATCH_BYTES)
+            if len(data) < HEADER.size:
+                break
             at = 0
             while at + HEADER.size <= len(data) and offset + at < wanted:
                 at += HEADER.size + HEADER.unpack_from(data, at)[1]
@@ -80,8 +90,9 @@ class JobLog:
         return offset
 
     def batch(self, offset: int, size: int = BATCH_BYTES) -> tuple[list[tuple[int, bytes]], int]:
-        """Frames until they make up `size`, and the offset that follows them."""
-        frames, end = [], offset
+        """Read frames until they add up to `size`. Returns them, and the offset that follows them."""
+        frames = []
+        end = offset
         for kind, data, end in islice(self.frames(offset), BATCH_FRAMES):
             frames.append((kind, data))
             if end - offset >= size:

@@ -1,8 +1,9 @@
-"""The newest sound record of every known provider.
+"""The newest valid record of every known provider.
 
-If every provider kept every record, a network's work would grow with its square. So past `FEW` providers only
-agents do, and the directory peers: the providers with the lowest ids. The others keep the lowest `FEW`, which
-tells them who the directory peers are, and when they have become one.
+If every provider kept every record, a network's work would grow with the square of its size. So in a network
+of more than `FEW` providers, only agents and the directory peers keep them all. The directory peers are the
+providers with the lowest ids. Every other provider keeps a narrow directory, with the `FEW` lowest ids. That
+tells it who the directory peers are, and when it has become one.
 """
 
 import heapq
@@ -31,7 +32,8 @@ LAN_TRUSTED, LAN_DISTRUSTED = 1, 2
 
 FORGET_AFTER_MS = 30 * 86_400_000
 SAME_TIME_MS = 60_000
-FEW, FULL_DIRECTORY_PEERS = limits.RECORDS_IN_PAGE, 16
+FEW = limits.RECORDS_IN_PAGE
+FULL_DIRECTORY_PEERS = 16
 
 
 class Listing(NamedTuple):
@@ -45,16 +47,22 @@ class Listing(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def open_listing(mesh: Mesh, signed: Signed) -> tuple[Listing, bytes]:
-    """Gossip, the DHT and each pull bring the same record."""
+    """Verify a signed record, and return its listing and its packed form.
+
+    The result is cached, because gossip, the DHT and each pull bring the same record.
+    """
     return Listing(signed, open_record(mesh, signed)), pack(signed)
 
 
 class Directory:
-    """Expired records are kept for their addresses, so a restart needs no first contact."""
+    """The providers' records, in memory and in the database.
+
+    Expired records are kept for their addresses, so that a node needs no first contact after a restart.
+    """
 
     def __init__(self, system: System, *, selling: bool = False) -> None:
         self._system = system
-        self._own = system.identity.id if selling else None
+        self._own_id = system.identity.id if selling else None
         self.changed = Notifier()
         self.unreachable: set[str] = set()  # cleared by a newer record, or an answer
         self.reported_crowd = 0
@@ -72,20 +80,26 @@ class Directory:
 
     @property
     def narrow(self) -> bool:
+        """Whether this node is a provider that keeps only the records with the lowest ids."""
         return (
-            self._own is not None and len(self._ids) > FEW and self._own > self._ids[FULL_DIRECTORY_PEERS - 1]
+            self._own_id is not None
+            and len(self._ids) > FEW
+            and self._own_id > self._ids[FULL_DIRECTORY_PEERS - 1]
         )
 
     @property
     def crowd(self) -> int:
         """How many providers there are."""
-        return max(len(self._ids), min(self.reported_crowd, limits.RECORDS) if len(self._ids) >= FEW else 0)
+        if len(self._ids) < FEW:
+            return len(self._ids)
+        return max(len(self._ids), min(self.reported_crowd, limits.RECORDS))
 
     @property
     def full_directory_peers(self) -> list[str]:
         return self._ids[:FULL_DIRECTORY_PEERS] if len(self._ids) >= FEW else []
 
     def left_ms(self, listing: Listing) -> int:
+        """How long a record has until it expires, allowing for its provider's clock."""
         behind_ms = self._behind_ms.get(listing.signed.signer, 0)
         return max(listing.record.expires_ms + behind_ms - self._system.clock.now_ms(), 0)
 
@@ -95,29 +109,43 @@ class Directory:
         return len(self._ids) < limits.RECORDS and self._bytes < limits.RECORDS_BYTES
 
     def add(self, signed: Signed, left_ms: int = 0) -> None:
-        """Raises PeerFault for a forged or malformed record. An old one is ignored.
+        """Keep a record, unless it is old. Raises PeerFault for a forged or malformed one.
 
         `left_ms` is how long the sender gives it to live. That can only lengthen its life, and not by much.
         """
-        peer, now_ms = signed.signer, self._system.clock.now_ms()
+        peer = signed.signer
+        now_ms = self._system.clock.now_ms()
         known = self.listings.get(peer)
-        if not (
-            known or peer == self._own or (self._has_room_for(peer) and self._system.network.admits(peer))
-        ):
+        if not known and not self._may_add(peer):
             return
-        same = known is not None and known.signed.signature == signed.signature
-        listing, packed = (known, b"") if known and same else open_listing(self._system.mesh, signed)
-        record = listing.record
-        check_dates(record, now_ms)
-        if known and not same and known.record.sequence >= record.sequence:
+        if known and known.signed.signature == signed.signature:
+            check_dates(known.record, now_ms)
+            self._allow_for_slow_clock(known, left_ms, now_ms)
             return
+        listing, packed = open_listing(self._system.mesh, signed)
+        check_dates(listing.record, now_ms)
+        if known and known.record.sequence >= listing.record.sequence:
+            return
+        self._allow_for_slow_clock(listing, left_ms, now_ms)
+        self._store(listing, packed, known)
+
+    def _may_add(self, peer: str) -> bool:
+        return peer == self._own_id or (self._has_room_for(peer) and self._system.network.admits(peer))
+
+    def _allow_for_slow_clock(self, listing: Listing, left_ms: int, now_ms: int) -> None:
+        """If the sender gives a record longer to live than we do, note that its signer's clock is behind."""
+        peer, record = listing.signed.signer, listing.record
         left_ms = min(left_ms, record.expires_ms - record.sequence)  # a sequence number is when it was signed
         if left_ms > self.left_ms(listing) + SAME_TIME_MS:
             self._behind_ms[peer] = min(now_ms + left_ms - record.expires_ms, limits.CLOCK_SKEW_MS)
             self.changed.notify_all()
-        grown = len(signed.body) - (len(known.signed.body) if known else 0)
-        is_too_large = known and grown > 0 and self._bytes > 2 * limits.RECORDS_BYTES and peer != self._own
-        if same or is_too_large or not self.left_ms(listing):
+
+    def _store(self, listing: Listing, packed: bytes, known: Listing | None) -> None:
+        """Store a verified record in place of the `known` one, unless it has expired or there is no room."""
+        peer = listing.signed.signer
+        grown = len(listing.signed.body) - (len(known.signed.body) if known else 0)
+        is_too_large = known and grown > 0 and self._bytes > 2 * limits.RECORDS_BYTES and peer != self._own_id
+        if is_too_large or not self.left_ms(listing):
             return
         self._bytes += grown
         if not known:
@@ -127,13 +155,13 @@ class Directory:
         inside = self._rule if peer in self._vouched else 0
         self._system.db.write("INSERT OR REPLACE INTO records VALUES (?, ?, ?)", peer, packed, inside)
         if not known and self.narrow:
-            for extra in self._ids[:FEW:-1]:
-                if extra != self._own:
+            for extra in reversed(self._ids[FEW + 1 :]):
+                if extra != self._own_id:
                     self._forget(extra)
         self.changed.notify_all()
 
     def vouch(self, peer: str) -> None:
-        """It is on a private network with us, so the private addresses in its records may be dialled."""
+        """Trust a peer that is on a private network with us, so that its private addresses may be dialled."""
         if peer in self.listings and peer not in self._vouched:
             self._vouched.add(peer)
             self._system.network.trusted_peers.add(peer)
@@ -150,7 +178,8 @@ class Directory:
 
     def receive_record(self, data: bytes, publisher: str | None = None) -> None:
         with suppress(PeerFault):
-            self.add(signed := unpack(Signed, data))
+            signed = unpack(Signed, data)
+            self.add(signed)
             if publisher in self._system.network.trusted_peers:
                 self.vouch(signed.signer)
 
@@ -158,12 +187,13 @@ class Directory:
         return [each for peer, each in self.listings.items() if each.record.relay and self.is_current(peer)]
 
     def after(self, peer: str) -> Iterator[Listing]:
-        """Those that have not expired, in order of id."""
+        """The unexpired listings whose ids come after `peer`, in order of id."""
         later = (self.listings[self._ids[n]] for n in range(bisect_right(self._ids, peer), len(self._ids)))
         return filter(self.left_ms, later)
 
     def selling(self) -> list[Listing]:
-        now_ms, behind = self._system.clock.now_ms(), self._behind_ms
+        now_ms = self._system.clock.now_ms()
+        behind = self._behind_ms
         return [
             listing
             for peer, listing in self.listings.items()
@@ -179,16 +209,17 @@ class Directory:
         return listing.contact if listing else Contact(peer, ())
 
     def forget_old(self, sparing: int = 0) -> None:
-        """While no peer answers, the latest few are spared as the way back in."""
-        crowded = len(self._ids) > (FEW if self._own else limits.RECORDS // 2)
-        horizon_ms, behind = (
-            self._system.clock.now_ms() - (0 if crowded else FORGET_AFTER_MS),
-            self._behind_ms,
-        )
+        """Forget expired records: at once in a crowded directory, and otherwise after FORGET_AFTER_MS.
+
+        The `sparing` latest records are kept. While no peer answers, they are the way back into the network.
+        """
+        crowded = len(self._ids) > (FEW if self._own_id else limits.RECORDS // 2)
+        horizon_ms = self._system.clock.now_ms() - (0 if crowded else FORGET_AFTER_MS)
+        behind = self._behind_ms
         latest = heapq.nlargest(
             sparing, self.listings, key=lambda peer: self.listings[peer].record.expires_ms
         )
-        spared = {self._own, *latest}
+        spared = {self._own_id, *latest}
         for peer, listing in list(self.listings.items()):
             if listing.record.expires_ms + behind.get(peer, 0) < horizon_ms and peer not in spared:
                 self._forget(peer)

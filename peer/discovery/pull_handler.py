@@ -1,4 +1,4 @@
-"""Answering a peer's pull: it leaves its own record, and takes a page of the directory."""
+"""Answering a peer's pull. The peer gives its own record, and gets a page of the directory."""
 
 from itertools import islice
 
@@ -21,14 +21,18 @@ OTHER_NETWORK = "that peer is on network"
 
 class RecordPullHandler:
     def __init__(self, system: System, directory: Directory, joined: trio.Event) -> None:
-        self._system, self._directory, self._joined = system, directory, joined
+        self._system = system
+        self._directory = directory
+        self._joined = joined
         self._newcomers = RateLimiter(NEW_RECORDS_OF_SOURCE)
         self._introductions = RateLimiter(NEW_RECORDS_OF_SOURCE)
 
     async def answer(self, link: Link, request: ListRecords) -> None:
         if request.mesh != self._system.mesh.id:
             raise Refused(f"{OTHER_NETWORK} {self._system.mesh.id}, not {request.mesh}")
-        directory, network, own = self._directory, self._system.network, request.own
+        directory = self._directory
+        network = self._system.network
+        own = request.own
         if own and own.signer == link.peer and self._is_within_rate(link):
             directory.add(own, request.own_left_ms)
         self._joined.set()
@@ -49,8 +53,12 @@ class RecordPullHandler:
         return known or self._newcomers.take(link.stream.source, monotonic_ms())
 
     async def _introduce(self, peer: str, source: str) -> None:
-        """Its record in our gossip tells those who trust us that it is really on a private network."""
-        network, listing = self._system.network, self._directory.listings.get(peer)
+        """Call a nearby peer back, and publish its record if it answers.
+
+        That tells the nodes which trust us that the peer really is on a private network.
+        """
+        network = self._system.network
+        listing = self._directory.listings.get(peer)
         if not (self._introductions.take(source, monotonic_ms()) and listing):
             return
         if await network.dial_back(peer, listing.record.addrs) and peer in network.trusted_peers:

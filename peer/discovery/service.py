@@ -22,9 +22,10 @@ from meshpeer.protocol.records import Contact
 PULL_FROM = 3
 PULL_TRIES = 24
 FIRST_PULL_S = 3
-REFRESH_S, SLOWEST_REFRESH_S = 60, 1800
+REFRESH_S = 60
+SLOWEST_REFRESH_S = 1800
 RETRY_S = 0.25
-SEARCH_AFTER_S = 2  # its many handshakes would slow a newcomer's first job
+SEARCH_AFTER_S = 2  # a DHT search's many handshakes would slow a newcomer's first job
 NEXT_PULL_S = 0.5  # a dead peer takes seconds to fail
 LAN_S = 1.5  # for the first answer to mDNS
 
@@ -35,39 +36,42 @@ class Discovery:
     ) -> None:
         self.directory = Directory(system, selling=selling)
         self.problem: str | None = None  # why the last pull reached nobody
-        self.joined = trio.Event()  # some peer has answered us, or asked
+        self.joined = trio.Event()  # some peer has answered our pull, or has pulled from us
         self._system = system
         self._links = links
         self._first_contacts = first_contacts
-        self._wanted = trio.Event()
+        self._refresh_wanted = trio.Event()
         self._pulled = Notifier()
         self._pulls = 0
         self._refused = False
 
     async def run(self) -> None:
         await self._system.network.subscribe(all_topics(self._system.mesh), self.directory)
-        retry_s, answered = RETRY_S, False
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._search)
             nursery.start_soon(self._gossip_unless_narrow)
             if self._system.network.lan:
-                nursery.start_soon(self._greet_neighbours)
+                nursery.start_soon(self._pull_from_neighbours)
                 with trio.move_on_after(0 if self.likeliest(1) else LAN_S):
                     await self.joined.wait()
-            while True:
-                self.directory.forget_old(sparing=0 if answered else PULL_TRIES)
-                full_directory_peers, answered = (
-                    self.directory.full_directory_peers,
-                    await self._pull_from_several(),
-                )
-                if self.directory.full_directory_peers != full_directory_peers and not self.directory.narrow:
-                    await self._pull_from_several()  # only now do we know who has all of the records
-                self._wanted = trio.Event()
-                self._announce_pull()
-                await self._system.db.flush()
-                retry_s = RETRY_S if answered else min(retry_s * 1.5, REFRESH_S)
-                with trio.move_on_after(self._period_s if answered else retry_s):
-                    await self._wanted.wait()
+            await self._keep_pulling()
+
+    async def _keep_pulling(self) -> None:
+        """Pull records periodically and on request. While no peer answers, retry with a growing delay."""
+        retry_s = RETRY_S
+        answered = False
+        while True:
+            self.directory.forget_old(sparing=0 if answered else PULL_TRIES)
+            directory_peers_before = self.directory.full_directory_peers
+            answered = await self._pull_from_several()
+            if self.directory.full_directory_peers != directory_peers_before and not self.directory.narrow:
+                await self._pull_from_several()  # only now do we know who has all of the records
+            self._refresh_wanted = trio.Event()
+            self._announce_pull()
+            await self._system.db.flush()
+            retry_s = RETRY_S if answered else min(retry_s * 1.5, REFRESH_S)
+            with trio.move_on_after(self._period_s if answered else retry_s):
+                await self._refresh_wanted.wait()
 
     async def _gossip_unless_narrow(self) -> None:
         directory = self.directory
@@ -77,24 +81,25 @@ class Discovery:
             await self._pulled.until(lambda: not directory.narrow)
             await self._system.network.listen(True)
 
-    async def _greet_neighbours(self) -> None:
-        network, greeted = self._system.network, set[Contact]()
+    async def _pull_from_neighbours(self) -> None:
+        network = self._system.network
+        tried: set[Contact] = set()
         while True:
-            await network.changed.until(lambda: set(network.neighbours.values()) - greeted)
-            greeted.intersection_update(network.neighbours.values())
-            for contact in [each for each in network.neighbours.values() if each not in greeted]:
-                greeted.add(contact)
+            await network.changed.until(lambda: set(network.neighbours.values()) - tried)
+            tried.intersection_update(network.neighbours.values())
+            for contact in [each for each in network.neighbours.values() if each not in tried]:
+                tried.add(contact)
                 if not (self.directory.is_current(contact.peer) and contact.peer in network.trusted_peers):
                     with trio.move_on_after(LAN_S):  # the next round of pulls tries a slow one again
                         await self._pull_from_one(iter([contact]))
 
     async def warm(self) -> None:
-        """Wait for the first look at the network."""
+        """Wait briefly for the first pull to end."""
         with trio.move_on_after(FIRST_PULL_S):
             await self._pulled.until(lambda: self._pulls)
 
     def refresh_soon(self) -> None:
-        self._wanted.set()
+        self._refresh_wanted.set()
 
     async def refresh(self) -> None:
         self.refresh_soon()
@@ -118,30 +123,36 @@ class Discovery:
             await trio.sleep(5 * self._period_s)
 
     def likeliest(self, count: int) -> list[Contact]:
-        """At random among those likely to be up. In a large network: directory peers, and one other."""
-        told = (*self._first_contacts, *self._system.network.neighbours.values())
-        directory, firsts = self.directory, {contact.peer: contact for contact in told}
-        salt, full_directory_peers = self._system.clock.random(8), set(directory.full_directory_peers)
+        """Choose peers to ask, at random among those that are likely to be up.
+
+        In a large network, the first few are directory peers and one other peer.
+        """
+        directory = self.directory
+        first_contacts = (*self._first_contacts, *self._system.network.neighbours.values())
+        firsts = {contact.peer: contact for contact in first_contacts}
+        salt = self._system.clock.random(8)
+        full_directory_peers = set(directory.full_directory_peers)
 
         def rank(peer: str) -> tuple[bool, bool, bytes]:
             likely = directory.is_current(peer) or peer in firsts
             return peer in directory.unreachable, not likely, digest(salt + peer.encode())
 
         def contact(peer: str) -> Contact:
-            given = (addr for first in told if first.peer == peer for addr in first.addrs)
+            given = (addr for first in first_contacts if first.peer == peer for addr in first.addrs)
             return Contact(peer, tuple(dict.fromkeys((*given, *directory.contact(peer).addrs))))
 
         others = [peer for peer in {**directory.listings, **firsts} if peer != self._system.identity.id]
-        chosen = sorted(
+        preferred = sorted(
             (peer for peer in others if peer in full_directory_peers and directory.is_current(peer)), key=rank
         )
         anyone = heapq.nsmallest(count, others, key=rank)
-        order = dict.fromkeys([*chosen[: PULL_FROM - 1], *anyone[:1], *chosen, *anyone])
+        order = dict.fromkeys([*preferred[: PULL_FROM - 1], *anyone[:1], *preferred, *anyone])
         return [contact(peer) for peer in islice(order, count)]
 
     async def _pull_from_several(self) -> bool:
-        """One peer could hide its rivals."""
-        candidates, answered = iter(self.likeliest(PULL_TRIES)), list[bool]()
+        """Pull from several peers, since one alone could hide its rivals. Returns whether any answered."""
+        candidates = iter(self.likeliest(PULL_TRIES))
+        answered: list[bool] = []
 
         async def pull() -> None:
             answered.append(await self._pull_from_one(candidates))
@@ -154,18 +165,15 @@ class Discovery:
         return any(answered)
 
     async def _pull_from_one(self, candidates: Iterator[Contact]) -> bool:
-        """The first to answer gives the rest of its pages."""
+        """Pull all pages from the first candidate that answers. Returns whether one did."""
         begun: list[tuple[Contact, str | None]] = []
 
         async def begin(contact: Contact) -> bool:
             try:
-                begun.append((contact, await self._pull_page(contact, "")))
+                next_page = await self._pull_page(contact, "")
+                begun.append((contact, next_page))
             except PeerError as error:
-                # A refusal says more than another peer's silence.
-                self.problem = self.problem if self._refused and isinstance(error, LinkLost) else str(error)
-                self._refused |= isinstance(error, Refused)
-                if isinstance(error, LinkLost):
-                    self.directory.unreachable.add(contact.peer)
+                self._note_failure(contact, error)
             return bool(begun)
 
         if not await stagger((partial(begin, contact) for contact in candidates), NEXT_PULL_S):
@@ -176,13 +184,23 @@ class Discovery:
                 if after is None:
                     break
                 after = await self._pull_page(contact, after)
-        self.problem, self._refused = None, False
+        self.problem = None
+        self._refused = False
         self.joined.set()
         self._announce_pull()
         return True
 
+    def _note_failure(self, contact: Contact, error: PeerError) -> None:
+        # An earlier refusal stays as the problem, since it explains more than another peer's silence.
+        if not (self._refused and isinstance(error, LinkLost)):
+            self.problem = str(error)
+        if isinstance(error, Refused):
+            self._refused = True
+        if isinstance(error, LinkLost):
+            self.directory.unreachable.add(contact.peer)
+
     async def _pull_page(self, contact: Contact, after: str) -> str | None:
-        """Returns where the next begins."""
+        """Pull one page of records. Returns the id to continue after, or None if no more are needed."""
         directory = self.directory
         own = None if after else directory.listings.get(self._system.identity.id)
         request = ListRecords(
@@ -200,8 +218,6 @@ class Discovery:
             if trusted and (inside or signed.signer == contact.peer):
                 directory.vouch(signed.signer)
         directory.reported_crowd = page.crowd
-        return (
-            None
-            if len(page.records) < limits.RECORDS_IN_PAGE or directory.narrow
-            else page.records[-1].signer
-        )
+        if len(page.records) < limits.RECORDS_IN_PAGE or directory.narrow:
+            return None
+        return page.records[-1].signer

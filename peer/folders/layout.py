@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
-TABLE, LOGS, EARLIER = "results.csv", "logs/", "earlier"  # in a sweep's
+# These are in the folder of a sweep's outputs.
+TABLE = "results.csv"
+LOGS = "logs/"
+EARLIER = "earlier"
 
 
 class Delivery(NamedTuple):

@@ -22,7 +22,7 @@ _TEMPORARY = re.compile(
 )
 _STEP_WORD = rb"(?:checkpoint|ckpt|chkpt|step|epoch|iter|iteration|save|snapshot)"
 _IS_A_STEP = re.compile(rb"((global_?)?%b[-_=.]?\d+[-_.]?)+(ckpt)?" % _STEP_WORD, re.IGNORECASE)
-# `500` and `bert-epoch3` may name a step too, or else a whole run.
+# Names such as `500` and `bert-epoch3` are ambiguous: each may name a step, or a whole run.
 _MAY_NAME_A_STEP = re.compile(rb"^\d+$|%bs?[-_=.]?\d" % _STEP_WORD, re.IGNORECASE)
 _HASH = re.compile(rb"[0-9a-f]{16,}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # The first group is a number that tells the parts of one save apart. Other numbers tell saves apart.
@@ -61,7 +61,10 @@ def is_temporary(path: bytes) -> bool:
 
 
 def sure_step_folder_of(path: bytes) -> bytes:
-    """The folder above a file whose name can only be that of one save, as `checkpoint-500`. Empty if none."""
+    """Find the folder above a file whose name can only be that of one save, such as `checkpoint-500`.
+
+    The result is empty if there is none.
+    """
     folders = path.split(b"/")[:-1]
     numbers = {
         depth: int(re.findall(rb"\d+", name)[-1])
@@ -72,11 +75,12 @@ def sure_step_folder_of(path: bytes) -> bytes:
         return b""
     # `epoch_1/step_50` is one of an epoch's saves, but `checkpoint-50/global_step50` is a part of one save.
     innermost = numbers[max(numbers)]
-    return b"/".join(folders[: min(depth for depth, number in numbers.items() if number == innermost)])
+    outermost_depth = min(depth for depth, number in numbers.items() if number == innermost)
+    return b"/".join(folders[:outermost_depth])
 
 
 def step_folder_of(path: bytes, run_folders: Collection[bytes] = ()) -> bytes:
-    """The folder above a file that seems to hold one save. The `run_folders` are known to hold more."""
+    """Find the folder above a file that seems to hold one save. The `run_folders` hold more than one."""
     if sure := sure_step_folder_of(path):
         return sure
     *folders, name = path.split(b"/")
@@ -95,6 +99,7 @@ class SaveName(NamedTuple):
 
 
 def _without_step(name: bytes) -> bytes:
+    """Replace each number that tells saves apart with `#`. Numbers of ranks and shards stay."""
     return _NUMBER.sub(lambda number: number[1] or b"#", name)
 
 
@@ -122,7 +127,9 @@ def framework_verdict(paths: Collection[bytes], newest: bytes) -> bool | None:
             return False
         if newest.endswith(b".metadata"):
             return True
-    is_trainers = re.search(rb"(^|/)checkpoint-\d+$", step_folder_of(newest))  # Hugging Face's Trainer
-    if is_trainers and names & {b"config.json", b"adapter_config.json", b"training_args.bin"}:
+    in_trainer_folder = re.search(rb"(^|/)checkpoint-\d+$", step_folder_of(newest))  # Hugging Face's Trainer
+    if in_trainer_folder and names & {b"config.json", b"adapter_config.json", b"training_args.bin"}:
         return b"trainer_state.json" in names
-    return True if re.search(rb"(epoch=\d+-step=\d+|last)(-v\d+)?\.ckpt$", newest) else None  # Lightning
+    if re.search(rb"(epoch=\d+-step=\d+|last)(-v\d+)?\.ckpt$", newest):  # Lightning
+        return True
+    return None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from meshpeer.peer.folders.save_names import is_named_by_hash
 
-FOLLOWERS = 8  # the last few tell as much as all of them
+FOLLOWERS = 8  # only a save's last few groups are remembered, since they tell as much as all of them
 
 
 @dataclass
@@ -21,7 +21,7 @@ Save = dict[bytes, Group]  # by name, in the order of their last writes
 
 
 class Expected:
-    """The names that recent saves had. One that came twice running is still expected after one absence."""
+    """The names that recent saves had. A name seen twice in a row is still expected after one absence."""
 
     def __init__(self) -> None:
         self._scores: dict[bytes, int] = {}
@@ -34,9 +34,12 @@ class Expected:
         self._scores = absent | {name: min(self._scores.get(name, 0) + 1, 2) for name in present}
 
     def drop_absent(self, present: Collection[bytes]) -> None:
-        """After a save of which only a part may have been seen, so that nothing new is learnt from it."""
+        """Lower the score of each absent name, and add no new name.
+
+        This is for a save of which only a part may have been seen.
+        """
         self._scores = {
-            name: score - (name not in present)
+            name: score if name in present else score - 1
             for name, score in self._scores.items()
             if name in present or score > 1
         }
@@ -50,10 +53,10 @@ class Pattern:
     followers: Expected = field(default_factory=Expected)  # the groups that were written after it
     peers: Expected = field(default_factory=Expected)  # those written at the same time, in an unknown order
 
-    def learn(self, name: bytes, save: Save, last_ones: list[bytes]) -> None:
+    def learn(self, name: bytes, save: Save, last_groups: list[bytes]) -> None:
         group = save[name]
         # A copy of the best model so far is written only sometimes.
-        regular = [each for each in last_ones if each.lower().count(b"best") <= name.lower().count(b"best")]
+        regular = [each for each in last_groups if each.lower().count(b"best") <= name.lower().count(b"best")]
         self.roles.observe([role for role in group.paths if not is_named_by_hash(role)])
         self.followers.observe([each for each in regular if save[each].mtime_ns > group.mtime_ns])
         self.peers.observe([each for each in regular if save[each].mtime_ns == group.mtime_ns])
@@ -64,6 +67,7 @@ class Pattern:
         self.peers.drop_absent(save)
 
     def is_met(self, name: bytes, save: Save) -> bool:
+        """Whether the save has all that came with this group before, in the same order."""
         group = save[name]
         return (
             all(role in group.paths for role in self.roles)

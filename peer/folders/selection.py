@@ -43,7 +43,7 @@ class Stat(NamedTuple):
 
     @property
     def version(self) -> Version:
-        """Changes whenever the file is written."""
+        """A value that changes whenever the file is written."""
         return self.size, self.mtime_ns, self.target
 
     @property
@@ -52,7 +52,7 @@ class Stat(NamedTuple):
 
     @property
     def manifest_time_ns(self) -> int:
-        """In a manifest, 0 means that a file has no time."""
+        """The file's time for a manifest. It is at least 1, because 0 there means that it has no time."""
         return min(max(self.mtime_ns, 1), MAX_COUNT)
 
     def adds_lines_to(self, before: "Stat") -> bool:
@@ -109,13 +109,15 @@ def without_dot_cache(stats: Stats) -> Stats:
 
 def changed_since(stats: Stats, before: Mapping[bytes, Version]) -> Stats:
     def is_changed(path: bytes, found: Stat) -> bool:
-        return path not in before if found.kind == "folder" else before.get(path) != found.version
+        if found.kind == "folder":
+            return path not in before
+        return before.get(path) != found.version
 
     return with_folders(stats, (path for path, found in stats.items() if is_changed(path, found)))
 
 
 def matcher(patterns: Sequence[str]) -> Callable[[bytes], object]:
-    """Tells whether a path matches a pattern, or lies in a folder that does. `*` also matches a slash."""
+    """Make a test of whether a path, or a folder above it, matches a pattern. `*` also matches a slash."""
     spellings = {each for pattern in patterns for each in (pattern, pattern.replace("**/", ""))}
     either = "|".join(fnmatch.translate(each + tail) for each in sorted(spellings) for tail in ("", "/*"))
     compiled = re.compile(either)

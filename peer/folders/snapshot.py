@@ -1,6 +1,6 @@
 """A snapshot is a job's checkpoint and its outputs as of one moment, in one manifest.
 
-The checkpoint's files are at the top. The outputs lie in two folders that have a name of ours.
+The checkpoint's files are at the top. The outputs are in two folders under a reserved name.
 """
 
 import re
@@ -9,8 +9,9 @@ from typing import NamedTuple
 from meshpeer.peer.folders.save_names import holds_records, holds_weights, is_diagnostic, name_in_save
 from meshpeer.protocol.manifest import Entry, Manifest, assemble, subtree
 
-_OURS = b".mesh-snapshot"
-OUTPUT, WORK = _OURS + b"/output", _OURS + b"/work"
+_RESERVED = b".mesh-snapshot"
+OUTPUT = _RESERVED + b"/output"
+WORK = _RESERVED + b"/work"
 
 
 class Parts(NamedTuple):
@@ -20,7 +21,7 @@ class Parts(NamedTuple):
 
 
 def _is_checkpoint(entry: Entry) -> bool:
-    return not (entry.path + b"/").startswith(_OURS + b"/")
+    return not (entry.path + b"/").startswith(_RESERVED + b"/")
 
 
 def split(snapshot: Manifest) -> Parts:
@@ -29,7 +30,7 @@ def split(snapshot: Manifest) -> Parts:
 
 
 def without_work(snapshot: Manifest, paths: set[bytes]) -> Manifest:
-    """The snapshot, less these files of the working directory."""
+    """Copy a snapshot without these files of the working directory."""
     dropped = {WORK + b"/" + path for path in paths}
     return assemble((entry for entry in snapshot.entries if entry.path not in dropped), snapshot.left_out)
 
@@ -50,7 +51,7 @@ class Step(NamedTuple):
 
 
 def latest_step(snapshot: Manifest) -> Step | None:
-    """Of the folders in its checkpoint that are named after a step, the one that was written last."""
+    """Find the step folder that was written last in a snapshot's checkpoint."""
     files = sorted(filter(_is_checkpoint, snapshot.files), key=lambda entry: -entry.mtime_ns)
     for name in map(name_in_save, (entry.path for entry in files)):
         if name.step_folder:
