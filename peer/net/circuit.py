@@ -16,7 +16,8 @@ from meshpeer.peer.net.muxer import Stream
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost
 
-HOP, STOP = "/libp2p/circuit/relay/0.2.0/hop", "/libp2p/circuit/relay/0.2.0/stop"
+HOP = "/libp2p/circuit/relay/0.2.0/hop"
+STOP = "/libp2p/circuit/relay/0.2.0/stop"
 MESSAGE_BYTES = 8 * limits.KIB
 
 pb: Any = circuit_pb2
@@ -30,7 +31,8 @@ async def receive(stream: Stream, kind: Any) -> Any:
     reader: Any = stream
     with trio.move_on_after(limits.HANDSHAKE_S):
         try:
-            if (size := await decode_uvarint_from_stream(reader)) <= MESSAGE_BYTES:
+            size = await decode_uvarint_from_stream(reader)
+            if size <= MESSAGE_BYTES:
                 return kind.FromString(await stream.read(size))
         except (DecodeError, ParseError):
             pass
@@ -38,7 +40,7 @@ async def receive(stream: Stream, kind: Any) -> Any:
 
 
 async def request(connection: Connection, protocol: str, message: Any) -> Stream:
-    """Returns the stream, once the answer is OK."""
+    """Send a relay message on a new stream. Returns the stream once the answer is OK."""
     stream = connection.open()
     try:
         await multistream.propose(stream, protocol)
@@ -48,7 +50,8 @@ async def request(connection: Connection, protocol: str, message: Any) -> Stream
                 raise LinkLost("it does not relay")
         if waiting.cancelled_caught:
             raise LinkLost("no answer")
-        if (status := (await receive(stream, type(message))).status) != pb.OK:
+        status = (await receive(stream, type(message))).status
+        if status != pb.OK:
             full = status in (pb.RESERVATION_REFUSED, pb.RESOURCE_LIMIT_EXCEEDED)
             raise LinkLost("the relay is full" if full else "the relay cannot reach it")
     except BaseException:
@@ -63,18 +66,22 @@ async def connect(relay: Connection, peer: str) -> Stream:
 
 
 async def reserve(relay: Connection) -> None:
-    """At a relay of ours it lasts as long as the connection."""
-    (await request(relay, HOP, pb.HopMessage(type=pb.HopMessage.RESERVE))).close()
+    """Make a reservation at a relay. At a meshpeer relay, it lasts as long as the connection."""
+    stream = await request(relay, HOP, pb.HopMessage(type=pb.HopMessage.RESERVE))
+    stream.close()
     relay.reserved = True
 
 
-async def be_called(acceptor: Acceptor, stream: Stream) -> None:
-    """Who the relay says is calling does not matter: Noise will tell."""
+async def serve_stop(acceptor: Acceptor, stream: Stream) -> None:
+    """Accept a circuit from a relay at which we have a reservation.
+
+    The caller that the relay names is ignored, because the Noise handshake proves who it is.
+    """
     await receive(stream, pb.StopMessage)
     wanted = connection_of(stream).reserved
     status = pb.OK if wanted else pb.PERMISSION_DENIED
     await send(stream, pb.StopMessage(type=pb.StopMessage.STATUS, status=status))
     if wanted:
-        acceptor.greet(stream)
+        acceptor.start_handshake(stream)
     else:
         stream.close()

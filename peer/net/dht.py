@@ -28,7 +28,10 @@ VALUES_KEPT = 1000
 
 
 def install() -> None:
-    """The library ignores `protocol_prefix`, and would otherwise join any IPFS DHT that it meets."""
+    """Give the library's Kademlia our protocol id and timeout.
+
+    The library ignores `protocol_prefix`, and would otherwise join any IPFS DHT that it meets.
+    """
     for module in (common, kad_dht, peer_routing, provider_store, value_store):
         vars(module).update(PROTOCOL_ID=PROTOCOL, QUERY_TIMEOUT=QUERY_S)
 
@@ -60,11 +63,11 @@ class RecordDht:
         install()
         mode = kad_dht.DHTMode.SERVER if server else kad_dht.DHTMode.CLIENT
         self.kad: Any = kad_dht.KadDHT(host, mode, strict_validation=True)
-        # The library turns all away past 12. Our limits on streams do that job fairly.
+        # The library refuses all requests beyond 12 at once. Our own limits on streams are fairer.
         self.kad._inbound_limiter.total_tokens = math.inf
         vars(self.kad.value_store)["put_record"] = self._store
-        self._list = self.kad.provider_store.add_provider
-        vars(self.kad.provider_store)["add_provider"] = self._list_if_current
+        self._add_provider = self.kad.provider_store.add_provider
+        vars(self.kad.provider_store)["add_provider"] = self._add_provider_if_current
         self._host = host
         self._mesh_id = mesh_id
         routing: Any = self.kad.peer_routing
@@ -72,13 +75,19 @@ class RecordDht:
         routing.find_closest_peers_network = self._closest
 
     async def _closest(self, key: bytes, count: int = common.BUCKET_SIZE) -> list[ID]:
-        """The library's walk also returns clients, and dead peers, which can crowd out all the live ones."""
+        """Find the connected DHT servers that are closest to a key.
+
+        The library's walk also returns clients and dead peers, which can crowd out all the live ones.
+        """
         await self._walk(key, count)
         serving = filter(self.kad.routing_table.peer_in_table, self._host.get_connected_peers())
         return sort_peer_ids_by_distance(key, list(serving))[:count]
 
     def _store(self, key: bytes, record: Any) -> None:
-        """Without the library's signature, which a stranger could pad: the value has its own."""
+        """Store a record without the library's signature, which a stranger could pad.
+
+        The record's value has a signature of its own.
+        """
         store = self.kad.value_store.store
         store.pop(key, None)
         bare = type(record)(key=key, value=record.value, timeReceived=record.timeReceived)
@@ -86,39 +95,49 @@ class RecordDht:
         if len(store) > VALUES_KEPT:
             del store[next(iter(store))]
 
-    def _list_if_current(self, key: bytes, provider: PeerInfo) -> None:
-        """The library would keep any key for two days."""
-        epoch, index = int(time.time()) // EPOCH_S, self.kad.provider_store.providers
+    def _add_provider_if_current(self, key: bytes, provider: PeerInfo) -> None:
+        """List a provider if the index key is current, and drop old keys.
+
+        The library would keep any key for two days.
+        """
+        epoch = int(time.time()) // EPOCH_S
+        index = self.kad.provider_store.providers
         current = {self._index_key(epoch + step, shard) for step in range(-2, 3) for shard in range(SHARDS)}
         for old in index.keys() - current:
             del index[old]
         if key in current:
-            self._list(key, PeerInfo(provider.peer_id, []))
+            self._add_provider(key, PeerInfo(provider.peer_id, []))
 
-    def judge_by(self, sink: RecordSink) -> None:
+    def validate_with(self, sink: RecordSink) -> None:
         self.kad.register_validator("meshpeer", RecordValidator(sink))
 
     def _index_key(self, epoch: int, shard: int) -> bytes:
         return b"\x12\x20" + hashlib.sha256(f"{self._mesh_id}/{epoch}/{shard}".encode()).digest()
 
-    async def _meet_neighbours(self) -> None:
-        """Connecting does not fill the routing table."""
+    async def _fill_routing_table(self) -> None:
+        """Add the connected peers to the routing table, which connecting alone does not do."""
         await self._host.identified()
         for peer in self._host.get_connected_peers():
             await self.kad.add_peer(peer)
 
     async def publish(self, record: bytes) -> None:
         own = self._host.get_id()
-        await self._meet_neighbours()
+        await self._fill_routing_table()
         with suppress(PeerFault, ValueError):  # overtaken by a newer record
             await self.kad.put_value(_record_key(str(own)), record)
         index = self.kad.provider_store
-        await index.provide(self._index_key(int(time.time()) // EPOCH_S, own.to_bytes()[-1] % SHARDS))
+        epoch = int(time.time()) // EPOCH_S
+        shard = own.to_bytes()[-1] % SHARDS
+        await index.provide(self._index_key(epoch, shard))
         index.providing_keys.clear()  # or the library would renew old epochs for ever
 
     async def search(self, known: Callable[[str], bool], sink: RecordSink) -> None:
-        """Asks peers itself, because the library's reads answer from its cache, and all at the end."""
-        await self._meet_neighbours()
+        """Read the index, and pass the records of unknown providers to the sink as they arrive.
+
+        It asks peers directly, because the library's reads answer from its cache, and only when all have
+        ended.
+        """
+        await self._fill_routing_table()
         seen = {self._host.get_id()}
         lookups = trio.CapacityLimiter(common.ALPHA)
 

@@ -18,9 +18,12 @@ from meshpeer.protocol.text import short_id
 
 NEXT_ADDRESS_S = 0.25
 ADDRESSES_TRIED = 24
-PORTS_DIALLED_BACK, DIAL_BACK_S = 2, 3
+PORTS_DIALLED_BACK = 2
+DIAL_BACK_S = 3
 NAME_LOOKUPS = 8
-CHECK_RELAY_AFTER_S = 2  # of silence: our own address may have changed
+CHECK_RELAY_AFTER_S = 2  # a relay silent for this long is pinged, since our own address may have changed
+
+Attempt = Callable[[], Awaitable[bool]]  # returns whether a connection has been made
 
 
 class Dialler:
@@ -31,7 +34,11 @@ class Dialler:
         self._lookups = trio.CapacityLimiter(NAME_LOOKUPS)
 
     async def dial(self, contact: Contact, unverified_addrs: Sequence[str] = ()) -> Connection:
-        """The contact's addresses are the peer's own word, or the user's. `unverified_addrs` is anyone's."""
+        """Return an open connection to a peer, and dial it if there is none.
+
+        The contact's addresses come from the peer itself or from the user. Anyone may have supplied the
+        `unverified_addrs`.
+        """
         if not self._gater.admits(contact.peer):
             raise Refused("it is not in `network.members`")
         with trio.move_on_after(limits.DIAL_S):
@@ -47,56 +54,67 @@ class Dialler:
         raise self._no_answer(contact)
 
     async def dial_anew(self, contact: Contact, unverified_addrs: Sequence[str] = ()) -> Connection:
-        peer, gater = contact.peer, self._gater
+        """Make a new connection. The direct addresses get a head start over the relayed ones."""
+        peer = contact.peer
         made: list[Connection] = []
         failures: list[PeerError] = []
 
         async def attempt(addr: str, endpoint: Endpoint) -> bool:
-            trusted = addr in contact.addrs and gater.trusts(peer, addr)
+            trusted = addr in contact.addrs and self._gater.trusts(peer, addr)
             try:
-                made.append(await self._through(endpoint, peer, trusted=trusted))
+                made.append(await self._dial_endpoint(endpoint, peer, trusted=trusted))
             except PeerError as error:
                 failures.append(error)
             return bool(made)
 
         addrs = list(dict.fromkeys((*contact.addrs, *unverified_addrs)))[:ADDRESSES_TRIED]
-        parsed = [(addr, endpoint) for addr in addrs if (endpoint := parse_endpoint(addr))]
-        direct, relayed = (
-            [partial(attempt, addr, endpoint) for addr, endpoint in parsed if bool(endpoint.relay) == wanted]
-            for wanted in (False, True)
-        )
-        lanes: list[Callable[[], Awaitable[bool]]] = [
-            partial(stagger, lane, NEXT_ADDRESS_S) for lane in (direct, relayed)
-        ]
+        direct: list[Attempt] = []
+        relayed: list[Attempt] = []
+        for addr in addrs:
+            if endpoint := parse_endpoint(addr):
+                lane = relayed if endpoint.relay else direct
+                lane.append(partial(attempt, addr, endpoint))
+        lanes: list[Attempt] = [partial(stagger, lane, NEXT_ADDRESS_S) for lane in (direct, relayed)]
         if await stagger(lanes, NEXT_ADDRESS_S):
             return made[0]
-        if refusal := next((error for error in failures if isinstance(error, Refused)), None):
-            raise refusal
-        if failures and all(isinstance(error, NoRoute) for error in failures):
-            raise NoRoute
-        if not relayed and (
-            wrong := next((each for each in failures if isinstance(each, Misdirected)), None)
-        ):
-            raise wrong
-        raise self._no_answer(contact)
+        raise self._best_explanation(contact, failures, has_relays=bool(relayed))
 
-    async def _through(self, endpoint: Endpoint, peer: str, *, trusted: bool) -> Connection:
+    def _best_explanation(
+        self, contact: Contact, failures: list[PeerError], *, has_relays: bool
+    ) -> PeerError:
+        """Choose the error that says most about why no address worked."""
+        for error in failures:
+            if isinstance(error, Refused):
+                return error
+        if failures and all(isinstance(error, NoRoute) for error in failures):
+            return NoRoute()
+        if not has_relays:
+            for error in failures:
+                if isinstance(error, Misdirected):
+                    return error
+        return self._no_answer(contact)
+
+    async def _dial_endpoint(self, endpoint: Endpoint, peer: str, *, trusted: bool) -> Connection:
         if endpoint.relay is None:
-            return await self._directly(endpoint, peer, trusted=trusted)
+            return await self._dial_directly(endpoint, peer, trusted=trusted)
         try:
             relay = self._connections.best(endpoint.relay)
-            quiet = relay and trio.current_time() > relay.wire.heard_at + CHECK_RELAY_AFTER_S
+            quiet = relay and trio.current_time() > relay.wire.received_at + CHECK_RELAY_AFTER_S
             if not (relay and relay.socket) or (quiet and not await relay.check()):
-                relay = await self._directly(endpoint, endpoint.relay, trusted=trusted)
-        except Refused as refusal:  # a relay's no is not the peer's
+                relay = await self._dial_directly(endpoint, endpoint.relay, trusted=trusted)
+        except Refused as refusal:  # the relay refused us, which is not a refusal by the peer
             raise LinkLost(f"its relay: {refusal}") from None
-        return await self._connections.establish(await circuit.connect(relay, peer), peer)
+        stream = await circuit.connect(relay, peer)
+        return await self._connections.establish(stream, peer)
 
-    async def _directly(self, endpoint: Endpoint, peer: str, *, trusted: bool) -> Connection:
-        """The name is looked up once, and what is checked is what is dialled."""
+    async def _dial_directly(self, endpoint: Endpoint, peer: str, *, trusted: bool) -> Connection:
+        """Connect over TCP. A name is looked up only once, so only checked addresses are dialled."""
         found = await sockets.resolve(endpoint, self._lookups)
-        if not (ips := [ip for ip in found if self._gater.may_dial(ip, endpoint.port, trusted=trusted)]):
-            raise NoRoute if found else Misdirected(f"the name {endpoint.host} does not resolve")
+        if not found:
+            raise Misdirected(f"the name {endpoint.host} does not resolve")
+        ips = [ip for ip in found if self._gater.may_dial(ip, endpoint.port, trusted=trusted)]
+        if not ips:
+            raise NoRoute
         made: list[sockets.Socket] = []
 
         async def attempt(ip: Ip) -> bool:
@@ -120,8 +138,12 @@ class Dialler:
         return {ip for endpoint in endpoints for ip in await sockets.resolve(endpoint, self._lookups)}
 
     async def dial_back(self, peer: str, addrs: Sequence[str]) -> str | None:
-        """Only at the IP address that it came from, or anyone could scan our network through us."""
-        if not ((connection := self._connections.best(peer)) and connection.socket):
+        """Call a connected peer back, and return the address at which it answered.
+
+        Only the IP address that it came from is dialled. Otherwise anyone could scan our network through us.
+        """
+        connection = self._connections.best(peer)
+        if not (connection and connection.socket):
             return None
         ip = connection.socket.ip
         direct = [each for each in map(parse_endpoint, addrs) if each and not each.relay]
@@ -141,12 +163,13 @@ class Dialler:
 
     def _no_answer(self, contact: Contact) -> LinkLost:
         relays = {each.relay for each in map(parse_endpoint, contact.addrs) if each and each.relay}
-        if lost := sorted(relay for relay in relays if not self._connections.best(relay)):
+        lost = sorted(relay for relay in relays if not self._connections.best(relay))
+        if lost:
             return RelayLost(f"its relay {short_id(lost[0])} does not answer")
         if relays:
             return LinkLost("its relays cannot reach it")
         hidden = contact.addrs and not any(is_public(addr) or is_loopback(addr) for addr in contact.addrs)
-        hint = (
-            ", which is private: from outside its LAN it needs a relay or a forwarded port" if hidden else ""
-        )
+        hint = ""
+        if hidden:
+            hint = ", which is private: from outside its LAN it needs a relay or a forwarded port"
         return LinkLost(f"no answer at {', '.join(contact.addrs[:2]) or 'any known address'}{hint}")

@@ -24,12 +24,14 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, PeerError
 from meshpeer.protocol.records import Contact
 
-ADDRESSES_KEPT, ADDRESS_BYTES, PROTOCOLS_KEPT = 8, 300, 32
+ADDRESSES_KEPT = 8
+ADDRESS_BYTES = 300
+PROTOCOLS_KEPT = 32
 IDENTIFY_S = 1
 
 
 class Peers(PeerStore):
-    """The library's keeps all that a peer says of itself or of others."""
+    """A peer store of bounded size. The library's keeps all that a peer says of itself or of others."""
 
     def add_addrs(self, peer_id: ID, addrs: Sequence[Multiaddr], ttl: int = 0) -> None:
         short = [addr for addr in addrs[:ADDRESSES_KEPT] if len(addr.to_bytes()) <= ADDRESS_BYTES]
@@ -42,15 +44,18 @@ class Peers(PeerStore):
         self._enforce_peer_limit()
 
     def add_pubkey(self, peer_id: ID, pubkey: Any) -> None:
-        """An id holds its key."""
+        """Store nothing, since a peer's id contains its key."""
 
     def _enforce_peer_limit(self) -> None:
-        """The oldest go. The library would sort them all, and begin with this node's own keys."""
+        """Drop the oldest peers. The library would sort them all, and drop this node's own keys first."""
         while len(self.peer_data_map) > self.max_peers:
             del self.peer_data_map[next(iter(self.peer_data_map))]
 
     def consume_peer_record(self, envelope: Any, ttl: int) -> bool:
-        """Our own records do this job, and each of these that we passed on would cost a signature check."""
+        """Ignore a libp2p peer record.
+
+        Our own records do that job, and each of these that we passed on would cost a signature check.
+        """
         return True
 
 
@@ -58,7 +63,8 @@ class Peer:
     """A connection, as the library sees it."""
 
     def __init__(self, connection: Connection) -> None:
-        self.connection, self.peer_id = connection, ID.from_base58(connection.peer)
+        self.connection = connection
+        self.peer_id = ID.from_base58(connection.peer)
 
     @property
     def muxed_conn(self) -> "Peer":
@@ -76,13 +82,18 @@ class Peer:
 
 
 class LibraryStream:
-    """Each of those protocols reads a length and then that much, so a limit on one read limits a message."""
+    """A stream, as the library sees it.
+
+    The library's protocols read a length and then that many bytes, so the limit on one read also limits a
+    message.
+    """
 
     metric_send_channel = None
 
     def __init__(self, stream: muxer.Stream, protocol: str) -> None:
         self.muxed_conn = Peer(connection_of(stream))
-        self._stream, self._protocol = stream, protocol
+        self._stream = stream
+        self._protocol = protocol
         self._writing = trio.Lock()
 
     def get_protocol(self) -> str:
@@ -99,12 +110,15 @@ class LibraryStream:
         try:
             return await self._stream.read(n)
         except LinkLost:
-            raise (StreamReset if self._stream.failure else StreamEOF) from None
+            if self._stream.failure:
+                raise StreamReset from None
+            raise StreamEOF from None
 
     async def write(self, data: bytes) -> None:
         with trio.move_on_after(limits.REPLY_S), suppress(LinkLost):
             async with self._writing:
-                return await self._stream.write(data)
+                await self._stream.write(data)
+                return
         self._stream.close()
         raise StreamReset
 
@@ -121,8 +135,11 @@ class LibraryStream:
 class Host(BasicHost):
     def __init__(self, keys: Any, connections: Connections, dialler: Dialler, addrs: Callable[[], list[str]]):
         self.contact_of: Callable[[str], Contact] = lambda peer: Contact(peer, ())
-        self._connections, self._dialler, self._addrs = connections, dialler, addrs
-        self._parsed: tuple[list[str], list[Multiaddr]] = [], []
+        self._connections = connections
+        self._dialler = dialler
+        self._addrs = addrs
+        self._cached_addrs: list[str] = []
+        self._cached_multiaddrs: list[Multiaddr] = []  # the same addresses, parsed
         self._keys = keys
         self._swarm: Any = Swarm(ID.from_pubkey(keys.public_key), Peers(), upgrader=cast(Any, None))
         self._swarm.notifees.clear()  # it is never run, and only lists the connections
@@ -139,12 +156,14 @@ class Host(BasicHost):
         return self._keys.private_key
 
     def get_addrs(self) -> list[Multiaddr]:
-        if (addrs := self._addrs()) != self._parsed[0]:
-            self._parsed = addrs, []
+        addrs = self._addrs()
+        if addrs != self._cached_addrs:
+            self._cached_addrs = addrs
+            self._cached_multiaddrs = []
             for addr in addrs:
-                with suppress(ValueError):  # it is stricter about names than resolvers are
-                    self._parsed[1].append(Multiaddr(f"{addr}/p2p/{self.get_id()}"))
-        return list(self._parsed[1])
+                with suppress(ValueError):  # Multiaddr is stricter about names than resolvers are
+                    self._cached_multiaddrs.append(Multiaddr(f"{addr}/p2p/{self.get_id()}"))
+        return list(self._cached_multiaddrs)
 
     def offer(self, protocol: Any, handler: Handler) -> None:
         self.multiselect.add_handler(protocol, None)  # for identify to list
@@ -154,7 +173,7 @@ class Host(BasicHost):
         self.offer(protocol_id, partial(_handle, protocol_id, stream_handler))
 
     async def identified(self) -> None:
-        """Identify is asked of each peer as it connects."""
+        """Wait briefly for the identify requests in progress. One is sent to each peer as it connects."""
         with trio.move_on_after(IDENTIFY_S):
             while self._identify_inflight:
                 await trio.sleep(0.01)
@@ -165,13 +184,16 @@ class Host(BasicHost):
         return []
 
     async def new_stream(self, peer_id: ID, protocol_ids: Sequence[str]) -> Any:
-        unverified_addrs, stream = [], None
-        with suppress(Exception):  # unknown; or a stranger wrote them, and the parser raises many kinds
+        unverified_addrs = []
+        stream = None
+        # The peer may be unknown. Also, a stranger's bad address makes the parser raise many kinds of error.
+        with suppress(Exception):
             if not self._connections.best(str(peer_id)):
                 unverified_addrs = [str(addr).rsplit("/p2p/", 1)[0] for addr in self.peerstore.addrs(peer_id)]
         try:
             with trio.fail_after(limits.HANDSHAKE_S):
-                stream = (await self._dialler.dial(self.contact_of(str(peer_id)), unverified_addrs)).open()
+                connection = await self._dialler.dial(self.contact_of(str(peer_id)), unverified_addrs)
+                stream = connection.open()
                 await multistream.select(stream, protocol_ids[0])
             return LibraryStream(stream, protocol_ids[0])
         except BaseException as error:
@@ -188,7 +210,8 @@ class Host(BasicHost):
             await self._swarm.notify_connected(peer)
 
     async def disconnected(self, connection: Connection) -> None:
-        peer, listed = Peer(connection), self._swarm.connections
+        peer = Peer(connection)
+        listed = self._swarm.connections
         listed[peer.peer_id] = [each for each in listed.get(peer.peer_id, ()) if not each.is_closed]
         if not listed[peer.peer_id]:
             del listed[peer.peer_id]
@@ -201,7 +224,10 @@ async def _handle(protocol: str, handler: Any, stream: muxer.Stream) -> None:
 
 
 def run_service(service: Any, connections: Connections) -> None:
-    """Under the library's manager, one task's error ends them all, and each start scans all the rest."""
+    """Run one of the library's services, with a stand-in for its task manager.
+
+    Under the library's manager, one task's error ends them all, and starting a task scans all the others.
+    """
     spawn = connections.spawn
     service._manager = SimpleNamespace(
         is_running=True, run_task=spawn, run_daemon_task=spawn, wait_finished=trio.sleep_forever

@@ -23,25 +23,27 @@ ADDRESSES_OF_NEIGHBOUR = 8
 
 class Mdns:
     def __init__(self, own: str, mesh_id: str, gater: ConnectionGater, changed: Callable[[], None]) -> None:
-        self._own, self._gater, self._changed = own, gater, changed
+        self._own = own
+        self._gater = gater
+        self._changed = changed
         # A service type holds 15 characters, so the network is named by its hash.
         self._service = f"_mp-{digest(mesh_id.encode()).hex()[:12]}._tcp.local."
 
     async def run(self, listening: Callable[[], Sequence[Endpoint]] | None) -> None:
-        """A host speaks only on the interfaces where it listens."""
+        """Run mDNS, and restart it when the interfaces change. A host uses only those where it listens."""
 
-        def look() -> list[Endpoint]:
+        def current_endpoints() -> list[Endpoint]:
             anywhere = [Endpoint.at(interface.ip, 0) for interface in self._gater.interfaces]
             found = listening() if listening else anywhere
             return [each for each in found if each.ip and not (each.ip.is_loopback or each.ip.is_link_local)]
 
         while True:
-            endpoints = look()
+            endpoints = current_endpoints()
             zeroconf = await trio.to_thread.run_sync(
                 self._start, endpoints, trio.lowlevel.current_trio_token()
             )
             try:
-                while look() == endpoints:
+                while current_endpoints() == endpoints:
                     await trio.sleep(LOOK_AGAIN_S)
             finally:
                 with trio.CancelScope(shield=True):
@@ -49,34 +51,39 @@ class Mdns:
                         await trio.to_thread.run_sync(zeroconf.close)
 
     def _start(self, endpoints: list[Endpoint], token: trio.lowlevel.TrioToken) -> Zeroconf | None:
-        def heard(zeroconf: Zeroconf, service_type: str, name: str, state_change: ServiceStateChange) -> None:
+        def on_service_change(
+            zeroconf: Zeroconf, service_type: str, name: str, state_change: ServiceStateChange
+        ) -> None:
             info = ServiceInfo(service_type, name)
             if state_change is not ServiceStateChange.Removed:
                 info.request(zeroconf, 1000)
             with suppress(trio.RunFinishedError):
                 token.run_sync_soon(
-                    self._receive_record, name.partition(".")[0], info.parsed_addresses(), info.port
+                    self._update_neighbour, name.partition(".")[0], info.parsed_addresses(), info.port
                 )
 
-        hosts, zeroconf = list(dict.fromkeys(each.host for each in endpoints)), None
+        hosts = list(dict.fromkeys(each.host for each in endpoints))
         if not hosts:
             return None
+        has_ipv6 = any(":" in host for host in hosts)
+        zeroconf = None
         try:
-            zeroconf = Zeroconf(
-                hosts, ip_version=IPVersion.All if ":" in "".join(hosts) else IPVersion.V4Only
-            )
-            ServiceBrowser(zeroconf, self._service, handlers=[heard])
+            zeroconf = Zeroconf(hosts, ip_version=IPVersion.All if has_ipv6 else IPVersion.V4Only)
+            ServiceBrowser(zeroconf, self._service, handlers=[on_service_change])
             if port := endpoints[0].port:
-                ours = [each.host for each in endpoints if each.port == port]
-                name, server = f"{self._own}.{self._service}", f"{self._own}.local."
-                info = ServiceInfo(self._service, name, port, server=server, parsed_addresses=ours)
-                zeroconf.register_service(info, cooperating_responders=True)  # an id needs no probing
-        except Exception as error:  # the node does without
+                on_port = [each.host for each in endpoints if each.port == port]
+                name = f"{self._own}.{self._service}"
+                server = f"{self._own}.local."
+                info = ServiceInfo(self._service, name, port, server=server, parsed_addresses=on_port)
+                # A peer id is unique, so there is no need to probe for a conflict of names.
+                zeroconf.register_service(info, cooperating_responders=True)
+        except Exception as error:  # the node works without mDNS
             log.warning("mDNS is not working: %s", error)
         return zeroconf
 
-    def _receive_record(self, peer: str, hosts: list[str], port: int | None) -> None:
-        neighbours, near = self._gater.neighbours, filter(self._gater.is_on_link, map(plain_ip, hosts))
+    def _update_neighbour(self, peer: str, hosts: list[str], port: int | None) -> None:
+        neighbours = self._gater.neighbours
+        near = filter(self._gater.is_on_link, map(plain_ip, hosts))
         addrs = tuple(
             str(Endpoint.at(ip, port or 0))
             for ip in islice(near, ADDRESSES_OF_NEIGHBOUR)

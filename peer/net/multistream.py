@@ -1,11 +1,12 @@
-"""multistream-select 1.0. The library's reads names of any length, and takes a round trip more."""
+"""multistream-select 1.0. The library's version reads names of any length, and takes one more round trip."""
 
 from collections.abc import Container
 from typing import Protocol
 
 from meshpeer.protocol.errors import LinkLost
 
-HEADER, NO = "/multistream/1.0.0", "na"
+HEADER = "/multistream/1.0.0"
+NO = "na"
 PROPOSALS = 8
 
 
@@ -19,26 +20,26 @@ def lines(*names: str) -> bytes:
     return b"".join(bytes([len(name) + 1]) + f"{name}\n".encode() for name in names)
 
 
-async def _line(channel: Channel) -> str:
+async def _read_line(channel: Channel) -> str:
     (size,) = await channel.read(1)
     if not 0 < size < 128:
         raise LinkLost("it does not speak libp2p")
     return (await channel.read(size))[:-1].decode(errors="replace")
 
 
-async def _header(channel: Channel) -> None:
-    if await _line(channel) != HEADER:
+async def _read_header(channel: Channel) -> None:
+    if await _read_line(channel) != HEADER:
         raise LinkLost("it does not speak libp2p")
 
 
 async def propose(channel: Channel, protocol: str) -> None:
-    """Data may follow at once."""
+    """Propose a protocol, without waiting for the answer. Data may follow at once."""
     await channel.write(lines(HEADER, protocol))
 
 
 async def answer_to_proposal(channel: Channel) -> str:
-    await _header(channel)
-    return await _line(channel)
+    await _read_header(channel)
+    return await _read_line(channel)
 
 
 async def select(channel: Channel, protocol: str) -> None:
@@ -47,12 +48,13 @@ async def select(channel: Channel, protocol: str) -> None:
         raise LinkLost(f"it does not speak {protocol}")
 
 
-async def choose(channel: Channel, spoken: Container[str]) -> str:
+async def choose(channel: Channel, supported: Container[str]) -> str:
+    """Answer the peer's proposals until it names a supported protocol, and return that."""
     await channel.write(lines(HEADER))
-    await _header(channel)
+    await _read_header(channel)
     for _ in range(PROPOSALS):
-        name = await _line(channel)
-        await channel.write(lines(name if name in spoken else NO))
-        if name in spoken:
+        name = await _read_line(channel)
+        await channel.write(lines(name if name in supported else NO))
+        if name in supported:
             return name
     raise LinkLost("it speaks nothing that we do")

@@ -56,20 +56,15 @@ class Libp2pNetwork:
         listeners: list[socket.socket],
         nursery: trio.Nursery,
     ) -> None:
-        keys, self.gater = (
-            ed25519.create_new_key_pair(identity.seed),
-            ConnectionGater(identity.id, setup.rules),
-        )
+        keys = ed25519.create_new_key_pair(identity.seed)
+        self.gater = ConnectionGater(identity.id, setup.rules)
         self.changed = Notifier()
-        self.trusted_peers, self.neighbours, self.lan = (
-            self.gater.trusted_peers,
-            self.gater.neighbours,
-            setup.mdns,
-        )
+        self.trusted_peers = self.gater.trusted_peers
+        self.neighbours = self.gater.neighbours
+        self.lan = setup.mdns
         self.own = OwnAddresses(self.gater, listeners, setup.announce, self.changed.notify_all)
-        self.connections = Connections(
-            Noise(keys, x25519.create_new_key_pair().private_key), self.gater, nursery
-        )
+        noise = Noise(keys, x25519.create_new_key_pair().private_key)
+        self.connections = Connections(noise, self.gater, nursery)
         self.acceptor = Acceptor(self.connections)
         self.relay = Relay(self.connections, setup.relay) if setup.relay else None
         self._dialler = Dialler(self.connections)
@@ -80,9 +75,9 @@ class Libp2pNetwork:
         self._serving = trio.Event()
         self._sink: RecordSink | None = None
         if listeners:
-            self.host.offer(PROTOCOL, self._converse)
-            self.host.offer(circuit.STOP, partial(circuit.be_called, self.acceptor))
-            self.host.offer(punch.PROTOCOL, partial(punch.be_punched, self.connections))
+            self.host.offer(PROTOCOL, self._serve_stream)
+            self.host.offer(circuit.STOP, partial(circuit.serve_stop, self.acceptor))
+            self.host.offer(punch.PROTOCOL, partial(punch.serve_punch, self.connections))
         if self.relay:
             self.host.offer(circuit.HOP, self.relay.serve)
 
@@ -103,13 +98,14 @@ class Libp2pNetwork:
 
     async def open(self, contact: Contact) -> Stream:
         connection = await self._dialler.dial(contact)
-        return await FramedStream.open(connection, PROTOCOL, partial(self._mismatch, contact.peer))
+        return await FramedStream.open(connection, PROTOCOL, partial(self._explain_mismatch, contact.peer))
 
-    async def _mismatch(self, peer: str) -> str:
+    async def _explain_mismatch(self, peer: str) -> str:
         stem, _, ours = PROTOCOL.rpartition("/")
         await self.host.identified()
         versions = (name.removeprefix(f"{stem}/") for name in self.host.protocols_of(peer))
-        if not (theirs := max((int(v) for v in versions if v.isascii() and v.isdigit()), default=0)):
+        theirs = max((int(v) for v in versions if v.isascii() and v.isdigit()), default=0)
+        if not theirs:
             return "it is not a meshpeer host"
         older = "that host" if theirs < int(ours) else "meshpeer here"
         return f"it speaks version {theirs} of the protocol, and this node version {ours}: upgrade {older}"
@@ -120,7 +116,8 @@ class Libp2pNetwork:
                 break
 
     async def upgrade_to_direct(self, contact: Contact) -> None:
-        if not ((relayed := self.connections.best(contact.peer)) and relayed.relay):
+        relayed = self.connections.best(contact.peer)
+        if not (relayed and relayed.relay):
             return
         if relayed.upgrade is None:
             relayed.upgrade = trio.Event()
@@ -128,47 +125,48 @@ class Libp2pNetwork:
         await relayed.upgrade.wait()
 
     async def _upgrade(self, contact: Contact, relayed: Connection, done: trio.Event) -> None:
+        """Dial the peer directly and punch a hole at the same time, until one of the two works."""
+
         async def works(attempt: Callable[[], Awaitable[object]]) -> bool:
             with suppress(PeerError):
                 await attempt()
                 return True
             return False
 
-        dial = partial(self._dialler.dial_anew, _directly(contact))
+        dial = partial(self._dialler.dial_anew, _without_relays(contact))
+        punch_hole = partial(punch.punch, self.connections, relayed)
         try:
-            with trio.move_on_after(punch.KNOCK_S + 0.5 + 10 * min(relayed.rtt_s, 0.4)):
-                await stagger(
-                    [partial(works, dial), partial(works, partial(punch.punch, self.connections, relayed))], 0
-                )
+            with trio.move_on_after(punch.CONNECT_S + 0.5 + 10 * min(relayed.rtt_s, 0.4)):
+                await stagger([partial(works, dial), partial(works, punch_hole)], 0)
         finally:
             done.set()
 
     async def hold_relay(self, contact: Contact) -> None:
-        """Be reachable through it, until it is lost."""
+        """Keep a reservation at a relay, and advertise its addresses, until the connection is lost."""
         relay = self.connections.best(contact.peer)
         if not (relay and relay.socket and relay.caller and not relay.punched):
             with trio.move_on_after(limits.DIAL_S):
-                relay = await self._dialler.dial_anew(_directly(contact))
+                relay = await self._dialler.dial_anew(_without_relays(contact))
         if not (relay and relay.socket and relay.caller):
             raise LinkLost("no answer")
         await circuit.reserve(relay)
-        # These go out over our signature, so none may lead where the relay could not send a peer itself.
+        # We sign these addresses, so none may lead to a place where the relay could not send a peer itself.
         called = str(Endpoint.at(relay.socket.ip, relay.socket.port))
         try:
             self.own.add_relay(contact.peer, [called, *filter(is_public_ip, contact.addrs)])
             await relay.closed.wait()
         finally:
             self.own.drop_relay(contact.peer)
-            if not relay.peer_share.favours:  # it carries nothing, so give the place up
+            if not relay.peer_share.priority_uses:  # it carries nothing, so free the reservation
                 relay.close()
 
     def serve(self, handler: Callable[[Stream], Awaitable[None]]) -> None:
         self._handler = handler
         self._serving.set()
 
-    async def _converse(self, raw: muxer.Stream) -> None:
+    async def _serve_stream(self, raw: muxer.Stream) -> None:
         with closing(FramedStream(raw)) as stream:
-            if self._handler is None:  # the provider is still taking its leases up
+            if self._handler is None:  # the provider is still resuming its leases
                 with trio.fail_after(limits.REPLY_S):
                     await self._serving.wait()
             assert self._handler
@@ -188,7 +186,10 @@ class Libp2pNetwork:
         return await self._dialler.dial_back(peer, addrs)
 
     async def misannounced(self, seen: Sequence[str]) -> str | None:
-        """Peers call back where we came from, which says nothing of an `announce` that leads elsewhere."""
+        """Check that `announce` leads to where peers reach us. Returns a message for the operator if not.
+
+        A peer calls back the address that we came from, so its success says nothing about `announce`.
+        """
         announced = await self._dialler.resolve(self.own.announce)
         if self.own.announce and seen and not announced & await self._dialler.resolve(seen):
             leads = ", ".join(sorted(map(str, announced))) or "nowhere"
@@ -198,8 +199,9 @@ class Libp2pNetwork:
         return None
 
     async def subscribe(self, topics: Sequence[str], sink: RecordSink) -> None:
-        self._sink, self.host.contact_of = sink, sink.contact
-        self.dht.judge_by(sink)
+        self._sink = sink
+        self.host.contact_of = sink.contact
+        self.dht.validate_with(sink)
         await self.gossip.listen(topics, sink)
 
     async def listen(self, listening: bool) -> None:
@@ -218,7 +220,7 @@ class Libp2pNetwork:
         await self.dht.search(known, self._sink)
 
 
-def _directly(contact: Contact) -> Contact:
+def _without_relays(contact: Contact) -> Contact:
     return Contact(contact.peer, tuple(addr for addr in contact.addrs if not is_relayed([addr])))
 
 

@@ -9,15 +9,16 @@ from meshpeer.peer.net.fair_queue import PeerShare
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import Cut, LinkLost
 
-READ_BYTES, PRIORITY_READ_BYTES = 64 * limits.KIB, 512 * limits.KIB
+READ_BYTES = 64 * limits.KIB
+PRIORITY_READ_BYTES = 512 * limits.KIB
 UNSENT_BYTES = limits.MIB
 
 
 class Pipe(Protocol):
-    """A failure is a LinkLost."""
+    """A two-way stream of bytes: a socket, or a circuit through a relay. A failure raises LinkLost."""
 
     def push(self, data: memoryview) -> int:
-        """Returns how much was taken."""
+        """Send as much as can be sent without waiting. Returns how many bytes that was."""
 
     async def writable(self) -> None: ...
 
@@ -27,46 +28,55 @@ class Pipe(Protocol):
 
 
 class BufferedPipe:
-    """A write is taken whole, with no await: Noise counts messages, so half of one would ruin the rest."""
+    """A pipe with buffers for reading and writing.
+
+    A write is buffered whole, with no await. Noise counts messages, so half of one would ruin all later ones.
+    """
 
     def __init__(self, pipe: Pipe, peer_share: PeerShare) -> None:
         self.peer_share = peer_share
         self.unsent = bytearray()
-        self.heard_at = trio.current_time()
+        self.received_at = trio.current_time()
         self._pipe = pipe
         self._unread = memoryview(b"")
-        self._stuck = Notifier()
+        self._has_unsent = Notifier()
         self._flushing = trio.StrictFIFOLock()
 
     async def read(self, size: int) -> bytes:
         while len(self._unread) < size:
-            data = await self._pipe.pull(PRIORITY_READ_BYTES if self.peer_share.favours else READ_BYTES)
-            self.heard_at = trio.current_time()
+            data = await self._pipe.pull(PRIORITY_READ_BYTES if self.peer_share.priority_uses else READ_BYTES)
+            self.received_at = trio.current_time()
             self._unread = memoryview(b"".join((self._unread, data)) if self._unread else data)
             await self.peer_share.pace()
-        data, self._unread = bytes(self._unread[:size]), self._unread[size:] or memoryview(b"")
+        data = bytes(self._unread[:size])
+        self._unread = self._unread[size:] or memoryview(b"")  # an empty slice would keep its buffer alive
         return data
 
     def put(self, data: bytes) -> None:
-        if len(self.unsent) > UNSENT_BYTES:  # it asks for answers, and does not read them
+        if len(self.unsent) > UNSENT_BYTES:  # the peer asks for answers, and does not read them
             self.close()
             raise Cut
-        self.unsent += memoryview(data)[0 if self.unsent else self._pipe.push(memoryview(data)) :]
+        view = memoryview(data)
+        sent = 0 if self.unsent else self._pipe.push(view)  # it must not overtake what is waiting
+        self.unsent += view[sent:]
         if self.unsent:
-            self._stuck.notify_all()
+            self._has_unsent.notify_all()
 
     async def flush(self) -> None:
-        """In turn, so that a transfer's next frame goes behind whatever was waiting."""
+        """Send all that is buffered.
+
+        Tasks take turns, so that a transfer's next frame goes behind whatever was waiting.
+        """
         async with self._flushing:
             while self.unsent:
                 await self._pipe.writable()
-                # A copy, since an error's traceback would pin a view.
+                # Push a copy. An error's traceback would keep a view alive, which blocks resizing the buffer.
                 sent = self._pipe.push(memoryview(bytes(self.unsent)))
                 del self.unsent[:sent]
 
     async def keep_flushing(self) -> None:
         while True:
-            await self._stuck.until(lambda: self.unsent)
+            await self._has_unsent.until(lambda: self.unsent)
             await self.flush()
 
     async def write(self, data: bytes) -> None:
@@ -75,11 +85,12 @@ class BufferedPipe:
             await self.flush()
 
     def close(self) -> None:
-        self._unread, self.unsent = memoryview(b""), bytearray()
+        self._unread = memoryview(b"")
+        self.unsent = bytearray()
         self._pipe.close()
 
     def get_remote_address(self) -> None:
-        """The library's handshake asks."""
+        """Return no address. This exists because the library's handshake calls it."""
 
 
 class NoiseConnection:
@@ -91,13 +102,15 @@ class NoiseConnection:
 
     async def read_some(self, most: int) -> memoryview:
         while not self._plain:
-            sealed = await self.wire.read(int.from_bytes(await self.wire.read(2)))
+            size = int.from_bytes(await self.wire.read(2))
+            sealed = await self.wire.read(size)
             await self.wire.peer_share.pace()
             try:
                 self._plain = memoryview(self._cipher.decrypt(sealed))
             except Exception:  # forged, or damaged on the way
                 raise Cut from None
-        data, self._plain = self._plain[:most], self._plain[most:] or memoryview(b"")
+        data = self._plain[:most]
+        self._plain = self._plain[most:] or memoryview(b"")  # an empty slice would keep its buffer alive
         return data
 
     async def read(self, size: int) -> bytes:
@@ -117,10 +130,12 @@ class NoiseConnection:
 
 
 async def secure(noise: Any, wire: BufferedPipe, callee: Any) -> NoiseConnection:
-    """`callee` is whom we called, or None if we were called."""
+    """Run the Noise handshake. `callee` is the peer that we called, or None if we were called."""
     try:
-        return NoiseConnection(
-            wire, await (noise.secure_outbound(wire, callee) if callee else noise.secure_inbound(wire))
-        )
-    except Exception:  # the library lets many kinds through from a stranger's bytes
+        if callee:
+            session = await noise.secure_outbound(wire, callee)
+        else:
+            session = await noise.secure_inbound(wire)
+        return NoiseConnection(wire, session)
+    except Exception:  # a stranger's bytes can make the library raise many kinds of error
         raise LinkLost("the handshake failed") from None

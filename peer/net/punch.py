@@ -23,21 +23,24 @@ from meshpeer.protocol.errors import LinkLost
 from meshpeer.protocol.messages import Done, Punch
 
 PROTOCOL = "/meshpeer/punch/1"
-KNOCK_S, KNOCK_AGAIN_S = 1.5, 0.05  # long enough for TCP to repeat a lost SYN once
+CONNECT_S = 1.5  # long enough for TCP to repeat a lost SYN once
+RETRY_S = 0.05
 
 
-async def _outside(relay: Connection) -> Punch:
+async def _observed_address(relay: Connection) -> Punch:
+    """Ask a relay at which address it sees us."""
     with closing(relay.open()) as stream:
         await multistream.propose(stream, IDENTIFY)
         await multistream.answer_to_proposal(stream)
         seen = (await circuit.receive(stream, Identify)).observed_addr
     try:
         return Punch(addr=str(Multiaddr(seen)))
-    except Exception:  # the relay wrote it, and the parser raises many kinds
+    except Exception:  # the relay wrote it, and the parser raises many kinds of error
         raise LinkLost("the relay does not say where we are") from None
 
 
-async def _knock(local: tuple[Ip, int], ip: Ip, port: int, within_s: float) -> sockets.Socket:
+async def _simultaneous_open(local: tuple[Ip, int], ip: Ip, port: int, within_s: float) -> sockets.Socket:
+    """Dial the peer repeatedly from a local port, and listen on that port too, until either connects."""
     made: list[sockets.Socket] = []
 
     async def call() -> None:
@@ -45,15 +48,17 @@ async def _knock(local: tuple[Ip, int], ip: Ip, port: int, within_s: float) -> s
             try:
                 made.append(await sockets.connect(ip, port, local))
             except LinkLost:
-                await trio.sleep(KNOCK_AGAIN_S)
+                await trio.sleep(RETRY_S)
 
     async def listen() -> None:
-        """For a peer whose NAT has given it another port."""
+        """Accept the peer's call, in case its NAT has given it another port than the one that we dial."""
         with suppress(OSError), sockets.shared_port(ip, local) as listener:
             listener.listen()
             while not made:
                 await trio.lowlevel.wait_readable(listener)
-                if (caller := sockets.Socket(listener.accept()[0])).ip == ip:
+                raw, _ = listener.accept()
+                caller = sockets.Socket(raw)
+                if caller.ip == ip:
                     made.append(caller)
                 else:
                     caller.close()
@@ -70,41 +75,45 @@ async def _knock(local: tuple[Ip, int], ip: Ip, port: int, within_s: float) -> s
             spare.close()
 
 
-async def _meet(connections: Connections, relayed: Connection, theirs: Punch, *, caller: bool) -> None:
+async def _connect_directly(
+    connections: Connections, relayed: Connection, theirs: Punch, *, caller: bool
+) -> None:
     assert relayed.relay
     assert relayed.relay.socket
-    gater, endpoint = connections.gater, parse_endpoint(theirs.addr)
-    if not (
-        endpoint
-        and endpoint.ip
-        and gater.may_dial(ip := plain_ip(endpoint.host), endpoint.port, trusted=gater.trusts(relayed.peer))
-    ):
+    gater = connections.gater
+    endpoint = parse_endpoint(theirs.addr)
+    ip = plain_ip(endpoint.host) if endpoint and endpoint.ip else None
+    if not (endpoint and ip and gater.may_dial(ip, endpoint.port, trusted=gater.trusts(relayed.peer))):
         raise LinkLost("it named an address that we may not dial")
-    socket = await _knock(relayed.relay.socket.local, ip, endpoint.port, KNOCK_S + relayed.rtt_s)
-    (await connections.establish(socket, relayed.peer if caller else None)).punched = True
+    socket = await _simultaneous_open(
+        relayed.relay.socket.local, ip, endpoint.port, CONNECT_S + relayed.rtt_s
+    )
+    connection = await connections.establish(socket, relayed.peer if caller else None)
+    connection.punched = True
 
 
 async def punch(connections: Connections, relayed: Connection) -> None:
     assert relayed.relay
     with closing(Link(await FramedStream.open(relayed, PROTOCOL))) as link:
-        await link.send(await _outside(relayed.relay))
+        await link.send(await _observed_address(relayed.relay))
         theirs = await link.receive(Punch, within_s=limits.HANDSHAKE_S)
         await link.send(Done())
-        await trio.sleep(relayed.rtt_s / 2)  # while that crosses, as a NAT may refuse a call that is early
-        await _meet(connections, relayed, theirs, caller=True)
+        # Wait for that message to arrive, since a NAT may refuse a call that comes early.
+        await trio.sleep(relayed.rtt_s / 2)
+        await _connect_directly(connections, relayed, theirs, caller=True)
 
 
-async def be_punched(connections: Connections, stream: Stream) -> None:
+async def serve_punch(connections: Connections, stream: Stream) -> None:
     relayed = connection_of(stream)
     with closing(Link(FramedStream(stream))) as link:
-        # Once, or a peer could have us call any port.
+        # Punch only once for a connection. Otherwise a peer could make us call one port after another.
         if relayed.relay is None or relayed.upgrade is not None:
             return
         relayed.upgrade = trio.Event()
         relayed.upgrade.set()
         with trio.move_on_after(3 * limits.HANDSHAKE_S):
-            ours = await _outside(relayed.relay)
+            ours = await _observed_address(relayed.relay)
             theirs = await link.receive(Punch)
             await link.send(ours)
             await link.receive(Done)
-            await _meet(connections, relayed, theirs, caller=False)
+            await _connect_directly(connections, relayed, theirs, caller=False)

@@ -19,7 +19,8 @@ from meshpeer.peer.net.muxer import FIN, FIRST_WINDOW_BYTES, Stream
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost
 
-PIECE_BYTES, WINDOW_BYTES = 4 * 65_000, 4 * limits.MIB
+PIECE_BYTES = 4 * 65_000
+WINDOW_BYTES = 4 * limits.MIB
 BURST_S = 0.25
 
 
@@ -35,10 +36,12 @@ class Throttle:
     """A token bucket of bytes, kept as the time at which it will be full again."""
 
     def __init__(self, bytes_a_second: float, burst_s: float) -> None:
-        self._rate, self._burst_s, self._full_at = bytes_a_second, burst_s, 0.0
+        self._rate = bytes_a_second
+        self._burst_s = burst_s
+        self._full_at = 0.0
 
     def spend(self, size: int) -> float:
-        """Returns how long to wait."""
+        """Take bytes from the bucket. Returns how long to wait, which is negative if some are left."""
         now = trio.current_time()
         self._full_at = max(self._full_at, now) + size / self._rate
         return self._full_at - self._burst_s - now
@@ -60,42 +63,50 @@ class Relay:
 
     @property
     def slowed(self) -> bool:
-        """The day's traffic is spent."""
+        """Whether the day's quota of traffic is spent."""
         return self._today.spend(0) > 0
 
     async def serve(self, stream: Stream) -> None:
-        message, caller = await circuit.receive(stream, pb.HopMessage), connection_of(stream)
+        message = await circuit.receive(stream, pb.HopMessage)
+        caller = connection_of(stream)
         answer = pb.HopMessage(type=pb.HopMessage.STATUS)
         if caller.relay:
             answer.status = pb.PERMISSION_DENIED
         elif message.type == pb.HopMessage.RESERVE:
             answer.status = self._reserve(caller)
             answer.reservation.expire = int(time.time()) + 3600
-        elif (status := await self._connect(stream, str(ID(message.peer.id[:64])))) is None:
-            return stream.close()
         else:
+            host = str(ID(message.peer.id[:64]))
+            status = await self._connect(stream, host)
+            if status is None:
+                stream.close()
+                return
             answer.status = status
-        self.refused += answer.status in (pb.RESERVATION_REFUSED, pb.RESOURCE_LIMIT_EXCEEDED)
+        if answer.status in (pb.RESERVATION_REFUSED, pb.RESOURCE_LIMIT_EXCEEDED):
+            self.refused += 1
         await circuit.send(stream, answer)
-        return stream.close(FIN)
+        stream.close(FIN)
 
     def _reserve(self, host: Connection) -> int:
-        earlier, throttle = self._hosts.pop(
-            host.peer, (host, Throttle(self._quotas.host_bytes_a_second, BURST_S))
-        )
-        earlier.exec_session = False
+        """Give a host a reservation, in place of any that it had. Returns the status to answer with."""
+        new_throttle = Throttle(self._quotas.host_bytes_a_second, BURST_S)
+        earlier, throttle = self._hosts.pop(host.peer, (host, new_throttle))
+        earlier.is_relayed_host = False
         full = self.hosts >= self._quotas.hosts
-        alike = sum(other.peer_share.source == host.peer_share.source for other, _ in self._hosts.values())
-        if full or alike >= limits.RELAYED_HOSTS_OF_SOURCE:
+        source = host.peer_share.source
+        same_source = sum(1 for other, _ in self._hosts.values() if other.peer_share.source == source)
+        if full or same_source >= limits.RELAYED_HOSTS_OF_SOURCE:
             return int(pb.RESERVATION_REFUSED)
-        self._hosts[host.peer], host.exec_session = (host, throttle), True
+        self._hosts[host.peer] = host, throttle
+        host.is_relayed_host = True
         return int(pb.OK)
 
     async def _connect(self, near: Stream, peer: str) -> int | None:
-        """Returns why not, or None when the circuit has ended."""
+        """Carry a circuit to a host until it ends, and return None. If it cannot begin, return the status."""
         if peer not in self._hosts:
             return int(pb.NO_RESERVATION)
-        (host, throttle), source = self._hosts[peer], near.muxer.peer_share.source
+        host, throttle = self._hosts[peer]
+        source = near.muxer.peer_share.source
         if not self._make_room(source, peer):
             return int(pb.RESOURCE_LIMIT_EXCEEDED)
         self.circuits[near] = source, peer
@@ -118,9 +129,13 @@ class Relay:
         return None
 
     def _make_room(self, source: str, host: str) -> bool:
-        """When full, an address that holds more than the newcomer's gives up its newest circuit."""
+        """Make room for one more circuit, and return whether there is any.
+
+        When the relay is full, an address that holds more circuits than the newcomer's loses its newest.
+        """
         to_host = {stream: ends for stream, ends in self.circuits.items() if ends[1] == host}
-        if sum(ends == (source, host) for ends in to_host.values()) >= limits.CIRCUITS_OF_SOURCE_TO_HOST:
+        from_source = sum(1 for caller, _ in to_host.values() if caller == source)
+        if from_source >= limits.CIRCUITS_OF_SOURCE_TO_HOST:
             return False
         if len(to_host) < limits.CIRCUITS_TO_HOST and len(self.circuits) < self._quotas.circuits:
             return True
@@ -134,17 +149,22 @@ class Relay:
         return True
 
     async def _carry(self, source: Stream, sink: Stream, throttle: Throttle) -> None:
-        """Past a quota a circuit slows and is never cut, so that a job's heartbeats and payments go on."""
+        """Copy one direction of a circuit.
+
+        Past a quota, the circuit is slowed but never cut, so that a job's heartbeats and payments go on.
+        """
         piece = PIECE_BYTES
         while True:
             await source.wait_for(1)
             await source.muxer.peer_share.take_turn()
-            await sink.write(data := source.take(piece))
+            data = source.take(piece)
+            await sink.write(data)
             self.carried_bytes += len(data)
             owed_s = max(throttle.spend(len(data)), self._today.spend(len(data)))
             spent = owed_s > 1
             piece = limits.LEAST_RELAYED_BYTES_A_SECOND if spent else PIECE_BYTES
             source.most_window = FIRST_WINDOW_BYTES if spent else WINDOW_BYTES
-            # What was let in at full speed goes on at full speed, or a payment would wait minutes behind it.
+            # Bytes that were accepted at full speed are forwarded at full speed. Otherwise a payment could
+            # wait for minutes behind them.
             if owed_s > 0 and source.outstanding <= source.most_window:
                 await trio.sleep(min(owed_s, len(data) / limits.LEAST_RELAYED_BYTES_A_SECOND))

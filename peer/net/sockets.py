@@ -12,7 +12,7 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.addresses import Endpoint, Ip, parse_endpoint, plain_ip
 from meshpeer.protocol.errors import Cut, LinkLost, MeshError
 
-# Or the kernel would queue megabytes of a transfer in front of a heartbeat.
+# Without this limit, the kernel would queue megabytes of a transfer in front of a heartbeat.
 UNSENT_IN_KERNEL_BYTES = 64 * limits.KIB
 ADDRESSES_OF_NAME = 4
 _FAMILIES = {"dns": socket.AF_UNSPEC, "dns4": socket.AF_INET, "dns6": socket.AF_INET6}
@@ -20,17 +20,19 @@ _FAMILIES = {"dns": socket.AF_UNSPEC, "dns4": socket.AF_INET, "dns6": socket.AF_
 
 class Socket:
     def __init__(self, raw: socket.socket) -> None:
-        """Raises OSError if the peer has already gone."""
+        """Take over a connected socket. Raises OSError if the peer has already gone."""
         self._raw = raw
         try:
             raw.setblocking(False)
             raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_IN_KERNEL_BYTES)
-            (near, near_port, *_), (far, self.port, *_) = raw.getsockname(), raw.getpeername()
+            local_host, local_port, *_ = raw.getsockname()
+            remote_host, self.port, *_ = raw.getpeername()
         except OSError:
             raw.close()
             raise
-        self.ip, self.local = plain_ip(far), (plain_ip(near), near_port)
+        self.ip = plain_ip(remote_host)
+        self.local = plain_ip(local_host), local_port
 
     def push(self, data: memoryview) -> int:
         try:
@@ -43,7 +45,8 @@ class Socket:
     async def _ready(self, wait: Callable[[socket.socket], Awaitable[None]]) -> None:
         if self._raw.fileno() >= 0:  # trio would take -1 for a descriptor that all closed sockets share
             with suppress(trio.ClosedResourceError):
-                return await wait(self._raw)
+                await wait(self._raw)
+                return
         raise Cut
 
     async def writable(self) -> None:
@@ -73,7 +76,8 @@ def _family(ip: Ip) -> socket.AddressFamily:
 
 
 def listen(addr: str) -> socket.socket:
-    if not ((endpoint := parse_endpoint(addr)) and endpoint.ip):
+    endpoint = parse_endpoint(addr)
+    if not (endpoint and endpoint.ip):
         raise MeshError(f"Cannot listen on {addr}, which is not an IP address and a TCP port.")
     try:
         listener = socket.create_server(
@@ -87,7 +91,7 @@ def listen(addr: str) -> socket.socket:
 
 
 def shared_port(ip: Ip, local: tuple[Ip, int] | None = None) -> socket.socket:
-    """A hole is punched from the port of an earlier connection, so each must be willing to share its own."""
+    """Make a socket whose port can be shared, since a hole is punched from an earlier connection's port."""
     raw = socket.socket(_family(ip))
     try:
         raw.setblocking(False)
@@ -105,7 +109,8 @@ async def connect(ip: Ip, port: int, local: tuple[Ip, int] | None = None) -> Soc
     try:
         raw = shared_port(ip, local)
         try:
-            if (code := raw.connect_ex((str(ip), port))) == errno.EINPROGRESS:
+            code = raw.connect_ex((str(ip), port))
+            if code == errno.EINPROGRESS:
                 await trio.lowlevel.wait_writable(raw)
                 code = raw.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
             if code:
@@ -119,13 +124,19 @@ async def connect(ip: Ip, port: int, local: tuple[Ip, int] | None = None) -> Soc
 
 
 async def resolve(endpoint: Endpoint, lookups: trio.CapacityLimiter) -> list[Ip]:
-    """With threads of its own, since a stranger's slow names must not hold up the ledger's."""
+    """Look up an endpoint's IP addresses.
+
+    Look-ups have their own limit on threads, so that a stranger's slow names cannot hold up the ledger.
+    """
     if endpoint.ip:
         return [plain_ip(endpoint.host)]
     try:
         found = await trio.to_thread.run_sync(
             socket.getaddrinfo,
-            *(endpoint.host, None, _FAMILIES[endpoint.kind], socket.SOCK_STREAM),
+            endpoint.host,
+            None,
+            _FAMILIES[endpoint.kind],
+            socket.SOCK_STREAM,
             abandon_on_cancel=True,
             limiter=lookups,
         )

@@ -16,7 +16,8 @@ WhyNot = Callable[[], Awaitable[str]]
 class FramedStream:
     def __init__(self, stream: muxer.Stream) -> None:
         self.connection = connection_of(stream)
-        self.peer, self.source = self.connection.peer, self.connection.peer_share.source
+        self.peer = self.connection.peer
+        self.source = self.connection.peer_share.source
         self._stream = stream
         self._sending = trio.Lock()
         self._size: int | None = None  # of the frame that a cancelled `receive` was waiting for
@@ -24,7 +25,7 @@ class FramedStream:
 
     @classmethod
     async def open(cls, connection: Connection, protocol: str, why_not: WhyNot | None = None) -> Self:
-        """It takes no round trip: the peer's yes is read with its first frame."""
+        """Open a stream without a round trip. The peer's agreement is read with its first frame."""
         stream = connection.open()
         try:
             await multistream.propose(stream, protocol)
@@ -65,7 +66,8 @@ class FramedStream:
     async def receive(self) -> bytes:
         await trio.lowlevel.checkpoint_if_cancelled()
         if self._proposed:
-            (protocol, why_not), self._proposed = self._proposed, None
+            protocol, why_not = self._proposed
+            self._proposed = None
             if await multistream.answer_to_proposal(self._stream) != protocol:
                 raise Refused(await why_not() if why_not else f"it does not speak {protocol}")
         if self._size is None:
@@ -75,7 +77,8 @@ class FramedStream:
         )
         if self._size > most:
             raise PeerFault(f"a message of {self._size} bytes, over the limit of {most}")
-        frame, self._size = await self._stream.read(self._size), None
+        frame = await self._stream.read(self._size)
+        self._size = None
         return frame
 
     def close(self) -> None:

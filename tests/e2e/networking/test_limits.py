@@ -177,7 +177,7 @@ async def test_a_flood_takes_turns_behind_a_quiet_address_and_leaves_nothing_in_
     fair_queue, served = FairQueue(), []
 
     async def work(source, turns):
-        (share := PeerShare(fair_queue, source)).answer_for_this_task()
+        (share := PeerShare(fair_queue, source)).charge_current_task()
         for _ in range(turns):
             await share.take_turn()
             sum(range(200_000))
