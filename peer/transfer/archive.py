@@ -1,6 +1,6 @@
 """Packing the outputs that no manifest can name into one file that it can. Blocking.
 
-Only for a job that has ended, since tarfile opens files by their paths.
+Use this only for a job that has ended, since tarfile opens files by their paths.
 """
 
 import os
@@ -17,11 +17,14 @@ from meshpeer.peer.transfer.store import take_in
 from meshpeer.protocol import limits
 from meshpeer.protocol.manifest import REST_ARCHIVE, Entry
 
-MOST_BYTES = 10 * limits.GIB  # and half of the free disk; the host is not paid for this work
+MOST_BYTES = 10 * limits.GIB  # the host is not paid for this work; half of the free disk is a limit too
 
 
 def archive_rest(root: Path, skip: Collection[bytes], to: Path, check: Callable[[], None]) -> Entry | None:
-    """Returns the entry of the archive that it made in the folder `to`, if there was anything to pack."""
+    """Pack the files that no manifest can name into an archive in the folder `to`.
+
+    Returns the archive's entry, or None if nothing was packed.
+    """
     with closing(Confined(root)) as folder:
         paths = walk_place(folder, Place(root), skip, check).unsendable
     room_bytes = min(MOST_BYTES, shutil.disk_usage(to).free // 2)
@@ -40,7 +43,7 @@ def archive_rest(root: Path, skip: Collection[bytes], to: Path, check: Callable[
     with path.open("x+b") as file:
         with tarfile.open(fileobj=file, mode="w") as archive:
             for name in map(os.fsdecode, paths):
-                with suppress(OSError, RecursionError):  # a note names it all the same
+                with suppress(OSError, RecursionError):  # a note still names what is left out
                     archive.add(root / name, name, filter=if_room)
             is_empty = not archive.getmembers()
         size = file.tell()

@@ -1,12 +1,11 @@
-"""From a store to a folder. Blocking.
+"""Copying contents from a store to a folder. Blocking.
 
 A job gets copies, not hard links: it may change its files, and the store must not change with them. A large
-copy that it left as it was goes back as a spare, which the next job gets with no copying.
+copy that the job did not change goes back to the store as a spare. The next job gets it with no copying.
 """
 
 import os
 import secrets
-from collections import deque
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -14,12 +13,13 @@ from functools import partial
 from pathlib import Path
 
 from meshpeer.peer.transfer.confine import Confined
-from meshpeer.peer.transfer.store import Changed, Store, blob, checked, make_room, stored, write_new
+from meshpeer.peer.transfer.store import Changed, Store, blob, checked, exhaust, make_room, stored, write_new
 from meshpeer.protocol import limits
 from meshpeer.protocol.manifest import Entry, Manifest
 
 SPARE = "-spare"
-_OURS = f"-{secrets.token_hex(4)}{SPARE}"  # a power cut may have spoilt those of an earlier process
+# Only this process's spares are used, since a power cut may have damaged those of an earlier one.
+_OWN_SPARE = f"-{secrets.token_hex(4)}{SPARE}"
 THREADS = min(os.cpu_count() or 1, 8)
 
 
@@ -38,7 +38,7 @@ def checkout(store: Path, manifest: Manifest, root: Path) -> None:
             copies = pool.map(partial(_copy, store, root), large)
             for entry, pieces in zip(small, kept.pieces(small), strict=True):
                 _place(entry, pieces, folder)
-            deque(copies, 0)
+            exhaust(copies)  # wait for them, and raise the first error
         for entry in manifest.entries:  # last, since each new file changes its folder's time
             if entry.mtime_ns:
                 parent, name = folder.parent(entry.path)
@@ -46,12 +46,15 @@ def checkout(store: Path, manifest: Manifest, root: Path) -> None:
 
 
 def _mode(entry: Entry) -> int:
-    """Before the umask."""
-    return (0o777 if entry.executable else 0o666) & (0o700 if entry.private else 0o777)
+    """The mode with which to create an entry's file, before the umask."""
+    mode = 0o777 if entry.executable else 0o666
+    return mode & 0o700 if entry.private else mode
 
 
 def _take_spare(store: Path, entry: Entry, folder: Confined) -> bool:
-    spare, (parent, name) = blob(store, entry.digest) + _OURS, folder.parent(entry.path)
+    """Move an entry's spare into the folder, if the store has one. Returns whether it did."""
+    spare = blob(store, entry.digest) + _OWN_SPARE
+    parent, name = folder.parent(entry.path)
     with suppress(OSError):
         if os.stat(spare).st_size == entry.size:
             os.replace(spare, name, dst_dir_fd=parent)
@@ -68,16 +71,18 @@ def _copy(store: Path, root: Path, entry: Entry) -> None:
 def _place(entry: Entry, pieces: Iterable[bytes], folder: Confined) -> None:
     parent, name = folder.parent(entry.path)
     try:
-        if isinstance(pieces, tuple):  # whole and checked, so it needs no other name on its way
+        if isinstance(pieces, tuple):  # a tuple is whole and checked, so it needs no temporary name
             with suppress(FileExistsError):
-                return _create(entry, pieces, parent, name)
+                _create(entry, pieces, parent, name)
+                return
             if _is_there(entry, b"".join(pieces), folder):  # replacing a file costs ten times as much
-                return None
-        _create(entry, pieces, parent, passing := f".meshpeer-{secrets.token_hex(8)}".encode())
+                return
+        temporary = f".meshpeer-{secrets.token_hex(8)}".encode()
+        _create(entry, pieces, parent, temporary)
         try:  # a rename replaces a link that is in the way, where opening would follow it
-            os.replace(passing, name, src_dir_fd=parent, dst_dir_fd=parent)
+            os.replace(temporary, name, src_dir_fd=parent, dst_dir_fd=parent)
         except OSError:
-            os.unlink(passing, dir_fd=parent)
+            os.unlink(temporary, dir_fd=parent)
             raise
     except OSError as error:
         error.filename = os.fsdecode(entry.path)
@@ -87,8 +92,8 @@ def _place(entry: Entry, pieces: Iterable[bytes], folder: Confined) -> None:
 def _is_there(entry: Entry, data: bytes, folder: Confined) -> bool:
     with suppress(OSError), folder.read(entry.path) as file:
         mode = os.fstat(file.fileno()).st_mode
-        alike = entry.executable == bool(mode & 0o100) and not (entry.private and mode & 0o077)
-        return entry.kind == "file" and alike and data == file.read(entry.size + 1)
+        same_mode = entry.executable == bool(mode & 0o100) and not (entry.private and mode & 0o077)
+        return entry.kind == "file" and same_mode and data == file.read(entry.size + 1)
     return False
 
 
@@ -105,7 +110,7 @@ def create_link(entry: Entry, parent: int, name: bytes) -> None:
 
 
 def salvage(store: Path, entries: Sequence[Entry], root: Path) -> None:
-    """Only from a folder in which nothing runs."""
+    """Move a job's unchanged files to the store as spares. Nothing may be running in the folder."""
     with closing(Confined(root)) as folder:
         for entry in entries:
             with suppress(OSError, Changed), folder.read(entry.path) as file:
@@ -113,6 +118,6 @@ def salvage(store: Path, entries: Sequence[Entry], root: Path) -> None:
                 if (info.st_size, info.st_nlink) == (entry.size, 1):
                     os.fchmod(file.fileno(), 0o600)
                     os.utime(file.fileno())
-                    deque(checked(file, entry), 0)
+                    exhaust(checked(file, entry))
                     parent, name = folder.parent(entry.path)
-                    os.replace(name, blob(store, entry.digest) + _OURS, src_dir_fd=parent)
+                    os.replace(name, blob(store, entry.digest) + _OWN_SPARE, src_dir_fd=parent)

@@ -1,4 +1,4 @@
-"""The one way into a job's folder: a step at a time, never through a link."""
+"""The only way to open what is in a job's folder: one path component at a time, and never through a link."""
 
 import errno
 import os
@@ -13,12 +13,17 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 class Confined:
-    """Holding each folder open means that one swapped for a link meanwhile leads nowhere."""
+    """Opens paths within a folder.
+
+    It holds each folder open on the way, so swapping one for a link meanwhile has no effect.
+    """
 
     def __init__(self, root: Path, under: bytes = b"") -> None:
-        """With `under`, that folder of `root` takes its place."""
+        """Open `root`. With `under`, that folder of `root` is the root instead."""
         self._root = os.open(root, _FOLDER)
-        self._last = (b"", os.dup(self._root))  # manifests list neighbours together
+        # The last folder stays open, since a manifest lists the files of one folder together.
+        self._last_path = b""
+        self._last_fd = os.dup(self._root)
         try:
             inner = self.folder(under)
         except OSError:
@@ -26,13 +31,15 @@ class Confined:
             raise
         if under:
             os.dup2(inner, self._root, inheritable=False)
-            self._last = (b"", inner)
+            self._last_path = b""
+            self._last_fd = inner
 
     def folder(self, path: bytes) -> int:
-        """A descriptor, good until the next call."""
-        if path != self._last[0]:
+        """Return a folder's descriptor, which is valid until the next call."""
+        if path != self._last_path:
             fd = os.dup(self._root)
-            for name in check_path(path).split(b"/") if path else ():
+            names = check_path(path).split(b"/") if path else []
+            for name in names:
                 try:
                     inner = os.open(name, _FOLDER, dir_fd=fd)
                 except OSError as error:
@@ -42,9 +49,10 @@ class Confined:
                 finally:
                     os.close(fd)
                 fd = inner
-            os.close(self._last[1])
-            self._last = (path, fd)
-        return self._last[1]
+            os.close(self._last_fd)
+            self._last_path = path
+            self._last_fd = fd
+        return self._last_fd
 
     def parent(self, path: bytes) -> tuple[int, bytes]:
         folder, _, name = path.rpartition(b"/")
@@ -72,4 +80,4 @@ class Confined:
 
     def close(self) -> None:
         os.close(self._root)
-        os.close(self._last[1])
+        os.close(self._last_fd)

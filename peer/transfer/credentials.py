@@ -114,9 +114,8 @@ def _is_credible(finding: "Finding") -> bool:
     """Whether a finding of Kingfisher's is more than an example or a mention."""
     if finding.rule_id.endswith(".generic-credential-uri"):  # most are examples, with a made-up password
         return False
-    if finding.rule_id.endswith(
-        ".private-key"
-    ):  # the rule takes any code between a key's first and last line
+    # This rule matches any code between a key's first and last line.
+    if finding.rule_id.endswith(".private-key"):
         return bool(_KEY_MATERIAL.search(finding.secret))
     return finding.visible  # one that is not visible is only a part of another, such as a user name
 

@@ -2,7 +2,6 @@
 
 import os
 import stat
-from collections import deque
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
@@ -11,7 +10,7 @@ from meshpeer.peer.folders.layout import TABLE, Delivery
 from meshpeer.peer.transfer.checkout import checkout
 from meshpeer.peer.transfer.confine import Confined
 from meshpeer.peer.transfer.out_folders import delivering
-from meshpeer.peer.transfer.store import Changed, checked, make_room
+from meshpeer.peer.transfer.store import Changed, checked, exhaust, make_room
 from meshpeer.peer.transfer.sweep_folder import is_table
 from meshpeer.protocol.manifest import Entry, Manifest, assemble, note_on, shorten_notes
 
@@ -21,10 +20,12 @@ OTHER_KIND = "one is a file and the other a folder"
 
 
 def deliver(store: Path, manifest: Manifest, out: Path, delivery: Delivery, home: Path | None) -> list[str]:
-    """Returns notes on what went elsewhere."""
+    """Put a job's files into `out`. Returns notes on those that had to go under another path."""
     job = delivery.job
     make_room(out, 0)
-    manifest, renamed = _spare_users_table(manifest, out, job) if delivery.is_sweep else (manifest, [])
+    renamed: list[str] = []
+    if delivery.is_sweep:
+        manifest, renamed = _spare_users_table(manifest, out, job)
     with closing(Confined(out)) as folder:
         displaced = _displaced(folder, manifest, delivery.replace)
     placed, notes = set_beside(manifest, displaced, job)
@@ -34,7 +35,7 @@ def deliver(store: Path, manifest: Manifest, out: Path, delivery: Delivery, home
 
 
 def _spare_users_table(manifest: Manifest, out: Path, job: str) -> tuple[Manifest, list[str]]:
-    """A sweep's table takes another name if the user has a file of their own under its usual one."""
+    """Rename a sweep's table if the user has a file of their own under its usual name."""
     table = next((entry for entry in manifest.entries if entry.path == TABLE.encode()), None)
     if not (table and os.path.lexists(out / TABLE)) or is_table(out / TABLE):
         return manifest, []
@@ -71,7 +72,7 @@ def _is_same(folder: Confined, entry: Entry, mode: int) -> bool:
         return stat.S_ISLNK(mode)
     with suppress(OSError, Changed), folder.read(entry.path) as file:
         if os.fstat(file.fileno()).st_size == entry.size:
-            deque(checked(file, entry), 0)
+            exhaust(checked(file, entry))
             return True
     return False
 

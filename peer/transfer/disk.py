@@ -29,7 +29,7 @@ T = TypeVar("T")
 REMEMBERED_HASHES = 2 * limits.MANIFEST_ENTRIES
 FILLED_POLL_S = 0.1
 
-_check = trio.from_thread.check_cancelled  # so that a thread stops reading once its task is cancelled
+_check_cancelled = trio.from_thread.check_cancelled  # lets a thread stop once its task is cancelled
 
 
 @contextmanager
@@ -98,7 +98,8 @@ class DiskSource:
 
 class DiskSink:
     def __init__(self, writer: StoreWriter) -> None:
-        self._writer, self.held = writer, writer.held
+        self._writer = writer
+        self.held = writer.held
 
     async def write(self, data: bytes) -> None:
         await _in_thread(lambda: self._writer.write(data))
@@ -139,22 +140,24 @@ class DiskFiles:
     ) -> Listing:
         if not _has_children(place):  # as in most jobs, which then need no thread
             return Listing({})
-        return await _in_thread(lambda: list_place(place, skip, known, _check), abandon=True)
+        return await _in_thread(lambda: list_place(place, skip, known, _check_cancelled), abandon=True)
 
     async def copy(
         self, place: Place, chosen: Listing, store: Path | None, *, timed: bool = False
     ) -> Manifest:
-        return await _in_thread(lambda: copy_files(place, chosen, store, timed, _check))
+        return await _in_thread(lambda: copy_files(place, chosen, store, timed, _check_cancelled))
 
     async def move_files(self, place: Place, chosen: Stats, to: Path) -> Sequence[bytes]:
         return await _in_thread(lambda: move_files(place, chosen, to))
 
     async def scan(self, root: Path) -> Manifest:
         def list_and_hash() -> Manifest:
-            found = list_place(Place(root), (), None, _check)
-            return copy_files(Place(root), found, None, False, _check)
+            found = list_place(Place(root), (), None, _check_cancelled)
+            return copy_files(Place(root), found, None, False, _check_cancelled)
 
-        return await _in_thread(list_and_hash, abandon=True) if _has_children(Place(root)) else Manifest()
+        if not _has_children(Place(root)):
+            return Manifest()
+        return await _in_thread(list_and_hash, abandon=True)
 
     def _remembered(self) -> Hashes:
         if len(self._hashes) > REMEMBERED_HASHES:
@@ -163,14 +166,13 @@ class DiskFiles:
 
     async def snapshot(self, root: Path, store: Path, out: Path | None = None) -> Manifest:
         def scan() -> Manifest:
-            return Scan(
-                root, UploadRules(root, self._home, out), self._remembered(), store, _check
-            ).manifest()
+            rules = UploadRules(root, self._home, out)
+            return Scan(root, rules, self._remembered(), store, _check_cancelled).manifest()
 
         return await _in_thread(scan, abandon=True)
 
     async def archive_rest(self, root: Path, to: Path, skip: Collection[bytes] = ()) -> Entry | None:
-        return await _in_thread(lambda: archive_rest(root, skip, to, _check))
+        return await _in_thread(lambda: archive_rest(root, skip, to, _check_cancelled))
 
     async def deliver(self, store: Path, manifest: Manifest, out: Path, delivery: Delivery) -> list[str]:
         return await _in_thread(lambda: deliver(store, manifest, out, delivery, self._home))

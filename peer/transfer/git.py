@@ -33,9 +33,10 @@ class Git:
         self.tracked = with_parents(_run(folder, "ls-files", "-z", "--cached").split(b"\0")[:-1])
 
     def ignored(self, paths: list[bytes]) -> set[bytes]:
-        """Those of the paths that git would not keep. A tracked path is kept whatever pattern matches it."""
+        """Return the paths that git ignores. A tracked path is kept, whatever pattern matches it."""
         ignored: set[bytes] = set()
-        batch, batch_bytes = list[bytes](), 0
+        batch: list[bytes] = []
+        batch_bytes = 0
         for path in paths:
             if path in self.tracked:
                 continue
@@ -43,7 +44,8 @@ class Git:
             batch_bytes += len(path) + len(b"./\0")
             if batch_bytes > BATCH_BYTES:
                 ignored.update(self._check(batch))
-                batch, batch_bytes = [], 0
+                batch = []
+                batch_bytes = 0
         if batch:
             ignored.update(self._check(batch))
         return ignored
@@ -69,7 +71,7 @@ class Git:
         questions, answers = self._checker.stdin, self._checker.stdout
         assert questions is not None
         assert answers is not None
-        with suppress(BrokenPipeError):  # reading finds out too
+        with suppress(BrokenPipeError):  # the read below reports that git has stopped
             # Without "./", git would read a leading colon as an instruction.
             questions.write(b"".join(b"./" + path + b"\0" for path in paths))
             questions.flush()
@@ -116,7 +118,10 @@ def _command(folder: Path, *arguments: str) -> list[str]:
 
 
 def _environment() -> dict[str, str]:
-    """Ours, less variables such as GIT_DIR, which are set if a hook of some repository started meshpeer."""
+    """The environment for git, without variables such as GIT_DIR.
+
+    Those are set if a hook of some repository started meshpeer.
+    """
     inherited = {
         name: value
         for name, value in os.environ.items()

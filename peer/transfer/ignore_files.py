@@ -23,7 +23,8 @@ class IgnoreFile:
 
     def __init__(self, lines: Iterable[str], *, prefix: bytes = b"", above: bytes = b"") -> None:
         self._spec = GitIgnoreSpec.from_lines(filter(_is_valid, lines))
-        self._prefix, self._above = prefix, above
+        self._prefix = prefix
+        self._above = above
 
     def verdict(self, path: bytes) -> bool | None:
         """True to ignore the path, False if a `!` keeps it, or None. A folder's path ends in a slash."""
@@ -59,9 +60,9 @@ def lines_of(data: bytes) -> list[str]:
 
 
 def inherited_ignore_files(top: Path, folder: Path, prefix: bytes) -> list[IgnoreFile]:
-    """What a folder inherits from its repository, weakest first, less the lines that ignore all of it.
+    """Read the ignore files that a folder inherits from its repository, the weakest first.
 
-    `prefix` is the folder's path within the upload.
+    Lines that ignore the whole folder are dropped. `prefix` is the folder's path within the upload.
     """
     sources = [(top, path) for path in exclude_files(top)]
     parents = [parent for parent in reversed(folder.parents) if parent.is_relative_to(top)]
@@ -81,7 +82,7 @@ def without_catch_alls(lines: list[str], above: bytes = b"") -> list[str]:
 
 
 def _is_valid(line: str) -> bool:
-    """Whether a line is a pattern. For git, one that is not matches nothing."""
+    """Whether a line is a valid pattern. In git, an invalid one matches nothing."""
     try:
         GitIgnoreSpec.from_lines([line])
     except (ValueError, re.error):

@@ -22,7 +22,7 @@ from meshpeer.protocol.manifest import Entry, Manifest, assemble, note_on
 MOST_LISTED = 4 * limits.MANIFEST_ENTRIES
 LINE_BYTES = 200
 CLOCK_REALTIME_COARSE = 5  # Linux stamps files with this clock, which ticks every few milliseconds
-UNSURE_NS = 1_000_000_000
+RECENT_WRITE_NS = 1_000_000_000  # where there are no file leases, a file this new counts as open
 
 
 def stat_of(info: os.stat_result, target: bytes) -> Stat:
@@ -63,17 +63,23 @@ def list_place(
     with closing(Confined(place.root, place.under)) as root:
         walk = walk_place(root, place, skip, check)
         stats = {path: stat_of(info, walk.targets.get(path, b"")) for path, info in walk.found.items()}
-        for path, found in stats.items() if known is not None else ():
-            before = known.get(path) if known else None
-            if before and before.version == found.version and not before.writing:
-                stats[path] = found._replace(first_line=before.first_line)
-            elif found.kind == "file":
-                stats[path] = _inspect(root, path, found)
-    _outwait_tick(max((found.mtime_ns for found in stats.values()), default=0))
+        if known is not None:
+            _inspect_changed(root, stats, known)
+    _wait_for_next_tick(max((found.mtime_ns for found in stats.values()), default=0))
     return Listing(stats, walk.left_out)
 
 
-def _outwait_tick(mtime_ns: int) -> None:
+def _inspect_changed(root: Confined, stats: Stats, known: Stats) -> None:
+    """Inspect the files that differ from the `known` listing, and update `stats` in place."""
+    for path, found in stats.items():
+        before = known.get(path)
+        if before and before.version == found.version and not before.writing:
+            stats[path] = found._replace(first_line=before.first_line)
+        elif found.kind == "file":
+            stats[path] = _inspect(root, path, found)
+
+
+def _wait_for_next_tick(mtime_ns: int) -> None:
     """Return once any further write would give a file a later time than this one."""
     while (
         sys.platform == "linux" and time.clock_gettime_ns(CLOCK_REALTIME_COARSE) <= mtime_ns <= time.time_ns()
@@ -86,29 +92,32 @@ def _inspect(root: Confined, path: bytes, found: Stat) -> Stat:
     try:
         with root.read(path) as file:
             writing = _has_writer(file.fileno())
-            # Again, since the writer may have finished after the first look. No new one can begin now.
+            # Stat it again, since the writer may have finished meanwhile. Our lease holds off a new writer.
             found = stat_of(os.fstat(file.fileno()), b"")
             return found._replace(writing=writing, first_line=_first_line(file.fileno(), found.size))
     except FileNotFoundError:
         return found._replace(writing=True)
-    except OSError:  # a copy will name it
+    except OSError:  # copying it will report the error
         return found
 
 
 def _has_writer(fd: int) -> bool:
-    """Linux refuses a read lease on a file that any process, in any container, has open for writing."""
+    """Whether any process, in any container, has a file open for writing.
+
+    Linux refuses a read lease on such a file.
+    """
     try:
         fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # a broken lease's SIGIO would end us
         fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
     except BlockingIOError:
         return True
     except (OSError, AttributeError):  # this file system or platform has no leases
-        return abs(time.time_ns() - os.fstat(fd).st_mtime_ns) < UNSURE_NS
+        return abs(time.time_ns() - os.fstat(fd).st_mtime_ns) < RECENT_WRITE_NS
     return False
 
 
 def _first_line(fd: int, size: int) -> bytes:
-    """Of a file that looks like whole lines of text, and otherwise nothing."""
+    """The first line of a file that looks like whole lines of text. It is empty for any other file."""
     head = os.pread(fd, LINE_BYTES, 0)
     if not size or b"\0" in head or os.pread(fd, 1, size - 1) != b"\n":
         return b""
@@ -118,7 +127,8 @@ def _first_line(fd: int, size: int) -> bytes:
 def copy_files(
     place: Place, listing: Listing, store: Path | None, timed: bool, check: Callable[[], None]
 ) -> Manifest:
-    entries, notes = list[Entry](), list(listing.left_out)
+    entries: list[Entry] = []
+    notes = list(listing.left_out)
     kept = Store(store) if store else None
     with closing(Confined(place.root, place.under)) as root, closing(kept) if kept else nullcontext():
         for path, found in listing.stats.items():

@@ -19,7 +19,7 @@ from blake3 import blake3
 RECORDS = "out-folders"  # in meshpeer's home, with one file for each folder
 SCRATCH_PREFIX = b".meshpeer-"  # of the folder that a download is written to first
 MAX_RECORDS = 256
-SAME_DELIVERY_NS = 10 * 10**9  # between two trials of a sweep, which is spared a walk for each
+SAME_DELIVERY_NS = 10 * 10**9  # a job's deliveries this close share one walk, as a sweep's trials do
 MAX_OWN_FILES = 1000  # a folder with more is the user's own, and is not recorded
 
 

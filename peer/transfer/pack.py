@@ -16,7 +16,7 @@ BATCH = 250
 FRESH_S = 3600  # marking a row as used rewrites it, so that is not done more often
 ROW_BYTES = 100
 
-# It survives a crash of the process. A power cut may spoil it, and then it is dropped.
+# The pack survives a crash of the process. A power cut may damage it, and then it is deleted.
 SCHEMA = """PRAGMA synchronous = OFF; PRAGMA cache_size = -16000; PRAGMA page_size = 8192;
     PRAGMA auto_vacuum = FULL;
     CREATE TABLE IF NOT EXISTS contents (
@@ -49,7 +49,9 @@ class Pack:
             raise FileError("The stored copies of small files were damaged. Run the job again.") from None
 
     def _rows(self, columns: str, digests: Sequence[bytes]) -> Iterator[tuple[bytes, ...]]:
-        for at in range(0, len(digests) if self.exists else 0, BATCH):
+        if not self.exists:
+            return
+        for at in range(0, len(digests), BATCH):
             batch = digests[at : at + BATCH]
             with self._open() as db:
                 sql = f"SELECT digest, {columns} FROM contents WHERE digest IN ({','.join('?' * len(batch))})"
@@ -60,9 +62,11 @@ class Pack:
         return {row[0]: row[1] for row in self._rows("data", digests)}
 
     def sizes(self, digests: Sequence[bytes]) -> dict[bytes, int]:
-        """Of those that it has, which now count as used."""
-        now_s, rows = int(time.time()), list(self._rows("length(data), used_s", digests))
-        if stale := [(now_s, row[0]) for row in rows if int(row[2]) < now_s - FRESH_S]:
+        """Return the size of each of these contents that the pack has, and mark them as used."""
+        now_s = int(time.time())
+        rows = list(self._rows("length(data), used_s", digests))
+        stale = [(now_s, row[0]) for row in rows if int(row[2]) < now_s - FRESH_S]
+        if stale:
             with self._open() as db:
                 db.executemany("UPDATE contents SET used_s = ? WHERE digest = ?", stale)
         return {row[0]: int(row[1]) for row in rows}
@@ -78,7 +82,7 @@ class Pack:
             db.execute("DELETE FROM contents WHERE digest = ?", (digest,))
 
     def ages(self) -> list[tuple[int, int]]:
-        """Each time of last use, with the room that its rows take."""
+        """List each time of last use, with the bytes that its rows take."""
         with self._open() as db:
             sql = f"SELECT used_s, sum(length(data) + {ROW_BYTES}) FROM contents GROUP BY used_s"
             return db.execute(sql).fetchall()

@@ -1,4 +1,4 @@
-"""Keeping caches and kept files within their age and their room. Blocking."""
+"""Keeping caches and kept files within their limits of age and size. Blocking."""
 
 import os
 import shutil
@@ -12,7 +12,13 @@ from meshpeer.peer.transfer.revert import remove
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError
 
-LOW_DISK_SHARE, LOW_DISK_BYTES = 0.1, 10 * limits.GIB  # the disk is low with less free than both
+# The disk is low when its free space is below both of these.
+LOW_DISK_SHARE = 0.1
+LOW_DISK_BYTES = 10 * limits.GIB
+
+# A file, or the rows of a pack that were last used at one time. The fields are: False for a spare, the time
+# of last use, the size, the folder and the name. It is a plain tuple, since a cache may hold millions.
+_Item = tuple[bool, float, int, str, str]
 
 
 def expire(root: Path, age_s: float) -> bool:
@@ -27,30 +33,42 @@ def expire(root: Path, age_s: float) -> bool:
     return False
 
 
-def prune(stores: Path, unused_s: float, quota_bytes: int) -> None:
-    """Spares go first, and then what was used the longest ago."""
-    found = []  # as little as will do for each, since a cache may hold millions
+def _list_items(stores: Path) -> list[_Item]:
+    found: list[_Item] = []
     for folder, _, names in os.walk(stores):
         for name in names:
             with suppress(FileNotFoundError, FileError):
                 if name == PACK:
                     with closing(Pack(folder)) as pack:
                         found += [(True, float(used), size, folder, name) for used, size in pack.ages()]
-                elif not name.startswith(PACK):  # as its journal does
+                elif not name.startswith(PACK):  # skip the pack's journal
                     info = os.stat(f"{folder}/{name}")
                     size = max(info.st_size, 4096)  # a small file takes a whole block
                     found.append((not name.endswith(SPARE), info.st_mtime, size, folder, name))
+    return found
+
+
+def prune(stores: Path, unused_s: float, quota_bytes: int) -> None:
+    """Drop what was unused for `unused_s`, and then more until the rest fits in the quota.
+
+    To fit the quota, spares go first, and then what was least recently used.
+    """
+    found = _list_items(stores)
     found.sort(reverse=True)
-    horizon, kept, packs = time.time() - unused_s, 0, dict[str, float]()
+    horizon = time.time() - unused_s
+    recent_bytes = 0
+    packs: dict[str, float] = {}  # by folder, the latest time of use that is to be dropped
     for _, used, size, folder, name in found:
-        kept += size * (used >= horizon)
-        if used >= horizon and kept <= quota_bytes:
-            continue
+        if used >= horizon:
+            recent_bytes += size
+            if recent_bytes <= quota_bytes:
+                continue
         if name == PACK:
             packs.setdefault(folder, used)
             continue
+        path = f"{folder}/{name}"
         with suppress(FileNotFoundError):
-            if os.stat(path := f"{folder}/{name}").st_mtime == used:
+            if os.stat(path).st_mtime == used:  # it was not used meanwhile
                 os.unlink(path)
     for folder, used in packs.items():
         with closing(Pack(folder)) as pack:

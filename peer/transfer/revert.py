@@ -13,7 +13,8 @@ from meshpeer.protocol.manifest import Manifest
 
 
 def remove(path: Path, keep: Collection[str] = ()) -> None:
-    for target in [child for child in path.glob("*") if child.name not in keep] if keep else [path]:
+    targets = [child for child in path.glob("*") if child.name not in keep] if keep else [path]
+    for target in targets:
         if target.is_symlink() or not target.is_dir():
             target.unlink(missing_ok=True)
             continue
@@ -28,45 +29,47 @@ def reclaim(folder: Path) -> None:
     try:
         mode = os.lstat(folder).st_mode
     except FileNotFoundError:
-        return folder.mkdir()
+        folder.mkdir()
+        return
     if not stat.S_ISDIR(mode):
         folder.unlink()
         folder.mkdir()
     elif mode & 0o700 != 0o700:
         folder.chmod(mode | 0o700)
-    return None
 
 
 def _stamp(path: bytes) -> object:
-    """Not the time of the last change of owner, which each container's start makes."""
+    """A value that changes when a job changes the path.
+
+    It leaves out the ctime, because each container's start changes the files' owner.
+    """
     try:
         info = os.lstat(path)
     except FileNotFoundError:
         return None
-    return (
-        info.st_mode
-        if stat.S_ISDIR(info.st_mode)
-        else (info.st_mode, info.st_ino, info.st_size, info.st_mtime_ns)
-    )
+    if stat.S_ISDIR(info.st_mode):
+        return info.st_mode
+    return info.st_mode, info.st_ino, info.st_size, info.st_mtime_ns
 
 
 def revert(store: Path, manifest: Manifest, root: Path, stamps: dict[bytes, object]) -> None:
-    base, changed = os.fsencode(root) + b"/", []
+    base = os.fsencode(root) + b"/"
+    changed = []
     if not stamps:
         stamps.update((entry.path, _stamp(base + entry.path)) for entry in manifest.entries)
 
-    def drop_strays(prefix: bytes) -> None:
+    def remove_new_files(prefix: bytes) -> None:
         for name in os.listdir(base + prefix):
             if prefix + name not in stamps:
                 remove(root / os.fsdecode(prefix + name))
 
-    drop_strays(b"")
+    remove_new_files(b"")
     for entry in manifest.entries:  # a folder comes before its children, so no link is ever followed
         if _stamp(base + entry.path) != stamps[entry.path]:
             remove(root / os.fsdecode(entry.path))
             changed.append(entry)
         elif entry.kind == "folder":
-            drop_strays(entry.path + b"/")
+            remove_new_files(entry.path + b"/")
     if changed:
         checkout(store, Manifest.model_construct(entries=tuple(changed)), root)
         stamps.update((entry.path, _stamp(base + entry.path)) for entry in changed)

@@ -20,8 +20,9 @@ from meshpeer.protocol.errors import FileError
 from meshpeer.protocol.manifest import NOTES_SHOWN, Entry, Manifest, check_path, note_on, shorten_notes
 from meshpeer.protocol.text import format_bytes, printable
 
-# A snapshot keeps code and configuration, which people edit while a job is queued, and no second dataset.
-KEPT_FILE_BYTES, KEPT_LARGE_BYTES = 16 * limits.MIB, 32 * limits.MIB
+# A snapshot keeps code and configuration, which people edit while a job is queued, but not a dataset.
+KEPT_FILE_BYTES = 16 * limits.MIB  # for one file
+KEPT_LARGE_BYTES = 32 * limits.MIB  # for all large files together
 SETTLED_NS = 2_000_000_000  # a file younger than the coarsest timestamps could change unseen
 
 Hashes = dict[tuple[int, ...], bytes]
@@ -35,7 +36,11 @@ def sendable(path: bytes) -> bytes:
 
 
 class Scan:
-    """With `keep`, small files are copied to that store. `hashes` spares reading a file twice."""
+    """Builds the manifest of one upload.
+
+    With `keep`, small files are copied to that store. `hashes` remembers hashes, so that an unchanged file is
+    not read again.
+    """
 
     def __init__(
         self,
@@ -45,9 +50,11 @@ class Scan:
         keep: Path | None = None,
         check_cancelled: Callable[[], None] = lambda: None,
     ):
-        self._root, self._rules, self._hashes = root, rules, hashes
+        self._root = root
+        self._rules = rules
+        self._hashes = hashes
         self._store = Store(keep, packing=True) if keep else None
-        self._assumed: list[Entry] = []  # to be in the store, since their hashes were known
+        self._assumed: list[Entry] = []  # files assumed to be in the store, since their hashes were known
         self._withheld: list[bytes] = []  # files whose content is a credential
         self._check_cancelled = check_cancelled
         self._large_bytes = 0
@@ -58,7 +65,8 @@ class Scan:
             files = self._files(root, walk)
         for path in self._withheld:
             del walk.found[path]
-        walk.resolve_links([os.fsencode(os.path.realpath(self._root))])  # last: none may lead to a credential
+        # Links come last, so that none can lead to a credential that was withheld.
+        walk.resolve_links([os.fsencode(os.path.realpath(self._root))])
         entries = tuple(
             files.get(path) or stat_of(info, walk.targets.get(path, b"")).entry(path)
             for path, info in walk.found.items()
@@ -68,12 +76,12 @@ class Scan:
         return Manifest(entries=entries, left_out=shorten_notes([*credentials, *others]))
 
     def _walk(self, root: Confined) -> Walk:
-        """A folder that cannot be sent whole is refused here, before any file is read."""
+        """List the files to send. A folder that cannot be sent whole is refused before any file is read."""
         walk = Walk(root, self._check_cancelled)
         with closing(self._rules):
             walk.run(self._rules.select, limits.MANIFEST_ENTRIES + 1)
-        for error in walk.unreadable:
-            raise error
+        if walk.unreadable:
+            raise walk.unreadable[0]
         for path in walk.unsendable:
             sendable(path)
         if sum(info.st_size for info in walk.found.values()) > limits.FOLDER_BYTES:
@@ -85,11 +93,13 @@ class Scan:
         return walk
 
     def _keeps(self, size: int) -> bool:
+        """Decide whether to copy a file of this size to the store, and count it if it is large."""
         if size <= limits.LARGE_FILE_BYTES:
             return True
-        if keeps := size <= KEPT_FILE_BYTES and self._large_bytes + size <= KEPT_LARGE_BYTES:
-            self._large_bytes += size
-        return keeps
+        if size > KEPT_FILE_BYTES or self._large_bytes + size > KEPT_LARGE_BYTES:
+            return False
+        self._large_bytes += size
+        return True
 
     def _files(self, root: Confined, walk: Walk) -> dict[bytes, Entry | None]:
         """The entry of each regular file, or None for one that holds a credential."""
@@ -137,7 +147,10 @@ def _version(info: os.stat_result) -> tuple[int, ...]:
 
 
 def _credential_notes(paths: list[bytes]) -> list[str]:
-    """A note for each credential. Many share their notes, since a manifest has room for only a few."""
+    """Write the notes on withheld credentials. If there are many, each note names several.
+
+    A manifest has room for only a few notes.
+    """
     if len(paths) <= NOTES_SHOWN // 2:
         return [note_on(path, f"looks like a credential; {HOW_TO_SEND}") for path in paths]
     why = " (look like credentials; list one with a ! in .meshignore to send it)"

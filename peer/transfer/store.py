@@ -42,9 +42,15 @@ def make_room(folder: Path, size: int) -> None:
         raise FileError(f"The disk has no room for {format_bytes(size)} of files.")
 
 
+def exhaust(items: Iterable[object]) -> None:
+    """Run through an iterator for its effects, such as a check of a hash."""
+    deque(items, maxlen=0)
+
+
 def checked(file: FileIO, entry: Entry) -> Iterator[bytes]:
-    """The entry's bytes. The last piece is held back if the file is not what was hashed."""
-    hasher, left = blake3(), entry.size
+    """Yield an entry's bytes from a file. If the hash differs, raise Changed in place of the last piece."""
+    hasher = blake3()
+    left = entry.size
     with file:
         while left:
             data = file.read(min(left, limits.CHUNK_BYTES))
@@ -56,9 +62,13 @@ def checked(file: FileIO, entry: Entry) -> Iterator[bytes]:
 
 
 def holds(store: Path, digest: bytes, size: int) -> bool:
-    """As a file. A peer who names a stored hash with another size must send it, and so is found out."""
+    """Whether the store has this content as a file, with this size.
+
+    A peer that names a stored hash with another size must send the content, and so is found out.
+    """
+    path = blob(store, digest)
     try:
-        os.utime(path := blob(store, digest))  # which also spares it from pruning
+        os.utime(path)  # this marks it as used, which spares it from pruning
         return os.stat(path).st_size == size
     except FileNotFoundError:
         return False
@@ -67,7 +77,7 @@ def holds(store: Path, digest: bytes, size: int) -> bool:
 def write_new(
     path: str | bytes, pieces: Iterable[bytes | memoryview], mode: int = 0o666, at: int | None = None
 ) -> None:
-    """With no file object, which would double the calls that a small file takes."""
+    """Create a file from pieces. It uses no file object, which would double a small file's system calls."""
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=at)
     try:
         for piece in pieces:
@@ -82,7 +92,7 @@ def write_new(
 
 
 class Store:
-    """Each content is a file. With `packing`, small ones that are put in go to the pack instead."""
+    """A folder with one file for each content. With `packing`, new small contents go to the pack instead."""
 
     def __init__(self, path: Path, *, packing: bool = False) -> None:
         self.path = path
@@ -96,7 +106,7 @@ class Store:
         return [packed.get(e.digest) != e.size and not holds(self.path, e.digest, e.size) for e in contents]
 
     def put(self, digest: bytes, size: int, pieces: Sequence[bytes | memoryview]) -> None:
-        """For checked bytes that need not outlast a power cut. They are there after `flush`."""
+        """Store bytes that are already checked, and need not outlast a power cut. Call `flush` afterwards."""
         if self._packing and size <= SMALL_BYTES:
             self._unpacked[digest] = b"".join(pieces)
             self._unpacked_bytes += size + 200
@@ -104,22 +114,26 @@ class Store:
                 self.flush()
         elif not holds(self.path, digest, size):
             make_room(self.path, size)
-            write_new(path := partial(self.path), pieces)
+            path = partial(self.path)
+            write_new(path, pieces)
             os.replace(path, blob(self.path, digest))
 
     def flush(self) -> None:
-        contents, size, self._unpacked, self._unpacked_bytes = self._unpacked, self._unpacked_bytes, {}, 0
+        contents, size = self._unpacked, self._unpacked_bytes
+        self._unpacked = {}
+        self._unpacked_bytes = 0
         if contents:
             make_room(self.path, size)
             self._pack.add(contents)
 
     def pieces(self, entries: Sequence[Entry], root: Path | None = None) -> Iterator[Iterable[bytes]]:
-        """Each entry's bytes in turn. With `root`, what the store lacks is read from there."""
+        """Yield each entry's bytes in turn. With `root`, what the store lacks is read from that folder."""
         for at in range(0, len(entries), BATCH):
             batch = entries[at : at + BATCH]
             packed = self._pack.read([entry.digest for entry in batch if 0 < entry.size <= SMALL_BYTES])
             for entry in batch:
-                if (data := packed.get(entry.digest)) is not None:
+                data = packed.get(entry.digest)
+                if data is not None:
                     if blake3(data).digest() != entry.digest:
                         self._pack.drop(entry.digest)
                         raise _damaged(entry)
@@ -143,8 +157,10 @@ def _original(root: Path, entry: Entry) -> Iterator[bytes]:
 
 
 def stored(store: Path, entry: Entry) -> Iterator[bytes]:
+    if not entry.size:
+        return
     try:
-        yield from checked(FileIO(blob(store, entry.digest)), entry) if entry.size else ()
+        yield from checked(FileIO(blob(store, entry.digest)), entry)
     except Changed:
         os.unlink(blob(store, entry.digest))  # so that the next transfer replaces it
         raise _damaged(entry) from None
@@ -153,27 +169,36 @@ def stored(store: Path, entry: Entry) -> Iterator[bytes]:
 def take_in(
     fd: int, most: int, store: Store | None, check_cancelled: Callable[[], None]
 ) -> tuple[int, bytes]:
-    """A file's size and hash. With `store`, the very bytes that were hashed are kept there."""
-    hasher, size = blake3(), 0
+    """Hash up to `most` bytes of a file, and return their size and hash.
+
+    With `store`, exactly the bytes that were hashed are kept there.
+    """
+    hasher = blake3()
+    size = 0
 
     def pieces() -> Iterator[bytes]:
         nonlocal size
-        while size < most and (data := os.read(fd, min(most - size, limits.CHUNK_BYTES))):
+        while size < most:
+            data = os.read(fd, min(most - size, limits.CHUNK_BYTES))
+            if not data:
+                break
             check_cancelled()
             hasher.update(data)
             size += len(data)
             yield data
 
     if store is None:
-        deque(pieces(), 0)
+        exhaust(pieces())
         return size, hasher.digest()
     if most > IN_MEMORY_BYTES:
         make_room(store.path, most)
-        write_new(path := partial(store.path), pieces())
+        path = partial(store.path)
+        write_new(path, pieces())
         os.replace(path, blob(store.path, hasher.digest()))
         return size, hasher.digest()
-    whole = list(pieces())  # so that a copy which is there is not rewritten
-    store.put(digest := hasher.digest(), size, whole)
+    whole = list(pieces())  # hash it first, so that a copy which is already stored is not written again
+    digest = hasher.digest()
+    store.put(digest, size, whole)
     return size, digest
 
 
@@ -185,14 +210,16 @@ def retain(store: Path, manifest: Manifest) -> None:
 
 
 def share(store: Path, other: Path, contents: Sequence[Entry]) -> None:
-    """By hard links, which is safe because nothing in a store is ever rewritten."""
+    """Put contents into another store by hard links. This is safe because a store never rewrites a file."""
     make_room(other, 0)
     for entry in contents:
         if not holds(other, entry.digest, entry.size):
+            path = partial(other)
             try:
-                os.link(blob(store, entry.digest), path := partial(other))
-            except OSError:  # a file system without them
-                with open(path := partial(other), "wb") as copy:
+                os.link(blob(store, entry.digest), path)
+            except OSError:  # the file system has no hard links
+                path = partial(other)
+                with open(path, "wb") as copy:
                     copy.writelines(stored(store, entry))
                     copy.flush()
                     os.fsync(copy.fileno())
@@ -206,15 +233,17 @@ def sync_folder(path: Path) -> None:
 
 
 def read_contents(root: Path, store: Path | None, contents: Sequence[Entry]) -> Generator[bytes, None, None]:
-    """The files' bytes, joined and cut into full chunks. A copy in the store is preferred."""
+    """Yield the files' bytes, joined and cut into full chunks. A copy in the store is preferred."""
     chunk: list[bytes] = []
     size = 0
     with closing(Store(store or root)) as kept:
-        for pieces in kept.pieces(contents, root) if store else (_original(root, e) for e in contents):
+        files = kept.pieces(contents, root) if store else (_original(root, entry) for entry in contents)
+        for pieces in files:
             for piece in pieces:
                 if size + len(piece) > limits.CHUNK_BYTES:
                     yield b"".join(chunk)
-                    chunk, size = [], 0
+                    chunk = []
+                    size = 0
                 chunk.append(piece)
                 size += len(piece)
     if chunk:

@@ -18,20 +18,21 @@ FEW_FILES = 64
 
 
 class StoreWriter:
-    """Cuts joined contents back into files. One gets its name only when it is whole and sound."""
+    """Cuts joined contents back into files. A file gets its name only once it is whole and verified."""
 
     def __init__(self, store: Path, contents: Sequence[Entry], durable: bool) -> None:
-        self._store, self._partial = store, partial(store)
+        self._store = store
+        self._partial = partial(store)
         part = blob(store / PARTS, contents[0].digest) if contents else ""
-        self.held = 0
+        self.held = 0  # bytes of the first file that an earlier transfer left
         with suppress(FileNotFoundError):
-            self.held = size if (size := os.stat(part).st_size) < contents[0].size else 0
+            part_size = os.stat(part).st_size
+            if part_size < contents[0].size:
+                self.held = part_size
         make_room(store, sum(entry.size for entry in contents) - self.held)
         # For many files, one flush of the whole disk is far cheaper than one for each.
-        self._sync_each, self._sync_all = (
-            durable and len(contents) <= FEW_FILES,
-            durable and len(contents) > FEW_FILES,
-        )
+        self._sync_each = durable and len(contents) <= FEW_FILES
+        self._sync_all = durable and len(contents) > FEW_FILES
         self._durable = durable
         self._whole = Store(store, packing=True)  # for files that come in one piece
         self._waiting = list(reversed(contents))
@@ -40,35 +41,51 @@ class StoreWriter:
         self._left = 0
         if self.held:
             os.rename(part, self._partial)  # so that no other transfer takes it too
-            self._file, self._left = open(self._partial, "r+b"), contents[0].size - self.held  # noqa: SIM115
+            self._file = open(self._partial, "r+b")  # noqa: SIM115 - it outlives this call
+            self._left = contents[0].size - self.held
         self._resuming = self._unhashed = bool(self.held)
 
     def write(self, data: bytes) -> None:
-        while self._unhashed and self._file:
-            self._hasher.update(kept := self._file.read(limits.CHUNK_BYTES))
-            self._unhashed = bool(kept)
-        make_room(self._store, len(data))  # other transfers may have taken what there was
+        self._hash_held_bytes()
+        make_room(self._store, len(data))  # other transfers may have used up the free space
         view = memoryview(data)
         while view:
             if self._file is None and self._waiting[-1].size <= len(view) and not self._durable:
-                entry = self._waiting.pop()
-                whole, view = view[: entry.size], view[entry.size :]
-                if blake3(whole).digest() != entry.digest:
-                    raise mismatch(resumed=False)
-                self._whole.put(entry.digest, entry.size, [whole])
-                continue
-            if self._file is None:
-                self._file = open(self._partial, "wb")  # noqa: SIM115 - it outlives this call
-                self._left = self._waiting[-1].size
-                self._hasher.reset()
-            piece, view = view[: self._left], view[self._left :]
-            self._file.write(piece)
-            self._hasher.update(piece)
-            self._left -= len(piece)
-            if not self._left:
-                self._finish(self._file, self._waiting.pop())
+                view = self._put_whole_file(view)
+            else:
+                view = self._write_piece(view)
         if not self._waiting:
             self._whole.flush()
+
+    def _hash_held_bytes(self) -> None:
+        """Hash the part of the first file that an earlier transfer left, if that is not yet done."""
+        while self._unhashed and self._file:
+            kept = self._file.read(limits.CHUNK_BYTES)
+            self._hasher.update(kept)
+            self._unhashed = bool(kept)
+
+    def _put_whole_file(self, view: memoryview) -> memoryview:
+        """Store the next file, all of which is in `view`. Returns the bytes that follow it."""
+        entry = self._waiting.pop()
+        whole = view[: entry.size]
+        if blake3(whole).digest() != entry.digest:
+            raise mismatch(resumed=False)
+        self._whole.put(entry.digest, entry.size, [whole])
+        return view[entry.size :]
+
+    def _write_piece(self, view: memoryview) -> memoryview:
+        """Write the bytes of `view` that belong to the current file. Returns the rest."""
+        if self._file is None:
+            self._file = open(self._partial, "wb")  # noqa: SIM115 - it outlives this call
+            self._left = self._waiting[-1].size
+            self._hasher.reset()
+        piece, rest = view[: self._left], view[self._left :]
+        self._file.write(piece)
+        self._hasher.update(piece)
+        self._left -= len(piece)
+        if not self._left:
+            self._finish(self._file, self._waiting.pop())
+        return rest
 
     def _finish(self, file: BinaryIO, entry: Entry) -> None:
         if self._hasher.digest() != entry.digest:
@@ -103,12 +120,17 @@ class StreamedBlob:
 
     def __init__(self, store: Path) -> None:
         make_room(store, 0)
-        self._store, self._partial = store, partial(store)
+        self._store = store
+        self._partial = partial(store)
         self._file = open(self._partial, "wb")  # noqa: SIM115 - it outlives this call
         self.restart()
 
     def restart(self) -> None:
-        self.size, self.sha256, self._hasher = self._file.truncate(self._file.seek(0)), sha256(), blake3()
+        self._file.seek(0)
+        self._file.truncate(0)
+        self.size = 0
+        self.sha256 = sha256()
+        self._hasher = blake3()
 
     def write(self, data: bytes) -> None:
         self.size += self._file.write(data)

@@ -26,12 +26,14 @@ def is_table(path: Path) -> bool:
 
 
 def set_aside(root: Path, keep: Container[str], sweep: str, home: Path | None) -> bool:
-    """Trials' folders and logs go to `earlier/SWEEP`, with their table. Returns whether there were any."""
+    """Move other sweeps' trials, logs and table to `earlier/SWEEP`. Returns whether there were any."""
     folders = [folder for folder in ("", LOGS) if (root / folder).is_dir()]
     stale = stale_among((folder + name for folder in folders for name in os.listdir(root / folder)), keep)
     if stale:
         with delivering(home, root, sweep):
-            (to := root / EARLIER / sweep / LOGS).mkdir(parents=True, exist_ok=True)
-            for path in [*stale, TABLE] if is_table(root / TABLE) else stale:
-                os.rename(root / path, to.parent / path)
+            earlier = root / EARLIER / sweep
+            (earlier / LOGS).mkdir(parents=True, exist_ok=True)
+            to_move = [*stale, TABLE] if is_table(root / TABLE) else stale
+            for path in to_move:
+                os.rename(root / path, earlier / path)
     return bool(stale)

@@ -68,7 +68,8 @@ class UploadRules:
     def select(self, root: Confined, folder: bytes, children: Children) -> Children:
         """The children of a folder that are sent, as far as their names tell."""
         prefix = folder + b"/" if folder else b""
-        rules = self._rules[folder] = self._enter(root, folder, children)
+        rules = self._enter(root, folder, children)
+        self._rules[folder] = rules
         ignored = self._ignored_by_git(rules, prefix, children)
         selected = {}
         for name, info in children.items():
@@ -124,18 +125,24 @@ class UploadRules:
         return replace(rules, git=None, gitignores=tuple(inherited_ignore_files(top, location, prefix)))
 
     def _git_keeps_some(self, git: Git, children: Children) -> bool:
-        """Whether git keeps any of the named folder. If not, naming it overrules what ignores all of it."""
-        if not self._ask(git, [ANY_NAME]):
+        """Whether git keeps any file of the folder that the user named.
+
+        If it keeps none, naming the folder overrules the pattern that ignores all of it.
+        """
+        if not self._ask_git(git, [ANY_NAME]):
             return True
         names = [name for name in children if name not in PLACEHOLDERS]
-        ignored = self._ask(git, names)
+        ignored = self._ask_git(git, names)
         if len(ignored) == len(names):
             return False
         self.left_out.append("what git ignores (a rule covers the whole folder, but for a few files)")
         return True
 
-    def _ask(self, git: Git, paths: list[bytes]) -> set[bytes]:
-        """Ask one repository at a time, so that many nested ones do not keep as many processes."""
+    def _ask_git(self, git: Git, paths: list[bytes]) -> set[bytes]:
+        """Return the paths that git ignores.
+
+        Only one repository's git runs at a time, so many nested repositories do not keep as many processes.
+        """
         if git is not self._running_git:
             self.close()
             self._running_git = git
@@ -144,7 +151,7 @@ class UploadRules:
     def _ignored_by_git(self, rules: _FolderRules, prefix: bytes, children: Children) -> set[bytes]:
         if rules.git:
             within = prefix[len(rules.git_prefix) :]
-            ignored = self._ask(rules.git, [within + name for name in children])
+            ignored = self._ask_git(rules.git, [within + name for name in children])
             return {rules.git_prefix + path for path in ignored}
         if not rules.gitignores:
             return set()

@@ -31,11 +31,12 @@ class Walk:
         self.left_out: list[str] = []
         self.unsendable: list[bytes] = []  # paths that are too long, or that `trim` dropped
         self.unreadable: list[OSError] = []
-        self._root, self._check_cancelled = root, check_cancelled
+        self._root = root
+        self._check_cancelled = check_cancelled
         self._link_texts: dict[bytes, bytes] = {}
 
     def run(self, select: Select, most: int) -> None:
-        """Looks at shallow folders first, and stops after `most` entries."""
+        """Walk the folder, shallow folders first, and stop after `most` entries."""
         folders = deque([b""])
         while folders and len(self.found) < most:
             self._check_cancelled()
@@ -98,14 +99,26 @@ class Walk:
         """Drop files until the rest fit in a manifest. The small files of crowded folders go first."""
         if self.fits and len(self.found) < limits.MANIFEST_ENTRIES:
             return
-        crowds = Counter(path.rpartition(b"/")[0] for path in self.found)
+        kept = self._choose_what_fits()
+        why = f"a folder may have {limits.MANIFEST_ENTRIES:,} files and 1 TiB"
+        for path in [path for path in self.found if path not in kept]:
+            del self.found[path]
+            if path.rpartition(b"/")[0] in kept:
+                self.left_out.append(note_on(path, why))
+                self.unsendable.append(path)
+
+    def _choose_what_fits(self) -> set[bytes]:
+        files_in_folder = Counter(path.rpartition(b"/")[0] for path in self.found)
 
         def rank(path: bytes) -> tuple[int, int]:
-            return crowds[path.rpartition(b"/")[0]], -self.found[path].st_size
+            return files_in_folder[path.rpartition(b"/")[0]], -self.found[path].st_size
 
-        kept, total_bytes, manifest_bytes = {b""}, 0, 0
+        kept = {b""}
+        total_bytes = 0
+        manifest_bytes = 0
         for path in sorted(self.found, key=rank):
-            needed, above = [], path
+            needed = []  # the path, and the folders above it that are not yet kept
+            above = path
             while above not in kept:
                 needed.append((above, self.found[above]))
                 above = above.rpartition(b"/")[0]
@@ -116,12 +129,7 @@ class Walk:
                 kept.update(each for each, _ in needed)
                 total_bytes += more_bytes
                 manifest_bytes += more_manifest
-        why = f"a folder may have {limits.MANIFEST_ENTRIES:,} files and 1 TiB"
-        for path in [path for path in self.found if path not in kept]:
-            del self.found[path]
-            if path.rpartition(b"/")[0] in kept:
-                self.left_out.append(note_on(path, why))
-                self.unsendable.append(path)
+        return kept
 
     def resolve_links(self, root_paths: list[bytes]) -> None:
         """Keep the links that lead to something found. `root_paths` are the folder's absolute paths."""
@@ -137,7 +145,11 @@ class Walk:
                 del self.found[link]
 
     def _resolve(self, link: bytes, root_paths: list[bytes]) -> bytes | None:
-        """By the links' texts, since an absolute one that a container made means nothing on this machine."""
+        """Find the path within the folder that a link leads to, or None.
+
+        It follows the links' texts, since an absolute link that a container made means nothing on this
+        machine.
+        """
         path: bytes | None = link
         for _ in range(LINKS_IN_CHAIN):
             if not path:
@@ -172,6 +184,8 @@ def _inside(absolute: bytes, root_paths: list[bytes]) -> bytes | None:
         if (absolute + b"/").startswith(root + b"/"):
             return absolute[len(root) + 1 :]
     # It may reach the folder through a link elsewhere, as /tmp does on macOS.
-    if os.path.exists(absolute) and (real := os.path.realpath(absolute)) != absolute:
-        return _inside(real, root_paths)
+    if os.path.exists(absolute):
+        real = os.path.realpath(absolute)
+        if real != absolute:
+            return _inside(real, root_paths)
     return None
