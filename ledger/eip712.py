@@ -3,9 +3,7 @@
 A general encoder parses the types again for each signature, which costs several times the signature.
 """
 
-import sys
-from functools import cache, lru_cache
-from typing import Any
+from functools import lru_cache
 
 from coincurve import PrivateKey, PublicKey
 from Crypto.Hash import keccak as _keccak
@@ -13,16 +11,6 @@ from Crypto.Hash import keccak as _keccak
 _HALF_ORDER = 0x7FFFFFFFFFFFFFFFFFFFFFFFFFFFFFFF5D576E7357A4501DDFE92F46681B20A0
 
 Word = bytes | int | str  # bytes32, an unsigned integer, or an address
-
-
-@cache
-def eth_account() -> Any:
-    """For transactions and keystores. It takes over half a second to import, so that waits for a use."""
-    limit = sys.getrecursionlimit()
-    from eth_account import Account
-
-    sys.setrecursionlimit(limit)  # py_ecc raises it until deeply nested JSON would crash the interpreter
-    return Account
 
 
 def keccak(data: bytes) -> bytes:

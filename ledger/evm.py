@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from meshpeer.ledger import abi
 from meshpeer.ledger.chain import ChainView, Claim, Gas, OnChain, Rejected
+from meshpeer.ledger.contracts.interfaces import CHANNELS_ABI, TOKEN_ABI, Interface, encode_values
 from meshpeer.ledger.database import Database
-from meshpeer.ledger.eip712 import EvmKey
+from meshpeer.ledger.eip712 import EvmKey, checksummed
 from meshpeer.ledger.outbox import Outbox
 from meshpeer.ledger.rpc import Node, NodeRefused, Rpc, WrongChain
 from meshpeer.ledger.vouchers import CHANNELS, COLLECTOR, token_domain
@@ -19,7 +19,7 @@ from meshpeer.protocol.signed import Token
 
 MIGRATIONS = [["CREATE TABLE last_read (block INTEGER NOT NULL)", "INSERT INTO last_read VALUES (0)"]]
 
-_VIEWS = abi.CHANNELS, abi.PENDING_WITHDRAWALS, abi.REFUND_NONCE
+_VIEWS = "channels", "pendingWithdrawals", "refundNonce"  # what is read of each channel
 CHANNELS_IN_CALL = 21  # the devnet's multicall takes 64 views
 LOG_BLOCKS = 100_000
 
@@ -42,9 +42,8 @@ def vet(token: Token, node: Node) -> None:
         if node.call("eth_getCode", address, "latest") == "0x":
             raise WrongChain(f"lacks the contract of {name} at {address}")
     try:
-        (domain,), (decimals,) = (
-            node.view(token.address, view) for view in (abi.DOMAIN_SEPARATOR, abi.DECIMALS)
-        )
+        (domain,) = node.view(TOKEN_ABI, token.address, "DOMAIN_SEPARATOR")
+        (decimals,) = node.view(TOKEN_ABI, token.address, "decimals")
     except Rejected:
         raise WrongChain(f"has no token with signed transfers (EIP-3009) at {token.address}") from None
     if domain != token_domain(token):
@@ -78,42 +77,35 @@ class EvmChain:
             self._db.write("UPDATE last_read SET block = max(block, ?)", block)
         return ChainView(time_s, seen)
 
-    async def _view(self, contract: str, function: abi.Function, *arguments: object) -> Any:
-        return await self._rpc.run(
-            lambda node: node.view(contract, function, *arguments, block=self._rpc.head(node).confirmed)
-        )
+    async def _view(self, abi: Interface, address: str, function: str, *arguments: object) -> Any:
+        def call(node: Node) -> Any:
+            return node.view(abi, address, function, *arguments, block=self._rpc.head(node).confirmed)
+
+        return await self._rpc.run(call)
 
     async def balance(self, address: str) -> int:
-        return int((await self._view(self._token.address, abi.BALANCE_OF, address))[0])
+        (balance,) = await self._view(TOKEN_ABI, self._token.address, "balanceOf", address)
+        return int(balance)
 
     async def unsettled(self, receiver: str) -> int:
-        claimed, settled = await self._view(CHANNELS, abi.RECEIVERS, receiver, self._token.address)
+        claimed, settled = await self._view(
+            CHANNELS_ABI, CHANNELS, "receivers", receiver, self._token.address
+        )
         return int(claimed - settled)
 
     async def opened_by(self, payer: str, since_s: int) -> list[ChannelConfig]:
-        def span(node: Node) -> range:
+        def blocks_since(node: Node) -> range:
             blocks = range(self._rpc.head(node).confirmed + 1)
             return blocks[bisect_left(blocks, since_s, key=node.block_time_s) :]
 
-        def page(blocks: range, node: Node) -> tuple[int, list[ChannelConfig]]:
-            """Each service caps the range in its own way, and has its own words for it."""
-            while True:
-                try:
-                    wanted = {"address": CHANNELS, "topics": ["0x" + abi.CHANNEL_CREATED.hex()]}
-                    logs = node.call(
-                        "eth_getLogs", wanted | {"fromBlock": hex(blocks[0]), "toBlock": hex(blocks[-1])}
-                    )
-                    return len(blocks), [_config(bytes.fromhex(entry["data"][2:])) for entry in logs]
-                except NodeRefused:
-                    if not (blocks := blocks[: len(blocks) // 2]):
-                        raise
-
-        left, step, found = await self._rpc.run(span), LOG_BLOCKS, dict[ChannelConfig, None]()
-        while left:
-            step, configs = await self._rpc.run(partial(page, left[:step]))
-            found |= dict.fromkeys(c for c in configs if (c.payer, c.token) == (payer, self._token.address))
-            left = left[step:]
-        return list(found)
+        unread = await self._rpc.run(blocks_since)
+        page_blocks = LOG_BLOCKS
+        found: list[ChannelConfig] = []
+        while unread:
+            page_blocks, configs = await self._rpc.run(partial(_created_in, unread[:page_blocks]))
+            found += [c for c in configs if c.payer == payer and c.token == self._token.address]
+            unread = unread[page_blocks:]
+        return list(dict.fromkeys(found))
 
     async def gas(self) -> Gas:
         return await self._outbox.gas()
@@ -125,64 +117,105 @@ class EvmChain:
         await self._outbox.catch_up()
 
     async def deposit(self, config: ChannelConfig, deposit: Deposit) -> str:
-        proof = abi.encode(
-            ("uint256", "uint256", "bytes32", "bytes"),
-            *(deposit.valid_after_s, deposit.valid_before_s, deposit.salt, deposit.signature),
+        return await self._outbox.send(
+            "deposit", CHANNELS, partial(_deposit_call, config, deposit), once=True
         )
-        data = abi.DEPOSIT(abi.fields(config), deposit.amount, COLLECTOR, proof)
-        return await self._outbox.send("deposit", CHANNELS, data, once=True)
 
     async def transfer(self, transfer: Transfer) -> str:
-        # Only our own transaction counts. Hosts share payout addresses, so another's may have bought its job.
-        return await self._outbox.send("payment", self._token.address, _transfer_call(transfer), once=True)
+        # Only our own transaction counts. Hosts share payout addresses, so the same transfer may already
+        # have bought a job at another host.
+        build = partial(_transfer_call, transfer)
+        return await self._outbox.send("payment", self._token.address, build, once=True)
 
     def transferred(self, transfer: Transfer) -> str | None:
         return self._outbox.succeeded(self._token.address, _transfer_call(transfer))
 
     async def is_used(self, transfer: Transfer) -> bool:
         (used,) = await self._view(
-            self._token.address, abi.AUTHORIZATION_STATE, transfer.payer, transfer.nonce
+            TOKEN_ABI, self._token.address, "authorizationState", transfer.payer, transfer.nonce
         )
         return bool(used)
 
     async def claim(self, rows: Sequence[Claim]) -> str:
-        data = abi.CLAIM([((abi.fields(config), v.amount), v.signature, total) for config, v, total in rows])
-        return await self._outbox.send("claim", CHANNELS, data)
+        return await self._outbox.send("claim", CHANNELS, partial(_claim_call, tuple(rows)))
 
     async def settle(self, receiver: str) -> str:
-        return await self._outbox.send("payout", CHANNELS, abi.SETTLE(receiver, self._token.address))
+        return await self._send("payout", "settle", checksummed(receiver), checksummed(self._token.address))
 
     async def refund(self, config: ChannelConfig, amount: int) -> str:
-        return await self._outbox.send("refund", CHANNELS, abi.REFUND(abi.fields(config), amount))
+        return await self._send("refund", "refund", _struct(config), amount)
 
     async def begin_withdrawal(self, config: ChannelConfig, amount: int) -> str:
-        return await self._outbox.send(
-            "withdrawal", CHANNELS, abi.INITIATE_WITHDRAW(abi.fields(config), amount)
-        )
+        return await self._send("withdrawal", "initiateWithdraw", _struct(config), amount)
 
     async def finish_withdrawal(self, config: ChannelConfig) -> str:
-        return await self._outbox.send("withdrawal", CHANNELS, abi.FINALIZE_WITHDRAW(abi.fields(config)))
+        return await self._send("withdrawal", "finalizeWithdraw", _struct(config))
+
+    async def _send(self, purpose: str, function: str, *arguments: object) -> str:
+        build = partial(CHANNELS_ABI.build_call, function, *arguments)
+        return await self._outbox.send(purpose, CHANNELS, build)
 
 
 def _read_channels(channels: Sequence[bytes], block: int, node: Node) -> dict[bytes, OnChain]:
-    calls = [view(channel) for channel in channels for view in _VIEWS]
-    answers, seen = iter(node.view(CHANNELS, abi.MULTICALL, calls, block=block)[0]), {}
+    calls = [CHANNELS_ABI.encode_call(view, channel) for channel in channels for view in _VIEWS]
+    (results,) = node.view(CHANNELS_ABI, CHANNELS, "multicall", calls, block=block)
+    answers = iter(results)
+    states = {}
     for channel in channels:
-        totals, (_, withdrawal_s), (refunds,) = [
-            abi.decode(view.outputs, next(answers, b"")) for view in _VIEWS
-        ]
+        decoded = {view: CHANNELS_ABI.decode_result(view, next(answers, b"")) for view in _VIEWS}
+        balance, claimed = decoded["channels"]
+        _, withdrawal_s = decoded["pendingWithdrawals"]
+        (refunds,) = decoded["refundNonce"]
         # Anyone can deposit any sum, and a huge one must not overflow our store.
-        balance, claimed = (min(total, limits.AMOUNT) for total in totals)
-        seen[channel] = OnChain(balance, claimed, withdrawal_s, refunds)
-    return seen
+        states[channel] = OnChain(
+            min(balance, limits.AMOUNT), min(claimed, limits.AMOUNT), withdrawal_s, refunds
+        )
+    return states
 
 
-def _config(data: bytes) -> ChannelConfig:
-    return ChannelConfig(
-        **dict(zip(ChannelConfig.model_fields, abi.decode((abi.CONFIG,), data)[0], strict=True))
+def _created_in(blocks: range, node: Node) -> tuple[int, list[ChannelConfig]]:
+    """Find the channels that were created in the first of these blocks. Also return how many were read.
+
+    Each RPC service caps the range of a query, and has its own error for it. So any refusal halves the range.
+    """
+    query = {"address": CHANNELS, "topics": [CHANNELS_ABI.event_topic("ChannelCreated")]}
+    while True:
+        try:
+            logs = node.call("eth_getLogs", query | {"fromBlock": hex(blocks[0]), "toBlock": hex(blocks[-1])})
+        except NodeRefused:
+            blocks = blocks[: len(blocks) // 2]
+            if not blocks:
+                raise
+        else:
+            events = [CHANNELS_ABI.decode_event("ChannelCreated", log) for log in logs]
+            return len(blocks), [_config(event["config"]) for event in events]
+
+
+def _struct(config: ChannelConfig) -> tuple[object, ...]:
+    """Convert a config to the contract's struct. Its text fields are all addresses."""
+    values = config.model_dump().values()
+    return tuple(checksummed(value) if isinstance(value, str) else value for value in values)
+
+
+def _config(struct: dict[str, Any]) -> ChannelConfig:
+    values: list[Any] = [value.lower() if isinstance(value, str) else value for value in struct.values()]
+    return ChannelConfig(**dict(zip(ChannelConfig.model_fields, values, strict=True)))
+
+
+def _claim_call(rows: Sequence[Claim]) -> bytes:
+    structs = [((_struct(row.config), row.voucher.amount), row.voucher.signature, row.total) for row in rows]
+    return CHANNELS_ABI.build_call("claim", structs)
+
+
+def _deposit_call(config: ChannelConfig, deposit: Deposit) -> bytes:
+    collector_data = encode_values(
+        ("uint256", "uint256", "bytes32", "bytes"),
+        (deposit.valid_after_s, deposit.valid_before_s, deposit.salt, deposit.signature),
     )
+    return CHANNELS_ABI.encode_call("deposit", _struct(config), deposit.amount, COLLECTOR, collector_data)
 
 
 def _transfer_call(transfer: Transfer) -> bytes:
     *terms, signature = transfer.model_dump().values()
-    return abi.TRANSFER_WITH_AUTHORIZATION(*terms, signature[64], signature[:32], signature[32:64])
+    r, s, v = signature[:32], signature[32:64], signature[64]
+    return TOKEN_ABI.encode_call("transferWithAuthorization", *terms, v, r, s)

@@ -5,13 +5,15 @@ not counted", covers a lost broadcast, a restart, a fallback node and a reorgani
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import trio
 
 from meshpeer.ledger.chain import ChainDown, Gas, LacksGas, Rejected, Unsuccessful
 from meshpeer.ledger.database import Database
-from meshpeer.ledger.eip712 import EvmKey, checksummed, eth_account, keccak
+from meshpeer.ledger.eip712 import EvmKey, checksummed, keccak
+from meshpeer.ledger.lazy_imports import eth_account
 from meshpeer.ledger.rpc import Head, Node, NodeRefused, Rpc
 from meshpeer.protocol import limits
 from meshpeer.protocol.money import format_eth
@@ -88,9 +90,16 @@ class Outbox:
         row = self._db.one(sql, _digest(recipient, data), self._key.address)
         return row["mined"] if row else None
 
-    async def send(self, purpose: str, recipient: str, data: bytes, *, once: bool = False) -> str:
-        """The same call, if it is still waiting, is not sent twice; nor, with `once`, if it succeeded."""
+    async def send(
+        self, purpose: str, recipient: str, build: Callable[[], bytes], *, once: bool = False
+    ) -> str:
+        """Send a transaction, wait for its confirmations, and return its hash.
+
+        `build` makes the call's data. It runs in a thread, since it may import web3.
+        A call that is still pending is not sent again. With `once`, nor is a call that has succeeded.
+        """
         async with self._turn:
+            data = await trio.to_thread.run_sync(build, abandon_on_cancel=True)
             if once and (mined := self.succeeded(recipient, data)):
                 return mined
             twins = (row["nonce"] for row in self._pending() if row["digest"] == _digest(recipient, data))

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 import trio
 
-from meshpeer.ledger import abi
 from meshpeer.ledger.chain import ChainDown, Rejected
+from meshpeer.ledger.contracts.interfaces import CHANNELS_ABI, Interface
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import ChainError
 from meshpeer.protocol.text import printable
@@ -85,7 +85,7 @@ class Node:
         error = error if isinstance(error, dict) else {"message": error}
         said = str(error.get("message"))
         if error.get("code") == 3 or "revert" in said:
-            said = abi.error_name(error.get("data")) or said.removeprefix("execution reverted: ")
+            said = CHANNELS_ABI.describe_error(error.get("data")) or said.removeprefix("execution reverted: ")
             raise Rejected(f"The contract refuses: {printable(said[:200])}.")
         if error.get("code") in _RATE_LIMITED and method != "eth_getLogs":  # there it means "too many"
             raise NodeFault("limits our rate")
@@ -95,11 +95,11 @@ class Node:
         return int(self.call(method, *params), 16)
 
     def view(
-        self, contract: str, function: abi.Function, *arguments: object, block: int | None = None
+        self, abi: Interface, address: str, function: str, *arguments: object, block: int | None = None
     ) -> Any:
-        call = {"to": contract, "data": "0x" + function(*arguments).hex()}
+        call = {"to": address, "data": "0x" + abi.encode_call(function, *arguments).hex()}
         answer = self.call("eth_call", call, "latest" if block is None else hex(block))
-        return abi.decode(function.outputs, bytes.fromhex(answer[2:]))
+        return abi.decode_result(function, bytes.fromhex(answer[2:]))
 
     def block_time_s(self, number: int) -> int:
         return int(self.call("eth_getBlockByNumber", hex(number), False)["timestamp"], 16)

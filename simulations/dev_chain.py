@@ -6,9 +6,9 @@ from typing import Any
 
 import trio
 
-from meshpeer.ledger import abi
 from meshpeer.ledger.chain import ChainDown
 from meshpeer.ledger.contracts import compiled
+from meshpeer.ledger.contracts.interfaces import TOKEN_ABI
 from meshpeer.ledger.database import Database
 from meshpeer.ledger.eip712 import EvmKey, checksummed
 from meshpeer.ledger.evm import Access
@@ -24,7 +24,6 @@ from meshpeer.protocol.errors import ChainError, InputError
 TOKEN = checksummed(PLAY_TOKEN)
 MULTICALL = "0xcA11bde05977b3631167028862bE2a173976CA11"
 ADDRESSES = {"channels": CHANNELS, "collector": COLLECTOR, "multicall": MULTICALL, "token": TOKEN}
-MINT = abi.Function("mint", ("address", "uint256"))
 
 
 class DevChain:
@@ -62,18 +61,18 @@ class DevChain:
         self._command("anvil_setBalance", address, hex(wei))
 
     def balance(self, address: str) -> int:
-        return int(self.rpc.attempt(lambda node: node.view(TOKEN, abi.BALANCE_OF, address))[0])
+        return int(self.rpc.attempt(lambda node: node.view(TOKEN_ABI, TOKEN, "balanceOf", address))[0])
 
     async def transact(self, key: EvmKey, contract: str, data: bytes) -> str:
         chain_id = int(self.call("eth_chainId"), 16)
         with closing(Database(":memory:")) as db:
             return await Outbox(db, self.rpc, chain_id, key, Access([]).max_fee_wei).send(
-                "call", contract, data
+                "call", contract, lambda: data
             )
 
     async def mint(self, address: str, amount: int) -> None:
         self.give_gas((minter := EvmKey(os.urandom(32))).address)
-        await self.transact(minter, TOKEN, MINT(address, amount))
+        await self.transact(minter, TOKEN, TOKEN_ABI.encode_call("mint", address, amount))
 
     def top_up(self, address: str, amount: int) -> None:
         """Play money for a wallet that has none."""

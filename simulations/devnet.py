@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from meshpeer.ledger.eip712 import eth_account
+from meshpeer.ledger.lazy_imports import eth_account
 from meshpeer.peer.config.field_types import evm_address
 from meshpeer.peer.config.keys import write_private
 from meshpeer.peer.config.settings import NetworkSettings, ProviderSettings, check, load, save

@@ -1,4 +1,7 @@
-"""The devnet's contracts. They have no constructors, so their code can be set at any address."""
+"""The devnet's contracts, whose ABIs also serve for the published ones.
+
+They have no constructors, so their code can be set at any address.
+"""
 
 import json
 from importlib.resources import files
@@ -8,5 +11,5 @@ NAMES = ("channels", "collector", "multicall", "token")
 
 
 def compiled(name: str) -> Any:
-    """A contract's `abi` and runtime `code`."""
+    """Return a contract's `abi` and runtime `code`."""
     return json.loads(files(__name__).joinpath(f"{name}.json").read_bytes())

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from meshpeer.ledger import abi
 from meshpeer.ledger.chain import Rejected
+from meshpeer.ledger.contracts.interfaces import TOKEN_ABI
 from meshpeer.ledger.evm import vet
 from meshpeer.ledger.rpc import Node, Rpc, WrongChain
 from meshpeer.peer.config.chain_ids import DEVELOPMENT_CHAINS
@@ -74,8 +74,8 @@ def describe_chain(name: str | None, urls: Sequence[str], token: str | None) -> 
 
 def _token_fields(node: Node, address: str) -> dict[str, str]:
     try:
-        (name,) = node.view(address, abi.NAME)
-        (version,) = node.view(address, abi.VERSION)
+        (name,) = node.view(TOKEN_ABI, address, "name")
+        (version,) = node.view(TOKEN_ABI, address, "version")
     except (Rejected, ValueError):
         raise WrongChain(f"has no token with signed transfers (EIP-3009) at {address}") from None
     return {"token": address, "token_name": name, "token_version": version}

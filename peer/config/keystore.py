@@ -9,7 +9,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from meshpeer.ledger.eip712 import EvmKey, eth_account, keccak
+from meshpeer.ledger.eip712 import EvmKey, keccak
+from meshpeer.ledger.lazy_imports import eth_account
 from meshpeer.peer.config.keys import read_private, write_private
 from meshpeer.protocol.errors import InputError, MeshError
 from meshpeer.protocol.signed import Mesh
