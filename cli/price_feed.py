@@ -1,4 +1,4 @@
-"""Reads one source of outside prices, and prints them as JSON. A node runs it."""
+"""Reads one source of outside prices, and prints them as JSON. A node runs this as a separate process."""
 
 import json
 import logging
@@ -17,7 +17,8 @@ from meshpeer.sdk.documents import read_text
 from meshpeer.sdk.spreadsheets import parse_csv
 
 AKASH = "https://console-api.akash.network/v1/gpu-prices"
-ANSWER_BYTES, MOST_PRICES = 16 * limits.MIB, 2000
+ANSWER_BYTES = 16 * limits.MIB
+MOST_PRICES = 2000
 
 Row = tuple[str, str, float, int, float]  # the market, the GPU's name, its GiB, the count, dollars a GPU-hour
 
@@ -41,7 +42,7 @@ def _gpuhunt(market: str) -> Iterator[Row]:
 
     hunter = gpuhunt.Catalog(balance_resources=False, auto_reload=False)
     if market in catalog.OFFLINE_PROVIDERS:
-        catalog.OFFLINE_PROVIDERS[:] = [market]  # or it would download every market's list
+        catalog.OFFLINE_PROVIDERS[:] = [market]  # otherwise it downloads every market's list
         hunter.load()
     for module, name in default.ONLINE_PROVIDER_MODULES:
         if module.endswith(f".{market}"):
@@ -57,7 +58,8 @@ def _file(path: str) -> Iterator[Row]:
         if not row.keys() >= {"gpu", "price"}:
             raise InputError("It needs the columns gpu and price.")
         try:
-            need, price = parse_spec(row["gpu"]), parse_usdc(row["price"])
+            need = parse_spec(row["gpu"])
+            price = parse_usdc(row["price"])
         except InputError as error:
             raise InputError(f"Price {number}: {error}") from None
         if need.family is None or not is_plausible(price):
@@ -66,11 +68,18 @@ def _file(path: str) -> Iterator[Row]:
         yield row.get("market") or "file", name, need.vram_bytes / 10**9, need.count, price / USDC
 
 
+def _rows(source: str) -> Iterator[Row]:
+    if source == "akash":
+        return _akash()
+    if source.startswith("/"):
+        return _file(source)
+    return _gpuhunt(source)
+
+
 def read_prices(source: str) -> list[OutsidePrice]:
-    """The lowest for each market, GPU and count."""
-    rows = _akash() if source == "akash" else _file(source) if source.startswith("/") else _gpuhunt(source)
+    """Return the lowest price for each market, GPU and count."""
     lowest: dict[object, OutsidePrice] = {}
-    for market, name, gib, count, dollars in rows:
+    for market, name, gib, count, dollars in _rows(source):
         gpu = identify(name, int(gib * limits.GIB))
         price = round(dollars * USDC) if 0 < dollars < 10**6 else 0
         if gpu.family != OTHER and is_plausible(price) and count <= limits.GPUS:
@@ -90,7 +99,7 @@ def main() -> None:
         print(json.dumps([price.model_dump() for price in read_prices(sys.argv[1])]))
     except MeshError as error:
         sys.exit(str(error))
-    except Exception as error:  # whatever a feed or its library makes of a bad answer
+    except Exception as error:  # a bad answer can raise anything, here or in gpuhunt
         sys.exit(f"{type(error).__name__}: {error.__cause__ or error}".replace("\n", " "))
 
 

@@ -10,9 +10,10 @@ from meshpeer.protocol.leases import ChannelConfig, Deposit, Voucher
 from meshpeer.protocol.records import Terms
 from meshpeer.protocol.signed import Token
 
-# On a metered channel vouchers follow receipts. On the others a voucher is a ceiling, signed ahead.
+# On a metered channel, vouchers follow receipts. On the other kinds, a voucher is a ceiling signed ahead.
 ChannelKind = Literal["metered", "prepaid", "http"]
-# Never back to open, since a top-up would revive old vouchers; but x402's own clients reuse one channel.
+# A channel never goes back to open, since a top-up would make old vouchers claimable again.
+# HTTP channels are the exception, because x402's own clients reuse one channel.
 State = Literal["open", "withdrawing", "closing", "closed"]
 
 # How long a change to a channel may still be undone, or made again, by a reorganisation.
@@ -32,7 +33,7 @@ class Account:
     withdrawal_s: int = 0
     refunds: int = 0
     owed: int = 0  # the sum of what was charged
-    voucher: Voucher | None = None  # the highest
+    voucher: Voucher | None = None  # the highest so far
     deposit: Deposit | None = None  # signed by the buyer, and not yet seen on the chain
     sponsored: int = 0  # how often the provider has paid gas for the buyer
     used_ms: int = 0
@@ -45,12 +46,15 @@ class Account:
 
     @property
     def due(self) -> int:
-        """What an honest provider claims. A metered voucher may be ahead of a payment that was lost."""
+        """The total that an honest provider claims.
+
+        On a metered channel this is the voucher, which may be ahead of `owed` if a payment was lost.
+        """
         return max(self.signed if self.kind == "metered" else self.owed, self.claimed)
 
     @property
     def free(self) -> int:
-        """What is still the buyer's."""
+        """The part of the balance that still belongs to the buyer."""
         return max(self.balance - self.due, 0)
 
     @property
@@ -79,17 +83,19 @@ def observe(account: Account, seen: OnChain, time_s: int) -> Account:
     before = OnChain(account.balance, account.claimed, account.withdrawal_s, account.refunds)
     final_at_s = account.final_at_s if seen == before else time_s + FINALITY_S
     final = time_s >= final_at_s
-    landed = seen.balance >= account.balance + account.pledged
+    deposit_landed = seen.balance >= account.balance + account.pledged
     state = account.state
     if state == "open" and seen.withdrawal_s:
         state = "withdrawing"
     elif state == "withdrawing" and account.kind == "http" and not seen.withdrawal_s:
         state = "open"
+    # A claim above our highest voucher means that our own record was lost.
+    owed = seen.claimed if seen.claimed > account.signed else account.owed
     return replace(
         account,
         **seen._asdict(),
-        owed=seen.claimed if seen.claimed > account.signed else account.owed,  # our own record was lost
-        deposit=None if landed else account.deposit,
+        owed=owed,
+        deposit=None if deposit_landed else account.deposit,
         state=state,
         reverted=0 if final else _reverted(account, seen, time_s),
         final_at_s=0 if final else final_at_s,
@@ -97,7 +103,7 @@ def observe(account: Account, seen: OnChain, time_s: int) -> Account:
 
 
 def _reverted(account: Account, seen: OnChain, time_s: int) -> int:
-    """What the balance lacks with no refund or withdrawal to explain it."""
+    """Return how far the balance has fallen with no refund or withdrawal to explain it."""
     refunded = seen.refunds > account.refunds
     withdrawn = account.can_finish_withdrawal(time_s) and not seen.withdrawal_s
     if refunded or withdrawn:
@@ -106,7 +112,7 @@ def _reverted(account: Account, seen: OnChain, time_s: int) -> int:
 
 
 def follows(config: ChannelConfig, token: Token, terms: Terms) -> bool:
-    """Whether the contract would pay this provider from the channel, on its terms."""
+    """Check whether the contract would pay this provider from the channel, on its terms."""
     return (
         config.token == token.address
         and config.receiver == terms.receiver
@@ -126,7 +132,8 @@ def check_voucher(chain_id: int, channel: bytes, config: ChannelConfig, voucher:
 def credit(account: Account, chain_id: int, voucher: Voucher, owed: int) -> Account:
     """Take a voucher as payment of `owed` in all.
 
-    Leases share the channel and their vouchers may cross, so the highest one is what must cover the sum.
+    Leases share the channel, and their vouchers may arrive out of order. So it is the highest voucher
+    that must cover the sum.
     """
     check_voucher(chain_id, account.id, account.config, voucher)
     if voucher.amount > max(account.balance, account.signed):

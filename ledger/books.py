@@ -12,7 +12,7 @@ from meshpeer.protocol.money import format_usdc
 Grouping = Literal["job", "day", "month"]
 
 _KEYS = {"job": "job", "day": "day", "month": "substr(day, 1, 7)"}
-UNATTRIBUTED = "-"  # for a job's name
+UNATTRIBUTED = "-"  # stands for the job of a payment that has no receipt
 
 
 class Line(NamedTuple):
@@ -26,8 +26,10 @@ class Line(NamedTuple):
 
     def named(self, by: Grouping) -> dict[str, object]:
         totals = {"leases": self.leases, "billed_ms": self.billed_ms, "amount": self.amount}
-        of_job = {"first_day": self.first_day, "last_day": self.last_day, "peers": self.peers.split(",")}
-        return {by: self.key, **(of_job if by == "job" else {}), **totals}
+        if by != "job":
+            return {by: self.key, **totals}
+        details = {"first_day": self.first_day, "last_day": self.last_day, "peers": self.peers.split(",")}
+        return {by: self.key, **details, **totals}
 
 
 def _day(now_ms: int) -> str:
@@ -35,28 +37,32 @@ def _day(now_ms: int) -> str:
 
 
 class Books:
-    """Its table is among the ledger's migrations. Days are UTC."""
+    """The charges of each lease on each UTC day. The ledger's migrations create the table."""
 
     def __init__(self, db: Database) -> None:
         self._db = db
 
     def enter(self, terms: LeaseTerms, peer: str, now_ms: int, billed_ms: int = 0, amount: int = 0) -> None:
-        """Bring a lease up to these totals. What is new goes under today."""
+        """Bring a lease up to these totals. The increase is booked under today."""
         sql = "SELECT coalesce(sum(billed_ms), 0), coalesce(sum(amount), 0) FROM books WHERE lease = ?"
-        before_ms, before = self._db.one(sql, terms.lease)
-        more = max(billed_ms - before_ms, 0), max(amount - before, 0)
-        self._add(terms.lease, now_ms, terms.award.job, peer, terms.channel, *more)
+        booked_ms, booked = self._db.one(sql, terms.lease)
+        extra_ms = max(billed_ms - booked_ms, 0)
+        extra_amount = max(amount - booked, 0)
+        self._add(terms.lease, now_ms, terms.award.job, peer, terms.channel, extra_ms, extra_amount)
 
     def square(self, account: Account, now_ms: int) -> None:
         """At a channel's end, enter what was paid beyond its receipts, as when a ledger was lost."""
-        if (beyond := account.due - self._of_channel(account.id)) > 0:
+        beyond = account.due - self._of_channel(account.id)
+        if beyond > 0:
             self._add(account.id.hex(), now_ms, UNATTRIBUTED, account.peer, account.id, 0, beyond)
 
-    def _add(self, lease: str, now_ms: int, *values: object) -> None:
+    def _add(
+        self, lease: str, now_ms: int, job: str, peer: str, channel: bytes | None, billed_ms: int, amount: int
+    ) -> None:
         self._db.write(
             "INSERT INTO books VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (lease, day) DO UPDATE SET "
             "billed_ms = billed_ms + excluded.billed_ms, amount = amount + excluded.amount",
-            *(lease, _day(now_ms), *values),
+            *(lease, _day(now_ms), job, peer, channel, billed_ms, amount),
         )
 
     def _of_channel(self, channel: bytes | None) -> int:
@@ -64,6 +70,7 @@ class Books:
 
     @property
     def outside_channels(self) -> int:
+        """The total that was paid through no channel."""
         return self._of_channel(None)
 
     @property
@@ -75,19 +82,21 @@ class Books:
         rows = self._db.all(
             f"SELECT {_KEYS[by]}, min(day), max(day), {peers}, count(DISTINCT lease), sum(billed_ms), "
             "sum(amount) FROM books WHERE day BETWEEN ? AND ? GROUP BY 1 ORDER BY min(day), min(rowid)",
-            *((since or date.min).isoformat(), (until or date.max).isoformat()),
+            (since or date.min).isoformat(),
+            (until or date.max).isoformat(),
         )
         return [Line(*row) for row in rows]
 
     def compare(self, account: Account) -> tuple[int, list[str]]:
-        """The channel's total in the books, and where the chain, as the account last saw it, differs."""
+        """Return the channel's total in the books, and how it differs from the last reading of the chain."""
         booked = self._of_channel(account.id)
         return booked, list(_differences(account, booked))
 
 
 def _differences(account: Account, booked: int) -> Iterator[str]:
     vouched = account.signed if account.kind == "metered" else account.owed
-    if account.claimed > (known := max(booked, vouched)):
+    known = max(booked, vouched)
+    if account.claimed > known:
         yield f"{format_usdc(account.claimed - known)} USDC was claimed beyond the receipts"
     if booked > account.balance:
         yield f"{format_usdc(booked - account.balance)} USDC was charged, and can no longer be claimed"

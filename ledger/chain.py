@@ -1,7 +1,7 @@
-"""The interface to the chain. Every method raises a ChainError where it cannot be done.
+"""The interface to the chain. Every method raises a ChainError if it fails.
 
-Readings are of the newest block that has its confirmations. A transaction returns its hash once it has
-them too, and goes on without its caller: through a cancellation, a time-out or a restart.
+Reads are of the newest block that has enough confirmations. A method that sends a transaction returns
+its hash once it is confirmed. The transaction outlives its caller's cancellation, time-out or restart.
 """
 
 from collections.abc import Sequence
@@ -30,25 +30,28 @@ class Unsuccessful(ChainError):
 
 
 class OnChain(NamedTuple):
+    """A channel's state in the contract."""
+
     balance: int = 0  # includes what was claimed
     claimed: int = 0
-    withdrawal_s: int = 0  # when the payer began one that is still pending
+    withdrawal_s: int = 0  # when the payer began a withdrawal that is still pending, or 0
     refunds: int = 0
 
 
 class ChainView(NamedTuple):
-    time_s: int  # the chain's own, so that no node's clock matters
+    time_s: int  # the chain's own time, so that no machine's clock matters
     channels: dict[bytes, OnChain]
 
 
 class Gas(NamedTuple):
-    address: str  # that pays for this node's transactions
+    address: str  # the key that pays for this node's transactions
     balance_wei: int
     price_wei: int
-    priced_out: bool = False  # the chain wants more than we may offer
+    priced_out: bool = False  # the base fee is above the most that we may offer
 
     @property
     def affordable(self) -> int:
+        """The units of gas that the balance can buy."""
         return self.balance_wei // max(self.price_wei, 1)
 
 
@@ -64,34 +67,36 @@ class Chain(Protocol):
     async def balance(self, address: str) -> int: ...
 
     async def unsettled(self, receiver: str) -> int:
-        """Claimed for the receiver, and not yet paid out."""
+        """Return the amount that was claimed for the receiver, and is not yet paid out."""
 
-    async def opened_by(self, payer: str, since_s: int) -> list[ChannelConfig]: ...
+    async def opened_by(self, payer: str, since_s: int) -> list[ChannelConfig]:
+        """Find the channels that the payer has opened since that time."""
 
     async def gas(self) -> Gas: ...
 
     async def push_pending(self) -> None:
-        """Push on with the transactions that nobody waits for. Raises while they cannot get through."""
+        """Resend pending transactions, even if nobody waits for them. Raises while they are stuck."""
 
     async def catch_up(self) -> None:
         """Wait for every transaction that was sent before."""
 
     async def deposit(self, config: ChannelConfig, deposit: Deposit) -> str:
-        """Safe to repeat."""
+        """Submit the payer's signed deposit. Repeating the call sends nothing more."""
 
     async def transfer(self, transfer: Transfer) -> str:
-        """Safe to repeat."""
+        """Submit the payer's signed transfer. Repeating the call sends nothing more."""
 
     def transferred(self, transfer: Transfer) -> str | None:
-        """The hash of our own transaction that made it."""
+        """Return the hash of our own transaction that made this transfer, if there is one."""
 
     async def is_used(self, transfer: Transfer) -> bool:
-        """Whether any transfer with its payer and nonce was made, whoever submitted it."""
+        """Check whether any transfer with this payer and nonce was made, whoever submitted it."""
 
     async def claim(self, rows: Sequence[Claim]) -> str:
-        """All rows or none."""
+        """Claim vouchers in one transaction. If one row is refused, nothing is claimed."""
 
-    async def settle(self, receiver: str) -> str: ...
+    async def settle(self, receiver: str) -> str:
+        """Pay out what was claimed for the receiver."""
 
     async def refund(self, config: ChannelConfig, amount: int) -> str: ...
 

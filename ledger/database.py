@@ -13,7 +13,10 @@ Migrations = Sequence[Sequence[str | Callable[["Database"], None]]]
 
 
 class StoreFailure(Exception):
-    """Memory and disk may now disagree, so this is no MeshError to be handled: the node must stop."""
+    """A write failed, so memory and disk may disagree, and the node must stop.
+
+    It is not a MeshError, so that no handler catches it.
+    """
 
 
 class Database:
@@ -74,5 +77,5 @@ class Database:
         return self._db.execute(sql, values).fetchone()
 
     def close(self) -> None:
-        """Unflushed writes are dropped, as in a crash."""
+        """Close the database. Writes that were not flushed are dropped, as in a crash."""
         self._db.close()

@@ -18,17 +18,21 @@ def keccak(data: bytes) -> bytes:
 
 
 def hash_words(*words: Word) -> bytes:
+    """Hash the values, each encoded in 32 bytes."""
     return keccak(b"".join(map(_encode, words)))
 
 
 def _encode(word: Word) -> bytes:
     if isinstance(word, bytes):
         return word
-    return (word if isinstance(word, int) else int(word, 16)).to_bytes(32)
+    if isinstance(word, int):
+        return word.to_bytes(32)
+    return int(word, 16).to_bytes(32)
 
 
 @lru_cache(maxsize=16)
 def domain(name: str, version: str, chain_id: int, contract: str) -> bytes:
+    """Return the EIP-712 domain separator."""
     kind = keccak(b"EIP712Domain(string name,string version,uint256 chainId,address verifyingContract)")
     return hash_words(kind, keccak(name.encode()), keccak(version.encode()), chain_id, contract)
 
@@ -38,7 +42,7 @@ def typed_digest(separator: bytes, type_hash: bytes, *fields: Word) -> bytes:
 
 
 def checksummed(address: str) -> str:
-    """The mixed-case spelling of EIP-55."""
+    """Return the address in the mixed-case spelling of EIP-55."""
     digits = address[2:].lower()
     marks = keccak(digits.encode()).hex()
     return "0x" + "".join(d.upper() if mark >= "8" else d for d, mark in zip(digits, marks, strict=False))
@@ -61,7 +65,10 @@ class EvmKey:
 
 
 def recover(digest: bytes, signature: bytes) -> str | None:
-    """The signer, if the contracts would accept the signature. coincurve alone also takes a high s."""
+    """Return the signer's address, or None if the contracts would not accept the signature.
+
+    The contracts refuse a high `s`, which coincurve accepts.
+    """
     if (
         len(signature) != 65
         or signature[64] not in (27, 28)

@@ -1,4 +1,4 @@
-"""The chain, as x402's contracts and a token on real nodes."""
+"""The real implementation of `Chain`: x402's contracts and a token, reached through JSON-RPC nodes."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -60,22 +60,26 @@ class EvmChain:
         self._token = token
         self._db = db
         db.migrate("chain", MIGRATIONS)
-        if access.confirmations:  # or after a restart a lagging node could erase deposits that we have seen
+        if access.confirmations:
+            # Otherwise, after a restart, a lagging node could hide deposits that we have already seen.
             self._rpc.confirmed = db.one("SELECT block FROM last_read")["block"]
         self._outbox = Outbox(db, self._rpc, token.chain_id, key, access.max_fee_wei)
 
     async def read(self, channels: Sequence[bytes]) -> ChainView:
-        def now(node: Node) -> tuple[int, int]:
+        def confirmed_block(node: Node) -> tuple[int, int]:
             head = self._rpc.head(node)
-            block = head.confirmed
-            return block, head.time_s if block == head.number else node.block_time_s(block)
+            time_s = head.time_s if head.confirmed == head.number else node.block_time_s(head.confirmed)
+            return head.confirmed, time_s
 
-        (block, time_s), seen = await self._rpc.run(now), dict[bytes, OnChain]()
-        for at in range(0, len(channels), CHANNELS_IN_CALL):  # each alone, so that a rate limit undoes little
-            seen |= await self._rpc.run(partial(_read_channels, channels[at : at + CHANNELS_IN_CALL], block))
+        block, time_s = await self._rpc.run(confirmed_block)
+        states: dict[bytes, OnChain] = {}
+        # Each batch is retried on its own, so that a rate limit wastes little work.
+        for start in range(0, len(channels), CHANNELS_IN_CALL):
+            batch = channels[start : start + CHANNELS_IN_CALL]
+            states |= await self._rpc.run(partial(_read_channels, batch, block))
         if self._rpc.confirmations:
             self._db.write("UPDATE last_read SET block = max(block, ?)", block)
-        return ChainView(time_s, seen)
+        return ChainView(time_s, states)
 
     async def _view(self, abi: Interface, address: str, function: str, *arguments: object) -> Any:
         def call(node: Node) -> Any:

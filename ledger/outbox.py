@@ -1,11 +1,13 @@
-"""A key's transactions. Each is stored, then sent, and pushed on until it has its confirmations.
+"""A durable queue of one key's transactions. Each is stored, sent, and resent until it is confirmed.
 
-A pass compares the stored nonces with the chain's count. So one rule, "send again whatever the chain has
-not counted", covers a lost broadcast, a restart, a fallback node and a reorganisation of any depth.
+Each pass compares the stored nonces with the chain's count of the key's transactions, and sends again
+whatever the chain has not counted. This one rule covers a lost broadcast, a restart, a fallback node and a
+reorganisation of any depth.
 """
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import trio
@@ -32,14 +34,16 @@ MIGRATIONS = [
     ]
 ]
 
-STUCK_S = 30
+STUCK_S = 30  # a transaction that waits this long is offered at higher fees
 GIVE_UP_S = limits.CHAIN_S
-_HAS_IT_ALREADY = ("known", "already", "nonce", "underpriced")  # each kind of node has its own words
+# Words in a refusal that mean that the node already has the transaction. Each kind of node has its own.
+_DUPLICATE_WORDS = ("known", "already", "nonce", "underpriced")
 _UNCONFIRMED = (
     f"A transaction is unconfirmed after {limits.CHAIN_S // 60} minutes. Are fees above max_fee_gwei?"
 )
 RECEIPT_LAG_S = 60  # a node may count a transaction before it has indexed it
-QUICKEST_POLL_S, SLOWEST_POLL_S = 0.001, 2.0
+QUICKEST_POLL_S = 0.001
+SLOWEST_POLL_S = 2.0
 
 
 class Fees(NamedTuple):
@@ -48,15 +52,28 @@ class Fees(NamedTuple):
 
 
 class Waiting(NamedTuple):
+    """When an unmined transaction was first broadcast, and when its fees were last set."""
+
     since: float
     priced_at: float
     priced_block: int
 
 
-class Standing(NamedTuple):
+class NonceCounts(NamedTuple):
+    """How many of the key's transactions the chain has mined, and how many of those are confirmed."""
+
     head: Head
-    mined: int  # the key's count of transactions
+    mined: int
     confirmed: int
+
+
+class Result(NamedTuple):
+    """The columns that record how a transaction ended."""
+
+    state: str
+    mined: str | None = None
+    gas_used: int | None = None
+    cost_wei: str | None = None
 
 
 class Outbox:
@@ -67,25 +84,26 @@ class Outbox:
         self._chain_id = chain_id
         self._key = key
         self._cap_wei = max_fee_wei
-        self._turn = trio.StrictFIFOLock()
+        self._lock = trio.StrictFIFOLock()
         self._pushed_at = -math.inf
-        self._waiting: dict[int, Waiting] = {}
-        self._unexplained: dict[int, float] = {}
+        self._waiting: dict[int, Waiting] = {}  # by nonce
+        self._no_receipt_since: dict[int, float] = {}  # by nonce
 
     async def gas(self) -> Gas:
         def read(node: Node) -> Gas:
             base_fee_wei = self._rpc.head(node).base_fee_wei
             price_wei = base_fee_wei + node.number("eth_maxPriorityFeePerGas")
             return Gas(
-                self._key.address,
-                self._balance(node),
-                min(price_wei, self._cap_wei),
-                base_fee_wei > self._cap_wei,
+                address=self._key.address,
+                balance_wei=self._balance(node),
+                price_wei=min(price_wei, self._cap_wei),
+                priced_out=base_fee_wei > self._cap_wei,
             )
 
         return await self._rpc.run(read)
 
     def succeeded(self, recipient: str, data: bytes) -> str | None:
+        """Return the hash of our transaction that made this call, if one has succeeded."""
         sql = "SELECT mined FROM transactions WHERE digest = ? AND sender = ? AND state = 'done'"
         row = self._db.one(sql, _digest(recipient, data), self._key.address)
         return row["mined"] if row else None
@@ -98,15 +116,15 @@ class Outbox:
         `build` makes the call's data. It runs in a thread, since it may import web3.
         A call that is still pending is not sent again. With `once`, nor is a call that has succeeded.
         """
-        async with self._turn:
+        async with self._lock:
             data = await trio.to_thread.run_sync(build, abandon_on_cancel=True)
             if once and (mined := self.succeeded(recipient, data)):
                 return mined
-            twins = (row["nonce"] for row in self._pending() if row["digest"] == _digest(recipient, data))
-            nonce = next(twins, None)
+            digest = _digest(recipient, data)
+            nonce = next((row["nonce"] for row in self._pending() if row["digest"] == digest), None)
             if nonce is None:
                 nonce = await self._enqueue(purpose, recipient, data)
-        await self._until_past(nonce, patient=True)
+        await self._wait_until_concluded(nonce, through_outages=True)
         row = self._db.one(
             "SELECT * FROM transactions WHERE sender = ? AND nonce = ?", self._key.address, nonce
         )
@@ -118,10 +136,10 @@ class Outbox:
     async def catch_up(self) -> None:
         await self.push_pending()
         if pending := self._pending():
-            await self._until_past(pending[-1]["nonce"], patient=False)
+            await self._wait_until_concluded(pending[-1]["nonce"], through_outages=False)
 
     async def push_pending(self) -> None:
-        async with self._turn:
+        async with self._lock:
             await self._push_pending()
         if any(trio.current_time() - waiting.since > GIVE_UP_S for waiting in self._waiting.values()):
             raise Unsuccessful(_UNCONFIRMED)
@@ -138,33 +156,44 @@ class Outbox:
         return node.number("eth_getBalance", self._key.address, "latest")
 
     def _fees(self, node: Node, head: Head, least: Fees) -> Fees:
-        """Room for the base fee to double. Only what is needed is charged."""
+        """Choose fees that leave room for the base fee to double. The chain charges only what it needs."""
         tip_wei = max(node.number("eth_maxPriorityFeePerGas"), least.tip_wei, 1)
         max_fee_wei = min(max(2 * head.base_fee_wei + tip_wei, least.max_fee_wei), self._cap_wei)
         return Fees(max_fee_wei, min(tip_wei, max_fee_wei))
 
     def _signed(self, row: Any, fees: Fees) -> bytes:
-        """Signatures are deterministic, so the stored fields give the same bytes each time."""
-        fields = {"chainId": self._chain_id, "nonce": row["nonce"], "gas": row["gas"], "data": row["data"]}
-        fields |= {"maxFeePerGas": fees.max_fee_wei, "maxPriorityFeePerGas": fees.tip_wei}
-        fields["to"] = checksummed(row["recipient"])
+        """Sign a transaction. Signatures are deterministic, so the same row always gives the same bytes."""
+        fields = {
+            "chainId": self._chain_id,
+            "nonce": row["nonce"],
+            "to": checksummed(row["recipient"]),
+            "data": row["data"],
+            "gas": row["gas"],
+            "maxFeePerGas": fees.max_fee_wei,
+            "maxPriorityFeePerGas": fees.tip_wei,
+        }
         return bytes(eth_account().sign_transaction(fields, self._key.secret).raw_transaction)
 
     async def _enqueue(self, purpose: str, recipient: str, data: bytes) -> int:
-        sender, nonce, pending = self._key.address, self._next_nonce(), self._pending()
+        """Price a new transaction, store it, and return its nonce. The next pass sends it."""
+        sender = self._key.address
+        next_nonce = self._next_nonce()
+        reserved_wei = sum(row["gas"] * int(row["max_fee_wei"]) for row in self._pending())
 
         def prepare(node: Node) -> tuple[dict[str, Any], Fees, bytes]:
             # Estimating also tries the call, so one that would revert costs nothing.
-            gas = node.number("eth_estimateGas", {"from": sender, "to": recipient, "data": "0x" + data.hex()})
-            row: dict[str, Any] = {"recipient": recipient, "data": data, "gas": gas * 5 // 4}
-            row["nonce"] = max(nonce, node.number("eth_getTransactionCount", sender, "latest"))
-            fees, balance = self._fees(node, self._rpc.head(node), Fees(0, 0)), self._balance(node)
-            needed = row["gas"] * fees.max_fee_wei + sum(r["gas"] * int(r["max_fee_wei"]) for r in pending)
+            call = {"from": sender, "to": recipient, "data": "0x" + data.hex()}
+            gas = node.number("eth_estimateGas", call) * 5 // 4
+            nonce = max(next_nonce, node.number("eth_getTransactionCount", sender, "latest"))
+            fees = self._fees(node, self._rpc.head(node), Fees(0, 0))
+            balance = self._balance(node)
+            needed = gas * fees.max_fee_wei + reserved_wei
             if balance < needed:
                 raise LacksGas(
                     f"The {purpose} needs up to {format_eth(needed)} for gas, and {checksummed(sender)} "
                     f"has {format_eth(balance)}. Send ETH there."
                 )
+            row = {"recipient": recipient, "data": data, "gas": gas, "nonce": nonce}
             return row, fees, self._signed(row, fees)
 
         row, fees, signed = await self._rpc.run(prepare)
@@ -172,21 +201,22 @@ class Outbox:
             "INSERT INTO transactions (sender, nonce, purpose, digest, recipient, data, gas, max_fee_wei, "
             "tip_wei, hashes) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             *(sender, row["nonce"], purpose, _digest(recipient, data), recipient, data, row["gas"]),
-            *(*map(str, fees), _hash(signed)),
+            *(str(fees.max_fee_wei), str(fees.tip_wei), _hash(signed)),
         )
         self._pushed_at = -math.inf
         return int(row["nonce"])
 
-    async def _until_past(self, nonce: int, *, patient: bool) -> None:
+    async def _wait_until_concluded(self, nonce: int, *, through_outages: bool) -> None:
+        """Run passes until no transaction up to this nonce is pending."""
         poll_s = SLOWEST_POLL_S / 2 if self._rpc.confirmations else QUICKEST_POLL_S
         with trio.move_on_after(limits.CHAIN_S):
             while True:
                 try:
-                    async with self._turn:  # one pass serves all who wait
+                    async with self._lock:  # one pass serves every task that waits
                         if trio.current_time() - self._pushed_at >= poll_s / 2:
                             await self._push_pending()
                 except ChainDown:
-                    if not patient:
+                    if not through_outages:
                         raise
                 if all(row["nonce"] > nonce for row in self._pending()):
                     return
@@ -194,97 +224,122 @@ class Outbox:
                 poll_s = min(2 * poll_s, SLOWEST_POLL_S)
         raise Unsuccessful(_UNCONFIRMED)
 
-    def _standing(self, node: Node) -> Standing:
+    def _count_nonces(self, node: Node) -> NonceCounts:
         head = self._rpc.head(node)
-        blocks = head.number, head.confirmed
-        counts = {n: node.number("eth_getTransactionCount", self._key.address, hex(n)) for n in set(blocks)}
-        return Standing(head, *(counts[n] for n in blocks))
+        counts = {
+            block: node.number("eth_getTransactionCount", self._key.address, hex(block))
+            for block in {head.number, head.confirmed}
+        }
+        return NonceCounts(head, counts[head.number], counts[head.confirmed])
 
     async def _push_pending(self) -> None:
+        """Run one pass: conclude the transactions that are confirmed, and send those that are not mined."""
         if not self._next_nonce():
             return
-        self._pushed_at, standing = trio.current_time(), await self._rpc.run(self._standing)
+        began_at = trio.current_time()
+        counts = await self._rpc.run(self._count_nonces)
+        self._pushed_at = began_at
+        # A reorganisation may have undone transactions that we had concluded.
         sql = (
             "UPDATE transactions SET state = 'pending' WHERE sender = ? AND nonce >= ? AND state != 'pending'"
         )
-        self._db.write(sql, self._key.address, standing.confirmed)
+        self._db.write(sql, self._key.address, counts.confirmed)
         await self._db.flush()  # nothing is sent that is not on disk
         failure = None
         for row in self._pending():
             try:
-                if row["nonce"] < standing.confirmed:
+                if row["nonce"] < counts.confirmed:
                     await self._conclude(row)
-                elif row["nonce"] >= standing.mined:
-                    await self._push(row, standing.head)
+                elif row["nonce"] >= counts.mined:
+                    await self._push(row, counts.head)
             except ChainDown as error:
                 failure = error
-                break  # later nonces wait for it anyway
+                break  # later nonces wait for this one anyway
         await self._db.flush()
         if failure:
             raise failure
 
     async def _push(self, row: Any, head: Head) -> None:
+        """Broadcast a transaction, at higher fees if it is stuck."""
         now = trio.current_time()
         waiting = self._waiting.setdefault(row["nonce"], Waiting(now, now, head.number))
-        if now - waiting.priced_at >= STUCK_S and head.number > waiting.priced_block:  # a stall is not outbid
+        # If no block was mined meanwhile, the chain has stalled, and higher fees would not help.
+        if now - waiting.priced_at >= STUCK_S and head.number > waiting.priced_block:
             self._waiting[row["nonce"]] = Waiting(waiting.since, now, head.number)
-            # Whatever keeps it out, it must not hold up all that come after it.
-            is_passed_over = now - waiting.since >= GIVE_UP_S and int(row["max_fee_wei"]) > head.base_fee_wei
-            row = await self._replace(
-                row, head, void=is_passed_over and row["nonce"] == self._pending()[0]["nonce"]
-            )
+            # A transaction that pays enough, and is still left out, must not hold up all the later ones.
+            is_left_out = now - waiting.since >= GIVE_UP_S and int(row["max_fee_wei"]) > head.base_fee_wei
+            void = is_left_out and row["nonce"] == self._pending()[0]["nonce"]
+            row = await self._replace(row, head, void=void)
 
         def broadcast(node: Node) -> None:
             try:
                 node.call("eth_sendRawTransaction", "0x" + self._signed(row, _fees_of(row)).hex())
             except (NodeRefused, Rejected) as refusal:
-                if not any(word in str(refusal).lower() for word in _HAS_IT_ALREADY):
+                if not any(word in str(refusal).lower() for word in _DUPLICATE_WORDS):
                     raise NodeRefused(f"will not take a {row['purpose']}: {refusal}") from None
 
         await self._rpc.run(broadcast)
 
     async def _replace(self, row: Any, head: Head, *, void: bool) -> Any:
-        """With higher fees, since nodes want both a tenth higher. A void one sends nothing to ourselves."""
-        old, new = _fees_of(row), dict(row) | ({"recipient": row["sender"], "data": b""} if void else {})
+        """Store a replacement for a stuck transaction, with higher fees if we can afford them.
+
+        With `void`, the replacement is an empty transaction to ourselves, which only uses up the nonce.
+        """
+        old_fees = _fees_of(row)
+        new = dict(row)
+        if void:
+            new |= {"recipient": row["sender"], "data": b""}
 
         def reprice(node: Node) -> tuple[Fees, bytes]:
-            fees = self._fees(node, head, Fees(*(wei * 5 // 4 + 1 for wei in old)))
-            enough = all(10 * after >= 11 * before for after, before in zip(fees, old, strict=True))
-            fees = fees if enough and row["gas"] * fees.max_fee_wei <= self._balance(node) else old
+            fees = self._fees(node, head, Fees(*(wei * 5 // 4 + 1 for wei in old_fees)))
+            # Nodes accept a replacement only if both of its fees are a tenth higher.
+            high_enough = all(10 * after >= 11 * before for after, before in zip(fees, old_fees, strict=True))
+            if not high_enough or row["gas"] * fees.max_fee_wei > self._balance(node):
+                fees = old_fees
             return fees, self._signed(new, fees)
 
         fees, signed = await self._rpc.run(reprice)
         new |= {"max_fee_wei": str(fees.max_fee_wei), "tip_wei": str(fees.tip_wei)}
+        hashes = " ".join(dict.fromkeys([_hash(signed), *row["hashes"].split()]))
         self._db.write(
             "UPDATE transactions SET recipient = ?, data = ?, max_fee_wei = ?, tip_wei = ?, hashes = ? "
             "WHERE sender = ? AND nonce = ?",
-            *(new[key] for key in ("recipient", "data", "max_fee_wei", "tip_wei")),
-            *(" ".join(dict.fromkeys([_hash(signed), *row["hashes"].split()])), row["sender"], row["nonce"]),
+            *(new["recipient"], new["data"], new["max_fee_wei"], new["tip_wei"], hashes),
+            *(row["sender"], row["nonce"]),
         )
         await self._db.flush()
         return new
 
     async def _conclude(self, row: Any) -> None:
-        def find(node: Node) -> tuple[object, ...] | None:
-            for candidate in row["hashes"].split():
-                if receipt := node.call("eth_getTransactionReceipt", candidate):
-                    gas = int(receipt["gasUsed"], 16)
-                    cost = gas * int(receipt["effectiveGasPrice"], 16) + int(receipt.get("l1Fee") or "0", 16)
-                    done = int(receipt["status"], 16) and receipt["to"].lower() != row["sender"]
-                    return "done" if done else "failed", candidate, gas, str(cost)
-            return None
+        """Record the result of a transaction whose nonce is confirmed.
 
-        outcome, nonce = await self._rpc.run(find), row["nonce"]
-        since = self._unexplained.setdefault(nonce, trio.current_time())
-        if outcome or trio.current_time() - since >= RECEIPT_LAG_S:
-            self._db.write(
-                "UPDATE transactions SET state = ?, mined = ?, gas_used = ?, cost_wei = ? "
-                "WHERE sender = ? AND nonce = ?",
-                *(outcome or ("failed", None, None, None)),
-                *(row["sender"], nonce),
-            )
-            del self._unexplained[nonce]
-            self._waiting.pop(nonce, None)
+        If none of its hashes has a receipt after a while, another transaction of the same key took the nonce.
+        """
+        nonce = row["nonce"]
+        result = await self._rpc.run(partial(_find_result, row))
+        since = self._no_receipt_since.setdefault(nonce, trio.current_time())
+        if result is None:
+            if trio.current_time() - since < RECEIPT_LAG_S:
+                return
+            result = Result("failed")
+        self._db.write(
+            "UPDATE transactions SET state = ?, mined = ?, gas_used = ?, cost_wei = ? "
+            "WHERE sender = ? AND nonce = ?",
+            *(*result, row["sender"], nonce),
+        )
+        del self._no_receipt_since[nonce]
+        self._waiting.pop(nonce, None)
+
+
+def _find_result(row: Any, node: Node) -> Result | None:
+    for candidate in row["hashes"].split():
+        if receipt := node.call("eth_getTransactionReceipt", candidate):
+            gas = int(receipt["gasUsed"], 16)
+            cost_wei = gas * int(receipt["effectiveGasPrice"], 16) + int(receipt.get("l1Fee") or "0", 16)
+            # A transaction to ourselves is a void replacement, so the call itself was never made.
+            succeeded = int(receipt["status"], 16) != 0 and receipt["to"].lower() != row["sender"]
+            return Result("done" if succeeded else "failed", candidate, gas, str(cost_wei))
+    return None
 
 
 def _fees_of(row: Any) -> Fees:

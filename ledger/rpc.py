@@ -1,4 +1,7 @@
-"""JSON-RPC to a chain's nodes: falling back, backing off, and passing over nodes that lag. Blocking."""
+"""JSON-RPC to a chain's nodes, with fallback to other nodes, back-off and detection of lag.
+
+Everything here blocks, except `Rpc.run`.
+"""
 
 import math
 import time
@@ -19,21 +22,22 @@ T = TypeVar("T")
 
 TIMEOUT_S = 10
 BACK_OFF_S = (0.25, 1, 3)  # between rounds of all the nodes, while one of them may be only busy
-PASSED_OVER_S = 60  # a node that failed goes to the back for this long
+DEMOTED_S = 60  # a node that failed is tried last for this long
 STALLED_S = 600
-_RATE_LIMITED = (-32005, -32016, 429)
+_RATE_LIMIT_CODES = (-32005, -32016, 429)
+_REVERT_CODE = 3
 
 
 class NodeFault(Exception):
-    """This node is of no use now. Another may be."""
+    """This node cannot be used now, but another may work. A `transient` fault is worth a retry."""
 
-    def __init__(self, said: str, *, passing: bool = True) -> None:
-        super().__init__(printable(said[:200]))
-        self.passing = passing
+    def __init__(self, message: str, *, transient: bool = True) -> None:
+        super().__init__(printable(message[:200]))
+        self.transient = transient
 
 
 class NodeRefused(NodeFault):
-    """It understood the request, and said no."""
+    """The node understood the request, and refused it."""
 
 
 class WrongChain(ChainError):
@@ -53,43 +57,41 @@ class Node:
         self.failed_at = -math.inf
         self.vetted = False
         self._url = url
-        self._resting_until = 0.0
+        self._rate_limited_until = 0.0
 
     @cached_property
     def _session(self) -> Any:
         import requests
 
         session = requests.Session()
+        # A node on this machine is never reached through a proxy.
         session.trust_env = urlsplit(self._url).hostname not in ("127.0.0.1", "localhost", "::1")
         return session
 
     def call(self, method: str, *params: object) -> Any:
-        if time.monotonic() < self._resting_until:
+        """Return the raw result. Raises Rejected if a contract reverts, and NodeFault for other failures."""
+        reply = self._post({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
+        if error := reply.get("error"):
+            raise _exception_for(method, error)
+        return reply["result"]
+
+    def _post(self, request: dict[str, object]) -> dict[str, Any]:
+        if time.monotonic() < self._rate_limited_until:
             raise NodeFault("limits our rate")
-        request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
         try:
             response = self._session.post(self._url, json=request, timeout=TIMEOUT_S, allow_redirects=False)
         except OSError:
-            raise NodeFault("does not answer", passing=False) from None
-        if response.status_code == 429:
-            wait = response.headers.get("Retry-After", "")
-            self._resting_until = time.monotonic() + min(int(wait) if wait.isdecimal() else 0, PASSED_OVER_S)
+            raise NodeFault("does not answer", transient=False) from None
+        status = response.status_code
+        if status == 429:
+            retry_after = response.headers.get("Retry-After", "")
+            wait_s = int(retry_after) if retry_after.isdecimal() else 0
+            self._rate_limited_until = time.monotonic() + min(wait_s, DEMOTED_S)
             raise NodeFault("limits our rate")
         try:
-            reply = dict(response.json())
+            return dict(response.json())
         except (ValueError, TypeError, RecursionError):
-            status = response.status_code
-            raise NodeFault(f"answers HTTP {status}, with no JSON-RPC", passing=status >= 500) from None
-        if not (error := reply.get("error")):
-            return reply["result"]
-        error = error if isinstance(error, dict) else {"message": error}
-        said = str(error.get("message"))
-        if error.get("code") == 3 or "revert" in said:
-            said = CHANNELS_ABI.describe_error(error.get("data")) or said.removeprefix("execution reverted: ")
-            raise Rejected(f"The contract refuses: {printable(said[:200])}.")
-        if error.get("code") in _RATE_LIMITED and method != "eth_getLogs":  # there it means "too many"
-            raise NodeFault("limits our rate")
-        raise NodeRefused(f"refuses: {said}")
+            raise NodeFault(f"answers HTTP {status}, with no JSON-RPC", transient=status >= 500) from None
 
     def number(self, method: str, *params: object) -> int:
         return int(self.call(method, *params), 16)
@@ -97,6 +99,7 @@ class Node:
     def view(
         self, abi: Interface, address: str, function: str, *arguments: object, block: int | None = None
     ) -> Any:
+        """Call a read-only function of the contract at `address`, and return its outputs."""
         call = {"to": address, "data": "0x" + abi.encode_call(function, *arguments).hex()}
         answer = self.call("eth_call", call, "latest" if block is None else hex(block))
         return abi.decode_result(function, bytes.fromhex(answer[2:]))
@@ -105,23 +108,42 @@ class Node:
         return int(self.call("eth_getBlockByNumber", hex(number), False)["timestamp"], 16)
 
 
+def _exception_for(method: str, error: object) -> Exception:
+    """Translate the `error` member of a JSON-RPC reply."""
+    fields = error if isinstance(error, dict) else {"message": error}
+    code = fields.get("code")
+    message = str(fields.get("message"))
+    if code == _REVERT_CODE or "revert" in message:
+        reason = CHANNELS_ABI.describe_error(fields.get("data")) or message.removeprefix(
+            "execution reverted: "
+        )
+        return Rejected(f"The contract refuses: {printable(reason[:200])}.")
+    # For eth_getLogs, the same codes mean that the query covers too much.
+    if code in _RATE_LIMIT_CODES and method != "eth_getLogs":
+        return NodeFault("limits our rate")
+    return NodeRefused(f"refuses: {message}")
+
+
 class Rpc:
+    """All the nodes of one chain. `vet` checks each node before its first use, and may raise WrongChain."""
+
     def __init__(
         self, urls: Sequence[str], confirmations: int = 0, vet: Callable[[Node], None] | None = None
     ) -> None:
-        """`vet` looks each node over before its first use, and raises WrongChain."""
         self.confirmations = confirmations
+        self.confirmed = 0  # the highest block that any node has shown to be confirmed
+        self._confirmed_at = time.monotonic()
         self._nodes = [Node(url) for url in urls]
         self._vet = vet
-        self.confirmed, self._confirmed_at = 0, time.monotonic()  # the highest block that we have believed
 
     def attempt(self, work: Callable[[Node], T]) -> T:
-        """All of `work` runs on one node, so that its answers agree with each other."""
+        """Run `work` on one node after another, until it succeeds.
+
+        Each try uses a single node, so that its answers agree with each other.
+        """
         for wait_s in (*BACK_OFF_S, None):
             faults: dict[Node, Exception] = {}
-            for node in sorted(
-                self._nodes, key=lambda node: time.monotonic() < node.failed_at + PASSED_OVER_S
-            ):
+            for node in sorted(self._nodes, key=_failed_recently):
                 try:
                     if self._vet and not node.vetted:
                         self._vet(node)
@@ -132,31 +154,38 @@ class Rpc:
                 except (ValueError, TypeError, LookupError, AttributeError):
                     faults[node] = NodeFault("gives a malformed answer")
                 node.failed_at = time.monotonic()
-            if wait_s is None or not any(isinstance(f, NodeFault) and f.passing for f in faults.values()):
+            may_recover = any(isinstance(fault, NodeFault) and fault.transient for fault in faults.values())
+            if wait_s is None or not may_recover:
                 break
             time.sleep(wait_s)
-        said = "; ".join(f"{node.host} {fault}" for node, fault in faults.items())
+        summary = "; ".join(f"{node.host} {fault}" for node, fault in faults.items())
         if all(isinstance(fault, WrongChain) for fault in faults.values()):
-            raise WrongChain(f"The chain at {said}.")
-        raise ChainDown(f"The chain at {said}. Check the node, or list others in `fallback_urls`.")
+            raise WrongChain(f"The chain at {summary}.")
+        raise ChainDown(f"The chain at {summary}. Check the node, or list others in `fallback_urls`.")
 
     async def run(self, work: Callable[[Node], T]) -> T:
+        """Call `attempt` in a worker thread."""
         return await trio.to_thread.run_sync(self.attempt, work, abandon_on_cancel=True)
 
     def head(self, node: Node) -> Head:
-        """Never older than one seen before, whichever node answers."""
+        """Read the newest block. The confirmed block never goes back, whichever node answers."""
         block = node.call("eth_getBlockByNumber", "latest", False)
-        number, time_s, base_fee_wei = (
-            int(block[key], 16) for key in ("number", "timestamp", "baseFeePerGas")
-        )
+        number = int(block["number"], 16)
+        time_s = int(block["timestamp"], 16)
+        base_fee_wei = int(block["baseFeePerGas"], 16)
         if not self.confirmations:  # a development chain, which mines only when it is asked to
             return Head(number, number, max(time_s, int(time.time())), base_fee_wei)
         if time_s < time.time() - limits.CLOCK_SKEW_MS / 1000:
-            raise NodeFault("is hours behind, or this machine's clock is wrong", passing=False)
+            raise NodeFault("is hours behind, or this machine's clock is wrong", transient=False)
         if number - self.confirmations > self.confirmed:
-            self.confirmed, self._confirmed_at = number - self.confirmations, time.monotonic()
+            self._confirmed_at = time.monotonic()
+            self.confirmed = number - self.confirmations
         if number < self.confirmed:
             raise NodeFault(f"lags {self.confirmed + self.confirmations - number} blocks behind")
         if time.monotonic() - self._confirmed_at > STALLED_S:
-            raise NodeFault(f"is stuck at block {number}", passing=False)
+            raise NodeFault(f"is stuck at block {number}", transient=False)
         return Head(number, self.confirmed, time_s, base_fee_wei)
+
+
+def _failed_recently(node: Node) -> bool:
+    return time.monotonic() < node.failed_at + DEMOTED_S

@@ -1,4 +1,4 @@
-"""The host's signed word for a job that was bought over HTTP, as JSON that anyone can check offline."""
+"""The host's signed receipt for a job that was bought over HTTP, as JSON that anyone can check offline."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from meshpeer.protocol.leases import Ending, Sale
 from meshpeer.protocol.signed import Mesh, Signed, unseal
 
 FORMAT = "meshpeer-sale/1"
-# Fixed by the formats: a field added to the derived part would fail every document made before it.
+# This set is part of the format. With one more field, every earlier receipt would fail its check.
 _ENDING_FIELDS = {"cause", "exit_code", "stdout", "stderr", "outputs", "problem"}
 
 Json = dict[str, Any]
@@ -24,11 +24,14 @@ def make_sale_receipt(mesh: Mesh, sale: Signed) -> Json:
 
 
 def describe_ending(ending: Ending | None) -> Json | None:
-    fields = ending and ending.model_dump(include=_ENDING_FIELDS)
-    return {key: v.hex() if isinstance(v, bytes) else v for key, v in fields.items()} if fields else None
+    if ending is None:
+        return None
+    fields = ending.model_dump(include=_ENDING_FIELDS)
+    return {key: value.hex() if isinstance(value, bytes) else value for key, value in fields.items()}
 
 
 def derive_sale(raw: bytes) -> Json:
+    """Check the host's signature in the packed evidence, and build the receipt from it."""
     evidence = unpack(Evidence, raw)
     sale = unseal(evidence.mesh, Sale, evidence.sale, evidence.sale.signer)
     return {
@@ -47,8 +50,8 @@ def derive_sale(raw: bytes) -> Json:
         "payer": checksummed(sale.payer),
         "receiver": checksummed(sale.receiver),
         "scheme": "batch-settlement" if sale.voucher else "exact",
-        "channel": sale.voucher and "0x" + sale.voucher.channel.hex(),
-        "voucher": sale.voucher and sale.voucher.amount,
+        "channel": "0x" + sale.voucher.channel.hex() if sale.voucher else None,
+        "voucher": sale.voucher.amount if sale.voucher else None,
         "transaction": sale.transaction,
         "ending": describe_ending(sale.ending),
         "evidence": raw.hex(),

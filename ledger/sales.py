@@ -1,4 +1,4 @@
-"""The payments that bought jobs over HTTP. Each can buy only one."""
+"""The payments that bought jobs over HTTP. Each payment can buy only one job."""
 
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -62,6 +62,6 @@ class Sales:
 
 
 def _sold(row: Any) -> Sold:
-    voucher = row["voucher"] and unpack(Voucher, row["voucher"])
-    transfer = row["transfer"] and unpack(Transfer, row["transfer"])
+    voucher = unpack(Voucher, row["voucher"]) if row["voucher"] else None
+    transfer = unpack(Transfer, row["transfer"]) if row["transfer"] else None
     return replace(Sold(**row), voucher=voucher, transfer=transfer, paid=bool(row["paid"]))

@@ -1,4 +1,4 @@
-"""x402 v2, byte for byte: channel ids, vouchers, gasless deposits and `exact` transfers."""
+"""The hashes and signatures of x402 v2: channel ids, vouchers, gasless deposits and `exact` transfers."""
 
 from functools import lru_cache
 

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import trio
@@ -35,6 +36,7 @@ class DevChain:
         return self.rpc.attempt(lambda node: node.call(method, *params))
 
     def _command(self, method: str, *params: object) -> None:
+        """Call a method that only development nodes have."""
         try:
             self.call(method, *params)
         except ChainDown as error:
@@ -45,14 +47,15 @@ class DevChain:
             ) from None
 
     def settings(self) -> ChainSettings:
-        if (chain_id := int(self.call("eth_chainId"), 16)) not in DEVELOPMENT_CHAINS:
+        chain_id = int(self.call("eth_chainId"), 16)
+        if chain_id not in DEVELOPMENT_CHAINS:
             raise InputError(
                 f"Chain {chain_id} is not a development chain (31337 or 1337), so it cannot be a devnet."
             )
         return describe_chain(None, [self.url], None)
 
     def install(self) -> None:
-        """Contracts that are already there stay."""
+        """Put each of our contracts at its address, unless a contract is already there."""
         for name, address in ADDRESSES.items():
             if self.call("eth_getCode", address, "latest") == "0x":
                 self._command("anvil_setCode", address, compiled(name)["code"])
@@ -61,20 +64,18 @@ class DevChain:
         self._command("anvil_setBalance", address, hex(wei))
 
     def balance(self, address: str) -> int:
-        return int(self.rpc.attempt(lambda node: node.view(TOKEN_ABI, TOKEN, "balanceOf", address))[0])
-
-    async def transact(self, key: EvmKey, contract: str, data: bytes) -> str:
-        chain_id = int(self.call("eth_chainId"), 16)
-        with closing(Database(":memory:")) as db:
-            return await Outbox(db, self.rpc, chain_id, key, Access([]).max_fee_wei).send(
-                "call", contract, lambda: data
-            )
+        (balance,) = self.rpc.attempt(lambda node: node.view(TOKEN_ABI, TOKEN, "balanceOf", address))
+        return int(balance)
 
     async def mint(self, address: str, amount: int) -> None:
-        self.give_gas((minter := EvmKey(os.urandom(32))).address)
-        await self.transact(minter, TOKEN, TOKEN_ABI.encode_call("mint", address, amount))
+        minter = EvmKey(os.urandom(32))
+        self.give_gas(minter.address)
+        chain_id = int(self.call("eth_chainId"), 16)
+        with closing(Database(":memory:")) as db:
+            outbox = Outbox(db, self.rpc, chain_id, minter, Access([]).max_fee_wei)
+            await outbox.send("call", TOKEN, partial(TOKEN_ABI.encode_call, "mint", address, amount))
 
     def top_up(self, address: str, amount: int) -> None:
-        """Play money for a wallet that has none."""
+        """Mint play money for a wallet, if it has none."""
         if not self.balance(address):
             trio.run(self.mint, address, amount)

@@ -21,12 +21,14 @@ from eth.vm.spoof import SpoofTransaction
 CHAIN_ID = 31337
 GAS_LIMIT = 30_000_000
 TIP_WEI = 10**9
+NAMESPACES = ("eth", "net", "web3", "evm", "anvil")
+REASON_OFFSET = 68  # in an Error(string), the text follows a selector, an offset and a length
 
 Json = dict[str, Any]
 
 
 class Reverted(Exception):
-    pass
+    """A call failed in the EVM. The one argument is its output."""
 
 
 def _bytes(text: str) -> bytes:
@@ -34,7 +36,7 @@ def _bytes(text: str) -> bytes:
 
 
 def _hex(value: object) -> object:
-    """JSON-RPC spells numbers and bytes in hex."""
+    """Convert the numbers and bytes in a value to hex, as JSON-RPC spells them."""
     match value:
         case bool() | str() | None:
             return value
@@ -47,8 +49,13 @@ def _hex(value: object) -> object:
     return [_hex(inner) for inner in value]  # type: ignore[attr-defined]
 
 
+def _log_fields(index: int, log: Any) -> Json:
+    topics = [topic.to_bytes(32) for topic in log.topics]
+    return {"logIndex": index, "address": log.address, "data": log.data, "topics": topics}
+
+
 class EmbeddedChain:
-    """Each transaction is mined at once, in a block of its own. Methods bear their JSON-RPC names."""
+    """A chain that mines each transaction at once, in a block of its own. Methods have JSON-RPC's names."""
 
     def __init__(self) -> None:
         kind: Any = MiningChain.configure("Devnet", vm_configuration=((0, CancunVM),), chain_id=CHAIN_ID)
@@ -63,25 +70,27 @@ class EmbeddedChain:
         self._receipts: dict[bytes, Json] = {}
         self._ahead_s = 0
 
-    def _stamp(self) -> None:
-        """A block must be later than its parent, so a busy chain runs ahead of the clock."""
+    def _set_next_time(self) -> None:
+        """Set the next block's time. It must be later than its parent's, so a busy chain runs ahead."""
         timestamp = max(int(time.time()) + self._ahead_s, self._chain.get_canonical_head().timestamp + 1)
         self._chain.header = self._chain.header.copy(timestamp=timestamp, gas_limit=GAS_LIMIT)
 
     def _header(self, block: str) -> Any:
-        if block == "earliest" or block.startswith("0x"):
-            return self._chain.get_canonical_block_header_by_number(
-                0 if block == "earliest" else int(block, 16)
-            )
+        if block == "earliest":
+            return self._chain.get_canonical_block_header_by_number(0)
+        if block.startswith("0x"):
+            return self._chain.get_canonical_block_header_by_number(int(block, 16))
         return self._chain.get_canonical_head()
 
     def _state(self, block: str) -> Any:
         return self._chain.get_vm(self._header(block)).state
 
-    def _try(self, call: Json, block: str) -> tuple[Any, int]:
-        self._stamp()
+    def _simulate(self, call: Json, block: str) -> tuple[bytes, int]:
+        """Run a call without keeping its effects. Return its output, and the gas that it used."""
+        self._set_next_time()
         header = self._header(block) if block.startswith("0x") else self._chain.header
-        vm, sender = self._chain.get_vm(header.copy(base_fee_per_gas=0)), _bytes(call.get("from", "00" * 20))
+        vm = self._chain.get_vm(header.copy(base_fee_per_gas=0))
+        sender = _bytes(call.get("from", "00" * 20))
         transaction = vm.create_unsigned_transaction(
             nonce=vm.state.get_nonce(sender),
             gas_price=0,
@@ -93,9 +102,10 @@ class EmbeddedChain:
         run = vm.state.apply_transaction(SpoofTransaction(transaction, from_=sender))
         if run.is_error:
             raise Reverted(run.output)
-        return run, GAS_LIMIT - run.get_gas_remaining()
+        return run.output, GAS_LIMIT - run.get_gas_remaining()
 
     def _edit(self, change: Callable[[Any], None]) -> None:
+        """Change the state directly, and mine a block that holds the change."""
         state = self._chain.get_vm().state
         change(state)
         state.persist()
@@ -143,40 +153,32 @@ class EmbeddedChain:
         }
 
     def eth_call(self, call: Json, block: str = "latest") -> Any:
-        return self._try(call, block)[0].output
+        output, _ = self._simulate(call, block)
+        return output
 
     def eth_estimateGas(self, call: Json, block: str = "latest") -> int:
-        return self._try(call, block)[1] * 11 // 10 + 5000  # each nested call holds back a 64th
+        _, gas_used = self._simulate(call, block)
+        return gas_used * 11 // 10 + 5000  # each nested call holds back a 64th
 
     def eth_sendRawTransaction(self, raw: str) -> Any:
-        self._stamp()
+        self._set_next_time()
         transaction = self._chain.get_vm().get_transaction_builder().decode(_bytes(raw))
         _, receipt, run = self._chain.apply_transaction(transaction)
         header = self._chain.mine_block().header
-        place = {
+        location = {
             "transactionHash": transaction.hash,
             "transactionIndex": 0,
             "blockHash": header.hash,
             "blockNumber": header.block_number,
         }
-        self._receipts[transaction.hash] = place | {
+        offered_wei = header.base_fee_per_gas + transaction.max_priority_fee_per_gas
+        self._receipts[transaction.hash] = location | {
             "from": transaction.sender,
             "to": transaction.to or None,
             "status": int(run.is_success),
             "gasUsed": receipt.gas_used,
-            "effectiveGasPrice": min(
-                transaction.max_fee_per_gas, header.base_fee_per_gas + transaction.max_priority_fee_per_gas
-            ),
-            "logs": [
-                place
-                | {
-                    "logIndex": n,
-                    "address": e.address,
-                    "data": e.data,
-                    "topics": [t.to_bytes(32) for t in e.topics],
-                }
-                for n, e in enumerate(receipt.logs)
-            ],
+            "effectiveGasPrice": min(transaction.max_fee_per_gas, offered_wei),
+            "logs": [location | _log_fields(index, log) for index, log in enumerate(receipt.logs)],
         }
         return transaction.hash
 
@@ -184,10 +186,9 @@ class EmbeddedChain:
         return self._receipts.get(_bytes(transaction))
 
     def eth_getLogs(self, wanted: Json) -> list[Json]:
-        first, last = (
-            self._header(wanted.get(key, "latest")).block_number for key in ("fromBlock", "toBlock")
-        )
-        topics = [topic and _bytes(topic) for topic in wanted.get("topics", ())]
+        first = self._header(wanted.get("fromBlock", "latest")).block_number
+        last = self._header(wanted.get("toBlock", "latest")).block_number
+        topics = [None if topic is None else _bytes(topic) for topic in wanted.get("topics", ())]
         return [
             entry
             for receipt in self._receipts.values()
@@ -198,14 +199,13 @@ class EmbeddedChain:
         ]
 
     def evm_mine(self) -> int:
-        self._stamp()
+        self._set_next_time()
         self._chain.mine_block()
         return 0
 
     def evm_increaseTime(self, seconds: int) -> int:
-        self._ahead_s = (
-            max(self._ahead_s, self._chain.get_canonical_head().timestamp - int(time.time())) + seconds
-        )
+        head_ahead_s = self._chain.get_canonical_head().timestamp - int(time.time())
+        self._ahead_s = max(self._ahead_s, head_ahead_s) + seconds
         return self._ahead_s
 
     def anvil_setCode(self, address: str, code: str) -> None:
@@ -215,23 +215,25 @@ class EmbeddedChain:
         self._edit(lambda state: state.set_balance(_bytes(address), int(wei, 16)))
 
     def answer(self, request: Json) -> Json:
-        reply, name = {"jsonrpc": "2.0", "id": request.get("id")}, str(request.get("method"))
-        if name.partition("_")[0] not in ("eth", "net", "web3", "evm", "anvil") or not hasattr(self, name):
+        reply = {"jsonrpc": "2.0", "id": request.get("id")}
+        name = str(request.get("method"))
+        if name.partition("_")[0] not in NAMESPACES or not hasattr(self, name):
             return reply | {"error": {"code": -32601, "message": f"the embedded chain has no method {name}"}}
         try:
             return reply | {"result": _hex(getattr(self, name)(*request.get("params", ())))}
         except Reverted as revert:
             (output,) = revert.args
-            reason = output[68:].rstrip(b"\0").decode(errors="replace")
+            reason = output[REASON_OFFSET:].rstrip(b"\0").decode(errors="replace")
             return reply | {
                 "error": {"code": 3, "message": f"execution reverted: {reason}", "data": _hex(output)}
             }
-        except Exception as error:  # py-evm has many kinds for a bad transaction
+        except Exception as error:  # py-evm raises many kinds of exception for a bad transaction
             return reply | {"error": {"code": -32000, "message": f"{type(error).__name__}: {error}"}}
 
 
 def serve(port: int) -> None:
-    chain, lock = EmbeddedChain(), threading.Lock()
+    chain = EmbeddedChain()
+    lock = threading.Lock()
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -241,7 +243,8 @@ def serve(port: int) -> None:
             try:
                 request = dict(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
             except (ValueError, TypeError):
-                return self.send_error(400, "Send one JSON-RPC request")
+                self.send_error(400, "Send one JSON-RPC request")
+                return
             with lock:
                 body = json.dumps(chain.answer(request)).encode()
             self.send_response(200)
@@ -249,7 +252,6 @@ def serve(port: int) -> None:
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             self.wfile.write(body)
-            return None
 
         def log_message(self, *arguments: object) -> None:
             pass

@@ -26,8 +26,12 @@ from meshpeer.protocol.manifest import Entry, Manifest, assemble, check_path
 from meshpeer.protocol.messages import Download, Input
 from meshpeer.protocol.text import format_bytes
 
-AT_ONCE, REDIRECTS, TRIES = 8, 10, 4
-PAGE_BYTES, LISTED_BYTES, HOSTS = 8 * limits.MIB, 256 * limits.MIB, 128
+AT_ONCE = 8
+REDIRECTS = 10
+TRIES = 4
+HOSTS = 128
+PAGE_BYTES = 8 * limits.MIB
+LISTED_BYTES = 256 * limits.MIB
 _ADVICE = {
     401: " (it needs a login)",
     403: " (it needs a login, or the link has expired)",
@@ -52,11 +56,12 @@ class WebDownloads:
 
             @lru_cache(HOSTS)
             def transport_for(host: str) -> httpx.AsyncHTTPTransport:
-                """One each, or a connection that was checked for one name would be used for another."""
+                """Give each host its own pool, so that a connection verified for one name serves no other."""
                 if transport_for.cache_info().misses > HOSTS:
                     raise UnusableSource(f"the inputs are on over {HOSTS} sites")
-                stack.push_async_callback((made := httpx.AsyncHTTPTransport(verify=self._tls)).aclose)
-                return made
+                transport = httpx.AsyncHTTPTransport(verify=self._tls)
+                stack.push_async_callback(transport.aclose)
+                return transport
 
             return await Fetch(transport_for, self._may_reach, store, room_bytes, progress).run(request)
 
@@ -70,8 +75,11 @@ class Fetch:
         room_bytes: int,
         progress: Progress,
     ) -> None:
-        self._transport_for, self._may_reach, self._store = transport_for, may_reach, store
-        self._room_bytes, self._progress = room_bytes, progress
+        self._transport_for = transport_for
+        self._may_reach = may_reach
+        self._store = store
+        self._room_bytes = room_bytes
+        self._progress = progress
         self._used = self._done = self._total = self._listed = 0
         self._wanted: list[tuple[str, bytes, Source]] = []
         self._paths: set[bytes] = set()  # folders too
@@ -80,7 +88,8 @@ class Fetch:
         for each in request.inputs:
             async with _about(each.url):
                 await list_files(each.url, request.env, self._read, partial(self._want, each))
-        waiting, entries = iter(self._wanted), list[Entry]()
+        waiting = iter(self._wanted)
+        entries: list[Entry] = []
 
         async def work() -> None:
             for url, path, source in waiting:
@@ -116,13 +125,14 @@ class Fetch:
             raise Refused(f"the inputs are over this lease's {format_bytes(self._room_bytes)} of disk")
 
     async def _send(self, url: httpx.URL, headers: dict[str, str]) -> httpx.Response:
-        """The name is looked up once, and what is checked is what is dialled."""
+        """Send one GET. The name is resolved only once, so the address that we check is the one we dial."""
         if url.scheme not in ("http", "https") or not url.host:
             raise UnusableSource("it leads to something other than HTTP")
         found = [
             plain_ip(str(each[4][0])) for each in await trio.socket.getaddrinfo(url.raw_host, None, type=1)
         ]
-        if not (allowed := [ip for ip in found if not is_metadata(ip) and self._may_reach(ip)]):
+        allowed = [ip for ip in found if not is_metadata(ip) and self._may_reach(ip)]
+        if not allowed:
             raise UnusableSource("it leads to a private address, which this host's jobs may not reach")
         headers = {
             "host": url.netloc.decode(),
@@ -154,7 +164,8 @@ class Fetch:
                 if response.has_redirect_location:
                     at = at.join(response.headers["location"])
                     continue
-                if (status := response.status_code) not in (200, 206, 304):
+                status = response.status_code
+                if status not in (200, 206, 304):
                     failure = TransientError if status >= 500 or status in (408, 429) else UnusableSource
                     raise failure(f"the server answered {status}{_ADVICE.get(status, '')}")
                 yield response
@@ -174,13 +185,15 @@ class Fetch:
     async def _file(self, source: Source) -> tuple[int, bytes]:
         # A presigned link differs each time that it is made, and still names the same object.
         name = re.sub(r"(?i)[?&]x-(amz|goog)-[^&]*", "", source.url)
-        note, held = self._store / f"url-{digest(name.encode()).hex()}", None
+        note = self._store / f"url-{digest(name.encode()).hex()}"
+        held = None
         with suppress(OSError, ValueError):
             version, size, content = json.loads(note.read_bytes())
             held = version if holds(self._store, bytes.fromhex(content), size) else None
         if held is None or held != source.version:
             with closing(StreamedBlob(self._store)) as blob:
-                if (version := await self._download(source, blob, held)) != held or held is None:
+                version = await self._download(source, blob, held)
+                if held is None or version != held:
                     if source.sha256 not in (None, blob.sha256.hexdigest()):
                         raise UnusableSource("its SHA-256 is not the one that was named")
                     size, content = blob.size, blob.finish().hex()
@@ -193,10 +206,15 @@ class Fetch:
         return size, bytes.fromhex(content)
 
     async def _download(self, source: Source, blob: StreamedBlob, held: str | None) -> str | None:
-        """Returns the version that is there. If that is the one held, nothing was written."""
-        mark, failures = None, 0
+        """Download a file, resuming after failures, and return its version.
+
+        If the server still has the version `held`, nothing is written.
+        """
+        mark = None  # the ETag or Last-Modified of the last response
+        failures = 0
         while True:
-            more, before = {}, blob.size
+            more = {}
+            before = blob.size
             if mark and 0 < blob.size < (source.size or 2**62):
                 more = {"range": f"bytes={blob.size}-", "if-range": mark}
             elif held and not source.version:
@@ -207,7 +225,8 @@ class Fetch:
                     if response.status_code == 304 and held:
                         return held
                     if response.status_code != 206:
-                        self._used, self._done = self._used - blob.size, self._done - blob.size
+                        self._used -= blob.size
+                        self._done -= blob.size
                         blob.restart()
                     elif not response.headers.get("content-range", "").startswith(f"bytes {blob.size}-"):
                         raise UnusableSource("the server sent another part than was asked for")
@@ -228,7 +247,8 @@ class Fetch:
 
     async def _take(self, response: httpx.Response, blob: StreamedBlob) -> None:
         async for data in response.aiter_raw(limits.CHUNK_BYTES):
-            self._used, self._done = self._used + len(data), self._done + len(data)
+            self._used += len(data)
+            self._done += len(data)
             self._require_room(self._used)
             if len(data) + SPARE_DISK_BYTES > shutil.disk_usage(self._store).free:
                 raise FileError("The disk has no room for the inputs.")
@@ -242,7 +262,7 @@ async def _about(url: str) -> AsyncIterator[None]:
     shown = re.sub(r"(?<=//)[^/]*@|[?#].*", "", url)
     try:
         yield
-    except (httpx.LocalProtocolError, UnicodeEncodeError):  # whose text would quote the login
+    except (httpx.LocalProtocolError, UnicodeEncodeError):  # their text would quote the login
         raise UnusableSource(
             f"{shown:.200}: it, or its login, has a character that HTTP cannot carry"
         ) from None
