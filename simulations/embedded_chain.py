@@ -21,6 +21,7 @@ from eth.vm.spoof import SpoofTransaction
 CHAIN_ID = 31337
 GAS_LIMIT = 30_000_000
 TIP_WEI = 10**9
+MOST_BRACKETS = 500  # in one request
 NAMESPACES = ("eth", "net", "web3", "evm", "anvil")
 REASON_OFFSET = 68  # in an Error(string), the text follows a selector, an offset and a length
 
@@ -231,6 +232,13 @@ class EmbeddedChain:
             return reply | {"error": {"code": -32000, "message": f"{type(error).__name__}: {error}"}}
 
 
+def _parse_request(body: bytes) -> Json:
+    # py-evm raises the recursion limit so far that deeply nested JSON would crash the interpreter.
+    if body.count(b"[") + body.count(b"{") > MOST_BRACKETS:
+        raise ValueError("too many arrays and objects")
+    return dict(json.loads(body))
+
+
 def serve(port: int) -> None:
     chain = EmbeddedChain()
     lock = threading.Lock()
@@ -241,7 +249,7 @@ def serve(port: int) -> None:
 
         def do_POST(self) -> None:
             try:
-                request = dict(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+                request = _parse_request(self.rfile.read(int(self.headers["Content-Length"])))
             except (ValueError, TypeError):
                 self.send_error(400, "Send one JSON-RPC request")
                 return

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import requests
 from chain_stage import Stage
 from eth_account import Account
 from rpc_proxy import Proxy
@@ -136,3 +137,8 @@ assert refuses(rpc.NodeFault, rpc.Node(f"http://127.0.0.1:{server.server_port}")
 @pytest.mark.parametrize("loader", ["eth_account", "offline_web3"])
 def test_deep_nesting_is_refused_during_and_after_the_import(loader):
     run_python(DEEP_JSON, loader)
+
+
+def test_the_embedded_chain_refuses_deep_nesting(embedded):
+    assert requests.post(embedded.url, b"[" * 10**6).status_code == 400
+    assert embedded.call("eth_chainId")
