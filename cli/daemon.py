@@ -1,4 +1,4 @@
-"""What the two long-running processes share."""
+"""Logging and start-up for the two long-running processes: the agent and the provider."""
 
 import json
 import logging
@@ -17,21 +17,21 @@ class JsonLines(logging.Formatter):
             "logger": record.name,
             "message": record.getMessage(),
         }
-        return json.dumps(
-            line | ({"traceback": self.formatException(record.exc_info)} if record.exc_info else {})
-        )
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line)
 
 
-def start_logging(form: str) -> None:
+def start_logging(log_format: str) -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s", force=True)
     logging.getLogger("meshpeer").setLevel(logging.INFO)
-    if form == "json":
+    if log_format == "json":
         logging.root.handlers[0].setFormatter(JsonLines())
         logging.captureWarnings(True)
 
 
 def run_node(main: Callable[[], Awaitable[None]]) -> None:
-    """Of a group of errors, raise the one that a user can act on."""
+    """Run `main` under Trio. If it fails with a group of errors, raise the one that a user can act on."""
     import trio
 
     from meshpeer.ledger.database import StoreFailure
@@ -40,6 +40,7 @@ def run_node(main: Callable[[], Awaitable[None]]) -> None:
     try:
         trio.run(main)
     except BaseExceptionGroup as group:
-        if (ours := group.subgroup((MeshError, StoreFailure))) is None:
+        expected = group.subgroup((MeshError, StoreFailure))
+        if expected is None:
             raise
-        raise MeshError(str(first_cause(ours))) from None
+        raise MeshError(str(first_cause(expected))) from None

@@ -1,4 +1,4 @@
-"""The buyer's command. Starting is most of a short job's time, so only the named command is loaded."""
+"""The buyer's command. It imports only the named subcommand, as start-up is most of a short job's time."""
 
 import gc
 from importlib import import_module
@@ -7,7 +7,7 @@ import click
 
 from meshpeer.cli.render import HELP, run_program
 
-HOMES = {
+COMMANDS_BY_MODULE = {
     "buyer.agents": "agent",
     "buyer.channels": "channels",
     "buyer.completion": "completion",
@@ -29,20 +29,23 @@ HOMES = {
 }
 
 
-class Commands(click.Group):
+class LazyGroup(click.Group):
     def list_commands(self, context: click.Context) -> list[str]:
-        return sorted(" ".join(HOMES.values()).split())
+        return sorted(" ".join(COMMANDS_BY_MODULE.values()).split())
 
     def get_command(self, context: click.Context, name: str) -> click.Command | None:
-        # With a wrong name all are loaded, for click to suggest one.
-        for module in [module for module, names in HOMES.items() if name in names.split()] or HOMES:
-            for found in vars(import_module(f"meshpeer.cli.{module}")).values():
-                if isinstance(found, click.Command) and found.name in HOMES[module].split():
-                    self.commands.setdefault(found.name, found)
+        modules = [module for module, names in COMMANDS_BY_MODULE.items() if name in names.split()]
+        if not modules:  # The name is wrong. Load every command, so that click can suggest one.
+            modules = list(COMMANDS_BY_MODULE)
+        for module in modules:
+            names = COMMANDS_BY_MODULE[module].split()
+            for value in vars(import_module(f"meshpeer.cli.{module}")).values():
+                if isinstance(value, click.Command) and value.name in names:
+                    self.commands.setdefault(value.name, value)
         return self.commands.get(name)
 
 
-@click.group(cls=Commands, context_settings=HELP)
+@click.group(cls=LazyGroup, context_settings=HELP)
 @click.version_option(package_name="meshpeer")
 def meshctl() -> None:
     """Run jobs on other people's GPUs, and pay by the second. Start with `meshctl demo`.
@@ -54,7 +57,7 @@ def meshctl() -> None:
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # imports make no garbage
+    gc.set_threshold(50_000)  # Imports make little garbage, so collecting during them wastes time.
     run_program(meshctl, "meshctl")
 
 

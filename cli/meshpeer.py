@@ -10,10 +10,17 @@ from meshpeer.cli.render import HELP, run_program
 @click.group(
     context_settings=HELP,
     commands=[
-        *(setup.init, setup.doctor, setup.benchmark),
-        *(running.run, running.status, running.drain, running.price),
+        setup.init,
+        setup.doctor,
+        setup.benchmark,
+        running.run,
+        running.status,
+        running.drain,
+        running.price,
         dashboard_command("meshpeer", "See this host in a browser.", running.dashboard_url),
-        *(money.earnings, money.claim, volunteers.volunteers),
+        money.earnings,
+        money.claim,
+        volunteers.volunteers,
     ],
 )
 @click.version_option(package_name="meshpeer")

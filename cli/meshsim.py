@@ -17,34 +17,46 @@ from meshpeer.protocol.text import counted, format_duration, printable
 
 Json = dict[str, Any]
 
-MOST_SEEDS = 1_000_000
+MAX_SEEDS = 1_000_000
 
 
 @click.group(context_settings=HELP)
 @click.version_option(package_name="meshpeer")
 def meshsim() -> None:
     """Run the real provider and buyer under faults, on a virtual clock. Start with `meshsim list`."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the products are tiny, and threads only spin
+    # The simulated matrix products are tiny, so more threads would only spin.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 @meshsim.command("list")
 @json_option
 def list_(as_json: bool) -> None:
-    """Name the scenarios that come with it. Copy one's file to write your own."""
+    """List the built-in scenarios.
+
+    To write your own scenario, start from a copy of one of their files.
+    """
     from meshpeer.simulations.scenario import find_scenario, shipped
 
-    found = [
-        {"name": n, "description": find_scenario(n).description, "path": str(p)} for n, p in shipped().items()
+    scenarios = [
+        {"name": name, "description": find_scenario(name).description, "path": str(path)}
+        for name, path in shipped().items()
     ]
-    listed = table(("SCENARIO", "WHAT HAPPENS"), [(each["name"], each["description"]) for each in found])
-    report(as_json, found, lambda _: f"{listed}\n\nTheir files are in {Path(found[0]['path']).parent}.")
+    listed = table(("SCENARIO", "WHAT HAPPENS"), [(each["name"], each["description"]) for each in scenarios])
+    report(
+        as_json, scenarios, lambda _: f"{listed}\n\nTheir files are in {Path(scenarios[0]['path']).parent}."
+    )
 
 
-def _rows(summary: Json) -> list[tuple[str, str]]:
+def _summary_rows(summary: Json) -> list[tuple[str, str]]:
     def listed(counts: Json, show: Any = str) -> str | None:
         return ", ".join(f"{name.replace('_', ' ')}: {show(n)}" for name, n in counts.items() if n) or None
 
-    over, median_s = summary["cost_over_best"], summary["median_start_s"]
+    cost = usdc(summary["spent"])
+    if price_ratio := summary["cost_over_best"]:
+        cost += f", at prices {price_ratio - 1:.1%} above the best possible"
+    time_to_start = None
+    if median_s := summary["median_start_s"]:
+        time_to_start = f"{median_s} s; {summary['p99_start_s']} s at the 99th percentile"
     attempts = counted(summary["attempts"], "attempt")
     rows = [
         (
@@ -53,12 +65,9 @@ def _rows(summary: Json) -> list[tuple[str, str]]:
         ),
         ("the others", listed(summary["other_endings"])),
         ("faults", listed(summary["faults"])),
-        ("time to start", median_s and f"{median_s} s; {summary['p99_start_s']} s at the 99th percentile"),
+        ("time to start", time_to_start),
         ("peak load", f"{summary['peak_load']:.0%}"),
-        (
-            "cost",
-            usdc(summary["spent"]) + (f", at prices {over - 1:.1%} above the best possible" if over else ""),
-        ),
+        ("cost", cost),
         ("income a GPU-hour", listed(summary["incomes"], usdc)),
         ("losses", listed(summary["losses"], usdc)),
         ("messages", f"{summary['messages']:,}; {summary['asks_an_auction']} asks for each award"),
@@ -68,7 +77,7 @@ def _rows(summary: Json) -> list[tuple[str, str]]:
     return [(name, value) for name, value in rows if value]
 
 
-def _broken(summary: Json) -> list[str]:
+def _violation_lines(summary: Json) -> list[str]:
     lines = [
         printable(f"BROKEN {v['promise']}, at {v['at_s']} s: {v['detail']}")
         for v in summary["violations"][:10]
@@ -76,25 +85,47 @@ def _broken(summary: Json) -> list[str]:
     return [*lines, f"Replay it: {summary['replay']}"] if lines else []
 
 
+def _summary_text(summary: Json) -> str:
+    verdict = _violation_lines(summary) or ["Every promise held."]
+    return "\n".join([facts(*_summary_rows(summary)), "", *verdict])
+
+
+def _replay_command(scenario: str, seed: int, providers: int | None, jobs: int | None) -> str:
+    words = ["meshsim", "run", scenario, "--seed", str(seed)]
+    if providers:
+        words += ["--providers", str(providers)]
+    if jobs:
+        words += ["--jobs", str(jobs)]
+    return shlex.join(words)
+
+
 @meshsim.command()
 @click.argument("scenario")
-@click.option("--seed", type=int, default=1, metavar="N", help="Default: 1.")
-@click.option("--providers", type=click.IntRange(1, 100_000), metavar="N", help="In place of the scenario's.")
-@click.option("--jobs", type=click.IntRange(1, 1_000_000), metavar="N", help="In place of the scenario's.")
+@click.option("--seed", type=int, default=1, metavar="N", help="The random seed. Default: 1.")
+@click.option(
+    "--providers",
+    type=click.IntRange(1, 100_000),
+    metavar="N",
+    help="Override the scenario's number of providers.",
+)
+@click.option(
+    "--jobs", type=click.IntRange(1, 1_000_000), metavar="N", help="Override the scenario's number of jobs."
+)
 @click.option(
     "--report",
     "page",
     type=click.Path(dir_okay=False, writable=True),
     metavar="FILE.html",
-    help="Write plots.",
+    help="Write a report with plots to this file.",
 )
 @json_option
 def run(
     scenario: str, seed: int, providers: int | None, jobs: int | None, page: str | None, as_json: bool
 ) -> int:
-    """Play a scenario: one from `list`, a TOML file, or `fuzz` for the one that the seed draws.
+    """Run a scenario.
 
-    Exits 1 if a promise was broken.
+    SCENARIO is a name from `meshsim list`, a TOML file, or `fuzz` for the random scenario that the seed
+    selects. The command exits with 1 if a promise was broken.
     """
     from meshpeer.simulations.fuzz import draw
     from meshpeer.simulations.play import play
@@ -104,37 +135,30 @@ def run(
         raise MeshError("A report needs matplotlib. Install meshpeer with its `report` extra.")
     if page and not Path(page).resolve().parent.is_dir():
         raise InputError(f"There is no folder {Path(page).parent} for the report.")
-    chosen = (draw(seed) if scenario == "fuzz" else find_scenario(scenario)).resized(providers, jobs)
-    sizes = [
-        word for name, n in (("--providers", providers), ("--jobs", jobs)) if n for word in (name, str(n))
-    ]
-    results, command = (
-        play(chosen, seed),
-        shlex.join(["meshsim", "run", scenario, "--seed", str(seed), *sizes]),
-    )
+    chosen = draw(seed) if scenario == "fuzz" else find_scenario(scenario)
+    chosen = chosen.resized(providers, jobs)
+    results = play(chosen, seed)
+    command = _replay_command(scenario, seed, providers, jobs)
     summary = results.summary() | {"replay": command}
-    report(
-        as_json,
-        summary,
-        lambda _: "\n".join([facts(*_rows(summary)), "", *(_broken(summary) or ["Every promise held."])]),
-    )
+    report(as_json, summary, _summary_text)
     if page:
         from meshpeer.simulations import report as html
 
         Path(page).write_text(
-            html.page(scenario, chosen.description, command, _rows(summary), results), "utf-8"
+            html.page(scenario, chosen.description, command, _summary_rows(summary), results), "utf-8"
         )
-    return bool(results.violations)
+    return 1 if results.violations else 0
 
 
-def _seeds(context: click.Context, option: click.Parameter, text: str) -> list[int]:
+def _parse_seeds(context: click.Context, option: click.Parameter, text: str) -> list[int]:
     seeds: list[int] = []
     for part in text.replace(" ", "").split(","):
-        if not (ends := re.fullmatch(r"(\d{1,18})(?:(?:-|\.\.)(\d{1,18}))?", part)):
+        ends = re.fullmatch(r"(\d{1,18})(?:(?:-|\.\.)(\d{1,18}))?", part)
+        if not ends:
             raise click.BadParameter("write 1-500, or 7, or 1-9,42.")
         span = range(int(ends[1]), int(ends[2] or ends[1]) + 1)
-        if not 0 < len(span) <= MOST_SEEDS - len(seeds):
-            raise click.BadParameter(f"a range goes upwards, and {MOST_SEEDS:,} seeds is the limit.")
+        if not 0 < len(span) <= MAX_SEEDS - len(seeds):
+            raise click.BadParameter(f"a range goes upwards, and {MAX_SEEDS:,} seeds is the limit.")
         seeds += span
     return seeds
 
@@ -147,26 +171,39 @@ def _fuzz_one(seed: int) -> Json:
 
 
 @meshsim.command()
-@click.option("--seeds", default="1-100", callback=_seeds, metavar="1-500", help="Default: 1-100.")
 @click.option(
-    "--workers", type=click.IntRange(1, 256), metavar="N", help="Processes. Default: one for each core."
+    "--seeds",
+    default="1-100",
+    callback=_parse_seeds,
+    metavar="1-500",
+    help="The seeds to run. Default: 1-100.",
+)
+@click.option(
+    "--workers",
+    type=click.IntRange(1, 256),
+    metavar="N",
+    help="Use this many processes. Default: one for each core.",
 )
 @json_option
 def fuzz(seeds: list[int], workers: int | None, as_json: bool) -> int:
-    """Play a small scenario drawn from each seed. Exits 1 if a promise was broken."""
+    """Run a small random scenario for each seed.
+
+    The command exits with 1 if a promise was broken.
+    """
     import signal
     from multiprocessing import Pool
 
-    began, failures, submitted, succeeded = time.monotonic(), [], 0, 0
-    with Pool(workers, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
+    began = time.monotonic()
+    failures = []
+    submitted = succeeded = 0
+    # The workers ignore Ctrl-C, so that only this process handles it.
+    with Pool(workers, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN)) as pool:
         for summary in pool.imap(_fuzz_one, seeds):
-            submitted, succeeded = (
-                submitted + summary["jobs_submitted"],
-                succeeded + summary["jobs_succeeded"],
-            )
+            submitted += summary["jobs_submitted"]
+            succeeded += summary["jobs_succeeded"]
             if summary["violations"]:
                 failures.append(summary)
-                print("\n".join(_broken(summary)), file=sys.stderr, flush=True)
+                print("\n".join(_violation_lines(summary)), file=sys.stderr, flush=True)
     outcome = {
         "seeds": len(seeds),
         "jobs_submitted": submitted,
@@ -177,7 +214,7 @@ def fuzz(seeds: list[int], workers: int | None, as_json: bool) -> int:
         f"{counted(len(seeds), 'seed')} in {time.monotonic() - began:.0f} s: {len(failures)} broke a promise."
     )
     report(as_json, outcome, lambda _: f"{text} {succeeded} of {submitted} jobs succeeded.")
-    return bool(failures)
+    return 1 if failures else 0
 
 
 def main() -> None:

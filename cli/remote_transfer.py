@@ -1,4 +1,7 @@
-"""The transfers that a remote agent's client needs run on its own machine. It prints one JSON value."""
+"""The process that moves folders and forwards ports for the client of a remote agent.
+
+It runs on the client's machine, and prints one JSON value. `sdk/remote.py` starts it.
+"""
 
 import json
 import os
@@ -25,25 +28,30 @@ from meshpeer.peer.web.http.local_port import is_ours, listen_near
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import pack
 from meshpeer.protocol.errors import MeshError, NotFound
-from meshpeer.protocol.manifest import unpack_manifest
+from meshpeer.protocol.manifest import Manifest, unpack_manifest
 from meshpeer.sdk.client import AgentLost
 from meshpeer.sdk.home import Home
 from meshpeer.sdk.jobs import Json
-from meshpeer.sdk.remote import RemoteClient
+from meshpeer.sdk.remote import PID_CHARS, RemoteClient
 
 REQUEST_BYTES = 8 * limits.MIB
-RETRY_S, GIVE_UP_S, RELAY_IDLE_S = 5, 86_400, 8 * 3600
+RETRY_S = 5
+GIVE_UP_S = 86_400
+RELAY_IDLE_S = 8 * 3600
 
 
 def upload(client: RemoteClient, job: str, folder: str, out: str) -> Json:
+    """Send a job's folder to the agent. Only the contents that the agent lacks are sent."""
     root = Path(folder)
     manifest = Scan(root, UploadRules(root, Home().path, Path(out) if out else None), {}).manifest()
-    want = client.call("PUT", path := f"/v1/uploads/{job}", pack(manifest))
-    wanted = list(compress(manifest.contents, bytes.fromhex(want["wanted"])))
-    skipped, pending = want["held"], bytearray()
+    path = f"/v1/uploads/{job}"
+    answer = client.call("PUT", path, pack(manifest))
+    wanted = list(compress(manifest.contents, bytes.fromhex(answer["wanted"])))
+    bytes_to_skip = answer["held"]  # The agent has this many bytes from an upload that was cut.
+    pending = bytearray()
     for data in store.read_contents(root, None, wanted):
-        pending += data[skipped:]
-        skipped = max(skipped - len(data), 0)
+        pending += data[bytes_to_skip:]
+        bytes_to_skip = max(bytes_to_skip - len(data), 0)
         if len(pending) >= REQUEST_BYTES:
             client.call("POST", path, bytes(pending))
             pending.clear()
@@ -52,7 +60,16 @@ def upload(client: RemoteClient, job: str, folder: str, out: str) -> Json:
     return {}
 
 
+def _set_aside_other_runs(out: Path, manifest: Manifest, job: str) -> None:
+    """Move away the trial folders in `out` that belong to another run of a sweep."""
+    paths = {os.fsdecode(entry.path) for entry in manifest.entries}
+    existing = (each.relative_to(out) for each in out.glob("[0-9]*/**/*"))
+    folders_with_other_files = {path.parts[0] for path in existing if str(path) not in paths}
+    set_aside(out, paths - folders_with_other_files, job, Home().path)
+
+
 def download(client: RemoteClient, job: str, out: str, what: str) -> Json:
+    """Copy a job's files into `out`. `what` is "checkpoint", "workdir", "sweep", or "" for its outputs."""
     os.makedirs(out, exist_ok=True)
     query = f"checkpoint={what == 'checkpoint'}&workdir={what == 'workdir'}"
     with (
@@ -60,45 +77,47 @@ def download(client: RemoteClient, job: str, out: str, what: str) -> Json:
         client.reading(),
         tempfile.TemporaryDirectory(prefix=".meshpeer-", dir=out) as scratch,
     ):
-        packed = response.read(min(int.from_bytes(response.read(4)), limits.GIB))
-        manifest = unpack_manifest(packed, len(packed))  # a sweep's may be over a peer's limit
-        left = sum(entry.size for entry in manifest.contents)
+        manifest_bytes = int.from_bytes(response.read(4))
+        packed = response.read(min(manifest_bytes, limits.GIB))
+        # A sweep's manifest may have more entries than a peer is allowed to send.
+        manifest = unpack_manifest(packed, most_entries=len(packed))
+        bytes_left = sum(entry.size for entry in manifest.contents)
         with closing(StoreWriter(Path(scratch), manifest.contents, durable=False)) as writer:
-            while left:
-                if not (data := response.read(min(left, limits.CHUNK_BYTES))):
+            while bytes_left:
+                data = response.read(min(bytes_left, limits.CHUNK_BYTES))
+                if not data:
                     raise AgentLost("The outputs were cut short. Fetch them again.")
                 writer.write(data)
-                left -= len(data)
+                bytes_left -= len(data)
         if what == "sweep":
-            paths = {os.fsdecode(entry.path) for entry in manifest.entries}
-            mixed = {  # with files of another run
-                path.parts[0]
-                for path in (each.relative_to(out) for each in Path(out).glob("[0-9]*/**/*"))
-                if str(path) not in paths
-            }
-            set_aside(Path(out), paths - mixed, job, Home().path)
-        advised = json.loads(response.getheader("delivery", ""))  # which may not choose a path here
-        delivery = Delivery(job, bool(advised["replace"]), bool(advised["is_sweep"]))
-        moved = deliver(Path(scratch), manifest, Path(out), delivery, Home().path)
+            _set_aside_other_runs(Path(out), manifest, job)
+        # Take only two flags from the agent. It must not choose a path on this machine.
+        flags = json.loads(response.getheader("delivery", ""))
+        delivery = Delivery(job, bool(flags["replace"]), bool(flags["is_sweep"]))
+        displaced = deliver(Path(scratch), manifest, Path(out), delivery, Home().path)
     return {
         "out": out,
         "files": len(manifest.files),
         "bytes": manifest.size,
         "left_out": manifest.left_out,
-        "displaced": moved,
+        "displaced": displaced,
     }
 
 
 def _tunnel(client: RemoteClient, job: str, caller: socket.socket) -> None:
-    def outwards(path: str) -> None:
+    """Carry one local connection to a job's port, through the agent."""
+
+    def send_to_agent(path: str) -> None:
         with suppress(OSError, MeshError):
-            while client.call("POST", path, data := caller.recv(limits.CHUNK_BYTES)) or data:
-                pass
+            while True:
+                data = caller.recv(limits.CHUNK_BYTES)
+                client.call("POST", path, data)  # Empty data tells the agent that the input has ended.
+                if not data:
+                    return
 
     with client.open("POST", f"/v1/jobs/{job}/tunnel") as response, client.reading():
-        threading.Thread(
-            target=outwards, args=[f"/v1/sessions/{response.getheader('session')}"], daemon=True
-        ).start()
+        session_path = f"/v1/sessions/{response.getheader('session')}"
+        threading.Thread(target=send_to_agent, args=[session_path], daemon=True).start()
         try:
             response.read(1)
             while data := response.read1(limits.CHUNK_BYTES):
@@ -107,40 +126,48 @@ def _tunnel(client: RemoteClient, job: str, caller: socket.socket) -> None:
             caller.shutdown(socket.SHUT_RDWR)
 
 
-def _until_ended(client: RemoteClient, job: str) -> None:
-    heard_at = time.monotonic()
-    while time.monotonic() - heard_at < GIVE_UP_S:
+def _wait_until_ended(client: RemoteClient, job: str) -> None:
+    """Return when the job has ended, or when the agent has not answered for GIVE_UP_S."""
+    answered_at = time.monotonic()
+    while time.monotonic() - answered_at < GIVE_UP_S:
         try:
             if client.call("GET", f"/v1/jobs/{job}?wait_s=600")["ended_ms"]:
                 return
-            heard_at = time.monotonic()
+            answered_at = time.monotonic()
         except NotFound:
             return
         except MeshError:
             time.sleep(RETRY_S)
 
 
-def _leave_a_listener(
+def _serve_in_background(
     client: RemoteClient,
     name: str,
-    ports: Callable[[int | None], socket.socket],
-    converse: Callable[[socket.socket], None],
-    last: Callable[[], None],
+    listen: Callable[[int | None], socket.socket],
+    handle: Callable[[socket.socket], None],
+    wait_until_done: Callable[[], None],
 ) -> Json:
-    """A process stays behind, and serves the URL until `last` returns."""
+    """Fork a process that serves a loopback port until `wait_until_done` returns. Return the port's URL.
+
+    The process holds a lock file, which contains its pid and then the URL. `listen` is given the port that
+    the file named before, or 0. `handle` is called with each connection from our own user.
+    """
     home = Home()
-    note = home.path / f"forward-{name}.lock"
-    while (lock := home.lock(note.stem)) is None:  # another is starting
+    lock_file = home.path / f"forward-{name}.lock"
+    while (lock := home.lock(lock_file.stem)) is None:  # Another process is starting to serve it.
         if url := client.forwarded(name):
             return {"url": url}
         time.sleep(0.05)
-    listener = ports(int(note.read_text()[10:].rpartition(":")[2] or 0))
-    os.pwrite(lock, (url := f"http://127.0.0.1:{listener.getsockname()[1]}").encode(), 10)
+    previous_url = lock_file.read_text()[PID_CHARS:]
+    previous_port = int(previous_url.rpartition(":")[2] or 0)
+    listener = listen(previous_port)
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    os.pwrite(lock, url.encode(), PID_CHARS)
     client.close()
     if os.fork():
         return {"url": url}
     os.setsid()
-    os.pwrite(lock, f"{os.getpid():<10}".encode(), 0)
+    os.pwrite(lock, f"{os.getpid():<{PID_CHARS}}".encode(), 0)
     for fd in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
 
@@ -148,52 +175,64 @@ def _leave_a_listener(
         with caller, suppress(OSError, MeshError):
             if is_ours(caller.getpeername(), caller.getsockname()):
                 caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                converse(caller)
+                handle(caller)
 
     def accept() -> None:
         while True:
             with suppress(OSError):
-                threading.Thread(target=serve, args=[listener.accept()[0]], daemon=True).start()
+                caller, _ = listener.accept()
+                threading.Thread(target=serve, args=[caller], daemon=True).start()
 
     threading.Thread(target=accept, daemon=True).start()
-    last()
-    note.unlink(missing_ok=True)
+    wait_until_done()
+    lock_file.unlink(missing_ok=True)
     os._exit(0)
 
 
 def forward(client: RemoteClient, job: str) -> Json:
+    """Forward a loopback port to a service, until the service ends."""
     port = int(client.call("GET", f"/v1/jobs/{job}")["url"].rpartition(":")[2])
-    return _leave_a_listener(
+
+    def listen(previous_port: int | None) -> socket.socket:
+        return listen_near(port, previous_port or port)
+
+    return _serve_in_background(
         client,
         job,
-        lambda before: listen_near(port, before or port),
+        listen,
         partial(_tunnel, client, job),
-        partial(_until_ended, client, job),
+        partial(_wait_until_ended, client, job),
     )
 
 
 def relay(client: RemoteClient, name: str) -> Json:
-    """The agent's own port, for a browser. It ends when no page has used it for a while."""
+    """Forward a loopback port to the agent's own port, for a browser. Stop when it is unused for a while."""
     used_at = time.monotonic()
 
-    def converse(caller: socket.socket) -> None:
+    def handle(caller: socket.socket) -> None:
         nonlocal used_at
         with client.open_socket() as agent:
-            while True:  # in one thread, since a TLS socket cannot be read and written at once
-                for source in select.select([caller, agent], [], [])[0]:
-                    if not (data := source.recv(limits.CHUNK_BYTES)):
+            # One thread serves both directions, because a TLS socket cannot be read and written at once.
+            while True:
+                readable, _, _ = select.select([caller, agent], [], [])
+                for source in readable:
+                    data = source.recv(limits.CHUNK_BYTES)
+                    if not data:
                         return
-                    (agent if source is caller else caller).sendall(data)
+                    destination = agent if source is caller else caller
+                    destination.sendall(data)
                     used_at = time.monotonic()
 
-    def until_unused() -> None:
+    def wait_until_unused() -> None:
         while time.monotonic() - used_at < RELAY_IDLE_S and Home().path.exists():
             time.sleep(RETRY_S)
 
-    # Apart from services' ports, whose pages are strangers' and could read what this one's page stored.
-    return _leave_a_listener(
-        client, name, lambda before: socket.create_server(("127.0.0.1", 0)), converse, until_unused
-    )
+    def listen(previous_port: int | None) -> socket.socket:
+        # Stay away from the ports that services get. A service's page comes from a stranger, and on the
+        # same port it could read what the dashboard stored in the browser.
+        return socket.create_server(("127.0.0.1", 0))
+
+    return _serve_in_background(client, name, listen, handle, wait_until_unused)
 
 
 OPERATIONS: dict[str, Callable[..., Json]] = {

@@ -1,4 +1,4 @@
-"""Text for the terminal, and the one function that turns errors into it."""
+"""Formats text for the terminal. `run_program` is the one function that turns errors into such text."""
 
 import gc
 import io
@@ -7,7 +7,6 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
 from typing import Any, TypeVar
 
 import click
@@ -18,18 +17,32 @@ from meshpeer.protocol.text import printable, short_id
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-USAGE, MESH_FAILED, INTERRUPTED, PIPE_CLOSED = 2, 125, 130, 141
+# Exit codes.
+USAGE = 2
+MESH_FAILED = 125
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
+# These commands exit with a job's own code, so they use MESH_FAILED and not 1 for their own failures.
 RUNS_JOBS = "run", "wait", "sweep", "exec"
 HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
 
 
-def options(*each: Callable[[Any], Any]) -> Callable[[F], F]:
-    return lambda command: reduce(lambda made, option: option(made), reversed(each), command)
+def options(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Combine click options into one decorator. The help lists them in the order given."""
+
+    def decorate(command: F) -> F:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
 
 
 def report(as_json: bool, value: Any, render: Callable[[Any], str]) -> None:
+    """Print a command's result: `value` as JSON, or the text that `render` makes of it."""
     print(json.dumps(value, indent=2) if as_json else render(value), flush=True)
 
 
@@ -44,11 +57,15 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def facts(*rows: tuple[str, object]) -> str:
+    """Lay out pairs of a label and a value as a table. A pair whose value is None is left out."""
     return table((), [row for row in rows if row[1] is not None])
 
 
 def figure(value: object) -> str:
-    return f"{value:.6g}" if isinstance(value, float) else "" if value is None else str(value)
+    """Format a trial's metric."""
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return "" if value is None else str(value)
 
 
 def usdc(units: int) -> str:
@@ -56,9 +73,9 @@ def usdc(units: int) -> str:
 
 
 def cost_text(job: dict[str, Any]) -> str:
-    return (
-        f"about {format_usdc(job['outside']['estimated_cost'])} USD" if job["outside"] else usdc(job["cost"])
-    )
+    if job["outside"]:
+        return f"about {format_usdc(job['outside']['estimated_cost'])} USD"
+    return usdc(job["cost"])
 
 
 def local_time(ms: int | None) -> str | None:
@@ -73,40 +90,51 @@ def gpus_text(offer: dict[str, Any]) -> str:
     return f"{offer['gpu_count']} x {gpu_name(offer)}"
 
 
-def _record(seen: dict[str, Any]) -> str:
-    counts = (
-        f"{seen['finished']} finished, {seen['failed']} failed"
-        if seen["finished"] or seen["failed"]
-        else "new"
-    )
-    return f"{seen['reliability']:.0%} ({counts})"
+def vram_text(offer: dict[str, Any]) -> str:
+    return f"{offer['vram_bytes'] / 2**30:.0f} GiB" if offer["vram_bytes"] else ""
+
+
+def counts_text(counts: dict[str, int]) -> str | None:
+    """List the counts that are not zero, as in "3 won, 1 no fit". Return None if there are none."""
+    return ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in counts.items() if count) or None
+
+
+def _reputation_text(reputation: dict[str, Any]) -> str:
+    counts = "new"
+    if reputation["finished"] or reputation["failed"]:
+        counts = f"{reputation['finished']} finished, {reputation['failed']} failed"
+    return f"{reputation['reliability']:.0%} ({counts})"
 
 
 def offers_table(offers: list[dict[str, Any]]) -> str:
-    known = all("reputation" in offer for offer in offers)
+    header = ["HOST", "GPU", "COUNT", "VRAM", "PRICE/GPU-HOUR"]
     rows = [
-        (
-            short_id(o["provider"]),
-            gpu_name(o),
-            o["gpu_count"],
-            f"{o['vram_bytes'] / 2**30:.0f} GiB" if o["vram_bytes"] else "",
-            usdc(o["price"]),
-            *([_record(o["reputation"])] if known else []),
-        )
-        for o in offers
+        [
+            short_id(offer["provider"]),
+            gpu_name(offer),
+            offer["gpu_count"],
+            vram_text(offer),
+            usdc(offer["price"]),
+        ]
+        for offer in offers
     ]
-    return table(("HOST", "GPU", "COUNT", "VRAM", "PRICE/GPU-HOUR", *["YOUR RECORD OF IT"] * known), rows)
+    if all("reputation" in offer for offer in offers):
+        header.append("YOUR RECORD OF IT")
+        for row, offer in zip(rows, offers, strict=True):
+            row.append(_reputation_text(offer["reputation"]))
+    return table(header, rows)
 
 
 def run_program(group: click.Group, name: str) -> None:
-    """An error is a line or two on stderr, never a traceback."""
+    """Run a command, and exit with its code. An expected error is printed on stderr, with no traceback."""
 
     def fail(message: object, code: int) -> int:
         print(f"{name}: {printable(str(message))}", file=sys.stderr)
         return code
 
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, for what the locale cannot show
+        # Escape the characters that the locale cannot show, as stderr does.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code = group.main(prog_name=name, standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
@@ -120,16 +148,13 @@ def run_program(group: click.Group, name: str) -> None:
     except InputError as error:
         code = fail(error, USAGE)
     except MeshError as error:
-        code = fail(error, MESH_FAILED if name == "meshctl" and sys.argv[1] in RUNS_JOBS else 1)
+        runs_job = name == "meshctl" and sys.argv[1] in RUNS_JOBS
+        code = fail(error, MESH_FAILED if runs_job else 1)
     except OSError as error:
         code = fail(f"{error.filename or 'Error'}: {error.strerror or error}.", 1)
     try:
         sys.stdout.flush()
     except BrokenPipeError:
         os._exit(PIPE_CLOSED)
-    gc.freeze()  # or the interpreter would walk every object on its way out
+    gc.freeze()  # Otherwise the garbage collector would walk every object at exit.
     sys.exit(code or 0)
-
-
-def receipt_chain(counts: dict[str, int]) -> str | None:
-    return ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in counts.items() if count) or None

@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from meshpeer.cli.render import facts, json_option, note, receipt_chain, report
+from meshpeer.cli.render import counts_text, facts, json_option, note, report
 from meshpeer.protocol.text import counted
 from meshpeer.sdk import InputError, Mesh
 from meshpeer.sdk.home import Home
@@ -16,7 +16,7 @@ from meshpeer.sdk.jobs import Json
 def agent_text(status: Json) -> str:
     if not status["running"]:
         return "The agent is not running."
-    shown = status | {"running": None, "tasks": None, "connections": receipt_chain(status["connections"])}
+    shown = status | {"running": None, "tasks": None, "connections": counts_text(status["connections"])}
     return facts(*((key.replace("_", " "), value) for key, value in shown.items()))
 
 
@@ -32,7 +32,9 @@ _STOPPED = {"running": False, "id": None, "pid": None}
 
 @click.group()
 def agent() -> None:
-    """The background process that owns your jobs. Any command starts it.
+    """Manage the agent, the background process that owns your jobs.
+
+    Any command that needs the agent starts it.
 
     \b
       meshctl agent status
@@ -54,13 +56,16 @@ def start_agent(as_json: bool) -> None:
 @agent.command("status")
 @json_option
 def agent_status(as_json: bool) -> int:
-    """Show the agent. Exits 1 if it is not running.
+    """Show the agent's status.
+
+    The command exits with 1 if the agent is not running.
 
     \b
       meshctl agent status --json
     """
     with Mesh() as mesh:
-        if (status := mesh.agent(start=False)) and mesh.remote:
+        status = mesh.agent(start=False)
+        if status and mesh.remote:
             status["remote"] = mesh.remote
     report(as_json, status or _STOPPED, agent_text)
     return 0 if status else 1
@@ -69,27 +74,38 @@ def agent_status(as_json: bool) -> int:
 @agent.command("stop")
 @json_option
 def stop_agent(as_json: bool) -> None:
-    """Stop the agent. Hosts freeze its jobs, unless prepaid, and hold them for five minutes.
+    """Stop the agent.
+
+    Hosts then freeze its jobs, and hold them for five minutes. Prepaid jobs keep running.
 
     \b
       meshctl agent stop
     """
     with Mesh() as mesh:
-        last = mesh.stop_agent()
-    report(as_json, _STOPPED, lambda _: "The agent has stopped." if last else "The agent was not running.")
-    if last and last["live_jobs"]:
-        note(f"{counted(last['live_jobs'], 'job')} unfinished: unless prepaid, start it within 5 minutes")
+        last_status = mesh.stop_agent()
+    report(
+        as_json, _STOPPED, lambda _: "The agent has stopped." if last_status else "The agent was not running."
+    )
+    if last_status and last_status["live_jobs"]:
+        jobs = counted(last_status["live_jobs"], "job")
+        note(f"{jobs} unfinished: unless prepaid, start it within 5 minutes")
 
 
 @agent.command()
-@click.option("--listen", metavar="IP", help="Default: every IPv4 address.")
-@click.option("--port", type=click.IntRange(1, 65_535), metavar="N", help="Default: 4802.")
+@click.option("--listen", metavar="IP", help="Listen on this address. Default: every IPv4 address.")
 @click.option(
-    "--address", metavar="HOST", help="Where the laptop is to call. Default: an address of this machine."
+    "--port", type=click.IntRange(1, 65_535), metavar="N", help="Listen on this port. Default: 4802."
+)
+@click.option(
+    "--address",
+    metavar="HOST",
+    help="The address that the other machine connects to. Default: an address of this machine.",
 )
 @json_option
 def share(listen: str | None, port: int | None, address: str | None, as_json: bool) -> None:
-    """Let a laptop drive this agent over TLS, and print its token. Any earlier token stops working.
+    """Let another machine use this agent over TLS.
+
+    The command prints a token for that machine. Any token that it printed earlier stops working.
 
     \b
       meshctl agent share --address desk.example.org
@@ -102,7 +118,9 @@ def share(listen: str | None, port: int | None, address: str | None, as_json: bo
 @agent.command()
 @json_option
 def unshare(as_json: bool) -> None:
-    """Close the port, and end its token.
+    """Stop sharing this agent.
+
+    The agent closes its port, and the token from `share` stops working.
 
     \b
       meshctl agent unshare
@@ -116,16 +134,18 @@ def unshare(as_json: bool) -> None:
 @click.argument("token", required=False)
 @json_option
 def connect(token: str | None, as_json: bool) -> None:
-    """Use another machine's agent from now on. Without TOKEN it is asked for, which keeps it out of history.
+    """Use another machine's agent from now on.
+
+    If you leave out TOKEN, the command asks for it. That keeps the token out of your shell's history.
 
     \b
       meshctl agent connect
     """
     from meshpeer.peer.config.keys import write_private
 
-    token = token or (
-        click.prompt("Token", hide_input=True, err=True) if sys.stdin.isatty() else sys.stdin.read()
-    )
+    if not token:
+        token = click.prompt("Token", hide_input=True, err=True) if sys.stdin.isatty() else sys.stdin.read()
+    # An empty token would select the default agent. "none" is refused as malformed instead.
     with Mesh(token=token or "none") as mesh:
         status = (mesh.agent() or {}) | {"remote": mesh.remote}
     write_private(mesh.home.remote_file, token.encode())
@@ -140,9 +160,11 @@ def disconnect(as_json: bool) -> None:
     \b
       meshctl agent disconnect
     """
-    (home := Home()).remote_file.unlink(missing_ok=True)
-    for relay in filter(None, (home.holder(lock.stem) for lock in home.path.glob("forward-dashboard*.lock"))):
-        os.kill(relay, signal.SIGTERM)
+    home = Home()
+    home.remote_file.unlink(missing_ok=True)
+    for lock in home.path.glob("forward-dashboard*.lock"):
+        if proxy_pid := home.holder(lock.stem):
+            os.kill(proxy_pid, signal.SIGTERM)
     report(as_json, {"remote": None}, lambda _: "Commands now use this machine's agent.")
     if os.environ.get("MESHPEER_AGENT"):
         note("MESHPEER_AGENT is still set, and names another: unset it too")

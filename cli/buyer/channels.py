@@ -8,14 +8,16 @@ from meshpeer.sdk import Mesh, MeshError
 from meshpeer.sdk.jobs import Json
 
 
-def _withdrawal(channel: Json) -> str:
+def _withdrawal_text(channel: Json) -> str:
     return (
         f"{channel['id'][:14]} is withdrawing {usdc(channel['free'])} without its host. "
         f"The agent finishes that by itself after {local_time(1000 * channel['back_at_s'])}."
     )
 
 
-def _channels_text(found: list[Json]) -> str:
+def _channels_text(channels: list[Json]) -> str:
+    if not channels:
+        return "No channels."
     rows = [
         (
             c["id"][:14],
@@ -24,17 +26,14 @@ def _channels_text(found: list[Json]) -> str:
             c["state"],
             *(usdc(c[key]) for key in ("free", "spent", "claimed")),
         )
-        for c in found
+        for c in channels
     ]
-    notes = [_withdrawal(c) for c in found if c["back_at_s"]]
-    notes += [f"{c['id'][:14]} is not closed: {printable(c['error'])}" for c in found if c["error"]]
-    notes += ["The chain does not answer, so this is as last seen."] * any(c["stale"] for c in found)
-    listed = (
-        table(("CHANNEL", "HOST", "KIND", "STATE", "FREE", "SPENT", "CLAIMED"), rows)
-        if rows
-        else "No channels."
-    )
-    return "\n".join([listed, *([""] if notes else []), *notes])
+    notes = [_withdrawal_text(c) for c in channels if c["back_at_s"]]
+    notes += [f"{c['id'][:14]} is not closed: {printable(c['error'])}" for c in channels if c["error"]]
+    if any(c["stale"] for c in channels):
+        notes.append("The chain does not answer, so this is as last seen.")
+    listing = table(("CHANNEL", "HOST", "KIND", "STATE", "FREE", "SPENT", "CLAIMED"), rows)
+    return "\n".join([listing, "", *notes]) if notes else listing
 
 
 @click.group(invoke_without_command=True)
@@ -54,20 +53,18 @@ def channels(context: click.Context, as_json: bool) -> None:
 
 def _closing_text(closing: Json) -> str:
     if closing["back_at_s"]:
-        return _withdrawal(closing)
-    waiting = (
-        ""
-        if closing["state"] == "closed"
-        else ". It closes once a deposit that may still arrive has landed or lapsed"
-    )
-    return f"{closing['id'][:14]} {closing['state']}, {usdc(closing['refunded'])} refunded{waiting}"
+        return _withdrawal_text(closing)
+    text = f"{closing['id'][:14]} {closing['state']}, {usdc(closing['refunded'])} refunded"
+    if closing["state"] != "closed":
+        text += ". It closes once a deposit that may still arrive has landed or lapsed"
+    return text
 
 
 def _show_closings(closings: list[Json], as_json: bool, if_none: str) -> None:
     lines = [_closing_text(closing) for closing in closings if not closing["error"]]
-    report(
-        as_json, closings, lambda _: "\n".join(lines) or ("No channel was closed." if closings else if_none)
-    )
+    if not lines:
+        lines = ["No channel was closed." if closings else if_none]
+    report(as_json, closings, lambda _: "\n".join(lines))
     if failed := [closing for closing in closings if closing["error"]]:
         causes = (f"{closing['id'][:14]}: {closing['error'].rstrip('.')}" for closing in failed[:3])
         raise MeshError(f"{counted(len(failed), 'channel')} not closed. {'; '.join(causes)}.")
@@ -75,15 +72,18 @@ def _show_closings(closings: list[Json], as_json: bool, if_none: str) -> None:
 
 @channels.command()
 @click.argument("channel", required=False)
-@click.option("--all", "everything", is_flag=True, help="Every channel that is not closed.")
+@click.option("--all", "everything", is_flag=True, help="Close every channel that is still open.")
 @json_option
 def close(channel: str | None, everything: bool, as_json: bool) -> None:
-    """Take back what is unspent: from the host, or if it is gone, alone after the delay.
+    """Close a channel, and take back its unspent money.
+
+    The host refunds the money. If the host is gone, the agent withdraws it without the host, after the
+    channel's withdrawal delay.
 
     \b
       meshctl channels close --all
     """
-    if everything == bool(channel):
+    if (channel and everything) or (not channel and not everything):
         raise click.UsageError("Name a channel, or give --all.")
     with Mesh() as mesh:
         _show_closings(mesh.close_channels(channel), as_json, "No channel is open.")
@@ -91,11 +91,17 @@ def close(channel: str | None, everything: bool, as_json: bool) -> None:
 
 @channels.command()
 @click.option(
-    "--days", type=click.IntRange(1, 36_500), default=90, metavar="N", help="How far back. Default: 90."
+    "--days",
+    type=click.IntRange(1, 36_500),
+    default=90,
+    metavar="N",
+    help="Search this many days back. Default: 90.",
 )
 @json_option
 def recover(days: int, as_json: bool) -> None:
-    """After a lost disk: find the wallet's deposits on the chain, and withdraw them.
+    """Find the wallet's deposits on the chain, and withdraw them.
+
+    Use this after you have lost the disk that held the agent's data.
 
     \b
       meshctl channels recover --days 180

@@ -11,7 +11,7 @@ from meshpeer.sdk import Mesh, MeshError
 
 
 def complete_job(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
-    """It never starts the agent, which a press of Tab should not wait for."""
+    """Complete a job's id. This never starts the agent, because a press of Tab should not wait for that."""
     with suppress(MeshError), Mesh() as mesh:
         jobs = mesh.jobs() if mesh.agent(start=False) else []
         return [
@@ -36,7 +36,9 @@ def complete_folder(context: click.Context, parameter: click.Parameter, typed: s
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 @click.pass_context
 def completion(context: click.Context, shell: str) -> None:
-    """Print the script that completes commands, options, GPUs and job ids.
+    """Print the shell's completion script.
+
+    The script completes commands, options, GPU names and job ids.
 
     \b
       eval "$(meshctl completion bash)"

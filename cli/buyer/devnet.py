@@ -22,16 +22,18 @@ def _devnet_text(status: Json) -> str:
         )
         for p in status["peers"]
     ]
-    lost = (
-        "" if status["chain_running"] else " (stopped, and its state is lost: run `devnet down`, then `up`)"
-    )
-    chain = facts(("chain", status["rpc_url"] + lost), ("token", f"{status['token']} (play money)"))
-    return f"{chain}\n\n{table(('HOST', 'PID', 'GPUS', 'PRICE', 'ADDRESS'), rows)}"
+    chain = status["rpc_url"]
+    if not status["chain_running"]:
+        chain += " (stopped, and its state is lost: run `devnet down`, then `up`)"
+    head = facts(("chain", chain), ("token", f"{status['token']} (play money)"))
+    return f"{head}\n\n{table(('HOST', 'PID', 'GPUS', 'PRICE', 'ADDRESS'), rows)}"
 
 
 @click.group()
 def devnet() -> None:
-    """A private network on this machine, with simulated GPUs and play money.
+    """Run a private network on this machine.
+
+    It has simulated GPUs and play money.
 
     \b
       meshctl devnet up
@@ -40,14 +42,40 @@ def devnet() -> None:
 
 
 @devnet.command()
-@click.option("--peers", type=click.IntRange(1, 100), default=3, metavar="N", help="Providers. Default: 3.")
-@click.option("--gpus", default="h100:8", metavar="SPEC[,SPEC]", help="Given out in turn. Default: h100:8.")
 @click.option(
-    "--runtime", type=click.Choice(["process", "docker"]), default="process", help="Default: process."
+    "--peers",
+    type=click.IntRange(1, 100),
+    default=3,
+    metavar="N",
+    help="Start this many providers. Default: 3.",
+)
+@click.option(
+    "--gpus",
+    default="h100:8",
+    metavar="SPEC[,SPEC]",
+    help="The providers' GPUs. Each provider takes the next SPEC in turn. Default: h100:8.",
+)
+@click.option(
+    "--runtime",
+    type=click.Choice(["process", "docker"]),
+    default="process",
+    help="How the providers run jobs. Default: process.",
 )
 @click.option("--chain", metavar="RPC_URL", help="Use a running development node, such as anvil.")
-@click.option("--buyer", "buyers", metavar="HOME", multiple=True, help="Also fund and allow this home.")
-@click.option("--x402", "payers", metavar="ADDRESS", multiple=True, help="Sell over HTTP; fund this payer.")
+@click.option(
+    "--buyer",
+    "buyers",
+    metavar="HOME",
+    multiple=True,
+    help="Also fund the buyer in this home folder, and let it run jobs.",
+)
+@click.option(
+    "--x402",
+    "payers",
+    metavar="ADDRESS",
+    multiple=True,
+    help="Also sell jobs over HTTP, and fund this payer.",
+)
 @json_option
 def up(
     peers: int,
@@ -58,7 +86,7 @@ def up(
     payers: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """Start a chain and providers, and point this home at them.
+    """Start a chain and providers, and join their network.
 
     \b
       meshctl devnet up --peers 5 --gpus h100:8,a100:2
@@ -66,7 +94,8 @@ def up(
     from meshpeer.simulations.devnet import Devnet
 
     require_own_agent()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a half-built devnet is taken down
+    # Treat SIGTERM like Ctrl-C, so that a half-built devnet is taken down.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     network = Devnet(Home())
     network.up(peers, gpus.split(","), chain, [Home(buyer) for buyer in buyers], runtime, payers)
     report(as_json, network.status(), _devnet_text)

@@ -1,4 +1,4 @@
-"""Showing a job's log: its bytes as they are, and the agent's news on stderr."""
+"""Shows a job's log. The job's own output is written unchanged, and the agent's events go to stderr."""
 
 import os
 import select
@@ -11,8 +11,10 @@ from meshpeer.cli.render import note
 from meshpeer.protocol.text import format_bytes
 from meshpeer.sdk import Event, Output
 
-STDOUT_FD, STDERR_FD = 1, 2
+STDOUT_FD = 1
+STDERR_FD = 2
 ALWAYS_SHOWN = ("left_out", "retrying", "offline", "warning", "paused", "resumed", "reused")
+SHOWN_WITH_TABLE = (*ALWAYS_SHOWN, "queued", "kept")
 
 
 class TransferBar:
@@ -46,16 +48,23 @@ def write_all(fd: int, data: bytes) -> None:
     unwritten = memoryview(data)
     while unwritten:
         try:
-            unwritten = unwritten[os.write(fd, unwritten) :]
-        except BlockingIOError:  # some parents hand down a non-blocking pipe
+            written = os.write(fd, unwritten)
+            unwritten = unwritten[written:]
+        except BlockingIOError:  # Some parent processes give us a non-blocking pipe.
             select.select([], [fd], [])
 
 
 def show_log(
-    log: Iterable[Output | Event], *, news: bool, stdout_fd: int = STDOUT_FD
+    log: Iterable[Output | Event], *, verbose: bool, stdout_fd: int = STDOUT_FD
 ) -> dict[str, Any] | None:
-    """Returns the job's final status, if the log reaches it."""
-    bar, progress_table, status, mid_line = TransferBar(), SweepProgress(), None, False
+    """Print a job's log, and return the job's final status if the log includes it.
+
+    Without `verbose`, the only events that are printed are those in ALWAYS_SHOWN.
+    """
+    bar = TransferBar()
+    progress_table = SweepProgress()
+    status = None
+    mid_line = False  # True if the job's output has left an unfinished line where our notes go.
     shared_terminal = os.isatty(stdout_fd) and os.isatty(STDERR_FD)
     try:
         for item in log:
@@ -65,19 +74,19 @@ def show_log(
                 if fd == STDERR_FD or shared_terminal:
                     mid_line = not item.data.endswith(b"\n")
                 continue
-            if mid_line and news:
+            if mid_line and verbose:
                 write_all(STDERR_FD, b"\n")
                 mid_line = False
             if item.name == "ended":
                 status = item.fields["job"]
-            elif item.name == "trials" and news:
+            elif item.name == "trials" and verbose:
                 bar.close()
                 progress_table.show(item.fields)
-            elif progress_table.is_up and item.name not in (*ALWAYS_SHOWN, "queued", "kept"):
-                continue  # the news of each lease would bury the table
-            elif item.name == "progress" and news:
+            elif progress_table.has_rows and item.name not in SHOWN_WITH_TABLE:
+                continue  # The events of each lease would push the table off the screen.
+            elif item.name == "progress" and verbose:
                 bar.show(**item.fields)
-            elif item.message and (news or item.name in ALWAYS_SHOWN):
+            elif item.message and (verbose or item.name in ALWAYS_SHOWN):
                 bar.close()
                 note(item.message)
     finally:

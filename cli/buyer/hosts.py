@@ -1,4 +1,4 @@
-"""meshctl hosts: for their operator."""
+"""`meshctl hosts`, with which an operator sees and changes its own hosts."""
 
 import click
 
@@ -9,37 +9,46 @@ from meshpeer.sdk.jobs import Json
 
 
 def _host_row(host: Json) -> tuple[object, ...]:
-    if (said := host["report"]) is None:
+    host_report = host["report"]
+    if host_report is None:
         return short_id(host["id"]), "", f"down: {host['problem']:.60}", "", "", ""
-    gpus, prices = said["gpus"], sorted({gpu["price"] for gpu in said["gpus"]})
-    state = (
-        "a GPU has failed" if any(gpu["fault"] for gpu in gpus) else "draining" if said["draining"] else "up"
-    )
-    leased = f"{sum(bool(gpu['lease']) for gpu in gpus)} of {len(gpus)}"
+    gpus = host_report["gpus"]
+    if any(gpu["fault"] for gpu in gpus):
+        state = "a GPU has failed"
+    elif host_report["draining"]:
+        state = "draining"
+    else:
+        state = "up"
+    leased = [gpu for gpu in gpus if gpu["lease"]]
+    prices = sorted({gpu["price"] for gpu in gpus})
     return (
         short_id(host["id"]),
-        said["name"],
+        host_report["name"],
         state,
-        leased,
+        f"{len(leased)} of {len(gpus)}",
         ", ".join(map(usdc, prices)),
-        usdc(said["claimed"] + said["unclaimed"]),
+        usdc(host_report["claimed"] + host_report["unclaimed"]),
     )
 
 
-def _hosts_table(found: list[Json]) -> str:
-    if not found:
+def _hosts_table(hosts: list[Json]) -> str:
+    if not hosts:
         return "No host lists your key. Add what `meshctl hosts --key` prints to each one's `operators`."
-    return table(("HOST", "NAME", "STATE", "LEASED", "PRICE/GPU-HOUR", "EARNED"), map(_host_row, found))
+    return table(("HOST", "NAME", "STATE", "LEASED", "PRICE/GPU-HOUR", "EARNED"), map(_host_row, hosts))
 
 
 @click.command()
 @click.argument("host", required=False)
 @click.option("--key", is_flag=True, help="Print your operator key, for `operators` in each host's config.")
-@click.option("--drain/--undrain", default=None, help="Have that HOST take no new jobs, or take them again.")
-@click.option("--price", metavar="USDC|configured", help="Change that HOST's price for a GPU-hour.")
+@click.option(
+    "--drain/--undrain", default=None, help="Stop HOST from taking new jobs, or let it take them again."
+)
+@click.option("--price", metavar="USDC|configured", help="Change HOST's price for a GPU-hour.")
 @json_option
 def hosts(host: str | None, key: bool, drain: bool | None, price: str | None, as_json: bool) -> None:
-    """See and steer the hosts that you operate, over the mesh.
+    """List the hosts that you operate, or change one of them.
+
+    The agent reaches them over the mesh.
 
     \b
       meshctl hosts --key
@@ -49,11 +58,12 @@ def hosts(host: str | None, key: bool, drain: bool | None, price: str | None, as
         raise InputError("Name the HOST to change. `meshctl hosts` lists them.")
     with Mesh() as mesh:
         if key:
-            if not (found := mesh.me()["operator_key"]):
+            operator_key = mesh.me()["operator_key"]
+            if not operator_key:
                 raise InputError("Only the agent's owner has an operator key.")
-            report(as_json, {"key": found}, lambda _: str(found))
+            report(as_json, {"key": operator_key}, lambda _: str(operator_key))
         elif host:
-            said = mesh.change_host(host, draining=drain, price=price)
-            report(as_json, [{"id": said["id"], "report": said, "problem": None}], _hosts_table)
+            host_report = mesh.change_host(host, draining=drain, price=price)
+            report(as_json, [{"id": host_report["id"], "report": host_report, "problem": None}], _hosts_table)
         else:
             report(as_json, mesh.hosts(), _hosts_table)

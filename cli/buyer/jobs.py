@@ -1,4 +1,4 @@
-"""The commands that look at jobs and offers."""
+"""The commands that show, wait for and change a job that has been submitted."""
 
 import time
 
@@ -24,44 +24,50 @@ from meshpeer.cli.render import (
 from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.scripts import format_command
 from meshpeer.protocol.text import counted, format_bytes, format_duration, short_id
-from meshpeer.sdk import Mesh, Result
+from meshpeer.sdk import Mesh, Output, Result
 from meshpeer.sdk.jobs import Json
 from meshpeer.sdk.logs import gather
 
 job_argument = click.argument("job", shell_complete=complete_job)
 
 
-def _gpus(job: Json) -> str:
+def _gpus_cell(job: Json) -> str:
     if outside := job["outside"]:
         return f"{outside['gpus']} on {outside['cloud']}"
     return gpu_name(job["attempts"][-1]) if job["attempts"] else str(job["gpu"])
 
 
-def _machine(outside: Json) -> str:
+def _machine_text(outside: Json) -> str:
     where = ", ".join(filter(None, (outside[key] for key in ("cloud", "region", "instance", "gpus"))))
     return f"{outside['name']}: {where}, at {format_usdc(outside['rate'])} USD an hour"
 
 
 def _jobs_table(jobs: list[Json]) -> str:
+    if not jobs:
+        return "No jobs."
     rows = [
         (
             job["id"],
             job["state"],
             "" if job["exit_code"] is None else job["exit_code"],
-            _gpus(job),
+            _gpus_cell(job),
             cost_text(job),
             local_time(job["created_ms"]),
             f"{format_command(job['command']):.50}",
         )
         for job in jobs
     ]
-    return (
-        table(("JOB", "STATE", "EXIT", "GPU", "COST", "SUBMITTED", "COMMAND"), rows) if rows else "No jobs."
-    )
+    return table(("JOB", "STATE", "EXIT", "GPU", "COST", "SUBMITTED", "COMMAND"), rows)
 
 
 @click.command()
-@click.option("--all", "-a", "everything", is_flag=True, help="Not only the last 100 and the unfinished.")
+@click.option(
+    "--all",
+    "-a",
+    "everything",
+    is_flag=True,
+    help="List every job. Default: the last 100, and all unfinished jobs.",
+)
 @json_option
 def ps(everything: bool, as_json: bool) -> None:
     """List jobs, newest first.
@@ -95,10 +101,10 @@ def _status_text(job: Json) -> str:
         ("command", format_command(job["command"])),
         ("state", job["state"]),
         ("reason", job["reason"]),
-        ("url", job["url"] and f"{job['url']} ({counted(job['ready'], 'replica')} ready)"),
+        ("url", f"{job['url']} ({counted(job['ready'], 'replica')} ready)" if job["url"] else None),
         ("path", job["path"]),
         ("exit code", job["exit_code"]),
-        ("machine", job["outside"] and _machine(job["outside"])),
+        ("machine", _machine_text(job["outside"]) if job["outside"] else None),
         ("cost", cost_text(job)),
         ("budget", None if job["budget"] is None else usdc(job["budget"])),
         ("checkpoint", _checkpoint_text(job)),
@@ -118,7 +124,8 @@ def _status_text(job: Json) -> str:
         for attempt in job["attempts"]
     ]
     attempts = table(("HOST", "GPUS", "PRICE", "BILLED", "COST", "END"), rows) if rows else ""
-    return "\n\n".join(filter(None, (head, attempts, trials_table(job) if "trials" in job else "")))
+    trials = trials_table(job) if "trials" in job else ""
+    return "\n\n".join(filter(None, (head, attempts, trials)))
 
 
 @click.command()
@@ -131,14 +138,21 @@ def status(job: str, as_json: bool) -> None:
       meshctl status 3f2a
     """
     with Mesh() as mesh:
-        found = mesh.job(job).status()
-        report(as_json, mesh.sweep(job).table() if found["kind"] == "sweep" else found, _status_text)
+        job_status = mesh.job(job).status()
+        if job_status["kind"] == "sweep":
+            job_status = mesh.sweep(job).table()
+        report(as_json, job_status, _status_text)
 
 
 @click.command()
 @job_argument
-@click.option("--follow", "-f", is_flag=True, help="Go on until the job ends.")
-@click.option("--trial", type=click.IntRange(1), metavar="N", help="Of a sweep: a trial that has ended.")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing until the job ends.")
+@click.option(
+    "--trial",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Print the log of this trial of a sweep. The trial must have ended.",
+)
 @json_option
 def logs(job: str, follow: bool, trial: int | None, as_json: bool) -> None:
     """Print a job's stdout and stderr, from the start.
@@ -152,7 +166,8 @@ def logs(job: str, follow: bool, trial: int | None, as_json: bool) -> None:
         if as_json:
             report(True, {name: data.decode(errors="replace") for name, data in gather(log).items()}, str)
         else:
-            show_log((item for item in log if item[0] != "left_out"), news=False)
+            shown = (item for item in log if isinstance(item, Output) or item.name != "left_out")
+            show_log(shown, verbose=False)
 
 
 def _report_end(result: Result, as_json: bool) -> None:
@@ -165,7 +180,9 @@ def _report_end(result: Result, as_json: bool) -> None:
 @job_argument
 @json_option
 def wait(job: str, as_json: bool) -> int:
-    """Wait for a job to end, and exit as `run` would.
+    """Wait for a job to end.
+
+    The command exits with the same code as `meshctl run` would.
 
     \b
       meshctl wait 3f2a && echo done
@@ -180,7 +197,9 @@ def wait(job: str, as_json: bool) -> int:
 @job_argument
 @json_option
 def cancel(job: str, as_json: bool) -> None:
-    """Stop a job: SIGTERM, a grace period, then SIGKILL. Its outputs and checkpoint are kept.
+    """Stop a job.
+
+    The job gets SIGTERM, and then SIGKILL after a grace period. Its outputs and its checkpoint are kept.
 
     \b
       meshctl cancel 3f2a
@@ -192,12 +211,18 @@ def cancel(job: str, as_json: bool) -> None:
 
 @click.command()
 @job_argument
-@folder_option("--out", required=True, help="Where to put them.")
-@click.option("--checkpoint", is_flag=True, help="Its last checkpoint instead.")
-@click.option("--workdir", is_flag=True, help="The other files that it wrote in its working directory.")
+@folder_option("--out", required=True, help="Put the files in this folder.")
+@click.option("--checkpoint", is_flag=True, help="Copy the job's last checkpoint instead.")
+@click.option(
+    "--workdir",
+    is_flag=True,
+    help="Copy the other files that the job wrote in its working directory instead.",
+)
 @json_option
 def fetch(job: str, out: str, checkpoint: bool, workdir: bool, as_json: bool) -> None:
-    """Copy a job's outputs. It may still be running.
+    """Copy a job's outputs to a folder.
+
+    This also works while the job is running.
 
     \b
       meshctl fetch 3f2a --out results
@@ -205,10 +230,10 @@ def fetch(job: str, out: str, checkpoint: bool, workdir: bool, as_json: bool) ->
     """
     with Mesh() as mesh:
         fetched = mesh.job(job).fetch(out, checkpoint=checkpoint, workdir=workdir)
-    for what in fetched["left_out"]:
-        note(f"not downloaded: {what}")
-    for what in fetched["displaced"]:
-        note(what)
+    for message in fetched["left_out"]:
+        note(f"not downloaded: {message}")
+    for message in fetched["displaced"]:
+        note(message)
     report(
         as_json,
         fetched,
@@ -218,11 +243,13 @@ def fetch(job: str, out: str, checkpoint: bool, workdir: bool, as_json: bool) ->
 
 @click.command()
 @job_argument
-@usdc_option("--budget", help="The new total.")
-@usdc_option("--new-host-limit", help="The new total.")
+@usdc_option("--budget", help="The job's new total budget.")
+@usdc_option("--new-host-limit", help="The new total that the job may spend on a new host.")
 @json_option
 def extend(job: str, budget: str | None, new_host_limit: str | None, as_json: bool) -> None:
-    """Raise a job's budget. One that is paused at it resumes.
+    """Raise a job's budget.
+
+    The amount is the new total, not an increment. A job that was paused at its budget resumes.
 
     \b
       meshctl extend 3f2a --budget 80

@@ -1,4 +1,4 @@
-"""meshctl join, and the options that name a network, which `meshpeer init` shares."""
+"""`meshctl join`, and the options that describe a network. `meshpeer init` uses the same options."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +15,21 @@ if TYPE_CHECKING:
 
 
 network_options = options(
-    click.option("--peer", "peers", metavar="MULTIADDR", multiple=True, help="Any member's address."),
-    click.option("--chain", metavar="NAME", help="base or base-sepolia. With no chain, jobs are free."),
+    click.option(
+        "--peer", "peers", metavar="MULTIADDR", multiple=True, help="The address of any peer in the network."
+    ),
+    click.option(
+        "--chain",
+        metavar="NAME",
+        help="The chain to pay on: base or base-sepolia. With no chain, jobs are free.",
+    ),
     click.option("--rpc", metavar="URL", multiple=True, help="A node of the chain. Repeat it for fallbacks."),
-    click.option("--token", metavar="ADDRESS", help="USDC, on a chain other than Base."),
+    click.option("--token", metavar="ADDRESS", help="The address of USDC, on a chain other than Base."),
     click.option("--member", "members", metavar="ID", multiple=True, help="Talk only to these peers."),
     click.option(
-        "--mdns/--no-mdns", default=None, help="Trust peers on the LAN. Default: not on a public chain."
+        "--mdns/--no-mdns",
+        default=None,
+        help="Find and trust peers on the LAN. Default: yes, except for an open network on a public chain.",
     ),
 )
 
@@ -35,7 +43,10 @@ def describe_network(
     rpc: tuple[str, ...],
     token: str | None,
 ) -> "NetworkSettings":
-    """`name` may be an invitation. A network named after a chain is on it."""
+    """Build a network's settings from the command line.
+
+    `name` may be an invitation. A network that has the name of a known chain is on that chain.
+    """
     from meshpeer.peer.config.chains import KNOWN, check_chain, describe_chain
     from meshpeer.peer.config.invitation import read_invitation
     from meshpeer.peer.config.settings import NetworkSettings, check
@@ -43,32 +54,54 @@ def describe_network(
     members = tuple(member for listed in members for member in listed.replace(",", " ").split())
     if name.startswith("/"):
         raise InputError("That is a peer's address. Give the network's name, and then --peer ADDRESS.")
-    if invited := read_invitation(name):
-        name, peers = invited.name, invited.peers + peers
-        members += invited.members
-        chain, rpc, token = invited.chain_options(chain, rpc, token)
-    else:
-        chain = chain or (name if name in KNOWN else None)
-    given = {"peers": peers, "members": members} | ({} if mdns is None else {"mdns": mdns})
-    fields: Json = {"name": name} | {key: value for key, value in given.items() if value != ()}
+    invitation = read_invitation(name)
+    if invitation:
+        name = invitation.name
+        peers = invitation.peers + peers
+        members += invitation.members
+        chain, rpc, token = invitation.chain_options(chain, rpc, token)
+    elif not chain:
+        chain = name if name in KNOWN else None
+    # Set only the fields that were given, so that joining again keeps the others as they were.
+    fields: Json = {"name": name}
+    if peers:
+        fields["peers"] = peers
+    if members:
+        fields["members"] = members
+    if mdns is not None:
+        fields["mdns"] = mdns
     network = check(NetworkSettings, fields)
     if not (chain or rpc):
         if token:
             raise InputError("--token needs its chain. Give --rpc URL.")
         return network
-    found = describe_chain(chain, rpc, token)
-    if invited and found.chain_id != invited.chain_id:
-        wanted = f"is on chain {invited.chain_id}" if invited.chain_id else "is free"
-        raise InputError(f"The invitation's network {wanted}, and that node is on chain {found.chain_id}.")
-    network = check(NetworkSettings, fields | {"chain": found})
-    check_chain(found)
-    if invited and not found.is_play and found.token not in (known.token for known in KNOWN.values()):
-        note(f"this network pays in the token at {found.token}, which is not one that we know as USDC")
+    chain_settings = describe_chain(chain, rpc, token)
+    if invitation and chain_settings.chain_id != invitation.chain_id:
+        expected = f"is on chain {invitation.chain_id}" if invitation.chain_id else "is free"
+        raise InputError(
+            f"The invitation's network {expected}, and that node is on chain {chain_settings.chain_id}."
+        )
+    network = check(NetworkSettings, fields | {"chain": chain_settings})
+    check_chain(chain_settings)
+    if (
+        invitation
+        and not chain_settings.is_play
+        and chain_settings.token not in (known.token for known in KNOWN.values())
+    ):
+        note(
+            f"this network pays in the token at {chain_settings.token}, which is not one that we know as USDC"
+        )
     return network
 
 
-def _rejoined(before: "NetworkSettings", given: "NetworkSettings", *, by_name: bool) -> "NetworkSettings":
-    """What is not given stays. `--member` adds to the list, and an invitation replaces it."""
+def _merge_settings(
+    before: "NetworkSettings", given: "NetworkSettings", *, by_name: bool
+) -> "NetworkSettings":
+    """Return the settings for a network that the user joins again.
+
+    A setting that is not given keeps its value. `--member` adds to the list of members, but an invitation
+    replaces that list.
+    """
     changes = {key: getattr(given, key) for key in given.model_fields_set}
     if by_name and given.members:
         changes["members"] = tuple(dict.fromkeys(before.members + given.members))
@@ -81,8 +114,10 @@ def _rejoined(before: "NetworkSettings", given: "NetworkSettings", *, by_name: b
 @click.argument("network")
 @network_options
 @json_option
-def join(network: str, as_json: bool, **where: Any) -> None:
-    """Buy on a network from now on. Give its name, or an invitation from `meshpeer status`.
+def join(network: str, as_json: bool, **network_flags: Any) -> None:
+    """Join a network, and buy on it from now on.
+
+    NETWORK is the network's name, or an invitation from `meshpeer status`.
 
     \b
       meshctl join meshpeer:eNqLVs...
@@ -96,15 +131,15 @@ def join(network: str, as_json: bool, **where: Any) -> None:
     from meshpeer.simulations.devnet import enrol, switch_network
 
     require_own_agent()
-    settings = describe_network(network, **where)
+    settings = describe_network(network, **network_flags)
     home = Home()
     before = load(NetworkSettings, home.network_file) if home.network_file.exists() else None
     if before and before.name == settings.name:
-        settings = _rejoined(before, settings, by_name=network == settings.name)
+        settings = _merge_settings(before, settings, by_name=network == settings.name)
     switch_network(home, settings)
     buyer = enrol(home, settings)
     with Mesh() as mesh:
-        mesh.offers()
+        mesh.offers()  # This makes the agent contact its peers, so that its status shows any problem.
         status = mesh.agent()
     if status and OTHER_NETWORK in (status["problem"] or ""):
         switch_network(home, before or settings)

@@ -1,11 +1,12 @@
 """meshctl offers."""
 
 import time
+from functools import partial
 
 import click
 
 from meshpeer.cli.buyer.completion import complete_gpu
-from meshpeer.cli.render import gpu_name, json_option, offers_table, report, table
+from meshpeer.cli.render import gpu_name, json_option, offers_table, report, table, vram_text
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.text import format_duration, printable, short_id
@@ -18,26 +19,38 @@ def _age(row: Json) -> str:
     return format_duration(1000 * age_s) + (" (stale)" if row["stale"] else "")
 
 
-def _comparison(found: Json) -> str:
-    cheapest = {gpu_name(offer): offer for offer in reversed(found["offers"])}
-    ours = [(f"mesh, {short_id(o['provider'])}", name, o, "now") for name, o in cheapest.items()]
-    theirs = [(each["market"], each["gpu_model"], each, _age(each)) for each in found["prices"]]
+def _comparison_text(comparison: Json) -> str:
+    """Show the mesh's cheapest offer for each GPU among the prices of other markets."""
+    cheapest = {gpu_name(offer): offer for offer in reversed(comparison["offers"])}
+    ours = [(f"mesh, {short_id(offer['provider'])}", name, offer, "now") for name, offer in cheapest.items()]
+    theirs = [(each["market"], each["gpu_model"], each, _age(each)) for each in comparison["prices"]]
     rows = [
-        (
-            where,
-            name,
-            f"{o['vram_bytes'] / 2**30:.0f} GiB" if o["vram_bytes"] else "",
-            o["gpu_count"],
-            format_usdc(o["price"]),
-            age,
-        )
-        for where, name, o, age in sorted(ours + theirs, key=lambda row: row[2]["price"])
+        (where, name, vram_text(offer), offer["gpu_count"], format_usdc(offer["price"]), age)
+        for where, name, offer, age in sorted(ours + theirs, key=lambda row: row[2]["price"])
     ]
     problems = [
-        printable(f"{each['name']}: {each['problem']}") for each in found["sources"] if each["problem"]
+        printable(f"{each['name']}: {each['problem']}") for each in comparison["sources"] if each["problem"]
     ]
-    listed = table(("WHERE", "GPU", "VRAM", "COUNT", "USD/GPU-HOUR", "AGE"), rows) if rows else "No prices."
-    return "\n".join([listed, *[""] * bool(problems), *problems])
+    listing = table(("WHERE", "GPU", "VRAM", "COUNT", "USD/GPU-HOUR", "AGE"), rows) if rows else "No prices."
+    return "\n".join([listing, "", *problems]) if problems else listing
+
+
+def _show_comparison(mesh: Mesh, gpu: str, as_json: bool) -> None:
+    outside = mesh.outside(gpu)
+    if not outside["sources"]:
+        raise MeshError(
+            f"No outside price is fetched until you ask. Add to {mesh.home.buyer_file}: "
+            'outside.sources = ["akash", "aws", "runpod", "vastai"]'
+        )
+    report(as_json, {"offers": mesh.offers(gpu)} | outside, _comparison_text)
+
+
+def _offers_text(mesh: Mesh, offers: list[Json]) -> str:
+    """Show the offers. If there are none, ask the agent whether it knows why."""
+    if offers:
+        return offers_table(offers)
+    problem = (mesh.agent() or {}).get("problem")
+    return f"No offers: {problem}." if problem else "No offers."
 
 
 @click.command()
@@ -46,9 +59,9 @@ def _comparison(found: Json) -> str:
     metavar="SPEC",
     default="any",
     shell_complete=complete_gpu,
-    help="Only hosts that could run this.",
+    help="List only the hosts that have these GPUs.",
 )
-@click.option("--compare", is_flag=True, help="Beside the prices of other markets.")
+@click.option("--compare", is_flag=True, help="Also show the prices of other markets.")
 @json_option
 def offers(gpu: str, compare: bool, as_json: bool) -> None:
     """List the GPUs on the network, cheapest first.
@@ -59,15 +72,6 @@ def offers(gpu: str, compare: bool, as_json: bool) -> None:
     """
     with Mesh() as mesh:
         if compare:
-            if not (outside := mesh.outside(gpu))["sources"]:
-                raise MeshError(
-                    f"No outside price is fetched until you ask. Add to {mesh.home.buyer_file}: "
-                    'outside.sources = ["akash", "aws", "runpod", "vastai"]'
-                )
-            return report(as_json, {"offers": mesh.offers(gpu)} | outside, _comparison)
-
-        def render(found: list[Json]) -> str:
-            problem = not found and (mesh.agent() or {}).get("problem")
-            return offers_table(found) if found else f"No offers{f': {problem}' if problem else ''}."
-
-        return report(as_json, mesh.offers(gpu), render)
+            _show_comparison(mesh, gpu, as_json)
+        else:
+            report(as_json, mesh.offers(gpu), partial(_offers_text, mesh))

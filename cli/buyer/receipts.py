@@ -42,37 +42,41 @@ def _receipts_table(bundle: Json) -> str:
     return table(("HOST", "GPUS", "RECEIPT", "BILLED", "AMOUNT", "VOUCHER"), rows) if rows else "No receipts."
 
 
-def _steps(bundle: Json) -> Iterator[Json]:
-    """A receipt holds running totals. A spreadsheet's column should add up, so these are the steps."""
+def _increments(bundle: Json) -> Iterator[Json]:
+    """Yield a CSV row for each receipt, with the time and the amount that the receipt adds.
+
+    A receipt holds running totals, but a spreadsheet's column should add up.
+    """
     for attempt in bundle["attempts"]:
         before = {"billed_ms": 0, "amount": 0}
         for receipt in attempt["receipts"]:
-            step = {key: receipt[key] - total for key, total in before.items()}
-            voucher = receipt["voucher"] and receipt["voucher"]["amount"]
-            yield attempt | receipt | step | {"job": bundle["job"], "voucher": voucher}
+            increment = {key: receipt[key] - total for key, total in before.items()}
+            voucher = receipt["voucher"]["amount"] if receipt["voucher"] else None
+            yield attempt | receipt | increment | {"job": bundle["job"], "voucher": voucher}
             before = {key: receipt[key] for key in before}
 
 
 @click.command()
 @click.argument("job", required=False)
 @book_options
-def receipts(job: str | None, as_json: bool, as_csv: bool, **asked: Any) -> None:
-    """Show what was paid: for one job, or by job or period.
+def receipts(job: str | None, as_json: bool, as_csv: bool, **query: Any) -> None:
+    """Show what you paid.
 
-    With JOB and --json it prints a bundle for `verify`.
+    With JOB, the command lists that job's receipts. Add --json to get a bundle for `meshctl verify`. Without
+    JOB, it shows the totals for each job, day or month.
 
     \b
       meshctl receipts --by day --since 2027-01 --csv
     """
-    listing = asked["by"] or asked["since"] or asked["until"]
-    check_formats(as_json, as_csv, listing and asked["reconcile"])
-    if job is not None and any(asked.values()):
+    check_formats(as_json, as_csv, query)
+    if job is not None and any(query.values()):
         raise click.UsageError("--by, --since, --until and --reconcile are for all jobs. Leave JOB out.")
     with Mesh() as mesh:
         if job is None:
-            asked["by"] = asked["by"] or (None if asked["reconcile"] else "job")
-            show_statement(mesh.books(**asked), as_json, as_csv)
+            if not query["by"] and not query["reconcile"]:
+                query["by"] = "job"
+            show_statement(mesh.books(**query), as_json, as_csv)
         elif as_csv:
-            print_csv(_COLUMNS, _steps(mesh.job(job).receipts()))
+            print_csv(_COLUMNS, _increments(mesh.job(job).receipts()))
         else:
             report(as_json, mesh.job(job).receipts(), _receipts_table)

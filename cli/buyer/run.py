@@ -12,12 +12,16 @@ from meshpeer.cli.buyer.job_options import job_options, mode_options
 from meshpeer.cli.buyer.quote import show_quote
 from meshpeer.cli.render import INTERRUPTED, MESH_FAILED, PIPE_CLOSED, cost_text, note, report, usdc
 from meshpeer.protocol.text import format_duration
-from meshpeer.sdk import AgentLost, Job, Mesh, MeshError, Result
+from meshpeer.sdk import AgentLost, Event, Job, Mesh, MeshError, Result
 from meshpeer.sdk.mesh import Attached
+
+SHOWN_WHEN_DETACHED = ("left_out", "warning", "prepaid", "reused")
 
 
 def exit_code(result: Result) -> int:
-    return (result.exit_code or 0) if result.completed else MESH_FAILED
+    if not result.completed:
+        return MESH_FAILED
+    return result.exit_code or 0
 
 
 def summary(result: Result) -> str:
@@ -31,7 +35,10 @@ def summary(result: Result) -> str:
 
 
 class Interruption:
-    """The first Ctrl-C cancels the job while its last output is shown. The second leaves at once."""
+    """Handles Ctrl-C and SIGTERM while a job's log is shown.
+
+    The first signal cancels the job, and the log continues to its end. The second signal exits at once.
+    """
 
     def __init__(self, job: Job) -> None:
         self.signal: int | None = None
@@ -51,12 +58,12 @@ class Interruption:
 
 
 def follow_to_end(attached: Attached, *, quiet: bool, as_json: bool) -> tuple[Result, int]:
-    """Show a job's log to its end. Also returns the exit code for it."""
+    """Show a job's log until the job ends. Return the job's result, and the exit code for this command."""
     with attached as (job, log):
         interruption = Interruption(job)
         try:
-            ended = show_log(log, news=not quiet, stdout_fd=STDERR_FD if as_json else STDOUT_FD)
-        except BrokenPipeError:  # as a local command would, end when the reader has gone
+            final_status = show_log(log, verbose=not quiet, stdout_fd=STDERR_FD if as_json else STDOUT_FD)
+        except BrokenPipeError:  # The reader has gone, so end the job, as a local command would end.
             job.cancel()
             raise click.exceptions.Exit(PIPE_CLOSED) from None
         except OSError as error:
@@ -64,17 +71,19 @@ def follow_to_end(attached: Attached, *, quiet: bool, as_json: bool) -> tuple[Re
             raise MeshError(
                 f"Cannot write the job's output ({error.strerror}), so job {job.id} was cancelled."
             ) from None
-    if ended is None:
+    if final_status is None:
         raise AgentLost
-    result = Result(job, ended)
+    result = Result(job, final_status)
     if interruption.signal and not result.completed:
         return result, 128 + interruption.signal
     return result, exit_code(result)
 
 
-def leave(job: Job, *, quiet: bool, as_json: bool) -> int:
-    told = ("left_out", "warning", "prepaid", "reused")
-    show_log((item for item in job.stream(follow=False) if item[0] in told), news=not quiet)
+def report_detached(job: Job, *, quiet: bool, as_json: bool) -> int:
+    """Print the id of a job that was submitted with --detach. Raise MeshError if it failed to start."""
+    log = job.stream(follow=False)
+    events = (item for item in log if isinstance(item, Event) and item.name in SHOWN_WHEN_DETACHED)
+    show_log(events, verbose=not quiet)
     status = job.status()
     if status["url"] and not quiet:
         note(f"it will serve at {status['url']}")
@@ -89,11 +98,11 @@ def leave(job: Job, *, quiet: bool, as_json: bool) -> int:
 @mode_options
 @click.argument("command", nargs=-1)
 def run(
-    command: tuple[str, ...], dry_run: bool, detach: bool, quiet: bool, as_json: bool, **given: Any
+    command: tuple[str, ...], dry_run: bool, detach: bool, quiet: bool, as_json: bool, **options: Any
 ) -> int:
     """Auction a job, run it, and pay for it.
 
-    Exits with the job's exit code, or 125 where the mesh could not run or finish it.
+    The command exits with the job's exit code, or with 125 if the mesh could not run or finish the job.
 
     \b
       meshctl run --gpu h100 --dir . --out results --budget 5 -- python train.py
@@ -103,10 +112,10 @@ def run(
     """
     with Mesh() as mesh:
         if dry_run:
-            return show_quote(mesh.quote(command, **given), as_json)
+            return show_quote(mesh.quote(command, **options), as_json)
         if detach:
-            return leave(mesh.submit(command, **given), quiet=quiet, as_json=as_json)
-        result, code = follow_to_end(mesh.attach(command, **given), quiet=quiet, as_json=as_json)
+            return report_detached(mesh.submit(command, **options), quiet=quiet, as_json=as_json)
+        result, code = follow_to_end(mesh.attach(command, **options), quiet=quiet, as_json=as_json)
     if not (quiet and result.completed):
         note(summary(result))
     if as_json:

@@ -9,12 +9,15 @@ import click
 from meshpeer.cli.render import json_option, report
 from meshpeer.sdk import InputError, Mesh
 
-READ_CHARS = 2**17  # more than a variable can hold, so that the agent's refusal names the limit
+# This is more than a variable can hold, so the agent refuses a value that is too long, and names the limit.
+READ_CHARS = 2**17
 
 
 @click.group()
 def secret() -> None:
-    """Store secrets for `--secret`, so that a job still has them after the agent has restarted.
+    """Manage the stored secrets that `--secret` can use.
+
+    A job still gets a stored secret after the agent has restarted.
 
     \b
       meshctl secret set HF_TOKEN
@@ -22,10 +25,12 @@ def secret() -> None:
 
 
 def _value_of(name: str) -> str:
-    """What is piped in; or else the variable of that name; or else what the user types."""
+    """Read a secret's value from a pipe, or else from the environment, or else from the terminal."""
     is_terminal = sys.stdin.isatty()
     piped = "" if is_terminal else sys.stdin.read(READ_CHARS).removesuffix("\n").removesuffix("\r")
-    value = piped or os.environ.get(name) or (getpass(f"{name}: ") if is_terminal else "")
+    value = piped or os.environ.get(name)
+    if not value and is_terminal:
+        value = getpass(f"{name}: ")
     if not value:
         raise InputError(f"There is no value for {name}. Export it, or pipe it in.")
     return value
@@ -35,7 +40,10 @@ def _value_of(name: str) -> str:
 @click.argument("name")
 @json_option
 def set_secret(name: str, as_json: bool) -> None:
-    """Store a secret: from standard input, or else from your environment, or else as you type it.
+    """Store a secret.
+
+    The value comes from standard input if you pipe it in, and otherwise from the environment variable NAME.
+    If that is not set, the command asks for the value.
 
     \b
       meshctl secret set HF_TOKEN
@@ -57,9 +65,8 @@ def list_secrets(as_json: bool) -> None:
       meshctl secret list
     """
     with Mesh() as mesh:
-        report(
-            as_json, mesh.secrets(), lambda all_: "\n".join(each["name"] for each in all_) or "No secrets."
-        )
+        secrets = mesh.secrets()
+        report(as_json, secrets, lambda _: "\n".join(each["name"] for each in secrets) or "No secrets.")
 
 
 @secret.command("rm")

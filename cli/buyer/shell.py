@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 STDIN_FD = 0
 
 
-def _size() -> tuple[int, int]:
+def _terminal_size() -> tuple[int, int]:
+    """Return the terminal's rows and columns, or 24 and 80 if they are unknown."""
     for fd in (STDOUT_FD, STDIN_FD, STDERR_FD):
         with suppress(OSError):
             columns, rows = os.get_terminal_size(fd)
@@ -28,42 +29,51 @@ def _size() -> tuple[int, int]:
     return 24, 80
 
 
-def _typed() -> Iterator[bytes]:
-    with suppress(OSError):  # its terminal has gone
+def _read_stdin() -> Iterator[bytes]:
+    with suppress(OSError):  # The terminal has been closed.
         while data := os.read(STDIN_FD, 2**20):
             yield data
 
 
 @contextmanager
-def _raw(session: "Session") -> Iterator[None]:
-    """Every key goes to the job, Ctrl-C too."""
+def _raw_terminal(session: "Session") -> Iterator[None]:
+    """Put the terminal in raw mode, so that even Ctrl-C goes to the job. Also pass on changes of size."""
     import termios
     import tty
 
     def resize() -> None:
         with suppress(MeshError):
-            session.resize(*_size())
+            session.resize(*_terminal_size())
 
-    before = termios.tcgetattr(STDIN_FD)
-    signal.signal(signal.SIGWINCH, lambda *_: threading.Thread(target=resize, daemon=True).start())
+    def on_size_change(number: int, frame: object) -> None:
+        threading.Thread(target=resize, daemon=True).start()
+
+    saved_mode = termios.tcgetattr(STDIN_FD)
+    signal.signal(signal.SIGWINCH, on_size_change)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     tty.setraw(STDIN_FD, termios.TCSADRAIN)
     try:
         yield
     finally:
-        termios.tcsetattr(STDIN_FD, termios.TCSADRAIN, before)
+        termios.tcsetattr(STDIN_FD, termios.TCSADRAIN, saved_mode)
 
 
 @click.command("exec")
-@click.option("--interactive", "-i", is_flag=True, help="Pass on standard input.")
-@click.option("--tty", "-t", is_flag=True, help="Give it a terminal.")
-@click.option("--node", type=click.IntRange(0), metavar="RANK", help="Of a job with --nodes. Default: 0.")
+@click.option("--interactive", "-i", is_flag=True, help="Pass standard input to the command.")
+@click.option("--tty", "-t", is_flag=True, help="Give the command a terminal.")
+@click.option(
+    "--node",
+    type=click.IntRange(0),
+    metavar="RANK",
+    help="Run on this node of a job that has --nodes. Default: 0.",
+)
 @job_argument
 @click.argument("command", nargs=-1, required=True)
 def exec_(job: str, command: tuple[str, ...], interactive: bool, tty: bool, node: int | None) -> int:
-    """Run a command in a running job, with its files, variables and GPUs.
+    """Run a command inside a running job.
 
-    Exits with the command's exit code, or 125 where it could not be run.
+    The command sees the job's files, variables and GPUs. meshctl exits with the command's exit code, or with
+    125 if the command could not be run.
 
     \b
       meshctl exec -it 3f2a -- bash
@@ -71,11 +81,14 @@ def exec_(job: str, command: tuple[str, ...], interactive: bool, tty: bool, node
     """
     with (
         Mesh() as mesh,
-        mesh.job(job).session(command, terminal=_size() if tty else None, node=node) as session,
+        mesh.job(job).session(command, terminal=_terminal_size() if tty else None, node=node) as session,
     ):
-        with _raw(session) if tty and interactive and os.isatty(STDIN_FD) else nullcontext():
-            if interactive or not tty:
-                session.feed(_typed() if interactive else ())
+        needs_raw_mode = tty and interactive and os.isatty(STDIN_FD)
+        with _raw_terminal(session) if needs_raw_mode else nullcontext():
+            if interactive:
+                session.feed(_read_stdin())
+            elif not tty:
+                session.feed(())  # This closes the command's input.
             try:
                 for stream, data in session:
                     write_all(STDOUT_FD if stream == "stdout" else STDERR_FD, data)

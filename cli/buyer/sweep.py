@@ -6,22 +6,25 @@ import click
 
 from meshpeer.cli.buyer.job_options import job_options, mode_options
 from meshpeer.cli.buyer.quote import show_quote
-from meshpeer.cli.buyer.run import follow_to_end, leave, summary
+from meshpeer.cli.buyer.run import follow_to_end, report_detached, summary
 from meshpeer.cli.render import figure, note, report, table
 from meshpeer.protocol.text import text_of
 from meshpeer.sdk import Mesh
 from meshpeer.sdk.jobs import Json
 
-ROWS, COLUMNS, CELL_CHARS = 200, 8, 40
+MAX_ROWS = 200
+MAX_COLUMNS = 8  # for the parameters, and as many again for the metrics
+CELL_CHARS = 40
 
 
 def trials_table(sweep: Json) -> str:
+    """Show a sweep's trials in order. If there are too many to show, the failed ones are chosen first."""
     trials = sweep["trials"]
-    params = list(trials[0]["params"])[:COLUMNS]
-    metrics = list({name: None for trial in trials for name in trial["metrics"]})[:COLUMNS]
-    shown = sorted(
-        sorted(trials, key=lambda trial: trial["state"] != "failed")[:ROWS], key=lambda trial: trial["trial"]
-    )
+    params = list(trials[0]["params"])[:MAX_COLUMNS]
+    metrics = list(dict.fromkeys(name for trial in trials for name in trial["metrics"]))[:MAX_COLUMNS]
+    failed = [trial for trial in trials if trial["state"] == "failed"]
+    others = [trial for trial in trials if trial["state"] != "failed"]
+    shown = sorted((failed + others)[:MAX_ROWS], key=lambda trial: trial["trial"])
     rows = [
         (
             trial["trial"],
@@ -32,8 +35,10 @@ def trials_table(sweep: Json) -> str:
         )
         for trial in shown
     ]
-    more = f"\nand {len(trials) - ROWS:,} more, in --json and in results.csv" if len(trials) > ROWS else ""
-    return table(("TRIAL", *params, "STATE", *metrics, ""), rows) + more
+    text = table(("TRIAL", *params, "STATE", *metrics, ""), rows)
+    if len(trials) > MAX_ROWS:
+        text += f"\nand {len(trials) - MAX_ROWS:,} more, in --json and in results.csv"
+    return text
 
 
 @click.command()
@@ -48,12 +53,14 @@ def sweep(
     detach: bool,
     quiet: bool,
     as_json: bool,
-    **given: Any,
+    **options: Any,
 ) -> int:
-    """Run a command for each row of a CSV, JSON Lines or YAML grid, on one budget.
+    """Run a command once for each row of a grid, on one budget.
 
-    Each {column} becomes that row's value. Run it again, and only what is missing or failed is done.
-    Exits 1 if a trial failed, and 125 where the mesh could not run them all.
+    PARAMS is the grid: a CSV, JSON Lines or YAML file. Each {column} in the command is replaced by the row's
+    value. If you run the sweep again, only the trials that are missing or failed are run.
+
+    The command exits with 1 if a trial failed, and with 125 if the mesh could not run all the trials.
 
     \b
       meshctl sweep grid.csv --dir . --out results --budget 20 -- python train.py --lr {lr}
@@ -61,15 +68,18 @@ def sweep(
     """
     with Mesh() as mesh:
         if dry_run:
-            return show_quote(mesh.quote(command, params, **given), as_json)
+            return show_quote(mesh.quote(command, params, **options), as_json)
         if detach:
-            return leave(mesh.submit_sweep(command, params, **given), quiet=quiet, as_json=as_json)
+            return report_detached(
+                mesh.submit_sweep(command, params, **options), quiet=quiet, as_json=as_json
+            )
         result, code = follow_to_end(
-            mesh.attach_sweep(command, params, **given), quiet=quiet, as_json=as_json
+            mesh.attach_sweep(command, params, **options), quiet=quiet, as_json=as_json
         )
-        report(as_json, ended := mesh.sweep(result.id).table(), trials_table)
+        final_status = mesh.sweep(result.id).table()
+        report(as_json, final_status, trials_table)
     if not (quiet and code == 0):
         note(summary(result))
-    if failed := [trial["trial"] for trial in ended["trials"] if trial["state"] == "failed"]:
+    if failed := [trial["trial"] for trial in final_status["trials"] if trial["state"] == "failed"]:
         note(f"to see why: meshctl logs {result.id} --trial {failed[0]}")
     return code

@@ -1,4 +1,4 @@
-"""A sweep's progress: a table that redraws itself on a terminal, and a line now and then elsewhere."""
+"""Shows a sweep's progress: as a live table on a terminal, and otherwise as an occasional line."""
 
 import sys
 import time
@@ -11,24 +11,26 @@ LINE_EVERY_S = 10
 
 class SweepProgress:
     def __init__(self) -> None:
-        self.is_up = False
+        self.has_rows = False
         self._live: Any = None
-        self._said_at = time.monotonic()
+        self._printed_at = time.monotonic()
 
-    def _headline(self, news: dict[str, Any]) -> str:
-        done, total = news["succeeded"] + news["failed"], news["total"]
-        return f"{done} of {total} trials done, {news['failed']} failed, {news['running']} running"
+    def _headline(self, progress: dict[str, Any]) -> str:
+        failed = progress["failed"]
+        done = progress["succeeded"] + failed
+        return f"{done} of {progress['total']} trials done, {failed} failed, {progress['running']} running"
 
-    def show(self, news: dict[str, Any]) -> None:
-        self.is_up |= bool(news["rows"])
+    def show(self, progress: dict[str, Any]) -> None:
+        if progress["rows"]:
+            self.has_rows = True
         if not sys.stderr.isatty():
-            if time.monotonic() - self._said_at >= LINE_EVERY_S:
-                self._said_at = time.monotonic()
-                note(self._headline(news))
-        elif self.is_up:
-            self._draw(news)
+            if time.monotonic() - self._printed_at >= LINE_EVERY_S:
+                self._printed_at = time.monotonic()
+                note(self._headline(progress))
+        elif self.has_rows:
+            self._draw(progress)
 
-    def _draw(self, news: dict[str, Any]) -> None:
+    def _draw(self, progress: dict[str, Any]) -> None:
         from rich.console import Console, Group
         from rich.live import Live
         from rich.progress_bar import ProgressBar
@@ -44,13 +46,13 @@ class SweepProgress:
                 row["params"],
                 " ".join(f"{k}={figure(v)}" for k, v in row["metrics"].items()),
             )
-            for row in news["rows"]
+            for row in progress["rows"]
         ]
         text = Text(
             table(("TRIAL", "STATE", "PARAMETERS", "METRICS"), rows), no_wrap=True, overflow="ellipsis"
         )
-        bar = ProgressBar(news["total"], news["succeeded"] + news["failed"], width=60)
-        self._live.update(Group(text, Text(self._headline(news)), bar), refresh=True)
+        bar = ProgressBar(progress["total"], progress["succeeded"] + progress["failed"], width=60)
+        self._live.update(Group(text, Text(self._headline(progress)), bar), refresh=True)
 
     def close(self) -> None:
         if self._live:

@@ -1,4 +1,4 @@
-"""meshctl token: for those who share an agent."""
+"""`meshctl token`, which lets a team share one agent."""
 
 import click
 
@@ -23,7 +23,9 @@ def _tokens_table(tokens: list[Json]) -> str:
 
 @click.group()
 def token() -> None:
-    """Let a team share this agent, each with a credit limit and jobs of their own.
+    """Manage the tokens that let a team share this agent.
+
+    Each token has its own credit limit and its own jobs.
 
     \b
       meshctl token create ana --limit 200
@@ -32,37 +34,44 @@ def token() -> None:
 
 @token.command()
 @click.argument("name")
-@usdc_option("--limit", help="Most for all of its jobs.")
-@click.option("--metrics", is_flag=True, help="For Prometheus: it can read metrics and nothing else.")
+@usdc_option("--limit", help="The most that all of the token's jobs may spend together.")
+@click.option("--metrics", is_flag=True, help="Make a token for Prometheus, which can only read metrics.")
 @json_option
 def create(name: str, limit: str | None, metrics: bool, as_json: bool) -> None:
-    """Make a token, and print it this once.
+    """Create a token, and print it.
+
+    The token cannot be shown again later.
 
     \b
       meshctl token create ana --limit 200
       meshctl token create prometheus --metrics > deploy/monitoring/token
     """
-    if (limit is None) != metrics:
+    has_limit = limit is not None
+    if (has_limit and metrics) or (not has_limit and not metrics):
         raise InputError("Give either its --limit, in USDC (0 for free hosts alone), or --metrics.")
     with Mesh() as mesh:
-        made = mesh.create_token(name, limit or "0", metrics=metrics)
-    report(as_json, made, lambda _: str(made["secret" if metrics else "token"]))
+        created = mesh.create_token(name, limit or "0", metrics=metrics)
+    report(as_json, created, lambda _: str(created["secret" if metrics else "token"]))
     if metrics:
-        note(f"the metrics are at {made['url']}/metrics")
-    elif made["token"].endswith("/"):
+        note(f"the metrics are at {created['url']}/metrics")
+    elif created["token"].endswith("/"):
         note("it works on this machine. For others, run `meshctl agent share` before you make their tokens")
 
 
 @token.command("list")
 @json_option
 def list_tokens(as_json: bool) -> None:
-    """Show each token's credit. With a named token, your own.
+    """Show each token's credit.
+
+    If you are using a token from `token create`, the command shows only that token.
 
     \b
       meshctl token list
     """
     with Mesh() as mesh:
-        report(as_json, [credit] if (credit := mesh.me()["credit"]) else mesh.tokens(), _tokens_table)
+        own_credit = mesh.me()["credit"]
+        tokens = [own_credit] if own_credit else mesh.tokens()
+        report(as_json, tokens, _tokens_table)
 
 
 @token.command("limit")
@@ -70,7 +79,9 @@ def list_tokens(as_json: bool) -> None:
 @click.argument("limit", metavar="USDC", callback=checked_by(parse_usdc))
 @json_option
 def set_limit(name: str, limit: str, as_json: bool) -> None:
-    """Change a token's limit to a new total.
+    """Change a token's credit limit.
+
+    The amount is the new total, not an increment.
 
     \b
       meshctl token limit ana 500
@@ -83,7 +94,9 @@ def set_limit(name: str, limit: str, as_json: bool) -> None:
 @click.argument("name")
 @json_option
 def revoke(name: str, as_json: bool) -> None:
-    """End a token. Its jobs go on.
+    """Revoke a token.
+
+    The jobs that were submitted with it keep running.
 
     \b
       meshctl token revoke ana

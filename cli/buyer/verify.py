@@ -10,6 +10,8 @@ from meshpeer.protocol.text import counted, format_duration, printable
 from meshpeer.sdk import MeshError
 from meshpeer.sdk.jobs import Json
 
+UNLIMITED_COST = 10**17  # An award that allows this much is shown as having no limit.
+
 
 def verdict(bundle: Json) -> str:
     signed = sum(len(attempt["receipts"]) for attempt in bundle["attempts"])
@@ -20,14 +22,11 @@ def verdict(bundle: Json) -> str:
     )
 
 
-def _ending(ending: Json | None) -> str:
+def _ending_text(ending: Json | None) -> str:
     if ending is None:
         return "No ending was signed."
-    how = (
-        f"exit code {ending['exit_code']}"
-        if ending["cause"] == "exited"
-        else ending["cause"].replace("_", " ")
-    )
+    exited = ending["cause"] == "exited"
+    how = f"exit code {ending['exit_code']}" if exited else ending["cause"].replace("_", " ")
     return f"The host signed the ending ({how}), with the hashes of the logs and outputs."
 
 
@@ -39,25 +38,27 @@ def _explain_bundle(bundle: Json) -> Iterator[str]:
     for number, (attempt, terms) in enumerate(zip(bundle["attempts"], deals_in(bundle), strict=True), 1):
         yield ""
         yield f"Attempt {number}, on host {attempt['provider']}:"
-        gpus, billed = gpus_text(attempt), format_duration(attempt["billed_ms"])
-        yield f"- The host signed a bid for {gpus} at {usdc(attempt['price'])} a GPU-hour."
-        most = "" if terms.max_cost >= 10**17 else f", for at most {usdc(terms.max_cost)}"
-        yield f"- The buyer signed the award{' and an extension' if terms.extension else ''}{most}."
+        yield f"- The host signed a bid for {gpus_text(attempt)} at {usdc(attempt['price'])} a GPU-hour."
+        extension = " and an extension" if terms.extension else ""
+        limit = "" if terms.max_cost >= UNLIMITED_COST else f", for at most {usdc(terms.max_cost)}"
+        yield f"- The buyer signed the award{extension}{limit}."
         signed = counted(len(attempt["receipts"]), "receipt")
+        billed = format_duration(attempt["billed_ms"])
         yield f"- The host signed {signed} for {billed}. The buyer countersigned each."
-        yield f"- {_ending(attempt['ending'])}"
+        yield f"- {_ending_text(attempt['ending'])}"
         if trials := attempt.get("trials"):
             yield f"- The receipts cover the results of {counted(len(trials), 'trial')}."
-        if (config := terms.award.channel) and attempt["receipts"]:
+        channel = terms.award.channel
+        if channel and attempt["receipts"]:
             yield f"- {attempt['payer']} owes {attempt['receiver']} {usdc(attempt['cost'])} for it."
+            voucher = attempt["receipts"][-1]["voucher"]
+            if terms.scheme.prepayment:
+                meaning = "It was prepaid: only what is owed should be claimed."
+            else:
+                meaning = "That is for all jobs on it so far."
             yield (
-                f"- The payer's key {checksummed(config.payer_authorizer)} signed a voucher for "
-                f"{usdc(attempt['receipts'][-1]['voucher']['amount'])} on channel {attempt['channel']}. "
-                + (
-                    "It was prepaid: only what is owed should be claimed."
-                    if terms.scheme.prepayment
-                    else "That is for all jobs on it so far."
-                )
+                f"- The payer's key {checksummed(channel.payer_authorizer)} signed a voucher for "
+                f"{usdc(voucher['amount'])} on channel {attempt['channel']}. {meaning}"
             )
         else:
             yield "- Nothing is owed."
@@ -72,7 +73,7 @@ def _explain_sale(sale: Json) -> Iterator[str]:
     )
     yield f"- {sale['payer']} paid {sale['receiver']} {usdc(sale['cost'])}, by {how}. Nothing more is owed."
     yield f"- That bought {gpus_text(sale)} for {format_duration(sale['bought_ms'])}."
-    yield f"- The job ran for {format_duration(sale['billed_ms'])}. {_ending(sale['ending'])}"
+    yield f"- The job ran for {format_duration(sale['billed_ms'])}. {_ending_text(sale['ending'])}"
     yield ""
     yield "This is the host's word alone. The payment can be looked up on the chain."
 
@@ -81,7 +82,9 @@ def _explain_sale(sale: Json) -> Iterator[str]:
 @click.argument("file", type=click.File("rb"))
 @json_option
 def verify(file: BinaryIO, as_json: bool) -> None:
-    """Check receipts offline, and say who signed what. Exits 0 only if they are sound.
+    """Check a job's receipts offline, and show who signed what.
+
+    The command exits with 0 only if the receipts are valid.
 
     \b
       meshctl receipts 3f2a --json > receipts.json
@@ -90,19 +93,23 @@ def verify(file: BinaryIO, as_json: bool) -> None:
     from meshpeer.ledger.bundle import MAX_BYTES, check_bundle
 
     try:
-        if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+        data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
             raise MeshError("it is over 1 GiB")
-        found = check_bundle(data)
+        checked = check_bundle(data)
     except MeshError as error:
         if as_json:
             report(True, {"sound": False, "reason": str(error)}, str)
         raise MeshError(f"{file.name} is NOT sound: {error}.") from None
-    if "attempts" in found:
-        head, lines, debts = verdict(found), list(_explain_bundle(found)), found["attempts"]
+    if "attempts" in checked:
+        head = verdict(checked)
+        lines = list(_explain_bundle(checked))
+        debts = checked["attempts"]
     else:
-        head = f"Sound: a job sold over HTTP for {usdc(found['cost'])}."
-        lines, debts = list(_explain_sale(found)), [found]
-    summary = {"sound": True} | {key: found.get(key) for key in ("network", "job", "buyer", "cost")}
+        head = f"Sound: a job sold over HTTP for {usdc(checked['cost'])}."
+        lines = list(_explain_sale(checked))
+        debts = [checked]
+    summary = {"sound": True} | {key: checked.get(key) for key in ("network", "job", "buyer", "cost")}
     payments = [
         {key: debt[key] for key in ("provider", "payer", "receiver", "channel", "cost")} for debt in debts
     ]

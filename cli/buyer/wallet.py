@@ -19,36 +19,38 @@ passphrase_option = click.option(
     "--passphrase-file",
     metavar="FILE",
     envvar="MESHPEER_PASSPHRASE_FILE",
-    help="Its first line. Default: $MESHPEER_PASSPHRASE_FILE, or else ask.",
+    help="Read the passphrase from this file's first line. "
+    "Default: $MESHPEER_PASSPHRASE_FILE, or ask for it.",
 )
 
 
-def _secret(what: str, *, new: bool = False) -> str:
-    """Never from an argument, which other users can see."""
+def _read_secret(what: str, *, new: bool = False) -> str:
+    """Read a secret from the terminal or a pipe. An argument would be visible to other users."""
     if sys.stdin.isatty():
         return str(click.prompt(what, hide_input=True, confirmation_prompt=new, err=True))
-    if not (line := sys.stdin.readline(4096)):
+    line = sys.stdin.readline(4096)
+    if not line:
         raise InputError(f"No {what.lower()} was given. Type it at a terminal, or pipe it in.")
     return line.rstrip("\r\n")
 
 
 def _passphrase(path: str | None, *, new: bool = False) -> str:
     if path is None:
-        return _secret("Passphrase", new=new)
+        return _read_secret("Passphrase", new=new)
     from meshpeer.peer.config.keystore import read_passphrase
 
     return read_passphrase(os.path.expanduser(path))
 
 
-def _wallet_text(found: Json) -> str:
+def _wallet_text(wallet: Json) -> str:
     return facts(
-        ("address", f"{found['address']} (send USDC here)"),
-        *((key.replace("_", " "), usdc(found[key])) for key in ("balance", "in_channels", "spent")),
+        ("address", f"{wallet['address']} (send USDC here)"),
+        *((key.replace("_", " "), usdc(wallet[key])) for key in ("balance", "in_channels", "spent")),
         (
             "gas",
-            f"{format_eth(found['gas_wei'])} at {found['gas_address']} (only to withdraw from a lost host)",
+            f"{format_eth(wallet['gas_wei'])} at {wallet['gas_address']} (only to withdraw from a lost host)",
         ),
-        ("locked", "yes: run `meshctl wallet unlock`" if found["locked"] else None),
+        ("locked", "yes: run `meshctl wallet unlock`" if wallet["locked"] else None),
     )
 
 
@@ -56,7 +58,9 @@ def _wallet_text(found: Json) -> str:
 @json_option
 @click.pass_context
 def wallet(context: click.Context, as_json: bool) -> None:
-    """Show your address and where your money is; or create, import or unlock the wallet.
+    """Show your wallet, or create, import or unlock it.
+
+    With no subcommand, this shows your address and where your money is.
 
     \b
       meshctl wallet
@@ -67,7 +71,8 @@ def wallet(context: click.Context, as_json: bool) -> None:
             report(as_json, mesh.wallet(), _wallet_text)
 
 
-def _walletless(mesh: Mesh) -> "NetworkSettings":
+def _network_for_new_wallet(mesh: Mesh) -> "NetworkSettings":
+    """Return the current network's settings. Raise MeshError if it cannot take a new wallet now."""
     from meshpeer.peer.config.settings import NetworkSettings, load
     from meshpeer.peer.node.adapters import keystore_of
 
@@ -83,20 +88,22 @@ def _walletless(mesh: Mesh) -> "NetworkSettings":
 
 
 def _install(mesh: Mesh, network: "NetworkSettings", key: "EvmKey", passphrase: str, as_json: bool) -> None:
+    """Store the key as the network's wallet, and restart the agent with that wallet unlocked."""
     from meshpeer.ledger.eip712 import checksummed
     from meshpeer.peer.node.adapters import keystore_of
     from meshpeer.simulations.devnet import enrol
 
-    keystore, chain_id = keystore_of(mesh.home.path, network), network.chain and network.chain.chain_id
+    keystore = keystore_of(mesh.home.path, network)
+    chain_id = network.chain.chain_id if network.chain else None
     keystore.save(key, passphrase)
-    made = {"address": checksummed(key.address), "keystore": str(keystore.path)}
+    created = {"address": checksummed(key.address), "keystore": str(keystore.path)}
     text = (
-        f"Your address is {made['address']}. Send USDC to it, on chain {chain_id}.\n"
+        f"Your address is {created['address']}. Send USDC to it, on chain {chain_id}.\n"
         f"Back up {keystore.path} and its passphrase: without both, the money is lost."
     )
-    report(as_json, made, lambda _: text)
+    report(as_json, created, lambda _: text)
     enrol(mesh.home, network)
-    mesh.stop_agent()  # it reads the wallet as it starts
+    mesh.stop_agent()  # The agent reads the wallet only when it starts.
     mesh.unlock(passphrase)
 
 
@@ -104,7 +111,9 @@ def _install(mesh: Mesh, network: "NetworkSettings", key: "EvmKey", passphrase: 
 @passphrase_option
 @json_option
 def create(passphrase_file: str | None, as_json: bool) -> None:
-    """Make a wallet for this network, as an encrypted keystore.
+    """Create a wallet for this network.
+
+    The wallet is stored as an encrypted keystore.
 
     \b
       meshctl wallet create --passphrase-file ~/.mesh-pass
@@ -112,7 +121,7 @@ def create(passphrase_file: str | None, as_json: bool) -> None:
     from meshpeer.ledger.eip712 import EvmKey
 
     with Mesh() as mesh:
-        network = _walletless(mesh)
+        network = _network_for_new_wallet(mesh)
         _install(mesh, network, EvmKey(os.urandom(32)), _passphrase(passphrase_file, new=True), as_json)
 
 
@@ -121,7 +130,9 @@ def create(passphrase_file: str | None, as_json: bool) -> None:
 @passphrase_option
 @json_option
 def import_(file: BinaryIO | None, passphrase_file: str | None, as_json: bool) -> None:
-    """Use a wallet that you have. FILE is a keystore or a private key; without it, the key is asked for.
+    """Import a wallet that you already have.
+
+    FILE holds a keystore or a private key. If you leave out FILE, the command asks for the private key.
 
     \b
       meshctl wallet import keystore.json
@@ -129,13 +140,14 @@ def import_(file: BinaryIO | None, passphrase_file: str | None, as_json: bool) -
     from meshpeer.peer.config.keystore import FILE_BYTES, decrypt, parse_key
 
     with Mesh() as mesh:
-        network = _walletless(mesh)
-        text = file.read(FILE_BYTES).decode("utf-8-sig", "replace") if file else _secret("Private key")
+        network = _network_for_new_wallet(mesh)
+        text = file.read(FILE_BYTES).decode("utf-8-sig", "replace") if file else _read_secret("Private key")
         if text.lstrip().startswith("{"):
             passphrase = _passphrase(passphrase_file)
             key = decrypt(text.encode(), passphrase)
         else:
-            key, passphrase = parse_key(text), _passphrase(passphrase_file, new=True)
+            key = parse_key(text)
+            passphrase = _passphrase(passphrase_file, new=True)
         _install(mesh, network, key, passphrase, as_json)
 
 
@@ -143,7 +155,9 @@ def import_(file: BinaryIO | None, passphrase_file: str | None, as_json: bool) -
 @passphrase_option
 @json_option
 def unlock(passphrase_file: str | None, as_json: bool) -> None:
-    """Let the agent make deposits, until it stops.
+    """Unlock the wallet, so that the agent can make deposits.
+
+    The wallet stays unlocked until the agent stops.
 
     \b
       meshctl wallet unlock

@@ -18,14 +18,16 @@ from meshpeer.sdk.options import question
 
 
 def _earnings(query: str = "", *, claim: bool = False) -> Json:
-    """From the running provider, which owns the ledger and the key; or else by ourselves."""
+    """Return the earnings report, and with `claim`, claim the vouchers first.
+
+    A running provider owns the ledger and the key, so ask it. Open the ledger only if it is not running.
+    """
     home = Home()
     try:
-        return dict(
-            Client(home.socket("provider")).call(
-                *(("POST", "/v1/claim") if claim else ("GET", f"/v1/earnings?{query}"))
-            )
-        )
+        client = Client(home.socket("provider"))
+        if claim:
+            return dict(client.call("POST", "/v1/claim"))
+        return dict(client.call("GET", f"/v1/earnings?{query}"))
     except NotRunning:
         settings = provider_settings(home)
     import trio
@@ -35,15 +37,15 @@ def _earnings(query: str = "", *, claim: bool = False) -> Json:
     from meshpeer.peer.payments_report import Question
     from meshpeer.peer.provider.payments import earnings
 
-    asked = Question.model_validate(dict(parse_qsl(query)))
-    if (claim or asked.reconcile) and home.lock("provider") is None:
+    request = Question.model_validate(dict(parse_qsl(query)))
+    if (claim or request.reconcile) and home.lock("provider") is None:
         raise MeshError("The provider is starting or stopping. Try again in a moment.")
     network = settings.network
     keys = adapters.keys_of(home.path, network, "provider")
     with closing(adapters.open_database(home.path, network, "provider")) as db:
         ledger = Ledger(db, network.mesh)
         channels = adapters.open_provider_channels(settings, keys, ledger, db, settings.policy)
-        return trio.run(lambda: earnings.report(ledger, channels, asked, claim=claim)).model_dump()
+        return trio.run(lambda: earnings.report(ledger, channels, request, claim=claim)).model_dump()
 
 
 def _earnings_text(earned: Json) -> str:
@@ -56,24 +58,28 @@ def _earnings_text(earned: Json) -> str:
 
 @click.command()
 @book_options
-def earnings(as_json: bool, as_csv: bool, **asked: Any) -> None:
-    """Show what was earned: in all, or by job or period.
+def earnings(as_json: bool, as_csv: bool, **query: Any) -> None:
+    """Show what this host has earned.
+
+    The command shows the total, or the amount for each job, day or month.
 
     \b
       meshpeer earnings --by month --csv
     """
-    listing = asked["by"] or asked["since"] or asked["until"]
-    check_formats(as_json, as_csv, listing and asked["reconcile"])
-    if as_csv and not asked["reconcile"]:
-        asked["by"] = asked["by"] or "job"
-    earned = _earnings(question(**asked))
-    show_statement(earned, as_json, as_csv, None if any(asked.values()) else _earnings_text(earned))
+    check_formats(as_json, as_csv, query)
+    if as_csv and not query["reconcile"]:
+        query["by"] = query["by"] or "job"
+    earned = _earnings(question(**query))
+    totals = None if any(query.values()) else _earnings_text(earned)
+    show_statement(earned, as_json, as_csv, totals)
 
 
 @click.command()
 @json_option
 def claim(as_json: bool) -> None:
-    """Cash every voucher now, to the payout address."""
-    report(
-        as_json, _earnings(claim=True), lambda e: f"Claimed {usdc(e['claimed_now'])}.\n\n{_earnings_text(e)}"
-    )
+    """Claim every voucher now.
+
+    The money goes to the payout address.
+    """
+    earned = _earnings(claim=True)
+    report(as_json, earned, lambda _: f"Claimed {usdc(earned['claimed_now'])}.\n\n{_earnings_text(earned)}")

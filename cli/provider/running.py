@@ -1,4 +1,4 @@
-"""The commands that run a provider and look at it."""
+"""The commands that run a provider, show its status and control it."""
 
 from contextlib import suppress
 
@@ -6,7 +6,7 @@ import click
 
 from meshpeer.cli.daemon import run_node, start_logging
 from meshpeer.cli.provider.setup import provider_settings
-from meshpeer.cli.render import facts, gpu_name, json_option, receipt_chain, report, table, usdc
+from meshpeer.cli.render import counts_text, facts, gpu_name, json_option, report, table, usdc
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.money import format_eth, parse_usdc
 from meshpeer.protocol.text import counted, format_bytes, printable, short_id
@@ -16,10 +16,14 @@ from meshpeer.sdk.jobs import Json
 
 
 @click.command()
-@click.option("--relay", is_flag=True, help="Also relay for hosts behind NAT.")
-@click.option("--log-format", type=click.Choice(["text", "json"]), help="Default: the config's, or text.")
+@click.option("--relay", is_flag=True, help="Also relay traffic for hosts behind NAT.")
+@click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"]),
+    help="The format of the log. Default: as in the config, or text.",
+)
 def run(relay: bool, log_format: str | None) -> None:
-    """Sell GPUs until SIGTERM or Ctrl-C."""
+    """Run the provider, and sell GPUs until SIGTERM or Ctrl-C."""
     from meshpeer.peer.config.settings import RelaySettings
     from meshpeer.peer.node.provider_main import run_provider
 
@@ -33,82 +37,99 @@ def run(relay: bool, log_format: str | None) -> None:
     run_node(lambda: run_provider(home.path, settings, home.socket("provider"), home.drain_flag.exists()))
 
 
+def _gpu_state(gpu: Json) -> str:
+    if gpu["fault"]:
+        return str(gpu["fault"])
+    if gpu["lease"]:
+        return f"lease {gpu['lease'][:8]}"
+    return "in other use" if gpu["occupied"] else "free"
+
+
 def _gpu_row(gpu: Json) -> tuple[object, ...]:
-    reading = gpu["telemetry"]
+    telemetry = gpu["telemetry"]
 
-    def shown(key: str, unit: str, scale: int = 1) -> str:
-        return "?" if reading[key] is None else f"{reading[key] / scale:.0f}{unit}"
+    def reading(key: str, unit: str, scale: int = 1) -> str:
+        return "?" if telemetry[key] is None else f"{telemetry[key] / scale:.0f}{unit}"
 
-    state = gpu["fault"] or (
-        f"lease {gpu['lease'][:8]}" if gpu["lease"] else "in other use" if gpu["occupied"] else "free"
-    )
-    readings = shown("busy_percent", "%"), shown("memory_bytes", " GiB", 2**30), shown("temperature_c", " C")
     return (
         gpu["handle"][:12],
         gpu_name(gpu),
         usdc(gpu["price"]),
-        *readings,
-        shown("power_mw", " W", 1000),
-        state,
+        reading("busy_percent", "%"),
+        reading("memory_bytes", " GiB", 2**30),
+        reading("temperature_c", " C"),
+        reading("power_mw", " W", 1000),
+        _gpu_state(gpu),
     )
 
 
-def _reached(status: Json) -> str:
+def _reachability_text(status: Json) -> str:
     if status["reachable"]:
         return "directly, from the internet"
     if relays := status["relays"]:
         return f"through {counted(len(relays), 'relay')}: {', '.join(map(short_id, relays))}"
-    unknown = "; no peer on the internet has tried" if status["reachable"] is None else " only"
-    return f"on its own network{unknown}"
+    if status["reachable"] is None:
+        return "on its own network; no peer on the internet has tried"
+    return "on its own network only"
 
 
-def _relaying(relay: Json | None) -> str | None:
+def _relay_text(relay: Json | None) -> str | None:
     if relay is None:
         return None
-    hosts, circuits = counted(relay["hosts"], "host"), counted(relay["circuits"], "circuit")
-    limited = [f"{relay['refused']} refused when full"] * bool(relay["refused"]) + [
-        "slowed by `daily`"
-    ] * relay["slowed"]
-    return "; ".join([f"for {hosts}, on {circuits}", f"{format_bytes(relay['bytes'])} carried", *limited])
+    parts = [
+        f"for {counted(relay['hosts'], 'host')}, on {counted(relay['circuits'], 'circuit')}",
+        f"{format_bytes(relay['bytes'])} carried",
+    ]
+    if relay["refused"]:
+        parts.append(f"{relay['refused']} refused when full")
+    if relay["slowed"]:
+        parts.append("slowed by `daily`")
+    return "; ".join(parts)
+
+
+def _overview_text(status: Json) -> str:
+    gas = None
+    if status["gas_wei"] is not None:
+        gas = f"{format_eth(status['gas_wei'])} at {status['gas_address']}"
+    return facts(
+        ("network", f"{status['network']} (closed)" if status["closed"] else status["network"]),
+        *(("address", addr) for addr in status["addrs"]),
+        ("reached", _reachability_text(status)),
+        ("connections", counts_text(status["connections"])),
+        ("relaying", _relay_text(status["relaying"])),
+        ("runtime", status["runtime"] if status["gpus"] else None),
+        ("driver", status["driver"]),
+        ("gas", gas),
+        ("providers known", status["providers_known"]),
+        ("answers", counts_text(status["answers"])),
+    )
 
 
 def _status_text(status: Json) -> str:
-    head = facts(
-        ("network", status["network"] + " (closed)" * status["closed"]),
-        *(("address", addr) for addr in status["addrs"]),
-        ("reached", _reached(status)),
-        ("connections", receipt_chain(status["connections"])),
-        ("relaying", _relaying(status["relaying"])),
-        ("runtime", status["runtime"] if status["gpus"] else None),
-        ("driver", status["driver"]),
-        (
-            "gas",
-            None
-            if status["gas_wei"] is None
-            else f"{format_eth(status['gas_wei'])} at {status['gas_address']}",
-        ),
-        ("providers known", status["providers_known"]),
-        ("answers", receipt_chain(status["answers"])),
-    )
-    gpus = table(
-        ("GPU", "MODEL", "PRICE", "BUSY", "USED", "TEMP", "POWER", "STATE"), map(_gpu_row, status["gpus"])
-    )
-    advice = "".join(f"\n- {printable(line)}" for line in status["advice"])
-    leases = [(x["id"][:8], short_id(x["buyer"]), x["state"], x["path"] or "") for x in status["leases"]]
-    parts = (
-        head,
-        status["gpus"] and gpus,
-        leases and table(("LEASE", "BUYER", "STATE", "PATH"), leases),
-        f"Invitation, for `meshctl join` or `meshpeer init`:\n{status['invitation']}",
-        advice and f"What keeps jobs away, or soon will:{advice}",
-    )
-    return "\n\n".join(part for part in parts if part)
+    parts = [_overview_text(status)]
+    if status["gpus"]:
+        header = "GPU", "MODEL", "PRICE", "BUSY", "USED", "TEMP", "POWER", "STATE"
+        parts.append(table(header, map(_gpu_row, status["gpus"])))
+    if status["leases"]:
+        rows = [
+            (lease["id"][:8], short_id(lease["buyer"]), lease["state"], lease["path"] or "")
+            for lease in status["leases"]
+        ]
+        parts.append(table(("LEASE", "BUYER", "STATE", "PATH"), rows))
+    parts.append(f"Invitation, for `meshctl join` or `meshpeer init`:\n{status['invitation']}")
+    if status["advice"]:
+        advice = "".join(f"\n- {printable(line)}" for line in status["advice"])
+        parts.append(f"What keeps jobs away, or soon will:{advice}")
+    return "\n\n".join(parts)
 
 
 @click.command()
 @json_option
 def status(as_json: bool) -> int:
-    """Show GPUs and leases, and what keeps jobs away. Exits 1 if the provider is not running."""
+    """Show the provider's GPUs and leases.
+
+    The command also lists any problem that keeps jobs away. It exits with 1 if the provider is not running.
+    """
     try:
         report(as_json, Client(Home().socket("provider")).call("GET", "/v1/status"), _status_text)
     except NotRunning:
@@ -119,17 +140,23 @@ def status(as_json: bool) -> int:
 
 @click.command()
 @click.option("--wait", is_flag=True, help="Return only when the last lease has ended.")
-@click.option("--now", is_flag=True, help="Also stop running jobs, which move on from their checkpoints.")
+@click.option(
+    "--now", is_flag=True, help="Also stop the running jobs. They resume elsewhere from their checkpoints."
+)
 @click.option("--undo", is_flag=True, help="Take jobs again.")
 @json_option
 def drain(wait: bool, now: bool, undo: bool, as_json: bool) -> None:
-    """Take no new jobs, and let the running ones finish. It lasts through a restart."""
-    home, leases = Home(), 0
-    provider_settings(home)
+    """Take no new jobs, and let the running ones finish.
+
+    The host stays drained after a restart, until you run `meshpeer drain --undo`.
+    """
+    home = Home()
+    provider_settings(home)  # This raises an error if the home has no valid config.
     if undo:
         home.drain_flag.unlink(missing_ok=True)
     else:
         home.drain_flag.touch()
+    leases = 0
     with suppress(NotRunning):
         path = f"/v1/drain?draining={not undo}&wait={wait and not undo}&evict={now and not undo}"
         leases = len(Client(home.socket("provider")).call("POST", path)["leases"])
@@ -152,8 +179,13 @@ def dashboard_url(port: int | None) -> str:
 @click.argument("price", metavar="USDC|configured")
 @json_option
 def price(price: str, as_json: bool) -> None:
-    """Change the price of a GPU-hour, with no restart. It lasts until the config's prices are edited."""
+    """Change the price of a GPU-hour, without a restart.
+
+    The new price applies until you edit the prices in the config. Give `configured` to go back to the
+    config's prices.
+    """
     body = {"price": price if price == "configured" else parse_usdc(price)}
-    said = ask_provider("PATCH", f"/v1/hosts/{ask_provider('GET', '/v1/me')['id']}", body)
-    prices = {gpu_name(gpu): gpu["price"] for gpu in said["gpus"]}
+    own_id = ask_provider("GET", "/v1/me")["id"]
+    host_report = ask_provider("PATCH", f"/v1/hosts/{own_id}", body)
+    prices = {gpu_name(gpu): gpu["price"] for gpu in host_report["gpus"]}
     report(as_json, prices, lambda _: facts(*((model, usdc(each)) for model, each in prices.items())))

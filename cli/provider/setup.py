@@ -27,38 +27,89 @@ def provider_settings(home: Home) -> "ProviderSettings":
     return load(ProviderSettings, home.provider_file)
 
 
+def _init_text(created: Json, settings: "ProviderSettings", *, sell: bool) -> str:
+    """Say what `init` wrote, and what the operator must do next."""
+    if not sell:
+        purpose = "a relay that sells nothing"
+    elif settings.kubernetes:
+        purpose = "a cluster"
+    else:
+        purpose = counted(created["gpus"], "simulated GPU" if settings.simulate else "GPU")
+    lines = [f"Wrote {created['config']}, for {purpose}."]
+    open_to_all = settings.charges and settings.runtime != "process"
+    if sell and not settings.allow and not open_to_all:
+        lines.append("Add your buyers' ids to `allow` there, or no job can run.")
+    chain = settings.network.chain
+    if sell and chain and not chain.is_play:
+        lines.append(f"Send a little ETH for gas to the hot key, {created['gas_address']}.")
+    identity = f"This host's id is {created['id']}."
+    if settings.network.members:
+        identity += " Its network is closed, so the others must add it to their `members`."
+    return "\n".join([*lines, identity, "Next: `meshpeer doctor`, then `meshpeer run`."])
+
+
 @click.command()
 @click.argument("network")
 @network_options
-@click.option("--price", metavar="USDC", help="For a GPU-hour. Needed with a chain; otherwise 0.")
-@click.option("--payout", "payout_address", metavar="ADDRESS", help="Receives the earnings.")
-@click.option("--allow", metavar="BUYER", multiple=True, help="Serve only these ids, or x402 addresses.")
+@click.option(
+    "--price", metavar="USDC", help="The price of a GPU-hour. Required on a network with a chain. Default: 0."
+)
+@click.option("--payout", "payout_address", metavar="ADDRESS", help="The address that receives the earnings.")
+@click.option(
+    "--allow",
+    metavar="BUYER",
+    multiple=True,
+    help="Serve only these buyers. Each is a peer id, or an x402 payer's address.",
+)
 @click.option(
     "--runtime",
     type=click.Choice(["docker", "process", "kubernetes"]),
-    help="Default: docker, or process if free.",
+    help="How to run jobs. Default: docker, or process on a free network.",
 )
-@click.option("--operator", "operators", metavar="KEY", multiple=True, help="From `meshctl hosts --key`.")
-@click.option("--region", metavar="NAME", help="Where it is, for buyers who ask: eu-de, us-west.")
-@click.option("--listen", metavar="MULTIADDR", multiple=True, help="Default: port 4801, everywhere.")
-@click.option("--relay", is_flag=True, help="Relay for hosts behind NAT. Alone, it needs no GPU.")
+@click.option(
+    "--operator",
+    "operators",
+    metavar="KEY",
+    multiple=True,
+    help="Let this key manage the host. `meshctl hosts --key` prints it.",
+)
+@click.option(
+    "--region", metavar="NAME", help="The host's region, such as eu-de or us-west. Buyers can ask for one."
+)
+@click.option(
+    "--listen",
+    metavar="MULTIADDR",
+    multiple=True,
+    help="Listen on this address. Default: port 4801, on every interface.",
+)
+@click.option(
+    "--relay", is_flag=True, help="Relay traffic for hosts behind NAT. A node that only relays needs no GPU."
+)
 @click.option(
     "--x402", type=click.IntRange(1, 65535), metavar="PORT", help="Also sell to x402 clients over HTTP."
 )
 @click.option("--simulate", metavar="SPEC", help="Pretend to have these GPUs (devnet only).")
 @click.option(
     "--with",
-    "more",
+    "extra_file",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     metavar="FILE",
-    help="Further settings, in TOML.",
+    help="Read further settings from this TOML file.",
 )
 @click.option("--force", is_flag=True, help="Replace the config. Keys and the ledger are kept.")
 @json_option
 def init(
-    network: str, x402: int | None, relay: bool, more: Path | None, force: bool, as_json: bool, **given: Any
+    network: str,
+    x402: int | None,
+    relay: bool,
+    extra_file: Path | None,
+    force: bool,
+    as_json: bool,
+    **given: Any,
 ) -> None:
-    """Write the config and make this host's keys. Give the network's name, or an invitation.
+    """Write this host's config, and create its keys.
+
+    NETWORK is the network's name, or an invitation.
 
     \b
       meshpeer init my-lab --allow 12D3KooW...
@@ -73,65 +124,58 @@ def init(
     home = Home()
     if home.provider_file.exists() and not force:
         raise InputError(f"{home.provider_file} exists. Edit it, or replace it with --force.")
-    where = {key: given.pop(key) for key in ("peers", "members", "mdns", "chain", "rpc", "token")}
-    joined = describe_network(network, **where)
-    chain, given["x402"] = joined.chain, x402 and {"port": x402}
-    given = (read(more) if more else {}) | {key: value for key, value in given.items() if value}
-    sell = not relay or bool(given.keys() & {"simulate", "price", "allow"})
+    network_flags = {key: given.pop(key) for key in ("peers", "members", "mdns", "chain", "rpc", "token")}
+    joined = describe_network(network, **network_flags)
+    chain = joined.chain
+
+    if x402:
+        given["x402"] = {"port": x402}
+    from_file = read(extra_file) if extra_file else {}
+    given = from_file | {key: value for key, value in given.items() if value}
+    sell = not relay or any(key in given for key in ("simulate", "price", "allow"))
     if chain and sell and "price" not in given:
         raise InputError("A network with a chain needs a price. Give one, as in --price 2.50.")
-    fields = {"price": "0", "runtime": "docker" if chain and sell else "process"} | given
+    defaults = {"price": "0", "runtime": "docker" if chain and sell else "process"}
     relaying: Json = {"relay": {}, "sell": sell} if relay else {}
-    settings = check(ProviderSettings, fields | relaying | {"network": joined})
+    settings = check(ProviderSettings, defaults | given | relaying | {"network": joined})
+
     gpus = find_gpus(settings.simulate).devices if sell and not settings.kubernetes else ()
     keys = keys_of(home.path, settings.network, "provider")
     if chain and chain.is_play and sell:
         DevChain(chain.rpc_url).give_gas(keys.authorizer.address)
     save(settings, home.provider_file)
-    made = {
+    created = {
         "config": str(home.provider_file),
         "id": keys.identity.id,
         "gas_address": checksummed(keys.authorizer.address) if chain and sell else None,
         "gpus": len(gpus),
         "simulated": bool(settings.simulate),
     }
-    found = counted(len(gpus), "simulated GPU" if settings.simulate else "GPU")
-    found = "a cluster" if settings.kubernetes else found
-    open_to_all = settings.charges and settings.runtime != "process"
-    unlisted = (
-        "" if settings.allow or open_to_all else "Add your buyers' ids to `allow` there, or no job can run.\n"
-    )
-    gas = (
-        f"Send a little ETH for gas to the hot key, {made['gas_address']}.\n"
-        if chain and not chain.is_play
-        else ""
-    )
-    text = f"Wrote {home.provider_file}, for {found}.\n{unlisted}{gas}"
-    text = text if sell else f"Wrote {home.provider_file}, for a relay that sells nothing.\n"
-    closed = " Its network is closed, so the others must add it to their `members`." if joined.members else ""
-    text += f"This host's id is {made['id']}.{closed}\n"
-    text += "Next: `meshpeer doctor`, then `meshpeer run`."
-    report(as_json, made, lambda _: text)
+    report(as_json, created, lambda _: _init_text(created, settings, sell=sell))
 
 
 @click.command()
 @json_option
 def benchmark(as_json: bool) -> None:
-    """Take a buyer's challenge, and keep the result for the record. The provider must be stopped."""
+    """Measure the GPUs with the challenge that buyers use.
+
+    The result is saved, and the host advertises it in its record. Stop the provider first.
+    """
     from meshpeer.gpu.proof.plan import implausible
     from meshpeer.peer.node.provider_main import open_gpus
     from meshpeer.peer.runtimes.gpu_benchmarks import Benchmarks, by_kind
 
-    home, results = Home(), []
+    home = Home()
+    results = []
     settings = provider_settings(home) if home.provider_file.exists() else None
     if home.lock("provider") is None:
         raise MeshError("It needs the GPUs to itself. Run `meshpeer drain --wait`, and stop the provider.")
 
     async def measure() -> None:
         async with open_gpus(settings, "benchmark") as (gpus, workers, measured):
-            for kind, alike in by_kind(measured).items():
-                claim, verdict = await Benchmarks(home.path, gpus, workers).measure(alike)
-                described = {"gpu_model": kind.model, "gpu_count": len(alike), "simulated": kind.simulated}
+            for kind, devices in by_kind(measured).items():
+                claim, verdict = await Benchmarks(home.path, gpus, workers).measure(devices)
+                described = {"gpu_model": kind.model, "gpu_count": len(devices), "simulated": kind.simulated}
                 sweep = {"sweep_ms": round(verdict.sweep_s * 1000), "doubt": implausible(kind, claim)}
                 results.append(described | claim.model_dump() | sweep)
 
@@ -158,24 +202,30 @@ def benchmark(as_json: bool) -> None:
 @click.command()
 @json_option
 def doctor(as_json: bool) -> int:
-    """Try the GPUs, runtime, chain, reachability and clock. Exits 1 if one fails."""
+    """Check the GPUs, runtime, chain, reachability and clock.
+
+    The command exits with 1 if a check fails.
+    """
     from meshpeer.peer.discovery.probes import Summary
     from meshpeer.peer.node.doctor import Doctor, Finding
 
-    home, findings = Home(), list[Finding]()
-    settings, client = provider_settings(home), Client(home.socket("provider"))
-    running = (
-        None if home.lock("provider") is not None else lambda: Summary(**client.call("GET", "/v1/probe"))
-    )
+    home = Home()
+    settings = provider_settings(home)
+    client = Client(home.socket("provider"))
+    is_running = home.lock("provider") is None
+    findings: list[Finding] = []
 
-    def tell(finding: Finding) -> None:
+    def probe_provider() -> Summary:
+        return Summary(**client.call("GET", "/v1/probe"))
+
+    def add_finding(finding: Finding) -> None:
         findings.append(finding)
         if not as_json:
             mark = {True: "ok", False: "FAILED", None: "untried"}[finding.ok]
             print(f"{mark:8} {finding.check:13} {printable(finding.detail)}", flush=True)
 
-    logging.disable()  # each warning is also a finding
-    run_node(lambda: Doctor(home.path, settings, running).examine(tell))
+    logging.disable()  # Each warning is also reported as a finding.
+    run_node(lambda: Doctor(home.path, settings, probe_provider if is_running else None).examine(add_finding))
     if as_json:
         report(True, [finding._asdict() for finding in findings], str)
-    return any(finding.ok is False for finding in findings)
+    return 1 if any(finding.ok is False for finding in findings) else 0
