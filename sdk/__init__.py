@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        """Only its users pay for importing asyncio."""
+        """Import AsyncMesh on first use, so that other programs do not wait for asyncio to load."""
         if name != "AsyncMesh":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from meshpeer.sdk.aio import AsyncMesh

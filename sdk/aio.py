@@ -26,7 +26,7 @@ J = TypeVar("J", bound=Job)
 CANCEL_EVERY_S = 0.1
 
 
-def _begin(work: Callable[[], T]) -> "Future[T]":
+def _start_thread(work: Callable[[], T]) -> "Future[T]":
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -41,7 +41,7 @@ def _begin(work: Callable[[], T]) -> "Future[T]":
 
 
 async def _in_thread(work: Callable[[], T]) -> T:
-    return await asyncio.wrap_future(_begin(work))
+    return await asyncio.wrap_future(_start_thread(work))
 
 
 class _Wrapper(Generic[S]):
@@ -50,6 +50,8 @@ class _Wrapper(Generic[S]):
 
 
 def _awaited(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
+    """Turn a blocking method into a coroutine method, which calls it in a thread."""
+
     @wraps(method)
     async def call(self: _Wrapper[S], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await _in_thread(partial(method, self.blocking, *args, **kwargs))
@@ -90,7 +92,7 @@ class AsyncSweep(AsyncJob[Sweep]):
 
 
 class AsyncMesh(_Wrapper[Mesh]):
-    """As `Mesh`. Cancelling a task that is submitting or running a job cancels the job."""
+    """The asyncio version of `Mesh`. Cancelling a task that submits or runs a job also cancels the job."""
 
     quote = _awaited(Mesh.quote)
     jobs = _awaited(Mesh.jobs)
@@ -125,11 +127,12 @@ class AsyncMesh(_Wrapper[Mesh]):
     async def __aexit__(self, *error: object) -> None:
         self.blocking.close()
 
-    async def _see_through(self, work: Callable[[Json], T], body: Json) -> T:
-        future = _begin(partial(work, body))
+    async def _run_cancellable(self, work: Callable[[Json], T], body: Json) -> T:
+        """Call `work(body)` in a thread. If this task is cancelled, cancel the job that `body` describes."""
+        future = _start_thread(partial(work, body))
 
         def cancel() -> None:
-            """The agent may not have heard of the job yet."""
+            """Cancel the job. Keep trying, because the agent may not have received the job yet."""
             while not future.done() and not self.blocking._cancel(body):
                 with suppress(TimeoutError):
                     future.exception(CANCEL_EVERY_S)
@@ -142,24 +145,25 @@ class AsyncMesh(_Wrapper[Mesh]):
             raise
 
     async def run(self, command: Command = None, **options: Unpack[Options]) -> Result:
-        return await self._see_through(self.blocking._run, submission(command, options))
+        return await self._run_cancellable(self.blocking._run, submission(command, options))
 
     async def submit(self, command: Command = None, **options: Unpack[Options]) -> AsyncJob[Job]:
-        return AsyncJob(
-            await self._see_through(partial(self.blocking._submit, "jobs"), submission(command, options))
-        )
+        body = submission(command, options)
+        job = await self._run_cancellable(partial(self.blocking._submit, "jobs"), body)
+        return AsyncJob(job)
 
     async def serve(self, command: Command = None, **options: Unpack[Options]) -> AsyncJob[Job]:
-        return AsyncJob(await self._see_through(self.blocking._serve, submission(command, options)))
+        return AsyncJob(await self._run_cancellable(self.blocking._serve, submission(command, options)))
 
     async def map(self, command: Command, grid: "Grid", **options: Unpack[SweepOptions]) -> Trials:
-        return await self._see_through(self.blocking._map, sweep_submission(command, grid, options))
+        return await self._run_cancellable(self.blocking._map, sweep_submission(command, grid, options))
 
     async def submit_sweep(
         self, command: Command, grid: "Grid", **options: Unpack[SweepOptions]
     ) -> AsyncSweep:
         body = sweep_submission(command, grid, options)
-        return self.sweep((await self._see_through(partial(self.blocking._submit, "sweeps"), body)).id)
+        job = await self._run_cancellable(partial(self.blocking._submit, "sweeps"), body)
+        return self.sweep(job.id)
 
     def job(self, job_id: str) -> AsyncJob[Job]:
         return AsyncJob(self.blocking.job(job_id))

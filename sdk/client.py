@@ -1,4 +1,4 @@
-"""HTTP to a node's Unix socket, on connections that are kept open."""
+"""An HTTP client for a node's Unix socket. It keeps connections open, and reuses them."""
 
 import json
 import select
@@ -16,11 +16,11 @@ _ERRORS = {401: Forbidden, 403: Forbidden, 404: NotFound, 413: InputError, 422: 
 
 
 class NotRunning(MeshError):
-    pass
+    """No node is listening on the socket."""
 
 
 class AgentLost(MeshError):
-    """The agent stopped in the middle of a call. Its next start takes its jobs up again."""
+    """The agent stopped in the middle of a call. It resumes its jobs when it next starts."""
 
     def __init__(self, message: str | None = None) -> None:
         super().__init__(
@@ -29,7 +29,7 @@ class AgentLost(MeshError):
 
 
 class Remote(Protocol):
-    """What more a client must do when its agent is on another machine. `remote.py` explains each method."""
+    """The extra methods of a client whose agent is on another machine. `remote.py` explains each of them."""
 
     @property
     def address(self) -> str: ...
@@ -42,7 +42,10 @@ class Remote(Protocol):
 
 
 class Client:
-    """Safe to share between threads."""
+    """Calls a node's API. Threads may share one client.
+
+    If no node is listening and `start` was given, the client calls `start` and connects again.
+    """
 
     remote: Remote | None = None
 
@@ -62,17 +65,23 @@ class Client:
             raise NotRunning(f"Nothing is listening on {self._path}.") from None
         return connection
 
+    def _pop_idle(self) -> HTTPConnection | None:
+        """Take an idle connection that is still open, if there is one."""
+        while True:
+            try:
+                connection = self._idle.pop()  # Another thread could empty the list after a check.
+            except IndexError:
+                return None
+            poller = select.poll()
+            poller.register(connection.sock, select.POLLIN)
+            if not poller.poll(0):
+                return connection
+            connection.close()  # An idle connection is readable only if the node has closed it.
+
     def _take(self) -> HTTPConnection:
-        try:
-            while True:
-                connection = self._idle.pop()
-                hung_up = select.poll()
-                hung_up.register(connection.sock, select.POLLIN)
-                if not hung_up.poll(0):
-                    return connection
-                connection.close()
-        except IndexError:
-            pass
+        """Return an idle connection or a new one. Start the node if that is needed."""
+        if connection := self._pop_idle():
+            return connection
         try:
             return self._connect()
         except NotRunning:
@@ -83,7 +92,8 @@ class Client:
 
     @contextmanager
     def open(self, method: str, path: str, body: object = None) -> Iterator[HTTPResponse]:
-        connection, reusable = self._take(), False
+        connection = self._take()
+        reusable = False
         try:
             with self.reading():
                 connection.request(method, path, _encode(body), self._headers)
@@ -104,6 +114,7 @@ class Client:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
+        """Turn the failure of a connection into AgentLost."""
         try:
             yield
         except (ConnectionError, HTTPException):
@@ -117,7 +128,7 @@ class Client:
 def _encode(body: object) -> bytes | None:
     if body is None or isinstance(body, bytes):
         return body
-    # What is not JSON goes as a list, which the node then refuses by name.
+    # A value that JSON cannot hold is sent as a list. The node then refuses it, and names the field.
     data = json.dumps(body, default=lambda value: [repr(value)]).encode()
     if len(data) > BODY_BYTES:
         raise InputError("The request is over 64 MiB. Send the data in files.")
@@ -126,6 +137,7 @@ def _encode(body: object) -> bytes | None:
 
 def _error(response: HTTPResponse) -> MeshError:
     try:
-        return _ERRORS.get(response.status, MeshError)(json.loads(response.read())["error"])
+        error_class = _ERRORS.get(response.status, MeshError)
+        return error_class(json.loads(response.read())["error"])
     except (ValueError, KeyError):
         return MeshError(f"The node failed with HTTP status {response.status}. Its log says why.")

@@ -1,4 +1,4 @@
-"""The text files that people write for us."""
+"""Reads the text files that users write, such as job files and grids."""
 
 import os
 from pathlib import Path

@@ -20,7 +20,7 @@ Json = dict[str, Any]
 
 
 class Job:
-    """A job, a service or a sweep, by its id."""
+    """A handle on a job, a service or a sweep."""
 
     def __init__(self, client: Client, job_id: str) -> None:
         self.id = job_id.strip().lower()
@@ -34,16 +34,21 @@ class Job:
         return self._client.remote.localize(status) if self._client.remote else status
 
     def read(self, response: HTTPResponse) -> Iterator[Output | Event]:
-        """A log as it is from here: with a remote agent, its URL and its outputs are this machine's."""
+        """Yield the items of the log in `response`.
+
+        With a remote agent, this also downloads the outputs when the job ends, and replaces a service's URL
+        with one on this machine.
+        """
         remote = self._client.remote
         for item in read_log(self._client, response):
             if remote and isinstance(item, Event):
                 if item.name == "ended":
-                    yield from (
-                        Event("warning", note, {}) for note in remote.deliver_outputs(item.fields["job"])
-                    )
-                elif item.name == "ready" and (url := self.status()["url"]):
-                    item = Event("ready", str(item.message).replace(item.fields["url"], url), {"url": url})
+                    for note in remote.deliver_outputs(item.fields["job"]):
+                        yield Event("warning", note, {})
+                elif item.name == "ready":
+                    if url := self.status()["url"]:
+                        message = str(item.message).replace(item.fields["url"], url)
+                        item = Event("ready", message, {"url": url})
                 elif item.name == "outputs" and remote.expects(self.id):
                     continue
             yield item
@@ -52,12 +57,12 @@ class Job:
         return f"Job({self.id!r})"
 
     def status(self) -> Json:
-        """What `meshctl status --json` prints."""
+        """Return the job's status, as `meshctl status --json` prints it."""
         return self._status("GET")
 
     @property
     def url(self) -> str | None:
-        """Of a service that has not ended. Requests to it wait until it is ready."""
+        """The URL of a service that has not ended, or None. Requests wait until the service is ready."""
         url: str | None = self.status()["url"]
         return url
 
@@ -75,14 +80,20 @@ class Job:
     def exec(
         self, command: Sequence[str], *, input: bytes | str = b"", node: int | None = None
     ) -> "Completed":
-        """Run another command in the job, to its end. It waits for a job that is queued."""
+        """Run another command inside the job, and wait for it to end.
+
+        If the job is queued, wait for it first.
+        """
         with self.session(command, node=node) as session:
             return session.communicate(input.encode() if isinstance(input, str) else input)
 
     def session(
         self, command: Sequence[str], *, terminal: tuple[int, int] | None = None, node: int | None = None
     ) -> "Session":
-        """As `exec`, to talk to while it runs. `terminal` gives it one, of that many rows and columns."""
+        """Start another command inside the job, and return a session for its input and output.
+
+        To give the command a terminal, set `terminal` to its rows and columns.
+        """
         from meshpeer.sdk.sessions import Session
 
         return Session(self._client, self._path, arguments(command), terminal, node)
@@ -91,21 +102,27 @@ class Job:
         return self
 
     def __exit__(self, *error: object) -> None:
-        """Cancels the job, so that a service is not left to spend its budget."""
+        """Cancel the job, so that a forgotten service does not spend its budget."""
         self.cancel()
 
     def stream(self, *, follow: bool = True) -> Iterator[Output | Event]:
-        """The log from its start, in constant memory. When following, the last item is the event "ended"."""
+        """Yield the log from its start, in constant memory.
+
+        With `follow`, the last item is the event "ended".
+        """
         with self._client.open("GET", f"{self._path}/log?follow={follow}") as response:
             yield from self.read(response)
 
     def logs(self) -> str:
-        """Stdout and stderr so far, as text."""
+        """Return the job's stdout and stderr so far, as one text."""
         pieces = (item.data for item in self.stream(follow=False) if isinstance(item, Output))
         return b"".join(pieces).decode(errors="replace")
 
     def wait(self, timeout: float | None = None) -> "Result":
-        """Raises TimeoutError after `timeout` seconds, and leaves the job running."""
+        """Wait for the job to end, and return its result.
+
+        After `timeout` seconds this raises TimeoutError, and the job keeps running.
+        """
         status = self._status("GET", f"?wait_s={'inf' if timeout is None else timeout}")
         if status["ended_ms"] is None:
             raise TimeoutError(f"job {status['id']} is still {status['state']}")
@@ -117,13 +134,13 @@ class Job:
         return Result(self, status)
 
     def cancel(self) -> "Result":
-        """Returns once the job has ended."""
+        """Cancel the job. Return its result once it has ended."""
         return self._result(self._status("POST", "/cancel"))
 
     def extend(
         self, budget: "str | Decimal | None" = None, *, new_host_limit: "str | Decimal | None" = None
     ) -> Json:
-        """Raise a limit to a new total, in USDC. A job that was paused at it resumes."""
+        """Raise a limit to a new total, in USDC. A job that was paused at that limit resumes."""
         given = {"budget": budget, "new_host_limit": new_host_limit}
         body = {name: units(name, value) for name, value in given.items() if value is not None}
         return self._status("POST", "/extend", body)
@@ -131,17 +148,25 @@ class Job:
     def fetch(
         self, out: str | os.PathLike[str] = ".", *, checkpoint: bool = False, workdir: bool = False
     ) -> Json:
-        """Copy the job's outputs into `out`; or its checkpoint; or the other files that it left."""
+        """Copy the job's outputs into `out`.
+
+        With `checkpoint`, copy its checkpoint instead. With `workdir`, copy the other files that it wrote.
+        """
         if checkpoint and workdir:
             raise InputError("Fetch --checkpoint and --workdir one at a time.")
         if remote := self._client.remote:
-            what = "checkpoint" if checkpoint else "workdir" if workdir else ""
+            if checkpoint:
+                what = "checkpoint"
+            elif workdir:
+                what = "workdir"
+            else:
+                what = ""
             return dict(remote.run_transfer("download", self.id, absolute(out), what))
         body = {"out": absolute(out), "checkpoint": checkpoint, "workdir": workdir}
         return dict(self._client.call("POST", f"{self._path}/fetch", body))
 
     def receipts(self) -> Json:
-        """The bundle that `meshctl verify` checks."""
+        """Return the bundle of receipts that `meshctl verify` checks."""
         return dict(self._client.call("GET", f"{self._path}/receipts"))
 
 
@@ -163,7 +188,7 @@ class Result:
 
     @property
     def completed(self) -> bool:
-        """Whether the mesh did its part, whatever the job's own exit code."""
+        """Whether the mesh ran the job to its end, whatever the job's own exit code was."""
         return self.state == "succeeded" or bool(self.exit_code)
 
     def _read(self, stream: str) -> bytes:
@@ -171,8 +196,9 @@ class Result:
         data = bytearray()
         for item in log:
             if isinstance(item, Output):
-                data += item.data if item.stream == stream else b""
-            elif item.name == "awarded":  # a failed attempt's output is no part of the result
+                if item.stream == stream:
+                    data += item.data
+            elif item.name == "awarded":  # A new attempt starts, so drop the output of the failed one.
                 data.clear()
         return bytes(data)
 
@@ -206,28 +232,32 @@ class NoHost(JobFailed):
 
 
 class HostsFailed(JobFailed):
-    """Hosts failed it until it had no retries left."""
+    """Hosts failed the job until it had no retries left."""
 
 
 class BudgetSpent(JobFailed):
-    """It ran out of money."""
+    """The job used up its budget."""
 
 
 class JobTimedOut(JobFailed):
-    """It ran past its `timeout`."""
+    """The job ran past its `timeout`."""
 
 
 class JobCancelled(JobFailed):
-    """Someone cancelled it."""
+    """Someone cancelled the job."""
 
 
 def failure(result: Result) -> JobFailed:
-    kinds = {"no_host": NoHost, "hosts": HostsFailed, "budget": BudgetSpent, "timeout": JobTimedOut}
-    kind = JobCancelled if result.state == "cancelled" else kinds.get(result.status["cause"], JobFailed)
-    return kind(result)
+    """Return the exception for a job that the mesh did not finish."""
+    if result.state == "cancelled":
+        return JobCancelled(result)
+    by_cause = {"no_host": NoHost, "hosts": HostsFailed, "budget": BudgetSpent, "timeout": JobTimedOut}
+    error_class = by_cause.get(result.status["cause"], JobFailed)
+    return error_class(result)
 
 
 def arguments(command: Sequence[object]) -> list[object]:
+    """Check that a command is a list of arguments, and turn any paths in it into strings."""
     if isinstance(command, str):
         raise InputError(f"A command is a list of arguments. For a shell, use ['sh', '-c', {command!r:.60}].")
     if callable(command):
@@ -238,7 +268,11 @@ def arguments(command: Sequence[object]) -> list[object]:
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
-    """The folder that the user named may itself be a link; none inside it is followed."""
+    """Return the real, absolute form of a path.
+
+    The folder that the user names may itself be a link, so it is resolved here. Links inside it are never
+    followed.
+    """
     try:
         return os.path.realpath(os.path.expanduser(path))
     except FileNotFoundError:
@@ -246,7 +280,8 @@ def absolute(path: str | os.PathLike[str]) -> str:
 
 
 def units(name: str, value: "str | Decimal | float") -> int:
+    """Convert an amount in USDC to millionths. `name` is the argument's name, for the error message."""
     if isinstance(value, int | float):
-        # Costs come back in millionths, and one passed in here would be a million times too much.
+        # Costs are returned in millionths. If one were passed back in, it would be a million times too much.
         raise InputError(f"Give {name} in USDC as text or a Decimal, as in {name}='{value}'.")
     return parse_usdc(value if isinstance(value, str) else format(value, "f"))

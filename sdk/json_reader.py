@@ -1,4 +1,4 @@
-"""JSON and JSON Lines grids. Their trials are counted first, since parsed values take far more memory."""
+"""Parses JSON and JSON Lines grids. It counts the trials first, since parsed values take far more memory."""
 
 import json
 import re
@@ -30,7 +30,10 @@ def _count_values(text: str, at: int) -> tuple[int, int]:
 
 
 def _count_combinations(text: str, at: int, *, crossed: bool) -> int:
-    """Measure the lists of the object that opens at `at`: their product if `crossed`, or else the longest."""
+    """Count the trials in the object that opens at `at`.
+
+    If `crossed`, that is the product of the lengths of its lists. Otherwise it is the length of the longest.
+    """
     count = 1
     at = _start_of_next(text, at + 1)
     while count <= limits.TRIALS and at < len(text) and text[at] != "}":
@@ -53,7 +56,10 @@ def _check_size(text: str, *, crossed: bool) -> None:
 
 
 def parse_json(text: str, *, crossed: bool) -> Any:
-    """Parse one value, or one a line. An object alone is one trial, unless its lists are to be `crossed`."""
+    """Parse one JSON value, or one on each line.
+
+    A single object is one trial, unless its lists are `crossed`.
+    """
     values = []
     try:
         _check_size(text, crossed=crossed)

@@ -15,7 +15,7 @@ class Output(NamedTuple):
 
 
 class Event(NamedTuple):
-    """News from the agent, such as "queued", "awarded", "progress" or "ended"."""
+    """A message from the agent about a job, such as "queued", "awarded", "progress" or "ended"."""
 
     name: str
     message: str | None
@@ -33,7 +33,7 @@ def read_log(client: Client, response: HTTPResponse) -> Iterator[Output | Event]
 
 
 def gather(log: Iterable[Output | Event]) -> dict[str, bytes]:
-    """All of "stdout" and all of "stderr"."""
+    """Read a whole log, and return its output under the keys "stdout" and "stderr"."""
     streams = {"stdout": bytearray(), "stderr": bytearray()}
     for item in log:
         if isinstance(item, Output):

@@ -21,29 +21,32 @@ if TYPE_CHECKING:
 
     from meshpeer.sdk.grids import Grid
 
-Command = Sequence[str] | None  # none: the job file's
+Command = Sequence[str] | None  # None means the command in the job file.
 Attached = AbstractContextManager[tuple[Job, Iterator[Output | Event]]]
 
-CAPTURED_BYTES = 16 * 2**20  # a longer log is read from the agent if it is asked for
+CAPTURED_BYTES = 16 * 2**20  # `run` keeps a log up to this size. A longer one is read again on demand.
 
 
 class Mesh:
-    """Talks to this home's agent, and starts it if need be. Jobs go on after this object is closed."""
+    """The client of this home's agent, which it starts if needed. Jobs keep running after it is closed."""
 
     def __init__(
         self, home: str | os.PathLike[str] | None = None, *, token: str | None = None, local: bool = False
     ) -> None:
-        """With a token (or $MESHPEER_AGENT's, or a saved one), the agent is another's, unless `local`."""
+        """Choose the agent to talk to.
+
+        A token selects a remote agent. It comes from `token`, from $MESHPEER_AGENT, or from `meshctl agent
+        connect`. With `local`, any token is ignored.
+        """
         self.home = Home(home)
         self._client = Client(self.home.socket("agent"), self._start_agent)
-        self._if_running = Client(self.home.socket("agent"))
+        self._non_starting_client = Client(self.home.socket("agent"))
         token = token or os.environ.get("MESHPEER_AGENT")
         if not local and (token or self.home.remote_file.exists()):
             from meshpeer.sdk.remote import RemoteClient
 
-            self._client = self._if_running = RemoteClient(
-                self.home, token or self.home.remote_file.read_text()
-            )
+            self._client = RemoteClient(self.home, token or self.home.remote_file.read_text())
+            self._non_starting_client = self._client
 
     @property
     def remote(self) -> str | None:
@@ -58,15 +61,20 @@ class Mesh:
 
     def close(self) -> None:
         self._client.close()
-        self._if_running.close()
+        self._non_starting_client.close()
 
     def run(self, command: Command = None, **options: Unpack[Options]) -> Result:
-        """Run a job to its end. Raises JobFailed where the mesh, not the job, is what failed."""
+        """Run a job, and wait for it to end.
+
+        This raises JobFailed if the mesh could not run or finish the job. A job that exits with an error code
+        does not raise.
+        """
         return self._run(submission(command, options))
 
     def _run(self, body: Json) -> Result:
         output: list[Output | Event] = []
-        size, status = 0, None
+        size = 0
+        status = None
         with self._attach("jobs", body) as (job, log):
             for item in log:
                 if isinstance(item, Event):
@@ -93,15 +101,22 @@ class Mesh:
             yield job, job.read(response)
 
     def submit(self, command: Command = None, **options: Unpack[Options]) -> Job:
-        """Returns once the job is stored and its folder has been read; with `prepay`, once it has started."""
+        """Submit a job, and return once it is stored and its folder has been read.
+
+        With `prepay`, return once the job has started.
+        """
         return self._submit("jobs", submission(command, options))
 
     def _submit(self, kind: str, body: Json) -> Job:
         with self._submitting(body):
-            return self._adopt(body, self._client.call("POST", f"/v1/{kind}", body)["id"])
+            status = self._client.call("POST", f"/v1/{kind}", body)
+            return self._adopt(body, status["id"])
 
     def serve(self, command: Command = None, **options: Unpack[Options]) -> Job:
-        """Submit a job with a `port`, and wait until it is ready. In a `with`, it is cancelled at the end."""
+        """Submit a job that has a `port`, and wait until it is ready.
+
+        If you use the job in a `with` statement, it is cancelled when the block ends.
+        """
         return self._serve(submission(command, options))
 
     def _serve(self, body: Json) -> Job:
@@ -115,16 +130,18 @@ class Mesh:
     def quote(
         self, command: Command = None, grid: "Grid | None" = None, **options: Unpack[SweepOptions]
     ) -> Json:
-        """What `--dry-run --json` prints: the bids, the likely cost and why other hosts lost."""
+        """Return the bids for a job, its likely cost and why other hosts lost, as `--dry-run --json` does."""
         body = submission(command, options) if grid is None else sweep_submission(command, grid, options)
         if self._client.remote:
             self._client.remote.upload_folder(body, quote=True)
-        return dict(self._client.call("POST", f"/v1/quotes/{'job' if grid is None else 'sweep'}", body))
+        kind = "job" if grid is None else "sweep"
+        return dict(self._client.call("POST", f"/v1/quotes/{kind}", body))
 
     def map(self, command: Command, grid: "Grid", **options: Unpack[SweepOptions]) -> Trials:
-        """Run the command for each record of the grid, with its values in place of each `{name}`.
+        """Run the command for each record of the grid, with the record's value in place of each `{name}`.
 
-        A grid is a list of dicts, a dict of lists to cross, or a file. A trial's failure is no error.
+        A grid is a list of dicts, a dict of lists to combine, or a file. A failed trial does not raise an
+        error.
         """
         return self._map(sweep_submission(command, grid, options))
 
@@ -132,32 +149,38 @@ class Mesh:
         sweep = self.sweep(self._submit("sweeps", body).id)
         with self._cancelling(body):
             sweep.wait()
-        if not (trials := sweep.trials()).completed:
+        trials = sweep.trials()
+        if not trials.completed:
             raise failure(trials)
         return trials
 
     def submit_sweep(self, command: Command, grid: "Grid", **options: Unpack[SweepOptions]) -> Sweep:
-        """As `map`, without the wait."""
+        """Submit a sweep as `map` does, but do not wait for it."""
         return self.sweep(self._submit("sweeps", sweep_submission(command, grid, options)).id)
 
     def attach_sweep(self, command: Command, grid: "Grid", **options: Unpack[SweepOptions]) -> Attached:
-        """As `attach`. Its log has a "trials" event for each change."""
+        """Submit a sweep and follow its log, as `attach` does. Each change adds a "trials" event."""
         return self._attach("sweeps", sweep_submission(command, grid, options))
 
     @contextmanager
     def _submitting(self, body: Json) -> Iterator[None]:
+        """Upload the job's folder if the agent is remote. Cancel the job if the block is interrupted."""
         if self._client.remote:
             self._client.remote.upload_folder(body)
         with self._cancelling(body):
             yield
 
     def _adopt(self, body: Json, job_id: str) -> Job:
-        """A sweep that is running already keeps its own id."""
+        """Put the id that the agent answered with in `body`, and return that job.
+
+        It differs from the id that we sent if the same sweep was running already.
+        """
         body["id"] = job_id
         return self.job(job_id)
 
     @contextmanager
     def _cancelling(self, body: Json) -> Iterator[None]:
+        """Cancel the job if the block raises KeyboardInterrupt."""
         try:
             yield
         except KeyboardInterrupt:
@@ -165,44 +188,48 @@ class Mesh:
             raise
 
     def _cancel(self, body: Json) -> bool:
-        with suppress(MeshError):
-            return bool(Job(self._if_running, body["id"]).cancel().id)
-        return False
+        """Try to cancel the job that `body` describes, and return whether that worked."""
+        try:
+            Job(self._non_starting_client, body["id"]).cancel()
+        except MeshError:
+            return False
+        return True
 
     def job(self, job_id: str) -> Job:
-        """By its id, or by the start of it."""
+        """Return the job that has this id. The start of an id is enough."""
         return Job(self._client, job_id)
 
     def sweep(self, job_id: str) -> Sweep:
         return Sweep(self._client, job_id)
 
     def jobs(self, limit: int = 100) -> list[Json]:
-        """Newest first: the last `limit`, and all that are unfinished."""
-        jobs, remote = self._list("/v1/jobs", limit=limit), self._client.remote
+        """List the last `limit` jobs and all unfinished jobs, newest first."""
+        jobs = self._list("/v1/jobs", limit=limit)
+        remote = self._client.remote
         return list(map(remote.localize, jobs)) if remote else jobs
 
     def offers(self, gpu: str = "any") -> list[Json]:
         return self._list("/v1/offers", gpu=gpu)
 
     def outside(self, gpu: str = "any") -> Json:
-        """Other markets' `prices`, and how each of the `sources` in meshctl.toml has fared."""
+        """Return other markets' `prices`, and the state of each of the `sources` in meshctl.toml."""
         return dict(self._client.call("GET", f"/v1/outside?{urlencode({'gpu': gpu}, errors='replace')}"))
 
     def bids(self, gpu: str = "any") -> list[Json]:
-        """Live bids, the would-be winner first. Nothing is reserved."""
+        """Ask the hosts for bids, and list them with the best first. Nothing is reserved."""
         return self._list("/v1/bids", gpu=gpu)
 
     def wallet(self) -> Json:
         return dict(self._client.call("GET", "/v1/wallet"))
 
     def unlock(self, passphrase: str) -> None:
-        """The agent holds the wallet's key until it stops."""
+        """Unlock the wallet. The agent holds the wallet's key until it stops."""
         self._client.call("POST", "/v1/wallet/unlock", {"passphrase": passphrase})
 
     def books(
         self, by: str | None = "job", since: object = None, until: object = None, *, reconcile: bool = False
     ) -> Json:
-        """What was spent, by "job", "day" or "month". Dates are UTC, and `until` is included."""
+        """Return what was spent, by "job", "day" or "month". Dates are in UTC, and `until` is included."""
         return dict(self._client.call("GET", f"/v1/books?{question(by, since, until, reconcile)}"))
 
     def channels(self) -> list[Json]:
@@ -213,46 +240,50 @@ class Mesh:
         return list(self._client.call("POST", "/v1/channels/close", {"channel": channel}))
 
     def recover_channels(self, days: int = 90) -> list[Json]:
-        """After a lost disk: find the wallet's deposits on the chain, and start to withdraw them."""
+        """Find the wallet's deposits on the chain after a disk was lost, and start to withdraw them."""
         return list(self._client.call("POST", "/v1/channels/recover", {"days": days}))
 
     def agent(self, *, start: bool = True) -> Json | None:
-        """The agent's status; None if it is not running and `start` is false."""
+        """Return the agent's status, or None if it is not running and `start` is false."""
+        client = self._client if start else self._non_starting_client
         try:
-            return dict((self._client if start else self._if_running).call("GET", "/v1/agent"))
+            return dict(client.call("GET", "/v1/agent"))
         except NotRunning:
             return None
 
     def me(self) -> Json:
-        """Who the agent takes us for: with a named token its `credit`, and otherwise the `operator_key`."""
+        """Return who the caller is. A named token gets its `credit`, and the owner its `operator_key`."""
         return dict(self._client.call("GET", "/v1/me"))
 
     def dashboard(self, port: int | None = None) -> str:
-        """Its URL, which holds a token."""
+        """Return the dashboard's URL. The URL contains a token."""
         if remote := self._client.remote:
-            self.me()  # which fails now if the token will not do
+            self.me()  # If the token is not valid, fail now and not in the browser.
             return remote.dashboard_url()
         return str(self._client.call("POST", "/v1/dashboard", {"port": port})["url"])
 
     def hosts(self) -> list[Json]:
-        """Those that list your operator key, each with its `report` or a `problem`."""
+        """List the hosts that have your operator key. Each has a `report` or a `problem`."""
         return self._list("/v1/hosts")
 
     def change_host(
         self, host: str, *, draining: bool | None = None, price: "str | Decimal | None" = None
     ) -> Json:
-        """`price` is in USDC, or "configured" to go back to the host's own."""
-        given = None if price is None else price if price == "configured" else units("price", price)
-        return dict(
-            self._client.call("PATCH", f"/v1/hosts/{quote(host, '')}", {"draining": draining, "price": given})
-        )
+        """Drain one of your hosts or change its price, and return its report.
+
+        `price` is in USDC. Give "configured" to go back to the prices in the host's config.
+        """
+        body: Json = {"draining": draining, "price": price}
+        if price is not None and price != "configured":
+            body["price"] = units("price", price)
+        return dict(self._client.call("PATCH", f"/v1/hosts/{quote(host, '')}", body))
 
     def secrets(self) -> list[Json]:
-        """The `name` of each secret that you have stored."""
+        """List your stored secrets. Only the `name` of each is returned."""
         return self._list("/v1/secrets")
 
     def set_secret(self, name: str, value: str) -> Json:
-        """Store it on the agent's machine, for your jobs that name it in `secrets`."""
+        """Store a secret on the agent's machine, for your jobs that name it in `secrets`."""
         return dict(self._client.call("PUT", f"/v1/secrets/{quote(name, '')}", {"value": value}))
 
     def remove_secret(self, name: str) -> Json:
@@ -262,38 +293,41 @@ class Mesh:
         return self._list("/v1/tokens")
 
     def create_token(self, name: str, limit: "str | Decimal" = "0", *, metrics: bool = False) -> Json:
-        """Its `token` is shown this once. With `metrics`, it can read those alone."""
+        """Create a named token. Its `token` is returned only this once.
+
+        With `metrics`, the token can read the metrics and nothing else.
+        """
         body = {"name": name, "limit": units("limit", limit), "kind": "metrics" if metrics else "member"}
         return dict(self._client.call("POST", "/v1/tokens", body))
 
     def limit_token(self, name: str, limit: "str | Decimal") -> Json:
-        return dict(
-            self._client.call("PATCH", f"/v1/tokens/{quote(name, '')}", {"limit": units("limit", limit)})
-        )
+        body = {"limit": units("limit", limit)}
+        return dict(self._client.call("PATCH", f"/v1/tokens/{quote(name, '')}", body))
 
     def revoke_token(self, name: str) -> Json:
         return dict(self._client.call("DELETE", f"/v1/tokens/{quote(name, '')}"))
 
     def share(self, listen: str | None = None, port: int | None = None, address: str | None = None) -> str:
-        """Let another machine drive this agent. Returns its token, and ends any earlier one."""
+        """Let another machine use this agent, and return the token for it. An earlier token stops working."""
         given = {"listen": listen, "port": port, "address": address}
-        return str(
-            self._client.call("POST", "/v1/agent/share", {k: v for k, v in given.items() if v})["token"]
-        )
+        body = {name: value for name, value in given.items() if value}
+        return str(self._client.call("POST", "/v1/agent/share", body)["token"])
 
     def unshare(self) -> None:
         self._client.call("DELETE", "/v1/agent/share")
 
     def stop_agent(self) -> Json | None:
-        """Returns its last status, once it has exited."""
+        """Stop the agent, and wait until it has exited. Return its last status, or None if it gave none."""
         status: Json | None = None
         try:
-            status = self._if_running.call("POST", "/v1/agent/stop")
+            status = self._non_starting_client.call("POST", "/v1/agent/stop")
         except NotRunning:
-            if not (starting := self.home.holder("agent")):
+            # An agent that is still starting holds the lock, but does not listen yet.
+            pid = self.home.holder("agent")
+            if not pid:
                 return None
             with suppress(ProcessLookupError):
-                os.kill(starting, signal.SIGTERM)
+                os.kill(pid, signal.SIGTERM)
         self.home.wait_for_exit("agent")
         return status
 
@@ -308,22 +342,23 @@ class Mesh:
         env = dict(os.environ)
         if passphrase_file := env.get("MESHPEER_PASSPHRASE_FILE"):
             env["MESHPEER_PASSPHRASE_FILE"] = absolute(passphrase_file)
-        ours, theirs = os.pipe()
-        with open(ours, "rb") as heard:
+        read_fd, write_fd = os.pipe()
+        with open(read_fd, "rb") as reader:
             try:
-                with open(theirs, "wb") as told:
+                with open(write_fd, "wb") as writer:
                     subprocess.run(
                         [sys.executable, "-m", "meshpeer.cli.agent", self.home.path],
                         stdin=subprocess.DEVNULL,
-                        stdout=told,
-                        stderr=told,
+                        stdout=writer,
+                        stderr=writer,
                         cwd="/",
                         env=env,
                         start_new_session=True,
                     )
-                said = heard.read().decode(errors="replace").strip().rpartition("\n")[2]
+                last_line = reader.read().decode(errors="replace").strip().rpartition("\n")[2]
             except KeyboardInterrupt:
-                heard.read()  # until it is up, `stop_agent` could miss it
+                reader.read()  # Wait until the agent is up. Before that, `stop_agent` could miss it.
                 raise
-        if said != "ready":
-            raise MeshError(f"The agent did not start. {said or f'See {self.home.path}/agent.log.'}")
+        if last_line != "ready":
+            reason = last_line or f"See {self.home.path}/agent.log."
+            raise MeshError(f"The agent did not start. {reason}")

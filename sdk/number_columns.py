@@ -1,7 +1,7 @@
-"""Numbers in a spreadsheet's cells, rewritten as programs read them.
+"""Rewrites the numbers in a spreadsheet's cells into the form that programs read.
 
-`128,64` may be a decimal or a list, and `1,024` a decimal or a thousand. A comma becomes a point only where
-the column or the file shows that it is one. What is still in doubt is refused.
+`128,64` may be a decimal or a list, and `1,024` may be a decimal or a thousand. A comma becomes a point only
+if the column or the file shows that it is a decimal mark. A cell that is still ambiguous is refused.
 """
 
 import re
@@ -19,44 +19,47 @@ _ONLY_A_DECIMAL = rf"(?!{_GROUPED}$)[-+]?\d+,(0\d+|\d+[eE][-+]?\d+)"  # 0,001 or
 _ONLY_A_LIST = rf"(?!{_GROUPED}$)\d+(,\d+){{2,}}"
 
 
-def _has(pattern: str, cells: Iterable[str]) -> bool:
+def _any_match(pattern: str, cells: Iterable[str]) -> bool:
     return any(map(re.compile(pattern).fullmatch, cells))
 
 
 def decimal_mark(cells: set[str], separator: str) -> str | None:
     """Return the decimal mark that a file's cells show, or None if they leave it open."""
-    if _has(rf"(?!{_GROUPED_BY_POINTS}$){_WITH_POINT}", cells):
-        return None if _has(_ONLY_A_DECIMAL, cells) else "."
-    if _has(_ONLY_A_DECIMAL, cells):
+    if _any_match(rf"(?!{_GROUPED_BY_POINTS}$){_WITH_POINT}", cells):
+        return None if _any_match(_ONLY_A_DECIMAL, cells) else "."
+    if _any_match(_ONLY_A_DECIMAL, cells):
         return ","
-    if _has(r"[-+]?0,\d+", cells):
-        return "," if separator == ";" else None  # a spreadsheet saves semicolons when its mark is a comma
+    if _any_match(r"[-+]?0,\d+", cells):
+        # A spreadsheet separates cells with semicolons when its decimal mark is a comma.
+        return "," if separator == ";" else None
     return "." if separator == "," else None
 
 
 def _has_decimal_commas(cells: set[str], mark: str | None, *, lists: bool) -> bool:
     if not lists:
-        return _has(rf"(?!{_GROUPED}$){_WITH_COMMA}", cells)
-    below_ten = mark == "," and _has(rf"(?!{_GROUPED}$)[-+]?\d,\d+", cells)
-    return _has(_ONLY_A_DECIMAL, cells) or (below_ten and not _has(_ONLY_A_LIST, cells))
+        return _any_match(rf"(?!{_GROUPED}$){_WITH_COMMA}", cells)
+    below_ten = mark == "," and _any_match(rf"(?!{_GROUPED}$)[-+]?\d,\d+", cells)
+    return _any_match(_ONLY_A_DECIMAL, cells) or (below_ten and not _any_match(_ONLY_A_LIST, cells))
 
 
 def read_column(name: str, column: dict[int, str], mark: str | None, *, lists: bool) -> list[str]:
     """Return a column's values, given its cell on each line and the file's decimal mark."""
     cells = set(column.values())
     commas = _has_decimal_commas(cells, mark, lists=lists)
-    doubtful = [_GROUPED if _has(rf"[-+]?\d+|{_WITH_POINT}", cells) else _GROUPED_UNLIKE_A_LIST]
-    if (mark != "." or _has(_WITH_POINT, cells)) and not _has(_ONLY_A_LIST, cells):
-        doubtful.append(_WITH_COMMA)
+    has_plain_numbers = _any_match(rf"[-+]?\d+|{_WITH_POINT}", cells)
+    ambiguous_forms = [_GROUPED if has_plain_numbers else _GROUPED_UNLIKE_A_LIST]
+    if (mark != "." or _any_match(_WITH_POINT, cells)) and not _any_match(_ONLY_A_LIST, cells):
+        ambiguous_forms.append(_WITH_COMMA)
     if commas or mark == ",":
-        doubtful.append(_GROUPED_BY_POINTS)
-    is_doubtful, is_decimal = re.compile("|".join(doubtful)).fullmatch, re.compile(_WITH_COMMA).fullmatch
+        ambiguous_forms.append(_GROUPED_BY_POINTS)
+    is_ambiguous = re.compile("|".join(ambiguous_forms)).fullmatch
+    is_decimal = re.compile(_WITH_COMMA).fullmatch
     values = []
     for line, typed in column.items():
         cell = re.sub(r"[\s'\u2019]", "", typed) if _GROUPED_BY_LOCALE.fullmatch(typed) else typed
         if is_decimal(cell) and (commas or cell != typed):
             cell = cell.replace(".", "").replace(",", ".")
-        elif is_doubtful(typed):
+        elif is_ambiguous(typed):
             raise InputError(
                 f"line {line}: {name:.40} is {typed:.40}, which can be read in two ways. For one number, "
                 "write it as in 1234.5. To pass the text as it is, use a YAML grid."

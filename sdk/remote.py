@@ -1,4 +1,8 @@
-"""An agent on another machine. Folders and URLs are still this machine's: see `cli/remote_transfer.py`."""
+"""The client of an agent on another machine.
+
+A job's folders and a service's URL still belong to this machine. `cli/remote_transfer.py` moves the folders
+and forwards the ports.
+"""
 
 import json
 import os
@@ -9,7 +13,6 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from hashlib import sha256
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
@@ -19,27 +22,34 @@ from meshpeer.sdk.client import AgentLost, Client
 from meshpeer.sdk.home import Home
 
 CONNECT_S = 10
+PID_CHARS = 10  # A forwarder's lock file has its pid in this many characters, and then its URL.
 _TOKEN = re.compile(r"meshagent://(\w+)@\[?([\w.:-]+?)\]?:(\d{1,5})/([0-9a-f]{64}|)", re.ASCII)
 
 
 class RemoteClient(Client):
     def __init__(self, home: Home, token: str) -> None:
-        if not (parts := _TOKEN.fullmatch(token := "".join(token.split()))):
+        token = "".join(token.split())
+        parts = _TOKEN.fullmatch(token)
+        if not parts:
             raise InputError(
                 "That is not an agent's token. `meshctl agent share` prints one, as meshagent://..."
             )
         super().__init__(home.path)
         home.path.mkdir(0o700, parents=True, exist_ok=True)
-        self.remote, self.token, self._home = self, token, home
+        self.remote = self
+        self.token = token
+        self._home = home
         # Each job's `out` is kept here, so that the agent's machine never chooses where files are written.
         self._awaited = home.path / "awaited"
-        self._host, self._port, self._fingerprint = parts[2], int(parts[3]), parts[4]
+        self.secret, self._host, port, self._fingerprint = parts.groups()
+        self._port = int(port)
         if not (self._fingerprint or self._host == "127.0.0.1"):
             raise InputError("That token is cut short: it should end in 64 hex digits.")
-        self.secret = parts[1]
-        self._headers["Authorization"] = f"Bearer {parts[1]}"
+        self._headers["Authorization"] = f"Bearer {self.secret}"
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        self._tls.check_hostname, self._tls.verify_mode = False, ssl.CERT_NONE  # the fingerprint is the check
+        # `_connect` checks the certificate against the token's fingerprint instead.
+        self._tls.check_hostname = False
+        self._tls.verify_mode = ssl.CERT_NONE
         self._tls.minimum_version = ssl.TLSVersion.TLSv1_3
 
     @property
@@ -47,8 +57,11 @@ class RemoteClient(Client):
         return f"{self._host}:{self._port}"
 
     def _connect(self) -> HTTPConnection:
-        secure = partial(HTTPSConnection, context=self._tls) if self._fingerprint else HTTPConnection
-        connection = secure(self._host, self._port, timeout=CONNECT_S)
+        connection: HTTPConnection
+        if self._fingerprint:
+            connection = HTTPSConnection(self._host, self._port, timeout=CONNECT_S, context=self._tls)
+        else:
+            connection = HTTPConnection(self._host, self._port, timeout=CONNECT_S)
         try:
             connection.connect()
         except (OSError, OverflowError) as error:
@@ -57,18 +70,18 @@ class RemoteClient(Client):
                 f"Cannot reach the agent at {self.address}: {cause}. Is it running there?"
             ) from None
         sock: Any = connection.sock
-        if (
-            self._fingerprint
-            and sha256(sock.getpeercert(binary_form=True) or b"").hexdigest() != self._fingerprint
-        ):
-            connection.close()
-            raise MeshError(f"What answers at {self.address} is not this token's agent.")
+        if self._fingerprint:
+            certificate = sock.getpeercert(binary_form=True) or b""
+            if sha256(certificate).hexdigest() != self._fingerprint:
+                connection.close()
+                raise MeshError(f"What answers at {self.address} is not this token's agent.")
         sock.settimeout(None)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # a laptop's connections die in its sleep
+        # Keepalives detect a connection that died while a laptop was asleep.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPALIVE", 30), ("TCP_KEEPINTVL", 5)):
             if hasattr(socket, name):
                 sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-        connection.auto_open = 0  # or it would connect again with no check
+        connection.auto_open = 0  # Otherwise http.client would reconnect without checking the fingerprint.
         return connection
 
     @contextmanager
@@ -79,20 +92,25 @@ class RemoteClient(Client):
             raise AgentLost(f"The link to the agent at {self.address} was lost. See `meshctl ps`.") from None
 
     def run_transfer(self, *operation: str) -> Any:
-        """It needs the whole package, which this one does not import."""
+        """Run an operation of `cli/remote_transfer.py`, and return its answer.
+
+        It runs in another process, because it needs parts of meshpeer that the SDK must not import.
+        """
         env = os.environ | {"MESHPEER_HOME": str(self._home.path), "MESHPEER_AGENT": self.token}
         command = [sys.executable, "-m", "meshpeer.cli.remote_transfer", *operation]
-        said = subprocess.run(
-            command, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, cwd="/"
-        ).stdout
-        answer = json.loads(said or b'{"error": "The transfer process was stopped."}')
+        process = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, cwd="/")
+        answer = json.loads(process.stdout or b'{"error": "The transfer process was stopped."}')
         if "error" in answer:
             raise MeshError(answer["error"])
         return answer
 
     def upload_folder(self, body: dict[str, Any], *, quote: bool = False) -> None:
-        """Turn a submission's folders into an upload, and a note of where its outputs go."""
-        folder, out = body.pop("dir", None), body.pop("out", None)
+        """Upload a submission's folder, and remember where its outputs should go.
+
+        Both paths belong to this machine, so they are removed from `body`.
+        """
+        folder = body.pop("dir", None)
+        out = body.pop("out", None)
         if folder:
             self.run_transfer("upload", body["id"], folder, out or "")
             body["uploaded"] = True
@@ -106,43 +124,52 @@ class RemoteClient(Client):
             body["out_name"] = f"{socket.gethostname()}:{out}"
 
     def dashboard_url(self) -> str:
-        """A browser cannot check the agent's certificate as we do, so a local proxy stands between."""
+        """Return the dashboard's URL.
+
+        A browser cannot check the agent's certificate by its fingerprint, so it connects through a local
+        proxy.
+        """
         if not self._fingerprint:
             return f"http://{self.address}/#token={self.secret}"
         name = f"dashboard{self._fingerprint[:8]}{self._port}"
-        return f"{self.forwarded(name) or self.run_transfer('relay', name)['url']}/#token={self.secret}"
+        url = self.forwarded(name) or self.run_transfer("relay", name)["url"]
+        return f"{url}/#token={self.secret}"
 
     def open_socket(self) -> socket.socket:
         sock: socket.socket = self._connect().sock
         return sock
 
     def expects(self, job: str) -> bool:
+        """Return whether this job's outputs are still to be downloaded to this machine."""
         return (self._awaited / job).exists()
 
     def deliver_outputs(self, status: dict[str, Any]) -> list[str]:
-        """Bring the outputs of a job that has ended, if it was submitted here with a folder for them.
+        """Download the outputs of a job that has ended, if it was submitted from here with an `out` folder.
 
-        Returns notes on files that had to go elsewhere in that folder.
+        Return a note for each file that had to be put elsewhere in that folder.
         """
-        note = self._awaited / str(status["id"]).replace("/", "")
-        if status["ended_ms"] and note.is_file():
-            what = "sweep" if status["kind"] == "sweep" else ""
-            try:
-                fetched = self.run_transfer("download", note.name, os.fsdecode(note.read_bytes()), what)
-            except MeshError as error:
-                raise MeshError(
-                    f"{error} The outputs are safe: `meshctl fetch {status['id']} --out DIR`."
-                ) from None
-            note.unlink(missing_ok=True)
-            return list(fetched["displaced"])
-        return []
+        marker = self._awaited / str(status["id"]).replace("/", "")
+        if not status["ended_ms"] or not marker.is_file():
+            return []
+        what = "sweep" if status["kind"] == "sweep" else ""
+        out = os.fsdecode(marker.read_bytes())
+        try:
+            fetched = self.run_transfer("download", marker.name, out, what)
+        except MeshError as error:
+            raise MeshError(
+                f"{error} The outputs are safe: `meshctl fetch {status['id']} --out DIR`."
+            ) from None
+        marker.unlink(missing_ok=True)
+        return list(fetched["displaced"])
 
     def localize(self, status: dict[str, Any]) -> dict[str, Any]:
+        """Replace a service's URL in `status` with a local one. Start a forwarder for it if needed."""
         if status["url"]:
             status["url"] = self.forwarded(status["id"]) or self.run_transfer("forward", status["id"])["url"]
         return status
 
     def forwarded(self, job: str) -> str | None:
+        """Return the local URL of the forwarder for this job, or None if none is running."""
         if not (job.isalnum() and self._home.holder(f"forward-{job}")):
             return None
-        return (self._home.path / f"forward-{job}.lock").read_text()[10:] or None
+        return (self._home.path / f"forward-{job}.lock").read_text()[PID_CHARS:] or None

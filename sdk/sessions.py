@@ -1,4 +1,4 @@
-"""Another command in a running job."""
+"""Runs another command inside a running job."""
 
 import os
 import re
@@ -38,7 +38,11 @@ def _terminal(size: tuple[int, int]) -> dict[str, object]:
 
 
 class Session:
-    """Iterate over it for the output, after which `exit_code` is set. Closing it ends the command."""
+    """A command that runs inside a job.
+
+    Iterate over the session to read the command's output. After that, `exit_code` is set. Closing the session
+    ends the command.
+    """
 
     def __init__(
         self,
@@ -49,8 +53,9 @@ class Session:
         node: int | None,
     ) -> None:
         self.exit_code: int | None = None
-        self._client, self._stack = client, ExitStack()
-        body = {"command": command, "terminal": terminal and _terminal(terminal), "node": node}
+        self._client = client
+        self._stack = ExitStack()
+        body = {"command": command, "terminal": _terminal(terminal) if terminal else None, "node": node}
         self._response = self._stack.enter_context(client.open("POST", f"{job_path}/exec", body))
         self._path = f"/v1/sessions/{self._response.getheader('session')}"
 
@@ -75,10 +80,10 @@ class Session:
         self._client.call("POST", f"{self._path}/terminal", _terminal((rows, columns)))
 
     def feed(self, pieces: Iterable[bytes]) -> None:
-        """Write all of them and close the input, from a thread of its own."""
+        """Start a thread that writes the pieces to the command's input, and then closes the input."""
 
         def write_all() -> None:
-            with suppress(MeshError):  # it has ended without reading everything
+            with suppress(MeshError):  # The command may end without reading all of its input.
                 for data in pieces:
                     self.write(data)
                 self.close_input()
@@ -97,6 +102,7 @@ class Session:
             raise AgentLost
 
     def communicate(self, data: bytes = b"") -> Completed:
+        """Send `data` as the command's whole input, and wait for its output and exit code."""
         self.feed([data])
         streams = gather(self)
         assert self.exit_code is not None

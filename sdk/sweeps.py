@@ -9,7 +9,11 @@ from meshpeer.sdk.logs import Event, Output, gather, read_log
 
 
 class Trial:
-    """`state` is as a job's. `folder` is the name of its outputs' folder, and `number` counts from 1."""
+    """One run of a sweep's command.
+
+    `number` counts from 1. `state` has the same values as a job's. `folder` is the name of the folder that
+    holds the trial's outputs.
+    """
 
     def __init__(self, sweep: "Sweep", status: Json) -> None:
         self.number: int = status["trial"]
@@ -18,7 +22,8 @@ class Trial:
         self.exit_code: int | None = status["exit_code"]
         self.reason: str | None = status["reason"]
         self.metrics: dict[str, Any] = {
-            name: float(value) if value in ("nan", "inf", "-inf") else value  # which JSON cannot hold
+            # JSON cannot hold these three floats, so they arrive as text.
+            name: float(value) if value in ("nan", "inf", "-inf") else value
             for name, value in status["metrics"].items()
         }
         self.folder: str = status["folder"]
@@ -42,11 +47,11 @@ class Trial:
 
 class Sweep(Job):
     def table(self) -> Json:
-        """What `meshctl sweep --json` prints: the status, with `trials`."""
+        """Return the sweep's status with its `trials`, as `meshctl sweep --json` prints it."""
         return dict(self._client.call("GET", f"/v1/sweeps/{self.id}"))
 
     def trials(self) -> "Trials":
-        """As they stand, in the grid's order."""
+        """Return the trials in their current states, in the grid's order."""
         return Trials(self, self.table())
 
     def stream_trial(self, number: int) -> Iterator[Output | Event]:
@@ -74,7 +79,7 @@ class Trials(Result, Sequence[Trial]):
         return self.trials[index]
 
     def rows(self) -> list[Json]:
-        """One flat record a trial, as for `pandas.DataFrame`."""
+        """Return one flat record for each trial, in a form that `pandas.DataFrame` accepts."""
         return [
             {"trial": each.number, "state": each.state, **each.metrics, **each.params} for each in self.trials
         ]

@@ -1,4 +1,4 @@
-"""YAML, read as the text that was typed, within bounds of time and memory."""
+"""Parses YAML with limits on time and memory. Every scalar stays the text that was typed."""
 
 import re
 from functools import cache, cached_property
@@ -40,7 +40,8 @@ class _Reader:
             return None
         value = self._value(self._next(), depth=0)
         self._next()  # the end of the document
-        if not isinstance(event := self._next(), yaml.StreamEndEvent):
+        event = self._next()
+        if not isinstance(event, yaml.StreamEndEvent):
             raise _error(event, "a second document starts here, and only one is read")
         return value
 
@@ -74,32 +75,38 @@ class _Reader:
 
     def _list(self, depth: int) -> list[Any]:
         items: list[Any] = []
-        while not isinstance(event := self._next(), yaml.SequenceEndEvent):
+        while True:
+            event = self._next()
+            if isinstance(event, yaml.SequenceEndEvent):
+                return items
             if len(items) == limits.TRIALS:
                 raise _error(event, f"a list has over {limits.TRIALS:,} items, which is the limit")
             items.append(self._value(event, depth))
-        return items
 
     def _mapping(self, depth: int) -> dict[str, Any]:
         items: dict[str, Any] = {}
-        while not isinstance(event := self._next(), yaml.MappingEndEvent):
+        while True:
+            event = self._next()
+            if isinstance(event, yaml.MappingEndEvent):
+                return items
             key = self._value(event, depth)
             if not isinstance(key, str):
                 raise _error(event, "a key should be plain text. Put a value that has { or [ in quotes")
             if key in items:
                 raise _error(event, f"{key!r:.40} is given twice")
             items[key] = self._value(self._next(), depth)
-        return items
 
     def _with_continued_lines(self, event: Any) -> str:
         """Restore each line break that followed a backslash.
 
         YAML folds a line break into a space, and a shell reads a backslash before a space as part of a word.
         """
-        if event.style in ("|", '"'):  # the first folds nothing, and the second has its own continuation
+        # A literal block folds no lines, and double quotes have their own way to continue a line.
+        if event.style in ("|", '"'):
             return str(event.value)
         first, *rest = self._lines[event.start_mark.line : event.end_mark.line + 1]
         source = rest if event.style == ">" else [first[event.start_mark.column :], *rest]
+        # This yields, for each backslash in the source, whether it ends its line.
         ends_line = (bool(found[1]) for found in re.finditer(r"\\([ \t]*\n)?", "\n".join(source)))
 
         def restored(backslash: re.Match[str]) -> str:
