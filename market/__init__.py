@@ -1,1 +1,1 @@
-"""Pure rules of trade: matching, the auction and the meter."""
+"""The rules of trade, such as matching, the auction and the meter. They do no I/O."""

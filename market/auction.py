@@ -1,4 +1,4 @@
-"""The sealed-bid, first-price auction. The buyer runs it, and could fake a second price."""
+"""The sealed-bid auction. The winner is paid its own bid, since the buyer could fake a second price."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
@@ -15,30 +15,36 @@ DATA_DISCOUNT = 0.95
 
 
 class Experience(NamedTuple):
-    """What this buyer has seen of a host, first hand."""
+    """What this buyer knows about a host from its own leases."""
 
     reliability: float = 1
     has_data: bool = False
 
 
 def expected_cost(price: int, speed: int, seen: Experience, attempt: int = 0) -> float:
-    """Lower wins. One unit is added to the price so that free hosts are ranked too.
+    """Score a host for a job. The lowest score wins.
 
-    A failure wastes the user's time as well as the rent, and a job that has had one has fewer tries left.
+    One unit is added to the price, so that free hosts are ranked too. A failure wastes the user's time as
+    well as the rent, so unreliable hosts score much worse. That penalty grows with each attempt, because the
+    job has fewer retries left.
     """
     risk: float = seen.reliability ** (-2 * (1 + min(attempt, 3)))
     return (price + 1) / speed * risk * (DATA_DISCOUNT if seen.has_data else 1)
 
 
 def thin_out(ranked: Sequence[T], count: int) -> list[T]:
-    """The first few, and then ever longer strides to the last."""
+    """Pick `count` items from a ranked list: the first few, and then with growing gaps up to the last."""
     if len(ranked) <= count:
         return list(ranked)
-    return [ranked[n + round((len(ranked) - count) * (n / (count - 1)) ** 2.5)] for n in range(count)]
+    skipped = len(ranked) - count
+    return [ranked[n + round(skipped * (n / (count - 1)) ** 2.5)] for n in range(count)]
 
 
 def winner(bids: Mapping[str, float], silent: Mapping[str, float]) -> str | None:
-    """The best bidder, once no silent host's lowest possible cost could beat it."""
+    """Return the best bidder, or None while a host that has not answered could still beat it.
+
+    `bids` has each bidder's expected cost. `silent` has the lowest cost that each other host could bid.
+    """
     best = min(bids, key=lambda peer: (bids[peer], peer), default=None)
     if best is None or any(floor < bids[best] for floor in silent.values()):
         return None
@@ -46,7 +52,10 @@ def winner(bids: Mapping[str, float], silent: Mapping[str, float]) -> str | None
 
 
 def check_bid(bid: Bid, demand: Demand, buyer: str, nonce: bytes, age_ms: int) -> None:
-    """`age_ms` is by the buyer's clock, so the two clocks need not agree."""
+    """Raise PeerFault unless the bid belongs to this auction, is still valid and meets the demand.
+
+    `age_ms` is measured on the buyer's clock, so the two clocks need not agree.
+    """
     if bid.buyer != buyer or bid.nonce != nonce:
         raise PeerFault("a bid replayed from another auction")
     if age_ms >= bid.expires_ms - bid.issued_ms:
@@ -58,5 +67,6 @@ def check_bid(bid: Bid, demand: Demand, buyer: str, nonce: bytes, age_ms: int) -
     if demand.need.container and not bid.runtime_kind.needs_image:
         raise PeerFault("a bid to run the job without its image")
     share = bid.machine or Machine(cpus=0, ram_bytes=0, disk_bytes=0)
-    if miss := offer_miss(demand, bid.offer, bid.terms) or machine_miss(demand.need, share):
+    miss = offer_miss(demand, bid.offer, bid.terms) or machine_miss(demand.need, share)
+    if miss:
         raise PeerFault(miss.reason)

@@ -1,4 +1,4 @@
-"""Whether a host's offer meets a buyer's need, and if not, why."""
+"""Decides whether a host's offer meets a buyer's need, and gives the reason if it does not."""
 
 import re
 from collections import Counter
@@ -17,18 +17,21 @@ MAX_WITHDRAW_DELAY_S = 7 * 86_400
 
 @dataclass(frozen=True, order=True)
 class Miss:
-    rank: int  # the higher, the closer the host came
+    """The reason why a host does not match."""
+
+    rank: int  # A higher rank means that the host came closer to matching.
     reason: str
 
 
 @dataclass(frozen=True)
 class Demand:
     need: Need
-    max_price: int | None = None  # kept from the hosts, who would bid up to it
+    max_price: int | None = None  # Hosts are not told this, because they would bid up to it.
 
 
 def gpu_miss(need: Need, gpu: GpuKind) -> Miss | None:
-    if need.family != gpu.family and (need.family or gpu.family == WEBGPU):  # which runs no ordinary job
+    # A need with no family takes any GPU except a browser's, which cannot run an ordinary job.
+    if need.family != gpu.family and (need.family or gpu.family == WEBGPU):
         return Miss(1, f"another GPU model ({gpu.family})")
     if need.form not in (None, gpu.form):
         return Miss(2, f"another form of the GPU ({gpu.form or 'unknown'})")
@@ -38,10 +41,13 @@ def gpu_miss(need: Need, gpu: GpuKind) -> Miss | None:
 
 
 def version(text: str) -> list[int]:
-    return [*map(int, re.findall(r"[0-9]{1,4}", text)), 0, 0][:3]
+    """Parse a version into up to three numbers that can be compared. It is padded with zeros."""
+    numbers = [int(part) for part in re.findall(r"[0-9]{1,4}", text)]
+    return [*numbers, 0, 0][:3]
 
 
 def machine_miss(need: Need, machine: Machine) -> Miss | None:
+    # The dashes make "eu" match both "eu" and "eu-de", but not "europe".
     if need.regions and not any(f"{machine.region or ''}-".startswith(f"{each}-") for each in need.regions):
         return Miss(7, f"another region ({machine.region or 'none stated'})")
     if need.cuda and version(machine.cuda or "") < version(need.cuda):
@@ -60,7 +66,9 @@ def runtime_miss(need: Need, *, container: bool, encloses: bool, internet: bool)
         return Miss(7, "having no container runtime")
     if need.enclosed and not encloses:
         return Miss(7, "having no private network for a job")
-    return Miss(7, "giving jobs no internet") if need.internet and not internet else None
+    if need.internet and not internet:
+        return Miss(7, "giving jobs no internet")
+    return None
 
 
 def offer_miss(demand: Demand, offer: Offer, terms: Terms | None) -> Miss | None:
@@ -86,7 +94,7 @@ def offer_miss(demand: Demand, offer: Offer, terms: Terms | None) -> Miss | None
 
 
 def match(demand: Demand, record: Record) -> list[Offer] | Miss:
-    """The record's offers that fit, or its nearest miss."""
+    """Return the record's offers that meet the demand. If none does, return the nearest miss."""
     verdicts = [(offer, offer_miss(demand, offer, record.terms)) for offer in record.offers]
     fitting = [offer for offer, miss in verdicts if miss is None]
     if not fitting:
@@ -101,11 +109,12 @@ def match(demand: Demand, record: Record) -> list[Offer] | Miss:
 
 
 def explain(reasons: Iterable[str], lowest_price: int | None = None) -> str:
-    receipt_chain = Counter(reasons)
-    if not receipt_chain:
+    """Write the message for a job that no host matches, given one reason for each host."""
+    counts = Counter(reasons)
+    if not counts:
         return "No host is known on this network. Check that its peers are up (meshctl offers)."
-    causes = ", ".join(f"{number} for {reason}" for reason, number in receipt_chain.most_common(8))
+    causes = ", ".join(f"{number} for {reason}" for reason, number in counts.most_common(8))
     advice = "See meshctl offers."
     if lowest_price is not None:
         advice = f"The lowest price that fits is {format_usdc(lowest_price)} a GPU-hour."
-    return f"No host matches: {counted(receipt_chain.total(), 'host')} turned down, {causes}. {advice}"
+    return f"No host matches: {counted(counts.total(), 'host')} turned down, {causes}. {advice}"

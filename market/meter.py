@@ -1,6 +1,7 @@
-"""A lease's clock. It runs, is frozen when the buyer's credit or budget is used up, and stops.
+"""The meter that measures a lease's billed time, and decides when its job is frozen.
 
-Times are milliseconds on the provider's monotonic clock.
+A job is frozen when the buyer's credit or budget is used up. All times are in milliseconds, on the provider's
+monotonic clock.
 """
 
 from dataclasses import dataclass, replace
@@ -10,11 +11,11 @@ from meshpeer.protocol import limits
 
 Action = Literal["freeze", "thaw", "timeout", "abandon"]
 
-FREE_HOLDS = 3
+FREE_HOLDS = 3  # In total, a lease may be frozen for this many holds, plus the time that it was billed.
 
 
 def hold_ms(least_ms: int, billed_ms: int) -> int:
-    """How long a frozen job is kept. A longer job has earned more patience."""
+    """Return how long a host keeps a frozen job. A job that has run for longer is kept for longer."""
     return max(least_ms, min(billed_ms // 10, limits.PAUSE_MS))
 
 
@@ -23,16 +24,17 @@ class Meter:
     limit_ms: int  # the most that the award pays for
     timeout_ms: int
     credit_ms: int  # how far work may run ahead of payment
-    hold_ms: int  # the least that a frozen job is kept
+    hold_ms: int  # the shortest time for which a frozen job is kept
     since_ms: int  # when the state last changed
     state: Literal["running", "frozen", "stopped"] = "running"
-    banked_ms: int = 0
+    banked_ms: int = 0  # the time billed before `since_ms`
     paid_ms: int = 0
-    frozen_ms: int = 0
-    paused: bool = False  # by the buyer
+    frozen_ms: int = 0  # the time spent frozen before `since_ms`
+    paused: bool = False  # whether the buyer has paused the job
 
     @property
     def _ceiling_ms(self) -> int:
+        """The billed time at which the job must stop running, unless the buyer pays more."""
         return min(self.limit_ms, self.paid_ms + self.credit_ms)
 
     def billed_ms(self, now_ms: int) -> int:
@@ -50,7 +52,7 @@ class Meter:
         )
 
     def next_action(self) -> tuple[int, Action] | None:
-        """What the host must do, and when, unless word from the buyer comes first."""
+        """Return when the host must act next and what it must do, unless the buyer sends something first."""
         if self.state == "stopped":
             return None
         if self.state == "running":
@@ -62,6 +64,7 @@ class Meter:
             return self.since_ms, "timeout"
         if self.banked_ms < self._ceiling_ms and not self.paused:
             return self.since_ms, "thaw"
-        # Or a buyer could keep the GPUs for ever, by running for a moment between holds.
+        # Limit the total frozen time. Otherwise a buyer could keep the GPUs for ever, by running for a
+        # moment between holds.
         unused_ms = FREE_HOLDS * self.hold_ms + self.banked_ms - self.frozen_ms
         return self.since_ms + min(hold_ms(self.hold_ms, self.banked_ms), unused_ms), "abandon"

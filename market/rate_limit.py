@@ -1,4 +1,8 @@
-"""Limits on what a host gives away. Identities are free, so there is one for all buyers together too."""
+"""Rate limits on the work that a host does for free.
+
+Anyone can make new identities, so there is a limit for all unknown buyers together as well as one for each
+buyer.
+"""
 
 from dataclasses import dataclass
 
@@ -12,7 +16,7 @@ class Rate:
 
 
 class RateLimiter:
-    """Token buckets, each kept as the time at which it will be full again."""
+    """A set of token buckets. Each bucket is stored as the time at which it will be full again."""
 
     def __init__(self, each: Rate, everyone: Rate | None = None) -> None:
         self._each = each
@@ -20,8 +24,13 @@ class RateLimiter:
         self._full_ms: dict[str, int] = {}
 
     def _buckets(self, buyer: str, known: bool) -> list[tuple[str, Rate]]:
-        """Strangers cannot use up the share of a buyer who is known."""
-        return [(buyer, self._each)] + ([] if known or not self._everyone else [("", self._everyone)])
+        """Return the buckets that a buyer draws from.
+
+        A known buyer skips the shared bucket, so that strangers cannot use up its share.
+        """
+        if known or not self._everyone:
+            return [(buyer, self._each)]
+        return [(buyer, self._each), ("", self._everyone)]
 
     def has(self, buyer: str, now_ms: int, *, known: bool) -> bool:
         return all(
@@ -33,11 +42,12 @@ class RateLimiter:
         if len(self._full_ms) > REMEMBERED_BUYERS:
             self._full_ms = {key: full_ms for key, full_ms in self._full_ms.items() if full_ms > now_ms}
         for key, rate in self._buckets(buyer, known):
-            self._full_ms[key] = (
-                max(self._full_ms.get(key, now_ms), now_ms) + min(tokens, rate.burst) * rate.every_ms
-            )
+            full_ms = max(self._full_ms.get(key, now_ms), now_ms)
+            self._full_ms[key] = full_ms + min(tokens, rate.burst) * rate.every_ms
 
     def take(self, buyer: str, now_ms: int, *, known: bool = False) -> bool:
-        if enough := self.has(buyer, now_ms, known=known):
-            self.spend(buyer, now_ms, known=known)
-        return enough
+        """Spend one token if the buyer has one, and return whether it had."""
+        if not self.has(buyer, now_ms, known=known):
+            return False
+        self.spend(buyer, now_ms, known=known)
+        return True

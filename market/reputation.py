@@ -1,7 +1,9 @@
-"""What a host's record with this buyer says about its next lease. Others' reports would be free to forge.
+"""Estimates a host's reliability from this buyer's own history with it.
 
-A host starts with the standing of newcomers as this buyer has found them. So a new identity is worth no more
-than the last few were, and never as much as a host with a clean record.
+Reports from other buyers are not used, because they would cost nothing to forge.
+
+A new host starts with the reliability that this buyer has seen in other new hosts. So a new identity is worth
+no more than the last few were, and never as much as a host with a clean history.
 """
 
 from dataclasses import dataclass, replace
@@ -9,13 +11,13 @@ from typing import Literal, Self
 
 from meshpeer.protocol.money import HOUR_MS
 
-# How many failures each counts as.
 Fault = Literal["stopped", "lost", "breach", "fraud"]
+# Each kind of fault counts as this many failures.
 BLAME: dict[Fault, float] = {"stopped": 0.5, "lost": 1, "breach": 3, "fraud": 8}
 
-HALF_LIFE_MS = 7 * 86_400_000  # of blame
-PRIOR = 2  # leases' worth of belief in a newcomer
-MOST_CREDIT = 20  # or a long record could hide a host that has gone bad
+HALF_LIFE_MS = 7 * 86_400_000  # Blame halves in this time.
+PRIOR = 2  # The starting estimate for a new host weighs as much as this many leases.
+MOST_CREDIT = 20  # Above this, blame grows with credit, so that a long history cannot hide new faults.
 
 
 @dataclass(frozen=True)
@@ -27,20 +29,24 @@ class Standing:
     blamed_ms: int = 0
 
     def _blame_at(self, now_ms: int) -> float:
-        return self.blame and self.blame * 0.5 ** (max(now_ms - self.blamed_ms, 0) / HALF_LIFE_MS)
+        if not self.blame:
+            return self.blame
+        half_lives = max(now_ms - self.blamed_ms, 0) / HALF_LIFE_MS
+        return float(self.blame * 0.5**half_lives)
 
     def after(self, fault: Fault | None, now_ms: int, billed_ms: int = 0) -> Self:
+        """Return the standing after one more lease, which ended with this fault or with none."""
         worked = replace(self, billed_ms=self.billed_ms + billed_ms)
         if fault is None:
             return replace(worked, finished=self.finished + 1)
-        # What a liar billed for says nothing in its favour.
+        # A host that cheated gets no credit for the time that it billed.
         kept = worked if fault in ("stopped", "lost") else self
         return replace(
             kept, failed=self.failed + 1, blame=self._blame_at(now_ms) + BLAME[fault], blamed_ms=now_ms
         )
 
     def reliability(self, newcomer_odds: float, now_ms: int) -> float:
-        """The chance that a lease ends well. An hour of paid work counts as much as a finished job."""
+        """Return the chance that a lease ends well. An hour of paid work counts as much as a finished job."""
         credit = self.finished + self.billed_ms / HOUR_MS
         good = PRIOR + credit
         bad = PRIOR * newcomer_odds + self._blame_at(now_ms) * max(credit / MOST_CREDIT, 1) ** 0.5
@@ -48,5 +54,5 @@ class Standing:
 
 
 def newcomer_odds(first_finished: int, first_failed: int) -> float:
-    """Against a first lease ending well. With no experience, 1 to 80."""
+    """Return the odds that a new host's first lease fails. With no history, they are 1 to 80."""
     return (first_failed + 0.1) / (first_finished + 8)

@@ -1,1 +1,1 @@
-"""What peers say to each other. No I/O."""
+"""The messages that peers exchange, with their signatures and limits. This package does no I/O."""

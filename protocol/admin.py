@@ -1,4 +1,4 @@
-"""What an operator and its own hosts say to each other."""
+"""The messages between an operator and its own hosts."""
 
 from typing import Annotated, Literal
 
@@ -15,17 +15,24 @@ Answer = Literal["bid", "won", "busy", "no_fit", "not_allowed", "rationed", "dra
 
 
 def operator_key(identity: Identity) -> str:
-    """Its id, which alone may command; and a word without which no host can appear on its page."""
+    """Return the key that an operator puts in each host's config: its peer id, a dot and a secret.
+
+    A host accepts commands only from that id. The secret keeps other hosts from appearing in the operator's
+    list.
+    """
     return f"{identity.id}.{digest(identity.sign(b'meshpeer operator')).hex()[:32]}"
 
 
 def operator_tag(key: str, host: str) -> bytes:
-    """For a host's record. It differs from host to host, so strangers cannot tell which belong together."""
+    """Return the tag by which an operator recognises this host's record.
+
+    Each host has a different tag, so strangers cannot tell which hosts have the same operator.
+    """
     return digest(f"{key}/{host}".encode())[:TAG_BYTES]
 
 
 class AdminRequest(Message):
-    """Make these changes, if any, and report."""
+    """Asks a host to make these changes, if there are any, and to answer with a `Report`."""
 
     draining: bool | None = None
     price: Amount | Literal["configured"] | None = None
@@ -61,16 +68,16 @@ class Day(Model):
 
 class Report(Message):
     id: PeerId
-    name: Text  # the machine's
+    name: Text  # the machine's name
     region: Name | None
     runtime: Name
     driver: Text | None
     draining: bool
-    repriced: bool  # by its operator, over the config's prices
+    repriced: bool  # whether the operator has overridden the config's prices
     advice: Annotated[tuple[Text, ...], Field(max_length=64)]
     gpus: Annotated[tuple[GpuReport, ...], Field(max_length=limits.GPUS)]
     leases: Annotated[tuple[LeaseReport, ...], Field(max_length=limits.GPUS)]
-    answers: dict[Answer, Count]  # to buyers, since it started
+    answers: dict[Answer, Count]  # how often it gave buyers each answer, since it started
     claimed: Amount
     unclaimed: Amount
     days: Annotated[tuple[Day, ...], Field(max_length=62)]
@@ -79,7 +86,7 @@ class Report(Message):
     providers_known: Count
     connections: Count
     cpus: Count
-    cpu_busy_ms: Count  # of all of them, since the machine started
+    cpu_busy_ms: Count  # the sum over all CPUs, since the machine started
     ram_bytes: Count
     ram_used_bytes: Count
     disk_free_bytes: Count

@@ -1,4 +1,4 @@
-"""Failures, sorted by whose they are. Each message is fit to show to a user."""
+"""The errors, grouped by who caused them. Each message can be shown to a user."""
 
 
 class MeshError(Exception):
@@ -6,7 +6,7 @@ class MeshError(Exception):
 
 
 class InputError(MeshError, ValueError):
-    """Our own user asked for something that cannot be."""
+    """Our own user gave input that is not valid."""
 
 
 class NotFound(MeshError):
@@ -30,11 +30,11 @@ class ServiceLevelMissed(PeerError):
 
 
 class Refused(PeerError):
-    """The peer said no."""
+    """The peer refused the request."""
 
 
 class LinkLost(PeerError):
-    """The peer cannot be reached, or fell silent."""
+    """The peer cannot be reached, or has stopped answering."""
 
 
 class Cut(LinkLost):
@@ -45,16 +45,18 @@ class Cut(LinkLost):
 
 
 class NoRoute(LinkLost):
+    """The peer has no address that we may dial."""
+
     def __init__(self) -> None:
         super().__init__("it has no relay, and only private addresses that `network.dial` does not list")
 
 
 class Misdirected(LinkLost):
-    """The address is wrong, not the peer."""
+    """The address is wrong. The peer itself is not at fault."""
 
 
 class RelayLost(LinkLost):
-    """A relay of the peer's does not answer, so the peer itself may be well."""
+    """The peer's relay does not answer. The peer itself may still be working."""
 
 
 class ChainError(MeshError):

@@ -1,4 +1,4 @@
-"""A node is an Ed25519 key. Its id is the libp2p peer id, which contains the public key."""
+"""A node's identity is an Ed25519 key. Its id is the libp2p peer id, which contains the public key."""
 
 from functools import lru_cache
 
@@ -21,7 +21,10 @@ class Identity:
         return self._key.sign(data)
 
     def stand_in(self, payer: str) -> "Identity":
-        """For a buyer that has only an address. It is secret, or anyone could take that buyer's leases up."""
+        """Derive an identity for a buyer that has only a payment address.
+
+        It is derived from our secret seed. Otherwise anyone could take over that buyer's leases.
+        """
         return Identity(blake3(b"stand-in\0" + payer.lower().encode(), key=self.seed).digest())
 
 

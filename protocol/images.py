@@ -23,19 +23,29 @@ class Image(NamedTuple):
         return f"{self.registry}/{self.path}"
 
     def __str__(self) -> str:
-        return f"{self.repository}{'@' if ':' in self.version else ':'}{self.version}"
+        separator = "@" if ":" in self.version else ":"  # Only a digest contains a colon.
+        return f"{self.repository}{separator}{self.version}"
 
 
 def parse_image(reference: str) -> Image:
-    """Spelt out in full, so that `ubuntu` and `docker.io/library/ubuntu:latest` meet the same rules."""
+    """Parse a reference, and fill in its default registry, namespace and tag.
+
+    The same rules then apply to `ubuntu` and to `docker.io/library/ubuntu:latest`.
+    """
     first, slash, rest = reference.partition("/")
-    named = bool(slash) and (first == "localhost" or "." in first or ":" in first)
-    registry, rest = (first.lower(), rest) if named else (HUB, reference)
+    if slash and (first == "localhost" or "." in first or ":" in first):
+        registry = first.lower()
+    else:
+        registry = HUB
+        rest = reference
     match = re.fullmatch(_REFERENCE, rest, re.ASCII) if len(reference) <= 400 else None
     if not match or not re.fullmatch(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?(:\d{1,5})?", registry):
         raise InputError(f"{reference!r:.80} is not an image's name. Write it like pytorch/pytorch:latest.")
-    registry = HUB if registry in ("index.docker.io", "registry-1.docker.io") else registry
-    path = f"library/{match['path']}" if registry == HUB and "/" not in match["path"] else match["path"]
+    if registry in ("index.docker.io", "registry-1.docker.io"):
+        registry = HUB
+    path = match["path"]
+    if registry == HUB and "/" not in path:
+        path = f"library/{path}"
     return Image(registry, path, match["digest"] or match["tag"] or "latest")
 
 

@@ -1,4 +1,4 @@
-"""A job's log, on disk and over HTTP: frames of one kind byte, a 32-bit length and the data."""
+"""The format of a job's log, on disk and over HTTP. A frame has a kind byte, a 32-bit length and the data."""
 
 import struct
 from collections.abc import Callable, Iterator
@@ -16,9 +16,12 @@ def frame(kind: int, data: bytes) -> bytes:
 
 
 def read_frames(read: Callable[[int], bytes]) -> Iterator[tuple[int, bytes]]:
-    """Yield whole frames, and stop at a torn one."""
+    """Yield the kind and data of each frame. Stop at a frame that is incomplete or of an unknown kind."""
     while len(header := read(HEADER.size)) == HEADER.size:
         kind, size = HEADER.unpack(header)
-        if kind not in (STDOUT, STDERR, EVENT, VERDICT) or len(data := read(size)) < size:
+        if kind not in (STDOUT, STDERR, EVENT, VERDICT):
+            return
+        data = read(size)
+        if len(data) < size:
             return
         yield kind, data

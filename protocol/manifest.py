@@ -1,4 +1,4 @@
-"""A folder, described by content hashes. A valid manifest cannot name anything outside its folder."""
+"""A manifest lists a folder's files by content hash. A valid one cannot name anything outside its folder."""
 
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal, Self
@@ -10,12 +10,12 @@ from meshpeer.protocol.codec import Count, Model, Text, unpack
 from meshpeer.protocol.errors import Cut, PeerError, PeerFault
 from meshpeer.protocol.text import printable
 
-NAME_BYTES = 255  # what Linux's file systems take
+NAME_BYTES = 255  # the longest name that Linux's file systems accept
 NOTES_SHOWN = 20
-ENTRY_BYTES = 140  # the most that an entry takes in a manifest, beside its paths
+ENTRY_BYTES = 140  # the largest size of a packed entry, not counting its paths
 ROOM_FOR_ENTRIES = limits.MANIFEST_BYTES - 64 * limits.KIB  # the rest is for the notes
 REST_ARCHIVE = b"other-outputs.tar"  # holds the outputs that are too deep or too many for a manifest
-PARTS = "parts"  # in a store of contents: the beginnings of files whose transfer was cut
+PARTS = "parts"  # the folder in which a content store keeps partly transferred files
 
 
 def check_path(path: bytes) -> bytes:
@@ -39,15 +39,15 @@ class Entry(Model):
     size: Count = 0
     digest: bytes = b""
     executable: bool = False
-    target: bytes = b""  # of a link: the path of a file or folder in the same manifest
+    target: bytes = b""  # for a link, the path of a file or folder in the same manifest
     private: bool = Field(default=False, exclude_if=_is_unset)  # only its owner may read it
-    # In a checkpoint, since programs find their latest save by its time.
+    # This is set in a checkpoint, because programs find their latest save by its time.
     mtime_ns: Count = Field(default=0, exclude_if=_is_unset)
 
 
 class Manifest(Model):
     entries: tuple[Entry, ...] = ()
-    left_out: Annotated[tuple[Text, ...], Field(max_length=32)] = ()  # to tell the user
+    left_out: Annotated[tuple[Text, ...], Field(max_length=32)] = ()  # notes for the user
 
     @model_validator(mode="after")
     def _is_a_tree(self) -> Self:
@@ -56,11 +56,12 @@ class Manifest(Model):
         for entry in self.entries:
             if entry.path in kinds or kinds.get(entry.path.rpartition(b"/")[0]) != "folder":
                 raise ValueError("an entry is repeated, or comes before its folder")
-            if entry.kind == "file" and (
-                len(entry.digest) != 32 or sizes.setdefault(entry.digest, entry.size) != entry.size
-            ):
-                raise ValueError("a file's hash is malformed, or has two sizes")
+            if entry.kind == "file":
+                first_size = sizes.setdefault(entry.digest, entry.size)
+                if len(entry.digest) != 32 or first_size != entry.size:
+                    raise ValueError("a file's hash is malformed, or has two sizes")
             kinds[entry.path] = entry.kind
+        # A link's target must be listed, and must not be a link itself.
         if any(e.kind == "link" and kinds.get(e.target, "link") == "link" for e in self.entries):
             raise ValueError("a link leads outside the folder")
         if self.size > limits.FOLDER_BYTES:
@@ -86,7 +87,7 @@ class Manifest(Model):
 
 
 def note_on(path: bytes, why: str) -> str:
-    """Tells the user that a path was left out."""
+    """Write the note that tells the user why a path was left out."""
     shown = path if len(path) <= 200 else path[:100] + b"..." + path[-97:]
     return printable(f"{shown.decode(errors='replace')} ({why})")
 
@@ -97,25 +98,36 @@ def shorten_notes(notes: Sequence[str]) -> tuple[str, ...]:
 
 
 def assemble(entries: Iterable[Entry], left_out: Iterable[str] = (), *, bounded: bool = True) -> Manifest:
-    """A valid tree of them, with the folders that they need. Of two that clash, the first stays."""
-    tree, sizes, notes, size = dict[bytes, Entry](), dict[bytes, int](), list(left_out), 0
+    """Build a valid manifest from entries, and add the folders that they need.
 
+    If two entries clash, the first is kept. An entry that has a bad path or does not fit is left out, with a
+    note. Without `bounded`, the limits on a manifest's size do not apply.
+    """
+    tree: dict[bytes, Entry] = {}
+    sizes: dict[bytes, int] = {}
+    notes = list(left_out)
+    size = 0
     packed_bytes = 0
 
-    def has_room(path: bytes) -> bool:
+    def add_parents(path: bytes) -> bool:
+        """Add the missing folders above a path. Return False if a file or a link is in the way."""
         nonlocal packed_bytes
         folder = path.rpartition(b"/")[0]
-        if folder and folder not in tree and has_room(folder):
+        if folder and folder not in tree and add_parents(folder):
             tree[folder] = Entry(path=folder, kind="folder")
             packed_bytes += ENTRY_BYTES + len(folder)
         return not folder or (folder in tree and tree[folder].kind == "folder")
 
     for entry in entries:
         folder = entry.path.rpartition(b"/")[0]
+        # If the entry's folder is missing, leave room for the deepest possible chain of folders.
         needed = 1 if not folder or folder in tree else limits.PATH_DEPTH
-        full = len(tree) + needed > limits.MANIFEST_ENTRIES or size + entry.size > limits.FOLDER_BYTES
         entry_bytes = ENTRY_BYTES + len(entry.path) + len(entry.target)
-        full = full or packed_bytes + needed * entry_bytes > ROOM_FOR_ENTRIES
+        full = (
+            len(tree) + needed > limits.MANIFEST_ENTRIES
+            or size + entry.size > limits.FOLDER_BYTES
+            or packed_bytes + needed * entry_bytes > ROOM_FOR_ENTRIES
+        )
         try:
             check_path(entry.path)
             if (full and bounded) or sizes.setdefault(entry.digest, entry.size) != entry.size:
@@ -123,8 +135,9 @@ def assemble(entries: Iterable[Entry], left_out: Iterable[str] = (), *, bounded:
         except ValueError as error:
             notes.append(note_on(entry.path, str(error)))
             continue
-        if entry.path not in tree and has_room(entry.path):
-            tree[entry.path], size = entry, size + entry.size
+        if entry.path not in tree and add_parents(entry.path):
+            tree[entry.path] = entry
+            size += entry.size
             packed_bytes += entry_bytes
     targets = {b"", *(path for path, entry in tree.items() if entry.kind != "link")}
     kept = (entry for entry in tree.values() if entry.kind != "link" or entry.target in targets)
@@ -132,6 +145,8 @@ def assemble(entries: Iterable[Entry], left_out: Iterable[str] = (), *, bounded:
 
 
 def moved_under(folder: bytes, entries: Iterable[Entry]) -> list[Entry]:
+    """Return the entries with their paths, and the targets of links, moved into `folder`."""
+
     def moved(entry: Entry) -> Entry:
         target = (folder + b"/" + entry.target).rstrip(b"/") if entry.kind == "link" else b""
         return entry.model_copy(update={"path": folder + b"/" + entry.path, "target": target})
@@ -140,7 +155,7 @@ def moved_under(folder: bytes, entries: Iterable[Entry]) -> list[Entry]:
 
 
 def subtree(manifest: Manifest, folder: bytes) -> Manifest:
-    """What lies in one of its folders, as a manifest of its own."""
+    """Return the contents of one of a manifest's folders, as a manifest of their own."""
     prefix = folder + b"/"
 
     def moved(entry: Entry) -> Entry:
@@ -155,9 +170,12 @@ def unpack_manifest(data: bytes, most_entries: int = limits.MANIFEST_ENTRIES) ->
 
 
 def mismatch(*, resumed: bool) -> PeerError:
-    """A part that was kept may be another sender's, or spoilt by a power cut. It is gone, so try again."""
-    return (
-        Cut("the part of a file that was kept is damaged")
-        if resumed
-        else PeerFault("a file does not match its hash")
-    )
+    """Return the error for a received file that does not match its hash.
+
+    If the transfer was resumed, the sender may not be at fault: the part that was kept may have come from
+    another sender, or been damaged by a power cut. That part has been deleted, so the transfer can be tried
+    again.
+    """
+    if resumed:
+        return Cut("the part of a file that was kept is damaged")
+    return PeerFault("a file does not match its hash")

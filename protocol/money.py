@@ -1,4 +1,4 @@
-"""Money is an integer count of the token's smallest unit; people type and read USDC."""
+"""Amounts of money. The code counts the token's smallest unit in integers, and people type and read USDC."""
 
 import re
 
@@ -44,18 +44,18 @@ def format_usdc(units: int) -> str:
 
 
 def format_eth(wei: int) -> str:
-    """To three figures, for people."""
+    """Format an amount of wei as ETH, to about three significant figures."""
     decimals = max(21 - len(str(wei)), 1)
     return f"{wei / 1e18:.{decimals}f}".rstrip("0").rstrip(".") + " ETH"
 
 
 def rent(rate: int, ms: int) -> int:
-    """The cost of `ms` at `rate` an hour, rounded in the buyer's favour."""
+    """Return the cost of `ms` at `rate` an hour, rounded down in the buyer's favour."""
     return rate * ms // HOUR_MS
 
 
 def affordable_ms(rate: int, amount: int) -> int:
-    """The longest time whose rent is within `amount`."""
+    """Return the longest time whose rent is no more than `amount`."""
     if rate == 0:
         return limits.DURATION_MS
     return min(((amount + 1) * HOUR_MS - 1) // rate, limits.DURATION_MS)

@@ -31,21 +31,24 @@ class GpuKind(Model):
 
 class Benchmark(Model):
     backend: Name
-    ops_per_s: Annotated[int, Field(gt=0, le=10**17)]  # of int8 products, on each GPU
+    ops_per_s: Annotated[int, Field(gt=0, le=10**17)]  # the speed of int8 matrix products on each GPU
 
 
 class Offer(Model):
-    """A number of like GPUs. In a record the price is the host's lowest; in a bid it is the price."""
+    """A number of identical GPUs.
+
+    In a record, `price` is the host's lowest. In a bid, it is the actual price.
+    """
 
     gpu: GpuKind
     count: GpuCount
     price: Amount  # for a GPU-hour
     benchmark: Benchmark | None = None
-    linked: Count = 1  # the most of them that all reach each other by NVLink or XGMI
+    linked: Count = 1  # the size of the largest group in which NVLink or XGMI joins every pair
 
     @property
     def rate(self) -> int:
-        """The price of all of them for an hour."""
+        """The price of all the offer's GPUs for an hour."""
         return self.price * self.count
 
 
@@ -65,35 +68,36 @@ class Machine(Model):
     disk_bytes: Count
     driver: Text | None = None
     cuda: Text | None = None
-    region: Name | None = None  # on the operator's word
+    region: Name | None = None  # The operator states this, and nothing checks it.
 
 
 class Record(Model):
-    """A hint that a host exists. It leaves out free capacity, which changes faster than gossip."""
+    """A host's advertisement. It leaves out free capacity, which changes faster than gossip spreads."""
 
     sequence: Count
     expires_ms: Count
     addrs: Annotated[tuple[Multiaddr, ...], Field(max_length=16)]
-    offers: Annotated[tuple[Offer, ...], Field(max_length=limits.OFFERS)]  # none: the host has left
+    offers: Annotated[tuple[Offer, ...], Field(max_length=limits.OFFERS)]  # empty if the host has left
     machine: Machine
     runtimes: Annotated[tuple[Name, ...], Field(max_length=8)]
     terms: Terms | None
-    internet: bool = True  # whether jobs can reach it
+    internet: bool = True  # whether jobs can reach the internet
     relay: bool = False
     encloses: bool = False  # whether a job can have a network of its own
-    operators: Annotated[tuple[Annotated[bytes, Field(max_length=32)], ...], Field(max_length=8)] = ()  # tags
+    # One tag for each operator, from `admin.operator_tag`.
+    operators: Annotated[tuple[Annotated[bytes, Field(max_length=32)], ...], Field(max_length=8)] = ()
 
 
 class Need(Model):
-    """All that a losing host learns about a job."""
+    """What a job requires of a host. A host that loses the auction learns nothing else about the job."""
 
     family: Name | None = None
     form: Name | None = None
     vram_bytes: Count = 0
     count: GpuCount = 1
     container: bool = False
-    enclosed: bool = False  # a service, or one of several nodes
-    wired: bool = False  # one of several nodes
+    enclosed: bool = False  # The job needs a network of its own: it is a service, or one of several nodes.
+    wired: bool = False  # The job is one of several nodes, which share a network.
     internet: bool = False
     linked: bool = False
     cuda: Version | None = None
@@ -104,6 +108,7 @@ class Need(Model):
 
 
 def open_record(mesh: Mesh, signed: Signed) -> Record:
+    """Check a record's signature, and return the record. Simulated GPUs are refused outside a devnet."""
     record = unseal(mesh, Record, signed, signed.signer)
     if not mesh.is_devnet and any(offer.gpu.simulated for offer in record.offers):
         raise PeerFault("simulated GPUs belong on a devnet")

@@ -1,4 +1,4 @@
-"""What a lease is for. Its award names the role, and both sides ask this table what follows from that."""
+"""The roles that a lease can have. The award names the role, and both sides look up its traits here."""
 
 from typing import Literal, NamedTuple
 
@@ -6,12 +6,17 @@ Role = Literal["job", "trials", "node"]
 
 
 class RoleTraits(NamedTuple):
-    runs_trials: bool = False  # many short commands in turn, each with outputs and a log of its own
-    has_peer_nodes: bool = False  # it shares a private network with them, and they start and retry together
+    # The lease runs many short commands in turn. Each has its own outputs and log.
+    runs_trials: bool = False
+    # The lease shares a private network with other nodes. They all start and retry together.
+    has_peer_nodes: bool = False
 
     @property
     def survives_restart(self) -> bool:
-        """A queue of trials, and the network between nodes, live in the provider's process."""
+        """Whether the lease can continue after its provider restarts.
+
+        A queue of trials and the network between nodes exist only in the provider's process.
+        """
         return not (self.runs_trials or self.has_peer_nodes)
 
 

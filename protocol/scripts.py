@@ -1,4 +1,4 @@
-"""A command typed as text, turned into the arguments that a host runs."""
+"""Turns a command that was typed as text into the arguments that a host runs."""
 
 import re
 import shlex

@@ -51,12 +51,14 @@ def signing_bytes(mesh: Mesh, kind: str, body: bytes) -> bytes:
 
 
 def seal(mesh: Mesh, identity: Identity, statement: Model) -> Signed:
+    """Sign a statement for this network."""
     body = pack(statement)
     signature = identity.sign(signing_bytes(mesh, type(statement).__name__.lower(), body))
     return Signed(signer=identity.id, body=body, signature=signature)
 
 
 def unseal(mesh: Mesh, model: type[M], signed: Signed, signer: str) -> M:
+    """Return the statement in an envelope. Raise PeerFault unless `signer` signed it for this network."""
     kind = model.__name__.lower()
     if signed.signer != signer:
         raise PeerFault(f"the {kind} is signed by the wrong peer")

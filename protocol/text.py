@@ -1,4 +1,4 @@
-"""Durations, sizes and strangers' words, as people type and read them."""
+"""Parses and formats durations, dates and sizes, and makes text from strangers safe to print."""
 
 import json
 import re
@@ -37,25 +37,27 @@ def parse_duration_ms(text: str) -> int:
 
 
 def parse_days(text: str) -> tuple[str, str]:
-    """The first and the last day of a date, a month or a year, as YYYY-MM-DD."""
+    """Return the first and the last day of a date, a month or a year, as YYYY-MM-DD."""
     from calendar import monthrange
     from datetime import UTC, datetime, timedelta
 
-    if (back := {"today": 0, "yesterday": 1}.get(text.strip().lower())) is not None:
-        text = (datetime.now(UTC) - timedelta(back)).date().isoformat()
+    days_ago = {"today": 0, "yesterday": 1}.get(text.strip().lower())
+    if days_ago is not None:
+        text = (datetime.now(UTC) - timedelta(days_ago)).date().isoformat()
     spelled = re.sub(r"[\s,./_-]+", " ", text).strip()
     if re.fullmatch(r"\d\d? \d\d? \d{2,4}", spelled):
         raise InputError(f"{text!r} could be day first or month first. Write it like 2027-01-31.")
-    months = [f"{month} %Y" for month in ("%b", "%B")]
-    days = ["%Y %m %d", "%Y%m%d", *(f"%d {month}" for month in months), "%b %d %Y", "%B %d %Y"]
-    for form in ["%Y", "%Y %m", *months, *days]:
+    month_forms = ["%Y %m", "%b %Y", "%B %Y"]
+    day_forms = ["%Y %m %d", "%Y%m%d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y"]
+    for form in ["%Y", *month_forms, *day_forms]:
+        if form == "%Y%m%d" and len(spelled) != 8:
+            continue  # strptime would also accept fewer digits, which can be read in two ways.
         with suppress(ValueError):
             first = last = datetime.strptime(spelled, form).date()
-            if form not in days:
+            if form not in day_forms:
                 month = 12 if form == "%Y" else first.month
                 last = first.replace(month=month, day=monthrange(first.year, month)[1])
-            if form != "%Y%m%d" or len(spelled) == 8:
-                return first.isoformat(), last.isoformat()
+            return first.isoformat(), last.isoformat()
     raise InputError(f"{text!r} is not a date. Write it like 2027-01-31, or 2027-01 for a month.")
 
 
@@ -112,12 +114,12 @@ def counted(number: int, noun: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Keep a stranger's words from moving the cursor or forging a line."""
+    """Replace unprintable characters, so that a stranger's text cannot move the cursor or forge a line."""
     return text if text.isprintable() else "".join(c if c.isprintable() else "\ufffd" for c in text)
 
 
 def short_id(peer: str) -> str:
-    """Peer ids all start alike, so the tail tells them apart."""
+    """Return the end of a peer id. All ids start alike, so only the end tells them apart."""
     return peer[-8:]
 
 
@@ -129,4 +131,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 def text_of(value: object) -> str:
-    return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
+    """Return a string as it is, None as "", and any other value as JSON."""
+    if isinstance(value, str):
+        return value
+    return "" if value is None else json.dumps(value, ensure_ascii=False)
