@@ -1,20 +1,37 @@
-"""The ways in which a lease is paid for. One is chosen from the award, and all other code asks it."""
+"""The ways in which a lease is paid for. One is chosen at the award, and all other code asks it.
+
+A scheme answers each question below on its own. So a new one overrides what differs, and its callers stay.
+"""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from meshpeer.ledger.accounts import ChannelKind
 from meshpeer.ledger.eip712 import checksummed
 from meshpeer.protocol.leases import Award
+from meshpeer.protocol.money import rent
 
 
 @dataclass(frozen=True)
 class PaymentScheme:
-    prepayment: int = 0  # signed for before the start, on a channel that no other lease uses
+    prepayment: int = 0  # the amount that is signed for before the start
 
     channel_kind: ClassVar[ChannelKind] = "metered"
+    # Whether other leases with the same host may use its channel.
+    shares_channel: ClassVar[bool] = True
+    # Whether the job runs on while its buyer is offline.
+    buyer_may_leave: ClassVar[bool] = False
+    # Whether its channel is closed, and the rest given back, as soon as the lease ends.
+    refunds_at_end: ClassVar[bool] = False
     # Whether a buyer's agent follows the lease. Only an agent tops up, fetches snapshots or moves a job.
     has_agent: ClassVar[bool] = True
+    # When the provider has earned its money: as each payment comes, as it issues each receipt, or at once.
+    earned_at: ClassVar[Literal["payment", "receipt", "sale"]] = "payment"
+
+    @property
+    def pays_at_start(self) -> bool:
+        """Whether money changes hands with the start, which then cannot be undone."""
+        return self.prepayment > 0
 
     def required_deposit(self, credit: int) -> int:
         """What the channel must hold before the start. `credit` is the rent that the host will lend."""
@@ -37,6 +54,10 @@ class Prepaid(PaymentScheme):
     """One voucher covers the job ahead, so that its agent may go offline. The rest is refunded."""
 
     channel_kind: ClassVar[ChannelKind] = "prepaid"
+    shares_channel = False
+    buyer_may_leave = True
+    refunds_at_end = True
+    earned_at: ClassVar[Literal["payment", "receipt", "sale"]] = "receipt"
 
     def required_deposit(self, credit: int) -> int:
         return self.prepayment
@@ -52,13 +73,24 @@ class HttpSale(Prepaid):
     payer: str = ""
 
     channel_kind = "http"
+    refunds_at_end = False
     has_agent = False
+    earned_at = "sale"
 
     def customer(self, buyer: str) -> str:
         return checksummed(self.payer)
 
 
+def choose_scheme(rate: int, prepay_ms: int | None, timeout_ms: int, max_cost: int) -> PaymentScheme:
+    """Choose the scheme for an award that a buyer is about to sign."""
+    if not (rate and prepay_ms and max_cost):
+        return Metered()
+    wanted = max(rent(rate, min(prepay_ms, timeout_ms)), 1)
+    return Prepaid(min(wanted, max_cost))
+
+
 def scheme_of(award: Award) -> PaymentScheme:
+    """Read the scheme from a signed award."""
     if award.outright:
         return HttpSale(award.prepay, award.outright)
     return Prepaid(award.prepay) if award.prepay else Metered()

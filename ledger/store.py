@@ -173,8 +173,12 @@ class Ledger:
 
     def _lease_row(self, row: Any) -> LeaseRow:
         terms = self._terms(row)
-        ahead = self.accounts[terms.channel].spent if terms.scheme.prepayment and terms.channel else 0
+        ahead = self.accounts[terms.channel].spent if terms.scheme.pays_at_start and terms.channel else 0
         return LeaseRow._make([terms, *(row[key] for key in LeaseRow._fields[1:-1]), max(row["paid"], ahead)])
+
+    def has_prepayment(self, terms: LeaseTerms) -> bool:
+        """Whether the lease is paid ahead, and the voucher for that has been signed."""
+        return bool(terms.scheme.pays_at_start and terms.channel and self.accounts[terms.channel].signed)
 
     def leases_started(self) -> int:
         """From indexes alone, since the rows are large."""

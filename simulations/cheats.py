@@ -51,7 +51,7 @@ def corrupt_buyer(kind: str) -> Mangler:
 async def keep_submitting(node: SimNode[Agent]) -> None:
     """A dishonest buyer always has a job out."""
     while True:
-        await node.role.submit(JobSpec(command=["sleep", "600"], retries=0)).ended.wait()
+        await node.role.submissions.submit(JobSpec(command=["sleep", "600"], retries=0)).ended.wait()
         await trio.sleep(5)
 
 

@@ -14,6 +14,7 @@ from meshpeer.ledger.store import Ledger
 from meshpeer.market.outside import OutsidePrice
 from meshpeer.peer.buyer.agent import Agent
 from meshpeer.peer.buyer.payments.wallet import Wallet
+from meshpeer.peer.buyer.wiring import start_agent
 from meshpeer.peer.config.policy import Policy
 from meshpeer.peer.config.preferences import Preferences
 from meshpeer.peer.interfaces.system import System
@@ -125,7 +126,7 @@ class Simulation:
 
         def boot(node: SimNode[Agent], system: System, nursery: trio.Nursery) -> Agent:
             wallet = Wallet(TOKEN, node.chain, node.wallet.address, node.authorizer, node.wallet)
-            return Agent(system, wallet, preferences or Preferences(), self._contacts(), nursery)
+            return start_agent(system, wallet, preferences or Preferences(), self._contacts(), nursery)
 
         self.buyers.append(node := SimNode(self, boot))
         self.contracts.balances[node.wallet.address] += money

@@ -85,7 +85,7 @@ class User:
 
     async def _submit(self, agent: Agent) -> None:
         if not agent.store.has(self.id):
-            agent.submit(self._spec, self.id)
+            agent.submissions.submit(self._spec, self.id)
         await agent.system.db.flush()
 
     async def _act_on_job(self) -> None:
@@ -96,7 +96,9 @@ class User:
             await trio.sleep(STEP_S)
             if self.node.up and self.node.role.find(self.id).state == "paused":
                 self.budget = self.ample
-                await ask(self.node, lambda agent: agent.extend(agent.find(self.id), self.ample, None))
+                await ask(
+                    self.node, lambda agent: agent.submissions.extend(agent.find(self.id), self.ample, None)
+                )
 
     def view(self) -> JobView:
         agent = self.node.role

@@ -5,10 +5,11 @@ from typing import Protocol
 
 import trio
 
-from meshpeer.peer.buyer.steps.auction import MarketContext
+from meshpeer.peer.buyer.host_client import HostClient
 from meshpeer.protocol import limits
 from meshpeer.protocol.admin import AdminRequest, Report, operator_key, operator_tag
 from meshpeer.protocol.errors import LinkLost, NotFound, PeerFault
+from meshpeer.protocol.identity import Identity
 
 ANSWER_S = 4
 
@@ -20,24 +21,24 @@ class Hosts(Protocol):
 
 
 class Fleet:
-    def __init__(self, floor: MarketContext) -> None:
-        self.key = operator_key(floor.system.identity)
-        self._floor = floor
+    def __init__(self, identity: Identity, client: HostClient) -> None:
+        self.key = operator_key(identity)
+        self._client = client
         self._tag = lru_cache(limits.RECORDS)(lambda host: operator_tag(self.key, host))
 
     def ids(self) -> list[str]:
         """With those whose records have lapsed, so that a dead host shows as down rather than vanishing."""
-        listings = self._floor.directory.listings.items()
+        listings = self._client.directory.listings.items()
         return sorted(
             peer for peer, (_, record) in listings if record.operators and self._tag(peer) in record.operators
         )
 
     async def administer(self, host: str, request: AdminRequest) -> Report:
-        listing = self._floor.directory.listings.get(host)
+        listing = self._client.directory.listings.get(host)
         if not (listing and self._tag(host) in listing.record.operators):
             raise NotFound(f"No host {host!r:.60} lists your operator key.")
         with trio.move_on_after(ANSWER_S):
-            report = await self._floor.links.request(listing.contact, request, Report)
+            report = await self._client.links.request(listing.contact, request, Report)
             if report.id != host:
                 raise PeerFault("a report on another host")
             return report

@@ -1,4 +1,4 @@
-"""Where the real adapters are wired in: for any node, and for the agent. `hosting.py` adds a provider's."""
+"""Wiring any node, and the agent, to the real machine. `provider_main.py` adds what a provider needs."""
 
 import gc
 import os
@@ -169,7 +169,7 @@ async def signalled() -> None:
 async def run_agent(
     home: Path, network: NetworkSettings, preferences: Preferences, socket: Path, ready: Callable[[], None]
 ) -> None:
-    from meshpeer.peer.buyer.agent import open_agent
+    from meshpeer.peer.buyer.wiring import start_agent
     from meshpeer.peer.cloud.skypilot import SkyPilot
     from meshpeer.peer.web.agent.app import open_api
     from meshpeer.peer.web.gateway import LocalGateway
@@ -182,13 +182,15 @@ async def run_agent(
             if wallet and keystore.path.exists():
                 wallet.key = await trio.to_thread.run_sync(keystore.unlock, passphrase)
 
-        async with open_agent(
-            system, wallet, preferences, network.contacts, LocalGateway(), SkyPilot()
-        ) as agent:
+        async with trio.open_nursery() as nursery:
+            agent = start_agent(
+                system, wallet, preferences, network.contacts, nursery, LocalGateway(), SkyPilot()
+            )
             stop = trio.Event()
             api = await open_api(agent, home, stop.set, unlock, net.traffic)
-            await agent.market.nursery.start(serve, api, socket)
+            await nursery.start(serve, api, socket)
             gc.freeze()  # or each full collection would stop the loop to walk our imports
             ready()
             await race(stop.wait, signalled)
+            nursery.cancel_scope.cancel()
         await system.db.flush()

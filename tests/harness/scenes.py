@@ -59,7 +59,7 @@ async def market(sim, *prices, gpus="h100:2", buyers=1, money=10**9, **policy):
 
 
 def submit(buyer, script, **options):
-    return buyer.role.submit(JobSpec(command=["sh", "-c", script], **options)).job.id
+    return buyer.role.submissions.submit(JobSpec(command=["sh", "-c", script], **options)).job.id
 
 
 def view(buyer, job):

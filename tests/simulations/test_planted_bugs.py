@@ -13,7 +13,7 @@ SEEDS = 10, 12, 27, 59, *range(1, 150)  # the first ones catch the rarest soones
 
 BUGS = {
     "a voucher sent before it is stored": (
-        ("peer.buyer.lease:BuyerLease._pay", "await ledger.flush()", "pass"),
+        ("peer.buyer.steps.pay:Payer.pay", "await self._ledger.flush()", "pass"),
         "nothing forgotten",
     ),
     "a receipt sent before it is stored": (
@@ -34,8 +34,8 @@ BUGS = {
     ),
     "a buyer that pays for time which it did not see": (
         (
-            "peer.buyer.lease:BuyerLease._pay",
-            "await self._billing_clock.wait_until_elapsed(receipt_chain.billed_ms)",
+            "peer.buyer.steps.pay:Payer.pay",
+            "await lease.billing_clock.wait_until_elapsed(billed.billed_ms)",
             "pass",
         ),
         "no overpayment",
@@ -46,8 +46,8 @@ BUGS = {
     ),
     "a deposit before the GPUs are proved": (
         (
-            "peer.buyer.lease:BuyerLease.begin",
-            "await context.market.proofs.demand(link, terms, live)",
+            "peer.buyer.lease_driver:LeaseDriver._verify_and_fund",
+            "await self.proofs.verify(link, lease.terms, lease.live)",
             "pass",
         ),
         "proof first",
@@ -61,12 +61,16 @@ BUGS = {
         "whole checkpoints",
     ),
     "outputs that are never fetched": (
-        ("peer.buyer.lease:BuyerLease._follow_job", "await self._collect(link, ending.outputs)", "pass"),
+        (
+            "peer.buyer.steps.collect:Collector.collect",
+            "await self._fetch_outputs(lease, link, ending.outputs)",
+            "pass",
+        ),
         "no result lost",
     ),
     "a host that is waited on for ever": (
         (
-            "peer.buyer.steps.reconnect:_dial_until",
+            "peer.buyer.steps.reconnect:Reconnector._dial_until",
             "while trio.current_time() < deadline:",
             "while not await trio.sleep(60):",
         ),

@@ -48,7 +48,7 @@ async def test_jobs_and_ledgers_open_whole(sim, release):
         assert [entry.path for entry in split(snapshot).checkpoint.files] == [b"model", b"optimiser"]
     if release.name >= "v4":
         (sweep,), team = buyer.role.store.recent(9, "ana"), buyer.role.team
-        assert [trial.result.state for trial in buyer.role.context.trials.all(sweep.id)] == ["succeeded"] * 2
+        assert [trial.result.state for trial in buyer.role.trials.all(sweep.id)] == ["succeeded"] * 2
         assert 0 < 5 * 10**6 - team.left(team.holder("digest").name) == view(buyer, sweep.id).cost
         (lent,) = Accounts(host.role.context.system, None, None).all()
         assert (lent.address, lent.pending, lent.owed) == ("0x" + "11" * 20, 400, 800)

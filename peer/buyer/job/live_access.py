@@ -1,121 +1,75 @@
-"""Looking in on a job while it runs: its outputs so far, and a command beside it."""
-
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, closing
-from pathlib import Path
+"""Reaching into a job while it runs: fetch its files so far, or run a command beside it."""
 
 from meshpeer.ledger.receipts import LeaseTerms
-from meshpeer.peer.buyer.context import BuyerContext
-from meshpeer.peer.buyer.job.model import Job, LiveJob
+from meshpeer.peer.buyer.host_client import HostClient
+from meshpeer.peer.buyer.job.fetch import FolderFetcher
+from meshpeer.peer.buyer.job.live import LiveJob
+from meshpeer.peer.buyer.paths import BuyerPaths
 from meshpeer.peer.buyer.workloads.group import merge_outputs
 from meshpeer.peer.messaging.link import Link
-from meshpeer.peer.transfer.folder_sync import receive_folder
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import InputError, MeshError, PeerError
 from meshpeer.protocol.manifest import Manifest
-from meshpeer.protocol.messages import Done, Exec, FetchFolder, Folder, JobFolder, Terminal, encode
-
-FETCH_TRIES = 3  # a file that is rewritten on the way spoils one
-SCAN_S = 600
+from meshpeer.protocol.messages import Done, Exec, JobFolder, Terminal, encode
 
 
-async def fetch_folder(
-    context: BuyerContext,
-    terms: LeaseTerms,
-    store: Path,
-    request: FetchFolder,
-    expected: bytes | None = None,
-    keep: Callable[[Manifest], Awaitable[None]] | None = None,
-) -> Manifest:
-    """The host drops a trial's outputs once `keep` has returned."""
-    market = context.market
-    within_s = SCAN_S if request.trial is None else limits.REPLY_S
-    link, offer = await market.links.begin(
-        market.directory.contact(terms.provider), request, Folder, within_s=within_s
-    )
-    try:
-        manifest = await receive_folder(
-            link, market.system.files, offer, store, durable=expected is not None, expected=expected
-        )
-        if keep:
-            await keep(manifest)
-        await link.send(Done())
-    except BaseException:
-        link.close()
-        raise
-    market.links.give_back(link)
-    return manifest
-
-
-def _running(live: LiveJob) -> list[tuple[LiveJob, LeaseTerms]]:
+def _running_leases(live: LiveJob) -> list[tuple[str, LeaseTerms]]:
+    """The job's running leases, each with its member's name, such as `node-0`."""
     return [
-        (each, each.terms) for each in live.members or [live] if each.terms and each.job.state != "queued"
+        (member.hooks.label.rstrip(": ").replace(" ", "-"), member.terms)
+        for member in live.members or [live]
+        if member.terms and member.job.state != "queued"
     ]
 
 
-def name_of(member: LiveJob) -> str:
-    return member.workload.label.rstrip(": ").replace(" ", "-")
+class LiveAccess:
+    def __init__(self, paths: BuyerPaths, hosts: HostClient, fetcher: FolderFetcher) -> None:
+        self._paths = paths
+        self._hosts = hosts
+        self._fetcher = fetcher
 
+    async def files_so_far(self, live: LiveJob, folder: JobFolder) -> Manifest:
+        """Fetch the folder as it is now, into the cache of snapshots."""
+        running = _running_leases(live)
+        if not running:
+            raise MeshError(f"Job {live.job.id} is not running, so it has no outputs yet.")
+        fetched = [
+            (name, await self._fetcher.fetch_for_user(live.job, terms, self._paths.snapshots, folder))
+            for name, terms in running
+        ]
+        return merge_outputs(fetched)
 
-async def fetch_folder_with_retries(
-    context: BuyerContext,
-    job: Job,
-    terms: LeaseTerms,
-    store: Path,
-    folder: JobFolder = "output",
-    expected: bytes | None = None,
-) -> Manifest:
-    """For a user who is waiting. A failure is a MeshError that names the job."""
-    for _ in range(FETCH_TRIES):
+    async def exec(
+        self, live: LiveJob, node: int | None, command: list[str], terminal: Terminal | None
+    ) -> Link:
+        """Start a command in the job, and return its link. It waits for a job that is still queued."""
+        job = live.job
+        if node is not None and node >= job.spec.nodes:
+            raise InputError(f"Job {job.id} has nodes 0 to {job.spec.nodes - 1}.")
+        is_by_rank = job.spec.traits.has_ranks and not live.parent
+
+        def targets() -> list[LeaseTerms]:
+            running = _running_leases(live)
+            return [terms for name, terms in running if not is_by_rank or name == f"node-{node or 0}"]
+
+        await live.log.grown.until(lambda: targets() or job.ended_ms)
+        if job.ended_ms:
+            raise MeshError(f"Job {job.id} has ended, so there is nothing to run a command in.")
+        terms = targets()[0]
+        request = Exec(lease=terms.lease, command=tuple(command), terminal=terminal)
+        if len(encode(request)) > limits.REQUEST_BYTES:
+            raise InputError("The command is over 32 KiB. Send the data on its standard input.")
         try:
-            return await fetch_folder(
-                context, terms, store, FetchFolder(lease=terms.lease, folder=folder), expected
-            )
+            return await self._send_exec(terms.provider, request)
         except PeerError as error:
-            cause = str(error).partition(". ")[0]
-    raise MeshError(f"Cannot fetch from the host of job {job.id}: {cause}.")
+            raise MeshError(f"Cannot run a command in job {job.id}: {error}.") from None
 
-
-async def files_so_far(context: BuyerContext, live: LiveJob, folder: JobFolder) -> Manifest:
-    """Into the store of snapshots, which is pruned."""
-    if not (running := _running(live)):
-        raise MeshError(f"Job {live.job.id} is not running, so it has no outputs yet.")
-    found = [
-        (
-            name_of(member),
-            await fetch_folder_with_retries(context, live.job, terms, context.snapshots, folder),
-        )
-        for member, terms in running
-    ]
-    return merge_outputs(found)
-
-
-async def enter(
-    context: BuyerContext, live: LiveJob, node: int | None, command: list[str], terminal: Terminal | None
-) -> Link:
-    """It waits for a job that is still queued."""
-    if node is not None and node >= live.job.spec.nodes:
-        raise InputError(f"Job {live.job.id} has nodes 0 to {live.job.spec.nodes - 1}.")
-
-    def targets() -> list[LeaseTerms]:
-        ranked = live.job.spec.nodes > 1 and not live.parent
-        return [terms for each, terms in _running(live) if not ranked or name_of(each) == f"node-{node or 0}"]
-
-    await live.log.grown.until(lambda: targets() or live.job.ended_ms)
-    if live.job.ended_ms:
-        raise MeshError(f"Job {live.job.id} has ended, so there is nothing to run a command in.")
-    terms, market = targets()[0], context.market
-    request = Exec(lease=terms.lease, command=tuple(command), terminal=terminal)
-    if len(encode(request)) > limits.REQUEST_BYTES:
-        raise InputError("The command is over 32 KiB. Send the data on its standard input.")
-    try:
-        with ExitStack() as stack:
-            link = stack.enter_context(
-                closing(await market.links.open(market.directory.contact(terms.provider)))
-            )
+    async def _send_exec(self, host: str, request: Exec) -> Link:
+        link = await self._hosts.open(host)
+        try:
             await link.send(request)
             await link.receive(Done)
-            stack.pop_all()
-            return link
-    except PeerError as error:
-        raise MeshError(f"Cannot run a command in job {live.job.id}: {error}.") from None
+        except BaseException:
+            link.close()
+            raise
+        return link

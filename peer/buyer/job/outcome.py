@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.market.job_state import State
-from meshpeer.peer.buyer.job.model import FailureCause, LiveJob
+from meshpeer.peer.buyer.job.live import LiveJob
+from meshpeer.peer.buyer.job.model import FailureCause
 from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import PeerError, PeerFault

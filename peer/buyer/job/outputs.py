@@ -1,90 +1,55 @@
-"""A job's files once it has ended: those that the agent holds, and those that are still on its host."""
+"""Getting a job's files to its user: those that the agent holds, and those that are still on its hosts."""
 
-from typing import Literal
+from collections.abc import Container
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import trio
 
 from meshpeer.ledger.receipts import LeaseTerms
+from meshpeer.ledger.store import Ledger
 from meshpeer.market.job_state import State
-from meshpeer.peer.buyer.context import BuyerContext
-from meshpeer.peer.buyer.job.live_access import fetch_folder_with_retries
+from meshpeer.peer.buyer.job.fetch import FolderFetcher
+from meshpeer.peer.buyer.job.live import LiveJob
+from meshpeer.peer.buyer.job.live_access import LiveAccess
 from meshpeer.peer.buyer.job.model import Job
-from meshpeer.peer.buyer.steps.checkpoints import snapshot_of
-from meshpeer.peer.buyer.steps.reconnect import abandon
+from meshpeer.peer.buyer.job.snapshots import SnapshotStore
+from meshpeer.peer.buyer.job.store import JobStore
+from meshpeer.peer.buyer.paths import BuyerPaths
+from meshpeer.peer.buyer.steps.release import Releaser
 from meshpeer.peer.buyer.workloads.group import merge_outputs
+from meshpeer.peer.buyer.workloads.sweep.results import SweepResults
 from meshpeer.peer.folders.layout import Delivery
 from meshpeer.peer.folders.snapshot import split
+from meshpeer.peer.interfaces.system import System
 from meshpeer.protocol.codec import digest, pack
+from meshpeer.protocol.errors import InputError, MeshError
 from meshpeer.protocol.leases import Ending, Kept, add_up_kept
-from meshpeer.protocol.manifest import Manifest, assemble, moved_under
+from meshpeer.protocol.manifest import REST_ARCHIVE, Manifest, assemble, moved_under
 from meshpeer.protocol.messages import JobFolder
 from meshpeer.protocol.text import counted, format_bytes
 
+ENDING_S = 2  # a job that refuses a fetch may be ending
 
-def last_ending(context: BuyerContext, job: Job) -> tuple[LeaseTerms, Ending] | None:
-    """How the last attempt that started came to its end, if its host said."""
-    started = [row.terms for row in context.ledger.leases_of(job.id) if row.started_ms]
-    receipt = context.ledger.last_receipt(started[-1].lease) if started else None
-    return (started[-1], receipt.ending) if receipt and receipt.ending else None
+
+class EndedLease(NamedTuple):
+    terms: LeaseTerms
+    ending: Ending
+
+
+def _is_sweep(job: Job) -> bool:
+    return job.spec.traits.runs_trials and job.id == job.root
 
 
 def delivery_of(job: Job, state: State, folder: JobFolder = "output") -> Delivery:
-    """The files of a job that failed may be empty or cut short, so they replace none of the user's."""
-    is_sweep = bool(job.spec.parallel) and job.id == job.root
-    went_wrong = state == "failed" or (state == "cancelled" and not job.spec.port)  # a service ends so
-    return Delivery(job.id, is_sweep or folder == "checkpoint" or not went_wrong, is_sweep)
+    """How files go into the user's folder. A failed job's may be cut short, so they replace nothing."""
+    went_wrong = state == "failed" or (state == "cancelled" and not job.spec.traits.ends_by_cancel)
+    may_replace = _is_sweep(job) or folder == "checkpoint" or not went_wrong
+    return Delivery(job.id, may_replace, _is_sweep(job))
 
 
-async def collect_late(context: BuyerContext, job: Job) -> None:
-    """Ask the host for outputs that the agent could not store when the job ended."""
-    if job.spec.parallel or not (found := last_ending(context, job)) or not found[1].outputs:
-        return
-    (terms, ending), held = found, context.store.manifest(job.id, "outputs")
-    if held and digest(pack(held)) == ending.outputs:
-        return
-    manifest = await fetch_folder_with_retries(context, job, terms, context.results, expected=ending.outputs)
-    context.store.save_manifest(job.id, "outputs", manifest)
-    await context.system.db.flush()
-    context.market.nursery.start_soon(abandon, context, terms, 0)
-
-
-async def salvage_from_snapshot(context: BuyerContext, job: Job) -> None:
-    """Give a job that did not succeed the outputs in its last snapshot, if its last host gave none."""
-    found, snapshot, layout = last_ending(context, job), snapshot_of(context, job), job.spec.layout
-    if snapshot is None or (found and found[1].outputs):
-        return
-    checkpoint, output, work = split(snapshot)
-    held = context.store.manifest(job.id, "outputs") or Manifest()
-    entries = [*output.entries, *work.entries]
-    if layout.collect_changes and not (output.files or layout.outputs):
-        if layout.checkpoint:
-            entries += moved_under(layout.checkpoint.encode(), checkpoint.entries)
-        elif not (work.files or held.files):
-            entries += checkpoint.entries
-    saved = assemble(entry.model_copy(update={"mtime_ns": 0}) for entry in entries)
-    # The nodes of a job give their own outputs, which are newer than any snapshot.
-    first, second = (held, saved) if job.spec.has_members else (saved, held)
-    if saved.files:
-        await context.system.files.share(context.checkpoints(job.id), context.results, saved.contents)
-        context.store.save_manifest(
-            job.id, "outputs", assemble([*first.entries, *second.entries], held.left_out)
-        )
-
-
-def _leases_with_kept_files(context: BuyerContext, job: Job) -> list[tuple[str, LeaseTerms, Ending]]:
-    """The leases whose hosts may keep files of the job, each with a name for its folder."""
-    members = context.store.members(job.id) if job.spec.has_members and job.id == job.root else [job]
-    noun = "node" if job.spec.nodes > 1 else "lease" if job.spec.parallel else "replica"
-    numbered = enumerate(members[-job.spec.nodes :]) if job.spec.nodes > 1 else enumerate(members, 1)
-    return [
-        (f"{noun}-{number}", *found) for number, each in numbered if (found := last_ending(context, each))
-    ]
-
-
-def kept_on_hosts(context: BuyerContext, job: Job) -> list[Kept]:
-    """What the job wrote beside its outputs, summed over its hosts."""
-    return add_up_kept(kept for _, _, ending in _leases_with_kept_files(context, job) for kept in ending.kept)
-
-
-def describe_kept(job: Job, kept: Kept) -> str:
+def _describe_kept(job: Job, kept: Kept) -> str:
     place = "its working directory" if kept.folder == "work" else "$MESH_CHECKPOINT"
     option = "--workdir" if kept.folder == "work" else "--checkpoint"
     return (
@@ -93,13 +58,150 @@ def describe_kept(job: Job, kept: Kept) -> str:
     )
 
 
-async def fetch_kept(
-    context: BuyerContext, job: Job, folder: Literal["work", "checkpoint"]
-) -> Manifest | None:
-    """Into the store of snapshots, which is pruned. None if the job left nothing there."""
-    found = [
-        (name, await fetch_folder_with_retries(context, job, terms, context.snapshots, folder))
-        for name, terms, ending in _leases_with_kept_files(context, job)
-        if any(kept.folder == folder for kept in ending.kept)
-    ]
-    return merge_outputs(found) if found else None
+@dataclass(frozen=True)
+class JobOutputs:
+    system: System
+    paths: BuyerPaths
+    store: JobStore
+    ledger: Ledger
+    snapshots: SnapshotStore
+    sweep_results: SweepResults
+    fetcher: FolderFetcher
+    live_access: LiveAccess
+    releaser: Releaser
+
+    async def deliver(self, live: LiveJob, state: State, delivered_trials: Container[int]) -> None:
+        """At the job's end, put its outputs into --out, and tell the user what else can be fetched."""
+        job, events = live.job, live.events
+        job.kept = add_up_kept(
+            kept for lease in self._last_leases(job).values() for kept in lease.ending.kept
+        )
+        for kept in job.kept:
+            events.emit("kept", _describe_kept(job, kept))
+        if _is_sweep(job) and not job.spec.out:
+            return
+        if state != "succeeded":
+            await self._salvage_from_snapshot(job)
+        outputs = await self._held_outputs(job, delivered_trials)
+        if job.checkpoint_ms and state != "succeeded":
+            events.emit("kept", f"its checkpoint is kept: meshctl run --resume {job.id} ...")
+        for what in outputs.left_out:
+            events.emit("left_out", f"not downloaded: {what}")
+        if outputs.left_out and any(entry.path == REST_ARCHIVE for entry in outputs.entries):
+            events.emit("left_out", f"files that are too deep or too many are in {REST_ARCHIVE.decode()}")
+        if outputs.entries and job.spec.out:
+            delivery = delivery_of(job, state)
+            notes = await self.system.files.deliver(self.paths.results, outputs, Path(job.spec.out), delivery)
+            for note in notes:
+                events.emit("warning", note)
+        elif outputs.entries:
+            events.emit("outputs", f"the job wrote outputs: meshctl fetch {job.id} --out DIR")
+
+    async def export(self, job: Job, live: LiveJob | None, folder: JobFolder) -> tuple[Path, Manifest]:
+        """Return a store, and the folder's files in it. A job that is running gives what it has so far."""
+        if folder == "checkpoint":
+            return await self._export_checkpoint(job, live)
+        if job.spec.traits.runs_trials:
+            if folder == "work" and not job.ended_ms:
+                raise InputError(
+                    f"Sweep {job.id} is still running. Fetch its trials' other files once it has ended."
+                )
+        elif live and not job.ended_ms:
+            so_far = await self._files_so_far(live, folder)
+            if so_far is not None:
+                return self.paths.snapshots, so_far
+        if folder == "output":
+            await self._collect_late(job)
+            return self.paths.results, await self._held_outputs(job)
+        kept = await self._fetch_kept(job, "work")
+        if kept is None:
+            raise InputError(f"Job {job.id} left no files in its working directory beside its outputs.")
+        return self.paths.snapshots, kept
+
+    async def _files_so_far(self, live: LiveJob, folder: JobFolder) -> Manifest | None:
+        """Fetch from a running job. Returns None if the job ended meanwhile."""
+        try:
+            return await self.live_access.files_so_far(live, folder)
+        except MeshError:
+            with trio.move_on_after(0 if live.job.state == "queued" else ENDING_S):
+                await live.ended.wait()
+            if not live.job.ended_ms:
+                raise
+            return None
+
+    async def _export_checkpoint(self, job: Job, live: LiveJob | None) -> tuple[Path, Manifest]:
+        if job.state == "succeeded":
+            kept = await self._fetch_kept(job, "checkpoint")
+            if kept:
+                return self.paths.snapshots, kept
+        members = live.members if live else []
+        saver = next((member.job for member in members if member.job.checkpoint_ms), job)
+        return self.snapshots.folder(saver), split(self.snapshots.require(saver)).checkpoint
+
+    async def _held_outputs(self, job: Job, delivered_trials: Container[int] = ()) -> Manifest:
+        if _is_sweep(job):
+            return await self.sweep_results.export(job.id, delivered_trials)
+        return self.store.manifest(job.id, "outputs") or Manifest()
+
+    def _last_lease(self, job: Job) -> EndedLease | None:
+        """The last attempt that started, if its host said how it ended."""
+        started = [row.terms for row in self.ledger.leases_of(job.id) if row.started_ms]
+        receipt = self.ledger.last_receipt(started[-1].lease) if started else None
+        return EndedLease(started[-1], receipt.ending) if receipt and receipt.ending else None
+
+    def _last_leases(self, job: Job) -> dict[str, EndedLease]:
+        """The leases whose hosts may keep files of the job, by the name of each one's folder."""
+        kind = job.spec.traits
+        members = self.store.members(job.id) if job.spec.has_members and job.id == job.root else [job]
+        numbered = enumerate(members[-job.spec.nodes :]) if kind.has_ranks else enumerate(members, 1)
+        leases = {f"{kind.member_noun}-{number}": self._last_lease(member) for number, member in numbered}
+        return {name: lease for name, lease in leases.items() if lease}
+
+    async def _fetch_kept(self, job: Job, folder: Literal["work", "checkpoint"]) -> Manifest | None:
+        """Fetch what the hosts kept, into the cache of snapshots. None if the job left nothing there."""
+        fetched = [
+            (name, await self.fetcher.fetch_for_user(job, lease.terms, self.paths.snapshots, folder))
+            for name, lease in self._last_leases(job).items()
+            if any(kept.folder == folder for kept in lease.ending.kept)
+        ]
+        return merge_outputs(fetched) if fetched else None
+
+    async def _collect_late(self, job: Job) -> None:
+        """Ask the host for outputs that the agent could not store when the job ended."""
+        lease = None if job.spec.traits.runs_trials else self._last_lease(job)
+        if not (lease and lease.ending.outputs):
+            return
+        held = self.store.manifest(job.id, "outputs")
+        if held and digest(pack(held)) == lease.ending.outputs:
+            return
+        manifest = await self.fetcher.fetch_for_user(
+            job, lease.terms, self.paths.results, "output", lease.ending.outputs
+        )
+        self.store.save_manifest(job.id, "outputs", manifest)
+        await self.system.db.flush()
+        self.releaser.abandon_soon(lease.terms)
+
+    async def _salvage_from_snapshot(self, job: Job) -> None:
+        """Give a job that did not succeed the outputs in its last snapshot, if its last host gave none."""
+        lease = self._last_lease(job)
+        snapshot = self.snapshots.latest(job)
+        if snapshot is None or (lease and lease.ending.outputs):
+            return
+        checkpoint, output, work = split(snapshot)
+        layout = job.spec.layout
+        held = self.store.manifest(job.id, "outputs") or Manifest()
+        entries = [*output.entries, *work.entries]
+        if layout.collect_changes and not (output.files or layout.outputs):
+            if layout.checkpoint:
+                entries += moved_under(layout.checkpoint.encode(), checkpoint.entries)
+            elif not (work.files or held.files):
+                entries += checkpoint.entries
+        saved = assemble(entry.model_copy(update={"mtime_ns": 0}) for entry in entries)
+        if not saved.files:
+            return
+        await self.system.files.share(self.snapshots.folder(job), self.paths.results, saved.contents)
+        # The nodes of a job give their own outputs, which are newer than any snapshot.
+        first, second = (held, saved) if job.spec.has_members else (saved, held)
+        self.store.save_manifest(
+            job.id, "outputs", assemble([*first.entries, *second.entries], held.left_out)
+        )

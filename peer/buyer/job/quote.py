@@ -1,14 +1,21 @@
 """What a job would get if it were submitted now. Hosts are asked for bids, and nothing is reserved."""
 
+from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
 
-from meshpeer.peer.buyer.context import BuyerContext
+from meshpeer.ledger.store import Ledger
+from meshpeer.peer.buyer.host_history import HostHistory
 from meshpeer.peer.buyer.job.spec import JobSpec
-from meshpeer.peer.buyer.steps.auction import Auction, SignedBid
+from meshpeer.peer.buyer.job.store import JobStore
+from meshpeer.peer.buyer.payments.channels import Funds
+from meshpeer.peer.buyer.payments.new_host_limits import NewHostLimits
+from meshpeer.peer.buyer.steps.auction import Auction, Auctioneer
+from meshpeer.peer.buyer.steps.bids import SignedBid
 from meshpeer.protocol.money import rent
 
 RECALLED_JOBS = 200
+COMPARED_JOBS = 5
 
 
 class Quote(NamedTuple):
@@ -22,54 +29,79 @@ class Quote(NamedTuple):
     new_host_limit: int | None = None  # if that would pause the job below its budget
 
 
-def _why_behind(context: BuyerContext, loser: SignedBid, winner: SignedBid, folder: str | None) -> str:
-    theirs, best = (context.market.host_history.of(each.signed.signer, folder) for each in (loser, winner))
-    if loser.bid.offer.price > winner.bid.offer.price:
-        return "a higher price"
-    if theirs.reliability < best.reliability:
-        return "a worse record with you"
-    if loser.bid.offer.benchmark != winner.bid.offer.benchmark:
-        return "less speed for its price"
-    return "not having your files" if best.has_data and not theirs.has_data else "a tie"
+def _work_of(spec: JobSpec) -> tuple[object, ...]:
+    return spec.command, spec.image, spec.dir, spec.gpu, spec.nodes, spec.kind
 
 
-def _earlier_ms(context: BuyerContext, spec: JobSpec, owner: str | None) -> int | None:
-    """Of all its leases together, when the same command last succeeded."""
-
-    def work(of: JobSpec) -> tuple[object, ...]:
-        return of.command, of.image, of.dir, of.gpu, of.nodes, of.kind
-
-    alike = [
-        job
-        for job in context.store.recent(RECALLED_JOBS, owner)
-        if job.state == "succeeded" and work(job.spec) == work(spec)
-    ]
-    times = [sum(row.paid_ms for row in context.ledger.leases_of(job.id)) for job in alike[:5]]
-    return round(median(times)) if times and not spec.parallel else None
+def _leases_at_start(spec: JobSpec, trials: int) -> int:
+    if spec.parallel:
+        return min(spec.parallel, trials)
+    return spec.replicas[0] if spec.replicas else 1
 
 
-async def quote(context: BuyerContext, spec: JobSpec, trials: int = 1, owner: str | None = None) -> Quote:
-    auction = Auction(context.market, spec.demand, spec.dir, browsing=True)
-    bids, count = await auction.all_bids(), spec.nodes
-    winners, turned_down = bids[:count], auction.turned_down | dict.fromkeys(auction.busy, "being busy")
-    verdicts = [
-        (each, None if each in winners else _why_behind(context, each, winners[-1], spec.dir))
-        for each in bids
-    ]
-    if len(winners) < count:
-        if queues := len(bids) + len(auction.busy) >= count:
-            problem = "The job would queue, because the hosts that match are busy."
-        else:
-            problem = (
-                f"The job needs {count} hosts, and too few match."
-                if bids or auction.busy
-                else auction.explanation()
-            )
-        return Quote(verdicts, turned_down, None, None, spec.budget, problem, queues)
-    rate, earlier_ms = sum(each.bid.offer.rate for each in winners), _earlier_ms(context, spec, owner)
-    leases = min(spec.parallel, trials) if spec.parallel else spec.replicas[0] if spec.replicas else 1
-    likely = None if earlier_ms is None else rent(rate, earlier_ms // count)
-    limit = context.spend_limit(spec)
-    has_new_host = context.funds and any(context.funds.is_new(each.signed.signer) for each in winners)
-    pauses_at = limit if rate and has_new_host and limit < (spec.budget or 0) else None
-    return Quote(verdicts, turned_down, rate * leases, likely, spec.budget, None, new_host_limit=pauses_at)
+def _why_no_start(auction: Auction, bids: int, hosts_needed: int) -> tuple[str, bool]:
+    """Say why the job would not start now. Also returns whether it would start later."""
+    if bids + len(auction.busy) >= hosts_needed:
+        return "The job would queue, because the hosts that match are busy.", True
+    if bids or auction.busy:
+        return f"The job needs {hosts_needed} hosts, and too few match.", False
+    return auction.explanation(), False
+
+
+@dataclass(frozen=True)
+class Quoter:
+    store: JobStore
+    ledger: Ledger
+    auctioneer: Auctioneer
+    host_history: HostHistory
+    funds: Funds | None
+    new_host_limits: NewHostLimits
+
+    async def quote(self, spec: JobSpec, trials: int = 1, owner: str | None = None) -> Quote:
+        auction = self.auctioneer.browse(spec.demand, spec.dir)
+        bids = await auction.all_bids()
+        winners = bids[: spec.nodes]
+        turned_down = auction.turned_down | dict.fromkeys(auction.busy, "being busy")
+        ranking = [
+            (bid, None if bid in winners else self._why_behind(bid, winners[-1], spec.dir)) for bid in bids
+        ]
+        if len(winners) < spec.nodes:
+            problem, would_run = _why_no_start(auction, len(bids), spec.nodes)
+            return Quote(ranking, turned_down, None, None, spec.budget, problem, would_run)
+        rate = sum(winner.bid.offer.rate for winner in winners)
+        earlier_ms = self._earlier_ms(spec, owner)
+        return Quote(
+            ranking,
+            turned_down,
+            rate=rate * _leases_at_start(spec, trials),
+            likely=None if earlier_ms is None else rent(rate, earlier_ms // spec.nodes),
+            most=spec.budget,
+            problem=None,
+            new_host_limit=self._pausing_limit(spec, winners) if rate else None,
+        )
+
+    def _pausing_limit(self, spec: JobSpec, winners: list[SignedBid]) -> int | None:
+        """The limit for new hosts, if the job would reach it before its budget."""
+        limit = self.new_host_limits.spend_limit(spec)
+        has_new_host = self.funds and any(self.funds.is_new(winner.host) for winner in winners)
+        return limit if has_new_host and limit < (spec.budget or 0) else None
+
+    def _why_behind(self, loser: SignedBid, winner: SignedBid, folder: str | None) -> str:
+        theirs = self.host_history.of(loser.host, folder)
+        best = self.host_history.of(winner.host, folder)
+        if loser.bid.offer.price > winner.bid.offer.price:
+            return "a higher price"
+        if theirs.reliability < best.reliability:
+            return "a worse record with you"
+        if loser.bid.offer.benchmark != winner.bid.offer.benchmark:
+            return "less speed for its price"
+        return "not having your files" if best.has_data and not theirs.has_data else "a tie"
+
+    def _earlier_ms(self, spec: JobSpec, owner: str | None) -> int | None:
+        """The time that the same command usually took on all of its leases together, if it has run."""
+        if spec.traits.runs_trials:  # another grid would take another time
+            return None
+        recent = self.store.recent(RECALLED_JOBS, owner)
+        alike = [job for job in recent if job.state == "succeeded" and _work_of(job.spec) == _work_of(spec)]
+        times = [sum(row.paid_ms for row in self.ledger.leases_of(job.id)) for job in alike[:COMPARED_JOBS]]
+        return round(median(times)) if times else None

@@ -1,40 +1,40 @@
-"""The course of one job, whatever its kind: prepare, run, hand the results over, and put the end on disk."""
+"""The course of one job, whatever its kind: prepare it, run it, deliver its results, and store its end."""
 
 import logging
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 import trio
 
 from meshpeer.ledger.database import StoreFailure
+from meshpeer.ledger.store import Ledger
 from meshpeer.market.job_state import EVENT_THAT_LEADS_TO
-from meshpeer.peer.buyer.attempts import Attempts
-from meshpeer.peer.buyer.context import BuyerContext
-from meshpeer.peer.buyer.job.model import Interrupted, Job, LiveJob, Stopped, Workload
+from meshpeer.peer.buyer.job.cancellation import Cancellation
+from meshpeer.peer.buyer.job.events import JobEvents
+from meshpeer.peer.buyer.job.hooks import LeaseHooks
+from meshpeer.peer.buyer.job.live import LiveJob
+from meshpeer.peer.buyer.job.member_events import MemberEvents
+from meshpeer.peer.buyer.job.model import Interrupted, Job, Stopped
 from meshpeer.peer.buyer.job.outcome import CANCELLED, Outcome
-from meshpeer.peer.buyer.job.outputs import delivery_of, describe_kept, kept_on_hosts, salvage_from_snapshot
-from meshpeer.peer.buyer.job.secrets import advice_on
-from meshpeer.peer.buyer.lease import BuyerLease
-from meshpeer.peer.buyer.steps import checkpoints
-from meshpeer.peer.buyer.workloads.cloud import Cloud, Fallback
-from meshpeer.peer.buyer.workloads.group import Group
-from meshpeer.peer.buyer.workloads.multinode import MultiNodeJob
-from meshpeer.peer.buyer.workloads.service.replicas import Replicas
-from meshpeer.peer.buyer.workloads.service.routing import Replica, Service
-from meshpeer.peer.buyer.workloads.sweep.results import export
-from meshpeer.peer.buyer.workloads.sweep.runner import Sweep
+from meshpeer.peer.buyer.job.outputs import JobOutputs
+from meshpeer.peer.buyer.job.secrets import Secrets
+from meshpeer.peer.buyer.job.snapshots import SnapshotStore
+from meshpeer.peer.buyer.job.store import JobStore
+from meshpeer.peer.buyer.paths import BuyerPaths
+from meshpeer.peer.buyer.payments.new_host_limits import NewHostLimits
+from meshpeer.peer.buyer.payments.refunds import Refunds
+from meshpeer.peer.buyer.steps.release import Releaser
+from meshpeer.peer.buyer.workloads.base import Workload
+from meshpeer.peer.buyer.workloads.choice import Workloads
+from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.job_log import JobLog
 from meshpeer.protocol.errors import FileError, InputError, MeshError
-from meshpeer.protocol.manifest import REST_ARCHIVE, Manifest
+from meshpeer.protocol.manifest import Manifest
 
 log = logging.getLogger(__name__)
-
-
-class Gateway(Protocol):
-    def open(self, service: Service, nursery: trio.Nursery) -> str:
-        """Returns the service's URL, the same as before if it had one. It is served until the job ends."""
 
 
 def _failure(job: Job, error: Exception) -> Outcome:
@@ -46,181 +46,168 @@ def _failure(job: Job, error: Exception) -> Outcome:
     return Outcome("failed", None, f"Internal error ({type(error).__name__}). See agent.log.")
 
 
-class JobRunner:
-    def __init__(
-        self, context: BuyerContext, attempts: Attempts, gateway: Gateway | None, cloud: Cloud | None
-    ) -> None:
-        self.live: dict[str, LiveJob] = {}
-        self.services: dict[str, Service] = {}
-        self.sweeps: dict[str, Sweep] = {}
-        self.watchers: list[Callable[[str], None]] = []
-        self._context, self._attempts, self._gateway = context, attempts, gateway
-        self.cloud = cloud
-        self._system, self._store = context.system, context.store
+def _is_resumable(live: LiveJob) -> bool:
+    """Whether a later job could start from this ended job's checkpoint."""
+    return bool(live.job.checkpoint_ms) and live.job.state != "succeeded" and not live.parent
 
-    def launch(self, job: Job, workload: Workload | None = None, parent: LiveJob | None = None) -> LiveJob:
-        job_log = JobLog(self._system.files.open_log(self._context.log(job.id)))
-        live = self.live[job.id] = LiveJob(
-            job, job_log, workload or Workload(), parent, changed=self._notify_watchers
-        )
+
+@dataclass(frozen=True)
+class JobRunner:
+    system: System
+    paths: BuyerPaths
+    store: JobStore
+    ledger: Ledger
+    secrets: Secrets
+    snapshots: SnapshotStore
+    workloads: Workloads
+    outputs: JobOutputs
+    releaser: Releaser
+    refunds: Refunds | None
+    new_host_limits: NewHostLimits
+    nursery: trio.Nursery
+
+    live: dict[str, LiveJob] = field(default_factory=dict)
+    workload_of: dict[str, Workload] = field(default_factory=dict)  # each live job's, once it is prepared
+    watchers: list[Callable[[str], None]] = field(default_factory=list)  # told the id of a job that changed
+
+    def launch(self, job: Job, hooks: LeaseHooks | None = None, parent: LiveJob | None = None) -> LiveJob:
+        """Start running the job in the background."""
+        job_log = JobLog(self.system.files.open_log(self.paths.log(job.id)))
+        hooks = hooks or LeaseHooks()
+        notify = partial(self._notify_watchers, job.root)
+        events = MemberEvents(job_log, notify, hooks, parent) if parent else JobEvents(job_log, notify)
+        live = self.live[job.id] = LiveJob(job, job_log, events, Cancellation(job), hooks, parent)
         if parent:
             parent.members.append(live)
             live.inputs = parent.inputs
         else:
-            self._context.budgets[job.id] = job.spec.budget or 0
-        self._context.market.nursery.start_soon(self._run_job, live)
-        self._notify_watchers(job.root)
+            self.new_host_limits.budgets[job.id] = job.spec.budget or 0
+        self.nursery.start_soon(self._run_job, live)
+        notify()
         return live
+
+    def find(self, prefix: str, owner: str | None = None) -> Job:
+        """Find a job by its id or the start of it. With `owner`, only that member's jobs are searched."""
+        if not owner and prefix in self.live:
+            return self.live[prefix].job
+        job = self.store.find(prefix, owner)
+        return self.live[job.id].job if job.id in self.live else job
 
     def _notify_watchers(self, job: str) -> None:
         for watcher in self.watchers:
             watcher(job)
 
     async def _run_job(self, live: LiveJob) -> None:
-        job, lease, ledger = live.job, None, self._context.ledger
+        job = live.job
         with closing(live.log.file):
-            try:
-                await self._prepare(live)
-                lease, outcome = await self._run(live)
-            except Interrupted:
-                outcome = CANCELLED
-            except Exception as error:
-                outcome = _failure(job, error)
-            if live.workload.awarded:
-                live.workload.awarded[1].close()
+            outcome = await self._prepare_and_run(live)
+            if live.hooks.awarded:  # a node that ended before it used its lease
+                _, link = live.hooks.awarded
+                link.close()
             if outcome.state != "succeeded":
-                checkpoints.undo_fall_back(self._context, job)
+                self.snapshots.undo_fall_back(job)
             if not live.parent:
-                outcome = await self._hand_over(live, outcome)
-            for row in ledger.leases_of(job.id)[-1:] if job.spec.prepay_ms else ():
-                await self._attempts.refund_prepayment(live, row.terms)
-            job.transition(EVENT_THAT_LEADS_TO[outcome.state], outcome.reason)
-            job.exit_code, job.cause = outcome.exit_code, outcome.cause
-            job.ended_ms = self._system.clock.now_ms()
-            for row in (leases := ledger.leases_of(job.id)):
-                self._attempts.end_lease(row.terms, job.reason or "finished")
-            # A prepayment's refund may yet come.
-            job.cost = None if live.parent or job.spec.prepay_ms else sum(row.cost for row in leases)
-            self._store.save(job)
-            is_resumable = job.checkpoint_ms and job.state != "succeeded" and not live.parent
-            if not is_resumable:  # a job that resumes from it compares its own upload with this one
-                self._store.drop_manifest(job.id, "inputs")
-            await self._system.db.flush()
-            if lease:
-                await lease.release()
-            # A node's checkpoint is its group's to gather, and nothing resumes from another member's.
-            if not (live.workload.traits.has_peer_nodes or is_resumable):
-                await checkpoints.discard(self._context, job)
-            if not live.parent and (upload := self._context.upload_of(job)):
-                await self._system.files.remove(upload)
-            for live_ones in (self.live, self.services, self.sweeps, self._context.budgets):
-                live_ones.pop(job.id, None)
+                outcome = await self._deliver_results(live, outcome)
+            await self._store_end(live, outcome)
+            await self._delete_files(live)
+            del self.live[job.id]
+            self.workload_of.pop(job.id, None)
+            self.new_host_limits.budgets.pop(job.id, None)
         if live.parent:
             live.parent.members.remove(live)
         live.prepared.set()
         live.ended.set()
-        live.notify_changed()
+        live.events.notify_changed()
+
+    async def _prepare_and_run(self, live: LiveJob) -> Outcome:
+        try:
+            await self._prepare(live)
+            workload = self.workload_of[live.job.id] = self.workloads.choose(live, self.launch)
+            workload.open()
+            if not live.job.spec.prepay_ms:  # or the user would leave before there is a host to prepay
+                live.prepared.set()
+            return await workload.run()
+        except Interrupted:
+            return CANCELLED
+        except Exception as error:
+            return _failure(live.job, error)
 
     async def _prepare(self, live: LiveJob) -> None:
+        """Get the job's secrets, its folder and the checkpoint to resume from. A member has its parent's."""
         job = live.job
-        if job.spec.has_members and not live.parent:
-            await live.log.repair()
-        if live.parent:
-            await self._inherit(live)
-            return
-        job.spec = self._context.secrets.fill(job.spec, job.owner)
-        if missing := job.spec.missing_secrets:
-            why = "the agent restarted, so the job will pause if it needs a new host"
-            live.emit_event("warning", f"{why}. To prevent that: {advice_on(missing)}")
-        live.inputs = self._store.manifest(job.id, "inputs")
-        if job.spec.dir and live.inputs is None:
+        if not live.parent:
+            if job.spec.has_members:  # otherwise a recovered lease repairs the log
+                await live.log.repair()
+            self.secrets.fill_or_warn(live)
+            live.inputs = await self._read_folder(live)
+        if job.spec.resume and not (job.checkpoint_ms or job.fell_back):
+            await self.snapshots.inherit(job, self.store.find(job.spec.resume), live.inputs)
+        if live.inputs and not live.parent:
+            self._check_folder(live, live.inputs)
+
+    async def _read_folder(self, live: LiveJob) -> Manifest | None:
+        """Return the manifest of --dir. It is made once, so that every attempt gets the same files."""
+        job = live.job
+        inputs = self.store.manifest(job.id, "inputs")
+        if job.spec.dir and inputs is None:
             out = Path(job.spec.out) if job.spec.out else None
-            with live.interruptible():
-                live.inputs = await self._system.files.snapshot(
-                    Path(job.spec.dir), self._context.snapshots, out
-                )
-            self._store.save_manifest(job.id, "inputs", live.inputs)
-        await self._inherit(live)
-        for what in (
-            live.inputs.left_out if live.inputs and not self._context.ledger.leases_of(job.id) else ()
-        ):
-            live.emit_event("left_out", f"not uploaded: {what}")
-        for entry in live.inputs.entries if live.inputs and job.spec.inputs else ():
-            if (path := entry.path.decode(errors="replace")) in job.spec.inputs:
+            with live.cancellation.interruptible():
+                inputs = await self.system.files.snapshot(Path(job.spec.dir), self.paths.snapshots, out)
+            self.store.save_manifest(job.id, "inputs", inputs)
+        return inputs
+
+    def _check_folder(self, live: LiveJob, inputs: Manifest) -> None:
+        job = live.job
+        if inputs.left_out and not self.ledger.leases_of(job.id):  # it is not said again after a restart
+            for what in inputs.left_out:
+                live.events.emit("left_out", f"not uploaded: {what}")
+        if not job.spec.inputs:
+            return
+        for entry in inputs.entries:
+            path = entry.path.decode(errors="replace")
+            if path in job.spec.inputs:
                 raise InputError(
                     f"{path!r} is both an input and in --dir. Rename one, or list it in .meshignore."
                 )
-        if job.spec.port:
-            self._open(live)
-        if not job.spec.prepay_ms:  # or the user would leave before there is a host to prepay
-            live.prepared.set()
 
-    async def _inherit(self, live: LiveJob) -> None:
-        job = live.job
-        if job.spec.resume and not (job.checkpoint_ms or job.fell_back):
-            await checkpoints.inherit(self._context, job, self._store.find(job.spec.resume), live.inputs)
-
-    def _open(self, live: LiveJob) -> None:
-        service = self.services[live.job.id] = Service(self._context, live)
-        if not live.job.spec.replicas:
-            live.workload = Replica(service)
-        if self._gateway:
-            live.job.url = self._gateway.open(service, self._context.market.nursery)
-            self._store.save(live.job)
-
-    async def _run(self, live: LiveJob) -> tuple[BuyerLease | None, Outcome]:
-        spec = live.job.spec
-        if spec.fallback and self.cloud and not self._context.ledger.leases_of(live.job.id):
-            fallback, restarted = Fallback(self._context, self.cloud, live), bool(live.job.outside)
-            if not restarted:
-                await self._attempts.require_secrets(live)
-                await self._attempts.awarder.warm()
-            if (restarted or await fallback.choose()) and (
-                outcome := await fallback.run(restarted=restarted)
-            ):
-                return None, outcome
-        if live.parent or not spec.has_members:
-            return await self._attempts.run(live)
-        group = Group(self._context, live, self.launch)
-        if spec.parallel:
-            return None, await self.sweeps.setdefault(live.job.id, Sweep(self._context, group)).run()
-        if spec.replicas:
-            return None, await Replicas(group, self.services[live.job.id]).run()
-        return None, await MultiNodeJob(self._context, self._attempts, group).run()
-
-    async def outputs(self, job: Job, delivered: Container[int] = ()) -> Manifest:
-        if job.spec.parallel and job.id == job.root:
-            return await export(self._context, job.id, delivered)
-        return self._store.manifest(job.id, "outputs") or Manifest()
-
-    async def _hand_over(self, live: LiveJob, outcome: Outcome) -> Outcome:
-        job, sweep = live.job, self.sweeps.get(live.job.id)
+    async def _deliver_results(self, live: LiveJob, outcome: Outcome) -> Outcome:
+        """Put the outputs into the user's folder. The job fails if that cannot be done."""
+        workload = self.workload_of.get(live.job.id)
         try:
-            job.kept = kept_on_hosts(self._context, job)
-            for kept in job.kept:
-                live.emit_event("kept", describe_kept(job, kept))
-            if job.spec.parallel and not job.spec.out:
-                return outcome
-            if outcome.state != "succeeded":
-                await salvage_from_snapshot(self._context, job)
-            outputs = await self.outputs(job, sweep.queue.delivered if sweep else ())
-            if job.checkpoint_ms and outcome.state != "succeeded":
-                live.emit_event("kept", f"its checkpoint is kept: meshctl run --resume {job.id} ...")
-            for what in outputs.left_out:
-                live.emit_event("left_out", f"not downloaded: {what}")
-            if outputs.left_out and any(entry.path == REST_ARCHIVE for entry in outputs.entries):
-                live.emit_event(
-                    "left_out", f"files that are too deep or too many are in {REST_ARCHIVE.decode()}"
-                )
-            if outputs.entries and job.spec.out:
-                out, delivery = Path(job.spec.out), delivery_of(job, outcome.state)
-                for note in await self._system.files.deliver(self._context.results, outputs, out, delivery):
-                    live.emit_event("warning", note)
-            elif outputs.entries:
-                live.emit_event("outputs", f"the job wrote outputs: meshctl fetch {job.id} --out DIR")
+            await self.outputs.deliver(live, outcome.state, workload.delivered_trials if workload else ())
         except FileError as error:
-            advice = f"The outputs are safe: `meshctl fetch {job.id} --out DIR`."
+            advice = f"The outputs are safe: `meshctl fetch {live.job.id} --out DIR`."
             return Outcome("failed", outcome.exit_code, f"{error} {advice}")
         except Exception as error:
-            return _failure(job, error)
+            return _failure(live.job, error)
         return outcome
+
+    async def _store_end(self, live: LiveJob, outcome: Outcome) -> None:
+        """Write the end of the job and of its leases in one commit, and only then release the host."""
+        job = live.job
+        leases = self.ledger.leases_of(job.id)
+        if self.refunds and leases:
+            await self.refunds.after_lease(leases[-1].terms, live.events)
+        job.transition(EVENT_THAT_LEADS_TO[outcome.state], outcome.reason)
+        job.exit_code = outcome.exit_code
+        job.cause = outcome.cause
+        job.ended_ms = self.system.clock.now_ms()
+        reason = job.reason or "finished"
+        for row in leases:
+            self.releaser.end(row.terms, reason)
+        refund_may_come = any(row.terms.scheme.refunds_at_end for row in leases)
+        job.cost = None if live.parent or refund_may_come else sum(row.cost for row in leases)
+        self.store.save(job)
+        if not _is_resumable(live):  # a job that resumes from it compares its own upload with this one
+            self.store.drop_manifest(job.id, "inputs")
+        if workload := self.workload_of.get(job.id):
+            await workload.release(reason)
+        await self.system.db.flush()
+
+    async def _delete_files(self, live: LiveJob) -> None:
+        # A node's checkpoint is for its group to merge, and nothing resumes from another member's.
+        if not (live.hooks.traits.has_peer_nodes or _is_resumable(live)):
+            await self.snapshots.discard(live.job)
+        upload = self.paths.upload_of(live.job)
+        if upload and not live.parent:
+            await self.system.files.remove(upload)

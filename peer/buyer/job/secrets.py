@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from meshpeer.peer.buyer.job.model import LiveJob
+from meshpeer.peer.buyer.job.live import LiveJob
 from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.peer.buyer.job.store import JobStore
 from meshpeer.peer.concurrency import Notifier
@@ -14,8 +14,9 @@ OWNER = ""  # stands for the agent's owner among the names of tokens
 class Secrets:
     """Each user has their own. A job never gets another user's."""
 
-    def __init__(self) -> None:
+    def __init__(self, store: JobStore) -> None:
         self.by_user: Mapping[str, Mapping[str, str]] = {}
+        self._store = store
         self._changed = Notifier()
 
     def replace(self, by_user: Mapping[str, Mapping[str, str]]) -> None:
@@ -44,7 +45,15 @@ class Secrets:
         login_name = spec.registry_login and (spec.registry_login_name or "REGISTRY_LOGIN")
         return spec.model_copy(update={"secret_names": list(spec.secrets), "registry_login_name": login_name})
 
-    async def wait_for(self, live: LiveJob, store: JobStore) -> None:
+    def fill_or_warn(self, live: LiveJob) -> None:
+        """Give the job the stored values that it lacks, and tell its user about any that are not stored."""
+        job = live.job
+        job.spec = self.fill(job.spec, job.owner)
+        if missing := job.spec.missing_secrets:
+            why = "the agent restarted, so the job will pause if it needs a new host"
+            live.events.emit("warning", f"{why}. To prevent that: {advice_on(missing)}")
+
+    async def wait_for(self, live: LiveJob) -> None:
         """Pause the job until it has all of its secrets. They are missing after the agent has restarted."""
         job, was_paused = live.job, False
         while True:
@@ -56,16 +65,16 @@ class Secrets:
                 "miss_secret",
                 f"paused until you supply its secret. To go on: {advice_on(missing)}",
             )
-            store.save(job)
-            live.emit_event("paused", job.reason)
-            with live.interruptible():
+            self._store.save(job)
+            live.events.emit("paused", job.reason)
+            with live.cancellation.interruptible():
                 await self._changed.wait()
         if job.has_secrets and not job.spec.has_secrets:  # stored before their names were
             raise MeshError("The agent restarted, and does not know the job's secrets. Submit it again.")
         if was_paused:
             job.transition("get_secret", "its secrets were supplied")
-            store.save(job)
-            live.emit_event("resumed", "resumed")
+            self._store.save(job)
+            live.events.emit("resumed", "resumed")
 
 
 def advice_on(missing: list[str]) -> str:

@@ -3,12 +3,13 @@
 import posixpath
 import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
 
 from meshpeer.gpu.spec import parse_spec
 from meshpeer.market.matching import Demand
+from meshpeer.peer.buyer.job.kinds import JOB_KINDS, JobKind, KindName
 from meshpeer.peer.config.field_types import shaped
 from meshpeer.protocol import limits
 from meshpeer.protocol.browser_tasks import read_order, require_kind
@@ -219,8 +220,23 @@ class JobSpec(Program):
         )
 
     @property
-    def kind(self) -> Literal["job", "sweep", "service", "nodes"]:
-        return "sweep" if self.parallel else "service" if self.port else "nodes" if self.nodes > 1 else "job"
+    def kind(self) -> KindName:
+        if self.parallel:
+            return "sweep"
+        if self.port:
+            return "service"
+        return "nodes" if self.nodes > 1 else "job"
+
+    @property
+    def traits(self) -> JobKind:
+        return JOB_KINDS[self.kind]
+
+    @property
+    def lease_timeout_ms(self) -> int:
+        """The longest that one lease may run. A sweep's --timeout is for each trial, not for its leases."""
+        if self.traits.runs_trials:
+            return limits.DURATION_MS
+        return self.timeout_ms or limits.DURATION_MS
 
     @property
     def has_members(self) -> bool:
@@ -235,8 +251,8 @@ class JobSpec(Program):
         gpus = super().need
         more = {
             "vram_bytes": max(gpus.vram_bytes, self.vram_bytes),
-            "enclosed": self.kind in ("service", "nodes"),
-            "wired": self.nodes > 1,
+            "enclosed": self.traits.needs_own_network,
+            "wired": self.traits.has_ranks,
             "internet": bool(self.inputs),
             "linked": self.nvlink,
             "regions": tuple(self.region),

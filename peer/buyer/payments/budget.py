@@ -5,9 +5,10 @@ A lease that runs alone is promised all that is left. One of several gets a slic
 
 from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.ledger.store import Ledger
-from meshpeer.peer.buyer.job.model import LiveJob
+from meshpeer.peer.buyer.job.live import LiveJob
+from meshpeer.peer.buyer.job.model import Stopped
 from meshpeer.protocol import limits
-from meshpeer.protocol.money import affordable_ms, rent
+from meshpeer.protocol.money import affordable_ms, format_usdc, rent
 
 SLICE_MS = 30 * 60_000  # longer than a deposit lasts, since deposits are sized by what leases may cost
 
@@ -20,6 +21,21 @@ def unpromised(ledger: Ledger, live: LiveJob) -> int:
     return budget - sum(
         row.cost if row.ended_ms else row.terms.max_cost for row in ledger.leases_of(live.job.id)
     )
+
+
+def require_money(ledger: Ledger, live: LiveJob) -> int:
+    """Return the part of the budget that no lease has been promised. Raises Stopped if there is none."""
+    spec = live.job.spec
+    free = unpromised(ledger, live)
+    if free > 0 or not spec.budget:
+        return free
+    if live.parent:
+        fate = "is spent"
+    elif spec.prepay_ms:
+        fate = "is prepaid to hosts that failed"
+    else:
+        fate = "went on attempts that hosts failed"
+    raise Stopped("budget", f"The budget of {format_usdc(spec.budget)} USDC {fate}.")
 
 
 def _runway_ms(ledger: Ledger, live: LiveJob, rates: int) -> int:

@@ -6,25 +6,28 @@ from typing import NamedTuple
 
 import trio
 
-from meshpeer.ledger.accounts import FINALITY_S, Account, ChannelKind, follows
+from meshpeer.ledger.accounts import FINALITY_S, Account, follows
 from meshpeer.ledger.channel_sync import ChannelSync
 from meshpeer.ledger.eip712 import checksummed
 from meshpeer.ledger.receipts import LeaseTerms, ReceiptChain
+from meshpeer.ledger.schemes import PaymentScheme
 from meshpeer.ledger.store import Ledger
 from meshpeer.ledger.vouchers import channel_id, sign_deposit, sign_voucher
+from meshpeer.peer.buyer.host_client import HostClient
+from meshpeer.peer.buyer.host_history import HostHistory
 from meshpeer.peer.buyer.payments.wallet import Wallet
-from meshpeer.peer.buyer.steps.auction import MarketContext
+from meshpeer.peer.interfaces.clock import Clock
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault, Refused
 from meshpeer.protocol.leases import ChannelConfig, Voucher
 from meshpeer.protocol.messages import Close, Confirming, Done, Fund
 from meshpeer.protocol.money import HOUR_MS, format_usdc
 from meshpeer.protocol.records import Terms
+from meshpeer.protocol.signed import Mesh
 
 # How long the channel must last, for all of its leases together:
 DEPOSIT_FOR_MS = 20 * 60_000
 TOP_UP_BELOW_MS = 5 * 60_000
-START_ABOVE_MS = 60_000  # so that a lease which joins does not starve the others before a top-up lands
 
 AUTHORIZATION_S = FINALITY_S  # so that no deposit can land in a channel that is no longer watched
 LOOK_EVERY_S = 2
@@ -36,20 +39,33 @@ class ChannelReservation(NamedTuple):
 
 
 class Funds:
-    def __init__(self, market: MarketContext, ledger: Ledger, wallet: Wallet) -> None:
+    def __init__(
+        self,
+        clock: Clock,
+        ledger: Ledger,
+        wallet: Wallet,
+        hosts: HostClient,
+        host_history: HostHistory,
+        nursery: trio.Nursery,
+    ) -> None:
         self.wallet = wallet
         self.channel_sync = ChannelSync(ledger, wallet.chain)
         self.locks: defaultdict[bytes, trio.Lock] = defaultdict(trio.Lock)
-        self._market = market
+        self._clock = clock
+        self._hosts = hosts
+        self._host_history = host_history
+        self._nursery = nursery
         self._ledger = ledger
         self._accounts = ledger.accounts
         self._reservation: defaultdict[bytes, dict[str, ChannelReservation]] = defaultdict(dict)
         self._problems: dict[bytes, str] = {}  # why the last top-up failed
         self._next_top_up: dict[bytes, float] = {}
 
-    def channel(self, peer: str, terms: Terms, kind: ChannelKind) -> ChannelConfig:
-        wallet, clock = self.wallet, self._market.system.clock
-        for account in self._accounts.values() if kind == "metered" else ():
+    def channel(self, peer: str, terms: Terms, scheme: PaymentScheme) -> ChannelConfig:
+        """Return the channel for a new lease: an open one with that host, or else a new one."""
+        kind = scheme.channel_kind
+        wallet, clock = self.wallet, self._clock
+        for account in self._accounts.values() if scheme.shares_channel else ():
             usable = (account.peer, account.state, account.kind) == (peer, "open", kind)
             if (
                 usable
@@ -70,7 +86,7 @@ class Funds:
         return config
 
     def _save(self, account: Account) -> Account:
-        return self._ledger.save_account(replace(account, used_ms=self._market.system.clock.now_ms()))
+        return self._ledger.save_account(replace(account, used_ms=self._clock.now_ms()))
 
     def retire(self, terms: LeaseTerms) -> bool:
         """The host says that it closed the channel. Returns whether it could have."""
@@ -79,7 +95,7 @@ class Funds:
             self._save(replace(account, state="closing"))
         return bool(account.balance or account.deposit or account.reverted)
 
-    def draw(self, receipt_chain: ReceiptChain, new_host_limit: int) -> None:
+    def reserve(self, receipt_chain: ReceiptChain, new_host_limit: int) -> None:
         """Count the lease, as it now stands, against its channel."""
         self._reservation[_channel(receipt_chain.terms)][receipt_chain.terms.lease] = ChannelReservation(
             receipt_chain, new_host_limit
@@ -99,11 +115,11 @@ class Funds:
     def shortfall(self, terms: LeaseTerms, ms: int) -> int:
         account = self._accounts[_channel(terms)]
         # A prepayment still covers its receipts after the host has refunded the rest of it.
-        covered = account.signed - account.owed if account.kind == "prepaid" else 0
+        covered = account.signed - account.owed if terms.scheme.pays_at_start else 0
         return self.needs(terms, ms) - max(account.free, covered)
 
     def is_new(self, peer: str) -> bool:
-        return not self._market.host_history.standing(peer).finished
+        return not self._host_history.standing(peer).finished
 
     def spent_at(self, peer: str) -> int:
         return sum(account.due for account in self._accounts.values() if account.peer == peer)
@@ -122,7 +138,7 @@ class Funds:
         # A host can send receipts at any rate, and each try reads the chain.
         if not self.locks[channel].locked() and trio.current_time() >= self._next_top_up.get(channel, 0):
             self._next_top_up[channel] = trio.current_time() + LOOK_EVERY_S
-            self._market.nursery.start_soon(self._top_up_quietly, terms)
+            self._nursery.start_soon(self._top_up_quietly, terms)
         return self._problems.get(channel)
 
     async def _top_up_quietly(self, terms: LeaseTerms) -> None:
@@ -185,7 +201,7 @@ class Funds:
         amount, account = min(wanted, held, self._room_at(terms, least)), self._accounts[_channel(terms)]
         valid_before_s, salt = (
             self.channel_sync.time_s + AUTHORIZATION_S,
-            self._market.system.clock.random(32),
+            self._clock.random(32),
         )
         deposit = sign_deposit(wallet.token, key, account.config, amount, valid_before_s, salt)
         account = self._save(replace(account, deposit=deposit))
@@ -212,8 +228,10 @@ class Funds:
     def _sign(self, account: Account, amount: int) -> Voucher:
         return sign_voucher(self.wallet.token.chain_id, self.wallet.authorizer, account.id, amount)
 
-    def prepay(self, terms: LeaseTerms) -> Voucher:
-        """The caller flushes before it sends this."""
+    def sign_prepayment(self, terms: LeaseTerms) -> Voucher | None:
+        """Sign the voucher that goes with the start, if the scheme has one. Flush before sending it."""
+        if not terms.scheme.pays_at_start:
+            return None
         account = self._accounts[_channel(terms)]
         voucher = self._sign(account, terms.scheme.prepayment)
         self._save(replace(account, voucher=voucher))
@@ -230,20 +248,23 @@ class Funds:
 
     async def ask(self, peer: str, request: Fund | Close) -> None:
         """For what takes a transaction. The host says that it is alive while it waits."""
-        links = self._market.links
         answer: Done | Confirming
-        link, answer = await links.begin(
-            self._market.directory.contact(peer), request, Done, Confirming, within_s=limits.SILENCE_S
-        )
-        try:
-            with trio.move_on_after(limits.CHAIN_S):
+        link, answer = await self._hosts.begin(peer, request, Done, Confirming, within_s=limits.SILENCE_S)
+        with self._hosts.finishing(link):
+            with trio.move_on_after(limits.CHAIN_S) as waiting:
                 while isinstance(answer, Confirming):
                     answer = await link.receive(Done, Confirming, within_s=limits.SILENCE_S)
-                return links.give_back(link)
-            raise LinkLost("the host's transaction was never confirmed")
-        except BaseException:
-            link.close()
-            raise
+            if waiting.cancelled_caught:
+                raise LinkLost("the host's transaction was never confirmed")
+
+
+def require_funds(funds: Funds | None, mesh: Mesh) -> Funds:
+    """Return the funds, or tell the user why there are none."""
+    if funds:
+        return funds
+    if mesh.token:
+        raise MeshError("You have no wallet on this network. Run `meshctl wallet create`, or `import`.")
+    raise MeshError(f"Network {mesh.name} is free, so there is no wallet.")
 
 
 def _channel(terms: LeaseTerms) -> bytes:

@@ -13,13 +13,16 @@ from functools import partial
 import trio
 
 from meshpeer.ledger.accounts import Account
+from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.ledger.store import Ledger
 from meshpeer.ledger.vouchers import channel_id
+from meshpeer.peer.buyer.job.events import JobEvents
 from meshpeer.peer.buyer.payments.channels import LOOK_EVERY_S, Funds
 from meshpeer.peer.concurrency import together
 from meshpeer.peer.interfaces.clock import Clock
 from meshpeer.protocol.errors import ChainError, MeshError, PeerError
 from meshpeer.protocol.messages import Close
+from meshpeer.protocol.money import format_usdc
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +69,22 @@ class Refunds:
             await self._ledger.flush()
         self.problems.pop(channel, None)
         return max(before.balance - self._accounts[channel].balance, 0)
+
+    async def after_lease(self, terms: LeaseTerms, events: JobEvents) -> None:
+        """Take back the rest of a prepayment, if the lease had one. Warn the user of any that stays out."""
+        if not (terms.channel and terms.scheme.refunds_at_end and self._ledger.has_prepayment(terms)):
+            return
+        with suppress(MeshError):  # it is tried again, and `channels` shows why
+            await self.close(terms.channel, ending=terms.lease)
+        account = self._accounts[terms.channel]
+        if account.spent == account.owed:
+            return
+        if account.claimed > account.owed:
+            fate = "was claimed with no receipt"
+        else:
+            fate = "counts as spent until it is back"
+        amount = format_usdc(account.spent - account.owed)
+        events.emit("warning", f"{amount} USDC of the prepayment {fate}. See `meshctl channels`.")
 
     async def _step(self, channel: bytes, *, first: bool) -> None:
         account, excuse = await self._channel_sync.refresh(self._accounts[channel]), "is not known"

@@ -3,11 +3,14 @@
 from dataclasses import replace
 
 from meshpeer.ledger.receipts import LeaseTerms, ReceiptChain
+from meshpeer.ledger.store import Ledger
 from meshpeer.market.job_state import MoneyPause
 from meshpeer.market.meter import hold_ms
-from meshpeer.peer.buyer.context import BuyerContext
-from meshpeer.peer.buyer.job.model import LiveJob
+from meshpeer.peer.buyer.job.live import LiveJob
 from meshpeer.peer.buyer.payments.budget import next_slice, unpromised
+from meshpeer.peer.buyer.payments.channels import Funds
+from meshpeer.peer.buyer.payments.new_host_limits import NewHostLimits
+from meshpeer.peer.interfaces.system import System
 from meshpeer.protocol import limits
 from meshpeer.protocol.leases import Extension
 from meshpeer.protocol.money import format_usdc
@@ -18,20 +21,32 @@ WARN_AT = 0.8
 
 
 class SpendLimits:
-    def __init__(self, context: BuyerContext, live: LiveJob, terms: LeaseTerms) -> None:
+    def __init__(
+        self,
+        system: System,
+        ledger: Ledger,
+        funds: Funds | None,
+        new_host_limits: NewHostLimits,
+        live: LiveJob,
+        terms: LeaseTerms,
+    ) -> None:
         self.terms = terms  # with its latest extension
         self.wants_pause = False  # the host pauses at the budget by itself
-        self._context = context
+        self._system = system
+        self._ledger = ledger
+        self._new_host_limits = new_host_limits
         self._live = live
-        self._funds = context.funds if terms.channel else None
+        self._funds = funds if terms.channel else None
         self._budget: int | None = None
         self._spare = 0  # its share of what no lease has been promised
-        self._warned = live.parent.warned if live.parent else set()
+        self._warned = live.parent.events.reported if live.parent else set()
 
-    def draw(self, receipt_chain: ReceiptChain) -> None:
+    def reserve_funds(self, receipt_chain: ReceiptChain) -> None:
+        """Count the lease, as it now stands, against its channel."""
         if self._funds:
-            self._funds.draw(
-                replace(receipt_chain, terms=self.terms), self._context.lock_limit(self._live.job.spec)
+            self._funds.reserve(
+                replace(receipt_chain, terms=self.terms),
+                self._new_host_limits.lock_limit(self._live.job.spec),
             )
 
     async def review(self, receipt_chain: ReceiptChain) -> None:
@@ -39,35 +54,35 @@ class SpendLimits:
         if self._funds is None or receipt_chain.ending:
             return
         await self._follow_budget(receipt_chain)
-        self.draw(receipt_chain)
+        self.reserve_funds(receipt_chain)
         live, terms = self._live, self.terms
         at_budget = self._check_budget(receipt_chain)
         lacking = self._check_new_host_limit() or self._check_funds()
         if receipt_chain.billed_ms + terms.margin_ms < terms.prepaid_ms:
             lacking = None  # the time ahead is paid for already
-        for_others = live.workload.pause_for_others()
+        for_others = live.hooks.pause_for_others()
         self.wants_pause = bool(lacking or for_others)
         live.own_pause = at_budget or lacking
         pause = live.own_pause or for_others
         if pause and not live.pause:
             held = format_duration(hold_ms(limits.HOLD_MS, receipt_chain.billed_ms))
-            live.emit_event(
+            live.events.emit(
                 "paused", f"paused {pause.reason}. The host holds the job for {held}. {pause.advice}"
             )
         elif live.pause and not pause:
-            live.emit_event("resumed", "resumed")
+            live.events.emit("resumed", "resumed")
         live.pause = pause
 
     def _warn(self, about: object, message: str) -> None:
         if about not in self._warned:
             self._warned.add(about)
-            self._live.emit_event("warning", message)
+            self._live.events.emit("warning", message)
 
     async def _follow_budget(self, receipt_chain: ReceiptChain) -> None:
         live, ledger, system, terms = (
             self._live,
-            self._context.ledger,
-            self._context.system,
+            self._ledger,
+            self._system,
             self.terms,
         )
         if live.job.spec.budget is None or (live.job.spec.budget == self._budget and not live.parent):
@@ -102,7 +117,7 @@ class SpendLimits:
         return f"To go on: meshctl extend {self._live.job.root} {option} {format_usdc(2 * now)}"
 
     def _check_new_host_limit(self) -> MoneyPause | None:
-        funds, terms, limit = self._funds, self.terms, self._context.spend_limit(self._live.job.spec)
+        funds, terms, limit = self._funds, self.terms, self._new_host_limits.spend_limit(self._live.job.spec)
         if not (funds and funds.is_new(terms.provider)):
             return None
         spent, advice = funds.spent_at(terms.provider), self._raising("--new-host-limit", limit)

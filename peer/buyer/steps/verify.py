@@ -8,7 +8,7 @@ import trio
 
 from meshpeer.gpu.proof.plan import plan_for
 from meshpeer.ledger.receipts import LeaseTerms
-from meshpeer.peer.buyer.job.model import LiveJob
+from meshpeer.peer.buyer.job.live import LiveJob
 from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.messaging.link import Link
 from meshpeer.protocol import limits
@@ -111,8 +111,8 @@ class Proofs:
             return True
         return age_ms > TRUSTED_MS and system.clock.random(1)[0] % SURPRISE_ONE_IN == 0
 
-    async def demand(self, link: Link, terms: LeaseTerms, live: LiveJob) -> None:
-        """Raises Unproven. Jobs that win one host together wait for one challenge."""
+    async def verify(self, link: Link, terms: LeaseTerms, live: LiveJob) -> None:
+        """Challenge the GPUs if that is due, or raise ChallengeFailed. Jobs that win together share one."""
         system, peer, offer = self._system, terms.provider, terms.bid.offer
         if not self._is_due(terms):
             return
@@ -136,11 +136,11 @@ class Proofs:
             proof = Proof(offer.count, _claim(terms).ops_per_s, system.clock.now_ms())
             system.db.write("INSERT OR REPLACE INTO proofs VALUES (?, ?, ?, ?, ?)", *_key(terms), *proof)
         if offer.gpu.simulated:
-            live.emit_event(
+            live.events.emit(
                 "verified", f"{counted(offer.count, 'simulated GPU')} passed a scaled-down challenge"
             )
         else:
-            live.emit_event(
+            live.events.emit(
                 "verified",
                 f"{counted(offer.count, 'GPU')} passed a challenge, at {format_ops(verdict.ops_per_s)} each",
             )

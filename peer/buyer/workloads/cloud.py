@@ -12,13 +12,20 @@ from typing import Literal, Protocol, TypeVar
 
 import trio
 
-from meshpeer.peer.buyer.context import BuyerContext
-from meshpeer.peer.buyer.job.model import Interrupted, LiveJob, Outside
+from meshpeer.ledger.store import Ledger
+from meshpeer.peer.buyer.job.live import LiveJob
+from meshpeer.peer.buyer.job.model import Interrupted, Outside
 from meshpeer.peer.buyer.job.outcome import CANCELLED, Outcome, of_its_own
-from meshpeer.peer.buyer.job.quote import quote
+from meshpeer.peer.buyer.job.quote import Quoter
+from meshpeer.peer.buyer.job.secrets import Secrets
 from meshpeer.peer.buyer.job.spec import JobSpec
+from meshpeer.peer.buyer.job.store import JobStore
+from meshpeer.peer.buyer.paths import BuyerPaths
+from meshpeer.peer.buyer.workloads.base import Workload
 from meshpeer.peer.concurrency import race, together
+from meshpeer.peer.discovery.service import Discovery
 from meshpeer.peer.folders.selection import Place
+from meshpeer.peer.interfaces.system import System
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import FileError, LinkLost, MeshError
@@ -76,26 +83,67 @@ class Cloud(Protocol):
     async def remove(self, machine: Outside) -> None: ...
 
 
-class Fallback:
-    def __init__(self, context: BuyerContext, cloud: Cloud, live: LiveJob) -> None:
-        self._context, self._cloud, self._live, self._job = context, cloud, live, live.job
-        self._system = context.system
-        self._scratch = self._system.folder / "outside" / live.job.id
+class CloudFallback(Workload):
+    """Runs the job on a cloud if the mesh is full or dearer. Otherwise it hands the job to `on_mesh`."""
 
-    async def choose(self) -> bool:
+    def __init__(
+        self,
+        system: System,
+        paths: BuyerPaths,
+        store: JobStore,
+        ledger: Ledger,
+        secrets: Secrets,
+        discovery: Discovery,
+        quoter: Quoter,
+        cloud: Cloud,
+        live: LiveJob,
+        on_mesh: Workload,
+    ) -> None:
+        self._system = system
+        self._paths = paths
+        self._store = store
+        self._ledger = ledger
+        self._secrets = secrets
+        self._discovery = discovery
+        self._quoter = quoter
+        self._cloud = cloud
+        self._live = live
+        self._job = live.job
+        self._on_mesh = on_mesh
+        self._scratch = paths.cloud_scratch(live.job.id)
+
+    async def run(self) -> Outcome:
+        return await self._try_cloud() or await self._on_mesh.run()
+
+    async def release(self, reason: str) -> None:
+        await self._on_mesh.release(reason)
+
+    async def _try_cloud(self) -> Outcome | None:
+        """Return the outcome on the cloud, or None if the job is to run on the mesh."""
+        if self._ledger.leases_of(self._job.id):  # it chose the mesh before the agent restarted
+            return None
+        if self._job.outside:
+            return await self._run_on_cloud(restarted=True)
+        await self._secrets.wait_for(self._live)
+        await self._discovery.warm()
+        if not await self._choose_machine():
+            return None
+        return await self._run_on_cloud(restarted=False)
+
+    async def _choose_machine(self) -> bool:
         """Whether it goes outside. If not, the user is told why."""
         live, spec = self._live, self._job.spec
-        with live.interruptible():
-            here = (await quote(self._context, spec)).rate
+        with live.cancellation.interruptible():
+            here = (await self._quoter.quote(spec)).rate
             if here == 0:
                 return False
             try:
                 machine = await self._cloud.quote(spec, min(_most_rate(spec), (here or limits.AMOUNT) - 1))
             except MeshError as error:
-                live.emit_event("fallback", f"staying on the mesh: {error}")
+                live.events.emit("fallback", f"staying on the mesh: {error}")
                 return False
         why = f"the mesh asks {format_usdc(here)}" if here else "the mesh has no GPU free for it"
-        live.emit_event(
+        live.events.emit(
             "fallback", f"launching on {machine.describe()} at {format_usdc(machine.rate)} USD an hour; {why}"
         )
         machine.name, machine.started_ms = f"meshpeer-{self._job.id}", self._system.clock.now_ms()
@@ -105,11 +153,11 @@ class Fallback:
         return True
 
     async def _save(self) -> None:
-        self._context.store.save(self._job)
-        self._live.notify_changed()
+        self._store.save(self._job)
+        self._live.events.notify_changed()
         await self._system.db.flush()
 
-    async def run(self, *, restarted: bool) -> Outcome | None:
+    async def _run_on_cloud(self, *, restarted: bool) -> Outcome | None:
         """None if the cloud turned out to have no machine, so that the mesh is still to be tried."""
         machine = self._job.outside
         assert machine
@@ -118,7 +166,7 @@ class Fallback:
                 await self._launch(machine, restarted=restarted)
             outcome: Outcome | None = await self._attend(machine)
         except NoCapacity as error:
-            self._live.emit_event("fallback", f"back to the mesh: {error}")
+            self._live.events.emit("fallback", f"back to the mesh: {error}")
             outcome = None
         except Interrupted:
             outcome = CANCELLED
@@ -150,7 +198,7 @@ class Fallback:
         work, until_ms = self._scratch / "work", self._until_ms(machine)
         # An agent that comes back late may find the job finished, so it gets time to look.
         left_s = LAUNCH_S if restarted else min((until_ms - self._system.clock.now_ms()) / 1000, LAUNCH_S)
-        with self._live.interruptible(), trio.move_on_after(max(left_s, 0)) as launching:
+        with self._live.cancellation.interruptible(), trio.move_on_after(max(left_s, 0)) as launching:
             if not restarted:
                 await self._lay_out(self._live.inputs or Manifest(), work)
                 await self._cloud.launch(machine, self._job.spec, self._job.id, work, until_ms)
@@ -163,7 +211,7 @@ class Fallback:
 
     async def _lay_out(self, inputs: Manifest, work: Path) -> None:
         """Just what a host would be sent. A snapshot lacks the large files."""
-        files, store = self._system.files, self._context.snapshots
+        files, store = self._system.files, self._paths.snapshots
         lacking = list(compress(inputs.contents, await files.missing(store, inputs.contents)))
         with (
             closing(files.source(Path(self._job.spec.dir or store), store, lacking)) as source,
@@ -193,8 +241,8 @@ class Fallback:
         for folder in folders:
             into = self._scratch / "fetched" / folder
             if problem := await self._persist(machine, partial(self._cloud.fetch, machine, folder, into)):
-                self._live.emit_event("left_out", f"not downloaded: {problem}")
-            outputs = await files.copy(Place(into), await files.listing(Place(into)), self._context.results)
+                self._live.events.emit("left_out", f"not downloaded: {problem}")
+            outputs = await files.copy(Place(into), await files.listing(Place(into)), self._paths.results)
             if outputs.files:
                 return outputs
         return Manifest()
@@ -206,7 +254,7 @@ class Fallback:
         def emit(stream: int, data: bytes) -> None:
             if sum(sizes.values()) > limits.LOG_BYTES:
                 raise MeshError("Stopped: its log is over 16 GiB.")
-            live.record(stream, data)
+            live.events.record_output(stream, data)
             sizes[stream] += len(data)
 
         async def follow(stream: int) -> None:
@@ -234,7 +282,7 @@ class Fallback:
         code, stopped_by = await self._persist(machine, partial(cloud.ending, machine))
         outputs = await self._collect(machine)
         await self._system.files.sync()  # the only other copy is about to go
-        self._context.store.save_manifest(self._job.id, "outputs", outputs)
+        self._store.save_manifest(self._job.id, "outputs", outputs)
         await self._save()
         if self._job.cancelling:
             return CANCELLED

@@ -6,12 +6,14 @@ from contextlib import asynccontextmanager
 import trio
 
 from meshpeer.market.job_state import EVENT_THAT_LEADS_TO
-from meshpeer.peer.buyer.context import BuyerContext
-from meshpeer.peer.buyer.job.model import Job, LiveJob, Workload
+from meshpeer.peer.buyer.job.hooks import LeaseHooks
+from meshpeer.peer.buyer.job.live import LiveJob
+from meshpeer.peer.buyer.job.model import Job
 from meshpeer.peer.buyer.job.outcome import Outcome
+from meshpeer.peer.buyer.job.store import JobStore
+from meshpeer.peer.buyer.workloads.base import Launcher
+from meshpeer.peer.interfaces.clock import Clock
 from meshpeer.protocol.manifest import Manifest, assemble, moved_under
-
-Launcher = Callable[[Job, Workload, LiveJob], LiveJob]
 
 
 def outcome_of(job: Job) -> Outcome:
@@ -34,15 +36,17 @@ def merge_outputs(outputs: Sequence[tuple[str, Manifest]]) -> Manifest:
 
 
 class Group:
-    def __init__(self, context: BuyerContext, live: LiveJob, launch: Launcher) -> None:
+    def __init__(self, clock: Clock, store: JobStore, live: LiveJob, launch: Launcher) -> None:
         self.live, self.job = live, live.job
-        self.history = context.store.members(live.job.id)
-        self._context, self._launch = context, launch
+        self.history = store.members(live.job.id)
+        self._clock = clock
+        self._store = store
+        self._launch = launch
 
     def next_id(self, ahead: int = 0) -> str:
         return f"{self.job.id}-{len(self.history) + 1 + ahead}"
 
-    def add(self, workload: Workload, **changes: object) -> LiveJob:
+    def add(self, hooks: LeaseHooks, **changes: object) -> LiveJob:
         collect_changes = self.job.spec.layout.collect_changes
         spec = self.job.spec.model_copy(
             update={"out": None, "collect_changes": collect_changes, "resume": None, **changes}
@@ -51,19 +55,19 @@ class Group:
             self.next_id(),
             spec,
             self.job.has_secrets,
-            self._context.system.clock.now_ms(),
+            self._clock.now_ms(),
             owner=self.job.owner,
         )
         self.history.append(job)
-        self._context.store.add(job)
-        return self._launch(job, workload, self.live)
+        self._store.add(job)
+        return self._launch(job, hooks, self.live)
 
     @asynccontextmanager
-    async def running(self, workload_for: Callable[[Job], Workload]) -> AsyncIterator[None]:
+    async def running(self, hooks_for: Callable[[Job], LeaseHooks]) -> AsyncIterator[None]:
         """Takes up the members that a restart left. On the way out, none is left running."""
         for job in self.history:
             if job.ended_ms is None:
-                self._launch(job, workload_for(job), self.live)
+                self._launch(job, hooks_for(job), self.live)
         try:
             yield
         except Exception:
@@ -81,7 +85,7 @@ class Group:
     def stop_member(self, member: LiveJob) -> None:
         if not (member.job.cancelling or member.job.ended_ms):
             member.cancel()
-            self._context.store.save(member.job)
+            self._store.save(member.job)
 
     async def until_changed(self, at_most_s: float) -> None:
         self._sum_up()
@@ -97,12 +101,12 @@ class Group:
         self.live.pause, self.live.path = first.pause, first.path
         if (job.state, job.reason) != (first.job.state, first.job.reason):
             job.transition(EVENT_THAT_LEADS_TO[first.job.state], first.job.reason)
-            self._context.store.save(job)
-            self.live.notify_changed()
+            self._store.save(job)
+            self.live.events.notify_changed()
             if first.job.last_event == "wait":
-                self.live.emit_event("queued", f"queued, {job.reason}")
+                self.live.events.emit("queued", f"queued, {job.reason}")
 
     def keep_outputs(self, members: Sequence[tuple[str, Job]]) -> None:
-        store = self._context.store
+        store = self._store
         found = [(name, manifest) for name, job in members if (manifest := store.manifest(job.id, "outputs"))]
         store.save_manifest(self.job.id, "outputs", merge_outputs(found))

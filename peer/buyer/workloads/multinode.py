@@ -10,16 +10,24 @@ from functools import partial
 import trio
 
 from meshpeer.ledger.receipts import LeaseTerms
+from meshpeer.ledger.store import Ledger
 from meshpeer.market.job_state import MoneyPause, is_out_of_retries, uses_retry
-from meshpeer.peer.buyer.attempts import Attempts, Tries, failed_at_once, try_earlier_snapshot
-from meshpeer.peer.buyer.context import BuyerContext
-from meshpeer.peer.buyer.job.model import Job, Stopped, Workload
+from meshpeer.peer.buyer.job.hooks import LeaseHooks
+from meshpeer.peer.buyer.job.model import Job, Stopped
 from meshpeer.peer.buyer.job.outcome import CANCELLED, Outcome
-from meshpeer.peer.buyer.steps import checkpoints
-from meshpeer.peer.buyer.steps.auction import Auction, SignedBid
+from meshpeer.peer.buyer.job.secrets import Secrets
+from meshpeer.peer.buyer.job.snapshots import SnapshotStore
+from meshpeer.peer.buyer.payments.budget import require_money
+from meshpeer.peer.buyer.retries import Retries, Tries, failed_at_once
+from meshpeer.peer.buyer.steps.auction import Auction
+from meshpeer.peer.buyer.steps.award import Awarder
+from meshpeer.peer.buyer.steps.bids import SignedBid
+from meshpeer.peer.buyer.steps.release import Releaser
+from meshpeer.peer.buyer.workloads.base import Workload
 from meshpeer.peer.buyer.workloads.group import Group, outcome_of
 from meshpeer.peer.concurrency import Notifier, together
 from meshpeer.peer.folders.snapshot import saved_files
+from meshpeer.peer.interfaces.clock import Clock
 from meshpeer.peer.messaging.link import Link
 from meshpeer.protocol import limits
 from meshpeer.protocol.addresses import is_relayed
@@ -37,10 +45,8 @@ Pairs = Collection[frozenset[str]]
 def choose(entrants: list[SignedBid], count: int, apart: Pairs, excluded: Collection[str]) -> list[SignedBid]:
     """Of bids in order of merit, up to `count` whose hosts are not known to be out of each other's reach."""
     strangers, chosen = Counter(peer for pair in apart for peer in pair), list[SignedBid]()
-    for signed_bid in sorted(
-        entrants, key=lambda each: (strangers[each.signed.signer], each.signed.signer in excluded)
-    ):
-        if not any(frozenset((signed_bid.signed.signer, each.signed.signer)) in apart for each in chosen):
+    for signed_bid in sorted(entrants, key=lambda each: (strangers[each.host], each.host in excluded)):
+        if not any(frozenset((signed_bid.host, each.host)) in apart for each in chosen):
             chosen.append(signed_bid)
     return chosen[:count]
 
@@ -51,7 +57,7 @@ class StartBarrier:
         self.changed = Notifier()
 
 
-class NodeWorkload(Workload):
+class NodeHooks(LeaseHooks):
     role = "node"
 
     def __init__(
@@ -62,7 +68,7 @@ class NodeWorkload(Workload):
 
     def pause_for_others(self) -> MoneyPause | None:
         """All nodes pause when one does. Otherwise the others would be billed for waiting on it."""
-        others = (each for each in self._group.live.members if each.workload is not self)
+        others = (each for each in self._group.live.members if each.hooks is not self)
         return next((each.own_pause for each in others if each.own_pause), None)
 
     async def wait_for_start(self, link: Link) -> None:
@@ -80,9 +86,27 @@ class NodeWorkload(Workload):
         return None
 
 
-class MultiNodeJob:
-    def __init__(self, context: BuyerContext, attempts: Attempts, group: Group) -> None:
-        self._context, self._attempts, self._group = context, attempts, group
+class MultiNodeJob(Workload):
+    def __init__(
+        self,
+        clock: Clock,
+        ledger: Ledger,
+        secrets: Secrets,
+        snapshots: SnapshotStore,
+        awarder: Awarder,
+        releaser: Releaser,
+        retries: Retries,
+        group: Group,
+    ) -> None:
+        self._clock = clock
+        self._ledger = ledger
+        self._secrets = secrets
+        self._snapshots = snapshots
+        self._awarder = awarder
+        self._directory = awarder.hosts.directory
+        self._releaser = releaser
+        self._retries = retries
+        self._group = group
         self._live, self._job, self._size = group.live, group.job, group.job.spec.nodes
         self._apart: set[frozenset[str]] = set()
         self._tries = Tries()
@@ -90,12 +114,10 @@ class MultiNodeJob:
     async def run(self) -> Outcome:
         group, size = self._group, self._size
         async with group.running(
-            lambda job: NodeWorkload(group, group.history.index(job) % size, StartBarrier(size))
+            lambda job: NodeHooks(group, group.history.index(job) % size, StartBarrier(size))
         ):
             if not self._live.members:  # a restart may have come between the awards and the start
-                self._release(
-                    [row.terms for row in self._context.ledger.leases_of(self._job.id) if not row.ended_ms]
-                )
+                self._release([row.terms for row in self._ledger.leases_of(self._job.id) if not row.ended_ms])
             if not group.history:
                 await self._form()
             while True:
@@ -103,29 +125,27 @@ class MultiNodeJob:
                 while self._live.members and not (self._job.cancelling or any(map(_has_failed, nodes))):
                     await group.until_changed(limits.HEARTBEAT_S)
                 await group.stop_all()
-                given = checkpoints.snapshot_of(self._context, self._job)
-                await checkpoints.gather(self._context, self._job, nodes)
-                gathered = checkpoints.snapshot_of(self._context, self._job) or Manifest()
+                given = self._snapshots.latest(self._job)
+                await self._snapshots.merge_nodes(self._job, nodes)
+                gathered = self._snapshots.latest(self._job) or Manifest()
                 has_new_save = bool(saved_files(gathered) - saved_files(given or Manifest()))
                 group.keep_outputs([(f"node-{rank}", node) for rank, node in enumerate(nodes)])
                 outcome = self._decide_outcome(nodes)
                 suspect = (
                     outcome and not has_new_save and failed_at_once(outcome.exit_code, self._billed_ms(nodes))
                 )
-                if suspect and given and try_earlier_snapshot(self._context, self._live):
+                if suspect and given and self._retries.go_back_a_save(self._live):
                     outcome = None
                 if outcome:
                     return outcome
                 await self._form()
 
     def _billed_ms(self, nodes: list[Job]) -> int:
-        return max(
-            (row.paid_ms for node in nodes for row in self._context.ledger.leases_of(node.id)), default=0
-        )
+        return max((row.paid_ms for node in nodes for row in self._ledger.leases_of(node.id)), default=0)
 
     def _lost_host(self, node: Job) -> str | None:
         """A node that we stopped may turn out to have lost its host, which is then why another failed."""
-        ledger = self._context.ledger
+        ledger = self._ledger
         for row in ledger.leases_of(node.id)[-1:]:
             receipt = ledger.last_receipt(row.terms.lease)
             ending = receipt.ending if receipt else None
@@ -147,7 +167,7 @@ class MultiNodeJob:
                 key=lambda each: (each[1].state != "failed", each[1].ended_ms),
             )
             return outcome_of(first)._replace(reason=f"Node {rank}: {first.reason}")
-        leases = self._context.ledger.leases_of(self._job.id)
+        leases = self._ledger.leases_of(self._job.id)
         ran = {row.terms.award.attempt for row in leases if row.started_ms}
         started, retries = self._attempt - 1 in ran, self._job.spec.retries
         if any(node.excused for node in nodes):
@@ -158,10 +178,7 @@ class MultiNodeJob:
             started=len(ran), excused=self._job.excused, counted_unstarted=int(not started), retries=retries
         ):
             raise Stopped("hosts", f"Gave up after {counted(self._attempt, 'attempt')}; {lost[0]}.")
-        self._job.transition("lose_host", lost[0])
-        self._context.store.save(self._job)
-        start = checkpoints.starting_point(self._context, self._job)
-        self._live.emit_event("retrying", f"{lost[0]}; starting all nodes again {start}")
+        self._retries.requeue(self._live, lost[0], "starting all nodes again")
         return None
 
     @property
@@ -169,13 +186,16 @@ class MultiNodeJob:
         return len(self._group.history) // self._size
 
     async def _form(self) -> None:
-        live, awarder, awarded = self._live, self._attempts.awarder, Awarded()
-        await self._attempts.require_secrets(live)
+        live = self._live
+        awarded: Awarded = []
+        await self._secrets.wait_for(live)
         try:
-            with live.interruptible():
+            with live.cancellation.interruptible():
                 while True:
-                    awarder.require_money(live)
-                    await awarder.auction(live, self._attempt, self._excluded, partial(self._take, awarded))
+                    require_money(self._ledger, live)
+                    await self._awarder.queue.auction(
+                        live, self._attempt, self._excluded, partial(self._take, awarded)
+                    )
                     if await self._join(awarded):
                         break
                     self._abandon_all(awarded)
@@ -183,23 +203,21 @@ class MultiNodeJob:
             self._abandon_all(awarded)
             raise
         barrier, resume = StartBarrier(self._size), self._job.id if self._job.checkpoint_ms else None
-        live.emit_event("awarded")
+        live.events.emit("awarded")
         for rank, each in enumerate(awarded):
             stall_ms = None if rank else self._job.spec.stall_timeout_ms  # often only the first says anything
             self._group.add(
-                NodeWorkload(self._group, rank, barrier, each),
+                NodeHooks(self._group, rank, barrier, each),
                 resume=resume,
                 stall_timeout_ms=stall_ms,
             )
 
     def _excluded(self) -> set[str]:
-        return self._tries.excluded | self._attempts.over_limit(self._live)
+        return self._tries.excluded | self._awarder.hosts_over_limit(self._live)
 
     async def _take(self, awarded: Awarded, auction: Auction) -> bool | None:
-        market, bids = self._context.market, await auction.all_bids()
-        hidden = {
-            e.signed.signer for e in bids if is_relayed(market.directory.contact(e.signed.signer).addrs)
-        }
+        bids = await auction.all_bids()
+        hidden = {e.host for e in bids if is_relayed(self._directory.contact(e.host).addrs)}
         chosen = choose(bids, self._size, self._apart, self._excluded() | hidden)
         if len(chosen) < self._size:
             if 0 < len(chosen) + len(auction.busy) < self._size:
@@ -215,13 +233,11 @@ class MultiNodeJob:
 
         async def award(rank: int) -> None:
             member = self._group.next_id(rank)
-            if lease := await self._attempts.awarder.award(
-                auction, chosen[rank], self._live, self._attempt, member
-            ):
+            if lease := await self._awarder.award(auction, chosen[rank], self._live, self._attempt, member):
                 won[rank] = lease
 
         # Rivals for the same hosts meet at the first, so that one of them loses before it holds any.
-        first, *others = sorted(range(self._size), key=lambda rank: chosen[rank].signed.signer)
+        first, *others = sorted(range(self._size), key=lambda rank: chosen[rank].host)
         try:
             await award(first)
             await together([partial(award, rank) for rank in others] if won else [])
@@ -231,15 +247,15 @@ class MultiNodeJob:
             return True
         self._abandon_all(awarded)
         if not auction.busy:
-            refusers = [each.signed.signer for each in chosen if each.signed.signer in auction.turned_down]
+            refusers = [each.host for each in chosen if each.host in auction.turned_down]
             self._tries.excluded.update(refusers)
             self._tries.count_start_failure("the last refused its award")
             auction.whole = False  # so that there is another round
-        await trio.sleep(BACK_OFF_S * market.system.clock.random(1)[0] / 255)
+        await trio.sleep(BACK_OFF_S * self._clock.random(1)[0] / 255)
         return None
 
     async def _join(self, awarded: Awarded) -> bool:
-        hosts, listings = [terms.provider for terms, _ in awarded], self._context.market.directory.listings
+        hosts, listings = [terms.provider for terms, _ in awarded], self._directory.listings
         if not all(host in listings for host in hosts):
             return False
         join = Join(
@@ -266,7 +282,7 @@ class MultiNodeJob:
         await together([partial(introduce, terms.provider, link) for terms, link in awarded])
         if failures:
             self._tries.count_start_failure(failures[0])
-            self._live.emit_event("retrying", f"{failures[0]}; choosing other hosts")
+            self._live.events.emit("retrying", f"{failures[0]}; choosing other hosts")
         return not failures
 
     def _abandon_all(self, awarded: Awarded) -> None:
@@ -277,10 +293,7 @@ class MultiNodeJob:
 
     def _release(self, lease_terms: list[LeaseTerms]) -> None:
         for terms in lease_terms:
-            self._context.ledger.decline_lease(
-                terms.lease, self._context.system.clock.now_ms(), "not all could be had"
-            )
-            self._context.market.shortlister.release_hold(terms)
+            self._releaser.end(terms, "not all could be had", declined=True)
 
 
 def _has_failed(node: Job) -> bool:

@@ -38,10 +38,11 @@ async def open_api(
 ) -> FastAPI:
     """Also opens the ports that were open when the agent last stopped."""
     api = new_api("meshpeer agent", list(SweepSubmission.model_fields))
-    nursery, fleet = agent.market.nursery, Fleet(agent.market)
+    nursery = agent.nursery
+    fleet = Fleet(agent.system.identity, agent.hosts)
     ask_for_a_token(api)
     JobRoutes(agent, transfer_routes(api, agent)).add_to(api)
-    SecretRoutes(agent.context.secrets, home).add_to(api)
+    SecretRoutes(agent.secrets, home).add_to(api)
     JobDetailRoutes(agent).add_to(api)
     session_routes(api, agent)
     market_routes(api, agent)

@@ -12,11 +12,10 @@ from pydantic import Field, JsonValue, StrictInt, field_validator
 
 from meshpeer.market.job_state import State
 from meshpeer.peer.buyer.agent import Agent
-from meshpeer.peer.buyer.job.model import Job, LiveJob
+from meshpeer.peer.buyer.job.live import LiveJob
+from meshpeer.peer.buyer.job.model import Job
 from meshpeer.peer.buyer.job.outputs import delivery_of
-from meshpeer.peer.buyer.job.quote import quote
 from meshpeer.peer.buyer.job.spec import Folder, JobSpec, Units
-from meshpeer.peer.buyer.workloads.sweep.results import log_of
 from meshpeer.peer.buyer.workloads.sweep.runner import PARALLEL, check_grid
 from meshpeer.peer.concurrency import race
 from meshpeer.peer.web.agent.transfers import JOB_ID, Uploads, folder_named
@@ -61,9 +60,9 @@ def view_of(agent: Agent, job: Job) -> JobView:
     leases = agent.ledger.leases_of(job.id)
     if (live := agent.live.get(job.id)) is None:
         return JobView.of(job, leases)
-    service = agent.runner.services.get(job.id)
+    service = agent.service(job.id)
     ready = len(service.ready) if service and job.state == "running" else 0
-    return JobView.of(job, leases, live.path, ready, live.share_done)
+    return JobView.of(job, leases, live.path, ready, live.events.share_done)
 
 
 class JobRoutes:
@@ -122,12 +121,14 @@ class JobRoutes:
     async def submit(self, given: Submission, request: Request, follow: bool = False) -> Any:
         """With `follow`, the answer is the job's log, as from `/log?follow=true`."""
         spec, inputs = self._spec(given, request)
-        return await self._answer(self._agent.submit(spec, given.id, inputs, caller_of(request).name), follow)
+        return await self._answer(
+            self._agent.submissions.submit(spec, given.id, inputs, caller_of(request).name), follow
+        )
 
     async def sweep(self, given: SweepSubmission, request: Request, follow: bool = False) -> Any:
         """The same sweep, if it is still running, is the answer. It is a job too, under /v1/jobs."""
         spec, inputs = self._spec(given, request)
-        live = await self._agent.sweep(
+        live = await self._agent.submissions.sweep(
             spec,
             given.grid,
             given.id,
@@ -143,13 +144,14 @@ class JobRoutes:
         """The bids that the job would get. Nothing is reserved."""
         agent, (spec, inputs), owner = self._agent, self._spec(given, request), caller_of(request).name
         trials = len(given.grid) if isinstance(given, SweepSubmission) else 0
-        agent.context.secrets.require(spec, owner)
+        agent.secrets.require(spec, owner)
         if spec.dir:
             results = Path(given.out) if given.out else None
-            inputs = await agent.system.files.snapshot(Path(spec.dir), agent.context.snapshots, results)
+            inputs = await agent.system.files.snapshot(Path(spec.dir), agent.paths.snapshots, results)
         await agent.discovery.warm()
         return QuoteView.of(
-            await quote(agent.context, agent.budgeted(spec, owner), trials, owner), inputs or Manifest()
+            await agent.quoter.quote(agent.submissions.budgeted(spec, owner), trials, owner),
+            inputs or Manifest(),
         )
 
     async def quote_sweep(self, given: SweepSubmission, request: Request) -> QuoteView:
@@ -185,7 +187,7 @@ class JobRoutes:
 
     async def _until_ready(self, live: LiveJob) -> None:
         await live.prepared.wait()
-        if service := self._agent.runner.services.get(live.job.id):
+        if service := self._agent.service(live.job.id):
             await service.changed.until(lambda: service.ready)
 
     async def log(
@@ -209,7 +211,7 @@ class JobRoutes:
         new_host_limit: Annotated[Units | None, Body()] = None,
     ) -> JobView:
         """Each is the new total."""
-        await self._agent.extend(found := self._root(job), budget, new_host_limit)
+        await self._agent.submissions.extend(found := self._root(job), budget, new_host_limit)
         return self._view(found)
 
     async def fetch(
@@ -240,21 +242,19 @@ class JobRoutes:
 
     async def trials(self, job: str) -> SweepView:
         found = self._root(job)
-        if not found.spec.parallel:
+        if not found.spec.traits.runs_trials:
             raise InputError(f"Job {found.id} is not a sweep.")
-        sweep = self._agent.runner.sweeps.get(found.id)
-        running = {trial.number for trial in sweep.running} if sweep else set()
-        trials = [TrialView.of(found, trial, running) for trial in self._agent.context.trials.all(found.id)]
+        running = self._agent.running_trials(found.id)
+        trials = [TrialView.of(found, trial, running) for trial in self._agent.trials.all(found.id)]
         return SweepView(**dict(self._view(found)), trials=trials)
 
     async def trial_log(self, job: str, trial: Annotated[int, Field(ge=0, le=2**31)]) -> Response:
         """As a job's log, once the trial has ended."""
-        context = self._agent.context
-        if (found := context.trials.one(sweep := self._root(job).id, trial - 1)) is None:
+        if (found := self._agent.trials.one(sweep := self._root(job).id, trial - 1)) is None:
             raise NotFound(f"Job {sweep} has no trial {trial}.")
 
         async def frames() -> AsyncIterator[bytes]:
-            for kind, data in log_of(context, found.result) if found.result else ():
+            for kind, data in self._agent.sweep_results.log_of(found.result) if found.result else ():
                 yield frame(kind, data)
 
         return StreamingResponse(frames(), media_type=OCTETS)

@@ -6,7 +6,6 @@ from fastapi.responses import Response
 from meshpeer.gpu.spec import parse_spec
 from meshpeer.market.matching import Demand, offer_miss
 from meshpeer.peer.buyer.agent import Agent
-from meshpeer.peer.buyer.steps.auction import Auction
 from meshpeer.peer.buyer.steps.verify import key_of
 from meshpeer.peer.web.views import ListingView, OfferView, ReputationView
 from meshpeer.protocol.records import WEBGPU, Need, Record
@@ -18,12 +17,14 @@ class Offers:
     """Most hosts are strangers whose records have not changed, so their lines are kept from the last call."""
 
     def __init__(self, agent: Agent) -> None:
-        self._directory, self._market = agent.discovery.directory, agent.market
+        self._directory = agent.discovery.directory
+        self._host_history = agent.host_history
+        self._proofs = agent.proofs
         self._kept_for: object = None
         self._kept: dict[str, tuple[Record, list[Line]]] = {}
 
     def _reputation(self, peer: str) -> ReputationView:
-        seen, standing = self._market.host_history.of(peer, None), self._market.host_history.standing(peer)
+        seen, standing = self._host_history.of(peer, None), self._host_history.standing(peer)
         return ReputationView(
             finished=standing.finished,
             failed=standing.failed,
@@ -51,8 +52,8 @@ class Offers:
         return [(view.price, peer, view.model_dump_json()) for view in views]
 
     def as_json(self, demand: Demand) -> str:
-        speeds, host_history, lines = dict[str, dict[bytes, int]](), self._market.host_history, list[Line]()
-        for (peer, gpu), speed in self._market.proofs.upheld().items():
+        speeds, host_history, lines = dict[str, dict[bytes, int]](), self._host_history, list[Line]()
+        for (peer, gpu), speed in self._proofs.upheld().items():
             speeds.setdefault(peer, {})[gpu] = speed
         before = self._kept if self._kept_for == (demand, host_history.of_stranger) else {}
         self._kept_for, self._kept = (demand, host_history.of_stranger), {}
@@ -86,5 +87,5 @@ def market_routes(api: FastAPI, agent: Agent) -> None:
         await agent.discovery.warm()
         return [
             OfferView.of(e.signed.signer, e.bid.offer)
-            for e in await Auction(agent.market, demand, browsing=True).all_bids()
+            for e in await agent.auctioneer.browse(demand).all_bids()
         ]

@@ -58,7 +58,7 @@ def outside_routes(api: FastAPI, agent: Agent, home: Path) -> None:
         known.settings = load(BuyerSettings, config).outside if config.exists() else OutsideSettings()
         if not known.settings.sources:
             return OutsideView(sources=[], prices=[])
-        agent.market.nursery.start_soon(refresh, done := trio.Event())
+        agent.nursery.start_soon(refresh, done := trio.Event())
         with trio.move_on_after(WAIT_S):
             await done.wait()
         offers = (offer for listing in agent.discovery.directory.selling() for offer in listing.record.offers)

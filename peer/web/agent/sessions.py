@@ -13,7 +13,6 @@ from fastapi import Body, FastAPI, Request
 from fastapi.responses import Response, StreamingResponse
 
 from meshpeer.peer.buyer.agent import Agent
-from meshpeer.peer.buyer.job.live_access import enter
 from meshpeer.peer.buyer.job.spec import ARGUMENTS, Argument
 from meshpeer.peer.concurrency import race
 from meshpeer.peer.messaging.link import Link
@@ -81,7 +80,7 @@ def session_routes(api: FastAPI, agent: Agent) -> None:
             raise MeshError(f"Job {found.id} has ended, so there is nothing to run a command in.")
 
         async def start() -> None:
-            links.append(await enter(agent.context, live, node, command, terminal))
+            links.append(await agent.live_access.exec(live, node, command, terminal))
 
         await race(start, request.receive)  # or one who gave up on a queued job would run it all the same
         if not links:

@@ -52,7 +52,7 @@ class Uploads:
     def folder(self, caller: Caller, job: str) -> Path:
         if self._agent.store.has(job):
             raise InputError(f"There is already a job {job}.")
-        return self._agent.context.uploads / f"{job}-{caller.name or ''}"
+        return self._agent.paths.uploads / f"{job}-{caller.name or ''}"
 
     def note(self, folder: Path) -> None:
         for stale in _oldest(self.by_name, folder):
@@ -92,7 +92,7 @@ def _oldest(uploads: Iterable[Path], new: Path) -> list[Path]:
 
 
 def transfer_routes(api: FastAPI, agent: Agent) -> Uploads:
-    uploads, files, store = Uploads(agent), agent.system.files, agent.context.snapshots
+    uploads, files, store = Uploads(agent), agent.system.files, agent.paths.snapshots
     by_hash = uploads.by_hash
 
     @api.put("/v1/uploads/{job}", tags=["files"], **TAKES_BYTES)

@@ -128,10 +128,12 @@ def agent_metrics(agent: "Agent", connections: int) -> Iterator[Metric]:
         "jobs", "By state", ["state"], (([state], count) for state, count in agent.store.counts().items())
     )
     shares = [
-        live.share_done for live in agent.live.values() if not live.parent and live.share_done is not None
+        live.events.share_done
+        for live in agent.live.values()
+        if not live.parent and live.events.share_done is not None
     ]
     yield _gauge("jobs_progress_ratio", "The mean, of live jobs that show one", fmean(shares or [0]))
-    for histogram in agent.context.timings:
+    for histogram in agent.timings:
         yield from histogram.collect()
     accounts = agent.ledger.accounts.values()
     yield _counter("spent_units", "Token units paid for receipts", sum(account.owed for account in accounts))

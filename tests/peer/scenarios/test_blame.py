@@ -6,7 +6,6 @@ import pytest
 import trio
 from scenes import PRICE, cut_off, market, run, scene, stdout, submit, tamper, view, wait
 
-from meshpeer.peer.buyer.job.quote import quote
 from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.peer.provider.running_lease import RunningLease
 from meshpeer.protocol.errors import MeshError
@@ -18,7 +17,7 @@ WRITES = "echo done; cp in $MESH_OUTPUT/model"
 
 
 def failures(buyer):
-    return sum(standing.failed for standing in buyer.role.market.host_history.standings.values())
+    return sum(standing.failed for standing in buyer.role.host_history.standings.values())
 
 
 def lease_at(host):
@@ -89,16 +88,16 @@ async def test_a_host_that_ends_a_job_early_on_a_false_claim_is_caught(sim, caus
     lease_at(liar).stop(cause)
     ended = await wait(buyer, job)
     assert (ended.state, "after only" in ended.attempts[0].reason) == ("succeeded", True)
-    assert buyer.role.market.host_history.standing(liar.id).blame == 8
+    assert buyer.role.host_history.standing(liar.id).blame == 8
 
 
 @scene
 async def test_a_job_runs_to_its_budget_on_a_new_host_and_a_quote_tells_of_a_lower_limit(sim):
     buyer, _ = await market(sim, 500 * USDC)
     spec = JobSpec(command=["true"], budget=200 * USDC)
-    assert (await quote(buyer.role.context, spec)).new_host_limit is None
+    assert (await buyer.role.quoter.quote(spec)).new_host_limit is None
     limited = spec.model_copy(update={"new_host_limit": 50 * USDC})
-    assert (await quote(buyer.role.context, limited)).new_host_limit == 50 * USDC
+    assert (await buyer.role.quoter.quote(limited)).new_host_limit == 50 * USDC
     job = await run(buyer, "sleep 1400", budget=200 * USDC)
     assert (job.state, job.cost > 190 * USDC) == ("succeeded", True)
 

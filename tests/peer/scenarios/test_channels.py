@@ -220,12 +220,12 @@ async def test_a_job_warns_pauses_at_its_budget_and_is_extended_through_restarts
     await buyer.start()
     await trio.sleep(1)
     assert view(buyer, job).reason.startswith("paused at its budget of 0.06 USDC. To go on: meshctl extend")
-    await buyer.role.extend(buyer.role.find(job), 90_000, None)
+    await buyer.role.submissions.extend(buyer.role.find(job), 90_000, None)
     await buyer.crash()
     await buyer.start()
     await trio.sleep(100)
     assert (view(buyer, job).state, held(host)) == ("paused", 90_000)
-    await buyer.role.extend(buyer.role.find(job), 10**6, None)
+    await buyer.role.submissions.extend(buyer.role.find(job), 10**6, None)
     ended = await wait(buyer, job)
     assert (ended.state, len(ended.attempts), ended.budget) == ("succeeded", 1, 10**6)
     assert check_bundle(json.dumps(buyer.role.bundle(buyer.role.find(job))).encode())["cost"] == ended.cost
@@ -241,7 +241,7 @@ async def test_a_new_host_gets_no_more_than_its_limit_until_the_user_raises_it(s
     await trio.sleep(1400)
     assert view(buyer, job).state == "paused"
     assert 1_270_000 < held(host) <= 1_300_000
-    await buyer.role.extend(buyer.role.find(job), None, 10**7)
+    await buyer.role.submissions.extend(buyer.role.find(job), None, 10**7)
     assert (await wait(buyer, job)).state == "succeeded"
     assert (await run(buyer, "sleep 60", new_host_limit=1)).state == "succeeded"  # it is new no longer
 

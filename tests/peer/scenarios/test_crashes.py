@@ -71,7 +71,7 @@ async def play(sim, story, side, point, crashes):
     while job in buyer.role.live or not up.is_set():
         await trio.sleep(1)
         if story == "extended" and up.is_set() and buyer.role.find(job).state == "paused":
-            await ask(lambda: buyer.role.extend(buyer.role.find(job), 10**6, None))
+            await ask(lambda: buyer.role.submissions.extend(buyer.role.find(job), 10**6, None))
     for channel in list(buyer.role.ledger.accounts):
         await ask(lambda channel=channel: buyer.role.refunds.close(channel))
     victim.db.flush = flush
@@ -89,7 +89,7 @@ def test_nothing_is_paid_twice_or_forgotten(story, side, monkeypatch):
         for name, ms in (
             ("payments.channels.DEPOSIT_FOR_MS", 31_000),
             ("payments.channels.TOP_UP_BELOW_MS", 30_000),
-            ("steps.prepare.START_ABOVE_MS", 30_000),
+            ("steps.fund.START_ABOVE_MS", 30_000),
         ):
             monkeypatch.setattr(f"meshpeer.peer.buyer.{name}", ms)
     crashes = []

@@ -163,10 +163,10 @@ async def test_a_job_that_needs_its_secret_again_after_a_restart_waits_for_it(si
     await trio.sleep(10)
     await buyer.crash()
     await buyer.start()
-    buyer.role.context.secrets.replace({"someone-else": {"KEY": "theirs"}})
+    buyer.role.secrets.replace({"someone-else": {"KEY": "theirs"}})
     await trio.sleep(1000)
     assert (view(buyer, job).state, "secret set KEY" in view(buyer, job).reason) == ("paused", True)
-    buyer.role.context.secrets.replace({"": {"KEY": "stored"}})
+    buyer.role.secrets.replace({"": {"KEY": "stored"}})
     assert (await wait(buyer, job)).state == "succeeded"
     assert host.runtime.jobs[-1].task.env["KEY"] == "stored"
 

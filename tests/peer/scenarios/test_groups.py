@@ -8,7 +8,6 @@ import trio
 from scenes import PRICE, log_of, market, run, scene, settle, submit, tamper, view, wait
 
 from meshpeer.ledger.bundle import check_bundle
-from meshpeer.peer.buyer.job.quote import quote
 from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.protocol.codec import pack, unpack
 from meshpeer.protocol.leases import Verdict
@@ -19,11 +18,11 @@ from meshpeer.protocol.messages import Assign, Output
 async def sweep(buyer, seconds, script="sleep {s}; echo {n}", fresh=False, **options):
     spec = JobSpec(command=["sh", "-c", script], **{"parallel": 2} | options)
     grid = [{"n": n, "s": s} for n, s in enumerate(seconds)]
-    return (await buyer.role.sweep(spec, grid, fresh=fresh)).job.id
+    return (await buyer.role.submissions.sweep(spec, grid, fresh=fresh)).job.id
 
 
 def results(buyer, job):
-    return [trial.result for trial in buyer.role.context.trials.all(job)]
+    return [trial.result for trial in buyer.role.trials.all(job)]
 
 
 def starts(sim):
@@ -145,7 +144,7 @@ async def test_long_trials_pause_at_the_budget_and_go_on_when_it_is_raised(sim):
     job = await sweep(buyer, [3000, 3000], budget=5_000_000)
     await trio.sleep(2600)
     assert (view(buyer, job).state, view(buyer, job).cost) == ("paused", 5_000_000)
-    await buyer.role.extend(buyer.role.find(job), 7_000_000, None)
+    await buyer.role.submissions.extend(buyer.role.find(job), 7_000_000, None)
     assert ((await wait(buyer, job)).state, starts(sim).total()) == ("succeeded", 2)
 
 
@@ -264,7 +263,7 @@ async def test_a_quote_names_why_each_host_lost_and_recalls_the_cost(sim):
     buyer, cheap, dear, dearest = await market(sim, PRICE, 2 * PRICE, 9 * PRICE)
     await run(buyer, "sleep 60")
     spec = JobSpec(command=["sh", "-c", "sleep 60"], max_price=5 * PRICE, timeout_ms=100_000)
-    said = await quote(buyer.role.context, spec)
+    said = await buyer.role.quoter.quote(spec)
     assert [(bid.signed.signer, why) for bid, why in said.bids] == [
         (cheap.id, None),
         (dear.id, "a higher price"),

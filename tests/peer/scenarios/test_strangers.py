@@ -93,7 +93,7 @@ async def test_challenges_are_rationed_for_each_buyer_and_for_all_strangers(sim)
     *strangers, _ = await market(sim, gpus="h100", buyers=4)
     taken = []
     for stranger in strangers:
-        stranger.role.market.proofs._is_due = lambda terms: True
+        stranger.role.proofs._is_due = lambda terms: True
         for _ in range(11):
             job = await run(stranger, "echo hi", gpu="t4", retries=0)
         taken.append(host.cards.challenges - sum(taken))

@@ -6,8 +6,10 @@ from typing import cast
 
 import trio
 
-from meshpeer.peer.buyer.job.model import Job, LiveJob
+from meshpeer.peer.buyer.job.live import LiveJob
+from meshpeer.peer.buyer.job.model import Job
 from meshpeer.peer.buyer.job.outcome import CANCELLED, Outcome
+from meshpeer.peer.buyer.workloads.base import Workload
 from meshpeer.peer.buyer.workloads.group import Group, outcome_of
 from meshpeer.peer.buyer.workloads.service.routing import Replica, Service
 from meshpeer.protocol.text import counted
@@ -18,10 +20,10 @@ DRAIN_S, AUCTION_AGAIN_S = 300, 60
 
 
 def _replica(member: LiveJob) -> Replica:
-    return cast(Replica, member.workload)
+    return cast(Replica, member.hooks)
 
 
-class Replicas:
+class Replicas(Workload):
     def __init__(self, group: Group, service: Service) -> None:
         assert group.job.spec.replicas
         self._group, self._service, self._live = group, service, group.live
@@ -32,12 +34,12 @@ class Replicas:
         self._auction_at = 0.0
         self._crashes = 0
 
-    def _workload(self, job_id: str) -> Replica:
+    def _new_replica(self, job_id: str) -> Replica:
         return Replica(self._service, f"replica {job_id.rpartition('-')[2]}: ")
 
     async def run(self) -> Outcome:
         group = self._group
-        async with group.running(lambda job: self._workload(job.id)):
+        async with group.running(lambda job: self._new_replica(job.id)):
             outcome, watched = None, list(self._live.members)
             while not (group.job.cancelling or outcome):
                 self._scale()
@@ -61,7 +63,7 @@ class Replicas:
             return outcome_of(job)
         else:  # no host or no money for this one, and the others serve on
             self._auction_at = trio.current_time() + AUCTION_AGAIN_S
-        self._live.emit_event("warning", f"{replica.label}{job.reason}")
+        self._live.events.emit("warning", f"{replica.label}{job.reason}")
         return None
 
     def _wanted(self) -> int:
@@ -83,9 +85,9 @@ class Replicas:
             else 0
         )
         if serving and (lacking > 0 or wanted < len(serving)):
-            self._live.emit_event("scaled", f"going to {counted(wanted, 'replica')}")
+            self._live.events.emit("scaled", f"going to {counted(wanted, 'replica')}")
         for _ in range(lacking):
-            group.add(self._workload(group.next_id()))
+            group.add(self._new_replica(group.next_id()))
         for member in sorted(serving, key=lambda each: not _replica(each).ready)[wanted:]:
             _replica(member).retiring, self._retired_at[member] = True, now
         for member, since in self._retired_at.items():

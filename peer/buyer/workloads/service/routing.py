@@ -7,8 +7,9 @@ import h11
 import trio
 
 from meshpeer.ledger.receipts import LeaseTerms
-from meshpeer.peer.buyer.context import BuyerContext
-from meshpeer.peer.buyer.job.model import LiveJob, Workload
+from meshpeer.peer.buyer.host_client import HostClient
+from meshpeer.peer.buyer.job.hooks import LeaseHooks
+from meshpeer.peer.buyer.job.live import LiveJob
 from meshpeer.peer.concurrency import Notifier
 from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.messaging.tunnel import receive_bytes
@@ -29,7 +30,7 @@ def _status_of(http: h11.Connection, answer: bytes) -> int | None:
     return response.status_code if isinstance(response, h11.Response | h11.InformationalResponse) else None
 
 
-class Replica(Workload):
+class Replica(LeaseHooks):
     def __init__(self, service: "Service", label: str = "") -> None:
         self.label = label
         self.ready = self.was_ready = self.retiring = False
@@ -57,9 +58,8 @@ class Replica(Workload):
         """Raises Refused if the data has reached no server."""
         if (terms := self.terms) is None:
             raise Refused("its lease has ended")
-        market = self._service.market
         try:
-            link = await market.links.open(market.directory.contact(terms.provider))
+            link = await self._service.hosts.open(terms.provider)
         except LinkLost as error:
             raise Refused(str(error)) from None
         self.tunnels.add(link)
@@ -86,7 +86,7 @@ class Replica(Workload):
                 await self._await_server()
                 first = not self._service.ready
                 self.set_ready(True)
-                live.emit_event(
+                live.events.emit(
                     "ready", f"serving at {live.job.url}" if first else f"{self.label}ready", url=live.job.url
                 )
                 await self._service.changed.until(lambda: not self.ready)
@@ -97,7 +97,7 @@ class Replica(Workload):
         wait_s, remark_at = FIRST_PROBE_S, trio.current_time() + REMARK_AFTER_S
         while problem := await self._probe():
             if trio.current_time() > remark_at:
-                self._service.live.emit_event("waiting", f"{self.label}not ready yet: {problem}")
+                self._service.live.events.emit("waiting", f"{self.label}not ready yet: {problem}")
                 remark_at += 20 * REMARK_AFTER_S
             await trio.sleep(wait_s := min(wait_s * 1.25, SLOWEST_PROBE_S))
 
@@ -127,8 +127,9 @@ class Replica(Workload):
 
 
 class Service:
-    def __init__(self, context: BuyerContext, live: LiveJob) -> None:
-        self.market, self.live = context.market, live
+    def __init__(self, hosts: HostClient, live: LiveJob) -> None:
+        self.hosts = hosts
+        self.live = live
         self.replicas: list[Replica] = []  # those that have a lease
         self.changed = Notifier()
         self._load, self._load_seconds, self._counted_at = 0, 0.0, trio.current_time()

@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from meshpeer.peer.buyer.context import BuyerContext
-from meshpeer.peer.buyer.job.model import LiveJob
-from meshpeer.peer.buyer.workloads.sweep.results import folder_of, read_metrics
+from meshpeer.ledger.store import Ledger
+from meshpeer.peer.buyer.job.live import LiveJob
+from meshpeer.peer.buyer.workloads.sweep.results import SweepResults, folder_of
 from meshpeer.peer.buyer.workloads.sweep.template import Template
-from meshpeer.peer.buyer.workloads.sweep.trials import Result, Trial
+from meshpeer.peer.buyer.workloads.sweep.trials import Result, Trial, TrialStore
 from meshpeer.peer.folders.layout import Delivery
+from meshpeer.peer.interfaces.files import Files
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack
 from meshpeer.protocol.errors import FileError, InputError
@@ -21,16 +22,19 @@ SHOWN = 8  # running trials, and finished ones, in a report of progress
 
 
 class TrialQueue:
-    def __init__(self, context: BuyerContext, live: LiveJob) -> None:
-        self.job, self.trials = live.job, context.trials.all(live.job.id)
+    def __init__(
+        self, files: Files, ledger: Ledger, store: TrialStore, results: SweepResults, live: LiveJob
+    ) -> None:
+        self.job, self.trials = live.job, store.all(live.job.id)
         self.delivered: set[int] = set()  # whose outputs are in the user's folder
-        self._context, self._live = context, live
+        self._files = files
+        self._store = store
+        self._results = results
+        self._live = live
         self._template = Template(self.job.spec.command, self.job.spec.env, list(self.trials[0].params))
         self._digests: dict[int, bytes] = {}
         held = {
-            row.terms.lease
-            for row in context.ledger.leases_of(self.job.id)
-            if row.started_ms and not row.ended_ms
+            row.terms.lease for row in ledger.leases_of(self.job.id) if row.started_ms and not row.ended_ms
         }
         undone = [trial for trial in self.trials if not trial.result]
         self.waiting = deque(trial for trial in undone if trial.lease not in held)
@@ -61,12 +65,12 @@ class TrialQueue:
         while self.waiting and len(taken) < most and not self.job.cancelling:
             if not (trial := self.waiting.popleft()).result:
                 taken.append(trial)
-        self._context.trials.give(self.job.id, taken, lease)
+        self._store.give(self.job.id, taken, lease)
         return taken
 
     def put_back(self, trials: Iterable[Trial]) -> None:
         undone = [trial for trial in trials if not trial.result]
-        self._context.trials.give(self.job.id, undone, None)
+        self._store.give(self.job.id, undone, None)
         self.waiting.extendleft(reversed(undone))
         self._live.review_requested.notify_all()
 
@@ -81,7 +85,7 @@ class TrialQueue:
 
     def finish(self, trial: Trial, result: Result, outputs: Manifest | None) -> None:
         if trial.result is None:
-            self._context.trials.finish(self.job.id, trial, result, outputs)
+            self._store.finish(self.job.id, trial, result, outputs)
             self.counts[result.state] += 1
             self.recent.append(trial)
         if self.is_done:
@@ -90,9 +94,9 @@ class TrialQueue:
     async def take_outputs(self, trial: Trial, result: Result, outputs: Manifest) -> None:
         if trial.result:
             return
-        files, store, out = self._context.system.files, self._context.results, self.job.spec.out
+        files, store, out = self._files, self._results.store, self.job.spec.out
         try:
-            result.metrics = await read_metrics(self._context, outputs)
+            result.metrics = await self._results.read_metrics(outputs)
         except InputError as error:
             result.reason = result.reason or str(error)
         self.finish(trial, result, outputs)
@@ -100,5 +104,5 @@ class TrialQueue:
             if out:
                 in_folder = assemble(moved_under(folder_of(trial), outputs.entries))
                 for note in await files.deliver(store, in_folder, Path(out), Delivery(self.job.id)):
-                    self._live.emit_event("warning", note)
+                    self._live.events.emit("warning", note)
                 self.delivered.add(trial.number)

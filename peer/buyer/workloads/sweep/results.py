@@ -10,9 +10,10 @@ from contextlib import closing, suppress
 from functools import partial
 from itertools import compress
 
-from meshpeer.peer.buyer.context import BuyerContext
-from meshpeer.peer.buyer.workloads.sweep.trials import Result, Trial
+from meshpeer.peer.buyer.paths import BuyerPaths
+from meshpeer.peer.buyer.workloads.sweep.trials import Result, Trial, TrialStore
 from meshpeer.peer.folders.layout import LOGS, METRICS_FILES, TABLE
+from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.job_log import JobLog
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest
@@ -62,25 +63,6 @@ def _parse_metrics(texts: list[bytes], metrics: dict[str, object]) -> None:
             raise ValueError
 
 
-async def read_metrics(context: BuyerContext, outputs: Manifest) -> dict[str, object]:
-    """Of JSON Lines, the last value of each name."""
-    system, metrics = context.system, dict[str, object]()
-    for entry in (entry for entry in outputs.entries if entry.path in METRICS_FILES and entry.size):
-        if entry.size > METRICS_BYTES:
-            raise InputError(f"Its {entry.path.decode()} is over 16 MiB, so it was not read.")
-        data = b""
-        with closing(system.files.source(context.results, context.results, [entry])) as source:
-            while piece := await source.read():
-                data += piece
-        try:
-            await system.compute(
-                partial(_parse_metrics, data.splitlines() if entry.path.endswith(b"l") else [data], metrics)
-            )
-        except (ValueError, RecursionError):
-            raise InputError(f"Its {entry.path.decode()} is not a JSON object, so it was not read.") from None
-    return metrics
-
-
 def _cell(value: object) -> str:
     """A spreadsheet would run text that starts like a formula."""
     text = text_of(value)
@@ -107,50 +89,82 @@ def table(trials: list[Trial]) -> bytes:
     return text.getvalue().encode(errors="replace")
 
 
-def log_of(context: BuyerContext, result: Result) -> Iterator[tuple[int, bytes]]:
-    with closing(context.system.files.open_log(context.log(result.member))) as file:
-        for kind, data, end in JobLog(file).frames(result.span[0]):
-            if end > result.span[1]:
-                break
-            if kind in (STDOUT, STDERR):
-                yield kind, data
+class SweepResults:
+    def __init__(self, system: System, paths: BuyerPaths, trials: TrialStore) -> None:
+        self.store = paths.results  # has the trials' outputs, by content
+        self._system = system
+        self._paths = paths
+        self._trials = trials
 
+    async def read_metrics(self, outputs: Manifest) -> dict[str, object]:
+        """Of JSON Lines, the last value of each name."""
+        system, metrics = self._system, dict[str, object]()
+        for entry in (entry for entry in outputs.entries if entry.path in METRICS_FILES and entry.size):
+            if entry.size > METRICS_BYTES:
+                raise InputError(f"Its {entry.path.decode()} is over 16 MiB, so it was not read.")
+            data = b""
+            with closing(system.files.source(self.store, self.store, [entry])) as source:
+                while piece := await source.read():
+                    data += piece
+            try:
+                await system.compute(
+                    partial(
+                        _parse_metrics, data.splitlines() if entry.path.endswith(b"l") else [data], metrics
+                    )
+                )
+            except (ValueError, RecursionError):
+                raise InputError(
+                    f"Its {entry.path.decode()} is not a JSON object, so it was not read."
+                ) from None
+        return metrics
 
-async def export(context: BuyerContext, sweep: str, delivered: Container[int] = ()) -> Manifest:
-    """Puts the logs and the table into the store of results, beside the trials' outputs."""
-    files, trials, entries = context.system.files, context.trials.all(sweep), list[Entry]()
-    outputs, logs = context.trials.outputs(sweep), dict[bytes, tuple[Entry, Result, int]]()
-    for trial in trials:
-        if trial.number in outputs and trial.number not in delivered:
-            entries += moved_under(folder_of(trial), outputs[trial.number].entries)
-        for name, (size, hashed) in trial.result.streams.items() if trial.result else ():
-            path = log_path(trial, name).encode()
-            entries.append(entry := Entry(path=path, kind="file", size=size, digest=bytes.fromhex(hashed)))
-            assert trial.result
-            logs[entry.digest] = entry, trial.result, STDOUT if name == "stdout" else STDERR
-    text = table(trials)
-    entries.append(Entry(path=TABLE.encode(), kind="file", size=len(text), digest=digest(text)))
-    lacking = list(
-        compress(logs.values(), await files.missing(context.results, [log[0] for log in logs.values()]))
-    )
-    await files.remove(context.results / PARTS / (lacking[0][0] if lacking else entries[-1]).digest.hex())
-    with closing(
-        files.sink(context.results, [*(log[0] for log in lacking), entries[-1]], durable=False)
-    ) as sink:
-        try:
-            pending = bytearray()
-            for _, result, wanted in lacking:
-                for data in (data for kind, data in log_of(context, result) if kind == wanted):
-                    pending += data
-                    if len(pending) > limits.CHUNK_BYTES:
-                        await sink.write(bytes(pending))
-                        pending.clear()
-            await sink.write(bytes(pending) + text)
-        except PeerError:
-            raise FileError(
-                "The agent's copy of a trial's log is damaged. Run the sweep with --fresh."
-            ) from None
-    notes = (
-        f"trial {number + 1}: {what}" for number, manifest in outputs.items() for what in manifest.left_out
-    )
-    return assemble(entries, notes, bounded=False)
+    def log_of(self, result: Result) -> Iterator[tuple[int, bytes]]:
+        with closing(self._system.files.open_log(self._paths.log(result.member))) as file:
+            for kind, data, end in JobLog(file).frames(result.span[0]):
+                if end > result.span[1]:
+                    break
+                if kind in (STDOUT, STDERR):
+                    yield kind, data
+
+    async def export(self, sweep: str, delivered: Container[int] = ()) -> Manifest:
+        """Puts the logs and the table into the store of results, beside the trials' outputs."""
+        files, trials, entries = self._system.files, self._trials.all(sweep), list[Entry]()
+        outputs, logs = self._trials.outputs(sweep), dict[bytes, tuple[Entry, Result, int]]()
+        for trial in trials:
+            if trial.number in outputs and trial.number not in delivered:
+                entries += moved_under(folder_of(trial), outputs[trial.number].entries)
+            for name, (size, hashed) in trial.result.streams.items() if trial.result else ():
+                path = log_path(trial, name).encode()
+                entries.append(
+                    entry := Entry(path=path, kind="file", size=size, digest=bytes.fromhex(hashed))
+                )
+                assert trial.result
+                logs[entry.digest] = entry, trial.result, STDOUT if name == "stdout" else STDERR
+        text = table(trials)
+        entries.append(Entry(path=TABLE.encode(), kind="file", size=len(text), digest=digest(text)))
+        lacking = list(
+            compress(logs.values(), await files.missing(self.store, [log[0] for log in logs.values()]))
+        )
+        await files.remove(self.store / PARTS / (lacking[0][0] if lacking else entries[-1]).digest.hex())
+        with closing(
+            files.sink(self.store, [*(log[0] for log in lacking), entries[-1]], durable=False)
+        ) as sink:
+            try:
+                pending = bytearray()
+                for _, result, wanted in lacking:
+                    for data in (data for kind, data in self.log_of(result) if kind == wanted):
+                        pending += data
+                        if len(pending) > limits.CHUNK_BYTES:
+                            await sink.write(bytes(pending))
+                            pending.clear()
+                await sink.write(bytes(pending) + text)
+            except PeerError:
+                raise FileError(
+                    "The agent's copy of a trial's log is damaged. Run the sweep with --fresh."
+                ) from None
+        notes = (
+            f"trial {number + 1}: {what}"
+            for number, manifest in outputs.items()
+            for what in manifest.left_out
+        )
+        return assemble(entries, notes, bounded=False)

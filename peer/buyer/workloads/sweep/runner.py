@@ -1,79 +1,35 @@
 """Many trials of one command, on a few leases and one budget."""
 
 import math
-import re
 from collections.abc import Container, Sequence
-from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import cast
 
 import trio
 
-from meshpeer.peer.buyer.context import BuyerContext
-from meshpeer.peer.buyer.job.model import LiveJob
+from meshpeer.ledger.store import Ledger
+from meshpeer.peer.buyer.job.fetch import FolderFetcher
+from meshpeer.peer.buyer.job.live import LiveJob
 from meshpeer.peer.buyer.job.outcome import CANCELLED, Outcome
 from meshpeer.peer.buyer.job.spec import JobSpec
+from meshpeer.peer.buyer.workloads.base import Workload
 from meshpeer.peer.buyer.workloads.group import Group, outcome_of
 from meshpeer.peer.buyer.workloads.sweep.queue import SHOWN, TrialQueue
-from meshpeer.peer.buyer.workloads.sweep.results import folder_of, log_path
+from meshpeer.peer.buyer.workloads.sweep.results import SweepResults, folder_of, log_path
 from meshpeer.peer.buyer.workloads.sweep.template import Template
-from meshpeer.peer.buyer.workloads.sweep.trials import Params, Trial
+from meshpeer.peer.buyer.workloads.sweep.trials import Params, Trial, TrialStore
 from meshpeer.peer.buyer.workloads.sweep.worker import Worker
 from meshpeer.peer.folders.layout import EARLIER
+from meshpeer.peer.interfaces.system import System
 from meshpeer.protocol import limits
-from meshpeer.protocol.codec import digest, dump
-from meshpeer.protocol.errors import FileError, InputError
-from meshpeer.protocol.manifest import Manifest
+from meshpeer.protocol.errors import InputError
 from meshpeer.protocol.text import counted, text_of
 
 PARALLEL = 8
 ORDER_BYTES = 32 * limits.KIB
 REPORT_EVERY_S, LINGER_S = 0.25, 1.0
 WORTH_A_PAUSE_S = 60  # at the budget, a younger trial is dropped rather than held for `extend`
-# What changes merely because a sweep is run.
-_WRITTEN_BY_RUNNING = re.compile(rb"[^/]*\.ipynb$|nohup\.out$|(.*/)?(__pycache__|\.ipynb_checkpoints)(/|$)")
-_OUR_OUTPUT = re.compile(rb"^(meshctl: |nohup: |TRIAL  )", re.MULTILINE)
-
-
-async def own_logs(context: BuyerContext, spec: JobSpec, inputs: Manifest | None) -> set[bytes]:
-    """The logs at the top of a sweep's folder that hold what meshctl printed. Any other may be data."""
-    found = set()
-    for entry in inputs.files if inputs else ():
-        if b"/" not in entry.path and entry.path.endswith(b".log"):
-            source = context.system.files.source(
-                Path(spec.dir or context.snapshots), context.snapshots, [entry]
-            )
-            with closing(source), suppress(FileError):
-                if not entry.size or _OUR_OUTPUT.search(await source.read()):
-                    found.add(entry.path)
-    return found
-
-
-def identity_of(
-    spec: JobSpec, inputs: Manifest | None, out: str | None, not_inputs: Container[bytes], owner: str | None
-) -> bytes:
-    """Two runs are of one sweep if all this agrees. Rows may be added to the grid in between."""
-    named = " ".join(spec.command).encode(errors="replace")
-    files = [
-        (e.path, e.digest, e.target)
-        for e in (inputs.entries if inputs else ())
-        if e.path not in not_inputs and (e.path in named or not _WRITTEN_BY_RUNNING.match(e.path))
-    ]
-    return digest(
-        dump(
-            [
-                spec.command,
-                spec.image,
-                spec.gpu,
-                sorted(spec.env.items()),
-                sorted(spec.inputs.items()),
-                files,
-                out,
-                owner,
-                *spec.outputs,
-            ]
-        )
-    )
 
 
 def check_grid(spec: JobSpec, grid: Sequence[Params]) -> None:
@@ -91,20 +47,36 @@ def check_grid(spec: JobSpec, grid: Sequence[Params]) -> None:
 
 
 def _worker(member: LiveJob) -> Worker:
-    return cast(Worker, member.workload)
+    return cast(Worker, member.hooks)
 
 
-class Sweep:
-    def __init__(self, context: BuyerContext, group: Group) -> None:
-        self.job, self.queue = group.job, TrialQueue(context, group.live)
-        self._context, self._group, self._live = context, group, group.live
+class Sweep(Workload):
+    def __init__(
+        self,
+        system: System,
+        ledger: Ledger,
+        trials: TrialStore,
+        results: SweepResults,
+        fetcher: FolderFetcher,
+        group: Group,
+    ) -> None:
+        self.job = group.job
+        self.queue = TrialQueue(system.files, ledger, trials, results, group.live)
+        self._system = system
+        self._group = group
+        self._live = group.live
+        self._new_worker = partial(Worker, ledger, fetcher, results.store, self.queue)
         self._reported: object = None
         self._reported_at = -math.inf
+
+    @property
+    def delivered_trials(self) -> Container[int]:
+        return self.queue.delivered
 
     async def run(self) -> Outcome:
         group, failures, watched = self._group, list[Outcome](), list[LiveJob]()
         await self._clear_the_way()
-        async with group.running(lambda job: Worker(self._context, self.queue, job.id)):
+        async with group.running(lambda job: self._new_worker(job.id)):
             while not self.queue.is_done and not self.job.cancelling:
                 self._adjust_leases((self.job.spec.parallel or PARALLEL) - len(failures), failures)
                 if not self._live.members and failures:
@@ -126,8 +98,8 @@ class Sweep:
         done = [trial for trial in self.queue.trials if trial.result]
         keep = {folder_of(trial).decode() for trial in done}
         keep |= {log_path(trial, name) for trial in done if trial.result for name in trial.result.streams}
-        if await self._context.system.files.set_aside(Path(out), keep, self.job.id):
-            self._live.emit_event(
+        if await self._system.files.set_aside(Path(out), keep, self.job.id):
+            self._live.events.emit(
                 "set_aside", f"older results were moved to {Path(out, EARLIER, self.job.id)}"
             )
 
@@ -149,7 +121,7 @@ class Sweep:
             not (_worker(each).given or _worker(each).finishing or each.job.cancelling) for each in members
         )
         for _ in range(min(most - len(members), len(self.queue.waiting) - idle)):
-            group.add(Worker(self._context, self.queue, group.next_id()))
+            group.add(self._new_worker(group.next_id()))
 
     async def _linger(self) -> None:
         """A lease that ends by itself counts towards its host's record, and one that is stopped does not."""
@@ -184,7 +156,7 @@ class Sweep:
         ):
             return
         self._reported, self._reported_at = news, trio.current_time()
-        self._live.share_done = self.queue.counts.total() / len(self.queue.trials)
+        self._live.events.share_done = self.queue.counts.total() / len(self.queue.trials)
         rows = [
             {
                 "trial": trial.number + 1,
@@ -195,7 +167,7 @@ class Sweep:
             for trial in (*self.queue.recent, *running[:SHOWN])
         ]
         succeeded, failed = self.queue.counts["succeeded"], self.queue.counts["failed"]
-        self._live.emit_event(
+        self._live.events.emit(
             "trials",
             total=len(self.queue.trials),
             running=len(running),
@@ -203,4 +175,4 @@ class Sweep:
             failed=failed,
             rows=rows,
         )
-        await self._context.system.db.flush()
+        await self._system.db.flush()

@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter, deque
+from pathlib import Path
 
 import trio
 
 from meshpeer.ledger.receipts import LeaseTerms
-from meshpeer.peer.buyer.context import BuyerContext
-from meshpeer.peer.buyer.job.live_access import fetch_folder
-from meshpeer.peer.buyer.job.model import Workload
+from meshpeer.ledger.store import Ledger
+from meshpeer.peer.buyer.job.fetch import FolderFetcher
+from meshpeer.peer.buyer.job.hooks import LeaseHooks
 from meshpeer.peer.buyer.job.outcome import judge_trial
 from meshpeer.peer.buyer.workloads.sweep.queue import TrialQueue
 from meshpeer.peer.buyer.workloads.sweep.trials import Result, Trial
@@ -29,22 +30,28 @@ FETCH_TRIES = 5
 IDLE_MS = 60_000  # for a container to start, and for a stopped one's grace
 
 
-class Worker(Workload):
+class Worker(LeaseHooks):
     role = "trials"
 
-    def __init__(self, context: BuyerContext, queue: TrialQueue, member: str) -> None:
+    def __init__(
+        self, ledger: Ledger, fetcher: FolderFetcher, results: Path, queue: TrialQueue, member: str
+    ) -> None:
         self.given: dict[int, Trial] = {}  # in order, so the first is the one that is running
         self.busy_since = 0.0
         self.finishing = False
-        self._context, self._queue, self._member = context, queue, member
+        self._ledger = ledger
+        self._fetcher = fetcher
+        self._results = results
+        self._queue = queue
+        self._member = member
         self._unfetched: deque[tuple[Trial, Result, bytes]] = deque()
         self._changed = Notifier()
 
     def on_attempt_start(self, terms: LeaseTerms) -> None:
-        self._terms, self._known, self._heard = terms, len(self._context.ledger.verdicts(terms.lease)), 0
+        self._terms, self._known, self._heard = terms, len(self._ledger.verdicts(terms.lease)), 0
         self.given = self._queue.held_by(terms.lease)
         self._offered = set(self.given)  # with those that it handed back, which a cut may have sent it again
-        self._taken_up = self._context.ledger.leases_of(self._member)[-1].started_ms is not None
+        self._taken_up = self._ledger.leases_of(self._member)[-1].started_ms is not None
         self._idle_from_ms: int | None = None
         # The age of a trial that a restart finds running is unknown, so it counts as old.
         self.busy_since, self.finishing = -math.inf if self.given else trio.current_time(), False
@@ -67,7 +74,7 @@ class Worker(Workload):
         if len(data) > limits.VERDICT_BYTES or self._heard > 4 * limits.TRIALS:
             raise PeerFault("verdicts over the limit")
         verdict, is_new = unpack(Verdict, data), self._heard >= self._known
-        self._context.ledger.add_verdict(self._terms.lease, self._heard, data)
+        self._ledger.add_verdict(self._terms.lease, self._heard, data)
         self._heard += 1
         if verdict.ending:
             if verdict.number in self._offered:
@@ -135,7 +142,7 @@ class Worker(Workload):
                 self._offered.update(self.given)
                 self.finishing = not self.given
             if trials:
-                await self._context.ledger.flush()  # so that a restart knows whose they are
+                await self._ledger.flush()  # so that a restart knows whose they are
                 await link.send(Assign(trials=tuple(map(queue.order, trials))))
                 trials = []
             elif not self.finishing:
@@ -159,9 +166,7 @@ class Worker(Workload):
             trial, _, expected = self._unfetched[0]
             try:
                 request = FetchFolder(lease=self._terms.lease, trial=trial.number)
-                await fetch_folder(
-                    self._context, self._terms, self._context.results, request, expected, self._keep
-                )
+                await self._fetcher.fetch(self._terms, self._results, request, expected, self._keep)
                 tries = 0
             except LinkLost:
                 if (tries := tries + 1) == FETCH_TRIES:
@@ -172,5 +177,5 @@ class Worker(Workload):
         with trio.CancelScope(shield=True):
             await self._queue.take_outputs(*self._unfetched[0][:2], outputs)
             self._unfetched.popleft()
-            await self._context.ledger.flush()
+            await self._ledger.flush()
         self._changed.notify_all()

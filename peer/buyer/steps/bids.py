@@ -1,0 +1,87 @@
+"""Asking one host for a bid, checking it, and working out what it would cost us."""
+
+from typing import NamedTuple
+
+import trio
+
+from meshpeer.gpu.proof.plan import implausible, speed_of
+from meshpeer.market.auction import check_bid, expected_cost
+from meshpeer.market.matching import Demand
+from meshpeer.peer.buyer.host_client import HostClient
+from meshpeer.peer.buyer.host_history import HostHistory
+from meshpeer.peer.buyer.steps.verify import Proofs
+from meshpeer.peer.interfaces.clock import monotonic_ms
+from meshpeer.peer.interfaces.system import System
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import LinkLost, PeerError
+from meshpeer.protocol.leases import Bid
+from meshpeer.protocol.messages import Ask, BidMessage, Busy
+from meshpeer.protocol.records import Offer
+from meshpeer.protocol.signed import Signed, unseal
+
+ANSWER_S = 8.0  # for any bid at all
+
+
+class SignedBid(NamedTuple):
+    signed: Signed
+    bid: Bid
+
+    @property
+    def host(self) -> str:
+        return self.signed.signer
+
+
+class BidRequester:
+    def __init__(self, system: System, hosts: HostClient, host_history: HostHistory, proofs: Proofs) -> None:
+        self.directory = hosts.directory
+        self._system = system
+        self._hosts = hosts
+        self._host_history = host_history
+        self._proofs = proofs
+
+    def cost(self, host: str, offer: Offer, folder: str | None, attempt: int) -> float:
+        """The offer's price, weighed by its speed and by our experience of the host."""
+        speed = speed_of(offer.gpu, offer.benchmark)
+        return expected_cost(offer.price, speed, self._host_history.of(host, folder), attempt)
+
+    async def request(self, host: str, demand: Demand, *, browsing: bool) -> SignedBid | None:
+        """Return the host's bid, or None if it is busy. Raises PeerError if it makes no good bid."""
+        system = self._system
+        ask = Ask(nonce=system.clock.random(16), need=demand.need, browsing=browsing)
+        asked_ms = monotonic_ms()
+        reply = await self._ask(host, ask)
+        if isinstance(reply, Busy):
+            return None
+        if len(reply.bid.body) > limits.BID_BYTES:
+            raise PeerError("a bid over the limit")
+        bid = unseal(system.mesh, Bid, reply.bid, host)
+        check_bid(bid, demand, system.identity.id, ask.nonce, monotonic_ms() - asked_ms)
+        if bid.offer.gpu.simulated and not system.mesh.is_devnet:
+            raise PeerError("simulated GPUs")
+        if doubt := self._doubt(host, bid.offer):
+            raise PeerError(doubt)
+        return SignedBid(reply.bid, bid)
+
+    async def _ask(self, host: str, ask: Ask) -> BidMessage | Busy:
+        try:
+            with trio.move_on_after(ANSWER_S):
+                reply: BidMessage | Busy = await self._hosts.request(host, ask, BidMessage, Busy)
+                self.directory.unreachable.discard(host)
+                return reply
+            raise LinkLost("no answer")
+        except LinkLost:
+            self.directory.unreachable.add(host)
+            raise
+
+    def _doubt(self, host: str, offer: Offer) -> str | None:
+        """Return why the offer's hardware is not to be believed, if it is not."""
+        if not offer.price:
+            return None  # a free offer can cheat us of nothing but time
+        if self._proofs.failed_lately(host):
+            return "failing a check of its GPUs"
+        listing = self.directory.listings.get(host)
+        advertised = [other for other in listing.record.offers if other.gpu == offer.gpu] if listing else []
+        speed = offer.benchmark.ops_per_s if offer.benchmark else 0
+        if any(other.benchmark and other.benchmark.ops_per_s > speed for other in advertised):
+            return "less speed than its record claims"
+        return implausible(offer.gpu, offer.benchmark)

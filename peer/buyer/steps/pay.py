@@ -1,0 +1,79 @@
+"""Checking one receipt, and signing its payment."""
+
+from dataclasses import replace
+
+from meshpeer.ledger.receipts import ReceiptChain, countersign
+from meshpeer.ledger.store import Ledger
+from meshpeer.peer.buyer.lease import BuyerLease
+from meshpeer.peer.buyer.payments.channels import Funds
+from meshpeer.peer.interfaces.system import System
+from meshpeer.protocol.errors import PeerFault, ServiceLevelMissed
+from meshpeer.protocol.messages import Payment
+from meshpeer.protocol.signed import Signed
+from meshpeer.protocol.text import format_duration
+
+
+class Payer:
+    def __init__(self, system: System, ledger: Ledger, funds: Funds | None) -> None:
+        self._system = system
+        self._ledger = ledger
+        self._funds = funds
+
+    async def pay(self, lease: BuyerLease, receipt: Signed) -> Payment:
+        """Return the payment for a receipt. It is on disk by then, so the caller may send it."""
+        billed = replace(lease.paid, terms=lease.terms).accept(receipt)
+        if billed.ending:
+            _check_logs(lease, billed)
+            await lease.live.log.file.sync()  # once the last receipt is stored, the log is not sent again
+        _check_stall(lease, billed)
+        lease.live.hooks.check_receipt(billed.billed_ms)
+        await lease.billing_clock.wait_until_elapsed(billed.billed_ms)
+
+        voucher = None
+        if self._funds and lease.terms.channel:
+            voucher = await self._funds.voucher(lease.terms, billed.amount - lease.paid.amount)
+        payment = Payment(
+            sequence=billed.count - 1,
+            countersignature=countersign(self._system.mesh, self._system.identity, receipt),
+            voucher=voucher,
+        )
+        self._store(lease, billed, receipt, payment)
+        await self._ledger.flush()
+        lease.live.request_review()
+        return payment
+
+    def _store(self, lease: BuyerLease, billed: ReceiptChain, receipt: Signed, payment: Payment) -> None:
+        terms, now_ms = lease.terms, self._system.clock.now_ms()
+        self._ledger.add_receipt(billed, receipt, now_ms)
+        self._ledger.add_payment(billed, payment)
+        self._ledger.books.enter(terms, terms.provider, now_ms, billed.billed_ms, billed.amount)
+        lease.paid = billed
+        lease.last_payment = payment
+        if billed.ending:
+            lease.state.advance("end")
+        lease.spend_limits.reserve_funds(billed)
+        lease.billing_clock.paid(billed)
+
+
+def _check_logs(lease: BuyerLease, billed: ReceiptChain) -> None:
+    """Check that the last receipt covers the very output that we received."""
+    assert billed.ending
+    if (billed.ending.stdout, billed.ending.stderr) != lease.log_hashes.digests:
+        raise PeerFault("the logs are not those in the receipt")
+    if billed.trials != lease.log_hashes.verdicts:
+        raise PeerFault("the trials are not those in the receipt")
+
+
+def _check_stall(lease: BuyerLease, billed: ReceiptChain) -> None:
+    """Refuse the receipt that goes past --stall-timeout. Only billed time counts, so a pause is no stall."""
+    # A backlog of receipts comes after all of its log. No save is reported while the one before it crosses.
+    is_backlog = lease.billing_clock.is_well_past(billed.billed_ms)
+    if lease.was_active or is_backlog or lease.checkpoints.copying:
+        lease.was_active = False
+        lease.last_active_ms = billed.billed_ms
+        return
+    limit_ms = lease.live.job.spec.stall_timeout_ms
+    if limit_ms and billed.billed_ms - lease.last_active_ms >= limit_ms and not billed.ending:
+        raise ServiceLevelMissed(
+            f"the job stalled, with no output and no checkpoint for {format_duration(limit_ms)}"
+        )
