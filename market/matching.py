@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from meshpeer.protocol.money import USDC, format_usdc
-from meshpeer.protocol.records import WEBGPU, GpuKind, Machine, Need, Offer, Record, Terms
+from meshpeer.protocol.records import GpuKind, Machine, Need, Offer, Record, Terms
 from meshpeer.protocol.runtime_kinds import runtime_kind
 from meshpeer.protocol.text import counted, format_bytes
 
@@ -31,7 +31,7 @@ class Demand:
 
 def gpu_miss(need: Need, gpu: GpuKind) -> Miss | None:
     # A need with no family takes any GPU except a browser's, which cannot run an ordinary job.
-    if need.family != gpu.family and (need.family or gpu.family == WEBGPU):
+    if need.family != gpu.family and (need.family or gpu.is_volunteered):
         return Miss(1, f"another GPU model ({gpu.family})")
     if need.form not in (None, gpu.form):
         return Miss(2, f"another form of the GPU ({gpu.form or 'unknown'})")

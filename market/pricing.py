@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from meshpeer.market.matching import gpu_miss
 from meshpeer.market.outside import CENT
-from meshpeer.protocol.records import WEBGPU, GpuKind, Need
+from meshpeer.protocol.records import GpuKind, Need
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class PriceList:
         The price is lowest when nothing is leased. The host's record shows that price, and no bid is below
         it.
         """
-        if gpu.family == WEBGPU:
+        if gpu.is_volunteered:
             return self.volunteers
         base = self.listed(gpu)
         going = dict(self.going).get(gpu)

@@ -31,7 +31,7 @@ def operator_tag(key: str, host: str) -> bytes:
     return digest(f"{key}/{host}".encode())[:TAG_BYTES]
 
 
-class AdminRequest(Message):
+class AdminRequest(Message, tag="AdminRequest"):
     """Asks a host to make these changes, if there are any, and to answer with a `Report`."""
 
     draining: bool | None = None
@@ -66,7 +66,7 @@ class Day(Model):
     amount: Amount
 
 
-class Report(Message):
+class Report(Message, tag="Report"):
     id: PeerId
     name: Text  # the machine's name
     region: Name | None

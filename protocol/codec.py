@@ -52,9 +52,11 @@ def validate(model: type[M], value: object) -> M:
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         where = ".".join(map(str, first["loc"]))
-        raise PeerFault(
-            printable(f"malformed {model.__name__.lower()}: {where:.80} {first['msg']}")
-        ) from None
+        if first["type"] == "value_error":  # from one of our own checks
+            problem = str(first["ctx"]["error"])
+        else:
+            problem = "is missing" if first["type"] == "missing" else "is not valid"
+        raise PeerFault(printable(f"malformed {model.__name__.lower()}: {where:.80} {problem}")) from None
 
 
 def pack(model: Model) -> bytes:

@@ -1,6 +1,6 @@
 """The messages of the trade protocol. docs/protocol.md gives their order."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -25,18 +25,21 @@ _KINDS: dict[str, type["Message"]] = {}
 
 
 class Message(Model):
-    """On the wire a message is its class's name and its fields, so the names are fixed."""
+    """On the wire a message is its tag and its fields. A class may be renamed, but its tag must stay."""
 
-    def __init_subclass__(cls) -> None:
-        _KINDS[cls.__name__] = cls
+    tag: ClassVar[str]
+
+    def __init_subclass__(cls, tag: str) -> None:
+        cls.tag = tag
+        _KINDS[tag] = cls
 
 
 def encode(message: Message) -> bytes:
-    return dump((type(message).__name__, message.model_dump()))
+    return dump((message.tag, message.model_dump()))
 
 
-def kind_of(encoded: bytes) -> str:
-    """Of what `encode` made, without decoding it."""
+def tag_of(encoded: bytes) -> str:
+    """Read the tag of what `encode` made, without decoding the rest."""
     return encoded[2 : 2 + (encoded[1] & 31)].decode()
 
 
@@ -47,85 +50,85 @@ def decode(data: bytes) -> Message:
     raise PeerFault("a message of an unknown kind")
 
 
-class Done(Message):
+class Done(Message, tag="Done"):
     """Yes, to a request that needs no other answer."""
 
 
-class Refusal(Message):
+class Refusal(Message, tag="Refusal"):
     """No, to any request."""
 
     reason: Text
 
 
-class ListRecords(Message):
+class ListRecords(Message, tag="ListRecords"):
     mesh: Text
     after: Text = ""  # the last peer id of the page before
     own: Signed | None = None  # a provider hands its record to those that it pulls from
     own_left_ms: Count = 0
 
 
-class Records(Message):
+class Records(Message, tag="Records"):
     records: Annotated[tuple[Signed, ...], Field(max_length=limits.RECORDS_IN_PAGE)]
     left_ms: tuple[Count, ...]  # of each one's life, so that clocks need not agree
     crowd: Count  # how many providers the sender knows of
     inside: tuple[bool, ...]  # whether each one's host was met on a private network
 
 
-class Ask(Message):
+class Ask(Message, tag="Ask"):
     nonce: Nonce
     need: Need
     wait_ms: Annotated[int, Field(ge=0, le=limits.WAIT_FOR_ROOM_MS)] = 0  # for GPUs to come free
     browsing: bool = False  # no award will follow, so the host need not count a lost bid
 
 
-class BidMessage(Message):
+class BidMessage(Message, tag="BidMessage"):
     bid: Signed
 
 
-class Busy(Message):
+class Busy(Message, tag="Busy"):
     """The GPUs fit, but are leased."""
 
 
-class AwardMessage(Message):
+class AwardMessage(Message, tag="AwardMessage"):
     award: Signed
 
 
-class Refunded(Message):
+class Refunded(Message, tag="Refunded"):
     """The award's channel was closed. Ask again, with a new one."""
 
 
-class Fund(Message):
+class Fund(Message, tag="Fund"):
     lease: LeaseId
     deposit: Deposit
     balance_after: Amount  # lets a repeated request see that it is already met
 
 
-class Close(Message):
+class Close(Message, tag="Close"):
     config: ChannelConfig  # whole, for a host that lost its ledger
     voucher: Voucher | None
 
 
-class Confirming(Message):
+class Confirming(Message, tag="Confirming"):
     """Still waiting for the chain."""
 
 
-class Challenge(Message):
+class Challenge(Message, tag="Challenge"):
     """Get ready to prove the leased GPUs. Four seeds follow."""
 
 
-class Seed(Message):
+class Seed(Message, tag="Seed"):
     seed: Bytes32
 
 
-class Commitment(Message):
+class Commitment(Message, tag="Commitment"):
     roots: tuple[tuple[Bytes32, ...], ...]  # for each step, one for each GPU
 
 
-class Openings(Message):
+class Openings(Message, tag="Openings"):
     leaves: tuple[tuple[bytes, tuple[Bytes32, ...]], ...]
 
 
-class Pull(Message):
+class Pull(Message, tag="Pull"):
     image: Annotated[str, Field(max_length=500)] | None  # none: the host's default
     login: Annotated[str, Field(max_length=limits.SIGNED_BYTES)] | None = Field(default=None, repr=False)
 
@@ -135,53 +138,53 @@ class Input(Model):
     path: Annotated[bytes, AfterValidator(check_path)]  # in the working directory
 
 
-class Download(Message):
+class Download(Message, tag="Download"):
     inputs: Annotated[tuple[Input, ...], Field(max_length=limits.INPUTS)]
     env: Environment = Field(repr=False)  # for endpoints and logins
 
 
-class Pulling(Message):
+class Pulling(Message, tag="Pulling"):
     done: Count
     total: Count
 
 
-class Unusable(Message):
+class Unusable(Message, tag="Unusable"):
     """No host could run it, so there is no use in trying another."""
 
     reason: Text
 
 
-class Probe(Message):
+class Probe(Message, tag="Probe"):
     """What time is it, and can you reach me at these?"""
 
     addrs: Annotated[tuple[Multiaddr, ...], Field(max_length=16)]
 
 
-class Probed(Message):
+class Probed(Message, tag="Probed"):
     now_ms: Count
     reached: Multiaddr | None
     relays: Annotated[tuple[Signed, ...], Field(max_length=limits.RELAYS_IN_ANSWER)] = ()  # their records
 
 
-class Punch(Message):
+class Punch(Message, tag="Punch"):
     """Call me here, as I call you."""
 
     addr: Multiaddr
 
 
-class Folder(Message):
+class Folder(Message, tag="Folder"):
     """A manifest follows, in chunks."""
 
     manifest_bytes: Annotated[int, Field(gt=0, le=limits.MANIFEST_BYTES)]
     digest: Bytes32
 
 
-class Want(Message):
+class Want(Message, tag="Want"):
     wanted: bytes  # one byte, 0 or 1, for each distinct content in the manifest
     held: Count = 0  # bytes of the first that is wanted, from a transfer that was cut
 
 
-class Chunk(Message):
+class Chunk(Message, tag="Chunk"):
     data: Annotated[bytes, Field(min_length=1, max_length=limits.CHUNK_BYTES)]
 
 
@@ -190,23 +193,23 @@ class Node(Model):
     lease: LeaseId
 
 
-class Join(Message):
+class Join(Message, tag="Join"):
     """The lease is one of these, in order of rank. Reach the others."""
 
     nodes: Annotated[tuple[Node, ...], Field(min_length=2, max_length=limits.NODES)]
 
 
-class Joined(Message):
+class Joined(Message, tag="Joined"):
     unreached: tuple[Count, ...]  # ranks
 
 
-class OpenOverlay(Message):
+class OpenOverlay(Message, tag="OpenOverlay"):
     """From another node of the lease's job. Its IP packets follow, one a chunk."""
 
     lease: LeaseId
 
 
-class Wait(Message):
+class Wait(Message, tag="Wait"):
     """Another node is not ready yet."""
 
 
@@ -223,30 +226,30 @@ class Layout(Model):
     collect_changes: bool = False  # if it has no other outputs, they are all that it changed there
 
 
-class Restore(Message):
+class Restore(Message, tag="Restore"):
     """The folder that follows is the snapshot to resume from."""
 
     layout: Layout = Layout()
 
 
-class Start(Message):
+class Start(Message, tag="Start"):
     command: Command
     env: Environment = Field(repr=False)
     prepayment: Voucher | None = None
     layout: Layout = Layout()
 
 
-class Resume(Message):
+class Resume(Message, tag="Resume"):
     lease: LeaseId
     outputs_seen: Count
     receipts_seen: Count
 
 
-class Started(Message):
+class Started(Message, tag="Started"):
     """Billing begins."""
 
 
-class Unstarted(Message):
+class Unstarted(Message, tag="Unstarted"):
     """To `Resume`: the lease is still being staged, so send again what is missing."""
 
 
@@ -256,63 +259,63 @@ def _from_a_host(stream: int) -> int:
     return stream
 
 
-class Output(Message):
+class Output(Message, tag="Output"):
     stream: Annotated[int, Field(ge=STDOUT, le=VERDICT), AfterValidator(_from_a_host)]
     data: Annotated[bytes, Field(min_length=1, max_length=limits.CHUNK_BYTES)]
 
 
-class ReceiptMessage(Message):
+class ReceiptMessage(Message, tag="ReceiptMessage"):
     receipt: Signed
 
 
-class Heartbeat(Message):
+class Heartbeat(Message, tag="Heartbeat"):
     frozen: bool
     restarting: bool = False  # the host is about to go, and expects to be back
 
 
-class Saved(Message):
+class Saved(Message, tag="Saved"):
     """The host has a new copy of the checkpoint, or says why it has not."""
 
     digest: Bytes32 | None  # of its manifest
     problem: Text | None = None
 
 
-class FetchCheckpoint(Message):
+class FetchCheckpoint(Message, tag="FetchCheckpoint"):
     lease: LeaseId
     held: Bytes32 | None
 
 
-class Abandon(Message):
+class Abandon(Message, tag="Abandon"):
     """The job has moved on, so the host need not hold it."""
 
     lease: LeaseId
 
 
-class Payment(Message):
+class Payment(Message, tag="Payment"):
     sequence: Count
     countersignature: Signature
     voucher: Voucher | None
 
 
-class Extend(Message):
+class Extend(Message, tag="Extend"):
     extension: Signed
 
 
-class Pause(Message):
+class Pause(Message, tag="Pause"):
     """Freeze the job while the buyer finds money, or thaw it."""
 
     paused: bool
 
 
-class Stop(Message):
+class Stop(Message, tag="Stop"):
     """End the job, gracefully at first."""
 
 
-class Fetch(Message):
+class Fetch(Message, tag="Fetch"):
     """Send the outputs."""
 
 
-class Release(Message):
+class Release(Message, tag="Release"):
     """The buyer has all that it wants of the lease."""
 
 
@@ -323,14 +326,14 @@ class TrialOrder(Model):
     timeout_ms: Duration = limits.DURATION_MS
 
 
-class Assign(Message):
+class Assign(Message, tag="Assign"):
     """Run these in turn. One that the lease has, or has run, is ignored."""
 
     trials: Annotated[tuple[TrialOrder, ...], Field(max_length=limits.TRIALS_QUEUED)]
     last: bool = False
 
 
-class FetchFolder(Message):
+class FetchFolder(Message, tag="FetchFolder"):
     """Send one of the job's folders, as it is now or as it was kept; or the outputs of an ended trial."""
 
     lease: LeaseId
@@ -338,18 +341,18 @@ class FetchFolder(Message):
     trial: Count | None = None
 
 
-class Connect(Message):
+class Connect(Message, tag="Connect"):
     """To the award's port. After `Done`, chunks flow both ways, each way until an `Eof`."""
 
     lease: LeaseId
     data: bytes = b""  # the first bytes, which save a round trip
 
 
-class Eof(Message):
+class Eof(Message, tag="Eof"):
     pass
 
 
-class Terminal(Message):
+class Terminal(Message, tag="Terminal"):
     """Sent again whenever its size changes."""
 
     rows: Cells
@@ -357,7 +360,7 @@ class Terminal(Message):
     kind: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.+-]{1,60}$")] = "xterm"
 
 
-class Exec(Message):
+class Exec(Message, tag="Exec"):
     """Run another command in the job. After `Done`, chunks are its input."""
 
     lease: LeaseId
@@ -365,5 +368,5 @@ class Exec(Message):
     terminal: Terminal | None = None
 
 
-class Exited(Message):
+class Exited(Message, tag="Exited"):
     code: Annotated[int, Field(ge=0, le=255)]

@@ -28,6 +28,11 @@ class GpuKind(Model):
     vram_bytes: Count
     simulated: bool
 
+    @property
+    def is_volunteered(self) -> bool:
+        """Whether it is in a volunteer's browser, and not in the host's own machine."""
+        return self.family == WEBGPU
+
 
 class Benchmark(Model):
     backend: Name

@@ -11,7 +11,7 @@ from meshpeer.peer.provider.provider import Provider
 from meshpeer.protocol.codec import pack, unpack
 from meshpeer.protocol.identity import Identity
 from meshpeer.protocol.leases import Receipt
-from meshpeer.protocol.messages import ReceiptMessage, decode, encode, kind_of
+from meshpeer.protocol.messages import ReceiptMessage, decode, encode, tag_of
 from meshpeer.protocol.records import Record
 from meshpeer.protocol.signed import seal
 from meshpeer.simulations.simulator import MESH, SimNode, Simulation
@@ -24,7 +24,7 @@ def _overbilling(node: SimNode[Provider], random: Random) -> Mangler:
     time_too = random.random() < 0.5
 
     def mangle(frame: bytes) -> Sequence[bytes]:
-        if kind_of(frame) != "ReceiptMessage" or not isinstance(bill := decode(frame), ReceiptMessage):
+        if tag_of(frame) != ReceiptMessage.tag or not isinstance(bill := decode(frame), ReceiptMessage):
             return [frame]
         receipt = unpack(Receipt, bill.receipt.body)
         padded = {"amount": 2 * receipt.amount, "billed_ms": receipt.billed_ms * (1 + time_too)}
@@ -45,7 +45,7 @@ def corrupt_provider(node: SimNode[Provider], kind: str, random: Random) -> Mang
 
 def corrupt_buyer(kind: str) -> Mangler:
     withheld = "Payment" if kind == "non_payers" else "Start"
-    return lambda frame: [] if kind_of(frame) == withheld else [frame]
+    return lambda frame: [] if tag_of(frame) == withheld else [frame]
 
 
 async def keep_submitting(node: SimNode[Agent]) -> None:

@@ -21,7 +21,7 @@ from meshpeer.protocol.text import short_id
 from meshpeer.simulations.fakes.runtime import SimJob
 from meshpeer.simulations.simulator import MESH, SimNode, Simulation
 
-SIGNED = frozenset(kind.__name__ for kind in (ReceiptMessage, Extend, Fund, AwardMessage, Payment, Start))
+SIGNED = frozenset(kind.tag for kind in (ReceiptMessage, Extend, Fund, AwardMessage, Payment, Start))
 ROUNDING_MS = 3
 MOST_VIOLATIONS = 100
 
@@ -155,10 +155,10 @@ class Checks:
         """Once each has claimed."""
         contracts = self._sim.contracts
         for node in nodes:
-            context, host = node.role.context, short_id(node.id)
-            self.require(not context.inventory.holders, "holds end", f"{host} still holds GPUs")
-            owed = sum(account.due for account in context.ledger.accounts.values())
+            provider, host = node.role, short_id(node.id)
+            self.require(not provider.inventory.holders, "holds end", f"{host} still holds GPUs")
+            owed = sum(account.due for account in provider.ledger.accounts.values())
             got = contracts.balances[node.wallet.address]
             self.require(got == owed, "vouchers cash", f"{host} took vouchers for {owed}, and was paid {got}")
-            booked = sum(context.ledger.books.compare(a)[0] for a in context.ledger.accounts.values())
+            booked = sum(provider.ledger.books.compare(a)[0] for a in provider.ledger.accounts.values())
             self.require(booked <= got, "vouchers cash", f"{host} charged {booked}, and was paid {got}")

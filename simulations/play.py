@@ -21,7 +21,7 @@ from meshpeer.peer.node.adapters import first_cause
 from meshpeer.peer.provider.provider import Provider
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import MeshError
-from meshpeer.protocol.messages import kind_of
+from meshpeer.protocol.messages import tag_of
 from meshpeer.protocol.money import USDC
 from meshpeer.simulations import cheats
 from meshpeer.simulations.checks import SIGNED, Checks, Violation
@@ -57,7 +57,7 @@ class Play:
     def _carry(self, sender: str, receiver: str, frame: bytes) -> Sequence[bytes]:
         self._sim.carry(sender, receiver, frame)
         self.sent[sender] += 1
-        kind = kind_of(frame)
+        kind = tag_of(frame)
         if sender not in self.cheats:
             self.kinds[kind] += 1
         if kind in SIGNED:
@@ -195,13 +195,13 @@ class Play:
 
         await together([partial(ask, node, partial(close, channel)) for node, channel in unsettled()])
         with trio.move_on_after(PATIENCE_S):
-            while unsettled() or on_its_way() or any(node.role.context.inventory.holders for node in hosts):
+            while unsettled() or on_its_way() or any(node.role.inventory.holders for node in hosts):
                 await trio.sleep(10)
         checks.require(not unsettled(), "deposits return", f"{len(unsettled())} channels never closed")
 
         async def claim(node: SimNode[Provider]) -> None:
             with suppress(MeshError):
-                if (channels := node.role.context.channels) and node.role.context.ledger.accounts:
+                if (channels := node.role.channels) and node.role.ledger.accounts:
                     await channels.settlement.claim()
 
         await together([partial(claim, node) for node in hosts])

@@ -78,7 +78,7 @@ def sample(sim: Simulation, cheats: Mapping[str, str]) -> Sample:
     leased = rate = 0
     for node in sim.providers:
         if node.up and node.id not in cheats:
-            inventory = node.role.context.inventory
+            inventory = node.role.inventory
             price = inventory.price(inventory.devices[0].kind)
             prices += [price] * len(inventory.devices)
             leased, rate = leased + len(inventory.holders), rate + price * len(inventory.holders)

@@ -20,7 +20,7 @@ from meshpeer.peer.config.preferences import Preferences
 from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.node.adapters import find_gpus
 from meshpeer.peer.provider.arbitrage import Arbitrage, Command
-from meshpeer.peer.provider.context import ProviderContext
+from meshpeer.peer.provider.backends import Backend, Backends
 from meshpeer.peer.provider.inventory import GpuInventory
 from meshpeer.peer.provider.payments.channels import ProviderChannels
 from meshpeer.peer.provider.provider import Provider
@@ -142,12 +142,13 @@ class Simulation:
             inventory = GpuInventory(
                 cards.devices, own.pricing, {g.kind: simulated_claim(g.kind) for g in cards.devices}
             )
-            context = ProviderContext(
-                system, own, ledger, inventory, cards, node.cards.open, node.runtime, channels
+            backends = Backends(Backend(node.runtime, cards, node.cards.open))
+            provider = Provider(
+                system, own, ledger, channels, inventory, backends, None, MACHINE, self._contacts()
             )
             if node.outside:
-                nursery.start_soon(Arbitrage(context, *node.outside).run)
-            nursery.start_soon((provider := Provider(context, MACHINE, self._contacts())).run)
+                nursery.start_soon(Arbitrage(system, own, provider.monitor, *node.outside).run)
+            nursery.start_soon(provider.run)
             return provider
 
         self.providers.append(node := SimNode(self, boot))

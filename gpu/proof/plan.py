@@ -56,7 +56,7 @@ def work_for(ops_per_s: float) -> Product:
 
 
 def plan_for(gpu: GpuKind, claim: Benchmark) -> Plan:
-    if gpu.family == WEBGPU:  # a browser does not report its VRAM, so it claims none
+    if gpu.is_volunteered:  # a browser does not report its VRAM, so it claims none
         return Plan(work_for(claim.ops_per_s), Product(4 * TILE, TILE, 1))
     size = gpu.vram_bytes * FILLED * (SIMULATED_VRAM if gpu.simulated else 1)
     side = _power_of_two(math.sqrt(size / 8), 4 * TILE, 8192)

@@ -66,20 +66,19 @@ class HostAdmin:
         else:
             write_private(self._price_file, json.dumps({"price": price, "over": self._configured}).encode())
             pricing = replace(pricing, default=price, by_model=(), follow_percent=None)
-        self._provider.context.inventory.reprice(pricing)
+        self._provider.inventory.reprice(pricing)
 
     def _recent_days(self, now: datetime) -> list[dict[str, object]]:
         if abs(now.timestamp() - self._days[0]) > RECOUNT_S:
-            lines = self._provider.context.ledger.books.lines(
-                "day", now.date() - timedelta(DAYS - 1), now.date()
-            )
+            lines = self._provider.ledger.books.lines("day", now.date() - timedelta(DAYS - 1), now.date())
             self._days = now.timestamp(), [{"day": line.key, "amount": line.amount} for line in lines]
         return self._days[1]
 
     def report(self) -> Report:
-        context, now = self._provider.context, datetime.now(UTC)
+        provider = self._provider
+        now = datetime.now(UTC)
         status = describe(self._provider, network_status.advice(self._network, self._settings))
-        claimed, unclaimed = totals(context.ledger)
+        claimed, unclaimed = totals(provider.ledger)
         fields = status | {
             "name": socket.gethostname(),
             "region": self._settings.region,
@@ -91,10 +90,10 @@ class HostAdmin:
             "unclaimed": unclaimed,
             "days": self._recent_days(now),
             "gas_gwei": None if status["gas_wei"] is None else min(status["gas_wei"] // 10**9, 2**61),
-            "chain_warnings": len(context.channels.chain_watcher.warnings) if context.channels else 0,
+            "chain_warnings": len(provider.channels.chain_watcher.warnings) if provider.channels else 0,
             "connections": sum(self._network.traffic()["connections"].values()),
             **read_load()._asdict(),
-            "disk_free_bytes": shutil.disk_usage(context.system.folder).free,
+            "disk_free_bytes": shutil.disk_usage(provider.system.folder).free,
             "at_ms": int(now.timestamp() * 1000),
         }
         return validate(Report, load(dump({name: fields[name] for name in Report.model_fields})))

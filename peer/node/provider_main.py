@@ -27,6 +27,7 @@ from meshpeer.peer.config.policy import Policy
 from meshpeer.peer.config.settings import KubernetesSettings, ProviderSettings
 from meshpeer.peer.interfaces.runtime import Runtime
 from meshpeer.peer.node import adapters
+from meshpeer.peer.provider.backends import Backend, Backends
 from meshpeer.peer.runtimes.admission import forbidden_networks
 from meshpeer.peer.runtimes.gpu_benchmarks import Benchmarks, by_kind
 from meshpeer.peer.runtimes.netns.namespace import can_make
@@ -34,7 +35,7 @@ from meshpeer.peer.runtimes.process.runtime import ProcessRuntime
 from meshpeer.protocol.addresses import Ip
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.identity import Identity
-from meshpeer.protocol.records import Machine
+from meshpeer.protocol.records import WEBGPU, Machine
 
 if TYPE_CHECKING:
     from meshpeer.peer.runtimes.kubernetes.runtime import KubernetesRuntime
@@ -112,7 +113,6 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
     from meshpeer.peer.cloud.price_feeds import OutsidePrices, run_for_gpu
     from meshpeer.peer.node.reachability import Reach
     from meshpeer.peer.provider.arbitrage import Arbitrage
-    from meshpeer.peer.provider.context import ProviderContext
     from meshpeer.peer.provider.inventory import GpuInventory
     from meshpeer.peer.provider.payments.x402_sales import X402Sales
     from meshpeer.peer.provider.provider import Provider
@@ -168,13 +168,17 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
         downloads = WebDownloads(partial(_may_reach, settings))
         pool = Pool(system, inventory, Accounts(system, channels, keys.wallet))
         browsers = BrowserRuntime(system, pool, settings.volunteers, policy.pricing.volunteers)
-        context = ProviderContext(
-            system, policy, ledger, inventory, gpus, workers, runtime, channels, downloads, browsers
+        backends = Backends(
+            Backend(runtime, gpus, workers), {WEBGPU: Backend(browsers, browsers, browsers.workers)}
         )
-        provider = Provider(context, machine, network.contacts)
+        provider = Provider(
+            system, policy, ledger, channels, inventory, backends, downloads, machine, network.contacts
+        )
         host_admin = HostAdmin(provider, net, settings, home)
         prices = OutsidePrices(settings.outside, home, system.clock.now_ms)
-        arbitrage = Arbitrage(context, prices.fresh, partial(run_for_gpu, system.folder))
+        arbitrage = Arbitrage(
+            system, policy, provider.monitor, prices.fresh, partial(run_for_gpu, system.folder)
+        )
         await nursery.start(provider.run)
         nursery.start_soon(prices.keep_fresh)
         nursery.start_soon(arbitrage.run, int(1000 * psutil.boot_time()))

@@ -15,7 +15,9 @@ import trio
 from meshpeer.gpu.backend import Gpu
 from meshpeer.market.outside import OutsidePrice, going_price
 from meshpeer.market.subletting import Outlook, SubletTerms, why_lend, why_recall
-from meshpeer.peer.provider.context import ProviderContext
+from meshpeer.peer.config.policy import Policy
+from meshpeer.peer.interfaces.system import System
+from meshpeer.peer.provider.gpu_monitor import GpuMonitor
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.money import format_usdc
@@ -46,11 +48,21 @@ class Sublet:
 
 class Arbitrage:
     def __init__(
-        self, context: ProviderContext, prices: Callable[[], Sequence[OutsidePrice]], command: Command
+        self,
+        system: System,
+        policy: Policy,
+        monitor: GpuMonitor,
+        prices: Callable[[], Sequence[OutsidePrice]],
+        command: Command,
     ) -> None:
         """Make it before the provider serves, so that no GPU which is away is bid."""
-        self._system, self._inventory, self._terms = context.system, context.inventory, context.policy.sublet
-        self._context, self._prices, self._command = context, prices, command
+        self._system = system
+        self._policy = policy
+        self._monitor = monitor
+        self._prices = prices
+        self._command = command
+        self._inventory = monitor.inventory
+        self._terms = policy.sublet
         self._system.db.migrate("sublets", MIGRATIONS)
         self._sublets = {
             row["gpu"]: Sublet(row["since_ms"], json.loads(row["stop"]), bool(row["settled"]))
@@ -62,7 +74,7 @@ class Arbitrage:
 
     async def run(self, booted_ms: int = 0) -> None:
         follows, handles = (
-            self._context.policy.pricing.follow_percent,
+            self._policy.pricing.follow_percent,
             {gpu.handle for gpu in self._inventory.devices},
         )
         async with trio.open_nursery() as self._nursery:
@@ -146,7 +158,7 @@ class Arbitrage:
             except MeshError as error:
                 log.warning("GPU %s stays away, since the stop command failed (%s)", handle, error)
                 await trio.sleep(RETRY_S)
-        await self._context.survey([gpu for gpu in self._inventory.devices if gpu.handle == handle])
+        await self._monitor.survey([gpu for gpu in self._inventory.devices if gpu.handle == handle])
         del self._sublets[handle]
         self._system.db.write("DELETE FROM sublets WHERE gpu = ?", handle)
         self._back_ms[handle] = self._system.clock.now_ms()

@@ -10,7 +10,7 @@ from meshpeer.market.pricing import PriceList
 from meshpeer.peer.concurrency import Notifier
 from meshpeer.protocol import limits
 from meshpeer.protocol.leases import GpuReading
-from meshpeer.protocol.records import WEBGPU, Benchmark, GpuKind, Need, Offer
+from meshpeer.protocol.records import Benchmark, GpuKind, Need, Offer
 
 _UNKNOWN = GpuReading()
 
@@ -60,7 +60,7 @@ class GpuInventory:
         self._widths.update(widths or {})
         held = (gpu for gpu in self.devices if gpu.handle in self.holders)
         self.devices = list(dict.fromkeys(chain(*self._sources.values(), held)))
-        self.own = [gpu for gpu in self.devices if gpu.kind.family != WEBGPU]  # the rest are volunteers'
+        self.own = [gpu for gpu in self.devices if not gpu.kind.is_volunteered]
         self._widths.update((kind, MaxGpusPerJob(0, 0)) for kind in self._kinds_gone())
         self.states = {gpu.handle: GpuState() for gpu in self.devices} | self.states
         self._catalogue = {

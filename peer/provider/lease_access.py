@@ -9,10 +9,10 @@ import trio
 
 from meshpeer.peer.concurrency import race
 from meshpeer.peer.interfaces.runtime import Running
+from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.messaging.exec_session import serve_session
 from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.messaging.tunnel import BROKEN, splice
-from meshpeer.peer.provider.context import ProviderContext
 from meshpeer.peer.provider.files.fetches import send_ended, send_kept, send_running
 from meshpeer.peer.provider.files.kept_files import KeptFiles
 from meshpeer.peer.provider.running_lease import RunningLease
@@ -32,10 +32,10 @@ def _running(lease: RunningLease) -> Running:
 
 
 class LeaseAccess:
-    def __init__(
-        self, context: ProviderContext, lease_of: Callable[[str, str], RunningLease], kept: KeptFiles
-    ) -> None:
-        self._context, self._lease_of, self._kept = context, lease_of, kept
+    def __init__(self, system: System, lease_of: Callable[[str, str], RunningLease], kept: KeptFiles) -> None:
+        self._system = system
+        self._lease_of = lease_of
+        self._kept = kept
         self._open = Counter[tuple[str, str, str]]()
 
     @contextmanager
@@ -70,7 +70,7 @@ class LeaseAccess:
 
     async def _until_over(self, link: Link, lease: RunningLease) -> None:
         """A buyer that hangs up is not noticed otherwise while the job will not take what it sent."""
-        while not (link.stream.lost or lease.issued.ending or lease.gone):
+        while not (link.stream.lost or lease.receipts.issued.ending or lease.gone):
             await trio.sleep(LOOK_EVERY_S)
         await trio.sleep(0 if link.stream.lost else limits.REPLY_S)  # for the last of its words to cross
 
@@ -82,7 +82,7 @@ class LeaseAccess:
                 await race(partial(serve_session, link, exec_session), partial(self._until_over, link, lease))
 
     async def send_folder(self, link: Link, request: FetchFolder) -> None:
-        files = self._context.system.files
+        files = self._system.files
         with self._counted(link, request.lease, "fetches", FETCHES):
             try:
                 lease = self._find_lease(link, request.lease)
@@ -92,15 +92,15 @@ class LeaseAccess:
                 )
             if request.trial is not None:
                 return await self._send_trial(link, lease, request.trial)
-            if lease.issued.ending:
+            if lease.receipts.issued.ending:
                 return await send_ended(link, lease, request.folder)
             _running(lease)  # or the last receipt could go unpaid
-            store = lease.workspace.folder / f"fetch-{self._context.system.clock.random(4).hex()}"
+            store = lease.workspace.folder / f"fetch-{self._system.clock.random(4).hex()}"
             send = partial(send_running, link, lease.workspace, request.folder, store)
             return await race(send, partial(self._until_over, link, lease))
 
     async def _send_trial(self, link: Link, lease: RunningLease, trial: int) -> None:
-        files = self._context.system.files
+        files = self._system.files
         if not (isinstance(lease.job, Trials) and (outputs := lease.job.outputs.get(trial))):
             raise Refused("it has no outputs of that trial")
         await FolderSender(link, files, outputs, root := lease.job.folder_of(trial), None).complete()

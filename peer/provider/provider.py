@@ -1,4 +1,4 @@
-"""A provider: starts up, routes its buyers' requests, and watches over its GPUs."""
+"""A provider: starts up, routes its buyers' requests, and shuts down."""
 
 import logging
 from collections.abc import Sequence
@@ -7,19 +7,25 @@ from functools import partial
 import trio
 
 from meshpeer.gpu.backend import Gpu
+from meshpeer.ledger.store import Ledger
 from meshpeer.peer.concurrency import race
+from meshpeer.peer.config.policy import Policy
 from meshpeer.peer.discovery.probes import Probes
 from meshpeer.peer.discovery.pull_handler import RecordPullHandler
 from meshpeer.peer.discovery.service import Discovery
 from meshpeer.peer.interfaces.network import Stream
-from meshpeer.peer.interfaces.runtime import Task
+from meshpeer.peer.interfaces.runtime import Downloads, Task
+from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.messaging.link import Handler, Link, Links, answer_requests
-from meshpeer.peer.provider.context import ProviderContext
+from meshpeer.peer.provider.backends import Backends
 from meshpeer.peer.provider.files.kept_files import KeptFiles
+from meshpeer.peer.provider.gpu_monitor import GpuMonitor
+from meshpeer.peer.provider.inventory import GpuInventory
 from meshpeer.peer.provider.lease import ProviderLease, running_among
 from meshpeer.peer.provider.lease_access import LeaseAccess
 from meshpeer.peer.provider.lease_driver import LeaseDriver
-from meshpeer.peer.provider.payments.channels import ChannelOver
+from meshpeer.peer.provider.paths import ProviderPaths
+from meshpeer.peer.provider.payments.channels import ChannelOver, ProviderChannels
 from meshpeer.peer.provider.running_lease import RunningLease
 from meshpeer.peer.provider.steps.advertise import Advertiser
 from meshpeer.peer.provider.steps.bid import Bidding
@@ -52,7 +58,6 @@ log = logging.getLogger(__name__)
 
 KEEP_INPUTS_S = 7 * 86_400
 TIDY_EVERY_S = 60
-SURVEY_EVERY_S, IDLE_SURVEY_EVERY_S = 2, 10
 
 
 def _require_running(lease: ProviderLease) -> RunningLease:
@@ -62,35 +67,59 @@ def _require_running(lease: ProviderLease) -> RunningLease:
 
 
 class Provider:
-    def __init__(self, context: ProviderContext, machine: Machine, first_contacts: Sequence[Contact]) -> None:
-        self.context = context
-        links = Links(context.system.network)
-        self.discovery = Discovery(context.system, links, first_contacts, selling=True)
-        self.probes = Probes(context.system, links, self.discovery)
-        self.bidding = Bidding(context, machine)
-        self._kept = KeptFiles(context.system.files, context.system.folder / "kept")
-        self.driver = LeaseDriver(context, self.bidding, self._kept)
-        self.leases, self._credit = self.driver.leases, self.driver.credit
+    def __init__(
+        self,
+        system: System,
+        policy: Policy,
+        ledger: Ledger,
+        channels: ProviderChannels | None,
+        inventory: GpuInventory,
+        backends: Backends,
+        downloads: Downloads | None,
+        machine: Machine,
+        first_contacts: Sequence[Contact],
+    ) -> None:
+        self.system = system
+        self.policy = policy
+        self.ledger = ledger
+        self.channels = channels
+        self.inventory = inventory
+        self.backends = backends
+        self.paths = paths = ProviderPaths(system.folder)
+        self.monitor = GpuMonitor(inventory, backends)
         self.other_handlers: dict[type[Message], Handler] = {}
-        self._system = context.system
-        self._staging = Staging(context, links, self.leases)
-        self._access = LeaseAccess(context, self._running_lease_of, self._kept)
-        self._advertiser = Advertiser(context, self.discovery, machine)
-        self._pull_handler = RecordPullHandler(
-            context.system, self.discovery.directory, self.discovery.joined
+
+        links = Links(system.network)
+        self.discovery = Discovery(system, links, first_contacts, selling=True)
+        self.probes = Probes(system, links, self.discovery)
+        self.bidding = Bidding(system, policy, ledger, channels, inventory, backends, machine)
+        self._kept = KeptFiles(system.files, paths.kept)
+        self.driver = LeaseDriver(
+            system, paths, policy, ledger, channels, backends, self.monitor, self.bidding, self._kept
         )
+        self.leases = self.driver.leases
+        self._credit = self.driver.credit
+        self._staging = Staging(
+            system, paths, channels, backends, downloads, links, self.leases, self.bidding.knows
+        )
+        self._access = LeaseAccess(system, self._running_lease_of, self._kept)
+        payment_terms = channels.terms if channels else None
+        self._advertiser = Advertiser(
+            system, policy, payment_terms, inventory, backends.default.runtime, self.discovery, machine
+        )
+        self._pull_handler = RecordPullHandler(system, self.discovery.directory, self.discovery.joined)
         self._sessions = 0  # in which a buyer follows or collects a job
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as nursery:
             self.driver.nursery = nursery
             await self.driver.recover()
-            await self.context.survey(self.context.inventory.devices)
-            self._system.network.serve(self._serve)
+            await self.monitor.survey(self.inventory.devices)
+            self.system.network.serve(self._serve)
             for task in (
                 self.discovery.run,
                 self._advertiser.run,
-                self._watch_gpus,
+                partial(self.monitor.run, self._fail_lease),
                 self._tidy,
                 self._kept.run,
             ):
@@ -109,7 +138,7 @@ class Provider:
 
     async def until_idle(self) -> None:
         """Until no job runs, and no buyer is collecting."""
-        inventory = self.context.inventory
+        inventory = self.inventory
         while self._sessions or inventory.holders:
             await race(self.driver.changed.wait, inventory.changed.wait)
 
@@ -117,12 +146,11 @@ class Provider:
         for lease in self.running if evict else ():
             if lease.terms.scheme.has_agent:  # which could not move, and has paid for its time
                 lease.stop("host_stopped", "it was drained")
-        self.context.inventory.draining, self.driver.evicting = draining, evict
-        self.context.inventory.changed.notify_all()
+        self.inventory.draining, self.driver.evicting = draining, evict
+        self.inventory.changed.notify_all()
 
     async def leave(self) -> None:
         """Freeze the jobs that the next start can adopt; stop the others, and let their buyers collect."""
-        context = self.context
         self.bidding.leaving = True
         for staging in self.leases.values():
             if staging.reconnect:
@@ -139,38 +167,25 @@ class Provider:
                 await self._advertiser.withdraw()
             with trio.move_on_after(limits.SAVING_GRACE_S + 2 * limits.REPLY_S):
                 await self.until_idle()
-        if context.channels and any(account.unclaimed for account in context.ledger.accounts.values()):
+        if self.channels and any(account.unclaimed for account in self.ledger.accounts.values()):
             with trio.move_on_after(limits.REPLY_S):
                 try:
-                    await context.channels.settlement.claim()
+                    await self.channels.settlement.claim()
                 except MeshError as error:
                     log.warning("vouchers are left unclaimed; run `meshpeer claim`: %s", error)
-        await self._system.db.flush()
+        await self.system.db.flush()
 
-    async def _watch_gpus(self) -> None:
-        inventory = self.context.inventory
-        while True:
-            if inventory.holders or any(state.occupied for state in inventory.states.values()):
-                await trio.sleep(SURVEY_EVERY_S)
-            else:
-                with trio.move_on_after(IDLE_SURVEY_EVERY_S):
-                    await inventory.changed.wait()
-            before, devices = dict(inventory.states), inventory.devices
-            for gpu, state in zip(devices, await self.context.survey(devices), strict=True):
-                if state.fault and not before[gpu.handle].fault:
-                    log.error("GPU %s has failed: %s", gpu.handle, state.fault)
-                if state.fault and (lease := self.find_running(inventory.holders.get(gpu.handle, ""))):
-                    lease.fail(state.fault)
+    def _fail_lease(self, name: str, fault: str) -> None:
+        if lease := self.find_running(name):
+            lease.fail(fault)
 
     async def _tidy(self) -> None:
-        context, system = self.context, self._system
         while True:
             try:
-                await context.runtime.tidy()
+                for backend in self.backends.all:
+                    await backend.runtime.tidy()
                 await self.driver.changed.until(lambda: not self._staging.receiving)
-                await system.files.prune(
-                    system.folder / "inputs", KEEP_INPUTS_S, context.policy.file_cache_bytes
-                )
+                await self.system.files.prune(self.paths.inputs, KEEP_INPUTS_S, self.policy.file_cache_bytes)
             except MeshError as error:
                 log.warning("cannot clear the caches: %s", error)
             with trio.move_on_after(86_400):
@@ -225,7 +240,7 @@ class Provider:
         link.stream.set_priority(True)
         self._sessions += 1
         try:
-            session = LeaseSession(link, running, self._system.files, lease.workspace.output.root)
+            session = LeaseSession(link, running, self.system.files, lease.workspace.output.root)
             await session.run(outputs_seen, receipts_seen)
         except LinkLost:
             raise

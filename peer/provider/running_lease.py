@@ -1,4 +1,4 @@
-"""One started lease: run the job, meter it, sign receipts, take payments. It outlives any one link."""
+"""One started lease: run the job, meter it, and say how it ended. It outlives any one link."""
 
 import logging
 import math
@@ -11,24 +11,25 @@ from typing import Literal
 import trio
 
 from meshpeer.gpu.backend import Gpu
-from meshpeer.ledger.receipts import LeaseTerms, ReceiptChain, check_countersignature
-from meshpeer.ledger.store import Ledger
+from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.market.meter import Meter
 from meshpeer.peer.concurrency import Notifier, race
+from meshpeer.peer.config.policy import Policy
 from meshpeer.peer.interfaces.clock import monotonic_ms
-from meshpeer.peer.interfaces.runtime import Running
+from meshpeer.peer.interfaces.runtime import Running, Runtime
 from meshpeer.peer.job_log import PIECE_BYTES, JobLog, OutputHashes
-from meshpeer.peer.provider.context import ProviderContext
 from meshpeer.peer.provider.files.checkpoints import Checkpoints
 from meshpeer.peer.provider.files.workspace import Workspace
+from meshpeer.peer.provider.gpu_monitor import GpuMonitor
+from meshpeer.peer.provider.payments.receipts import LeaseReceipts
 from meshpeer.peer.provider.workloads.trials import Trials
 from meshpeer.protocol import limits
-from meshpeer.protocol.codec import digest, pack, unpack
-from meshpeer.protocol.errors import FileError, MeshError, PeerFault
-from meshpeer.protocol.leases import Cause, Ending, Kept, Receipt
+from meshpeer.protocol.codec import digest, pack
+from meshpeer.protocol.errors import FileError, MeshError
+from meshpeer.protocol.leases import Cause, Ending, Kept
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import Payment
-from meshpeer.protocol.signed import Signed, seal
+from meshpeer.protocol.signed import Signed
 from meshpeer.protocol.text import format_bytes
 
 log = logging.getLogger(__name__)
@@ -37,37 +38,27 @@ MOVING = "host_stopped", "gpu_failed"  # after these, the job goes on at another
 UNATTENDED_RECEIPTS, UNATTENDED_EVERY_MS = 12, 60_000
 
 
-def standing(
-    ledger: Ledger, terms: LeaseTerms
-) -> tuple[ReceiptChain, ReceiptChain, dict[int, tuple[Signed, ReceiptChain]]]:
-    """What was paid, what was issued, and the receipts between them, in order."""
-    issued = paid = ledger.last_paid(terms)[0]
-    unpaid = {}
-    for signed in ledger.receipts_from(terms.lease, paid.count):
-        issued = issued.after(signed, unpack(Receipt, signed.body))
-        unpaid[issued.count - 1] = signed, issued
-    return paid, issued, unpaid
-
-
 class RunningLease:
     def __init__(
         self,
-        context: ProviderContext,
-        terms: LeaseTerms,
+        policy: Policy,
+        runtime: Runtime,
+        monitor: GpuMonitor,
+        receipts: LeaseReceipts,
         gpus: list[Gpu],
         job: Running | None,
         log: JobLog,
         workspace: Workspace,
     ) -> None:
-        """It goes on from whatever the ledger holds. Without a job, that includes the last receipt."""
-        self.terms = terms
+        """`job` is None for a lease that had ended before the provider restarted."""
+        terms = receipts.terms
+        self.receipts = receipts
         self.log = log
         self.job = job
         self.workspace = workspace
         self.changed = log.grown
-        self.paid, self.issued, self.unpaid = standing(context.ledger, terms)
         self.outputs = Manifest()
-        disk_bytes = context.runtime_of(terms).disk_bytes(terms.bid.offer.count)
+        disk_bytes = runtime.disk_bytes(terms.bid.offer.count)
         self.checkpoints = Checkpoints(workspace, disk_bytes, self.changed.notify_all)
         self.released = trio.Event()
         self.gone = False
@@ -76,14 +67,15 @@ class RunningLease:
         self.meter = Meter(
             terms.limit_ms,
             terms.award.timeout_ms,
-            min(context.policy.credit_ms, terms.credit_ms),
-            context.policy.hold_ms,
+            min(policy.credit_ms, terms.credit_ms),
+            policy.hold_ms,
             since_ms=self._now_ms() + 1,  # so that rounding never bills time that has not passed
             state="running" if job else "stopped",
-            banked_ms=self.issued.billed_ms,
-            paid_ms=max(self.paid.billed_ms, terms.prepaid_ms),
+            banked_ms=self.receipts.issued.billed_ms,
+            paid_ms=max(self.receipts.paid.billed_ms, terms.prepaid_ms),
         )
-        self._context = context
+        self._runtime = runtime
+        self._monitor = monitor
         self._gpus = gpus
         self._hashes = OutputHashes()
         self._log_bytes = min(limits.LOG_BYTES, disk_bytes // 10)
@@ -93,6 +85,10 @@ class RunningLease:
         self._exit_code = 255
         self._killed = False
         self._log_is_whole = True
+
+    @property
+    def terms(self) -> LeaseTerms:
+        return self.receipts.terms
 
     def _now_ms(self) -> int:
         """The meter's clock, which stands still while the job cannot be seen."""
@@ -107,35 +103,36 @@ class RunningLease:
         """Not if the buyer has left, nor from a failed GPU, whose numbers may be wrong."""
         return self._takes_snapshots and not self.released.is_set() and self._cause != "gpu_failed"
 
-    async def run_job(self, left_unpaid: Callable[[int], None]) -> None:
-        """Meter the job until it ends, and issue the last receipt. `left_unpaid` is told of free time."""
+    async def run_job(self, note_unpaid: Callable[[int], None]) -> None:
+        """Meter the job until it ends, and issue the last receipt. `note_unpaid` is told of free time."""
         assert self.job
         await race(self._wait_for_exit, self._keep_time, self._copy_checkpoints)
-        await self._context.release_gpus(self.terms, self._gpus, self.fail)
+        for fault in await self._monitor.release(self.terms.lease, self._gpus):
+            self.fail(fault)
         if self._wants_last_save and (self._cause or self._exit_code):
             await self.checkpoints.after_end(self._exit_code, killed=self._killed)
         await self._issue(await self._ending())
-        self._context.runtime_of(self.terms).release(self.terms.lease)
+        self._runtime.release(self.terms.lease)
         hidden = self.job.unseen_ms > self.meter.banked_ms + self.meter.credit_ms
         if hidden and self.terms.bid.runtime_kind.blames_unseen_time:
-            left_unpaid(self.job.unseen_ms)
+            note_unpaid(self.job.unseen_ms)
 
-    async def await_release(self, left_unpaid: Callable[[int], None]) -> str:
+    async def await_release(self, note_unpaid: Callable[[int], None]) -> str:
         """Wait for the buyer to pay the rest and collect the outputs. Returns why the job ended."""
-        if self.issued.amount > self.terms.scheme.prepayment:
+        if not self.receipts.is_prepaid_in_full:
             with trio.move_on_after(limits.REPLY_S):
                 await self.released.wait()
         self.settled = True
-        if self.issued.amount > max(self.paid.amount, self.terms.scheme.prepayment):
-            left_unpaid(self.meter.hold_ms if self._cause == "unpaid" else self.meter.credit_ms)
+        if not self.receipts.is_covered:
+            note_unpaid(self.meter.hold_ms if self._cause == "unpaid" else self.meter.credit_ms)
         else:  # or else the channel must stay, for the buyer to pay the rest and get its outputs
-            self._context.finish(self.terms)
+            self.receipts.finish()
         if self._cause != "unpaid" and self.meter.frozen_ms > self.meter.banked_ms + self.meter.credit_ms:
-            left_unpaid(self.meter.frozen_ms // 2)  # an honest job that met its budget should not be shut out
+            note_unpaid(self.meter.frozen_ms // 2)  # an honest job that met its budget should not be shut out
         with trio.move_on_after(limits.KEEP_OUTPUTS_S):
             await self.released.wait()
-        assert self.issued.ending
-        return self.issued.ending.cause
+        assert self.receipts.issued.ending
+        return self.receipts.issued.ending.cause
 
     def stop(self, cause: Cause, detail: str | None = None) -> None:
         """Billing ends now, and the job gets its grace for free."""
@@ -144,16 +141,13 @@ class RunningLease:
             self._set(self.meter.to("stopped", self._now_ms()))
 
     async def until_ended(self) -> None:
-        await self.changed.until(lambda: self.issued.ending or self.gone)
+        await self.changed.until(lambda: self.receipts.issued.ending or self.gone)
 
     def pause(self, paused: bool) -> None:
         self._set(replace(self.meter, paused=paused))
 
     async def extend(self, extension: Signed) -> None:
-        self.terms = self.terms.extended(extension)
-        self.paid = replace(self.paid, terms=self.terms)
-        self._context.ledger.extend_lease(self.terms)
-        await self._context.ledger.flush()
+        await self.receipts.extend(extension)
         self._set(replace(self.meter, limit_ms=self.terms.limit_ms))
 
     def fail(self, fault: str) -> None:
@@ -175,39 +169,9 @@ class RunningLease:
             self.checkpoints.set_running(what != "freeze")
 
     async def take(self, payment: Payment) -> None:
-        terms, channels = self.terms, self._context.channels
-        if payment.sequence < self.paid.count:
-            return  # sent again after a lost link
-        if payment.sequence not in self.unpaid:
-            raise PeerFault("a payment for a receipt that was never issued")
-        receipt, receipt_chain = self.unpaid[payment.sequence]
-        check_countersignature(terms, receipt, payment.countersignature)
-        if channels and terms.channel:
-            if payment.voucher is None:
-                raise PeerFault("a payment without a voucher")
-            await channels.confirm(terms, payment.voucher)  # last, since it may read the chain
-            if payment.sequence < self.paid.count:
-                return  # a newer link brought it meanwhile
-            owed = terms.scheme.owed_on_channel(
-                channels.account(terms).owed, self.paid.amount, receipt_chain.amount
-            )
-            channels.take(terms, payment.voucher, owed)
-        self._context.ledger.add_payment(receipt_chain, payment)
-        for sequence in range(self.paid.count, receipt_chain.count):
-            del self.unpaid[sequence]
-        self.paid = replace(receipt_chain, terms=self.terms)
-        self._book(self.issued)
-        await self._context.ledger.flush()
-        self._set(self.meter.paid(receipt_chain.billed_ms))
-
-    def _book(self, issued: ReceiptChain) -> None:
-        terms, context = self.terms, self._context
-        billed_ms, amount = self.paid.billed_ms, self.paid.amount
-        if not terms.scheme.has_agent:  # its price was entered at the sale
-            billed_ms = issued.billed_ms
-        elif terms.scheme.prepayment and context.channels:
-            billed_ms, amount = issued.billed_ms, context.channels.charge(terms, issued.amount)
-        context.ledger.books.enter(terms, terms.customer, context.system.clock.now_ms(), billed_ms, amount)
+        paid_ms = await self.receipts.take(payment)
+        if paid_ms is not None:
+            self._set(self.meter.paid(paid_ms))
 
     def _set(self, meter: Meter) -> None:
         self.meter = meter
@@ -247,12 +211,14 @@ class RunningLease:
     async def _keep_time(self) -> None:
         while due := self.meter.next_action():
             now_ms, (action_ms, action) = self._now_ms(), due
-            unbilled_ms = self.meter.billed_ms(now_ms) - self.issued.billed_ms
+            unbilled_ms = self.meter.billed_ms(now_ms) - self.receipts.issued.billed_ms
             running = self.meter.state == "running"
             action_ms = now_ms + self.meter.hold_ms if self.restarting else action_ms
             # Receipts pile up while a prepaid job's buyer is away.
             every_ms = (
-                limits.RECEIPT_EVERY_MS if len(self.unpaid) < UNATTENDED_RECEIPTS else UNATTENDED_EVERY_MS
+                limits.RECEIPT_EVERY_MS
+                if len(self.receipts.unpaid) < UNATTENDED_RECEIPTS
+                else UNATTENDED_EVERY_MS
             )
             if now_ms >= action_ms:
                 self._act(action, now_ms)
@@ -335,17 +301,9 @@ class RunningLease:
         )
 
     async def _issue(self, ending: Ending | None) -> None:
-        system, ledger = self._context.system, self._context.ledger
-        telemetry = self._context.inventory.readings(self._gpus)
-        receipt = self.issued.draft(
-            self.meter.billed_ms(self._now_ms()), telemetry, ending, self._hashes.verdicts
+        billed_ms = self.meter.billed_ms(self._now_ms())
+        telemetry = self._monitor.inventory.readings(self._gpus)
+        await self.receipts.issue(
+            self.receipts.issued.draft(billed_ms, telemetry, ending, self._hashes.verdicts)
         )
-        signed = seal(system.mesh, system.identity, receipt)
-        receipt_chain = self.issued.after(signed, receipt)
-        ledger.add_receipt(receipt_chain, signed, system.clock.now_ms())
-        if self.terms.scheme.prepayment:
-            self._book(receipt_chain)
-        await ledger.flush()
-        self.issued = receipt_chain
-        self.unpaid[receipt.sequence] = signed, receipt_chain
         self.changed.notify_all()

@@ -19,28 +19,26 @@ def _describe_lease(lease: ProviderLease) -> dict[str, Any]:
         "state": running.meter.state if running else "staging",
         "gpu_count": terms.bid.offer.count,
         "price": terms.bid.offer.price,
-        "billed_ms": running.issued.billed_ms if running else 0,
-        "amount": running.issued.amount if running else 0,
+        "billed_ms": running.receipts.issued.billed_ms if running else 0,
+        "amount": running.receipts.issued.amount if running else 0,
         "path": lease.link.stream.path if lease.link else None,
     }
 
 
 def describe(provider: Provider, first_advice: Iterable[str] = ()) -> dict[str, Any]:
-    context = provider.context
-    system, inventory = context.system, context.inventory
+    system, inventory, channels = provider.system, provider.inventory, provider.channels
+    runtime, gpus, _ = provider.backends.default
     return {
         "id": system.identity.id,
         "network": system.mesh.name,
         "addrs": [f"{addr}/p2p/{system.identity.id}" for addr in system.network.addrs],
-        "runtime": context.runtime.name,
-        "internet": context.runtime.internet,
+        "runtime": runtime.name,
+        "internet": runtime.internet,
         "draining": inventory.draining,
-        "gas_address": context.terms and checksummed(context.terms.authorizer),
-        "gas_wei": context.channels
-        and context.channels.chain_watcher.gas
-        and context.channels.chain_watcher.gas.balance_wei,
-        "driver": context.gpus.driver,
-        "cuda": context.gpus.cuda,
+        "gas_address": channels and checksummed(channels.terms.authorizer),
+        "gas_wei": channels and channels.chain_watcher.gas and channels.chain_watcher.gas.balance_wei,
+        "driver": gpus.driver,
+        "cuda": gpus.cuda,
         "providers_known": len(provider.discovery.directory.selling()),
         "answers": dict(provider.bidding.answers),
         "advice": [*first_advice, *_advice(provider)],
@@ -65,17 +63,19 @@ def describe(provider: Provider, first_advice: Iterable[str] = ()) -> dict[str, 
 
 def _advice(provider: Provider) -> Iterator[str]:
     """What keeps jobs away, the surest cause first."""
-    context, discovery, answers = provider.context, provider.discovery, provider.bidding.answers
-    inventory, policy = context.inventory, context.policy
+    inventory, policy, channels = provider.inventory, provider.policy, provider.channels
+    discovery = provider.discovery
+    answers = provider.bidding.answers
+    runtime = provider.backends.default.runtime
     if inventory.draining:
         yield "This host is draining. Take jobs again with `meshpeer drain --undo`."
-    yield from context.channels.chain_watcher.warnings if context.channels else ()
+    yield from channels.chain_watcher.warnings if channels else ()
     if not discovery.joined.is_set():
         yield f"No peer was reached: {discovery.problem or 'none is on this LAN, or in `network.peers`'}."
-    yield from context.runtime.advice()
+    yield from runtime.advice()
     if not inventory.devices:
         return
-    if not policy.allow and (not context.runtime.kind.isolates or not any(o.price for o in inventory.offers)):
+    if not policy.allow and (not runtime.kind.isolates or not any(o.price for o in inventory.offers)):
         yield "Nobody may run a job: free and unconfined jobs need their buyers' ids in `allow`."
     for gpu in inventory.devices:
         state = inventory.states[gpu.handle]
@@ -86,7 +86,7 @@ def _advice(provider: Provider) -> Iterator[str]:
         elif state.occupied and gpu.handle not in inventory.holders:
             yield f"GPU {gpu.handle} is not offered until another process leaves it."
     rivals = [
-        x.record for x in discovery.directory.selling() if x.signed.signer != context.system.identity.id
+        x.record for x in discovery.directory.selling() if x.signed.signer != provider.system.identity.id
     ]
     for offer in (offer for offer in inventory.offers if offer.price):
         if doubt := implausible(offer.gpu, offer.benchmark):
@@ -105,5 +105,5 @@ def _advice(provider: Provider) -> Iterator[str]:
         yield f"{counted(answers['bid'], 'bid')} made, and none won."
     if not answers:
         yield "No buyer has asked for a bid yet. `meshpeer doctor` checks that they can reach you."
-    if not context.runtime.internet and inventory.own:
+    if not runtime.internet and inventory.own:
         yield "Jobs get no network here, and buyers are told so. `meshpeer doctor` says why."

@@ -97,7 +97,7 @@ def tamper(sim, sender, kind, change):
 
 
 def held(provider):
-    return sum(account.signed for account in provider.role.context.ledger.accounts.values())
+    return sum(account.signed for account in provider.role.ledger.accounts.values())
 
 
 def signed(buyer):
@@ -111,10 +111,7 @@ async def settle(sim, buyer):
     await trio.sleep(130)
     paid = sum(view(buyer, job.id).cost for job in buyer.role.store.recent(1000))
     sides = [(buyer.role.ledger, buyer.role.funds.channel_sync)]
-    sides += [
-        (host.role.context.ledger, host.role.context.channels.chain_watcher.channel_sync)
-        for host in sim.providers
-    ]
+    sides += [(host.role.ledger, host.role.channels.chain_watcher.channel_sync) for host in sim.providers]
     ours, *theirs = [(await answer(*side, Question(reconcile=True))).reconciliation for side in sides]
     assert all(books.agrees and books.booked == books.claimed for books in (ours, *theirs))
     assert paid == ours.booked == sum(books.booked for books in theirs)

@@ -12,7 +12,7 @@ from scenes import market, run
 from meshpeer.protocol.codec import dump, load, pack
 from meshpeer.protocol.errors import PeerFault
 from meshpeer.protocol.manifest import Entry, Manifest, unpack_manifest
-from meshpeer.protocol.messages import decode, encode, kind_of
+from meshpeer.protocol.messages import decode, encode, tag_of
 from meshpeer.simulations.simulator import simulate
 
 MANIFEST = Manifest(
@@ -43,7 +43,7 @@ def messages():
 
     async def play(sim):
         sim.transport.wire = lambda sender, receiver, frame: [
-            frames.setdefault(kind_of(frame), frame) and frame
+            frames.setdefault(tag_of(frame), frame) and frame
         ]
         buyer, _ = await market(sim)
         buyer.files.data[Path("/in/a")] = b"a"

@@ -17,7 +17,7 @@ BUGS = {
         "nothing forgotten",
     ),
     "a receipt sent before it is stored": (
-        ("peer.provider.running_lease:RunningLease._issue", "await ledger.flush()", "pass"),
+        ("peer.provider.payments.receipts:LeaseReceipts.issue", "await self._ledger.flush()", "pass"),
         "nothing forgotten",
     ),
     "a double-booked GPU": (

@@ -50,7 +50,7 @@ async def test_jobs_and_ledgers_open_whole(sim, release):
         (sweep,), team = buyer.role.store.recent(9, "ana"), buyer.role.team
         assert [trial.result.state for trial in buyer.role.trials.all(sweep.id)] == ["succeeded"] * 2
         assert 0 < 5 * 10**6 - team.left(team.holder("digest").name) == view(buyer, sweep.id).cost
-        (lent,) = Accounts(host.role.context.system, None, None).all()
+        (lent,) = Accounts(host.role.system, None, None).all()
         assert (lent.address, lent.pending, lent.owed) == ("0x" + "11" * 20, 400, 800)
     assert buyer.role.bundle(buyer.role.find(job.id))["attempts"] == bundle["attempts"]
     assert [entry.path for entry in buyer.role.store.manifest(job.id, "outputs").entries] == [b"b"]

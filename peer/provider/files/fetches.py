@@ -25,7 +25,7 @@ async def send_kept(link: Link, files: Files, folder: Path) -> None:
 
 async def send_ended(link: Link, lease: RunningLease, folder: JobFolder) -> None:
     workspace = lease.workspace
-    if not lease.paid.ending:
+    if not lease.receipts.paid.ending:
         raise Refused("the job's last receipt is not paid")
     if folder == "output":
         await FolderSender(link, workspace.files, lease.outputs, workspace.output.root, None).complete()

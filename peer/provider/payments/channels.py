@@ -222,6 +222,9 @@ class ProviderChannels:
         self._save(credit(account, self.token.chain_id, voucher, owed))
 
     def take_prepayment(self, terms: LeaseTerms, voucher: Voucher | None) -> None:
+        """Take the voucher that comes with the start, if the lease's scheme has one."""
+        if not terms.scheme.pays_at_start:
+            return
         if voucher is None or voucher.amount != terms.scheme.prepayment:
             raise PeerFault("the prepayment is not the one in the award")
         self.take(terms, voucher, 0)
@@ -233,8 +236,10 @@ class ProviderChannels:
             account = self._save(replace(account, owed=max(account.owed, min(metered, account.signed))))
         return account.owed
 
-    def finish_prepaid(self, terms: LeaseTerms) -> None:
-        """The rest goes back without being asked for, since the buyer may be away."""
+    def finish(self, terms: LeaseTerms) -> None:
+        """Refund an ended lease's channel unasked, if its scheme says so. Its buyer may be away."""
+        if not terms.scheme.refunds_at_end:
+            return
         account = self.account(terms)
         if account.sponsored and account.state in ("open", "withdrawing"):
             self._save(replace(account, state="closing"))

@@ -17,6 +17,11 @@ from meshpeer.protocol.errors import Refused
 from meshpeer.protocol.messages import Close, Confirming, Done, Fund
 
 
+def _is_funded_by_agent(terms: LeaseTerms) -> bool:
+    """False for a free lease, and for one that was paid in full when it was sold."""
+    return bool(terms.channel) and terms.scheme.has_agent
+
+
 class CreditControl:
     def __init__(self, channels: ProviderChannels, leases: Mapping[str, ProviderLease]) -> None:
         self._channels = channels
@@ -43,12 +48,20 @@ class CreditControl:
         self._channels.check_channel(terms)
         account = self._channels.account(terms)
         sharing = [other.terms for other in self._leases.values() if other.terms.channel == terms.channel]
-        ahead = account.kind != "metered" or any(other.scheme.prepayment for other in (terms, *sharing))
-        if ahead and (sharing or self._channels.knows(account)):
+        is_shared = account.kind == terms.scheme.channel_kind and all(
+            each.scheme.shares_channel for each in (terms, *sharing)
+        )
+        if not is_shared and (sharing or self._channels.knows(account)):
             raise Refused("a prepaid channel is for one lease alone")
 
     async def require_funds(self, terms: LeaseTerms) -> None:
-        sharing = [ReceiptChain.start(terms), *(lease.paid for lease in self._working_on(terms.channel))]
+        """Refuse a lease whose channel does not cover the credit that we give to all of its leases."""
+        if not _is_funded_by_agent(terms):
+            return
+        sharing = [
+            ReceiptChain.start(terms),
+            *(lease.receipts.paid for lease in self._working_on(terms.channel)),
+        ]
         credit = sum(receipt_chain.reserve(self._channels.terms.credit_ms) for receipt_chain in sharing)
         await self._channels.require(terms, terms.scheme.required_deposit(credit))
 
@@ -58,7 +71,7 @@ class CreditControl:
             await chain_watcher.looked.wait()
             unsafe = chain_watcher.unsafe
             for lease in self._running:
-                if lease.terms.channel and lease.terms.scheme.has_agent:
+                if _is_funded_by_agent(lease.terms):
                     if self._channels.account(lease.terms).state != "open":
                         lease.stop("unpaid", "the buyer began to withdraw its deposit")
                     elif unsafe:

@@ -26,7 +26,7 @@ from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import ChainError, InputError, MeshError, PeerFault
 from meshpeer.protocol.leases import Award, Bid, ChannelConfig, Deposit, Sale, Transfer, Voucher, lease_id
 from meshpeer.protocol.money import rent
-from meshpeer.protocol.records import WEBGPU, Need, Offer
+from meshpeer.protocol.records import Need, Offer
 from meshpeer.protocol.signed import Signed, seal
 
 BATCH, EXACT = "invalid_batch_settlement_evm_", "invalid_exact_evm_"  # x402's error codes start so
@@ -71,25 +71,25 @@ class X402Sales:
     def __init__(self, provider: Provider, channels: ProviderChannels) -> None:
         self.provider = provider
         self.channels = channels
-        self._context = provider.context
-        self._system = provider.context.system
-        self._ledger = provider.context.ledger
+        self._inventory = provider.inventory
+        self._runtime = provider.backends.default.runtime
+        self._system = provider.system
+        self._ledger = provider.ledger
         self.sales = Sales(self._system.db)
         self._in_hand: set[bytes] = set()
         self._freed = Notifier()
 
     def quote(self, need: Need) -> Offer:
-        inventory = self._context.inventory
-        if need.container and not self._context.runtime.kind.needs_image:
+        inventory = self._inventory
+        if need.container and not self._runtime.kind.needs_image:
             raise InputError("This host runs no images.")
-        if need.family == WEBGPU or not (
-            fitting := [offer for offer in inventory.fitting(need) if offer.price]
-        ):
+        fitting = [offer for offer in inventory.fitting(need) if offer.price and not offer.gpu.is_volunteered]
+        if not fitting:
             raise InputError("This host sells no such GPUs. GET /v1/offers lists what it has.")
         return min(fitting, key=lambda offer: (not inventory.free_for(offer), offer.price))
 
     def require_room(self, offer: Offer) -> None:
-        if self._context.inventory.draining or not self._context.inventory.free_for(offer):
+        if self._inventory.draining or not self._inventory.free_for(offer):
             raise Unavailable("Those GPUs are not free now.")
 
     @contextmanager
@@ -203,7 +203,7 @@ class X402Sales:
     def _terms(
         self, order: Order, offer: Offer, sold: Sold, payment: ByChannel | Transfer | None
     ) -> LeaseTerms:
-        system, runtime, now_ms = self._system, self._context.runtime, self._system.clock.now_ms()
+        system, runtime, now_ms = self._system, self._runtime, self._system.clock.now_ms()
         buyer = system.identity.stand_in(sold.payer)
         bid = Bid(
             buyer=buyer.id,
@@ -230,22 +230,22 @@ class X402Sales:
     async def _serve(
         self, order: Order, offer: Offer, sold: Sold, payment: ByChannel | Transfer | None
     ) -> Sold:
-        context, terms = self._context, self._terms(order, offer, sold, payment)
+        terms = self._terms(order, offer, sold, payment)
         sold = replace(sold, lease=terms.lease)
         self.provider.bidding.admit(terms.buyer, offer.price)
 
         async def stage(lease: ProviderLease, gpus: list[Gpu]) -> Task:
             nonlocal sold
             image = None
-            if context.runtime.kind.needs_image:
+            if self._runtime.kind.needs_image:
                 with trio.move_on_after(limits.PULL_S) as pulling:
-                    image = await context.runtime.pull(order.image, order.login, lambda *_: None, terms.lease)
+                    image = await self._runtime.pull(order.image, order.login, lambda *_: None, terms.lease)
                 if pulling.cancelled_caught:
                     raise Unavailable(f"The pull took over {limits.PULL_S // 60} minutes.")
             await self.provider.driver.require_healthy(gpus)
             sold = await self._take(terms, sold, payment)
             env = order.env | {"MESH_JOB": terms.award.job}
-            return Task(terms.lease, order.command, env, gpus, context.folder(terms), image)
+            return Task(terms.lease, order.command, env, gpus, lease.workspace.folder, image)
 
         try:
             if await self.provider.driver.start(terms, stage) is None:

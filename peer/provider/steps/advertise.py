@@ -5,13 +5,16 @@ from functools import partial
 import trio
 
 from meshpeer.peer.concurrency import race
+from meshpeer.peer.config.policy import Policy
 from meshpeer.peer.discovery.service import Discovery
 from meshpeer.peer.discovery.topics import topics_of
-from meshpeer.peer.provider.context import ProviderContext
+from meshpeer.peer.interfaces.runtime import Runtime
+from meshpeer.peer.interfaces.system import System
+from meshpeer.peer.provider.inventory import GpuInventory
 from meshpeer.protocol import limits
 from meshpeer.protocol.admin import operator_tag
 from meshpeer.protocol.codec import pack
-from meshpeer.protocol.records import Machine, Offer, Record
+from meshpeer.protocol.records import Machine, Offer, Record, Terms
 from meshpeer.protocol.signed import Signed, seal
 
 LIFE_MS = 15 * 60_000
@@ -19,14 +22,26 @@ LONGEST_LIFE_MS = 90 * 60_000  # renewed within the hour that the DHT's index la
 
 
 class Advertiser:
-    def __init__(self, context: ProviderContext, discovery: Discovery, machine: Machine) -> None:
-        self._context = context
-        self._system = context.system
+    def __init__(
+        self,
+        system: System,
+        policy: Policy,
+        payment_terms: Terms | None,
+        inventory: GpuInventory,
+        runtime: Runtime,
+        discovery: Discovery,
+        machine: Machine,
+    ) -> None:
+        self._system = system
+        self._policy = policy
+        self._payment_terms = payment_terms
+        self._inventory = inventory
+        self._runtime = runtime
         self._discovery = discovery
         self._machine = machine
         self._left = False
-        self._kinds = dict.fromkeys(gpu.kind for gpu in context.inventory.devices)  # all that it has had
-        self._renew(context.inventory.offers)
+        self._kinds = dict.fromkeys(gpu.kind for gpu in inventory.devices)  # all that it has had
+        self._renew(inventory.offers)
 
     @property
     def _life_ms(self) -> int:
@@ -43,12 +58,12 @@ class Advertiser:
             expires_ms=now_ms + self._life_ms,
             addrs=system.network.addrs,
             offers=offers,
-            machine=self._context.runtime.describe(self._machine),
-            runtimes=(self._context.runtime.name,),
-            terms=self._context.terms,
-            internet=self._context.runtime.internet,
-            encloses=bool(self._context.runtime.enclosure),
-            operators=tuple(operator_tag(key, system.identity.id) for key in self._context.policy.operators),
+            machine=self._runtime.describe(self._machine),
+            runtimes=(self._runtime.name,),
+            terms=self._payment_terms,
+            internet=self._runtime.internet,
+            encloses=bool(self._runtime.enclosure),
+            operators=tuple(operator_tag(key, system.identity.id) for key in self._policy.operators),
             relay=system.network.relaying and not self._left,
         )
         signed = seal(system.mesh, system.identity, record)
@@ -64,12 +79,12 @@ class Advertiser:
     @property
     def _news(self) -> tuple[object, ...]:
         network = self._system.network
-        machine = self._context.runtime.describe(self._machine)
-        return self._context.inventory.offers, machine, network.addrs, network.relaying
+        machine = self._runtime.describe(self._machine)
+        return self._inventory.offers, machine, network.addrs, network.relaying
 
     async def run(self) -> None:
         """News does not wait for the DHT to take the record before it."""
-        bells = self._context.inventory.changed, self._system.network.changed
+        bells = self._inventory.changed, self._system.network.changed
         while not self._left:
             changed = partial(self._is_not, self._news)
             with trio.move_on_after(self._life_ms / 3000):
@@ -80,9 +95,9 @@ class Advertiser:
 
     async def _announce(self) -> None:
         if not self._discovery.joined.is_set():
-            self._renew(self._context.inventory.offers)
+            self._renew(self._inventory.offers)
             await self._discovery.joined.wait()
-        await self._publish(self._context.inventory.offers)
+        await self._publish(self._inventory.offers)
         await trio.sleep_forever()
 
     async def withdraw(self) -> None:

@@ -6,11 +6,16 @@ from functools import partial
 import trio
 
 from meshpeer.ledger.receipts import LeaseTerms
+from meshpeer.ledger.store import Ledger
 from meshpeer.market.matching import machine_miss, runtime_miss
 from meshpeer.market.rate_limit import Rate, RateLimiter
+from meshpeer.peer.config.policy import Policy
 from meshpeer.peer.interfaces.clock import monotonic_ms
+from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.messaging.link import Link
-from meshpeer.peer.provider.context import ProviderContext
+from meshpeer.peer.provider.backends import Backends
+from meshpeer.peer.provider.inventory import GpuInventory
+from meshpeer.peer.provider.payments.channels import ProviderChannels
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import PeerFault, Refused
 from meshpeer.protocol.leases import Bid
@@ -24,48 +29,67 @@ UNPAID_SHARE_ONE_IN = 5
 
 
 class Bidding:
-    def __init__(self, context: ProviderContext, machine: Machine) -> None:
+    def __init__(
+        self,
+        system: System,
+        policy: Policy,
+        ledger: Ledger,
+        channels: ProviderChannels | None,
+        inventory: GpuInventory,
+        backends: Backends,
+        machine: Machine,
+    ) -> None:
         self._machine = machine
         self.answers: Counter[str] = Counter()
         self.leaving = False
-        self._context = context
+        self._system = system
+        self._policy = policy
+        self._ledger = ledger
+        self._channels = channels
+        self._inventory = inventory
+        self._backends = backends
         self._unpaid = RateLimiter(UNPAID_OF_BUYER, UNPAID_OF_STRANGERS)
 
-    def _refuse(self, receipt_chain: str, reason: str) -> Refused:
-        self.answers[receipt_chain] += 1
+    def _refuse(self, cause: str, reason: str) -> Refused:
+        self.answers[cause] += 1
         return Refused(reason)
 
+    def knows(self, buyer: str) -> bool:
+        """Whether the buyer is listed, or has paid more than a new identity would care to."""
+        paid = (account.due for account in self._ledger.accounts.values() if account.peer == buyer)
+        return buyer in self._policy.allow or sum(paid) >= self._policy.least_deposit
+
     def admit(self, buyer: str, price: int, family: str | None = None) -> None:
-        context, policy = self._context, self._context.policy
-        if self.leaving or context.inventory.draining:
+        policy = self._policy
+        if self.leaving or self._inventory.draining:
             raise self._refuse("draining", "it is shutting down")
         # A plain process cannot hold a stranger, and nobody means to give GPUs to the whole world.
-        closed = policy.allow or not context.runtime_for(family).kind.isolates or price == 0
+        closed = policy.allow or not self._backends.for_family(family).runtime.kind.isolates or price == 0
         if buyer in policy.deny or (closed and buyer not in policy.allow):
             raise self._refuse("not_allowed", "you are not on its allow list")
         if (
             price
-            and context.channels
-            and (context.channels.chain_watcher.short_of_gas or context.channels.chain_watcher.unsafe)
+            and self._channels
+            and (self._channels.chain_watcher.short_of_gas or self._channels.chain_watcher.unsafe)
         ):
             raise self._refuse("cannot_claim", "it lacks the gas or the chain to claim payments")
-        if buyer not in policy.allow and not self._unpaid.has(
-            buyer, monotonic_ms(), known=context.knows(buyer)
-        ):
+        if buyer not in policy.allow and not self._unpaid.has(buyer, monotonic_ms(), known=self.knows(buyer)):
             raise self._refuse("rationed", "too many of its leases went unpaid lately")
 
     def note_unpaid(self, terms: LeaseTerms, held_ms: int) -> None:
         """A long hold counts for more, so that strangers get a small share of the GPUs' time at most."""
-        inventory = self._context.inventory
+        inventory = self._inventory
         among = inventory.devices if terms.bid.runtime_kind.uses_volunteers_gpus else inventory.own
         host_ms = held_ms * terms.bid.offer.count // max(len(among), 1)
         tokens = max(1, host_ms * UNPAID_SHARE_ONE_IN // UNPAID_OF_STRANGERS.every_ms)
-        self._unpaid.spend(terms.buyer, monotonic_ms(), known=self._context.knows(terms.buyer), tokens=tokens)
+        self._unpaid.spend(terms.buyer, monotonic_ms(), known=self.knows(terms.buyer), tokens=tokens)
 
     async def bid(self, link: Link, ask: Ask) -> None:
-        context, inventory, system = self._context, self._context.inventory, self._context.system
-
-        runtime, available = context.runtime_for(ask.need.family), partial(inventory.bid_for, ask.need)
+        inventory, system = self._inventory, self._system
+        runtime, available = (
+            self._backends.for_family(ask.need.family).runtime,
+            partial(inventory.bid_for, ask.need),
+        )
         fitting = inventory.fitting(ask.need)
         self.admit(link.peer, min((offer.price for offer in fitting), default=1), ask.need.family)
         max_gpus = runtime.kind.max_gpus
@@ -95,31 +119,30 @@ class Bidding:
             buyer=link.peer,
             nonce=ask.nonce,
             offer=offer,
-            terms=context.terms,
+            terms=self._channels.terms if self._channels else None,
             issued_ms=now_ms,
             expires_ms=now_ms + limits.BID_LIFE_MS,
             runtime=runtime.name,
             internet=runtime.internet,
-            start_ms=context.start_ms,
+            start_ms=self._policy.start_ms or self._backends.default.runtime.kind.start_ms,
             machine=share,
         )
         return await link.send(BidMessage(bid=seal(system.mesh, system.identity, bid)))
 
     def check_award(self, buyer: str, message: AwardMessage) -> LeaseTerms:
-        context, system = self._context, self._context.system
+        system = self._system
         terms = LeaseTerms.verified(system.mesh, message.award)
         if (terms.buyer, terms.provider) != (buyer, system.identity.id):
             raise PeerFault("the award is between other peers")
         self.admit(buyer, terms.bid.offer.price, terms.bid.offer.gpu.family)
         if terms.bid.expires_ms <= system.clock.now_ms():
             raise Refused("the bid has expired")
-        if context.ledger.has_lease(terms.lease):
+        if self._ledger.has_lease(terms.lease):
             raise PeerFault("the bid was already awarded")
-        if (terms.award.port or terms.award.traits.has_peer_nodes) and not context.runtime_of(
-            terms
-        ).enclosure:
+        runtime = self._backends.runtime_of(terms)
+        if (terms.award.port or terms.award.traits.has_peer_nodes) and not runtime.enclosure:
             raise Refused("it has no private network for a job")
-        if terms.award.traits.has_peer_nodes and context.runtime.enclosure == "ports":
+        if terms.award.traits.has_peer_nodes and runtime.enclosure == "ports":
             raise Refused("it runs no job of several nodes")
         if terms.prepaid_ms > limits.PREPAY_MS + limits.RECEIPT_EVERY_MS and terms.scheme.prepayment > 1:
             raise Refused("it takes prepayment for 7 days at most")

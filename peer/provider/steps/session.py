@@ -61,7 +61,7 @@ class LeaseSession:
                 case Stop():
                     lease.stop("cancelled")
                 case Fetch():
-                    if not lease.paid.ending:
+                    if not lease.receipts.paid.ending:
                         raise PeerFault("a request for outputs before the last receipt was paid")
                     await FolderSender(self._link, self._files, lease.outputs, self._outputs, None).complete()
                 case Release():
@@ -72,7 +72,7 @@ class LeaseSession:
     async def _speak(self, outputs_seen: int, receipts_sent: int) -> None:
         lease, offset, warned, told = self._lease, 0, False, Saved(digest=None)
         size, timed_at, timed_offset = PIECE_BYTES, trio.current_time(), 0
-        while not (lease.issued.ending and receipts_sent >= lease.issued.count):
+        while not (lease.receipts.issued.ending and receipts_sent >= lease.receipts.issued.count):
             pieces, offset = lease.log.batch(offset, size)
             messages: list[Message] = [
                 Output(stream=stream, data=data) for stream, data in pieces[outputs_seen:]
@@ -80,8 +80,10 @@ class LeaseSession:
             outputs_seen = max(outputs_seen - len(pieces), 0)
             if told != lease.checkpoints.news:
                 messages.append(told := lease.checkpoints.news)
-            for sequence in range(max(receipts_sent, lease.paid.count), lease.issued.count)[:BATCH_RECEIPTS]:
-                receipt, receipt_chain = lease.unpaid[sequence]
+            for sequence in range(max(receipts_sent, lease.receipts.paid.count), lease.receipts.issued.count)[
+                :BATCH_RECEIPTS
+            ]:
+                receipt, receipt_chain = lease.receipts.unpaid[sequence]
                 # The last receipt vouches for the whole log, so it goes after it.
                 if not (receipt_chain.ending and offset < lease.log.file.size):
                     messages.append(ReceiptMessage(receipt=receipt))
@@ -93,7 +95,7 @@ class LeaseSession:
                 await trio.lowlevel.checkpoint()
                 continue
             if not messages:
-                young = lease.paid.billed_ms < limits.YOUNG_MS
+                young = lease.receipts.paid.billed_ms < limits.YOUNG_MS
                 with trio.move_on_after(limits.YOUNG_HEARTBEAT_S if young else limits.HEARTBEAT_S):
                     await lease.changed.wait()
                     continue

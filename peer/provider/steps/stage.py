@@ -15,10 +15,13 @@ from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.market.rate_limit import Rate, RateLimiter
 from meshpeer.peer.concurrency import Notifier, race
 from meshpeer.peer.interfaces.clock import monotonic_ms
-from meshpeer.peer.interfaces.runtime import Task, UnusableSource
+from meshpeer.peer.interfaces.runtime import Downloads, Task, UnusableSource
+from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.messaging.link import Link, Links, Silence
-from meshpeer.peer.provider.context import ProviderContext
+from meshpeer.peer.provider.backends import Backends
 from meshpeer.peer.provider.lease import ProviderLease
+from meshpeer.peer.provider.paths import ProviderPaths
+from meshpeer.peer.provider.payments.channels import ProviderChannels
 from meshpeer.peer.provider.steps.reconnect import StagingReconnect
 from meshpeer.peer.provider.workloads.overlay import OverlayNetwork
 from meshpeer.peer.transfer.folder_sync import Progress, receive_folder
@@ -54,12 +57,27 @@ PULLING_EVERY_S = 0.25
 
 
 class Staging:
-    def __init__(self, context: ProviderContext, links: Links, leases: Mapping[str, ProviderLease]) -> None:
+    def __init__(
+        self,
+        system: System,
+        paths: ProviderPaths,
+        channels: ProviderChannels | None,
+        backends: Backends,
+        downloads: Downloads | None,
+        links: Links,
+        leases: Mapping[str, ProviderLease],
+        knows_buyer: Callable[[str], bool],
+    ) -> None:
         self._leases = leases
         self._links = links
         self._joined = Notifier()
         self.receiving = 0  # while files are on their way, the cache must not be pruned
-        self._context = context
+        self._system = system
+        self._paths = paths
+        self._channels = channels
+        self._backends = backends
+        self._downloads = downloads
+        self._knows_buyer = knows_buyer
         # Until when a channel's leases may wait for its deposit.
         self._funding: dict[bytes | None, float] = {}
         self._challenges = RateLimiter(CHALLENGES_OF_BUYER, CHALLENGES_OF_STRANGERS)
@@ -109,7 +127,8 @@ class Staging:
         reconnect: StagingReconnect,
     ) -> Task:
         """Each step comes at most once, in order."""
-        context, terms, workspace = self._context, lease.terms, lease.workspace
+        terms, workspace = lease.terms, lease.workspace
+        runtime = self._backends.runtime_of(terms)
         latest = trio.current_time() + limits.CHAIN_S
 
         async def following() -> Message:
@@ -138,10 +157,10 @@ class Staging:
             await self._prove(link, terms, gpus)
             request = await following()
         await funded()
-        if context.runtime_of(terms).kind.needs_image:
+        if runtime.kind.needs_image:
             if not isinstance(request, Pull):
                 raise PeerFault("a job with no image")
-            pull = partial(context.runtime.pull, request.image, request.login, lease=terms.lease)
+            pull = partial(runtime.pull, request.image, request.login, lease=terms.lease)
             reconnect.image = reconnect.image or await _report_on(link, pull, "pull", limits.PULL_S)
             await link.send(Done())
             request = await following()
@@ -174,10 +193,10 @@ class Staging:
             request = await following()
         if not isinstance(request, Start):
             raise PeerFault(f"an unexpected {type(request).__name__} message")
-        if terms.scheme.prepayment and context.channels:
-            context.channels.take_prepayment(terms, request.prepayment)
+        if self._channels:
+            self._channels.take_prepayment(terms, request.prepayment)
         workspace.layout = request.layout
-        env = overlay.environment(len(gpus), context.runtime.enclosure) if overlay else {}
+        env = overlay.environment(len(gpus), runtime.enclosure) if overlay else {}
         env |= {"PORT": str(terms.award.port)} if terms.award.port else {}
         env |= request.env | {"MESH_JOB": terms.award.job}
         enclosed, address = bool(overlay or terms.award.port), overlay.address if overlay else None
@@ -194,7 +213,7 @@ class Staging:
         )
 
     async def _join(self, link: Link, lease: ProviderLease, join: Join) -> None:
-        lease.overlay = OverlayNetwork(self._context.system, self._links, lease.terms.lease, join.nodes)
+        lease.overlay = OverlayNetwork(self._system, self._links, lease.terms.lease, join.nodes)
         self._joined.notify_all()
         await link.send(Joined(unreached=await lease.overlay.unreached()))
 
@@ -209,17 +228,19 @@ class Staging:
         await lease.overlay.receive(link)
 
     async def _prove(self, link: Link, terms: LeaseTerms, gpus: list[Gpu]) -> None:
-        context, offer = self._context, terms.bid.offer
+        offer = terms.bid.offer
         if offer.benchmark is None:
             raise Refused("it has no benchmark to prove")
-        if not self._challenges.take(terms.buyer, monotonic_ms(), known=context.knows(terms.buyer)):
+        if not self._challenges.take(terms.buyer, monotonic_ms(), known=self._knows_buyer(terms.buyer)):
             raise Refused("it has answered too many challenges lately")
 
         async def seed() -> bytes:
             return (await link.receive(Seed, within_s=limits.SILENCE_S)).seed
 
         with trio.move_on_after(2 * limits.CHALLENGE_STEP_S):
-            async with context.workers_for(offer.gpu.family)(gpus, offer.benchmark.backend) as workers:
+            async with self._backends.for_family(offer.gpu.family).provers(
+                gpus, offer.benchmark.backend
+            ) as workers:
                 team = ProverGroup(workers, plan_for(offer.gpu, offer.benchmark))
                 await team.warm()
                 await link.send(Done())
@@ -237,18 +258,18 @@ class Staging:
         self.receiving += 1
         try:
             yield (
-                self._context.store(terms),
-                self._context.runtime_of(terms).disk_bytes(terms.bid.offer.count),
+                self._paths.cache(terms),
+                self._backends.disk_bytes(terms),
             )
         finally:
             self.receiving -= 1
 
     async def _download(self, lease: ProviderLease, request: Download, progress: Progress) -> Manifest:
-        context, terms = self._context, lease.terms
-        if not (context.downloads and context.runtime_of(terms).internet):
+        terms = lease.terms
+        if not (self._downloads and self._backends.runtime_of(terms).internet):
             raise Refused("it gives jobs no internet")
         with self._filling(terms) as (store, room):
-            manifest = await context.downloads.fetch(request, store, room, progress)
+            manifest = await self._downloads.fetch(request, store, room, progress)
             await lease.workspace.add_inputs(store, manifest)
         return manifest
 
@@ -261,7 +282,7 @@ class Staging:
         unpack: Unpack,
         reconnect: StagingReconnect,
     ) -> Manifest:
-        files, progress = self._context.system.files, partial(reconnect.note_size, into)
+        files, progress = self._system.files, partial(reconnect.note_size, into)
         reconnect.note_offer(into, offer)
         with self._filling(terms) as (store, room):
             manifest = await receive_folder(

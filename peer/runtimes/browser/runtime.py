@@ -7,7 +7,7 @@ from pathlib import Path
 
 import trio
 
-from meshpeer.gpu.backend import Gpu
+from meshpeer.gpu.backend import Gpu, GpuState
 from meshpeer.gpu.proof.prover_group import Worker
 from meshpeer.peer.config.settings import VolunteerSettings
 from meshpeer.peer.interfaces.runtime import NetworkIsolation, Running, Runtime, Task
@@ -28,6 +28,9 @@ class BrowserRuntime(Runtime):
     name: RuntimeName = "browser"
     internet = survives_restart = False
     enclosure: NetworkIsolation | None = None
+    driver: str | None = None
+    cuda: str | None = None
+    devices: Sequence[Gpu] = ()  # the pool enters its tabs in the inventory as they come
 
     def __init__(self, system: System, pool: Pool, settings: VolunteerSettings, price: int) -> None:
         self.system, self.pool, self.settings, self.price = system, pool, settings, price
@@ -56,6 +59,10 @@ class BrowserRuntime(Runtime):
 
     async def start(self, task: Task) -> Running:
         return BrowserJob(self.system, self.pool, self.settings, self.price, task, self.load)
+
+    async def survey(self, gpus: Sequence[Gpu]) -> list[GpuState]:
+        """Report them all as healthy. A browser gives no readings, and a tab that fails leaves the pool."""
+        return [GpuState()] * len(gpus)
 
     @asynccontextmanager
     async def workers(self, gpus: Sequence[Gpu], backend: str) -> AsyncIterator[Sequence[Worker]]:

@@ -28,11 +28,11 @@ class ListedFile(Model):
     first_line: Annotated[bytes, Field(max_length=256)]
 
 
-class Listed(Message):
+class Listed(Message, tag="Listed"):
     files: Annotated[tuple[ListedFile, ...], Field(min_length=1)]
 
 
-class AllListed(Message):
+class AllListed(Message, tag="AllListed"):
     left_out: Annotated[tuple[Text, ...], Field(max_length=32)]
 
 

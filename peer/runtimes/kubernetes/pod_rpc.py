@@ -42,7 +42,7 @@ ORPHAN_S = 3600  # a pod that gets no call from the provider for this long gives
 Signal = Literal["freeze", "thaw", "stop", "kill"]
 
 
-class Cards(Message):
+class Cards(Message, tag="Cards"):
     """The GPUs of a pod. The pod sees only these, numbered from 0."""
 
     kind: GpuKind
@@ -58,13 +58,13 @@ class Cards(Message):
         return [Gpu(str(index), self.kind, self.vendor) for index in range(self.count)]
 
 
-class ProbeNetworkPolicy(Message):
+class ProbeNetworkPolicy(Message, tag="ProbeNetworkPolicy"):
     """Try to reach the provider on this port. `Done` if the network policy stops that."""
 
     port: Count
 
 
-class Prove(Message):
+class Prove(Message, tag="Prove"):
     """Start a prover on one GPU. `Call` messages for it follow."""
 
     cards: Cards
@@ -72,25 +72,25 @@ class Prove(Message):
     backend: Text
 
 
-class Call(Message):
+class Call(Message, tag="Call"):
     pickled: bytes
 
 
-class Result(Message):
+class Result(Message, tag="Result"):
     value: Any
 
 
-class Leave(Message):
+class Leave(Message, tag="Leave"):
     """End the container."""
 
 
-class UploadFolder(Message):
+class UploadFolder(Message, tag="UploadFolder"):
     """Receive the folder that follows, and add its files to the folder `into`."""
 
     into: JobFolder
 
 
-class Run(Message):
+class Run(Message, tag="Run"):
     command: Command
     env: Environment = Field(repr=False)
     cards: Cards
@@ -98,7 +98,7 @@ class Run(Message):
     checkpoint: str
 
 
-class Follow(Message):
+class Follow(Message, tag="Follow"):
     """Send the job's output from after the first `seen` pieces, and then its end.
 
     The provider keeps sending `SignalJob` on the same link.
@@ -107,16 +107,16 @@ class Follow(Message):
     seen: Count
 
 
-class SignalJob(Message):
+class SignalJob(Message, tag="SignalJob"):
     signal: Signal
 
 
-class Ended(Message):
+class Ended(Message, tag="Ended"):
     code: Annotated[int, Field(ge=0, le=255)]
     cause: Literal["exited", "out_of_memory", "disk_full"]
 
 
-class ListFiles(Message):
+class ListFiles(Message, tag="ListFiles"):
     """Send a listing of that folder. The fields are those of `Files.listing`."""
 
     folder: JobFolder
@@ -125,7 +125,7 @@ class ListFiles(Message):
     inspect: bool
 
 
-class Collect(Message):
+class Collect(Message, tag="Collect"):
     """Send that folder's files: all of them, or if `chosen`, those in the listing that follows."""
 
     folder: JobFolder
@@ -134,7 +134,7 @@ class Collect(Message):
     timed: bool = False
 
 
-class OpenTunnel(Message):
+class OpenTunnel(Message, tag="OpenTunnel"):
     """After `Done`, the link is spliced to this port of the job's."""
 
     port: Count

@@ -8,7 +8,7 @@ from meshpeer.market.matching import Demand, offer_miss
 from meshpeer.peer.buyer.agent import Agent
 from meshpeer.peer.buyer.steps.verify import key_of
 from meshpeer.peer.web.views import ListingView, OfferView, ReputationView
-from meshpeer.protocol.records import WEBGPU, Need, Record
+from meshpeer.protocol.records import Need, Record
 
 Line = tuple[int, str, str]  # an offer's price, its host, and its JSON
 
@@ -47,7 +47,7 @@ class Offers:
             )
             for offer in record.offers
             if offer_miss(demand, offer, record.terms) is None
-            or (offer.gpu.family == WEBGPU and demand.need == Need())  # on show, though no plain job gets one
+            or (offer.gpu.is_volunteered and demand.need == Need())  # on show, though no plain job gets one
         )
         return [(view.price, peer, view.model_dump_json()) for view in views]
 

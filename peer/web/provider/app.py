@@ -46,18 +46,18 @@ def provider_api(
     home: Path,
     nursery: trio.Nursery,
 ) -> FastAPI:
-    api, context = new_api("meshpeer provider", []), provider.context
+    api = new_api("meshpeer provider", [])
     ask_for_a_token(api)
-    host_routes(api, LocalHost(context.system.identity.id, host_admin))
+    host_routes(api, LocalHost(provider.system.identity.id, host_admin))
     LoopbackListener(api, AuthMiddleware(api), nursery, home / "provider.port", PROVIDER_PORT)
 
     @api.get("/v1/me")
     async def me() -> Me:
-        return Me.of(context.system, "provider", hosts=1)
+        return Me.of(provider.system, "provider", hosts=1)
 
     @api.get("/v1/status")
     async def status() -> dict[str, Any]:
-        own, directory = context.system.identity.id, provider.discovery.directory
+        own, directory = provider.system.identity.id, provider.discovery.directory
         return {
             "running": True,
             "pid": os.getpid(),
@@ -78,11 +78,11 @@ def provider_api(
 
     @api.get("/v1/earnings")
     async def earnings(question: Annotated[Question, Query()]) -> Earnings:
-        return await report(context.ledger, context.channels, question)
+        return await report(provider.ledger, provider.channels, question)
 
     @api.post("/v1/claim")
     async def claim() -> Earnings:
-        return await report(context.ledger, context.channels, Question(), claim=True)
+        return await report(provider.ledger, provider.channels, Question(), claim=True)
 
     return api
 

@@ -26,7 +26,7 @@ from meshpeer.protocol.errors import ChainError, InputError, MeshError, NotFound
 from meshpeer.protocol.leases import Transfer
 from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.protocol.manifest import Entry
-from meshpeer.protocol.records import WEBGPU, Need
+from meshpeer.protocol.records import Need
 from meshpeer.protocol.text import format_duration
 
 LONGEST_WAIT_S = 60
@@ -59,7 +59,7 @@ def x402_api(x402_sales: X402Sales, max_ms: int) -> FastAPI:
 
 
 def _buying_routes(api: FastAPI, x402_sales: X402Sales, max_ms: int) -> None:
-    channels, context = x402_sales.channels, x402_sales.provider.context
+    channels, provider = x402_sales.channels, x402_sales.provider
 
     def demand(request: Request, need: Need, ms: int, declined: Declined | None = None) -> Response:
         offer = x402_sales.quote(need)
@@ -76,8 +76,8 @@ def _buying_routes(api: FastAPI, x402_sales: X402Sales, max_ms: int) -> None:
     @api.get("/v1/offers")
     async def offers() -> list[OfferView]:
         """Prices are for a GPU-hour, in the token's smallest unit."""
-        inventory, host = context.inventory, context.system.identity.id
-        sold = (offer for offer in inventory.offers if offer.gpu.family != WEBGPU)  # whose tasks need files
+        inventory, host = provider.inventory, provider.system.identity.id
+        sold = (offer for offer in inventory.offers if not offer.gpu.is_volunteered)  # whose tasks need files
         return [OfferView.of(host, o.model_copy(update={"price": inventory.price(o.gpu)})) for o in sold]
 
     @api.post("/v1/jobs", status_code=201)
@@ -100,14 +100,14 @@ def _buying_routes(api: FastAPI, x402_sales: X402Sales, max_ms: int) -> None:
             sold = await x402_sales.sell(order, payment)
         except (Declined, Rejected) as error:
             return demand(request, need, ms, error if isinstance(error, Declined) else Declined(str(error)))
-        await context.ledger.flush()
+        await provider.ledger.flush()
         headers = {"PAYMENT-RESPONSE": wire.header(paid(sold, payment)), "Location": f"/v1/jobs/{sold.token}"}
         return JSONResponse(_view(x402_sales, sold), 201, headers)
 
     def paid(sold: Sold, payment: ByChannel | Transfer) -> wire.Json:
         if isinstance(payment, Transfer):
             return wire.payment_response(channels, sold.payer, sold.transaction, sold.amount, None, None)
-        account = context.ledger.accounts[payment.voucher.channel]
+        account = provider.ledger.accounts[payment.voucher.channel]
         moved = payment.deposit.amount if payment.deposit else 0
         return wire.payment_response(channels, sold.payer, sold.transaction, moved, account, sold.amount)
 
@@ -134,7 +134,7 @@ def _buying_routes(api: FastAPI, x402_sales: X402Sales, max_ms: int) -> None:
 
 def _view(x402_sales: X402Sales, sold: Sold) -> dict[str, Any]:
     lease = x402_sales.provider.find_running(sold.lease)
-    last = x402_sales.provider.context.ledger.last_receipt(sold.lease)
+    last = x402_sales.provider.ledger.last_receipt(sold.lease)
     state, code, reason = "running", None, None
     if ending := last and last.ending:
         code = ending.exit_code if ending.cause == "exited" else None
@@ -163,7 +163,7 @@ def _name(entry: Entry) -> str:
 
 
 def _job_routes(api: FastAPI, x402_sales: X402Sales) -> None:
-    provider, context = x402_sales.provider, x402_sales.provider.context
+    provider = x402_sales.provider
 
     def find(job: str) -> Sold:
         if (sold := x402_sales.sales.of_token(job)) is None:
@@ -214,7 +214,7 @@ def _job_routes(api: FastAPI, x402_sales: X402Sales) -> None:
                 if frames:
                     yield b"".join(data for kind, data in frames if kind in wanted)
                     await trio.lowlevel.checkpoint()
-                elif follow and not lease.issued.ending:
+                elif follow and not lease.receipts.issued.ending:
                     await lease.changed.wait()
                 else:
                     return
@@ -227,12 +227,14 @@ def _job_routes(api: FastAPI, x402_sales: X402Sales) -> None:
         lease = kept(job)
         entry = next((e for e in lease.outputs.files if _name(e) == path), None)
         if entry is None:
-            raise NotFound("The job wrote no such file." if lease.issued.ending else "The job has not ended.")
-        body = contents(context.system.files, context.folder(lease.terms) / "output", None, [entry])
+            raise NotFound(
+                "The job wrote no such file." if lease.receipts.issued.ending else "The job has not ended."
+            )
+        body = contents(provider.system.files, lease.workspace.output.root, None, [entry])
         headers = _AS_DATA | {"Content-Length": str(entry.size), "Content-Disposition": "attachment"}
         return StreamingResponse(body, media_type=OCTETS, headers=headers)
 
     @api.get("/v1/jobs/{job}/receipt")
     async def receipt(job: str) -> dict[str, Any]:
         """Signed by the host. `meshctl verify` checks it."""
-        return make_sale_receipt(context.system.mesh, x402_sales.receipt(find(job)))
+        return make_sale_receipt(provider.system.mesh, x402_sales.receipt(find(job)))

@@ -188,7 +188,7 @@ async def test_status_says_why_there_is_no_copy_until_there_is_one(sim):
 async def test_a_payment_that_is_out_of_sequence_reads_no_chain(sim, monkeypatch):
     buyer, host = await market(sim)
     checked = []
-    monkeypatch.setattr(host.role.context.channels, "confirm", lambda *_: checked.append(1))
+    monkeypatch.setattr(host.role.channels, "confirm", lambda *_: checked.append(1))
     tamper(sim, buyer, Payment, lambda payment: [payment.model_copy(update={"sequence": 99})])
     assert ((await run(buyer, "sleep 20", retries=0)).state, checked) == ("failed", [])
 

@@ -52,7 +52,7 @@ async def test_a_forged_voucher_reads_nothing(sim):
     elsewhere = sign_voucher(TOKEN.chain_id, buyer.authorizer, bytes(32), 10**12)
     for voucher in (oversized(terms, EvmKey(b"x" * 32)), elsewhere):
         with pytest.raises(PeerFault, match=r"signature|another channel"):
-            await host.role.context.channels.confirm(terms, voucher)
+            await host.role.channels.confirm(terms, voucher)
     assert len(calls) == 0
 
 
@@ -65,9 +65,7 @@ async def test_oversized_vouchers_read_the_chain_a_few_times(sim, reachable):
     with trio.move_on_after(50):
         async with trio.open_nursery() as nursery:
             for _ in range(TRIES):
-                nursery.start_soon(
-                    host.role.context.channels.confirm, terms, oversized(terms, buyer.authorizer)
-                )
+                nursery.start_soon(host.role.channels.confirm, terms, oversized(terms, buyer.authorizer))
     of_chain_watcher = 5 * 4
     assert len(calls) <= 3 * CONFIRMS_OF_BUYER.burst + of_chain_watcher
 
@@ -79,7 +77,7 @@ async def test_a_voucher_on_a_top_up_that_the_host_has_not_seen_is_taken(sim, ra
     job = submit(buyer, "sleep 100")
     await trio.sleep(20)
     (terms,) = (lease.terms for lease in host.role.leases.values())
-    channels, ledger = host.role.context.channels, host.role.context.ledger
+    channels, ledger = host.role.channels, host.role.ledger
     for _ in range(CONFIRMS_OF_BUYER.burst * rate_limited_out):
         await channels.confirm(terms, oversized(terms, buyer.authorizer))
 
@@ -101,7 +99,7 @@ async def test_a_voucher_on_a_top_up_that_the_host_has_not_seen_is_taken(sim, ra
 async def test_closes_that_the_host_cannot_pay_gas_for_are_rationed(sim):
     buyer, host = await market(sim)
     await run(buyer, "sleep 1")
-    channels, ledger = host.role.context.channels, host.role.context.ledger
+    channels, ledger = host.role.channels, host.role.ledger
     channels._listed = frozenset()
     (account,) = ledger.accounts.values()
     ledger.save_account(replace(account, sponsored=0))  # as when the buyer made the deposit itself
@@ -117,9 +115,9 @@ async def test_closes_that_the_host_cannot_pay_gas_for_are_rationed(sim):
 @scene
 async def test_refunds_over_http_that_fail_are_rationed(sim, cause):
     buyer, host = await market(sim)
-    channels, key = host.role.context.channels, buyer.wallet
+    channels, key = host.role.channels, buyer.wallet
     host.runtime.name, x402_sales = "container", X402Sales(host.role, channels)
-    vars(host.role.context.policy)["allow"] = channels._listed = frozenset()
+    vars(host.role.policy)["allow"] = channels._listed = frozenset()
     config = ChannelConfig(
         payer=key.address,
         payer_authorizer=key.address,

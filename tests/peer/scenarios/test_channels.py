@@ -22,7 +22,7 @@ DELAY = {"withdraw_delay_s": 900}
 
 
 def only(node):
-    (account,) = (node.role.context if hasattr(node.role, "context") else node.role).ledger.accounts.values()
+    (account,) = node.role.ledger.accounts.values()
     return account
 
 
@@ -73,7 +73,7 @@ async def test_a_deposit_comes_back_without_its_host_and_through_a_restart(sim, 
     host.chain.reachable = True
     if gone:
         await host.start()
-    assert await host.role.context.channels.settlement.claim() == cost  # an honest buyer left it its due
+    assert await host.role.channels.settlement.claim() == cost  # an honest buyer left it its due
 
 
 @scene
@@ -149,7 +149,7 @@ async def test_a_host_that_could_not_claim_stops_lending_in_half_the_delay(sim, 
 @scene
 async def test_a_host_warns_of_low_gas_and_keeps_the_last_of_it_for_claims(sim):
     buyer, host = await market(sim)
-    cost, chain_watcher = (await run(buyer, "sleep 7")).cost, host.role.context.channels.chain_watcher
+    cost, chain_watcher = (await run(buyer, "sleep 7")).cost, host.role.channels.chain_watcher
     sim.contracts.wei[host.authorizer.address] = MARGIN * 5_000_000 * GAS_PRICE_WEI
     await trio.sleep(15)
     assert chain_watcher.warnings[0].startswith("Gas is low. The hot key has 0.00015 ETH for gas. Send about")
@@ -175,12 +175,12 @@ async def test_one_bad_row_blocks_no_other(sim):
     *buyers, host = await market(sim, buyers=9)
     costs = [(await run(buyer, "sleep 1")).cost for buyer in buyers]
     await trio.sleep(1)
-    ledger = host.role.context.ledger
+    ledger = host.role.ledger
     bad, short = list(ledger.accounts.values())[3:5]
     ledger.save_account(replace(bad, voucher=bad.voucher.model_copy(update={"signature": bytes(65)})))
     sim.contracts.balances["elsewhere"] += short.balance - 400  # as a withdrawal that we slept through
     sim.contracts.channels[short.id] = sim.contracts.channels[short.id]._replace(balance=400)
-    assert await host.role.context.channels.settlement.claim() == sum(costs) - costs[3] - costs[4] + 400
+    assert await host.role.channels.settlement.claim() == sum(costs) - costs[3] - costs[4] + 400
     assert "reverted" not in sim.contracts.transactions
     assert ledger.books.compare(ledger.accounts[short.id])[1] == [
         f"{(costs[4] - 400) / 10**6:g} USDC was charged, and can no longer be claimed"
@@ -346,7 +346,7 @@ async def test_a_top_up_that_a_reorganisation_took_away_is_not_lent_against(sim)
     sim.contracts.channels[account.id] = state._replace(balance=50_000)
     sim.contracts.balances["spent elsewhere"] += state.balance - 50_000
     assert "more than the channel holds" in (await wait(buyer, job)).reason
-    assert await host.role.context.channels.settlement.claim() == 50_000
+    assert await host.role.channels.settlement.claim() == 50_000
     assert host.runtime.jobs[0].worked_s <= 50 + 15
 
 

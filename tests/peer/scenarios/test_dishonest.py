@@ -110,7 +110,7 @@ async def test_a_bad_receipt_is_not_paid_and_the_job_moves(sim, lie):
     assert lie in cheated.reason
     assert (cheated.cost, held(liar)) == (owed, owed)
     assert (job.state, finished.provider, signed(buyer)) == ("succeeded", honest.id, job.cost)
-    assert liar.role.context.inventory.holders == {}
+    assert liar.role.inventory.holders == {}
 
 
 @scene
@@ -277,7 +277,7 @@ async def test_an_award_that_is_never_used_frees_its_gpus(sim):
     tamper(sim, idler, Start, lambda start: [])
     submit(idler, "sleep 1", retries=0)
     await trio.sleep(5)
-    assert len(host.role.context.inventory.holders) == 1
+    assert len(host.role.inventory.holders) == 1
     assert (await run(honest, "echo hi")).state == "succeeded"
     assert trio.current_time() < limits.FUNDING_S + 10
 
@@ -333,6 +333,6 @@ async def test_a_host_that_ignores_a_cancel_is_paid_no_further(sim):
 @scene
 async def test_a_host_that_chatters_and_never_bills_loses_the_job(sim):
     buyer, liar = await market(sim)
-    liar.role.context.policy.__dict__["hold_ms"] = 10**9
+    liar.role.policy.__dict__["hold_ms"] = 10**9
     tamper(sim, liar, ReceiptMessage, lambda bill: [Output(stream=1, data=b".")])
     assert "an hour went by" in (await run(buyer, "sleep 9999", retries=0)).reason

@@ -53,7 +53,7 @@ def stop_uploads(sim, buyer):
 
 
 def holds(host):
-    return bool(host.role.context.inventory.holders)
+    return bool(host.role.inventory.holders)
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,7 @@ async def test_a_host_stops_a_job_whose_buyer_never_returns(sim):
     await trio.sleep(10)
     await buyer.crash()
     await trio.sleep(330)
-    assert host.role.context.inventory.holders == {}
+    assert host.role.inventory.holders == {}
     assert host.runtime.jobs[0].worked_s * 1000 - held(host) <= 15_002
     await trio.sleep(KEEP_OUTPUTS_S + 100)
     assert host.role.leases == {}
@@ -113,22 +113,20 @@ async def test_a_restarted_provider_can_cash_its_vouchers_alone(sim):
     await host.crash()
     await host.start()
     assert (
-        await host.role.context.channels.settlement.claim()
-        == job.cost
-        == sim.contracts.balances[host.wallet.address]
+        await host.role.channels.settlement.claim() == job.cost == sim.contracts.balances[host.wallet.address]
     )
 
 
 @scene
 async def test_a_provider_that_dies_after_deleting_a_leases_folder_starts_again(sim, monkeypatch):
     buyer, host = await market(sim)
-    monkeypatch.setattr(host.role.context.ledger, "end_lease", lambda *_: host.kill())
+    monkeypatch.setattr(host.role.ledger, "end_lease", lambda *_: host.kill())
     await run(buyer, "sleep 1")
     await host.down.wait()
     await host.start()
     assert (await run(buyer, "sleep 1")).state == "succeeded"
     await trio.sleep(1)
-    assert host.role.context.ledger.open_leases() == []
+    assert host.role.ledger.open_leases() == []
 
 
 @scene
@@ -227,7 +225,7 @@ async def test_a_late_payment_counts_after_a_claim_of_a_later_voucher(sim):
     tamper(sim, buyer, Payment, lambda payment: [payment] if late else late.append(payment) or [])
     await trio.sleep(5.5)
     sim.transport.wire = wire
-    await host.role.context.channels.settlement.claim()
+    await host.role.channels.settlement.claim()
     assert [len((await wait(buyer, job)).attempts) for job in (first, second)] == [1, 1]
 
 
@@ -246,7 +244,7 @@ async def test_a_hosts_chain_outage_only_pauses_the_job(sim):
     buyer, host = await market(sim)
     job = submit(buyer, "sleep 100")
     await trio.sleep(10)
-    accounts = host.role.context.ledger.accounts
+    accounts = host.role.ledger.accounts
     accounts |= {channel: replace(account, balance=6000) for channel, account in accounts.items()}
     sim.contracts.reachable = False  # before the host has seen the latest top-up
     await trio.sleep(60)

@@ -201,7 +201,7 @@ async def test_too_few_hosts_cost_nothing_and_hold_nothing(sim):
     buyer, *hosts = await market(sim, PRICE, PRICE)
     job = await run(buyer, "sleep 1", nodes=3)
     assert (job.cause, job.attempts, "needs 3 hosts, and only 2" in job.reason) == ("no_host", [], True)
-    assert not any(host.role.context.ledger.accounts or host.role.leases for host in hosts)
+    assert not any(host.role.ledger.accounts or host.role.leases for host in hosts)
 
 
 @scene

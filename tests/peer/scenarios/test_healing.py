@@ -5,7 +5,7 @@ import trio
 from scenes import PRICE, cut_off, held, market, run, scene, signed, stdout, submit, tamper, view, wait
 
 from meshpeer.peer.discovery.directory import FEW, FULL_DIRECTORY_PEERS
-from meshpeer.protocol.messages import Chunk, Done, kind_of
+from meshpeer.protocol.messages import Chunk, Done, tag_of
 
 
 @pytest.mark.parametrize("tenths", range(200, 250, 4))
@@ -43,7 +43,7 @@ async def test_a_host_that_comes_back_late_gets_nothing_more_and_frees_its_gpu(s
     await trio.sleep(10)
     assert len(second.runtime.jobs) == 1
     await trio.sleep(40)
-    assert first.role.context.inventory.holders == {}
+    assert first.role.inventory.holders == {}
     ended = await wait(buyer, job)
     assert (ended.state, ended.attempts[0].cost, held(first)) == ("succeeded", 10_000, 10_000)
 
@@ -57,7 +57,7 @@ async def test_a_host_that_misses_its_start_loses_the_job_and_its_standing(sim):
     assert "within the 5s that it bid" in job.attempts[0].reason
     assert [a.provider for a in (await run(buyer, "sleep 1")).attempts] == [is_open.id]
     await trio.sleep(60)
-    assert slow.role.context.inventory.holders == {}
+    assert slow.role.inventory.holders == {}
 
 
 @scene
@@ -77,7 +77,7 @@ async def test_a_cheap_flaky_host_loses_and_a_new_identity_gains_nothing(sim):
     await flaky.crash()
     await wait(buyer, job)
     await flaky.start()
-    await sim.add_provider("h100:2", is_open.role.context.policy).start()
+    await sim.add_provider("h100:2", is_open.role.policy).start()
     await buyer.crash()
     await buyer.start()
     await trio.sleep(5)
@@ -90,7 +90,7 @@ async def test_a_job_waits_for_the_chain_holding_no_gpu(sim):
     sim.contracts.reachable = False
     job = submit(buyer, "sleep 1")
     await trio.sleep(200)
-    assert (view(buyer, job).state, host.role.context.inventory.holders) == ("queued", {})
+    assert (view(buyer, job).state, host.role.inventory.holders) == ("queued", {})
     sim.contracts.reachable = True
     assert (await wait(buyer, job)).state == "succeeded"
 
@@ -119,7 +119,7 @@ async def test_in_a_crowd_few_providers_keep_every_record_and_an_auction_asks_fe
     )
     assert len(buyer.role.discovery.directory.selling()) == 130
     kinds = []
-    sim.transport.wire = lambda sender, receiver, frame: kinds.append(kind_of(frame)) or [frame]
+    sim.transport.wire = lambda sender, receiver, frame: kinds.append(tag_of(frame)) or [frame]
     assert [a.provider for a in (await run(buyer, "echo hi")).attempts] == [hosts[0].id]
     assert kinds.count("Ask") <= 16
 

@@ -36,8 +36,8 @@ class Host:
         return self
 
     def load(self):
-        context = self.node.role.context
-        self.accounts = Accounts(context.system, context.channels, self.payout_key)
+        provider = self.node.role
+        self.accounts = Accounts(provider.system, provider.channels, self.payout_key)
         self.payouts = self.accounts.payouts
         return self
 
@@ -161,9 +161,7 @@ async def test_a_payout_that_waits_in_the_first_format_is_paid_once(sim, mined):
     host = await Host().open(sim)
     db = host.node.db
     db.migrate("volunteers", MIGRATIONS[:1])
-    waiting = Payouts(host.node.role.context.system, host.node.chain, host.payout_key)._sign(
-        OLD, 700, bytes(32)
-    )
+    waiting = Payouts(host.node.role.system, host.node.chain, host.payout_key)._sign(OLD, 700, bytes(32))
     db.write("INSERT INTO volunteers (key, address, tasks, owed, paid) VALUES ('ana', ?, 1, 750, 20)", NEW)
     db.write("INSERT INTO payouts VALUES ('ana', ?)", pack(waiting))
     if mined:

@@ -69,7 +69,7 @@ async def test_a_host_works_only_its_credit_past_the_prepayment(sim):
     await trio.sleep(600)
     assert host.runtime.jobs[0].ended
     assert host.runtime.jobs[0].worked_s == pytest.approx(115, abs=0.01)
-    assert await host.role.context.channels.settlement.claim() == 100_000
+    assert await host.role.channels.settlement.claim() == 100_000
 
 
 @scene
@@ -99,7 +99,7 @@ async def test_a_host_that_takes_the_whole_prepayment_is_shown_up_and_the_budget
     buyer, thief, _ = await market(sim, PRICE, PRICE + 1)
     job = await started(buyer, "sleep 100", prepay_ms=HOUR, budget=500_000)
     await trio.sleep(7)
-    (account,) = thief.role.context.ledger.accounts.values()
+    (account,) = thief.role.ledger.accounts.values()
     await thief.crash()
     await thief.chain.claim([Claim(account.config, account.voucher, account.signed)])
     ended = await wait(buyer, job)

@@ -75,7 +75,7 @@ async def test_a_deposit_that_never_returns_is_given_up_and_its_channel_is_no_lo
     sim.contracts.waiting.clear()
     await wait(buyer, job)
     await trio.sleep(FINALITY_S + 200)
-    for ledger in (buyer.role.ledger, host.role.context.ledger):
+    for ledger in (buyer.role.ledger, host.role.ledger):
         assert (only(ledger).state, only(ledger).spent, only(ledger).final_at_s) == ("closed", 0, 0)
     assert balance(sim, buyer) == MONEY
 
@@ -102,7 +102,7 @@ async def test_a_host_that_saw_a_channel_empty_still_claims_when_its_buyer_withd
     await buyer.crash()
     undo(sim, before, for_s=30)
     await trio.sleep(20)
-    assert only(host.role.context.ledger).balance == 0
+    assert only(host.role.ledger).balance == 0
     await trio.sleep(20)
     account = only(buyer.role.ledger)
     await buyer.chain.begin_withdrawal(account.config, account.balance)

@@ -45,7 +45,7 @@ async def test_a_cheat_is_refused_unpaid_and_the_next_bid_wins(sim, cheat, reaso
     job = await run(buyer, "sleep 1", gpu="h100:2", retries=0)
     assert (job.state, [attempt.provider for attempt in job.attempts]) == ("succeeded", [honest.id])
     assert reason in buyer.db.one("SELECT reason FROM leases WHERE declined")[0]
-    assert (liar.runtime.jobs, liar.role.context.ledger.accounts, len(sim.contracts.channels)) == ([], {}, 1)
+    assert (liar.runtime.jobs, liar.role.ledger.accounts, len(sim.contracts.channels)) == ([], {}, 1)
     await buyer.crash()
     await buyer.start()
     assert "1 for failing a check of its GPUs" in (await run(buyer, "true", max_price=PRICE)).reason
@@ -118,7 +118,7 @@ async def test_a_stranger_who_never_pays_runs_out_of_free_work(sim):
 @scene
 async def test_a_gpu_that_fails_stops_the_bill_and_moves_the_job(sim):
     buyer, first, second = await market(sim, PRICE, PRICE + 1, gpus="h100")
-    states = first.role.context.gpus.states
+    states = first.role.backends.default.gpus.states
     states["0"] = GpuState(GpuReading(temperature_c=70))
     job = submit(buyer, "sleep 60")
     await trio.sleep(20)
@@ -143,14 +143,14 @@ async def test_a_job_that_crashes_with_its_gpu_is_the_hosts_failure(sim):
     job = submit(buyer, "sleep 0.01; exit 1")
     while not first.runtime.jobs:
         await trio.sleep(0.001)
-    first.role.context.gpus.states["0"] = GpuState(fault="it does not answer")
+    first.role.backends.default.gpus.states["0"] = GpuState(fault="it does not answer")
     assert "a GPU failed" in (await wait(buyer, job)).attempts[0].reason
 
 
 @scene
 async def test_a_gpu_is_offered_again_only_once_it_is_empty(sim):
     buyer, host = await market(sim, gpus="h100")
-    states, first = host.role.context.gpus.states, submit(buyer, "sleep 10")
+    states, first = host.role.backends.default.gpus.states, submit(buyer, "sleep 10")
     await trio.sleep(12)
     states["0"] = GpuState(occupied=True)
     second = submit(buyer, "echo hi")
@@ -249,5 +249,5 @@ async def test_idle_strangers_get_a_small_share_of_a_hosts_time(sim):
     for minute in range(240):
         submit(idlers[minute % 6], "echo hi", gpu="t4:8", retries=0)
         await trio.sleep(60)
-        held_minutes += bool(host.role.context.inventory.holders)
+        held_minutes += bool(host.role.inventory.holders)
     assert 0 < held_minutes < 0.3 * 240

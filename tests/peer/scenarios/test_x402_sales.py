@@ -24,9 +24,9 @@ class Client:
 
     async def open(self, sim, **policy):
         self.buyer, self.host = await market(sim, **policy)
-        self.sim, self.key, self.channels = sim, self.buyer.wallet, self.host.role.context.channels
+        self.sim, self.key, self.channels = sim, self.buyer.wallet, self.host.role.channels
         self.host.runtime.name, self.x402_sales = "container", X402Sales(self.host.role, self.channels)
-        vars(self.host.role.context.policy)["allow"] = self.channels._listed = frozenset()
+        vars(self.host.role.policy)["allow"] = self.channels._listed = frozenset()
         return self
 
     def config(self, authorizer=None, salt=0):
@@ -119,7 +119,7 @@ async def test_dust_buys_no_refunds_no_gas_reserve_and_few_readings(sim):
         with pytest.raises(MeshError) as error:
             await client.buy(client.voucher(1000, salt=salt))
         errors.append(error.type)
-    assert (errors.count(Declined) <= 30, len(client.host.role.context.ledger.accounts)) == (True, 1)
+    assert (errors.count(Declined) <= 30, len(client.host.role.ledger.accounts)) == (True, 1)
     assert (await run(client.buyer, "echo hi")).state == "succeeded"
 
 
@@ -134,15 +134,15 @@ async def test_money_that_was_taken_for_a_job_that_never_started_still_buys_it(s
         await host.db.flush()  # as the real queue does before it sends
         await host.crash()
         await host.start()
-        vars(host.role.context.policy)["allow"] = frozenset()
-        client.x402_sales = X402Sales(host.role, host.role.context.channels)
+        vars(host.role.policy)["allow"] = frozenset()
+        client.x402_sales = X402Sales(host.role, host.role.channels)
         host.nursery.start_soon(client.x402_sales.run)
         await trio.sleep(5)
     else:
         sim.nursery.start_soon(leave_soon, host.role.bidding)
         assert (await client.buy(payment, 60_000)).paid
         host.role.bidding.leaving = False
-    assert (host.role.context.ledger.books.outside_channels, host.runtime.jobs) == (60_000, [])
+    assert (host.role.ledger.books.outside_channels, host.runtime.jobs) == (60_000, [])
     await client.buy(payment, 60_000)
     with pytest.raises(Declined, match="already_used"):
         await client.buy(payment, 60_000)
