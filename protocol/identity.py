@@ -20,7 +20,7 @@ class Identity:
     def sign(self, data: bytes) -> bytes:
         return self._key.sign(data)
 
-    def stand_in(self, payer: str) -> "Identity":
+    def proxy_identity(self, payer: str) -> "Identity":
         """Derive an identity for a buyer that has only a payment address.
 
         It is derived from our secret seed. Otherwise anyone could take over that buyer's leases.

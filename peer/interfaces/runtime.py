@@ -24,7 +24,7 @@ class Task(NamedTuple):
     gpus: Sequence[Gpu]
     folder: Path  # holds JOB_FOLDERS
     image: str | None = None  # as `pull` returned it
-    enclosed: bool = False  # it needs a network that only we can reach into
+    needs_own_network: bool = False  # it needs a network that only we can reach into
     trial: bool = False  # others use its folder after it
     address: str | None = None  # its own among the nodes of its job, on `TUN_NAME`
     checkpoint: str = "checkpoint"  # the path of $MESH_CHECKPOINT in `folder`
@@ -60,7 +60,7 @@ class TunDevice(Protocol):
 
 
 class Running(Protocol):
-    wire: TunDevice | None
+    tun: TunDevice | None
 
     @property
     def unseen_ms(self) -> int:
@@ -98,7 +98,7 @@ class Runtime(Protocol):
     name: RuntimeName
     internet: bool
     survives_restart: bool  # whether its jobs survive the provider, to be adopted by the next
-    enclosure: NetworkIsolation | None
+    network_isolation: NetworkIsolation | None
 
     @property
     def kind(self) -> RuntimeKind:

@@ -99,11 +99,11 @@ def _may_reach(settings: ProviderSettings, ip: Ip) -> bool:
     )
 
 
-def _with_stand_ins(policy: Policy, host: Identity) -> Policy:
+def _with_proxy_identities(policy: Policy, host: Identity) -> Policy:
     """A buyer over HTTP is listed by its address."""
 
     def ids(listed: frozenset[str]) -> frozenset[str]:
-        return frozenset(host.stand_in(name).id if name.startswith("0x") else name for name in listed)
+        return frozenset(host.proxy_identity(name).id if name.startswith("0x") else name for name in listed)
 
     return replace(policy, allow=ids(policy.allow), deny=ids(policy.deny))
 
@@ -128,7 +128,7 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
     local, network = settings.sell and not settings.kubernetes, settings.network
     gpus = adapters.find_gpus(settings.simulate) if local else SimulatedGpus([])
     workers: Workers = open_workers
-    policy = _with_stand_ins(settings.policy, adapters.keys_of(home, network, "provider").identity)
+    policy = _with_proxy_identities(settings.policy, adapters.keys_of(home, network, "provider").identity)
     with suppress(ChainDown):  # jobs are taken up all the same, and each node is checked when it answers
         if network.chain and settings.payout_address:
             await trio.to_thread.run_sync(check_chain, network.chain)
@@ -152,7 +152,7 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
             workers, system = cluster.workers, replace(system, files=cluster.files)
             speeds = Benchmarks(home, cluster, workers) if settings.charges else None
             await nursery.start(sync_inventory, cluster, inventory, speeds)
-        if not runtime.enclosure and settings.sell:
+        if not runtime.network_isolation and settings.sell:
             lacks = "CAP_SYS_ADMIN" if settings.runtime == "docker" else "the right to make user namespaces"
             log.warning("it takes no services or multi-host jobs, for lack of %s", lacks)
         ledger = Ledger(system.db, system.mesh)

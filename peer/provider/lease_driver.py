@@ -164,7 +164,7 @@ class LeaseDriver:
         lease.running = running
         self.nursery.start_soon(self._run, lease, running, staged_ms)
         if running.job and lease.overlay:
-            carry_packets = partial(lease.overlay.carry, running.job.wire)
+            carry_packets = partial(lease.overlay.carry, running.job.tun)
             until_gone = partial(running.changed.until, lambda: running.gone)
             self.nursery.start_soon(race, carry_packets, until_gone)
         self.changed.notify_all()

@@ -40,7 +40,7 @@ class SimJob(Running):
         self.began_at = trio.current_time()
         self.worked_s = 0.0
         self.ended = False
-        self.wire: TunDevice | None = None
+        self.tun: TunDevice | None = None
         self._runtime = runtime
         self._files = runtime.files
         self._working_since: float | None = None
@@ -145,7 +145,7 @@ class SimRuntime(Runtime):
 
     internet = True
     survives_restart = False
-    enclosure: NetworkIsolation | None = "private"
+    network_isolation: NetworkIsolation | None = "private"
 
     def __init__(self, files: SimFiles) -> None:
         self.name: RuntimeName = "process"

@@ -155,7 +155,7 @@ class X402Sales:
             raise Declined(BATCH + "voucher_signature") from None
         if payment.deposit and deposit_signer(channels.token, config, payment.deposit) != config.payer:
             raise Declined(BATCH + "receive_authorization_signature")
-        buyer, now_ms = self._system.identity.stand_in(config.payer).id, self._system.clock.now_ms()
+        buyer, now_ms = self._system.identity.proxy_identity(config.payer).id, self._system.clock.now_ms()
         account = self._ledger.accounts.get(channel) or Account(
             channel, buyer, config, "http", used_ms=now_ms
         )
@@ -190,7 +190,7 @@ class X402Sales:
             raise Declined(EXACT + "payload_recipient_mismatch")
         if transfer.amount != amount:
             raise Declined(EXACT + "payload_authorization_value_mismatch")
-        self.channels.limit_chain_reads(self._system.identity.stand_in(transfer.payer).id)
+        self.channels.limit_chain_reads(self._system.identity.proxy_identity(transfer.payer).id)
         await self.channels.chain_watcher.channel_sync.refresh_all([])
         await self._check_authorized(EXACT, transfer.payer, transfer)
 
@@ -204,7 +204,7 @@ class X402Sales:
         self, order: Order, offer: Offer, sold: Sold, payment: ByChannel | Transfer | None
     ) -> LeaseTerms:
         system, runtime, now_ms = self._system, self._runtime, self._system.clock.now_ms()
-        buyer = system.identity.stand_in(sold.payer)
+        buyer = system.identity.proxy_identity(sold.payer)
         bid = Bid(
             buyer=buyer.id,
             nonce=system.clock.random(16),

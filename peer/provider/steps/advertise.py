@@ -62,7 +62,7 @@ class Advertiser:
             runtimes=(self._runtime.name,),
             terms=self._payment_terms,
             internet=self._runtime.internet,
-            encloses=bool(self._runtime.enclosure),
+            encloses=bool(self._runtime.network_isolation),
             operators=tuple(operator_tag(key, system.identity.id) for key in self._policy.operators),
             relay=system.network.relaying and not self._left,
         )

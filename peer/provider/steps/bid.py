@@ -99,11 +99,11 @@ class Bidding:
         if miss := machine_miss(ask.need, share) or runtime_miss(
             ask.need,
             container=runtime.kind.needs_image,
-            encloses=bool(runtime.enclosure),
+            encloses=bool(runtime.network_isolation),
             internet=runtime.internet,
         ):
             raise self._refuse("no_fit", miss.reason)
-        if ask.need.wired and runtime.enclosure == "ports":
+        if ask.need.wired and runtime.network_isolation == "ports":
             raise self._refuse("no_fit", "running no job of several nodes")
         if not (ask.browsing or available()):
             inventory.note_wanted(ask.need, trio.current_time())
@@ -140,9 +140,9 @@ class Bidding:
         if self._ledger.has_lease(terms.lease):
             raise PeerFault("the bid was already awarded")
         runtime = self._backends.runtime_of(terms)
-        if (terms.award.port or terms.award.traits.has_peer_nodes) and not runtime.enclosure:
+        if (terms.award.port or terms.award.traits.has_peer_nodes) and not runtime.network_isolation:
             raise Refused("it has no private network for a job")
-        if terms.award.traits.has_peer_nodes and runtime.enclosure == "ports":
+        if terms.award.traits.has_peer_nodes and runtime.network_isolation == "ports":
             raise Refused("it runs no job of several nodes")
         if terms.prepaid_ms > limits.PREPAY_MS + limits.RECEIPT_EVERY_MS and terms.scheme.prepayment > 1:
             raise Refused("it takes prepayment for 7 days at most")

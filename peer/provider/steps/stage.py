@@ -196,10 +196,10 @@ class Staging:
         if self._channels:
             self._channels.take_prepayment(terms, request.prepayment)
         workspace.layout = request.layout
-        env = overlay.environment(len(gpus), runtime.enclosure) if overlay else {}
+        env = overlay.environment(len(gpus), runtime.network_isolation) if overlay else {}
         env |= {"PORT": str(terms.award.port)} if terms.award.port else {}
         env |= request.env | {"MESH_JOB": terms.award.job}
-        enclosed, address = bool(overlay or terms.award.port), overlay.address if overlay else None
+        needs_own_network, address = bool(overlay or terms.award.port), overlay.address if overlay else None
         return Task(
             terms.lease,
             request.command,
@@ -207,7 +207,7 @@ class Staging:
             gpus,
             workspace.folder,
             reconnect.image,
-            enclosed,
+            needs_own_network,
             address=address,
             checkpoint=workspace.checkpoint_path,
         )

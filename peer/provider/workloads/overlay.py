@@ -42,13 +42,13 @@ class OverlayNetwork:
         self._others = [rank for rank in range(len(nodes)) if rank != self.rank]
         self._out: dict[int, Link] = {}
         self._in: dict[int, Link] = {}
-        self._wire: TunDevice | None = None
+        self._tun: TunDevice | None = None
         self._closed = self.whole = False
         self._changed = Notifier()
 
-    def environment(self, gpus: int, enclosure: NetworkIsolation | None) -> dict[str, str]:
+    def environment(self, gpus: int, network_isolation: NetworkIsolation | None) -> dict[str, str]:
         """torchrun reads its options from PET_*. A script that is started directly reads the others."""
-        master, interface = (str(FIRST), TUN_NAME) if enclosure == "private" else ("127.0.0.1", "lo")
+        master, interface = (str(FIRST), TUN_NAME) if network_isolation == "private" else ("127.0.0.1", "lo")
         shared = {"MASTER_ADDR": master, "MASTER_PORT": MASTER_PORT, "NNODES": len(self._nodes)}
         shared |= {"NODE_RANK": self.rank, "NPROC_PER_NODE": gpus}
         env = shared | {f"PET_{name}": value for name, value in shared.items()}
@@ -76,10 +76,10 @@ class OverlayNetwork:
         self.whole = not unreached
         return unreached
 
-    async def carry(self, wire: TunDevice | None) -> None:
-        if wire is None:
+    async def carry(self, tun: TunDevice | None) -> None:
+        if tun is None:
             await trio.sleep_forever()
-        self._wire = wire
+        self._tun = tun
         self._changed.notify_all()
         async with trio.open_nursery() as nursery:
             queues = {}
@@ -89,7 +89,7 @@ class OverlayNetwork:
                 )
                 nursery.start_soon(self._send, rank, waiting)
             while True:
-                for packet in await wire.read():
+                for packet in await tun.read():
                     if queue := queues.get(packet[_TARGET]):
                         with suppress(trio.WouldBlock):  # as a router would drop it
                             queue.send_nowait(packet)
@@ -117,12 +117,12 @@ class OverlayNetwork:
         link.stream.set_priority(True)
         with closing(link):
             await link.send(Done())
-            await self._changed.until(lambda: self._wire or self._closed or not link.is_open)
-            while self._wire:
+            await self._changed.until(lambda: self._tun or self._closed or not link.is_open)
+            while self._tun:
                 packet = (await link.receive(Chunk, within_s=math.inf)).data
                 # Or the job's namespace could be made to route another node's packets onwards.
                 if packet[0] >> 4 == 4 and packet[_SOURCE] + packet[_TARGET] == route:
-                    self._wire.write(packet)
+                    self._tun.write(packet)
 
     def close(self) -> None:
         self._closed = True

@@ -34,7 +34,7 @@ Emit = Callable[[int, bytes], None]
 
 class Trials(Running):
     def __init__(self, runtime: Runtime, workspace: Workspace, task: Task, store: Path) -> None:
-        self.wire: TunDevice | None = None
+        self.tun: TunDevice | None = None
         self.outputs: dict[int, Manifest] = {}  # until the buyer has them
         self._runtime, self._workspace, self._files, self._task = runtime, workspace, workspace.files, task
         self._store, self._inputs = store, assemble(workspace.inputs)

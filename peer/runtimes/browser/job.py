@@ -46,7 +46,7 @@ class BrowserJob(Running):
         task: Task,
         load: Callable[[Order, Path], Awaitable[Work]],
     ) -> None:
-        self.wire = None
+        self.tun = None
         self._system = system
         self._pool = pool
         self._settings = settings

@@ -27,7 +27,7 @@ DISK_BYTES = 10 * limits.GIB
 class BrowserRuntime(Runtime):
     name: RuntimeName = "browser"
     internet = survives_restart = False
-    enclosure: NetworkIsolation | None = None
+    network_isolation: NetworkIsolation | None = None
     driver: str | None = None
     cuda: str | None = None
     devices: Sequence[Gpu] = ()  # the pool enters its tabs in the inventory as they come

@@ -58,7 +58,7 @@ class Container(Running):
         self.copier: subprocess.Popen[bytes] | None = None
         self.ended_unseen = False
         self.measure_at_end = False  # set for trials, which may fill the disk and end between measurements
-        self.wire: TunDevice | None = None
+        self.tun: TunDevice | None = None
         self._gate: int | None = None
         self._namespace: NetworkNamespace | None = None
         self._namespace_lock = trio.Lock()
@@ -98,7 +98,7 @@ class Container(Running):
     async def open_gate(self, address: str) -> None:
         assert self._gate is not None
         namespace = await self._open_namespace()
-        self.wire = await namespace.wire(address)
+        self.tun = await namespace.open_tun(address)
         os.write(self._gate, b"\n")
 
     async def connect(self, port: int) -> trio.SocketStream:

@@ -56,7 +56,7 @@ class DockerRuntime(Runtime):
         )
         self.images = Images(self.engine, settings, folder / "images.json")
         self.internet = False
-        self.enclosure: NetworkIsolation | None = "private" if can_join() else None
+        self.network_isolation: NetworkIsolation | None = "private" if can_join() else None
         self._settings = settings
         self._owner = owner
         self._gpus = gpus

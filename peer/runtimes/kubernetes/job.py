@@ -33,7 +33,7 @@ UNSEEN_ONE_IN = 20
 
 class PodJob(Running):
     def __init__(self, pod: LeasePod, files: PodFiles, *, trial: bool = False) -> None:
-        self.wire = None
+        self.tun = None
         self._pod = pod
         self._files = files
         self._trial = trial

@@ -53,7 +53,7 @@ class PodAgent:
     def __init__(self, disk_bytes: int) -> None:
         self._quota = DiskQuota(disk_bytes, [ROOT, TMP], skipped=[STORE])
         self._files = DiskFiles()
-        self._runtime = ProcessRuntime(enclosure=None, python=pod_rpc.PYTHON)
+        self._runtime = ProcessRuntime(network_isolation=None, python=pod_rpc.PYTHON)
         self._log = JobLog(self._files.open_log(ROOT / ".log"))
         self._work: list[Entry] = []
         self._pristine: Manifest | None = None

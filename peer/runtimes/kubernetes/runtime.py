@@ -48,7 +48,7 @@ class KubernetesRuntime(Runtime):
 
     name: RuntimeName = "container"
     survives_restart = True
-    enclosure = "ports"
+    network_isolation = "ports"
 
     def __init__(
         self, settings: KubernetesSettings, owner: str, probe_port: int, nursery: trio.Nursery

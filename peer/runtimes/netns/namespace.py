@@ -98,7 +98,7 @@ class NetworkNamespace:
             raise Refused("it has too many open files")
         return trio.socket.socket(family, fileno=fds[0])
 
-    async def wire(self, address: str) -> Tun:
+    async def open_tun(self, address: str) -> Tun:
         self._tun = Tun(*await self._ask(f"{TUN_NAME} {address}"))
         return self._tun
 

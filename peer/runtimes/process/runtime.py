@@ -51,10 +51,10 @@ class ProcessRuntime(Runtime):
     def __init__(
         self,
         path: str | None = None,
-        enclosure: NetworkIsolation | None = "private",
+        network_isolation: NetworkIsolation | None = "private",
         python: Sequence[str] = (sys.executable,),
     ) -> None:
-        self.enclosure = enclosure
+        self.network_isolation = network_isolation
         self._path = path or default_path()
         self._python = python
         # Starting a supervisor takes longer than all the rest of a short job, so one is started early.
@@ -105,7 +105,7 @@ class ProcessRuntime(Runtime):
 
 class Process(Running):
     def __init__(self, runtime: ProcessRuntime, env: dict[str, str], folder: str) -> None:
-        self.wire: TunDevice | None = None
+        self.tun: TunDevice | None = None
         self._runtime = runtime
         self._env = env
         self._folder = folder
@@ -122,7 +122,7 @@ class Process(Running):
         self._namespace = await NetworkNamespace.open()
         self._proxy_listener, proxies = await egress.listen(self._namespace)
         self._env = proxies | self._env
-        self.wire = await self._namespace.wire(address) if address else None
+        self.tun = await self._namespace.open_tun(address) if address else None
 
     def _new_supervisor(self) -> SupervisorClient:
         if self._namespace:
@@ -131,7 +131,7 @@ class Process(Running):
 
     async def launch(self, task: Task) -> None:
         try:
-            if task.enclosed and self._runtime.enclosure == "private":
+            if task.needs_own_network and self._runtime.network_isolation == "private":
                 await self._isolate_network(task.address)
             theirs = [os.open(os.devnull, os.O_RDONLY)]
             self._open.callback(os.close, theirs[0])

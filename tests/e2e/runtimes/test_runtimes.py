@@ -47,7 +47,7 @@ async def runtime(site_if_needed, process, tmp_path):
 
 
 def visible(runtime):
-    return b"0,1" if runtime.enclosure == "ports" else b"2,5"  # a pod has no others
+    return b"0,1" if runtime.network_isolation == "ports" else b"2,5"  # a pod has no others
 
 
 async def test_streams_variables_and_exit_code(runtime, nursery, tmp_path):
@@ -140,7 +140,7 @@ async def test_a_port_is_the_jobs_own_and_two_can_have_the_same(runtime, nursery
         (tmp_path / name).mkdir()
         script = f"echo {name} >index.html; busybox httpd -p {port}; echo up; sleep 100"
         jobs[name] = await Watched().start(
-            nursery, runtime, tmp_path / name, "sh", "-c", script, enclosed=True
+            nursery, runtime, tmp_path / name, "sh", "-c", script, needs_own_network=True
         )
     for name, job in jobs.items():
         await job.lines(1)
