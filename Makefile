@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --dist loadfile
 PACKAGES := cli examples gpu ledger market peer protocol sdk simulations
 
-.PHONY: install demo check test test-anvil test-kubernetes lint fuzz bench bench-dashboard bench-volunteers bench-network contracts vendor wheel-check pins
+.PHONY: install demo check test test-anvil test-kubernetes lint fuzz bench bench-dashboard bench-volunteers bench-network contracts options vendor wheel-check pins
 
 install: .venv/installed
 
@@ -31,6 +31,7 @@ lint: .venv/installed-dev build/view
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/python .ci/generate_options.py --check
 	cd build/view && ../../$(BIN)/lint-imports --no-cache --config ../../pyproject.toml
 
 # Slurm resolves no name on a machine whose only address is 127.0.0.1.
@@ -55,6 +56,9 @@ fuzz: .venv/installed-dev
 
 contracts: .venv/installed-dev
 	$(BIN)/python -m meshpeer.ledger.contracts.build
+
+options: .venv/installed-dev
+	$(BIN)/python .ci/generate_options.py
 
 vendor:
 	bash .ci/vendor

@@ -1,8 +1,7 @@
 """Every option of a job, declared once. Standard library only, since each command imports it.
 
-The command line's flags, the job file's keys, the SDK's conversions and the list of what `--fallback` accepts
-are all made from this table. To add an option, add a row here, its type to `sdk.options.Options`, and its
-field to `peer.buyer.job.spec.JobSpec`. A test fails until all three agree.
+To add one, add a row here and run `make options`. The command line's flags, the job file's keys, the SDK's
+arguments, the API's fields, the dashboard's form and the list of what `--fallback` accepts all follow.
 """
 
 from typing import Literal, NamedTuple
@@ -17,7 +16,9 @@ Kind = Literal[
     "duration",
     "size",
     "gpu",
+    "image",
     "version",
+    "url_path",
     "job",  # the id of another
     "upload_folder",  # on the user's machine
     "download_folder",
@@ -25,7 +26,7 @@ Kind = Literal[
     "patterns",
     "regions",
     "variables",
-    "secret",  # the name of one
+    "login",  # the name of a secret that holds USER:PASSWORD
     "secrets",
     "inputs",
     "replicas",
@@ -42,6 +43,10 @@ class JobOption(NamedTuple):
     singular: str | None = None  # the flag of a repeated option, where that differs from its name
     commands: tuple[str, ...] = ("run", "sweep")
     bounds: tuple[int, int | None] = (1, None)  # of a count
+    default: int | str | None = None  # where that is not its kind's empty value
+    label: str | None = None  # in the dashboard's form, where that differs from its name
+    in_form: bool = True  # the form also leaves out any kind that it cannot read, such as a folder
+    is_stored: bool = True  # with the job, and not only used at its submission
     is_need: bool = False  # whether a job file may list it under `needs`
     works_on_cloud: bool = False  # if not, a job that has it may not fall back
 
@@ -62,27 +67,34 @@ JOB_OPTIONS = (
         "parallel",
         "count",
         "N",
-        "Most trials at once. Default: 8.",
+        "Run at most this many trials at once. Default: 8.",
         commands=_SWEEP,
         bounds=(1, limits.PARALLEL),
     ),
     JobOption(
-        "fresh", "switch", "", "Also run the trials that succeeded in an earlier run.", commands=_SWEEP
+        "fresh",
+        "switch",
+        "",
+        "Also run the trials that succeeded in an earlier run.",
+        commands=_SWEEP,
+        is_stored=False,
     ),
     JobOption(
         "gpu",
         "gpu",
         "SPEC",
-        "h100, h100-sxm:8, 80GB, a100-80gb:2. Default: one of any kind.",
+        "The GPUs: h100, h100-sxm:8, 80GB or a100-80gb:2. Default: one of any kind.",
+        default="any",
+        label="GPU",
         works_on_cloud=True,
     ),
-    JobOption("image", "text", "REF", "Container image.", works_on_cloud=True),
-    JobOption("registry_login", "secret", "NAME", "A variable that holds USER:PASSWORD for the image."),
+    JobOption("image", "image", "REF", "The container image.", works_on_cloud=True),
+    JobOption("registry_login", "login", "NAME", "A variable that holds USER:PASSWORD for the image."),
     JobOption(
         "dir",
         "upload_folder",
         "DIR",
-        "Upload as the working directory, less what is ignored.",
+        "Upload this as the working directory, without its ignored files.",
         works_on_cloud=True,
     ),
     JobOption(
@@ -95,68 +107,162 @@ JOB_OPTIONS = (
         "Receives the outputs: $MESH_OUTPUT, or else what the job wrote.",
         works_on_cloud=True,
     ),
-    JobOption("outputs", "patterns", "PATTERN", "Paths in the working directory that are outputs."),
-    JobOption("env", "variables", "K=V", "Set a variable.", works_on_cloud=True),
+    JobOption(
+        "outputs",
+        "patterns",
+        "PATTERN",
+        "Paths in the working directory that are outputs.",
+        label="Output patterns",
+    ),
+    JobOption("env", "variables", "K=V", "Set a variable.", label="Variables", works_on_cloud=True),
     JobOption(
         "secrets",
         "secrets",
         "NAME",
-        "From your environment, or else stored.",
+        "Pass a secret from your environment, or else a stored one.",
         singular="secret",
         works_on_cloud=True,
     ),
-    JobOption("vram", "size", "40GB", "Least for each GPU.", is_need=True, works_on_cloud=True),
-    JobOption("cuda", "version", "12.4", "Least version that the driver supports.", is_need=True),
-    JobOption("nvlink", "switch", "", "All its GPUs must be linked.", is_need=True),
-    JobOption("cpus", "count", "N", "Least for the job.", is_need=True, works_on_cloud=True),
-    JobOption("ram", "size", "64GB", "Least for the job.", is_need=True, works_on_cloud=True),
-    JobOption("disk", "size", "500GB", "Least for the job.", is_need=True, works_on_cloud=True),
-    JobOption("region", "regions", "eu", "Only hosts that say they are there.", is_need=True),
-    JobOption("max_price", "usdc", "USDC", "Most for a GPU-hour.", works_on_cloud=True),
-    JobOption("budget", "usdc", "USDC", "Most for all of it.", works_on_cloud=True),
     JobOption(
-        "new_host_limit", "usdc", "USDC", "Most at an untried host. Default: the budget.", works_on_cloud=True
+        "vram",
+        "size",
+        "40GB",
+        "The least memory for each GPU.",
+        label="VRAM",
+        is_need=True,
+        works_on_cloud=True,
     ),
-    JobOption("timeout", "duration", "8h", "Longest running time, of a job or a trial.", works_on_cloud=True),
-    JobOption("stall_timeout", "duration", "10m", "Move on after this long with no output or checkpoint."),
     JobOption(
-        "retries", "count", "N", "After a host's failure. Default: 3.", bounds=(0, 100), works_on_cloud=True
+        "cuda",
+        "version",
+        "12.4",
+        "The driver must support at least this CUDA version.",
+        label="CUDA version",
+        is_need=True,
+    ),
+    JobOption("nvlink", "switch", "", "All of the job's GPUs must be linked.", label="NVLink", is_need=True),
+    JobOption(
+        "cpus",
+        "count",
+        "N",
+        "The least number of CPU cores.",
+        default=0,
+        label="CPU cores",
+        is_need=True,
+        works_on_cloud=True,
+    ),
+    JobOption(
+        "ram", "size", "64GB", "The least main memory.", label="RAM", is_need=True, works_on_cloud=True
+    ),
+    JobOption("disk", "size", "500GB", "The least disk space.", is_need=True, works_on_cloud=True),
+    JobOption("region", "regions", "eu", "Use only hosts that say they are there.", is_need=True),
+    JobOption(
+        "max_price",
+        "usdc",
+        "USDC",
+        "The most to pay for a GPU-hour.",
+        label="Highest price a GPU-hour",
+        works_on_cloud=True,
+    ),
+    JobOption("budget", "usdc", "USDC", "The most to pay in all.", works_on_cloud=True),
+    JobOption(
+        "new_host_limit",
+        "usdc",
+        "USDC",
+        "The most to spend at a host that is new to you. Default: the budget.",
+        works_on_cloud=True,
+    ),
+    JobOption(
+        "timeout",
+        "duration",
+        "8h",
+        "The longest that the job, or one trial, may run.",
+        label="Time-out",
+        works_on_cloud=True,
+    ),
+    JobOption(
+        "stall_timeout",
+        "duration",
+        "10m",
+        "Move to another host after this long with no output or checkpoint.",
+        label="Stall limit",
+    ),
+    JobOption(
+        "retries",
+        "count",
+        "N",
+        "How often to try again after a host fails. Default: 3.",
+        bounds=(0, 100),
+        default=3,
+        works_on_cloud=True,
     ),
     JobOption(
         "nodes",
         "count",
         "N",
-        "Hosts, each with --gpu, for torchrun.",
+        "Run on this many hosts, each with --gpu, as for torchrun.",
         commands=_RUN,
         bounds=(1, limits.NODES),
+        default=1,
+        label="Hosts",
     ),
-    JobOption("port", "count", "N", "Serve it at a local URL.", commands=_RUN, bounds=(1, 65_535)),
+    JobOption(
+        "port",
+        "count",
+        "N",
+        "Serve this port of the job at a local URL.",
+        commands=_RUN,
+        bounds=(1, 65_535),
+        label="Port, for a service",
+    ),
     JobOption(
         "ready",
-        "text",
+        "url_path",
         "PATH",
-        "Answers once the service is ready. Default: the port is open.",
+        "A path that answers once the service is ready. Default: the port is open.",
+        commands=_RUN,
+        label="Readiness path",
+    ),
+    JobOption(
+        "replicas",
+        "replicas",
+        "N|MIN-MAX",
+        "How many copies of the service to run. A range follows the load.",
         commands=_RUN,
     ),
     JobOption(
-        "replicas", "replicas", "N|MIN-MAX", "Copies of the service. A range follows the load.", commands=_RUN
+        "concurrency",
+        "count",
+        "N",
+        "How many requests one replica should have at once. Default: 4.",
+        commands=_RUN,
+        bounds=(1, limits.CONNECTIONS_TO_PORT),
     ),
-    JobOption("concurrency", "count", "N", "Requests for one replica. Default: 4.", commands=_RUN),
-    JobOption("prepay", "duration", "8h", "Pay ahead, so that the agent may go offline.", commands=_RUN),
+    JobOption(
+        "prepay",
+        "duration",
+        "8h",
+        "Pay ahead for this long, so that the agent may go offline.",
+        commands=_RUN,
+    ),
     JobOption(
         "checkpoint",
         "work_path",
         "DIR",
-        "The folder of the working directory that it saves to.",
+        "The folder in the working directory where the job saves its checkpoints.",
         commands=_RUN,
+        label="Checkpoint folder",
     ),
-    JobOption("resume", "job", "JOB", "Start from that job's checkpoint.", commands=_RUN),
+    JobOption(
+        "resume", "job", "JOB", "Start from that job's checkpoint.", commands=_RUN, label="Resume from job"
+    ),
     JobOption(
         "fallback",
         "switch",
         "",
-        "Use your own cloud, by SkyPilot, if the mesh is full or dearer.",
+        "Use your own cloud account, through SkyPilot, if the mesh is full or costs more.",
         commands=_RUN,
+        in_form=False,
         works_on_cloud=True,
     ),
 )

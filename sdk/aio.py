@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, Ty
 from meshpeer.sdk.jobs import Job, Json, Result
 from meshpeer.sdk.logs import Event, Output
 from meshpeer.sdk.mesh import Command, Mesh
-from meshpeer.sdk.options import Options, SweepOptions, submission, sweep_submission
+from meshpeer.sdk.option_types import Options, SweepOptions
+from meshpeer.sdk.options import submission, sweep_submission
 from meshpeer.sdk.sweeps import Sweep, Trials
 
 if TYPE_CHECKING:

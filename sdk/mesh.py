@@ -13,7 +13,8 @@ from meshpeer.sdk.client import AgentLost, Client, NotRunning
 from meshpeer.sdk.home import Home
 from meshpeer.sdk.jobs import Job, Json, Result, absolute, failure, units
 from meshpeer.sdk.logs import Event, Output
-from meshpeer.sdk.options import Options, SweepOptions, question, submission, sweep_submission
+from meshpeer.sdk.option_types import Options, SweepOptions
+from meshpeer.sdk.options import question, submission, sweep_submission
 from meshpeer.sdk.sweeps import Sweep, Trials
 
 if TYPE_CHECKING:

@@ -3,88 +3,38 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlencode
 
 from meshpeer.protocol.errors import InputError
 from meshpeer.protocol.job_options import BY_NAME, JobOption
 from meshpeer.protocol.text import did_you_mean, parse_bytes, parse_days, parse_duration_ms
 from meshpeer.sdk.jobs import absolute, arguments, units
+from meshpeer.sdk.option_types import Options, SweepOptions
 
 if TYPE_CHECKING:
-    from decimal import Decimal
-
     from meshpeer.sdk.grids import Grid
 
 
-class Options(TypedDict, total=False):
-    gpu: str | None
-    image: str | None
-    registry_login: str | None  # the name of a variable that holds USER:PASSWORD
-    dir: str | os.PathLike[str] | None
-    out: str | os.PathLike[str] | None
-    outputs: str | Sequence[str] | None  # patterns for paths in the working directory
-    checkpoint: str | os.PathLike[str] | None  # a folder of the working directory
-    env: Mapping[str, str] | None
-    secrets: Sequence[str] | None  # names in this process's environment, or of stored secrets
-    max_price: "str | Decimal | None"  # USDC for a GPU-hour
-    budget: "str | Decimal | None"  # USDC
-    timeout: str | float | None  # "8h", or seconds
-    stall_timeout: str | float | None
-    resume: str | None  # a job's id
-    prepay: str | float | None
-    new_host_limit: "str | Decimal | None"  # USDC
-    retries: int | None
-    file: str | os.PathLike[str] | None  # a job file, which the other options override
-    vram: str | None  # "40GB"
-    ram: str | None
-    disk: str | None
-    cpus: int | None
-    cuda: str | None  # the least version
-    nvlink: bool | None
-    region: str | Sequence[str] | None
-    inputs: Sequence[str] | Mapping[str, str] | None  # "URL" or "PATH=URL"; or the URL for each path
-    port: int | None
-    ready: str | None  # a path that answers once the service is ready
-    replicas: int | str | tuple[int, int] | None  # 2, "1-4" or (1, 4)
-    concurrency: int | None
-    nodes: int | None
-    fallback: bool | None  # to your own cloud account, through SkyPilot
-
-
-class SweepOptions(Options, total=False):
-    parallel: int | None
-    fresh: bool | None
-
-
-_ADDED = "env", "secrets", "inputs"
+_ADDED = "env", "secrets", "inputs"  # these add to a job file's values, where others replace them
 
 
 def submission(
     command: Sequence[str] | None, options: Mapping[str, Any], *, sweep: bool = False
 ) -> dict[str, Any]:
+    """Return the body of the request that submits a job or a sweep."""
     known = sorted((SweepOptions if sweep else Options).__optional_keys__)
     for name in options.keys() - known:
         raise InputError(f"There is no option {name!r}.{did_you_mean(name, known)}")
     given = {name: value for name, value in options.items() if value is not None}
-    given |= {"command": command} if command else {}
+    if command:
+        given["command"] = command
     body: dict[str, Any] = {"id": os.urandom(6).hex()}
     if path := given.pop("file", None):
-        from meshpeer.sdk.job_file import read_job_file
-
-        filed = read_job_file(path, sorted(Options.__optional_keys__ - {"file"}))
-        # What adds to the file's is not overridden whole, and what is overridden is not checked.
-        kept = {
-            n: v for n, v in filed.items() if (n not in given or n in _ADDED) and (sweep or n != "parallel")
-        }
-        try:
-            body |= _fields(kept)
-        except InputError as error:
-            raise InputError(f"In {path}: {error}") from None
+        body |= _fields_of_file(path, given, sweep=sweep)
     for name, value in _fields(given).items():
-        body[name] = (
-            body[name] | value if name in _ADDED and name in body and isinstance(value, dict) else value
-        )
+        adds_to_file = name in _ADDED and name in body and isinstance(value, dict)
+        body[name] = body[name] | value if adds_to_file else value
     if secrets := body.get("secrets"):  # the agent looks for a stored value where we have none
         body["secret_names"] = list(secrets)
         body["secrets"] = {name: value for name, value in secrets.items() if value is not None}
@@ -93,6 +43,21 @@ def submission(
     if not body.get("command"):
         raise InputError("There is no COMMAND. Give one after --, or as `command` in a job file.")
     return body
+
+
+def _fields_of_file(path: str | os.PathLike[str], given: Mapping[str, Any], *, sweep: bool) -> dict[str, Any]:
+    """Read a job file. What the `given` options override is left out, and so is not checked."""
+    from meshpeer.sdk.job_file import read_job_file
+
+    in_file = read_job_file(path, sorted(Options.__optional_keys__ - {"file"}))
+    if not sweep:
+        in_file.pop("parallel", None)
+    try:
+        return _fields(
+            {name: value for name, value in in_file.items() if name not in given or name in _ADDED}
+        )
+    except InputError as error:
+        raise InputError(f"In {path}: {error}") from None
 
 
 def sweep_submission(
@@ -165,7 +130,7 @@ def _convert(option: JobOption, value: Any) -> object:
             return absolute(value)
         case "variables" if isinstance(value, Mapping):
             return dict(value)
-        case "secret":
+        case "login":
             return _secret_name(value)
         case "secrets":
             names = [value] if isinstance(value, str) else value

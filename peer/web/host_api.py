@@ -9,7 +9,7 @@ from fastapi.responses import Response
 from pydantic import BaseModel, StrictBool
 
 from meshpeer.peer.admin.fleet import Hosts
-from meshpeer.peer.buyer.job.spec import Units
+from meshpeer.peer.buyer.job.field_types import Units
 from meshpeer.peer.concurrency import together
 from meshpeer.peer.web.http import metrics
 from meshpeer.peer.web.http.openapi import EVENTS, TEXT

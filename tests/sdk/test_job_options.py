@@ -7,7 +7,8 @@ from meshpeer.peer.config.settings import check
 from meshpeer.peer.web.agent.jobs import SweepSubmission
 from meshpeer.protocol.errors import InputError
 from meshpeer.protocol.job_options import JOB_OPTIONS
-from meshpeer.sdk.options import SweepOptions, submission
+from meshpeer.sdk.option_types import SweepOptions
+from meshpeer.sdk.options import submission
 
 NOT_OPTIONS = {"command", "collect_changes", "secret_names", "registry_login_name"}
 

@@ -12,10 +12,11 @@ from pydantic import Field, JsonValue, StrictInt, field_validator
 
 from meshpeer.market.job_state import State
 from meshpeer.peer.buyer.agent import Agent
+from meshpeer.peer.buyer.job.field_types import Folder, Units
 from meshpeer.peer.buyer.job.live import LiveJob
 from meshpeer.peer.buyer.job.model import Job
 from meshpeer.peer.buyer.job.outputs import delivery_of
-from meshpeer.peer.buyer.job.spec import Folder, JobSpec, Units
+from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.peer.buyer.workloads.sweep.runner import PARALLEL, check_grid
 from meshpeer.peer.concurrency import race
 from meshpeer.peer.web.agent.transfers import JOB_ID, Uploads, folder_named

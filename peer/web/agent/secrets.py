@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Body, FastAPI, Request
 from pydantic import BaseModel, ValidationError
 
+from meshpeer.peer.buyer.job.field_types import Argument, VariableName
 from meshpeer.peer.buyer.job.secrets import OWNER, Secrets
-from meshpeer.peer.buyer.job.spec import Argument, VariableName
 from meshpeer.peer.config.keys import read_private, write_private
 from meshpeer.peer.web.http.auth import caller_of
 from meshpeer.protocol.errors import FileError, InputError, MeshError, NotFound

@@ -13,7 +13,7 @@ from fastapi import Body, FastAPI, Request
 from fastapi.responses import Response, StreamingResponse
 
 from meshpeer.peer.buyer.agent import Agent
-from meshpeer.peer.buyer.job.spec import ARGUMENTS, Argument
+from meshpeer.peer.buyer.job.field_types import ARGUMENTS, Argument
 from meshpeer.peer.concurrency import race
 from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.messaging.tunnel import BROKEN, PIECE_BYTES, send_bytes

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Body, FastAPI, Request
 
 from meshpeer.peer.buyer.agent import Agent
-from meshpeer.peer.buyer.job.spec import Units
+from meshpeer.peer.buyer.job.field_types import Units
 from meshpeer.peer.buyer.team import Kind, Member
 from meshpeer.peer.web.agent.sharing import Sharing
 from meshpeer.peer.web.http.auth import Caller, require_local, token_digest

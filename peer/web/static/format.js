@@ -25,6 +25,12 @@ export function parseDuration(text, name) {
   return Math.round([...text.toLowerCase().matchAll(/([\d.]+)\s*([smhd])/g)].reduce((sum, [, n, unit]) => sum + n * UNIT_MS[unit], 0));
 }
 
+export function parseBytes(text, name) {
+  const [, number, prefix, binary] = text.trim().toLowerCase().match(/^(\d+(?:\.\d+)?)\s*([kmgt])(i?)b?$/) ?? [];
+  if (!number) throw new Error(`Write ${name} with a unit, like 500MB or 40GB.`);
+  return Math.round(number * (binary ? 1024 : 1000) ** ("kmgt".indexOf(prefix) + 1));
+}
+
 export function duration(ms) {
   if (ms < 1000) return `${Math.round(ms)} ms`;
   if (ms < 60_000) return `${Math.floor(ms / 100) / 10} s`;

@@ -1,18 +1,13 @@
 import { useState } from "preact/hooks";
 import { call, request } from "/api.js";
-import { bytes, counted, gpuName, parseDuration, parseUsdc, shortId, sum, usdc } from "/format.js";
+import { bytes, counted, gpuName, shortId, sum, usdc } from "/format.js";
+import { BLANK, Field, FIELDS, specOf, textOf } from "/job_form.js";
 import { useData, useNews, useSettled } from "/live.js";
 import { Badge, Card, Empty, Heading, html, Problem, Simulated, Stats, Table, useAction } from "/widgets.js";
 
 const PART_BYTES = 8 * 2 ** 20;
 const UPLOADS_AT_ONCE = 3;
-const BLANK = { command: "", gpu: "any", image: "", budget: "", max_price: "", timeout: "", nodes: "", port: "", env: "" };
-
-function variables(text) {
-  const lines = text.split("\n").filter((line) => line.trim());
-  if (lines.some((line) => !line.includes("="))) throw new Error("Write each variable as NAME=value.");
-  return Object.fromEntries(lines.map((line) => [line.slice(0, line.indexOf("=")).trim(), line.slice(line.indexOf("=") + 1)]));
-}
+const MAIN_FIELDS = ["gpu", "image", "budget", "timeout_ms"]; // the others are under "More"
 
 // Enter submits, as in a shell. With Shift, or after a backslash, it starts another line of the script.
 function submitOnEnter(event) {
@@ -20,21 +15,6 @@ function submitOnEnter(event) {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing || value[selectionStart - 1] === "\\") return;
   event.preventDefault();
   form.requestSubmit();
-}
-
-function specOf(form) {
-  const given = (name, read) => (form[name].trim() ? read(form[name].trim()) : undefined);
-  return {
-    command: given("command", String) ?? "true",
-    gpu: given("gpu", String),
-    image: given("image", String),
-    budget: given("budget", (text) => parseUsdc(text, "the budget")),
-    max_price: given("max_price", (text) => parseUsdc(text, "the highest price")),
-    timeout_ms: given("timeout", (text) => parseDuration(text, "the time-out")),
-    nodes: given("nodes", Number),
-    port: given("port", Number),
-    env: variables(form.env),
-  };
 }
 
 // A folder's own name is dropped, so that its contents become the working directory.
@@ -113,8 +93,9 @@ export function Submit({ me }) {
     setForm(BLANK);
     location.hash = `#/jobs/${id}`;
   });
-  const field = (name, label, more) =>
-    html`<label>${label}<input name=${name} value=${form[name]} autocomplete="off" autocapitalize="off" spellcheck=${false} ...${more} /></label>`;
+  const placeholders = { image: "The host's default", budget: me.credit ? "Your remaining credit" : "Not set" };
+  const show = (option) => html`<${Field} option=${option} form=${form} placeholder=${placeholders[option.field]} />`;
+  const isMain = ({ field }) => MAIN_FIELDS.includes(field);
   const add = ({ target }) => {
     const chosen = [...files, ...target.files].filter((file) => !pathOf(file).split("/").includes(".git"));
     setFiles([...new Map(chosen.map((file) => [pathOf(file), file])).values()]);
@@ -123,16 +104,14 @@ export function Submit({ me }) {
   return html`<${Heading} title="New job" about="Hosts bid for it, and the best one runs it. You pay by the second." />
     <div class="halves">
       <${Card} title="Job">
-        <form class="body" onSubmit=${submit.run} onInput=${({ target }) => target.name && setForm({ ...form, [target.name]: target.value })}>
+        <form class="body" onSubmit=${submit.run} onInput=${({ target }) => target.name && setForm({ ...form, [target.name]: textOf(target) })}>
           <label>
             Command
             <textarea name="command" class="mono" placeholder="python train.py" required autocapitalize="off" spellcheck=${false}
               rows=${Math.max(form.command.split("\n").length, 2)} value=${form.command} onKeyDown=${submitOnEnter}></textarea>
           </label>
           <div class="pair">
-            ${field("gpu", "GPU", { placeholder: "h100:8, 80GB or any" })} ${field("image", "Image", { placeholder: "The host's default" })}
-            ${field("budget", "Budget (USDC)", { placeholder: me.credit ? "Your remaining credit" : "Not set", inputmode: "decimal" })}
-            ${field("timeout", "Time-out", { placeholder: "None, or such as 8h" })}
+            ${FIELDS.filter(isMain).map(show)}
             <label>Files <input type="file" multiple onChange=${add} /></label>
             <label>Or a folder <input type="file" webkitdirectory onChange=${add} /></label>
           </div>
@@ -144,11 +123,7 @@ export function Submit({ me }) {
           </p>`}
           <details>
             <summary>More</summary>
-            <div class="pair">
-              ${field("max_price", "Highest price a GPU-hour", { inputmode: "decimal" })} ${field("nodes", "Hosts", { type: "number", min: 1, placeholder: "1" })}
-              ${field("port", "Port, for a service", { type: "number", min: 1 })}
-            </div>
-            <label>Variables <textarea name="env" class="mono" rows="3" placeholder="NAME=value" value=${form.env}></textarea></label>
+            <div class="pair">${FIELDS.filter((option) => !isMain(option)).map(show)}</div>
           </details>
           <${Problem} error=${submit.error} />
           ${sent != null && html`<progress value=${sent} max=${size} aria-label="Upload" />`}

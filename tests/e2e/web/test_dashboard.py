@@ -129,6 +129,24 @@ def test_a_job_from_the_form_to_its_receipts(visit, url, shared, tmp_path):
     assert not list(shared.home.glob(f"networks/*/buyer/uploads/{job}*"))
 
 
+def test_the_forms_other_options_reach_the_job(visit, url, shared):
+    page = visit(url, "new")
+    page.get_by_label("Command").fill('echo "$GREETING" >a.txt; echo no >b.log')
+    page.get_by_text("More", exact=True).click()
+    page.get_by_label("VRAM").fill("lots")
+    expect(card(page, "Live quote")).to_contain_text("Write “VRAM” with a unit")
+    page.get_by_label("VRAM").fill("900GB")
+    expect(card(page, "Live quote")).to_contain_text("It could not run")
+    page.get_by_label("VRAM").fill("40 gb")
+    page.get_by_label("Output patterns").fill("*.txt")
+    page.get_by_label("Variables").fill("GREETING=a=b")
+    page.get_by_role("button", name="Submit job").click()
+    expect(page.locator("h1")).to_contain_text("succeeded")
+    out = shared.home / "from-the-form"
+    shared.ctl("fetch", page.url.rpartition("/")[2], "--out", out)
+    assert {path.name: path.read_text() for path in out.iterdir()} == {"a.txt": "a=b\n"}
+
+
 def test_a_script_in_the_form_runs_as_a_job_files_does_and_is_shown_as_typed(visit, url, shared):
     page = visit(url, "new")
     page.get_by_label("Command").fill("[[ -d . ]]\nprintf '<%s>' \\")

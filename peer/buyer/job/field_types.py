@@ -1,0 +1,86 @@
+"""The values that a job's fields may have."""
+
+import posixpath
+import re
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, StrictBool, StrictInt
+
+from meshpeer.peer.config.field_types import shaped
+from meshpeer.protocol import limits
+from meshpeer.protocol.images import check_image
+from meshpeer.protocol.manifest import check_path
+
+MAX_COUNT = 2**62 - 1
+ARGUMENT_BYTES = 128 * limits.KIB - 1  # Linux's limit
+ARGUMENTS = limits.LIST_ITEMS
+
+
+def _absolute(path: str) -> str:
+    if not Path(path).is_absolute() or b"\0" in path.encode():
+        raise ValueError("must be an absolute path")
+    return path
+
+
+def _argument(text: str) -> str:
+    if "\0" in text or len(text.encode()) > ARGUMENT_BYTES:
+        raise ValueError("must be under 128 KiB, with no NUL character")
+    return text
+
+
+def _variable(name: str) -> str:
+    if not (name.isascii() and name.isidentifier()):
+        raise ValueError(f"{name!r:.40} is not a variable's name")
+    if name.endswith("_VISIBLE_DEVICES") or name in ("MESH_OUTPUT", "MESH_CHECKPOINT", "MESH_JOB"):
+        raise ValueError(f"{name} is set by the host")
+    return name
+
+
+def _input_path(path: str) -> str:
+    check_path(path.encode())
+    return path
+
+
+def _in_working_directory(path: str) -> str:
+    plain = posixpath.normpath(path)
+    if posixpath.isabs(plain) or plain.partition("/")[0] in ("..", "~") or not path:
+        raise ValueError(f"{path!r:.60} is not inside the job's working directory. Give a relative path")
+    if len(plain) > limits.PATTERN_CHARS:
+        raise ValueError(f"must be at most {limits.PATTERN_CHARS} characters")
+    return plain if plain == "." else _input_path(plain)
+
+
+def _input_url(url: str) -> str:
+    if not re.fullmatch(r"(https?|s3|hf)://[^\0-\x1f/][^\0-\x1f]{0,8000}", url):
+        raise ValueError("must start with https://, http://, s3:// or hf://")
+    return url
+
+
+Switch = StrictBool
+Size = Annotated[StrictInt, Field(ge=0, le=MAX_COUNT)]
+Units = Annotated[StrictInt, Field(ge=0, le=limits.AMOUNT)]
+Milliseconds = Annotated[StrictInt, Field(gt=0, le=limits.DURATION_MS)]
+Argument = Annotated[str, AfterValidator(_argument)]
+Command = Annotated[list[Argument], Field(min_length=1, max_length=ARGUMENTS)]
+VariableName = Annotated[str, Field(max_length=1000), AfterValidator(_variable)]
+Variables = Annotated[dict[VariableName, Argument], Field(max_length=1024)]
+GpuSpec = Annotated[str, Field(max_length=100)]
+Image = Annotated[str, AfterValidator(check_image)]
+Login = Annotated[str, Field(pattern=r"^[^:]+:.", max_length=16_000)]
+Version = Annotated[str, shaped(r"\d{1,3}(\.\d{1,3}){0,2}", "12.4")]
+JobId = Annotated[str, Field(max_length=64)]
+UrlPath = Annotated[str, shaped(r"/[!-~]{0,1000}", "/health")]
+Folder = Annotated[str, AfterValidator(_absolute)]
+WorkPath = Annotated[str, AfterValidator(_in_working_directory)]
+Patterns = Annotated[list[WorkPath], Field(max_length=limits.OUTPUT_PATTERNS)]
+
+_Region = Annotated[str, shaped(r"[a-z0-9][a-z0-9-]{0,62}", "eu or us-west")]
+Regions = Annotated[list[_Region], Field(max_length=32)]
+
+_InputPath = Annotated[str, AfterValidator(_input_path)]
+_InputUrl = Annotated[str, AfterValidator(_input_url)]
+Inputs = Annotated[dict[_InputPath, _InputUrl], Field(max_length=limits.INPUTS)]
+
+_ReplicaCount = Annotated[StrictInt, Field(ge=1, le=limits.REPLICAS)]
+Replicas = tuple[_ReplicaCount, _ReplicaCount]  # the least and the most

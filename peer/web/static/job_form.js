@@ -1,0 +1,69 @@
+// The fields of the form for a new job, and how the text of each becomes a value for the API.
+import { parseBytes, parseDuration, parseUsdc } from "/format.js";
+import { JOB_OPTIONS } from "/job_options.js";
+import { html } from "/widgets.js";
+
+const lines = (text) => text.split("\n").filter((line) => line.trim());
+
+function variables(text) {
+  if (lines(text).some((line) => !line.includes("="))) throw new Error("Write each variable as NAME=value.");
+  return Object.fromEntries(lines(text).map((line) => [line.slice(0, line.indexOf("=")).trim(), line.slice(line.indexOf("=") + 1)]));
+}
+
+function wholeNumber(text, name) {
+  if (!/^\d{1,9}$/.test(text.trim())) throw new Error(`Write ${name} as a whole number.`);
+  return Number(text);
+}
+
+function range(text, name) {
+  const [, least, most = least] = text.trim().match(/^(\d{1,9})(?:\s*-\s*(\d{1,9}))?$/) ?? [];
+  if (!least) throw new Error(`Write ${name} as a number, or as a range like 1-4.`);
+  return [Number(least), Number(most)];
+}
+
+const plain = (text) => text.trim();
+
+// By the kind of option. The form leaves out an option of any other kind.
+const KINDS = {
+  text: { read: plain },
+  image: { read: plain },
+  job: { read: plain },
+  work_path: { read: plain },
+  gpu: { read: plain, placeholder: "h100:8, 80GB or any" },
+  version: { read: plain, placeholder: "Such as 12.4" },
+  url_path: { read: plain, placeholder: "Such as /health" },
+  count: { read: wholeNumber, inputmode: "numeric" },
+  usdc: { read: parseUsdc, inputmode: "decimal" },
+  duration: { read: parseDuration, placeholder: "None, or such as 8h" },
+  size: { read: parseBytes, placeholder: "Such as 40GB" },
+  replicas: { read: range, placeholder: "Such as 2, or 1-4" },
+  regions: { read: (text) => text.toLowerCase().match(/[^,\s]+/g) ?? [], placeholder: "Such as eu, us-west" },
+  patterns: { read: (text) => lines(text).map(plain), placeholder: "One a line", multiline: true },
+  variables: { read: variables, placeholder: "NAME=value", multiline: true },
+  switch: { read: Boolean, checkbox: true },
+};
+
+export const FIELDS = JOB_OPTIONS.filter(({ kind }) => kind in KINDS);
+export const BLANK = { command: "", ...Object.fromEntries(FIELDS.map(({ field }) => [field, ""])), gpu: "any" };
+
+// What the form holds for an input. All of it is text, and a box that is not ticked is empty.
+export const textOf = (input) => (input.type === "checkbox" ? (input.checked ? "on" : "") : input.value);
+
+export function specOf(form) {
+  const spec = { command: form.command.trim() || "true" };
+  for (const { field, kind, label } of FIELDS) {
+    if (form[field].trim()) spec[field] = KINDS[kind].read(form[field], `“${label.replace(" (USDC)", "")}”`);
+  }
+  return spec;
+}
+
+export function Field({ option, form, placeholder }) {
+  const { field, label, help } = option;
+  const kind = KINDS[option.kind];
+  if (kind.checkbox) return html`<label title=${help}><input type="checkbox" name=${field} checked=${Boolean(form[field])} /> ${label}</label>`;
+  const shared = { name: field, value: form[field], placeholder: placeholder ?? kind.placeholder, autocapitalize: "off", spellcheck: false };
+  const input = kind.multiline
+    ? html`<textarea class="mono" rows="3" ...${shared}></textarea>`
+    : html`<input autocomplete="off" inputmode=${kind.inputmode} ...${shared} />`;
+  return html`<label title=${help}>${label}${input}</label>`;
+}
