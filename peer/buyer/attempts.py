@@ -146,6 +146,9 @@ class Attempts:
     async def _on_host_failure(
         self, lease: BuyerLease, error: PeerError, ending: Ending | None, tries: Tries
     ) -> None:
+        # This commits, so it comes first. If it stored the end of the lease without the end of a job
+        # that has no retry left, a restart would run the job once more.
+        await self.driver.release_files(lease)
         excused = await self.retries.assign_blame(lease, error, ending, tries)
         try:
             self.retries.requeue_or_stop(lease, error, tries, excused=excused)

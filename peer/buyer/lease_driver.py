@@ -103,9 +103,14 @@ class LeaseDriver:
         """
         lease.state.advance("release")
         self.releaser.end(lease.terms, reason, declined=declined)
-        if lease.final_link:
+        await self.release_files(lease)
+
+    async def release_files(self, lease: BuyerLease) -> None:
+        """Commit what was collected, and then let the host delete its copy. A second call does nothing."""
+        if link := lease.final_link:
+            lease.final_link = None
             await self.ledger.flush()
-            await self.releaser.tell_host(lease.terms, lease.final_link)
+            await self.releaser.tell_host(lease.terms, link)
 
     async def _verify_and_fund(self, lease: BuyerLease, link: Link) -> None:
         """Challenge the GPUs, and only then deposit money. A free lease needs neither."""
