@@ -48,7 +48,10 @@ class Statement(BaseModel):
 
 async def answer(ledger: Ledger, channel_sync: ChannelSync | None, question: Question) -> Statement:
     statement = Statement()
-    if by := question.by or ("job" if question.since or question.until else None):
+    by = question.by
+    if not by and (question.since or question.until):
+        by = "job"
+    if by:
         lines = ledger.books.lines(by, question.since, question.until)
         statement = Statement(
             by=by, lines=[line.named(by) for line in lines], total=sum(x.amount for x in lines)
@@ -59,7 +62,7 @@ async def answer(ledger: Ledger, channel_sync: ChannelSync | None, question: Que
 
 
 async def _reconcile(ledger: Ledger, channel_sync: ChannelSync | None) -> Reconciliation:
-    """Over all time, since a channel's totals have no dates."""
+    """Compare the books with the chain. This covers all time, since a channel's totals have no dates."""
     if channel_sync:
         await channel_sync.refresh_all(list(ledger.accounts.values()))
         await ledger.flush()
@@ -67,12 +70,18 @@ async def _reconcile(ledger: Ledger, channel_sync: ChannelSync | None) -> Reconc
     for account in ledger.accounts.values():
         booked, differences = ledger.books.compare(account)
         if booked or account.balance:
-            totals = {
-                name: getattr(account, name)
-                for name in ("peer", "state", "signed", "balance", "claimed", "unclaimed")
-            }
             checks.append(
-                ChannelCheck(id="0x" + account.id.hex(), booked=booked, differences=differences, **totals)
+                ChannelCheck(
+                    id="0x" + account.id.hex(),
+                    peer=account.peer,
+                    state=account.state,
+                    booked=booked,
+                    signed=account.signed,
+                    balance=account.balance,
+                    claimed=account.claimed,
+                    unclaimed=account.unclaimed,
+                    differences=differences,
+                )
             )
     outright = ledger.books.outside_channels
     return Reconciliation(

@@ -34,6 +34,7 @@ class HostHistory:
         self._weigh_newcomers()
 
     def _weigh_newcomers(self) -> None:
+        """Estimate how reliable an unknown host is, from the first leases of the latest new hosts."""
         del self._began_well[:-RECENT_NEWCOMERS]
         self._odds = newcomer_odds(self._began_well.count(True), self._began_well.count(False))
         self.of_stranger = Experience(Standing().reliability(self._odds, 0))
@@ -42,17 +43,25 @@ class HostHistory:
         return self.standings.get(peer) or Standing()
 
     def of(self, peer: str, folder: str | None) -> Experience:
-        if (standing := self.standings.get(peer)) is None:
+        """Return how reliable the host is, and whether it probably has that folder in its cache."""
+        standing = self.standings.get(peer)
+        if standing is None:
             return self.of_stranger
         has_data = folder is not None and folder == self._folders[peer]
         return Experience(standing.reliability(self._odds, self._clock.now_ms()), has_data)
 
     def note(self, peer: str, fault: Fault | None, billed_ms: int = 0, folder: str | None = None) -> None:
+        """Record how a lease at the host ended. With no `fault`, it ended well."""
         if peer not in self.standings:
             self._began_well.append(fault is None)
             self._weigh_newcomers()
-        standing = self.standings[peer] = self.standing(peer).after(fault, self._clock.now_ms(), billed_ms)
-        folder = self._folders[peer] = None if fault else folder or self._folders.get(peer)
+        standing = self.standing(peer).after(fault, self._clock.now_ms(), billed_ms)
+        self.standings[peer] = standing
+        if fault:
+            folder = None
+        elif not folder:
+            folder = self._folders.get(peer)
+        self._folders[peer] = folder
         self._db.write(
             f"INSERT INTO hosts (peer, began_well, dir, {_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?) "
             f"ON CONFLICT (peer) DO UPDATE SET (dir, {_COLUMNS}) = (?3, ?4, ?5, ?6, ?7, ?8)",

@@ -1,4 +1,4 @@
-"""Those who share an agent: each has a named token, jobs of their own, and a limit on what those may cost."""
+"""The people who share an agent. Each has a named token, their own jobs, and a limit on their cost."""
 
 from typing import Literal, NamedTuple
 
@@ -28,7 +28,9 @@ class Member(NamedTuple):
 class Team:
     def __init__(self, db: Database, jobs: JobStore, ledger: Ledger) -> None:
         db.migrate("team", MIGRATIONS)
-        self._db, self._jobs, self._ledger = db, jobs, ledger
+        self._db = db
+        self._jobs = jobs
+        self._ledger = ledger
         self.members = {row["name"]: Member(*row) for row in db.all("SELECT * FROM tokens ORDER BY rowid")}
 
     def find(self, name: str) -> Member:
@@ -44,27 +46,32 @@ class Team:
         return next((member for member in self.members.values() if member.digest == digest), None)
 
     def use_of(self, name: str) -> tuple[int, int]:
-        """What its jobs have cost, and what is set aside for the rest of its unfinished ones' budgets."""
+        """Return what the member's jobs have cost, and the unspent budgets of the unfinished ones."""
         spent = reserved = 0
         for job in self._jobs.unsettled(name):
             cost = sum(row.cost for row in self._ledger.leases_of(job.id))
             spent += cost
-            reserved += 0 if job.ended_ms else max((job.spec.budget or 0) - cost, 0)
+            if not job.ended_ms:
+                reserved += max((job.spec.budget or 0) - cost, 0)
         return self._jobs.ended_cost(name) + spent, reserved
 
     def left(self, name: str) -> int:
         return max(self.find(name).credit - sum(self.use_of(name)), 0)
 
     def require(self, name: str, more: int) -> None:
-        if more > (left := self.left(name)):
-            if not left and self.use_of(name)[1]:
-                raise InputError(
-                    f"{name} has no credit left: the rest is set aside for unfinished jobs. "
-                    "Wait for one to end. A job with no --budget sets all of it aside."
-                )
-            if not left:
-                raise InputError(f"{name} has no credit left. Ask for a higher limit.")
+        """Raise InputError unless the member has that much credit left."""
+        left = self.left(name)
+        if more <= left:
+            return
+        if left:
             raise InputError(
                 f"That needs {format_usdc(more)} USDC of credit, and {name} has {format_usdc(left)} left. "
                 "Give a lower --budget, wait for a job to end, or ask for a higher limit."
             )
+        _, reserved = self.use_of(name)
+        if reserved:
+            raise InputError(
+                f"{name} has no credit left: the rest is set aside for unfinished jobs. "
+                "Wait for one to end. A job with no --budget sets all of it aside."
+            )
+        raise InputError(f"{name} has no credit left. Ask for a higher limit.")

@@ -1,4 +1,4 @@
-"""A command that runs beside a job, over a link: at the end where it runs, and from the other."""
+"""Both ends of a link that carries a command which runs beside a job."""
 
 import math
 from contextlib import closing, suppress
@@ -15,19 +15,20 @@ from meshpeer.protocol.messages import Chunk, Done, Eof, Exited, Output, Termina
 
 
 async def serve_session(link: Link, exec_session: ExecSession) -> None:
+    """Carry a running command's input and output over the link, until the buyer hangs up."""
     answered = trio.Event()
 
     async def send_output(stream: int, data: bytes) -> None:
         await answered.wait()
         await link.send(Output(stream=stream, data=data))
 
-    async def speak() -> None:
+    async def send_output_and_exit() -> None:
         code = await exec_session.wait(send_output)
         await answered.wait()
         await link.send(Exited(code=code))
         await trio.sleep(limits.IDLE_LINK_S)  # the buyer hangs up, once it has read it all
 
-    async def listen() -> None:
+    async def receive_input() -> None:
         await link.send(Done())
         answered.set()
         while True:
@@ -37,10 +38,12 @@ async def serve_session(link: Link, exec_session: ExecSession) -> None:
                 case message:
                     await exec_session.write(message.data if isinstance(message, Chunk) else b"")
 
-    await race(speak, listen)
+    await race(send_output_and_exit, receive_input)
 
 
 class RemoteExecSession:
+    """A command that runs at the far end of a link."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
 
@@ -56,9 +59,9 @@ class RemoteExecSession:
         with closing(self._link):
             while True:
                 try:
-                    heard: Output | Exited = await self._link.receive(Output, Exited, within_s=math.inf)
+                    received: Output | Exited = await self._link.receive(Output, Exited, within_s=math.inf)
                 except PeerError:
                     return 137  # the job has ended
-                if isinstance(heard, Exited):
-                    return heard.code
-                await send_output(heard.stream, heard.data)
+                if isinstance(received, Exited):
+                    return received.code
+                await send_output(received.stream, received.data)

@@ -13,11 +13,12 @@ from meshpeer.protocol.records import Contact
 
 R = TypeVar("R", bound=Message)
 
-IDLE_LINKS_OF_PEER, IDLE_PEERS = 16, 1000
+IDLE_LINKS_OF_PEER = 16
+IDLE_PEERS = 1000
 
 
 class Silence(LinkLost):
-    pass
+    """The peer sent nothing within the time allowed."""
 
 
 class Link:
@@ -30,9 +31,12 @@ class Link:
         self._lender: trio.Event | None = None
 
     def borrow(self, other: "Link", returned: trio.Event) -> None:
-        """Go on over the stream of another link to the same peer, until we close."""
+        """Take over the stream of another link to the same peer. `returned` is set when we close it."""
         self.close()
-        self.stream, self.is_open, self._lender, other.is_open = other.stream, True, returned, False
+        self.stream = other.stream
+        self.is_open = True
+        self._lender = returned
+        other.is_open = False
         self.stream.set_priority(True)
 
     async def send(self, *messages: Message) -> None:
@@ -90,8 +94,9 @@ class Links:
                 was_cut = True
 
     async def open(self, contact: Contact) -> Link:
-        """For a request that must not be sent twice."""
-        (link := Link(await self._network.open(contact))).stream.set_priority(True)
+        """Open a new link, for a request that must not be sent twice."""
+        link = Link(await self._network.open(contact))
+        link.stream.set_priority(True)
         return link
 
     async def request(
@@ -102,8 +107,10 @@ class Links:
         return reply
 
     def give_back(self, link: Link) -> None:
+        """Keep a link whose conversation is over for the next one, or close it if the pool is full."""
         link.stream.set_priority(False)
-        idle = self._idle[link.peer] = self._idle.pop(link.peer, [])
+        idle = self._idle.pop(link.peer, [])
+        self._idle[link.peer] = idle  # the most recently used peer is last
         if len(self._idle) > IDLE_PEERS:
             self._forget(next(iter(self._idle)))
         if link.is_open and len(idle) < IDLE_LINKS_OF_PEER:
@@ -116,7 +123,7 @@ class Links:
             link.close()
 
     async def check_liveness(self, peer: str) -> None:
-        """It has gone silent, so what is idle may be on a dead connection."""
+        """Check the connection to a silent peer, and close its idle links, which may be dead."""
         self._forget(peer)
         await self._network.check_liveness(peer)
 

@@ -15,7 +15,7 @@ BROKEN = OSError, trio.BrokenResourceError, trio.ClosedResourceError
 
 
 async def receive_bytes(link: Link) -> bytes:
-    """Empty at the end. A lost link is an error, so a cut is never taken for the end."""
+    """Return the next bytes, or b"" at the end. A lost link raises, so a cut is never taken for the end."""
     message: Chunk | Eof = await link.receive(Chunk, Eof, within_s=math.inf)
     return message.data if isinstance(message, Chunk) else b""
 
@@ -25,7 +25,7 @@ async def send_bytes(link: Link, data: bytes) -> None:
 
 
 async def splice(link: Link, stream: trio.abc.HalfCloseableStream) -> None:
-    """Until the far end hangs up, which it does once it has read all that it wants."""
+    """Copy bytes both ways until the far end hangs up, which it does once it has read all that it wants."""
 
     async def outwards() -> None:
         while data := await stream.receive_some(PIECE_BYTES):
@@ -44,7 +44,7 @@ async def splice(link: Link, stream: trio.abc.HalfCloseableStream) -> None:
 
 
 async def bridge(one: trio.abc.HalfCloseableStream, other: trio.abc.HalfCloseableStream) -> None:
-    """The same between two plain streams, until both have ended."""
+    """Copy bytes both ways between two plain streams, until both have ended."""
 
     async def copy(source: trio.abc.ReceiveStream, target: trio.abc.HalfCloseableStream) -> None:
         with suppress(*BROKEN):

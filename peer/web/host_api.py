@@ -36,44 +36,46 @@ class Targets(BaseModel):
 def host_routes(api: FastAPI, hosts: Hosts) -> None:
     limiter = trio.CapacityLimiter(ASKED_AT_ONCE)
 
-    async def look(host: str) -> HostView:
+    async def fetch_view(host: str) -> HostView:
         try:
             async with limiter:
                 return HostView(id=host, report=await hosts.administer(host, AdminRequest()))
         except (PeerError, NotFound) as error:
             return HostView(id=host, report=None, problem=str(error))
 
-    def named(text: str) -> str:
-        """By its id, or by the end of it, as tables show it."""
-        if len(found := [host for host in hosts.ids() if host.endswith(text)]) != 1:
+    def find_host(text: str) -> str:
+        """Find a host by its id, or by the end of its id, which is what tables show."""
+        found = [host for host in hosts.ids() if host.endswith(text)]
+        if len(found) != 1:
             raise NotFound(f"{text!r:.60} does not name one of your hosts. `meshctl hosts` lists them.")
         return found[0]
 
     @api.get("/v1/hosts", tags=["hosts"])
     async def all_hosts() -> list[HostView]:
-        """The hosts that list this node's operator key, each asked now."""
+        """Ask each host that lists this node's operator key for its report."""
         views: list[HostView] = []
 
         async def add(host: str) -> None:
-            views.append(await look(host))
+            views.append(await fetch_view(host))
 
         await together([partial(add, host) for host in hosts.ids()])
         return sorted(views, key=lambda view: view.id)
 
     @api.get("/v1/hosts/events", tags=["hosts"], **EVENTS)
     async def host_events() -> Response:
-        """Server-sent events: `hosts`, with their ids, and a `host` for each, every 2 s."""
+        """Stream server-sent events. Every 2 s, `hosts` lists the ids, and `host` reports on each one."""
 
         async def watch(send: trio.MemorySendChannel[bytes]) -> None:
             asking: set[str] = set()
 
             async def ask(host: str) -> None:
-                await send.send(event("host", (await look(host)).model_dump_json()))
+                await send.send(event("host", (await fetch_view(host)).model_dump_json()))
                 asking.remove(host)
 
             async with trio.open_nursery() as nursery:  # so that one which is down holds up no other
                 while True:
-                    await send.send(event("hosts", ids := hosts.ids()))
+                    ids = hosts.ids()
+                    await send.send(event("hosts", ids))
                     for host in set(ids) - asking:
                         asking.add(host)
                         nursery.start_soon(ask, host)
@@ -87,17 +89,20 @@ def host_routes(api: FastAPI, hosts: Hosts) -> None:
         draining: Annotated[StrictBool | None, Body()] = None,
         price: Annotated[Units | Literal["configured"] | None, Body()] = None,
     ) -> Report:
-        """Both last through a restart. A price replaces the config's, for all of the host's GPUs."""
-        return await hosts.administer(named(host), AdminRequest(draining=draining, price=price))
+        """Drain a host, or set its price. Both changes last through a restart.
+
+        A price replaces the one in the host's config, for all of its GPUs.
+        """
+        return await hosts.administer(find_host(host), AdminRequest(draining=draining, price=price))
 
     @api.get("/v1/hosts/{host}/metrics", tags=["metrics"], **TEXT)
     async def metrics_of_host(host: str) -> Response:
-        """Fetched over the mesh, so the host needs no open port."""
-        return metrics.scrape(metrics.host_metrics(await hosts.administer(named(host), AdminRequest())))
+        """Return a host's metrics. They are fetched over the mesh, so the host needs no open port."""
+        return metrics.scrape(metrics.host_metrics(await hosts.administer(find_host(host), AdminRequest())))
 
     @api.get("/v1/discovery", tags=["metrics"])
     async def discovery(request: Request) -> list[Targets]:
-        """For Prometheus's `http_sd_configs`."""
+        """List the hosts as scrape targets, for Prometheus's `http_sd_configs`."""
         here = [request.headers.get("host", "")]
         return [
             Targets(

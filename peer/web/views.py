@@ -78,7 +78,7 @@ class AttemptView(OfferView):
 
 
 class OutsideJobView(Outside):
-    """Its cost is an estimate in millionths of a dollar, apart from what was paid on the mesh."""
+    """A job's cloud machine. Its cost is an estimate in millionths of a dollar, apart from mesh payments."""
 
     estimated_cost: int
 
@@ -180,10 +180,13 @@ class TrialView(BaseModel):
 
     @classmethod
     def of(cls, job: Job, trial: Trial, running: Container[int]) -> Self:
-        waiting = "cancelled" if job.ended_ms else "running" if trial.number in running else "queued"
-        fields: dict[str, Any] = {"state": waiting}
+        fields: dict[str, Any]
         if trial.result:
             fields = dict(trial.result) | {"reused": not trial.result.member.startswith(f"{job.id}-")}
+        elif job.ended_ms:
+            fields = {"state": "cancelled"}
+        else:
+            fields = {"state": "running" if trial.number in running else "queued"}
         known = {name: value for name, value in fields.items() if name in cls.model_fields}
         return cls(trial=trial.number + 1, params=trial.params, folder=folder_of(trial).decode(), **known)
 

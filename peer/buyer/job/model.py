@@ -18,6 +18,8 @@ class Interrupted(MeshError):
 
 
 class Stopped(MeshError):
+    """The mesh cannot finish the job, so no further attempt is made."""
+
     def __init__(self, cause: FailureCause, message: str) -> None:
         super().__init__(message)
         self.cause = cause
@@ -42,7 +44,7 @@ class Outside(BaseModel):
 
 @dataclass
 class Job:
-    """One with several leases at once has a member for each: jobs named ID-1, ID-2 and so on."""
+    """A job. One that holds several leases at once has a member job for each, named ID-1, ID-2 and so on."""
 
     id: str
     spec: JobSpec
@@ -70,7 +72,8 @@ class Job:
     def transition(self, event: Event, reason: str | None = None) -> None:
         """Move the job to its next state. Nothing else changes `state`."""
         self.state = step(self.state, event)
-        self.reason, self.last_event = reason, event
+        self.reason = reason
+        self.last_event = event
 
     @property
     def root(self) -> str:

@@ -25,8 +25,8 @@ class Outcome(NamedTuple):
 CANCELLED = Outcome("cancelled", None, "Cancelled.")
 
 
-def of_its_own(spec: JobSpec, ending: Ending) -> Outcome | None:
-    """Where the job itself is why it ended."""
+def outcome_caused_by_job(spec: JobSpec, ending: Ending) -> Outcome | None:
+    """Return the outcome if the job itself is why it ended, and otherwise None."""
     code = ending.exit_code
     match ending.cause:
         case "exited" if ending.problem:
@@ -51,13 +51,16 @@ def of_its_own(spec: JobSpec, ending: Ending) -> Outcome | None:
 def judge_trial(spec: JobSpec, ending: Ending, ran_ms: int) -> Outcome:
     if ending.cause == "timeout" and ran_ms < (spec.timeout_ms or limits.DURATION_MS):
         raise PeerFault(f"a trial said to have timed out after {format_duration(ran_ms)}")
-    if outcome := of_its_own(spec, ending):
+    if outcome := outcome_caused_by_job(spec, ending):
         return outcome
     raise PeerFault("a verdict on a trial that did not end by itself")
 
 
 def _check_claim(ending: Ending, terms: LeaseTerms, billed_ms: int) -> None:
-    """A host could otherwise end any job for good, and escape the blame for it."""
+    """Check that a claimed timeout or spent budget fits the billed time.
+
+    Otherwise a host could end any job for good, and escape the blame for it.
+    """
     billed = format_duration(billed_ms)
     if ending.cause == "timeout" and billed_ms < terms.award.timeout_ms:
         raise PeerFault(f"it said that the job timed out, after only {billed}")
@@ -67,7 +70,7 @@ def _check_claim(ending: Ending, terms: LeaseTerms, billed_ms: int) -> None:
 
 
 def judge(live: LiveJob, ending: Ending, terms: LeaseTerms, billed_ms: int, spare: int) -> Outcome:
-    """Raises PeerError where the host ended it, which earns the job another attempt.
+    """Return the job's outcome. Raises PeerError if the host ended it, so that it gets another attempt.
 
     `spare` is the part of the job's budget that no lease has been promised.
     """
@@ -75,7 +78,7 @@ def judge(live: LiveJob, ending: Ending, terms: LeaseTerms, billed_ms: int, spar
     if live.job.cancelling and ending.cause != "exited":
         return CANCELLED
     _check_claim(ending, terms, billed_ms)
-    if outcome := of_its_own(spec, ending):
+    if outcome := outcome_caused_by_job(spec, ending):
         return outcome
     match ending.cause:
         case "budget" if spec.budget is not None:

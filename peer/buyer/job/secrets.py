@@ -12,7 +12,7 @@ OWNER = ""  # stands for the agent's owner among the names of tokens
 
 
 class Secrets:
-    """Each user has their own. A job never gets another user's."""
+    """Holds each user's stored secrets. A job never gets another user's."""
 
     def __init__(self, store: JobStore) -> None:
         self.by_user: Mapping[str, Mapping[str, str]] = {}
@@ -33,9 +33,10 @@ class Secrets:
         return spec.model_copy(update={"secrets": found | spec.secrets, "registry_login": login})
 
     def require(self, spec: JobSpec, user: str | None) -> JobSpec:
-        """For a new job. The names of its secrets are stored with it, and their values are not."""
+        """Fill in a new job's secrets, or raise InputError. The job stores their names, and no values."""
         spec = self.fill(spec, user)
-        for name in spec.missing_secrets:
+        if missing := spec.missing_secrets:
+            name = missing[0]
             raise InputError(
                 f"The secret {name!r} is not in your environment, and is not stored. "
                 f"Export it, or run `meshctl secret set {name}`."
@@ -55,10 +56,12 @@ class Secrets:
 
     async def wait_for(self, live: LiveJob) -> None:
         """Pause the job until it has all of its secrets. They are missing after the agent has restarted."""
-        job, was_paused = live.job, False
+        job = live.job
+        was_paused = False
         while True:
             job.spec = self.fill(job.spec, job.owner)
-            if not (missing := job.spec.missing_secrets):
+            missing = job.spec.missing_secrets
+            if not missing:
                 break
             was_paused = True
             job.transition(
@@ -69,7 +72,7 @@ class Secrets:
             live.events.emit("paused", job.reason)
             with live.cancellation.interruptible():
                 await self._changed.wait()
-        if job.has_secrets and not job.spec.has_secrets:  # stored before their names were
+        if job.has_secrets and not job.spec.has_secrets:  # an older agent did not store their names
             raise MeshError("The agent restarted, and does not know the job's secrets. Submit it again.")
         if was_paused:
             job.transition("get_secret", "its secrets were supplied")

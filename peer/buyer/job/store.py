@@ -13,7 +13,7 @@ from meshpeer.protocol.leases import Kept
 from meshpeer.protocol.manifest import Manifest, unpack_manifest
 
 Folder = Literal["inputs", "outputs", "checkpoint", "earlier_checkpoint"]
-_ROOTS = "instr(id, '-') = 0"
+_ROOTS = "instr(id, '-') = 0"  # only a member's id has a dash
 _COMMAND = """replace(json_extract(spec, '$.command'), '","', ' ')"""
 
 MIGRATIONS = [
@@ -75,7 +75,7 @@ class JobStore:
         return self._db.one("SELECT 1 FROM jobs WHERE id = ?", job) is not None
 
     def find(self, prefix: str, owner: str | None = None) -> Job:
-        """By its id, or by the start of it. With `owner`, nobody else's."""
+        """Find a job by its id, or by the start of it. With `owner`, only that member's jobs are searched."""
         sql = """SELECT * FROM jobs WHERE id >= ? AND id < ? AND (instr(id, '-') = 0 OR id = ?)
             AND (? IS NULL OR owner = ?) ORDER BY id LIMIT 2"""
         rows = self._db.all(sql, prefix, prefix + "~", prefix, owner, owner)
@@ -94,7 +94,7 @@ class JobStore:
         return list(map(_job, rows))
 
     def recent(self, limit: int, owner: str | None = None) -> list[Job]:
-        """Newest first: the last `limit`, and any older ones that are still live."""
+        """Return the last `limit` jobs, and any older ones that are still live. The newest is first."""
         shown = {job.id: job for job in self.page(limit, owner)}
         return [
             *shown.values(),
@@ -109,7 +109,7 @@ class JobStore:
         state: str | None = None,
         text: str | None = None,
     ) -> list[Job]:
-        """Newest first. `text` is looked for in the id and the command."""
+        """Return matching jobs, with the newest first. `text` is looked for in the id and the command."""
         tests = {
             "owner = ?": owner,
             "rowid < (SELECT rowid FROM jobs WHERE id = ?)": before,
@@ -121,6 +121,7 @@ class JobStore:
         return list(map(_job, self._db.all(sql, *given.values(), limit)))
 
     def unsettled(self, owner: str) -> list[Job]:
+        """Return the owner's jobs whose final cost is not stored yet."""
         sql = "SELECT * FROM jobs WHERE owner = ? AND cost IS NULL AND instr(id, '-') = 0"
         return list(map(_job, self._db.all(sql, owner)))
 
@@ -154,7 +155,7 @@ class JobStore:
 def _job(row: Any) -> Job:
     return Job(
         id=row["id"],
-        spec=JobSpec.model_construct(**json.loads(row["spec"])),  # later, stricter rules must not hide it
+        spec=JobSpec.model_construct(**json.loads(row["spec"])),  # unchecked, as rules may have changed
         has_secrets=bool(row["has_secrets"]),
         created_ms=row["created_ms"],
         state=row["state"],

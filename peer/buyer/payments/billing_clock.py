@@ -12,8 +12,9 @@ from meshpeer.peer.interfaces.clock import Clock
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import PeerFault
 
-# An honest receipt can be ahead of us by the jitter of the network and the drift of two crystals.
-JITTER_S, DRIFT = 2.0, 0.001
+# An honest receipt can be ahead of us by the jitter of the network and the drift of two clocks.
+JITTER_S = 2.0
+DRIFT = 0.001
 
 
 def _ceiling_s(paid: ReceiptChain) -> float:
@@ -32,7 +33,7 @@ class BillingClock:
 
     @property
     def _elapsed_s(self) -> float:
-        """The calendar goes on through a laptop's sleep or our restart, and the steady clock does not."""
+        """The time since the start. Only the wall clock runs on through a laptop's sleep or our restart."""
         return max(trio.current_time() - self._made_at, (self._clock.now_ms() - self._started_ms - 1) / 1000)
 
     @property
@@ -43,16 +44,20 @@ class BillingClock:
     def _seen_s(self) -> float:
         return min(self._elapsed_s - self._frozen_s, self._most_s)
 
-    def _thaw(self) -> None:
+    def _count_frozen_time(self) -> None:
+        """Count the time beyond the present limit as frozen. Call this before the limit changes."""
         self._frozen_s = max(self._frozen_s, self._elapsed_s - self._most_s)
 
     def paid(self, receipt_chain: ReceiptChain) -> None:
-        self._thaw()
+        self._count_frozen_time()
         self._paid_up_to_s = _ceiling_s(receipt_chain)
 
     def pause(self, paused: bool) -> None:
-        """A host that loses the word with its link, or in a restart, can use its credit once more."""
-        self._thaw()
+        """Note that we asked the host to pause or to resume.
+
+        A host may lose the request in a cut or a restart, so it may use its credit once more.
+        """
+        self._count_frozen_time()
         self._paused_after_s = (
             min(self._paused_after_s, self._paid_up_to_s + self._credit_s) if paused else math.inf
         )
@@ -64,7 +69,9 @@ class BillingClock:
         return self._seen_s > billed_ms / 1000 + self._credit_s
 
     async def wait_until_elapsed(self, billed_ms: int) -> None:
-        billed_s, seen_s = billed_ms / 1000, self._seen_s
+        """Wait until the billed time has passed on our clock. Raises PeerFault if it cannot be honest."""
+        billed_s = billed_ms / 1000
+        seen_s = self._seen_s
         if billed_s > self._stopped_after_s * (1 + DRIFT) + limits.STOP_GRACE_S:
             raise PeerFault("a receipt for time after the job was told to stop")
         if billed_s > seen_s * (1 + DRIFT) + JITTER_S:

@@ -1,4 +1,4 @@
-"""One budget for all of a job's leases. What the open ones may cost and the ended ones did is within it.
+"""One budget for all of a job's leases. It covers what ended leases cost, and what open ones may cost.
 
 A lease that runs alone is promised all that is left. One of several gets a slice, and then more as it needs.
 """
@@ -14,7 +14,9 @@ SLICE_MS = 30 * 60_000  # longer than a deposit lasts, since deposits are sized 
 
 
 def unpromised(ledger: Ledger, live: LiveJob) -> int:
-    if (budget := live.job.spec.budget) is None:
+    """Return the part of the budget that is neither spent nor promised to an open lease."""
+    budget = live.job.spec.budget
+    if budget is None:
         return limits.AMOUNT
     if not live.job.spec.prepay_ms:
         return budget - ledger.promised(live.job.root)
@@ -39,6 +41,7 @@ def require_money(ledger: Ledger, live: LiveJob) -> int:
 
 
 def _runway_ms(ledger: Ledger, live: LiveJob, rates: int) -> int:
+    """Return how long the unpaid part of the budget lasts, at the sum of the leases' rates."""
     return affordable_ms(rates, max((live.job.spec.budget or 0) - ledger.paid(live.job.root), 0))
 
 
@@ -47,6 +50,7 @@ def _rates(live: LiveJob) -> list[int]:
 
 
 def first_slice(ledger: Ledger, live: LiveJob, free: int, rate: int) -> int:
+    """Return the most that a new lease may cost at first, out of the `free` part of the budget."""
     if live.job.spec.budget is None or live.job.spec.most_leases == 1:
         return free
     if not rate:
@@ -59,10 +63,16 @@ def first_slice(ledger: Ledger, live: LiveJob, free: int, rate: int) -> int:
 
 
 def next_slice(ledger: Ledger, live: LiveJob, free: int, terms: LeaseTerms, used: int) -> int:
-    """Each holds half the time that the budget has left, and at last all of it, so they run out together."""
+    """Return how much more to promise to a running lease.
+
+    Each lease holds half of the time that the budget has left. Near the end it holds all of that time,
+    so the leases run out together.
+    """
     if live.job.spec.most_leases == 1:
         return free
     runway_ms = _runway_ms(ledger, live, max(sum(_rates(live)), terms.rate, 1))
     wanted_ms = runway_ms if runway_ms <= 2 * terms.margin_ms else min(runway_ms // 2, SLICE_MS)
-    held, wanted = terms.max_cost - used, rent(terms.rate, wanted_ms) + 1
-    return min(wanted - held, free) if held < max(wanted // 2, rent(terms.rate, 2 * terms.margin_ms)) else 0
+    held = terms.max_cost - used
+    wanted = rent(terms.rate, wanted_ms) + 1
+    is_low = held < max(wanted // 2, rent(terms.rate, 2 * terms.margin_ms))
+    return min(wanted - held, free) if is_low else 0

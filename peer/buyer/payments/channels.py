@@ -64,15 +64,13 @@ class Funds:
     def channel(self, peer: str, terms: Terms, scheme: PaymentScheme) -> ChannelConfig:
         """Return the channel for a new lease: an open one with that host, or else a new one."""
         kind = scheme.channel_kind
-        wallet, clock = self.wallet, self._clock
-        for account in self._accounts.values() if scheme.shares_channel else ():
-            usable = (account.peer, account.state, account.kind) == (peer, "open", kind)
-            if (
-                usable
-                and account.config.payer == wallet.address
-                and follows(account.config, wallet.token, terms)
-            ):
-                return account.config
+        wallet = self.wallet
+        if scheme.shares_channel:
+            for account in self._accounts.values():
+                is_open = (account.peer, account.state, account.kind) == (peer, "open", kind)
+                config = account.config
+                if is_open and config.payer == wallet.address and follows(config, wallet.token, terms):
+                    return config
         config = ChannelConfig(
             payer=wallet.address,
             payer_authorizer=wallet.authorizer.address,
@@ -80,7 +78,7 @@ class Funds:
             receiver_authorizer=terms.authorizer,
             token=wallet.token.address,
             withdraw_delay=terms.withdraw_delay_s,
-            salt=clock.random(32),
+            salt=self._clock.random(32),
         )
         self._save(Account(channel_id(wallet.token.chain_id, config), peer, config, kind))
         return config
@@ -89,7 +87,7 @@ class Funds:
         return self._ledger.save_account(replace(account, used_ms=self._clock.now_ms()))
 
     def retire(self, terms: LeaseTerms) -> bool:
-        """The host says that it closed the channel. Returns whether it could have."""
+        """Stop using a channel that its host says is closed. Returns whether it was ever funded."""
         account = self._accounts[_channel(terms)]
         if account.state == "open":
             self._save(replace(account, state="closing"))
@@ -125,6 +123,7 @@ class Funds:
         return sum(account.due for account in self._accounts.values() if account.peer == peer)
 
     def new_hosts_at(self, limit: int) -> set[str]:
+        """Return the new hosts at which we have spent `limit` or more."""
         spent = Counter[str]()
         for account in self._accounts.values():
             spent[account.peer] += account.due
@@ -157,20 +156,21 @@ class Funds:
                     break
                 if account.state != "open" or account.balance < account.signed:
                     self.retire(terms)
-                    raise Refused("the channel was closed")  # and a deposit would revive its vouchers
+                    raise Refused("the channel was closed")  # a deposit would revive its old vouchers
                 # An authorization that is still good is sent again, so a host cannot collect several.
-                account = account if account.deposit else await self._authorize(terms, lasting_ms)
+                if not account.deposit:
+                    account = await self._authorize(terms, lasting_ms)
                 assert account.deposit
                 after = account.balance + account.deposit.amount
                 await self.ask(
                     account.peer, Fund(lease=terms.lease, deposit=account.deposit, balance_after=after)
                 )
-                await self._see_land(channel)
+                await self._wait_for_deposit(channel)
             self._problems.pop(channel, None)
         await self._ledger.flush()
 
-    async def _see_land(self, channel: bytes) -> None:
-        """Our node may be behind the host's, or we may want more confirmations."""
+    async def _wait_for_deposit(self, channel: bytes) -> None:
+        """Wait until we see the deposit. Our node may lag the host's, or we may want more confirmations."""
         deadline = trio.current_time() + limits.FUNDING_S
         while (await self.channel_sync.refresh(self._accounts[channel])).deposit:
             if trio.current_time() > deadline:
@@ -178,14 +178,12 @@ class Funds:
             await trio.sleep(LOOK_EVERY_S)
 
     async def _authorize(self, terms: LeaseTerms, lasting_ms: int) -> Account:
-        wallet, key, payment_terms = self.wallet, self.wallet.unlocked(), terms.bid.terms
+        """Sign a deposit for the lease's channel, and store it."""
+        wallet = self.wallet
+        key = wallet.unlocked()
+        payment_terms = terms.bid.terms
         assert payment_terms
-        if pledging := [account for account in self._accounts.values() if account.deposit]:
-            await self.channel_sync.refresh_all(pledging)  # they may have landed, or lapsed
-        before = sum(account.balance for account in self._accounts.values())
-        held = await wallet.chain.balance(wallet.address)
-        landed = max(sum(account.balance for account in self._accounts.values()) - before, 0)  # meanwhile
-        held = max(held - landed - sum(account.pledged for account in self._accounts.values()), 0)
+        held = await self._spendable_balance()
         least = max(
             payment_terms.least_deposit,
             1,
@@ -198,18 +196,31 @@ class Funds:
                 "deposits back with `meshctl channels close --all`."
             )
         wanted = max(self.shortfall(terms, max(lasting_ms, DEPOSIT_FOR_MS)), least)
-        amount, account = min(wanted, held, self._room_at(terms, least)), self._accounts[_channel(terms)]
-        valid_before_s, salt = (
-            self.channel_sync.time_s + AUTHORIZATION_S,
-            self._clock.random(32),
-        )
+        amount = min(wanted, held, self._deposit_limit(terms, least))
+        account = self._accounts[_channel(terms)]
+        valid_before_s = self.channel_sync.time_s + AUTHORIZATION_S
+        salt = self._clock.random(32)
         deposit = sign_deposit(wallet.token, key, account.config, amount, valid_before_s, salt)
         account = self._save(replace(account, deposit=deposit))
         await self._ledger.flush()
         return account
 
-    def _room_at(self, terms: LeaseTerms, least: int) -> int:
-        """Identities are free, so the limit on what is locked is for all new hosts together."""
+    async def _spendable_balance(self) -> int:
+        """Return the wallet's balance, less the deposits that we have signed and that may still land."""
+        if pledging := [account for account in self._accounts.values() if account.deposit]:
+            await self.channel_sync.refresh_all(pledging)  # they may have landed, or lapsed
+        before = sum(account.balance for account in self._accounts.values())
+        balance = await self.wallet.chain.balance(self.wallet.address)
+        # A deposit that landed during that read may not have been taken from the balance yet.
+        landed = max(sum(account.balance for account in self._accounts.values()) - before, 0)
+        pledged = sum(account.pledged for account in self._accounts.values())
+        return max(balance - landed - pledged, 0)
+
+    def _deposit_limit(self, terms: LeaseTerms, least: int) -> int:
+        """Return the most that may be deposited at the host. Raises MeshError if that is below `least`.
+
+        Anyone can make new identities, so the limit is for all new hosts together.
+        """
         if not self.is_new(terms.provider):
             return limits.AMOUNT
         limit = max(
@@ -239,15 +250,18 @@ class Funds:
 
     async def voucher(self, terms: LeaseTerms, due: int) -> Voucher:
         """Sign for `due` more. The caller stores it with its receipt, with no await between."""
-        while (account := self._accounts[_channel(terms)]).owed + due > max(account.balance, account.signed):
-            await self.top_up(terms, due * HOUR_MS // terms.rate + 1)  # the one in the background is late
+        channel = _channel(terms)
+        account = self._accounts[channel]
+        while account.owed + due > max(account.balance, account.signed):
+            await self.top_up(terms, due * HOUR_MS // terms.rate + 1)  # the background top-up is late
+            account = self._accounts[channel]
         owed = account.owed + due
         voucher = account.voucher if account.voucher and owed <= account.signed else self._sign(account, owed)
         self._save(replace(account, owed=owed, voucher=voucher))
         return voucher
 
     async def ask(self, peer: str, request: Fund | Close) -> None:
-        """For what takes a transaction. The host says that it is alive while it waits."""
+        """Ask the host to send a transaction. It sends `Confirming` as a heartbeat until that is done."""
         answer: Done | Confirming
         link, answer = await self._hosts.begin(peer, request, Done, Confirming, within_s=limits.SILENCE_S)
         with self._hosts.finishing(link):

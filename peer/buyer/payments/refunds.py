@@ -51,7 +51,10 @@ class Refunds:
         return {terms.channel for terms in self._ledger.open_leases() if terms.lease != but}
 
     async def close(self, channel: bytes, *, ending: str | None = None) -> int:
-        """Returns what came back. `ending` is a lease on the channel that has stopped."""
+        """Take the next step in closing a channel, and return the amount that came back.
+
+        `ending` names a lease on the channel that has stopped, though the ledger still has it as open.
+        """
         if channel in self._in_use(ending):
             raise MeshError("a job is still running on it")
         before = self._accounts[channel]
@@ -87,21 +90,26 @@ class Refunds:
         events.emit("warning", f"{amount} USDC of the prepayment {fate}. See `meshctl channels`.")
 
     async def _step(self, channel: bytes, *, first: bool) -> None:
-        account, excuse = await self._channel_sync.refresh(self._accounts[channel]), "is not known"
+        """Ask the host for a refund. If money is left after that, begin or finish a withdrawal."""
+        account = await self._channel_sync.refresh(self._accounts[channel])
+        host_problem = "is not known"
         if (account.free or (first and account.unclaimed)) and account.peer != UNKNOWN_HOST:
             try:
-                account, excuse = await self._ask(account), "said that it had refunded it, and has not"
+                account = await self._ask(account)
+                host_problem = "said that it had refunded it, and has not"
             except PeerError as error:
-                account, excuse = await self._channel_sync.refresh(account), f"did not refund it ({error})"
+                account = await self._channel_sync.refresh(account)
+                host_problem = f"did not refund it ({error})"
         if account.free:
             await self._chain.catch_up()
             account = await self._channel_sync.refresh(account)
         if account.free and not account.withdrawal_s:
-            try:  # only what is ours: the host's due stays for it, however long it is away
+            # Withdraw only our part. What the host has earned stays, however long the host is away.
+            try:
                 await self._chain.begin_withdrawal(account.config, account.free)
             except ChainError as error:
                 self._next_try[channel] = trio.current_time() + AFTER_CHAIN_ERROR_S
-                raise MeshError(f"its host {excuse}. {error} The agent keeps trying.") from None
+                raise MeshError(f"its host {host_problem}. {error} The agent keeps trying.") from None
             account = await self._channel_sync.refresh(account)
         elif account.free and account.can_finish_withdrawal(self._channel_sync.time_s):
             await self._chain.finish_withdrawal(account.config)
@@ -115,21 +123,24 @@ class Refunds:
     async def _ask(self, account: Account) -> Account:
         await self._funds.ask(account.peer, Close(config=account.config, voucher=account.voucher))
         deadline = trio.current_time() + REFUND_LAG_S
-        while (account := await self._channel_sync.refresh(account)).free and trio.current_time() < deadline:
+        while True:
+            account = await self._channel_sync.refresh(account)
+            if not account.free or trio.current_time() >= deadline:
+                return account
             await trio.sleep(LOOK_EVERY_S)
-        return account
 
     async def recover(self, days: int) -> list[Account]:
         """Find the wallet's channels that the ledger lacks, as after a lost disk, and start to close them."""
         wallet = self._funds.wallet
         await self._channel_sync.refresh_all([])
         configs = await self._chain.opened_by(wallet.address, self._channel_sync.time_s - days * 86_400)
-        found = {
-            channel: Account(channel, UNKNOWN_HOST, config, state="closing")
-            for config in configs
-            if config.payer_authorizer == wallet.authorizer.address  # others are some other program's
-            and (channel := channel_id(wallet.token.chain_id, config)) not in self._accounts
-        }
+        found: dict[bytes, Account] = {}
+        for config in configs:
+            if config.payer_authorizer != wallet.authorizer.address:  # another program opened it
+                continue
+            channel = channel_id(wallet.token.chain_id, config)
+            if channel not in self._accounts:
+                found[channel] = Account(channel, UNKNOWN_HOST, config, state="closing")
         await self._channel_sync.refresh_all(list(self._accounts.values()))
         lost = [
             account
@@ -158,25 +169,26 @@ class Refunds:
 
     async def _close_due_channels(self) -> None:
         idle_since_ms = self._clock.now_ms() - self._idle_ms
-        over = [
+        finished = [
             account
             for account in self._accounts.values()
             if not _is_closed(account)
             and (account.balance or account.deposit or account.reverted or account.state == "closing")
             and (account.state != "open" or account.kind == "prepaid" or account.used_ms <= idle_since_ms)
         ]
-        in_use = self._in_use() if over else set()
-        if over := [a for a in over if a.id not in in_use and not self._funds.locks[a.id].locked()]:
-            fresh = await self._channel_sync.refresh_all(over)
+        in_use = self._in_use() if finished else set()
+        closable = [a for a in finished if a.id not in in_use and not self._funds.locks[a.id].locked()]
+        if closable:
+            fresh = await self._channel_sync.refresh_all(closable)
             await together(
                 [partial(self._close_quietly, account) for account in fresh if self._is_due(account)]
             )
 
     def _is_due(self, account: Account) -> bool:
         ready = account.can_finish_withdrawal(self._channel_sync.time_s) or _is_empty(account)
-        return (ready and account.id not in self.problems) or trio.current_time() >= self._next_try.get(
-            account.id, 0
-        )
+        if ready and account.id not in self.problems:
+            return True
+        return trio.current_time() >= self._next_try.get(account.id, 0)
 
     async def _close_quietly(self, account: Account) -> None:
         known = self.problems.get(account.id)

@@ -50,7 +50,7 @@ class SpendLimits:
             )
 
     async def review(self, receipt_chain: ReceiptChain) -> None:
-        """Leaves the reason for a pause, if there is one, in `live.pause`."""
+        """Extend the lease, warn the user or pause, as the money requires. A pause is put in `live.pause`."""
         if self._funds is None or receipt_chain.ending:
             return
         await self._follow_budget(receipt_chain)
@@ -79,17 +79,17 @@ class SpendLimits:
             self._live.events.emit("warning", message)
 
     async def _follow_budget(self, receipt_chain: ReceiptChain) -> None:
-        live, ledger, system, terms = (
-            self._live,
-            self._ledger,
-            self._system,
-            self.terms,
-        )
+        """Extend the lease with its next part of the budget, if it is due one."""
+        live, ledger, system = self._live, self._ledger, self._system
+        terms = self.terms
         if live.job.spec.budget is None or (live.job.spec.budget == self._budget and not live.parent):
             return
-        self._budget, free = live.job.spec.budget, unpromised(ledger, live)
-        if (more := next_slice(ledger, live, free, terms, receipt_chain.amount)) > 0:
-            extension, free = Extension(lease=terms.lease, max_cost=terms.max_cost + more), free - more
+        self._budget = live.job.spec.budget
+        free = unpromised(ledger, live)
+        more = next_slice(ledger, live, free, terms, receipt_chain.amount)
+        if more > 0:
+            free -= more
+            extension = Extension(lease=terms.lease, max_cost=terms.max_cost + more)
             self.terms = terms.extended(seal(system.mesh, system.identity, extension))
             ledger.extend_lease(self.terms)
             await ledger.flush()
@@ -97,45 +97,52 @@ class SpendLimits:
 
     @property
     def _sharers(self) -> int:
-        return sum(bool(each.terms) for each in self._live.parent.members) or 1 if self._live.parent else 1
+        """How many leases share the budget now."""
+        parent = self._live.parent
+        if parent is None:
+            return 1
+        return max(sum(1 for member in parent.members if member.terms), 1)
 
     def _check_budget(self, receipt_chain: ReceiptChain) -> MoneyPause | None:
-        budget, terms = self._budget, replace(self.terms, max_cost=self.terms.max_cost + self._spare)
+        budget = self._budget
+        terms = replace(self.terms, max_cost=self.terms.max_cost + self._spare)
         if budget is None or terms.limit_ms == terms.award.timeout_ms:
             return None
-        left_ms, advice = terms.limit_ms - receipt_chain.billed_ms, self._raising("--budget", budget)
+        left_ms = terms.limit_ms - receipt_chain.billed_ms
+        advice = self._advice_to_raise("--budget", budget)
         unspent = (terms.max_cost - receipt_chain.amount) * self._sharers
         near = unspent <= (1 - WARN_AT) * budget or left_ms <= 2 * limits.RECEIPT_EVERY_MS
         if near and (receipt_chain.count or not left_ms):
             left = f"lasts another {format_duration(left_ms)}" if left_ms else "is used up"
             self._warn(budget, f"the budget of {format_usdc(budget)} USDC {left}. {advice}")
-        return (
-            None if left_ms else MoneyPause("budget", f"at its budget of {format_usdc(budget)} USDC", advice)
-        )
+        if left_ms:
+            return None
+        return MoneyPause("budget", f"at its budget of {format_usdc(budget)} USDC", advice)
 
-    def _raising(self, option: str, now: int) -> str:
+    def _advice_to_raise(self, option: str, now: int) -> str:
         return f"To go on: meshctl extend {self._live.job.root} {option} {format_usdc(2 * now)}"
 
     def _check_new_host_limit(self) -> MoneyPause | None:
-        funds, terms, limit = self._funds, self.terms, self._new_host_limits.spend_limit(self._live.job.spec)
+        funds, terms = self._funds, self.terms
+        limit = self._new_host_limits.spend_limit(self._live.job.spec)
         if not (funds and funds.is_new(terms.provider)):
             return None
-        spent, advice = funds.spent_at(terms.provider), self._raising("--new-host-limit", limit)
+        spent = funds.spent_at(terms.provider)
+        advice = self._advice_to_raise("--new-host-limit", limit)
         where = f"at the limit of {format_usdc(limit)} USDC for a host that has finished no job of yours"
         if self._budget and spent + funds.needs(terms, terms.limit_ms) + self._spare > limit:
             self._warn(("trust", limit, spent >= WARN_AT * limit), f"the job would pause {where}. {advice}")
-        return (
-            MoneyPause("new_host_limit", where, advice)
-            if spent + funds.needs(terms, self.terms.margin_ms) > limit
-            else None
-        )
+        if spent + funds.needs(terms, terms.margin_ms) > limit:
+            return MoneyPause("new_host_limit", where, advice)
+        return None
 
     def _check_funds(self) -> MoneyPause | None:
-        if not (self._funds and (problem := self._funds.look_ahead(self.terms))):
+        if self._funds is None:
+            return None
+        problem = self._funds.look_ahead(self.terms)
+        if not problem:
             return None
         self._warn(problem[:20], f"the deposit lasts under 5 minutes, and cannot be topped up. {problem}")
-        return (
-            MoneyPause("funds", "for lack of funds", problem)
-            if self._funds.shortfall(self.terms, self.terms.margin_ms) > 0
-            else None
-        )
+        if self._funds.shortfall(self.terms, self.terms.margin_ms) > 0:
+            return MoneyPause("funds", "for lack of funds", problem)
+        return None

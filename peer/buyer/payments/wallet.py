@@ -13,9 +13,8 @@ class Wallet:
     token: Token
     chain: Chain
     address: str  # holds the tokens
-    authorizer: (
-        EvmKey  # signs vouchers, and sends withdrawals: it can only spend or return what was deposited
-    )
+    # Signs vouchers, and sends withdrawals. It can only spend or return what was deposited.
+    authorizer: EvmKey
     key: EvmKey | None = None  # signs deposits; none while it is locked
 
     def unlocked(self) -> EvmKey:

@@ -18,8 +18,10 @@ from meshpeer.protocol.errors import ChainError, LinkLost, PeerError
 from meshpeer.protocol.messages import Probe, Probed
 from meshpeer.protocol.records import Contact
 
-TICK_S, LATE_S = 2, 3  # a tick that is this late shows that the machine slept, or the process was stopped
-WITNESSES, NEXT_WITNESS_S = 12, 0.1
+TICK_S = 2
+LATE_S = 3  # a tick that is this late shows that the machine slept, or the process was stopped
+WITNESSES = 12  # the peers that are asked, to learn whether we are online
+NEXT_WITNESS_S = 0.1
 
 # What answers. The chain's node may be on this machine, so it proves less than a peer does.
 Reach = Literal["peers", "chain", "nothing"]
@@ -27,8 +29,12 @@ Reach = Literal["peers", "chain", "nothing"]
 
 class Presence:
     def __init__(self, clock: Clock, links: Links, discovery: Discovery, chain: Chain | None) -> None:
-        self._clock, self._links, self._discovery, self._chain = clock, links, discovery, chain
-        self._ticked_at, self._ticked_ms = trio.current_time(), clock.now_ms()
+        self._clock = clock
+        self._links = links
+        self._discovery = discovery
+        self._chain = chain
+        self._ticked_at = trio.current_time()
+        self._ticked_ms = clock.now_ms()
         self._absent_at = -math.inf  # when it last woke, or was found to be offline
         self._was_offline = False
 
@@ -38,7 +44,10 @@ class Presence:
             self._tick()
 
     def _tick(self) -> None:
-        """The calendar goes on through a laptop's sleep, and the steady clock through a stopped process."""
+        """Note an absence if either clock has jumped.
+
+        The wall clock shows a laptop's sleep, and the monotonic clock shows a stopped process.
+        """
         now, now_ms = trio.current_time(), self._clock.now_ms()
         if max(now - self._ticked_at, (now_ms - self._ticked_ms) / 1000) > TICK_S + LATE_S:
             self._absent_at = now
@@ -49,15 +58,19 @@ class Presence:
         return self._absent_at >= when
 
     async def is_offline(self, suspect: str) -> tuple[bool, Reach]:
-        """For a host that has stopped answering. With no other peer to ask, the chain's word must do."""
+        """Find out whether we are offline, when the `suspect` host has stopped answering.
+
+        If we know no other peer, an answer from the chain counts as being online.
+        """
         reach = await self.reach(suspect)
         knows_others = any(each.peer != suspect for each in self._discovery.likeliest(2))
-        if offline := reach == "nothing" or (reach == "chain" and knows_others):
+        offline = reach == "nothing" or (reach == "chain" and knows_others)
+        if offline:
             self._absent_at = trio.current_time()
         return offline, reach
 
     def note_online(self) -> None:
-        """A peer has answered. After an outage of ours, those that did not answer meanwhile may be well."""
+        """Note that a peer has answered. If we were offline, forget which peers were unreachable."""
         if self._was_offline:
             self._was_offline = False
             self._discovery.directory.unreachable.clear()
@@ -65,7 +78,8 @@ class Presence:
 
     async def reach(self, suspect: str | None = None) -> Reach:
         """Ask peers other than the `suspect` host, and then the chain."""
-        directory, known = self._discovery.directory, self._discovery.likeliest(WITNESSES + 1)
+        directory = self._discovery.directory
+        known = self._discovery.likeliest(WITNESSES + 1)
         nearest = [directory.contact(suspect)] if suspect else known
         if any(each.addrs and all(map(is_loopback, each.addrs)) for each in nearest):
             return "peers"  # no outage of the network comes between processes of one machine

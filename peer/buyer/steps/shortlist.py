@@ -24,19 +24,20 @@ REMEMBERED_DEMANDS = 32
 
 
 class Fit(NamedTuple):
+    """How one host's record matches a demand."""
+
     record: Record
     price: int  # of its best offer, with that one's speed and count
     speed: int
     gpus: int
-    miss: str | None = None
-    too_expensive: int | None = None
+    miss: str | None = None  # why it does not match
+    too_expensive: int | None = None  # its lowest price, if it would match without the price limit
 
 
 @dataclass
 class Shortlist:
-    floors: list[tuple[float, str]] = field(
-        default_factory=list
-    )  # the least that each can cost, the best last
+    # The hosts to ask, each with the least that it can cost. The best is last.
+    floors: list[tuple[float, str]] = field(default_factory=list)
     turned_down: dict[str, str] = field(default_factory=dict)
     too_expensive: list[int] = field(default_factory=list)
     whole: bool = True  # no host that matches was left out
@@ -64,10 +65,9 @@ class Shortlister:
     def _fit(self, demand: Demand, record: Record) -> Fit:
         offers = match(demand, record)
         if isinstance(offers, Miss):
-            dear = match(Demand(demand.need), record)
-            return Fit(
-                record, 0, 0, 0, offers.reason, None if isinstance(dear, Miss) else min(o.price for o in dear)
-            )
+            at_any_price = match(Demand(demand.need), record)
+            lowest = None if isinstance(at_any_price, Miss) else min(offer.price for offer in at_any_price)
+            return Fit(record, 0, 0, 0, offers.reason, lowest)
         doubts = [offer.price and implausible(offer.gpu, offer.benchmark) for offer in offers]
         if all(doubts):
             return Fit(record, 0, 0, 0, str(doubts[0]))
@@ -75,8 +75,9 @@ class Shortlister:
         return Fit(record, best.price, _speed(best), best.count)
 
     def _fits_of(self, demand: Demand, listings: Iterable[Listing]) -> dict[str, Fit]:
-        """Matching is slow, and few records change from one auction to the next."""
-        before, fits = self._fits.pop(demand, {}), {}
+        """Match each record against the demand. Matching is slow, so an unchanged record's fit is reused."""
+        before = self._fits.pop(demand, {})
+        fits = {}
         for signed, record in listings:
             fit = before.get(signed.signer)
             fits[signed.signer] = fit if fit and fit.record is record else self._fit(demand, record)
@@ -88,31 +89,39 @@ class Shortlister:
     def draw_up(
         self, demand: Demand, folder: str | None, excluded: Collection[str], attempt: int
     ) -> Shortlist:
-        fits, listed = self._fits_of(demand, self._directory.selling()), Shortlist()
-        failed, unreachable, seen = (
-            self._proofs.failed_lately,
-            self._directory.unreachable,
-            self._host_history.of,
-        )
+        """List the hosts that an auction is to ask, and why each of the others is turned down."""
+        fits = self._fits_of(demand, self._directory.selling())
+        shortlist = Shortlist()
+        failed_lately = self._proofs.failed_lately
+        unreachable = self._directory.unreachable
+        experience_of = self._host_history.of
         for peer, (_, price, speed, _, miss, too_expensive) in fits.items():
-            if miss or (price and failed(peer)):
-                listed.turned_down[peer] = miss or "failing a check of its GPUs"
-                listed.too_expensive += [] if too_expensive is None else [too_expensive]
+            if miss or (price and failed_lately(peer)):
+                shortlist.turned_down[peer] = miss or "failing a check of its GPUs"
+                if too_expensive is not None:
+                    shortlist.too_expensive.append(too_expensive)
             elif peer in unreachable or peer in excluded:
-                listed.floors.append((math.inf, peer))  # a last resort
+                shortlist.floors.append((math.inf, peer))  # a last resort
             else:
-                listed.floors.append((expected_cost(price, speed, seen(peer, folder), attempt), peer))
-        listed.floors.sort()
-        if len(listed.floors) > ASKED_IN_ALL:
-            listed.floors, listed.whole = self._choose(listed.floors, fits, demand.need.count), False
-        listed.floors.reverse()
-        return listed
+                shortlist.floors.append(
+                    (expected_cost(price, speed, experience_of(peer, folder), attempt), peer)
+                )
+        shortlist.floors.sort()
+        if len(shortlist.floors) > ASKED_IN_ALL:
+            shortlist.floors = self._choose(shortlist.floors, fits, demand.need.count)
+            shortlist.whole = False
+        shortlist.floors.reverse()
+        return shortlist
 
     def _choose(
         self, floors: list[tuple[float, str]], fits: dict[str, Fit], gpus: int
     ) -> list[tuple[float, str]]:
-        """Records do not say who is free, and in a crowd the cheapest are the least likely to be."""
-        now, held = trio.current_time(), Counter[str]()
+        """Choose which hosts to ask, when too many match.
+
+        A record does not say whether its host is free, and the cheapest hosts are the likeliest to be busy.
+        """
+        now = trio.current_time()
+        held = Counter[str]()
         for peer, count in self._held.values():
             held[peer] += count
         self._busy_until = {peer: until for peer, until in self._busy_until.items() if until > now}
@@ -120,7 +129,7 @@ class Shortlister:
         full.update(self._busy_until)
         likely = [entry for entry in floors if entry[1] not in full and entry[0] < math.inf]
         standings = self._host_history.standings
-        # Or a flood of cheap records could hide the hosts that we know.
+        # Always ask some hosts that we know. Otherwise a flood of cheap records could hide them.
         trusted = [e for e in likely if e[1] in standings and standings[e[1]].finished][:TRUSTED_ASKED]
         chosen = dict.fromkeys([*trusted, *thin_out(likely, ASKED_IN_ALL - len(trusted))])
         for entry in floors:

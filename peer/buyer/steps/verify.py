@@ -47,7 +47,7 @@ class Proof(NamedTuple):
 
 
 class Remote:
-    """The host, as the candidate of an exam."""
+    """Passes each step of a challenge to the host, and returns its answers."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -103,7 +103,8 @@ class Proofs:
     def _is_due(self, terms: LeaseTerms) -> bool:
         system, offer = self._system, terms.bid.offer
         sql = "SELECT gpus, ops_per_s, at_ms FROM proofs WHERE peer = ? AND gpu = ?"
-        if (row := system.db.one(sql, *_key(terms))) is None:
+        row = system.db.one(sql, *_key(terms))
+        if row is None:
             return True
         proof = Proof(*row)
         age_ms = abs(system.clock.now_ms() - proof.at_ms)
@@ -122,10 +123,10 @@ class Proofs:
                 raise ChallengeFailed("it has just failed a check of its GPUs")
             if queued and not self._is_due(terms):
                 return
-            # First, so that a host which dodges a surprise is challenged again on its next lease.
+            # Delete the old proof first, so that a host which evades this challenge gets another.
             system.db.write("DELETE FROM proofs WHERE peer = ? AND gpu = ?", *_key(terms))
             verdict = await self._examine(link, terms)
-            if verdict.slow and not verdict.wrong:  # once may be the network
+            if verdict.slow and not verdict.wrong:  # the network may have caused one slow answer
                 verdict = await self._examine(link, terms)
             if fault := verdict.wrong or verdict.slow:
                 self._failed_ms[peer] = system.clock.now_ms()
@@ -148,7 +149,9 @@ class Proofs:
     async def _examine(self, link: Link, terms: LeaseTerms) -> "Verdict":
         from meshpeer.gpu.proof.challenge import examine  # NumPy, which a job on a proven host never needs
 
-        offer, claim, system = terms.bid.offer, _claim(terms), self._system
+        system = self._system
+        offer = terms.bid.offer
+        claim = _claim(terms)
         await link.send(Challenge())
         await link.receive(Done, within_s=limits.CHALLENGE_STEP_S)
         plan = plan_for(offer.gpu, claim)

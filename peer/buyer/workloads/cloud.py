@@ -1,6 +1,6 @@
-"""A job that the mesh cannot fill, or only for more, on the user's own cloud account.
+"""Running a job on the user's own cloud account, when the mesh is full or costs more.
 
-Nothing there is signed or metered: its cost is the catalogue's rate times our clock.
+Nothing there is signed or metered. The cost is the catalogue's rate, times the time on our own clock.
 """
 
 from collections.abc import Awaitable, Callable
@@ -15,7 +15,7 @@ import trio
 from meshpeer.ledger.store import Ledger
 from meshpeer.peer.buyer.job.live import LiveJob
 from meshpeer.peer.buyer.job.model import Interrupted, Outside
-from meshpeer.peer.buyer.job.outcome import CANCELLED, Outcome, of_its_own
+from meshpeer.peer.buyer.job.outcome import CANCELLED, Outcome, outcome_caused_by_job
 from meshpeer.peer.buyer.job.quote import Quoter
 from meshpeer.peer.buyer.job.secrets import Secrets
 from meshpeer.peer.buyer.job.spec import JobSpec
@@ -40,18 +40,20 @@ Folder = Literal["output", "work", "checkpoint"]
 
 RESERVE_MS = 5 * 60_000  # of the budget, for collecting and taking the machine down
 LEAST_MS = 15 * 60_000  # a machine can take ten minutes to come up
-LAUNCH_S, RETRY_S, ASK_EVERY = 3600, 5, 12
+LAUNCH_S = 3600
+RETRY_S = 5
+ASK_EVERY = 12  # after this many failures, ask the cloud whether the machine still exists
 
 
 class NoCapacity(MeshError):
-    """No machine was had."""
+    """The cloud could not provide a machine."""
 
 
 class Cloud(Protocol):
-    """A failure is a MeshError; a LinkLost, if the machine may only be out of reach."""
+    """A cloud account. A failure is a MeshError, or a LinkLost if the machine may only be out of reach."""
 
     def require(self) -> None:
-        """That it is installed."""
+        """Raise MeshError if the cloud's software is not installed."""
 
     async def quote(self, spec: JobSpec, most_rate: int) -> Outside: ...
 
@@ -68,10 +70,10 @@ class Cloud(Protocol):
         """Move the time at which the job is stopped."""
 
     async def follow(self, machine: Outside, stream: int, offset: int, emit: Callable[[bytes], None]) -> None:
-        """Until the job has ended."""
+        """Pass one stream of the job's output to `emit`, from `offset` until the job has ended."""
 
     async def ending(self, machine: Outside) -> tuple[int, str]:
-        """Its exit code, and what stopped it: nothing, "timeout" or "budget"."""
+        """Return the job's exit code, and what stopped it: nothing, "timeout" or "budget"."""
 
     async def stop(self, machine: Outside) -> None: ...
 
@@ -131,25 +133,28 @@ class CloudFallback(Workload):
         return await self._run_on_cloud(restarted=False)
 
     async def _choose_machine(self) -> bool:
-        """Whether it goes outside. If not, the user is told why."""
+        """Choose a cloud machine and store it. Returns False if the job is to stay on the mesh."""
         live, spec = self._live, self._job.spec
         with live.cancellation.interruptible():
-            here = (await self._quoter.quote(spec)).rate
-            if here == 0:
+            mesh_rate = (await self._quoter.quote(spec)).rate
+            if mesh_rate == 0:
                 return False
             try:
-                machine = await self._cloud.quote(spec, min(_most_rate(spec), (here or limits.AMOUNT) - 1))
+                machine = await self._cloud.quote(
+                    spec, min(_most_rate(spec), (mesh_rate or limits.AMOUNT) - 1)
+                )
             except MeshError as error:
                 live.events.emit("fallback", f"staying on the mesh: {error}")
                 return False
-        why = f"the mesh asks {format_usdc(here)}" if here else "the mesh has no GPU free for it"
+        why = f"the mesh asks {format_usdc(mesh_rate)}" if mesh_rate else "the mesh has no GPU free for it"
         live.events.emit(
             "fallback", f"launching on {machine.describe()} at {format_usdc(machine.rate)} USD an hour; {why}"
         )
-        machine.name, machine.started_ms = f"meshpeer-{self._job.id}", self._system.clock.now_ms()
+        machine.name = f"meshpeer-{self._job.id}"
+        machine.started_ms = self._system.clock.now_ms()
         self._job.outside = machine
         self._job.transition("wait", f"starting a machine on {machine.describe()}")
-        await self._save()  # so that no machine is ever left unknown
+        await self._save()  # before the launch, so that a restart always knows of the machine
         return True
 
     async def _save(self) -> None:
@@ -158,13 +163,13 @@ class CloudFallback(Workload):
         await self._system.db.flush()
 
     async def _run_on_cloud(self, *, restarted: bool) -> Outcome | None:
-        """None if the cloud turned out to have no machine, so that the mesh is still to be tried."""
+        """Run the job and remove its machine. Returns None if the cloud had no machine after all."""
         machine = self._job.outside
         assert machine
         try:
             if not machine.launched:
                 await self._launch(machine, restarted=restarted)
-            outcome: Outcome | None = await self._attend(machine)
+            outcome: Outcome | None = await self._run_to_end(machine)
         except NoCapacity as error:
             self._live.events.emit("fallback", f"back to the mesh: {error}")
             outcome = None
@@ -178,7 +183,8 @@ class CloudFallback(Workload):
             await self._cloud.remove(machine)
         except MeshError as error:
             advice = f"Its machine may still be running, and billed: run `sky down {machine.name}`. {error}"
-            reason = f"{(outcome and outcome.reason) or ''} {advice}".strip()
+            earlier_reason = outcome.reason if outcome else None
+            reason = f"{earlier_reason or ''} {advice}".strip()
             outcome = (outcome or CANCELLED)._replace(state="failed", reason=reason)
         if outcome is None:
             self._job.outside = self._job.reason = None
@@ -195,22 +201,23 @@ class CloudFallback(Workload):
         return machine.started_ms + min(lasts_ms, limits.DURATION_MS) - RESERVE_MS
 
     async def _launch(self, machine: Outside, *, restarted: bool) -> None:
-        work, until_ms = self._scratch / "work", self._until_ms(machine)
+        work = self._scratch / "work"
+        until_ms = self._until_ms(machine)
         # An agent that comes back late may find the job finished, so it gets time to look.
         left_s = LAUNCH_S if restarted else min((until_ms - self._system.clock.now_ms()) / 1000, LAUNCH_S)
         with self._live.cancellation.interruptible(), trio.move_on_after(max(left_s, 0)) as launching:
             if not restarted:
-                await self._lay_out(self._live.inputs or Manifest(), work)
+                await self._write_inputs(self._live.inputs or Manifest(), work)
                 await self._cloud.launch(machine, self._job.spec, self._job.id, work, until_ms)
-            await self._persist(machine, partial(self._cloud.until_launched, machine, work))
+            await self._retry(machine, partial(self._cloud.until_launched, machine, work))
         if launching.cancelled_caught:
             raise MeshError(f"The machine had not started after {format_duration(int(1000 * left_s))}.")
         machine.launched = True
         self._job.transition("run")
         await self._save()
 
-    async def _lay_out(self, inputs: Manifest, work: Path) -> None:
-        """Just what a host would be sent. A snapshot lacks the large files."""
+    async def _write_inputs(self, inputs: Manifest, work: Path) -> None:
+        """Write to `work` exactly the files that a host would get. Large ones are not in the cache yet."""
         files, store = self._system.files, self._paths.snapshots
         lacking = list(compress(inputs.contents, await files.missing(store, inputs.contents)))
         with (
@@ -221,8 +228,8 @@ class CloudFallback(Workload):
                 await sink.write(data)
         await files.checkout(store, inputs, work)
 
-    async def _persist(self, machine: Outside, work: Callable[[], Awaitable[T]]) -> T:
-        """For as long as the machine may be there: it may be we who are offline."""
+    async def _retry(self, machine: Outside, work: Callable[[], Awaitable[T]]) -> T:
+        """Retry `work` for as long as the machine may exist, since it may be we who are offline."""
         failures = 0
         while True:
             with suppress(LinkLost):
@@ -231,25 +238,42 @@ class CloudFallback(Workload):
                 raise Interrupted("cancelled")
             with suppress(LinkLost):
                 await trio.sleep(RETRY_S)
-                if (failures := failures + 1) % ASK_EVERY == 0 and not await self._cloud.exists(machine):
+                failures += 1
+                if failures % ASK_EVERY == 0 and not await self._cloud.exists(machine):
                     raise MeshError("Its machine is gone, with whatever had not been fetched.")
 
     async def _collect(self, machine: Outside) -> Manifest:
-        """Fetch the outputs. With --out, failing those, the changed files, and then the checkpoint."""
+        """Fetch the outputs. With --out, fall back to the changed files, and then to the checkpoint."""
         files, collects_changes = self._system.files, self._job.spec.layout.collect_changes
         folders: list[Folder] = ["output", "work", "checkpoint"] if collects_changes else ["output"]
         for folder in folders:
             into = self._scratch / "fetched" / folder
-            if problem := await self._persist(machine, partial(self._cloud.fetch, machine, folder, into)):
+            if problem := await self._retry(machine, partial(self._cloud.fetch, machine, folder, into)):
                 self._live.events.emit("left_out", f"not downloaded: {problem}")
             outputs = await files.copy(Place(into), await files.listing(Place(into)), self._paths.results)
             if outputs.files:
                 return outputs
         return Manifest()
 
-    async def _attend(self, machine: Outside) -> Outcome:
-        live, cloud, sizes = self._live, self._cloud, {STDOUT: 0, STDERR: 0}
-        await live.log.repair(lambda kind, data, end: sizes.update({kind: sizes.get(kind, 0) + len(data)}))
+    async def _run_to_end(self, machine: Outside) -> Outcome:
+        """Follow the job until it ends, fetch its outputs, and return its outcome."""
+        await self._follow_job(machine)
+        code, stopped_by = await self._retry(machine, partial(self._cloud.ending, machine))
+        outputs = await self._collect(machine)
+        await self._system.files.sync()  # the only other copy is about to go
+        self._store.save_manifest(self._job.id, "outputs", outputs)
+        await self._save()
+        return self._outcome(code, stopped_by)
+
+    async def _follow_job(self, machine: Outside) -> None:
+        """Record the job's output until it ends. Meanwhile pass on a cancel, and each new budget."""
+        live, cloud = self._live, self._cloud
+        sizes = {STDOUT: 0, STDERR: 0}
+
+        def count_stored(kind: int, data: bytes, end: int) -> None:
+            sizes[kind] = sizes.get(kind, 0) + len(data)
+
+        await live.log.repair(count_stored)
 
         def emit(stream: int, data: bytes) -> None:
             if sum(sizes.values()) > limits.LOG_BYTES:
@@ -258,7 +282,7 @@ class CloudFallback(Workload):
             sizes[stream] += len(data)
 
         async def follow(stream: int) -> None:
-            await self._persist(
+            await self._retry(
                 machine, lambda: cloud.follow(machine, stream, sizes[stream], partial(emit, stream))
             )
 
@@ -270,20 +294,17 @@ class CloudFallback(Workload):
             raise Interrupted("cancelled")
 
         async def pass_on_budget() -> None:
-            """At the start too, since it may have been raised during the launch or just before a restart."""
+            """Send the deadline now and at each new budget. It may have risen during a launch or restart."""
             while True:
                 budget = self._job.spec.budget
-                await self._persist(machine, partial(cloud.extend, machine, self._until_ms(machine)))
+                await self._retry(machine, partial(cloud.extend, machine, self._until_ms(machine)))
                 while self._job.spec.budget == budget:
                     await live.review_requested.wait()
 
         streams = [partial(follow, STDOUT), partial(follow, STDERR)]
         await race(partial(together, streams, first_fails=True), pass_on_cancel, pass_on_budget)
-        code, stopped_by = await self._persist(machine, partial(cloud.ending, machine))
-        outputs = await self._collect(machine)
-        await self._system.files.sync()  # the only other copy is about to go
-        self._store.save_manifest(self._job.id, "outputs", outputs)
-        await self._save()
+
+    def _outcome(self, code: int, stopped_by: str) -> Outcome:
         if self._job.cancelling:
             return CANCELLED
         if stopped_by == "budget":
@@ -297,7 +318,7 @@ class CloudFallback(Workload):
             stderr=empty,
             outputs=None,
         )
-        return of_its_own(self._job.spec, ending) or CANCELLED
+        return outcome_caused_by_job(self._job.spec, ending) or CANCELLED
 
 
 def _most_rate(spec: JobSpec) -> int:

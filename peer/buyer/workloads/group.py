@@ -1,4 +1,4 @@
-"""A job that is run by members: ordinary jobs of their own, on its budget, which it starts and stops."""
+"""A job that is run by members. Each member is an ordinary job, which spends the group's budget."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -21,23 +21,22 @@ def outcome_of(job: Job) -> Outcome:
 
 
 def merge_outputs(outputs: Sequence[tuple[str, Manifest]]) -> Manifest:
-    """Into one folder. A member that clashes with one before it gets a folder of its own, by that name."""
+    """Merge named outputs into one folder. Any that clash with earlier ones go into a folder of that name."""
     merged = Manifest()
     for name, manifest in outputs:
         notes = (*merged.left_out, *manifest.left_out)
-        together = assemble([*merged.entries, *manifest.entries], notes)
-        whole = set(manifest.entries) <= set(together.entries)
-        merged = (
-            together
-            if whole
-            else assemble([*merged.entries, *moved_under(name.encode(), manifest.entries)], notes)
-        )
+        combined = assemble([*merged.entries, *manifest.entries], notes)
+        if set(manifest.entries) <= set(combined.entries):
+            merged = combined
+        else:
+            merged = assemble([*merged.entries, *moved_under(name.encode(), manifest.entries)], notes)
     return merged
 
 
 class Group:
     def __init__(self, clock: Clock, store: JobStore, live: LiveJob, launch: Launcher) -> None:
-        self.live, self.job = live, live.job
+        self.live = live
+        self.job = live.job
         self.history = store.members(live.job.id)
         self._clock = clock
         self._store = store
@@ -64,7 +63,7 @@ class Group:
 
     @asynccontextmanager
     async def running(self, hooks_for: Callable[[Job], LeaseHooks]) -> AsyncIterator[None]:
-        """Takes up the members that a restart left. On the way out, none is left running."""
+        """Launch the members that a restart interrupted, and stop all members when the block ends."""
         for job in self.history:
             if job.ended_ms is None:
                 self._launch(job, hooks_for(job), self.live)
@@ -88,25 +87,30 @@ class Group:
             self._store.save(member.job)
 
     async def until_changed(self, at_most_s: float) -> None:
-        self._sum_up()
+        self._update_state()
         with trio.move_on_after(at_most_s):
             await self.live.review_requested.wait()
 
-    def _sum_up(self) -> None:
-        """Its state is that of the member which has got furthest."""
-        job, members = self.job, [each for each in self.live.members if each.job.ended_ms is None]
+    def _update_state(self) -> None:
+        """Give the group the state of the member that has got furthest."""
+        job = self.job
+        members = [each for each in self.live.members if each.job.ended_ms is None]
         if not members:
             return
-        first = max(members, key=lambda each: ("queued", "paused", "running").index(each.job.state))
-        self.live.pause, self.live.path = first.pause, first.path
-        if (job.state, job.reason) != (first.job.state, first.job.reason):
-            job.transition(EVENT_THAT_LEADS_TO[first.job.state], first.job.reason)
+        furthest = max(members, key=lambda each: ("queued", "paused", "running").index(each.job.state))
+        self.live.pause = furthest.pause
+        self.live.path = furthest.path
+        if (job.state, job.reason) != (furthest.job.state, furthest.job.reason):
+            job.transition(EVENT_THAT_LEADS_TO[furthest.job.state], furthest.job.reason)
             self._store.save(job)
             self.live.events.notify_changed()
-            if first.job.last_event == "wait":
+            if furthest.job.last_event == "wait":
                 self.live.events.emit("queued", f"queued, {job.reason}")
 
     def keep_outputs(self, members: Sequence[tuple[str, Job]]) -> None:
-        store = self._store
-        found = [(name, manifest) for name, job in members if (manifest := store.manifest(job.id, "outputs"))]
-        store.save_manifest(self.job.id, "outputs", merge_outputs(found))
+        """Store the merged outputs of these named members as the group's own."""
+        found = []
+        for name, job in members:
+            if manifest := self._store.manifest(job.id, "outputs"):
+                found.append((name, manifest))
+        self._store.save_manifest(self.job.id, "outputs", merge_outputs(found))

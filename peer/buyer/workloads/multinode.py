@@ -42,16 +42,23 @@ Awarded = list[tuple[LeaseTerms, Link]]
 Pairs = Collection[frozenset[str]]
 
 
-def choose(entrants: list[SignedBid], count: int, apart: Pairs, excluded: Collection[str]) -> list[SignedBid]:
-    """Of bids in order of merit, up to `count` whose hosts are not known to be out of each other's reach."""
-    strangers, chosen = Counter(peer for pair in apart for peer in pair), list[SignedBid]()
-    for signed_bid in sorted(entrants, key=lambda each: (strangers[each.host], each.host in excluded)):
+def choose(bids: list[SignedBid], count: int, apart: Pairs, excluded: Collection[str]) -> list[SignedBid]:
+    """Choose up to `count` of the bids, which are given with the best first.
+
+    `apart` has the pairs of hosts that cannot reach each other, and no such pair is chosen. Hosts that
+    are in many pairs come last, and among equals so do `excluded` ones.
+    """
+    pairs_of_host = Counter(peer for pair in apart for peer in pair)
+    chosen: list[SignedBid] = []
+    for signed_bid in sorted(bids, key=lambda each: (pairs_of_host[each.host], each.host in excluded)):
         if not any(frozenset((signed_bid.host, each.host)) in apart for each in chosen):
             chosen.append(signed_bid)
     return chosen[:count]
 
 
 class StartBarrier:
+    """Holds each node's start until all of the nodes are staged."""
+
     def __init__(self, size: int) -> None:
         self.absent = set(range(size))
         self.changed = Notifier()
@@ -63,8 +70,11 @@ class NodeHooks(LeaseHooks):
     def __init__(
         self, group: Group, rank: int, barrier: StartBarrier, awarded: tuple[LeaseTerms, Link] | None = None
     ) -> None:
-        self.label, self.awarded = f"node {rank}: ", awarded
-        self._group, self._rank, self._barrier = group, rank, barrier
+        self.label = f"node {rank}: "
+        self.awarded = awarded
+        self._group = group
+        self._rank = rank
+        self._barrier = barrier
 
     def pause_for_others(self) -> MoneyPause | None:
         """All nodes pause when one does. Otherwise the others would be billed for waiting on it."""
@@ -77,13 +87,13 @@ class NodeHooks(LeaseHooks):
         try:
             while self._barrier.absent:
                 with trio.move_on_after(limits.HEARTBEAT_S):
-                    return await self._barrier.changed.until(lambda: not self._barrier.absent)
+                    await self._barrier.changed.until(lambda: not self._barrier.absent)
+                    return
                 await link.send(Wait())
                 await link.receive(Done, within_s=limits.SILENCE_S)
         except BaseException:
             self._barrier.absent.add(self._rank)
             raise
-        return None
 
 
 class MultiNodeJob(Workload):
@@ -107,8 +117,10 @@ class MultiNodeJob(Workload):
         self._releaser = releaser
         self._retries = retries
         self._group = group
-        self._live, self._job, self._size = group.live, group.job, group.job.spec.nodes
-        self._apart: set[frozenset[str]] = set()
+        self._live = group.live
+        self._job = group.job
+        self._size = group.job.spec.nodes
+        self._unreachable_pairs: set[frozenset[str]] = set()
         self._tries = Tries()
 
     async def run(self) -> Outcome:
@@ -119,63 +131,74 @@ class MultiNodeJob(Workload):
             if not self._live.members:  # a restart may have come between the awards and the start
                 self._release([row.terms for row in self._ledger.leases_of(self._job.id) if not row.ended_ms])
             if not group.history:
-                await self._form()
+                await self._start_nodes()
             while True:
                 nodes = group.history[-size:]
                 while self._live.members and not (self._job.cancelling or any(map(_has_failed, nodes))):
                     await group.until_changed(limits.HEARTBEAT_S)
                 await group.stop_all()
-                given = self._snapshots.latest(self._job)
-                await self._snapshots.merge_nodes(self._job, nodes)
-                gathered = self._snapshots.latest(self._job) or Manifest()
-                has_new_save = bool(saved_files(gathered) - saved_files(given or Manifest()))
-                group.keep_outputs([(f"node-{rank}", node) for rank, node in enumerate(nodes)])
-                outcome = self._decide_outcome(nodes)
-                suspect = (
-                    outcome and not has_new_save and failed_at_once(outcome.exit_code, self._billed_ms(nodes))
-                )
-                if suspect and given and self._retries.go_back_a_save(self._live):
-                    outcome = None
-                if outcome:
+                if outcome := await self._finish_attempt(nodes):
                     return outcome
-                await self._form()
+                await self._start_nodes()
+
+    async def _finish_attempt(self, nodes: list[Job]) -> Outcome | None:
+        """Merge the ended nodes' files. Returns the job's outcome, or None if it is to start again."""
+        restored = self._snapshots.latest(self._job)
+        await self._snapshots.merge_nodes(self._job, nodes)
+        merged = self._snapshots.latest(self._job) or Manifest()
+        has_new_save = bool(saved_files(merged) - saved_files(restored or Manifest()))
+        self._group.keep_outputs([(f"node-{rank}", node) for rank, node in enumerate(nodes)])
+        outcome = self._decide_outcome(nodes)
+        if outcome is None or has_new_save:
+            return outcome
+        blames_checkpoint = failed_at_once(outcome.exit_code, self._billed_ms(nodes)) and restored
+        if blames_checkpoint and self._retries.go_back_a_save(self._live):
+            return None
+        return outcome
 
     def _billed_ms(self, nodes: list[Job]) -> int:
         return max((row.paid_ms for node in nodes for row in self._ledger.leases_of(node.id)), default=0)
 
     def _lost_host(self, node: Job) -> str | None:
-        """A node that we stopped may turn out to have lost its host, which is then why another failed."""
-        ledger = self._ledger
-        for row in ledger.leases_of(node.id)[-1:]:
-            receipt = ledger.last_receipt(row.terms.lease)
+        """Return why the node lost its host, if it did, and exclude that host from the next auction.
+
+        A node that we stopped may turn out to have lost its host, which is then why another failed.
+        """
+        if leases := self._ledger.leases_of(node.id):
+            last = leases[-1]
+            receipt = self._ledger.last_receipt(last.terms.lease)
             ending = receipt.ending if receipt else None
-            silent = row.started_ms and (not ending or ending.cause in ("host_stopped", "gpu_failed"))
-            if node.cause == "hosts" or (node.state == "cancelled" and silent):
-                self._tries.excluded.add(row.terms.provider)
-                return node.reason if node.cause else f"host {short_id(row.terms.provider)} failed"
+            host_failed = last.started_ms and (not ending or ending.cause in ("host_stopped", "gpu_failed"))
+            if node.cause == "hosts" or (node.state == "cancelled" and host_failed):
+                self._tries.excluded.add(last.terms.provider)
+                return node.reason if node.cause else f"host {short_id(last.terms.provider)} failed"
         return node.reason if node.cause == "hosts" else None
 
     def _decide_outcome(self, nodes: list[Job]) -> Outcome | None:
-        """None if they are to start again."""
+        """Return the job's outcome, or None if the nodes are to start again."""
         if all(node.state == "succeeded" for node in nodes):
             return outcome_of(nodes[0])
         if self._job.cancelling:
             return CANCELLED
-        if not (lost := [failure for node in nodes if (failure := self._lost_host(node))]):
-            rank, first = min(
-                ((r, n) for r, n in enumerate(nodes) if _has_failed(n)),
-                key=lambda each: (each[1].state != "failed", each[1].ended_ms),
-            )
+        lost = [failure for failure in map(self._lost_host, nodes) if failure]
+        if not lost:
+            failed = [(rank, node) for rank, node in enumerate(nodes) if _has_failed(node)]
+            # Report the node that failed first, in preference to one that we stopped.
+            rank, first = min(failed, key=lambda each: (each[1].state != "failed", each[1].ended_ms))
             return outcome_of(first)._replace(reason=f"Node {rank}: {first.reason}")
         leases = self._ledger.leases_of(self._job.id)
         ran = {row.terms.award.attempt for row in leases if row.started_ms}
-        started, retries = self._attempt - 1 in ran, self._job.spec.retries
+        started = self._attempt - 1 in ran
+        retries = self._job.spec.retries
         if any(node.excused for node in nodes):
             self._job.excused += 1
         elif not uses_retry(started=started, host_failed_before=False, retries=retries):
             self._tries.count_start_failure(lost[0])
         elif is_out_of_retries(
-            started=len(ran), excused=self._job.excused, counted_unstarted=int(not started), retries=retries
+            started=len(ran),
+            excused=self._job.excused,
+            counted_unstarted=0 if started else 1,
+            retries=retries,
         ):
             raise Stopped("hosts", f"Gave up after {counted(self._attempt, 'attempt')}; {lost[0]}.")
         self._retries.requeue(self._live, lost[0], "starting all nodes again")
@@ -185,7 +208,8 @@ class MultiNodeJob(Workload):
     def _attempt(self) -> int:
         return len(self._group.history) // self._size
 
-    async def _form(self) -> None:
+    async def _start_nodes(self) -> None:
+        """Win a host for every node, connect the hosts to each other, and launch the nodes."""
         live = self._live
         awarded: Awarded = []
         await self._secrets.wait_for(live)
@@ -194,7 +218,7 @@ class MultiNodeJob(Workload):
                 while True:
                     require_money(self._ledger, live)
                     await self._awarder.queue.auction(
-                        live, self._attempt, self._excluded, partial(self._take, awarded)
+                        live, self._attempt, self._excluded, partial(self._award_all, awarded)
                     )
                     if await self._join(awarded):
                         break
@@ -202,10 +226,12 @@ class MultiNodeJob(Workload):
         except Exception:
             self._abandon_all(awarded)
             raise
-        barrier, resume = StartBarrier(self._size), self._job.id if self._job.checkpoint_ms else None
+        barrier = StartBarrier(self._size)
+        resume = self._job.id if self._job.checkpoint_ms else None
         live.events.emit("awarded")
         for rank, each in enumerate(awarded):
-            stall_ms = None if rank else self._job.spec.stall_timeout_ms  # often only the first says anything
+            # Often only node 0 prints anything, so the others are not checked for stalls.
+            stall_ms = None if rank else self._job.spec.stall_timeout_ms
             self._group.add(
                 NodeHooks(self._group, rank, barrier, each),
                 resume=resume,
@@ -215,10 +241,11 @@ class MultiNodeJob(Workload):
     def _excluded(self) -> set[str]:
         return self._tries.excluded | self._awarder.hosts_over_limit(self._live)
 
-    async def _take(self, awarded: Awarded, auction: Auction) -> bool | None:
+    async def _award_all(self, awarded: Awarded, auction: Auction) -> bool | None:
+        """Award every node's lease from one auction, into `awarded`. Returns None unless all were won."""
         bids = await auction.all_bids()
-        hidden = {e.host for e in bids if is_relayed(self._directory.contact(e.host).addrs)}
-        chosen = choose(bids, self._size, self._apart, self._excluded() | hidden)
+        relayed = {e.host for e in bids if is_relayed(self._directory.contact(e.host).addrs)}
+        chosen = choose(bids, self._size, self._unreachable_pairs, self._excluded() | relayed)
         if len(chosen) < self._size:
             if 0 < len(chosen) + len(auction.busy) < self._size:
                 found = counted(len(chosen) + len(auction.busy), "host")
@@ -236,7 +263,7 @@ class MultiNodeJob(Workload):
             if lease := await self._awarder.award(auction, chosen[rank], self._live, self._attempt, member):
                 won[rank] = lease
 
-        # Rivals for the same hosts meet at the first, so that one of them loses before it holds any.
+        # Buyers who want the same hosts ask the same one first, so the loser does not hold any yet.
         first, *others = sorted(range(self._size), key=lambda rank: chosen[rank].host)
         try:
             await award(first)
@@ -255,7 +282,9 @@ class MultiNodeJob(Workload):
         return None
 
     async def _join(self, awarded: Awarded) -> bool:
-        hosts, listings = [terms.provider for terms, _ in awarded], self._directory.listings
+        """Introduce the hosts to each other. Returns whether each of them reached all of the others."""
+        hosts = [terms.provider for terms, _ in awarded]
+        listings = self._directory.listings
         if not all(host in listings for host in hosts):
             return False
         join = Join(
@@ -273,11 +302,10 @@ class MultiNodeJob(Workload):
                 self._tries.excluded.add(host)
                 failures.append(f"host {short_id(host)} failed: {error}")
                 return
-            for other in (
-                other for rank, other in enumerate(hosts) if rank in joined.unreached and other != host
-            ):
-                self._apart.add(frozenset((host, other)))
-                failures.append(f"host {short_id(host)} cannot reach {short_id(other)} directly")
+            for rank, other in enumerate(hosts):
+                if rank in joined.unreached and other != host:
+                    self._unreachable_pairs.add(frozenset((host, other)))
+                    failures.append(f"host {short_id(host)} cannot reach {short_id(other)} directly")
 
         await together([partial(introduce, terms.provider, link) for terms, link in awarded])
         if failures:

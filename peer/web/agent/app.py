@@ -36,7 +36,7 @@ from meshpeer.protocol.errors import MeshError
 async def open_api(
     agent: Agent, home: Path, stop: Callable[[], None], unlock: Unlock, traffic: Callable[[], dict[str, Any]]
 ) -> FastAPI:
-    """Also opens the ports that were open when the agent last stopped."""
+    """Build the API, and open the ports that were open when the agent last stopped."""
     api = new_api("meshpeer agent", list(SweepSubmission.model_fields))
     nursery = agent.nursery
     fleet = Fleet(agent.system.identity, agent.hosts)

@@ -1,4 +1,4 @@
-"""What a person wants to see of jobs: news as it happens, bids, charts and single files."""
+"""The routes behind the dashboard's view of jobs: live events, bids, charts and single files."""
 
 from itertools import islice
 from pathlib import Path
@@ -21,8 +21,12 @@ from meshpeer.protocol.errors import NotFound
 from meshpeer.protocol.leases import Receipt
 from meshpeer.protocol.manifest import Manifest
 
-PUSH_EVERY_S, MARKET_EVERY_S, QUIET_S = 0.1, 2, 15
-POINTS, AUCTIONS, LISTINGS = 2000, 100, 16
+PUSH_EVERY_S = 0.1
+MARKET_EVERY_S = 2
+QUIET_S = 15  # after this long with no event, a comment keeps the stream open
+POINTS = 2000
+AUCTIONS = 100
+LISTINGS = 16
 
 
 class PastBid(BaseModel):
@@ -69,7 +73,8 @@ class FilesView(BaseModel):
 
 def _point(receipt: Receipt, at_ms: int) -> Point:
     def mean(name: str) -> float | None:
-        known = [value for reading in receipt.telemetry if (value := getattr(reading, name)) is not None]
+        values = (getattr(reading, name) for reading in receipt.telemetry)
+        known = [value for value in values if value is not None]
         return fmean(known) if known else None
 
     readings = {name: mean(name) for name in ("busy_percent", "memory_bytes", "temperature_c", "power_mw")}
@@ -92,17 +97,23 @@ class JobDetailRoutes:
         api.include_router(routes)
 
     async def events(self, request: Request) -> Response:
-        """Server-sent events: `hello`, then `job` with each one that changes, and `market` when offers do."""
-        agent, owner, dirty, stirred = self._agent, caller_of(request).name, dict[str, None](), Notifier()
+        """Stream server-sent events.
+
+        `hello` comes first. Then `job` carries each job that changes, and `market` says that offers changed.
+        """
+        agent = self._agent
+        owner = caller_of(request).name
+        dirty: dict[str, None] = {}  # the ids of the jobs that changed, in order
+        job_changed = Notifier()
 
         def note(job: str) -> None:
             dirty[job] = None
-            stirred.notify_all()
+            job_changed.notify_all()
 
         async def jobs(send: trio.MemorySendChannel[bytes]) -> None:
             while True:
                 with trio.move_on_after(QUIET_S):
-                    await stirred.until(lambda: dirty)
+                    await job_changed.until(lambda: dirty)
                 changed = list(map(agent.find, dirty))
                 dirty.clear()
                 views = (view_of(agent, job) for job in changed if owner in (None, job.owner))
@@ -126,7 +137,7 @@ class JobDetailRoutes:
         return EventStream(produce)
 
     async def auctions(self, job: str) -> list[AuctionView]:
-        """For each of its first 100 leases, the winner and up to 12 of the others."""
+        """List the winning bid and up to 12 other hosts, for each of the job's first 100 leases."""
         return [
             AuctionView(
                 lease=lease,
@@ -136,9 +147,11 @@ class JobDetailRoutes:
         ]
 
     async def usage(self, job: str) -> list[UsageView]:
-        """What each lease's receipts say, thinned to about 2,000 in all."""
-        ledger, views = self._agent.ledger, []
-        for row in (rows := ledger.leases_of(self._agent.find(job).id)):
+        """List what each lease's receipts say. About 2,000 receipts in all are sampled."""
+        ledger = self._agent.ledger
+        rows = ledger.leases_of(self._agent.find(job).id)
+        views = []
+        for row in rows:
             if row.started_ms:
                 receipts = ledger.sampled_receipts(row.terms.lease, POINTS // len(rows) + 1)
                 count = receipts[-1][0].sequence + 1 if receipts else 0
@@ -155,7 +168,8 @@ class JobDetailRoutes:
         return views
 
     async def _list(self, job: str) -> tuple[Path, Manifest]:
-        key = (found := self._agent.find(job)).id, found.ended_ms
+        found = self._agent.find(job)
+        key = found.id, found.ended_ms
         listing = await self._agent.export(found)
         self._listed = dict([*list(self._listed.items())[-LISTINGS:], (key, listing)])
         return listing
@@ -163,8 +177,9 @@ class JobDetailRoutes:
     async def files(
         self, job: str, limit: Annotated[int, Query(ge=0, le=10**7)] = 1000, text: str = ""
     ) -> FilesView:
-        """Its outputs whose paths have `text`. Of a running job, they are fetched now."""
-        entries = (await self._list(job))[1].files
+        """List the job's outputs whose paths contain `text`. A running job's outputs are fetched now."""
+        _, manifest = await self._list(job)
+        entries = manifest.files
         named = (
             FileView(path=entry.path.decode(errors="replace"), size=entry.size)
             for entry in entries
@@ -175,11 +190,12 @@ class JobDetailRoutes:
         )
 
     async def file(self, job: str, path: str) -> Response:
-        """One of them, as last listed. It is never served as a page, whatever it holds."""
+        """Download one output, as it was last listed. It is always an attachment, and never a web page."""
         found = self._agent.find(job)
         store, manifest = self._listed.get((found.id, found.ended_ms)) or await self._list(job)
         named = (e for e in manifest.files if e.path.decode(errors="replace") == path)
-        if (entry := next(named, None)) is None:
+        entry = next(named, None)
+        if entry is None:
             raise NotFound(f"Job {job} has no output {path!r:.100}.")
         body = contents(self._agent.system.files, store, store, [entry])
         return StreamingResponse(body, media_type=OCTETS, headers={"content-disposition": "attachment"})

@@ -66,10 +66,13 @@ def money_routes(api: FastAPI, agent: Agent, unlock: Unlock) -> None:
             state="withdrawing" if withdrawing else account.state,
             back_at_s=account.withdrawal_s + account.config.withdraw_delay if withdrawing else None,
             error=refunds().problems.get(account.id),
-            **{
-                name: getattr(account, name)
-                for name in ("peer", "kind", "balance", "signed", "spent", "claimed", "free")
-            },
+            peer=account.peer,
+            kind=account.kind,
+            balance=account.balance,
+            signed=account.signed,
+            spent=account.spent,
+            claimed=account.claimed,
+            free=account.free,
         )
 
     def unsettled() -> list[Account]:
@@ -84,7 +87,8 @@ def money_routes(api: FastAPI, agent: Agent, unlock: Unlock) -> None:
         wallet = agent.paying().wallet
         try:
             await refresh()
-            gas, balance = await wallet.chain.gas(), await wallet.chain.balance(wallet.address)
+            gas = await wallet.chain.gas()
+            balance = await wallet.chain.balance(wallet.address)
         except ChainError as error:
             raise ChainError(f"Cannot read the balance of {checksummed(wallet.address)}. {error}") from None
         return WalletView(
@@ -99,7 +103,7 @@ def money_routes(api: FastAPI, agent: Agent, unlock: Unlock) -> None:
 
     @api.post("/v1/wallet/unlock", tags=["money"])
     async def unlock_wallet(passphrase: Annotated[str, Body(embed=True)]) -> dict[str, bool]:
-        """Until the agent stops."""
+        """Unlock the wallet. It stays unlocked until the agent stops."""
         agent.paying()
         await unlock(passphrase)
         return {"locked": False}
@@ -119,7 +123,8 @@ def money_routes(api: FastAPI, agent: Agent, unlock: Unlock) -> None:
         closings: dict[bytes, ClosingView] = {}
 
         async def close_one(channel: bytes) -> None:
-            refunded, problem = 0, None
+            refunded = 0
+            problem = None
             try:
                 refunded = await refunds().close(channel)
             except MeshError as error:
@@ -133,7 +138,7 @@ def money_routes(api: FastAPI, agent: Agent, unlock: Unlock) -> None:
 
     @api.post("/v1/channels/close", tags=["money"])
     async def close(channel: Annotated[str | None, Body(embed=True)] = None) -> list[ClosingView]:
-        """Closes the channel whose id starts with `channel`, or all of them."""
+        """Close the channel whose id starts with `channel`, or all channels if none is given."""
         prefix = (channel or "").lower().removeprefix("0x")
         named = [account for account in accounts.values() if account.id.hex().startswith(prefix)]
         if channel is not None and len(named) != 1:
@@ -144,7 +149,7 @@ def money_routes(api: FastAPI, agent: Agent, unlock: Unlock) -> None:
 
     @api.post("/v1/channels/recover", tags=["money"])
     async def recover(days: Annotated[int, Body(embed=True, ge=1, le=36_500)]) -> list[ClosingView]:
-        """Closes the wallet's channels, opened in the last `days`, that the ledger does not have."""
+        """Close the wallet's channels that were opened in the last `days` and are not in the ledger."""
         return await close_each(await refunds().recover(days))
 
     @api.get("/v1/books", tags=["money"])

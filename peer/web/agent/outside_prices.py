@@ -45,7 +45,8 @@ def _fits(need: Need, price: OutsidePrice) -> bool:
 
 
 def outside_routes(api: FastAPI, agent: Agent, home: Path) -> None:
-    known, config = OutsidePrices(OutsideSettings(), home, agent.system.clock.now_ms), home / "meshctl.toml"
+    known = OutsidePrices(OutsideSettings(), home, agent.system.clock.now_ms)
+    config = home / "meshctl.toml"
 
     async def refresh(done: trio.Event) -> None:
         await known.refresh()
@@ -53,16 +54,19 @@ def outside_routes(api: FastAPI, agent: Agent, home: Path) -> None:
 
     @api.get("/v1/outside", tags=["market"])
     async def outside(gpu: str = "any") -> OutsideView:
-        """Each market's lowest price for each model, cheapest first, from the sources in meshctl.toml."""
-        need, lowest = parse_spec(gpu), dict[object, OutsidePriceView]()
+        """List each market's lowest price for each model, cheapest first. meshctl.toml names the sources."""
+        need = parse_spec(gpu)
+        lowest: dict[object, OutsidePriceView] = {}
         known.settings = load(BuyerSettings, config).outside if config.exists() else OutsideSettings()
         if not known.settings.sources:
             return OutsideView(sources=[], prices=[])
-        agent.nursery.start_soon(refresh, done := trio.Event())
+        done = trio.Event()
+        agent.nursery.start_soon(refresh, done)
         with trio.move_on_after(WAIT_S):
             await done.wait()
         offers = (offer for listing in agent.discovery.directory.selling() for offer in listing.record.offers)
-        ours = {offer.gpu: offer.price for offer in sorted(offers, key=lambda offer: -offer.price)}
+        # The cheapest offer of each GPU comes last, so its price is the one that stays.
+        mesh_prices = {offer.gpu: offer.price for offer in sorted(offers, key=lambda offer: -offer.price)}
         listed = [(each, feed) for feed in known.feeds.values() for each in feed.prices if _fits(need, each)]
         for each, feed in sorted(listed, key=lambda pair: (pair[0].price, pair[0].count)):
             view = OutsidePriceView(
@@ -72,7 +76,7 @@ def outside_routes(api: FastAPI, agent: Agent, home: Path) -> None:
                 vram_bytes=each.gpu.vram_bytes or None,
                 price=each.price,
                 mesh_price=min(
-                    (price for gpu, price in ours.items() if is_like(each.gpu, gpu)), default=None
+                    (price for gpu, price in mesh_prices.items() if is_like(each.gpu, gpu)), default=None
                 ),
                 fetched_ms=feed.fetched_ms,
                 stale=known.is_stale(feed),

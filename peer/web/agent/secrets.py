@@ -26,7 +26,8 @@ class SecretView(BaseModel):
 
 class SecretRoutes:
     def __init__(self, secrets: Secrets, home: Path) -> None:
-        self._secrets, self._path = secrets, home / "secrets.json"
+        self._secrets = secrets
+        self._path = home / "secrets.json"
         if self._path.exists():
             try:
                 secrets.replace(_Stored.model_validate_json(read_private(self._path)).users)
@@ -53,13 +54,13 @@ class SecretRoutes:
         self._secrets.replace(users)
 
     async def names(self, request: Request) -> list[SecretView]:
-        """The caller's own."""
+        """List the names of the caller's secrets."""
         return [SecretView(name=name) for name in sorted(self._of(request))]
 
     async def set(
         self, name: VariableName, value: Annotated[Argument, Body(embed=True)], request: Request
     ) -> SecretView:
-        """A job of the caller's that is paused for lack of it goes on."""
+        """Store a secret. Any job of the caller's that is paused for lack of it resumes."""
         values = self._of(request) | {name: value}
         if len(values) > SECRETS_OF_USER:
             raise InputError(f"You have {SECRETS_OF_USER} stored secrets, which is the limit. Remove one.")
@@ -67,7 +68,7 @@ class SecretRoutes:
         return SecretView(name=name)
 
     async def remove(self, name: str, request: Request) -> SecretView:
-        """Jobs that already have it keep it until the agent stops."""
+        """Remove a secret. Jobs that already have it keep it until the agent stops."""
         values = self._of(request)
         if values.pop(name, None) is None:
             raise NotFound(f"There is no stored secret {name!r:.40}. `meshctl secret list` shows them.")

@@ -5,6 +5,7 @@ import math
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -31,7 +32,8 @@ class Session(NamedTuple):
 
 class SessionResponse(StreamingResponse):
     def __init__(self, sessions: dict[str, Session], session: Session, output: AsyncIterator[bytes]) -> None:
-        self._sessions, self._name = sessions, secrets.token_hex(16)
+        self._sessions = sessions
+        self._name = secrets.token_hex(16)
         super().__init__(output, media_type=OCTETS, headers={"session": self._name})
         sessions[self._name] = session
 
@@ -46,11 +48,11 @@ async def _command_output(link: Link) -> AsyncIterator[bytes]:
     yield frame(EVENT, b'{"event":"started","message":null}')  # which also sends the answer's head
     try:
         while True:
-            said: Output | Exited = await link.receive(Output, Exited, within_s=math.inf)
-            if isinstance(said, Exited):
+            received: Output | Exited = await link.receive(Output, Exited, within_s=math.inf)
+            if isinstance(received, Exited):
                 break
-            yield frame(STDOUT if said.stream == STDOUT else STDERR, said.data)
-        end = {"event": "exited", "message": None, "code": said.code}
+            yield frame(STDOUT if received.stream == STDOUT else STDERR, received.data)
+        end = {"event": "exited", "message": None, "code": received.code}
     except PeerError as error:
         end = {"event": "lost", "message": f"The host was lost: {error}."}
     yield frame(EVENT, json.dumps(end).encode())
@@ -74,23 +76,30 @@ def session_routes(api: FastAPI, agent: Agent) -> None:
         terminal: Annotated[Terminal | None, Body()] = None,
         node: Annotated[int | None, Body(ge=0)] = None,
     ) -> Response:
-        """The answer is frames as in a log, up to the event `exited`. Its header names the `session`."""
-        found, links = agent.find(job), list[Link]()
-        if (live := agent.live.get(found.id)) is None:
+        """Run a command in a job.
+
+        The response has frames as in a log, up to the event `exited`. Its `session` header names the session.
+        """
+        found = agent.find(job)
+        links: list[Link] = []
+        live = agent.live.get(found.id)
+        if live is None:
             raise MeshError(f"Job {found.id} has ended, so there is nothing to run a command in.")
 
         async def start() -> None:
             links.append(await agent.live_access.exec(live, node, command, terminal))
 
-        await race(start, request.receive)  # or one who gave up on a queued job would run it all the same
+        # Stop if the client disconnects. Otherwise its command would still run when a queued job starts.
+        await race(start, request.receive)
         if not links:
             return Response(status_code=204)
-        session = Session(lambda data: send_bytes(links[0], data), links[0].close, links[0])
-        return SessionResponse(sessions, session, _command_output(links[0]))
+        link = links[0]
+        session = Session(partial(send_bytes, link), link.close, link)
+        return SessionResponse(sessions, session, _command_output(link))
 
     @api.post("/v1/jobs/{job}/tunnel", tags=["sessions"], **BYTES)
     async def tunnel(job: str) -> Response:
-        """A connection to the service. The answer is `+` and then its bytes."""
+        """Connect to a service. The response is `+`, followed by the bytes that the service sends."""
         found = agent.find(job)
         if found.ended_ms or not found.url:
             raise MeshError(f"Job {found.id} is not a running service.")
@@ -107,8 +116,9 @@ def session_routes(api: FastAPI, agent: Agent) -> None:
 
     @api.post("/v1/sessions/{session}", tags=["sessions"], **TAKES_BYTES)
     async def write(session: str, request: Request) -> None:
-        """The body is the next of its input. An empty one ends that."""
-        data, found = await request.body(), find(session)
+        """Send the body to the session as input. An empty body ends the input."""
+        data = await request.body()
+        found = find(session)
         try:
             for at in range(0, len(data) or 1, PIECE_BYTES):
                 await found.write(data[at : at + PIECE_BYTES])

@@ -26,17 +26,18 @@ PORT = 4802
 
 
 def _new_certificate() -> bytes:
-    """With its key. The client checks its fingerprint alone, so names and dates mean nothing."""
+    """Make a certificate and its key, as PEM. Clients check only the fingerprint, not names or dates."""
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
 
-    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=meshpeer agent")
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name.from_rfc4514_string("CN=meshpeer agent")
     dates = datetime.datetime(2000, 1, 1), datetime.datetime(9999, 1, 1)
-    made = x509.CertificateBuilder(name, name, key.public_key(), 1, *dates).sign(key, hashes.SHA256())
+    certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, *dates).sign(key, hashes.SHA256())
     pem = serialization.Encoding.PEM
     private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    return made.public_bytes(pem) + private
+    return certificate.public_bytes(pem) + private
 
 
 def _likely_address() -> str:
@@ -46,27 +47,30 @@ def _likely_address() -> str:
 
 class Sharing:
     def __init__(self, api: FastAPI, listener: Listener, home: Path) -> None:
-        self._listener, self._file, self._pem = listener, home / "share.json", home / "share.pem"
-        self._terms: dict[str, Any] = json.loads(self._file.read_bytes()) if self._file.exists() else {}
+        self._listener = listener
+        self._file = home / "share.json"
+        self._pem = home / "share.pem"
+        self._settings: dict[str, Any] = json.loads(self._file.read_bytes()) if self._file.exists() else {}
         api.post("/v1/agent/share", tags=["node"])(self.share)
         api.delete("/v1/agent/share", tags=["node"])(self.unshare)
 
     def is_owners(self, digest: str) -> bool:
-        return digest == self._terms.get("token_digest")
+        return digest == self._settings.get("token_digest")
 
     def token(self, secret: str) -> str | None:
-        """With where to call, and whom to expect there. None while the agent is not shared."""
-        if not self._terms:
+        """Return a token with the secret, our address and our fingerprint. None if we are not shared."""
+        if not self._settings:
             return None
-        fingerprint = sha256(
-            ssl.PEM_cert_to_DER_cert(self._pem.read_text().partition("-----BEGIN PRIV")[0])
-        ).hexdigest()
-        return f"meshagent://{secret}@{self._terms['address']}:{self._terms['port']}/{fingerprint}"
+        certificate = self._pem.read_text().partition("-----BEGIN PRIV")[0]
+        fingerprint = sha256(ssl.PEM_cert_to_DER_cert(certificate)).hexdigest()
+        return f"meshagent://{secret}@{self._settings['address']}:{self._settings['port']}/{fingerprint}"
 
     async def resume(self) -> None:
         try:
-            if self._terms:
-                await self._listener.open(Guarded(self._terms["listen"], self._terms["port"], str(self._pem)))
+            if self._settings:
+                await self._listener.open(
+                    Guarded(self._settings["listen"], self._settings["port"], str(self._pem))
+                )
         except MeshError as error:  # its jobs must go on all the same
             log.error("the agent is not shared: %s", error)
 
@@ -77,7 +81,10 @@ class Sharing:
         port: Annotated[int, Body(ge=1, le=65_535)] = PORT,
         address: Annotated[str | None, Body(pattern=r"^[A-Za-z0-9.:-]{1,253}$")] = None,
     ) -> dict[str, str]:
-        """The owner's earlier token stops working. `address` is where clients are to call."""
+        """Share the agent over TLS, and return a new token for its owner.
+
+        The owner's earlier token stops working. `address` is the address to which clients connect.
+        """
         require_local(request, "change how the agent is shared")
         try:
             address = address or (_likely_address() if ip_address(listen).is_unspecified else listen)
@@ -86,13 +93,19 @@ class Sharing:
         if not self._pem.exists():  # it is kept, since the team's tokens name it
             write_private(self._pem, _new_certificate())
         await self._listener.open(Guarded(listen, port, str(self._pem)))
-        secret, host = secrets.token_hex(24), f"[{address}]" if ":" in address else address
-        self._terms = {"listen": listen, "port": port, "address": host, "token_digest": token_digest(secret)}
-        write_private(self._file, json.dumps(self._terms).encode())
+        secret = secrets.token_hex(24)
+        host = f"[{address}]" if ":" in address else address
+        self._settings = {
+            "listen": listen,
+            "port": port,
+            "address": host,
+            "token_digest": token_digest(secret),
+        }
+        write_private(self._file, json.dumps(self._settings).encode())
         return {"token": str(self.token(secret))}
 
     async def unshare(self, request: Request) -> None:
         require_local(request, "change how the agent is shared")
-        self._terms = {}
+        self._settings = {}
         self._file.unlink(missing_ok=True)
         await self._listener.close()

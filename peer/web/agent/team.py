@@ -34,15 +34,24 @@ class NewToken(TokenView):
 
 
 def authorize(agent: Agent, caller: Caller, scope: Any) -> None:
-    if caller.kind == "member" and (found := _OF_A_JOB.fullmatch(scope["path"])):
-        scope["path"] = f"{found[1]}{agent.find(found[2], caller.name).id}{found[3]}"
+    """Raise an error unless the caller may use the request's path.
+
+    A member's job is looked up among that member's jobs alone, and its whole id is put into the path.
+    """
+    job_path = _OF_A_JOB.fullmatch(scope["path"]) if caller.kind == "member" else None
+    if job_path:
+        before, job, after = job_path.groups()
+        scope["path"] = f"{before}{agent.find(job, caller.name).id}{after}"
     elif caller.kind in _OPEN and not _OPEN[caller.kind].fullmatch(scope["path"]):
         raise Forbidden(f"The token {caller.name!r} does not allow that. Ask the agent's owner.")
 
 
 class TeamRoutes:
     def __init__(self, agent: Agent, sharing: Sharing, loopback: LoopbackListener) -> None:
-        self._agent, self._team, self._sharing, self._loopback = agent, agent.team, sharing, loopback
+        self._agent = agent
+        self._team = agent.team
+        self._sharing = sharing
+        self._loopback = loopback
 
     def add_to(self, api: FastAPI) -> None:
         routes = APIRouter(tags=["tokens"])
@@ -85,7 +94,7 @@ class TeamRoutes:
         limit: Annotated[Units, Body()] = 0,
         kind: Annotated[Kind, Body()] = "member",
     ) -> NewToken:
-        """A name that was revoked keeps its jobs, and what they cost."""
+        """Create a named token. If the name was revoked before, it keeps its jobs and their cost."""
         require_local(request, "make tokens")
         if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,39}", name):
             raise InputError(
@@ -95,15 +104,16 @@ class TeamRoutes:
             raise InputError(f"There is already a token named {name!r}. To replace it, revoke it first.")
         if len(self._team.members) >= MEMBERS:
             raise MeshError(f"There are {MEMBERS:,} tokens, which is the limit.")
-        url, secret = await self._loopback.url(), secrets.token_hex(24)
+        url = await self._loopback.url()
+        secret = secrets.token_hex(24)
         view = await self._save(Member(name, kind, token_digest(secret), limit))
         token = self._sharing.token(secret) or f"meshagent://{secret}@{url.removeprefix('http://')}/"
         return NewToken(**dict(view), token=token, secret=secret, url=url)
 
     async def set_limit(self, name: str, limit: Annotated[Units, Body(embed=True)]) -> TokenView:
-        """The new total. Jobs that are under way keep their budgets."""
+        """Set a token's limit. The amount is the new total. Unfinished jobs keep their budgets."""
         return await self._save(self._team.find(name)._replace(credit=limit))
 
     async def revoke(self, name: str) -> TokenView:
-        """Its jobs go on, and what it has open is closed."""
+        """Revoke a token. Its jobs keep running, and its open requests are closed."""
         return await self._save(self._team.find(name)._replace(digest=None))

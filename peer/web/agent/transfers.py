@@ -42,7 +42,7 @@ class Upload:
 
 
 class Uploads:
-    """Each is named by its job's id, and is its sender's alone."""
+    """The uploads for jobs that are not submitted yet. Only its sender can use an upload."""
 
     def __init__(self, agent: Agent) -> None:
         self.by_hash: dict[Path, Upload] = {}
@@ -60,45 +60,56 @@ class Uploads:
         self.by_name[folder] = None
 
     def take(self, caller: Caller, job: str) -> tuple[Path | None, Manifest | None]:
-        if (folder := self.folder(caller, job)) in self.by_name:
+        """Return a finished upload: its folder if it came file by file, and otherwise its manifest."""
+        folder = self.folder(caller, job)
+        if folder in self.by_name:
             return folder, None
         if folder not in self.by_hash or self.by_hash[folder].left:
             raise InputError("The job's directory has not been uploaded.")
-        (upload := self.by_hash.pop(folder)).sink.close()
+        upload = self.by_hash.pop(folder)
+        upload.sink.close()
         return None, upload.manifest
 
 
 def folder_named(*, checkpoint: bool, workdir: bool) -> JobFolder:
     if checkpoint and workdir:
         raise InputError("Fetch --checkpoint and --workdir one at a time.")
-    return "checkpoint" if checkpoint else "work" if workdir else "output"
+    if checkpoint:
+        return "checkpoint"
+    return "work" if workdir else "output"
 
 
-def _place(folder: Path, path: str) -> Path:
+def _path_in(folder: Path, path: str) -> Path:
     return folder / os.fsdecode(sendable(path.encode(errors="replace")))
 
 
-def _hold_places(folder: Path, paths: list[str]) -> None:
+def _create_placeholders(folder: Path, paths: list[str]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for target in (_place(folder, path) for path in paths):
+    for target in (_path_in(folder, path) for path in paths):
         target.parent.mkdir(parents=True, exist_ok=True)
         target.touch(0o600)
 
 
 def _oldest(uploads: Iterable[Path], new: Path) -> list[Path]:
-    """Those of the same caller that must make room."""
+    """Return the same caller's oldest uploads, which must be dropped to make room for the new one."""
     caller = new.name.partition("-")[2]
     return [each for each in uploads if each != new and each.name.partition("-")[2] == caller][: 1 - UPLOADS]
 
 
 def transfer_routes(api: FastAPI, agent: Agent) -> Uploads:
-    uploads, files, store = Uploads(agent), agent.system.files, agent.paths.snapshots
+    uploads = Uploads(agent)
+    files = agent.system.files
+    store = agent.paths.snapshots
     by_hash = uploads.by_hash
 
     @api.put("/v1/uploads/{job}", tags=["files"], **TAKES_BYTES)
     async def offer(job: Id, request: Request) -> dict[str, object]:
-        """The body is a manifest. The answer is as the peers' `Want`, with `wanted` in hex."""
-        name, manifest = uploads.folder(caller_of(request), job), unpack_manifest(await request.body())
+        """Begin an upload. The body is a manifest, and the response says which contents the agent lacks.
+
+        The response has the fields of the peers' `Want` message, with `wanted` in hex.
+        """
+        name = uploads.folder(caller_of(request), job)
+        manifest = unpack_manifest(await request.body())
         missing = await files.missing(store, manifest.contents)
         wanted = list(compress(manifest.contents, missing))
         for stale in {name, *_oldest(by_hash, name)} & by_hash.keys():
@@ -109,8 +120,9 @@ def transfer_routes(api: FastAPI, agent: Agent) -> Uploads:
 
     @api.post("/v1/uploads/{job}", tags=["files"], **TAKES_BYTES)
     async def fill(job: Id, request: Request) -> None:
-        """The body is the next of the wanted contents, joined."""
-        data, name = await request.body(), uploads.folder(caller_of(request), job)
+        """Continue an upload. The body is the next part of the wanted contents, which are joined in order."""
+        data = await request.body()
+        name = uploads.folder(caller_of(request), job)
         if name not in by_hash or len(data) > by_hash[name].left:
             raise NotFound("No upload is waiting for that much.")
         upload = by_hash.pop(name)  # so that two requests cannot write at once
@@ -124,9 +136,10 @@ def transfer_routes(api: FastAPI, agent: Agent) -> Uploads:
 
     @api.put("/v1/uploads/{job}/file", tags=["files"], **TAKES_BYTES)
     async def put_file(job: Id, path: str, request: Request, offset: Annotated[int, Query(ge=0)] = 0) -> None:
-        """For a client that cannot hash: one file of the job's directory, or its next part."""
-        data, folder = await request.body(), uploads.folder(caller_of(request), job)
-        target = _place(folder, path)
+        """Upload one file of the job's directory, or its next part. This is for clients that cannot hash."""
+        data = await request.body()
+        folder = uploads.folder(caller_of(request), job)
+        target = _path_in(folder, path)
         files.make_folder(target.parent)
         if shutil.disk_usage(folder).free < len(data) + 2 * SPARE_DISK_BYTES:
             raise FileError("The agent's disk has no room for the files.")
@@ -143,10 +156,10 @@ def transfer_routes(api: FastAPI, agent: Agent) -> Uploads:
     async def choose_files(
         job: Id, request: Request, paths: Annotated[list[str], Body(max_length=limits.MANIFEST_ENTRIES)]
     ) -> list[str]:
-        """Which of these the rules of `--dir` would send. Put the ignore files first."""
+        """List which of these paths the rules of `--dir` would send. Upload the ignore files first."""
         folder = uploads.folder(caller_of(request), job)
         try:
-            await trio.to_thread.run_sync(_hold_places, folder, paths)
+            await trio.to_thread.run_sync(_create_placeholders, folder, paths)
         except OSError as error:
             raise FileError(f"Cannot take those names: {error.strerror}.") from None
         uploads.note(folder)
@@ -154,8 +167,12 @@ def transfer_routes(api: FastAPI, agent: Agent) -> Uploads:
 
     @api.get("/v1/jobs/{job}/outputs", tags=["files"], **BYTES)
     async def outputs(job: str, checkpoint: bool = False, workdir: bool = False) -> Response:
-        """A 32-bit length, a manifest, and its contents, joined. The header `delivery` is advice."""
-        found, folder = agent.find(job), folder_named(checkpoint=checkpoint, workdir=workdir)
+        """Download a job's files: a 32-bit length, a manifest of that length, and then its contents, joined.
+
+        The `delivery` header advises the client on how to put the files into the user's folder.
+        """
+        found = agent.find(job)
+        folder = folder_named(checkpoint=checkpoint, workdir=workdir)
         held_in, manifest = await agent.export(found, folder)
         delivery = json.dumps(delivery_of(found, found.state, folder)._asdict())
         packed = pack(manifest)

@@ -15,8 +15,11 @@ from meshpeer.peer.buyer.workloads.service.routing import Replica, Service
 from meshpeer.protocol.text import counted
 
 CONCURRENCY = 4
-RISE_S, FALL_S = 2, 60  # a replica is slow to start, so one is added soon and kept for a while
-DRAIN_S, AUCTION_AGAIN_S = 300, 60
+# A replica is slow to start, so one is added soon and is kept for a while.
+RISE_S = 2
+FALL_S = 60
+DRAIN_S = 300
+AUCTION_AGAIN_S = 60
 
 
 def _replica(member: LiveJob) -> Replica:
@@ -26,10 +29,13 @@ def _replica(member: LiveJob) -> Replica:
 class Replicas(Workload):
     def __init__(self, group: Group, service: Service) -> None:
         assert group.job.spec.replicas
-        self._group, self._service, self._live = group, service, group.live
+        self._group = group
+        self._service = service
+        self._live = group.live
         self._least, self._most = group.job.spec.replicas
-        self._wishes: deque[int] = deque(maxlen=FALL_S // RISE_S)
-        self._measured = trio.current_time(), service.count()
+        self._recent_needs: deque[int] = deque(maxlen=FALL_S // RISE_S)
+        self._measured_at = trio.current_time()
+        self._load_seconds = service.count()
         self._retired_at: dict[LiveJob, float] = {}
         self._auction_at = 0.0
         self._crashes = 0
@@ -40,7 +46,8 @@ class Replicas(Workload):
     async def run(self) -> Outcome:
         group = self._group
         async with group.running(lambda job: self._new_replica(job.id)):
-            outcome, watched = None, list(self._live.members)
+            outcome = None
+            watched = list(self._live.members)
             while not (group.job.cancelling or outcome):
                 self._scale()
                 watched = list(dict.fromkeys([*watched, *self._live.members]))
@@ -48,12 +55,12 @@ class Replicas(Workload):
                 for member in [each for each in watched if each.ended.is_set()]:
                     watched.remove(member)
                     self._retired_at.pop(member, None)
-                    outcome = outcome or self._after(member.job, _replica(member))
+                    outcome = outcome or self._on_replica_end(member.job, _replica(member))
         group.keep_outputs([(f"replica-{number}", job) for number, job in enumerate(group.history, 1)])
         return outcome or CANCELLED
 
-    def _after(self, job: Job, replica: Replica) -> Outcome | None:
-        """Whether a replica's end is the service's."""
+    def _on_replica_end(self, job: Job, replica: Replica) -> Outcome | None:
+        """Return the service's outcome if this replica's end also ends the service."""
         if job.cancelling:
             return None
         others = any(not each.job.cancelling for each in self._live.members)
@@ -67,29 +74,35 @@ class Replicas(Workload):
         return None
 
     def _wanted(self) -> int:
-        now, (then, before) = trio.current_time(), self._measured
-        if now - then >= RISE_S:
-            self._measured = now, self._service.count()
-            load = (self._measured[1] - before) / (now - then)
-            self._wishes.append(math.ceil(load / (self._group.job.spec.concurrency or CONCURRENCY) - 0.05))
-        return min(max([self._least, *self._wishes]), self._most)
+        """Return the most replicas that the load has needed lately, within the user's range."""
+        now = trio.current_time()
+        elapsed_s = now - self._measured_at
+        if elapsed_s >= RISE_S:
+            load_seconds = self._service.count()
+            load = (load_seconds - self._load_seconds) / elapsed_s
+            self._measured_at = now
+            self._load_seconds = load_seconds
+            concurrency = self._group.job.spec.concurrency or CONCURRENCY
+            self._recent_needs.append(math.ceil(load / concurrency - 0.05))
+        return min(max([self._least, *self._recent_needs]), self._most)
 
     def _scale(self) -> None:
-        group, wanted, now = self._group, self._wanted(), trio.current_time()
+        group = self._group
+        wanted = self._wanted()
+        now = trio.current_time()
         serving = [
             each for each in self._live.members if not (_replica(each).retiring or each.job.cancelling)
         ]
-        lacking = (
-            min(wanted - len(serving), self._most - len(self._live.members))
-            if now >= self._auction_at or not serving
-            else 0
-        )
+        lacking = 0
+        if now >= self._auction_at or not serving:
+            lacking = min(wanted - len(serving), self._most - len(self._live.members))
         if serving and (lacking > 0 or wanted < len(serving)):
             self._live.events.emit("scaled", f"going to {counted(wanted, 'replica')}")
         for _ in range(lacking):
             group.add(self._new_replica(group.next_id()))
         for member in sorted(serving, key=lambda each: not _replica(each).ready)[wanted:]:
-            _replica(member).retiring, self._retired_at[member] = True, now
+            _replica(member).retiring = True
+            self._retired_at[member] = now
         for member, since in self._retired_at.items():
             if not _replica(member).load or now - since > DRAIN_S:
                 group.stop_member(member)

@@ -17,7 +17,9 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, PeerError, Refused
 from meshpeer.protocol.messages import Connect, Done
 
-FIRST_PROBE_S, SLOWEST_PROBE_S, REMARK_AFTER_S = 0.02, 1.0, 15
+FIRST_PROBE_S = 0.02
+SLOWEST_PROBE_S = 1.0
+REPORT_AFTER_S = 15
 
 
 def _status_of(http: h11.Connection, answer: bytes) -> int | None:
@@ -41,7 +43,7 @@ class Replica(LeaseHooks):
         self._service = service
 
     def excluded_hosts(self) -> Collection[str]:
-        """So that one host's failure does not take them all."""
+        """Avoid the other replicas' hosts, so that one host's failure does not stop them all."""
         return {each.terms.provider for each in self._service.replicas if each.terms}
 
     def on_attempt_start(self, terms: LeaseTerms) -> None:
@@ -49,14 +51,16 @@ class Replica(LeaseHooks):
         self._service.replicas.append(self)
 
     def on_attempt_end(self) -> None:
-        self.terms, self.ready = None, False
+        self.terms = None
+        self.ready = False
         self._service.replicas.remove(self)
         for link in self.tunnels:
             link.close()
 
     async def connect(self, data: bytes) -> Link:
-        """Raises Refused if the data has reached no server."""
-        if (terms := self.terms) is None:
+        """Open a tunnel to the server, and send `data`. Raises Refused if no server has received it."""
+        terms = self.terms
+        if terms is None:
             raise Refused("its lease has ended")
         try:
             link = await self._service.hosts.open(terms.provider)
@@ -76,7 +80,8 @@ class Replica(LeaseHooks):
         link.close()
 
     def set_ready(self, ready: bool) -> None:
-        self.ready, self.was_ready = ready, self.was_ready or ready
+        self.ready = ready
+        self.was_ready = self.was_ready or ready
         self._service.changed.notify_all()
 
     async def while_running(self, link: Link) -> None:
@@ -94,16 +99,19 @@ class Replica(LeaseHooks):
             self.set_ready(False)
 
     async def _await_server(self) -> None:
-        wait_s, remark_at = FIRST_PROBE_S, trio.current_time() + REMARK_AFTER_S
+        wait_s = FIRST_PROBE_S
+        report_at = trio.current_time() + REPORT_AFTER_S
         while problem := await self._probe():
-            if trio.current_time() > remark_at:
+            if trio.current_time() > report_at:
                 self._service.live.events.emit("waiting", f"{self.label}not ready yet: {problem}")
-                remark_at += 20 * REMARK_AFTER_S
-            await trio.sleep(wait_s := min(wait_s * 1.25, SLOWEST_PROBE_S))
+                report_at += 20 * REPORT_AFTER_S
+            wait_s = min(wait_s * 1.25, SLOWEST_PROBE_S)
+            await trio.sleep(wait_s)
 
     async def _probe(self) -> str | None:
         """Return why the replica is not ready, or None if it is."""
-        spec, http = self._service.live.job.spec, h11.Connection(h11.CLIENT)
+        spec = self._service.live.job.spec
+        http = h11.Connection(h11.CLIENT)
         request = b""
         if spec.ready:
             headers = [("Host", f"localhost:{spec.port}"), ("Connection", "close")]
@@ -116,7 +124,7 @@ class Replica(LeaseHooks):
                     return None
                 answer = b""
                 while len(answer) < 2**16 and (data := await receive_bytes(link)):
-                    answer += data  # to its end, or the server would log a broken pipe
+                    answer += data  # read all of it, or the server would log a broken pipe
                 status = _status_of(http, answer)
                 if status and status < 400:
                     return None
@@ -132,22 +140,25 @@ class Service:
         self.live = live
         self.replicas: list[Replica] = []  # those that have a lease
         self.changed = Notifier()
-        self._load, self._load_seconds, self._counted_at = 0, 0.0, trio.current_time()
+        self._load = 0  # requests in flight
+        self._load_seconds = 0.0
+        self._counted_at = trio.current_time()
 
     @property
     def ready(self) -> list[Replica]:
         return [each for each in self.replicas if each.ready and not each.retiring]
 
     async def choose(self) -> Replica:
-        """The least busy, and of those the one that has waited longest. It waits for one to be ready."""
+        """Wait for a ready replica, and return the least busy. A tie goes to the least recently used."""
         await self.changed.until(lambda: self.ready)
         chosen = min(self.ready, key=lambda each: (each.load, each.used_at))
         chosen.used_at = trio.current_time()
         return chosen
 
     def count(self, change: int = 0) -> float:
-        """Enter requests that begin or end. Returns the seconds that all so far have spent in flight."""
+        """Add `change` to the requests in flight. Returns the seconds that all requests have taken."""
         now = trio.current_time()
         self._load_seconds += self._load * (now - self._counted_at)
-        self._load, self._counted_at = self._load + change, now
+        self._load += change
+        self._counted_at = now
         return self._load_seconds

@@ -19,7 +19,7 @@ _OUR_OUTPUT = re.compile(rb"^(meshctl: |nohup: |TRIAL  )", re.MULTILINE)
 async def own_logs(files: Files, cache: Path, spec: JobSpec, inputs: Manifest | None) -> set[bytes]:
     """The logs at the top of a sweep's folder that hold what meshctl printed. Any other may be data."""
     found = set()
-    for entry in inputs.files if inputs else ():
+    for entry in (inputs or Manifest()).files:
         if b"/" not in entry.path and entry.path.endswith(b".log"):
             source = files.source(Path(spec.dir or cache), cache, [entry])
             with closing(source), suppress(FileError):
@@ -31,11 +31,11 @@ async def own_logs(files: Files, cache: Path, spec: JobSpec, inputs: Manifest | 
 def identity_of(
     spec: JobSpec, inputs: Manifest | None, out: str | None, not_inputs: Container[bytes], owner: str | None
 ) -> bytes:
-    """Two runs are of one sweep if all this agrees. Rows may be added to the grid in between."""
+    """Hash all that two runs of one sweep have in common. The grid is left out, so that it may grow."""
     named = " ".join(spec.command).encode(errors="replace")
     files = [
         (e.path, e.digest, e.target)
-        for e in (inputs.entries if inputs else ())
+        for e in (inputs or Manifest()).entries
         if e.path not in not_inputs and (e.path in named or not _WRITTEN_BY_RUNNING.match(e.path))
     ]
     return digest(

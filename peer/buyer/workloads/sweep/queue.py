@@ -1,5 +1,6 @@
 """A sweep's trials: which wait, which a lease holds, and how each ended."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Iterable
 from contextlib import suppress
@@ -25,7 +26,8 @@ class TrialQueue:
     def __init__(
         self, files: Files, ledger: Ledger, store: TrialStore, results: SweepResults, live: LiveJob
     ) -> None:
-        self.job, self.trials = live.job, store.all(live.job.id)
+        self.job = live.job
+        self.trials = store.all(live.job.id)
         self.delivered: set[int] = set()  # whose outputs are in the user's folder
         self._files = files
         self._store = store
@@ -60,10 +62,13 @@ class TrialQueue:
         return self.held.pop(lease, {})
 
     def take(self, most: int, lease: str) -> list[Trial]:
-        """No more than a fair share, so that all leases end together."""
-        most, taken = min(most, -(-len(self.waiting) // max(len(self._live.members), 1))), list[Trial]()
+        """Give waiting trials to a lease. It gets at most a fair share, so that all leases end together."""
+        fair_share = math.ceil(len(self.waiting) / max(len(self._live.members), 1))
+        most = min(most, fair_share)
+        taken: list[Trial] = []
         while self.waiting and len(taken) < most and not self.job.cancelling:
-            if not (trial := self.waiting.popleft()).result:
+            trial = self.waiting.popleft()
+            if not trial.result:
                 taken.append(trial)
         self._store.give(self.job.id, taken, lease)
         return taken

@@ -9,6 +9,7 @@ from collections.abc import Container, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from itertools import compress
+from typing import NamedTuple
 
 from meshpeer.peer.buyer.paths import BuyerPaths
 from meshpeer.peer.buyer.workloads.sweep.trials import Result, Trial, TrialStore
@@ -22,12 +23,15 @@ from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.protocol.manifest import PARTS, Entry, Manifest, assemble, moved_under
 from meshpeer.protocol.text import text_of
 
-METRICS_BYTES, METRICS, METRIC_CHARS, COLUMNS = 16 * limits.MIB, 100, 200, 1000
+METRICS_BYTES = 16 * limits.MIB
+METRICS = 100  # of one trial
+METRIC_CHARS = 200
+COLUMNS = 1000  # of metrics, in the table
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
 def folder_of(trial: Trial) -> bytes:
-    """With the parameters in its name, so that another grid's trial never lands in it."""
+    """Name the trial's folder. The name has the parameters, so that another grid's trial never shares it."""
     params = ",".join(f"{name}={text_of(value)}" for name, value in trial.params.items())
     name = re.sub(r"[^\w.=,+-]", "_", params, flags=re.ASCII)[:80]
     mark = "" if name == params else f"-{digest(params.encode(errors='replace')).hex()[:6]}"
@@ -52,31 +56,36 @@ def _clean(text: str) -> str:
 
 
 def _parse_metrics(texts: list[bytes], metrics: dict[str, object]) -> None:
-    """A bad line among good ones, such as a last one that was cut short, is skipped."""
+    """Add the values of JSON objects to `metrics`. A bad line among several is skipped."""
     for text in filter(bytes.strip, texts):
         with suppress(ValueError):
-            if isinstance(found := json.loads(text), dict):
-                flat = _flatten(found, "")
-                metrics.update(each for each in flat if len(metrics) < METRICS or each[0] in metrics)
+            found = json.loads(text)
+            if isinstance(found, dict):
+                for name, value in _flatten(found, ""):
+                    if len(metrics) < METRICS or name in metrics:
+                        metrics[name] = value
                 continue
         if len(texts) == 1:
             raise ValueError
 
 
 def _cell(value: object) -> str:
-    """A spreadsheet would run text that starts like a formula."""
+    """Format a value for the table. Text that a spreadsheet would run as a formula is quoted."""
     text = text_of(value)
     return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) and not _NUMBER.fullmatch(text) else text
 
 
 def table(trials: list[Trial]) -> bytes:
-    params, own = list(trials[0].params), ["trial", "state", "exit_code", "seconds", "folder", "reason"]
-    metrics = list({name: None for trial in trials if trial.result for name in trial.result.metrics})[
-        :COLUMNS
-    ]
-    header = [own[0], *(f"param.{name}" if name in own else name for name in params), *own[1:4]]
-    header += [*(f"metric.{name}" if name in (*own, *params) else name for name in metrics), *own[4:]]
-    writer = csv.writer(text := io.StringIO())
+    """Return the CSV table of the trials, with their parameters and metrics."""
+    params = list(trials[0].params)
+    all_metrics = {name: None for trial in trials if trial.result for name in trial.result.metrics}
+    metrics = list(all_metrics)[:COLUMNS]
+    reserved = ("trial", "state", "exit_code", "seconds", "folder", "reason")
+    param_columns = [f"param.{name}" if name in reserved else name for name in params]
+    metric_columns = [f"metric.{name}" if name in (*reserved, *params) else name for name in metrics]
+    header = ["trial", *param_columns, "state", "exit_code", "seconds", *metric_columns, "folder", "reason"]
+    text = io.StringIO()
+    writer = csv.writer(text)
     writer.writerow(map(_cell, header))
     for trial in trials:
         row = [trial.number + 1, *(trial.params[name] for name in params)]
@@ -84,9 +93,27 @@ def table(trials: list[Trial]) -> bytes:
             row += [result.state, result.exit_code, result.ran_ms / 1000, *map(result.metrics.get, metrics)]
             row += [folder_of(trial).decode(), result.reason]
         else:
-            row += ["missing", *[None] * (len(metrics) + 4)]
+            row += ["missing", *[None] * (len(header) - len(row) - 1)]
         writer.writerow(map(_cell, row))
     return text.getvalue().encode(errors="replace")
+
+
+class _TrialLog(NamedTuple):
+    """One stream of a trial's output, as a file among the results."""
+
+    entry: Entry
+    result: Result
+    stream: int
+
+
+def _logs_of(trial: Trial) -> Iterator[_TrialLog]:
+    if trial.result is None:
+        return
+    for name, (size, hashed) in trial.result.streams.items():
+        entry = Entry(
+            path=log_path(trial, name).encode(), kind="file", size=size, digest=bytes.fromhex(hashed)
+        )
+        yield _TrialLog(entry, trial.result, STDOUT if name == "stdout" else STDERR)
 
 
 class SweepResults:
@@ -97,21 +124,21 @@ class SweepResults:
         self._trials = trials
 
     async def read_metrics(self, outputs: Manifest) -> dict[str, object]:
-        """Of JSON Lines, the last value of each name."""
-        system, metrics = self._system, dict[str, object]()
-        for entry in (entry for entry in outputs.entries if entry.path in METRICS_FILES and entry.size):
+        """Read a trial's metrics from its outputs. In JSON Lines, the last value of each name counts."""
+        system = self._system
+        metrics: dict[str, object] = {}
+        for entry in outputs.entries:
+            if not (entry.path in METRICS_FILES and entry.size):
+                continue
             if entry.size > METRICS_BYTES:
                 raise InputError(f"Its {entry.path.decode()} is over 16 MiB, so it was not read.")
             data = b""
             with closing(system.files.source(self.store, self.store, [entry])) as source:
                 while piece := await source.read():
                     data += piece
+            texts = data.splitlines() if entry.path.endswith(b".jsonl") else [data]
             try:
-                await system.compute(
-                    partial(
-                        _parse_metrics, data.splitlines() if entry.path.endswith(b"l") else [data], metrics
-                    )
-                )
+                await system.compute(partial(_parse_metrics, texts, metrics))
             except (ValueError, RecursionError):
                 raise InputError(
                     f"Its {entry.path.decode()} is not a JSON object, so it was not read."
@@ -127,44 +154,48 @@ class SweepResults:
                     yield kind, data
 
     async def export(self, sweep: str, delivered: Container[int] = ()) -> Manifest:
-        """Puts the logs and the table into the store of results, beside the trials' outputs."""
-        files, trials, entries = self._system.files, self._trials.all(sweep), list[Entry]()
-        outputs, logs = self._trials.outputs(sweep), dict[bytes, tuple[Entry, Result, int]]()
+        """Put the logs and the table into the store, and return the manifest of the sweep's results."""
+        trials = self._trials.all(sweep)
+        outputs = self._trials.outputs(sweep)
+        entries: list[Entry] = []
+        logs: dict[bytes, _TrialLog] = {}  # by digest, so that equal logs are stored once
         for trial in trials:
             if trial.number in outputs and trial.number not in delivered:
                 entries += moved_under(folder_of(trial), outputs[trial.number].entries)
-            for name, (size, hashed) in trial.result.streams.items() if trial.result else ():
-                path = log_path(trial, name).encode()
-                entries.append(
-                    entry := Entry(path=path, kind="file", size=size, digest=bytes.fromhex(hashed))
-                )
-                assert trial.result
-                logs[entry.digest] = entry, trial.result, STDOUT if name == "stdout" else STDERR
+            for log in _logs_of(trial):
+                entries.append(log.entry)
+                logs[log.entry.digest] = log
         text = table(trials)
-        entries.append(Entry(path=TABLE.encode(), kind="file", size=len(text), digest=digest(text)))
-        lacking = list(
-            compress(logs.values(), await files.missing(self.store, [log[0] for log in logs.values()]))
-        )
-        await files.remove(self.store / PARTS / (lacking[0][0] if lacking else entries[-1]).digest.hex())
-        with closing(
-            files.sink(self.store, [*(log[0] for log in lacking), entries[-1]], durable=False)
-        ) as sink:
-            try:
-                pending = bytearray()
-                for _, result, wanted in lacking:
-                    for data in (data for kind, data in self.log_of(result) if kind == wanted):
-                        pending += data
-                        if len(pending) > limits.CHUNK_BYTES:
-                            await sink.write(bytes(pending))
-                            pending.clear()
-                await sink.write(bytes(pending) + text)
-            except PeerError:
-                raise FileError(
-                    "The agent's copy of a trial's log is damaged. Run the sweep with --fresh."
-                ) from None
+        table_entry = Entry(path=TABLE.encode(), kind="file", size=len(text), digest=digest(text))
+        entries.append(table_entry)
+        await self._store_files(list(logs.values()), table_entry, text)
         notes = (
             f"trial {number + 1}: {what}"
             for number, manifest in outputs.items()
             for what in manifest.left_out
         )
         return assemble(entries, notes, bounded=False)
+
+    async def _store_files(self, logs: list[_TrialLog], table_entry: Entry, table_text: bytes) -> None:
+        """Write the logs that the store lacks, and then the table."""
+        files = self._system.files
+        is_missing = await files.missing(self.store, [log.entry for log in logs])
+        lacking = list(compress(logs, is_missing))
+        entries = [*(log.entry for log in lacking), table_entry]
+        # The sink would resume a partial copy of its first file, and we write from the start.
+        await files.remove(self.store / PARTS / entries[0].digest.hex())
+        with closing(files.sink(self.store, entries, durable=False)) as sink:
+            try:
+                pending = bytearray()
+                for log in lacking:
+                    for stream, data in self.log_of(log.result):
+                        if stream == log.stream:
+                            pending += data
+                        if len(pending) > limits.CHUNK_BYTES:
+                            await sink.write(bytes(pending))
+                            pending.clear()
+                await sink.write(bytes(pending) + table_text)
+            except PeerError:
+                raise FileError(
+                    "The agent's copy of a trial's log is damaged. Run the sweep with --fresh."
+                ) from None

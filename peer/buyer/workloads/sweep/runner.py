@@ -28,12 +28,14 @@ from meshpeer.protocol.text import counted, text_of
 
 PARALLEL = 8
 ORDER_BYTES = 32 * limits.KIB
-REPORT_EVERY_S, LINGER_S = 0.25, 1.0
+REPORT_EVERY_S = 0.25
+LINGER_S = 1.0
 WORTH_A_PAUSE_S = 60  # at the budget, a younger trial is dropped rather than held for `extend`
 
 
 def check_grid(spec: JobSpec, grid: Sequence[Params]) -> None:
-    template, columns = Template(spec.command, spec.env, list(grid[0])), grid[0].keys()
+    template = Template(spec.command, spec.env, list(grid[0]))
+    columns = grid[0].keys()
     for number, params in enumerate(grid, 1):
         if params.keys() != columns:
             odd = min(params.keys() ^ columns)
@@ -74,8 +76,10 @@ class Sweep(Workload):
         return self.queue.delivered
 
     async def run(self) -> Outcome:
-        group, failures, watched = self._group, list[Outcome](), list[LiveJob]()
-        await self._clear_the_way()
+        group = self._group
+        failures: list[Outcome] = []
+        watched: list[LiveJob] = []
+        await self._set_aside_old_results()
         async with group.running(lambda job: self._new_worker(job.id)):
             while not self.queue.is_done and not self.job.cancelling:
                 self._adjust_leases((self.job.spec.parallel or PARALLEL) - len(failures), failures)
@@ -92,8 +96,10 @@ class Sweep(Workload):
         await self._report(at_once=True)
         return self._outcome(failures)
 
-    async def _clear_the_way(self) -> None:
-        if not (out := self.job.spec.out):
+    async def _set_aside_old_results(self) -> None:
+        """Move older results out of --out, except those of the trials that this run reuses."""
+        out = self.job.spec.out
+        if not out:
             return
         done = [trial for trial in self.queue.trials if trial.result]
         keep = {folder_of(trial).decode() for trial in done}
@@ -104,7 +110,9 @@ class Sweep(Workload):
             )
 
     def _adjust_leases(self, most: int, failures: list[Outcome]) -> None:
-        group, members = self._group, self._live.members
+        """Stop the members that have no work or no budget, and add members for trials that wait."""
+        group = self._group
+        members = self._live.members
         if not members:
             self.queue.put_back_held()
         for member in members:
@@ -124,7 +132,7 @@ class Sweep(Workload):
             group.add(self._new_worker(group.next_id()))
 
     async def _linger(self) -> None:
-        """A lease that ends by itself counts towards its host's record, and one that is stopped does not."""
+        """Give the leases a moment to end by themselves. Only then do they count for their hosts."""
         for member in self._live.members:
             if not member.terms:
                 self._group.stop_member(member)
@@ -132,7 +140,8 @@ class Sweep(Workload):
             await self._live.review_requested.until(lambda: not self._live.members)
 
     def _outcome(self, failures: list[Outcome]) -> Outcome:
-        total, failed = len(self.queue.trials), self.queue.counts["failed"]
+        total = len(self.queue.trials)
+        failed = self.queue.counts["failed"]
         if missing := total - self.queue.counts.total():
             if self.job.cancelling:
                 return CANCELLED
@@ -146,16 +155,18 @@ class Sweep(Workload):
 
     @property
     def running(self) -> list[Trial]:
-        return [trial for each in self._live.members for trial in list(_worker(each).given.values())[:1]]
+        """The trials that are running: the first that each lease holds."""
+        workers = map(_worker, self._live.members)
+        return [next(iter(worker.given.values())) for worker in workers if worker.given]
 
     async def _report(self, *, at_once: bool = False) -> None:
         running = self.running
-        news = self.queue.counts.total(), [trial.number for trial in running]
-        if news == self._reported or (
-            trio.current_time() < self._reported_at + REPORT_EVERY_S and not at_once
-        ):
+        progress = self.queue.counts.total(), [trial.number for trial in running]
+        is_too_soon = trio.current_time() < self._reported_at + REPORT_EVERY_S and not at_once
+        if progress == self._reported or is_too_soon:
             return
-        self._reported, self._reported_at = news, trio.current_time()
+        self._reported = progress
+        self._reported_at = trio.current_time()
         self._live.events.share_done = self.queue.counts.total() / len(self.queue.trials)
         rows = [
             {

@@ -15,7 +15,7 @@ _TOKENS = re.compile(r"""\\.|\$[(']|<<<?|['"`()\n]|(?<![^\s;])#""", re.DOTALL)
 
 
 def script_position(command: Sequence[str]) -> int | None:
-    """Find the argument that a shell will run: the first that is no option, where -c was among those."""
+    """Find the argument that a shell will run: the first one after its options, if those include -c."""
     if script_of(command) is not None:
         return len(command) - 1
     shell = next((at for at, word in enumerate(command) if basename(word) in SHELLS), len(command))
@@ -24,7 +24,8 @@ def script_position(command: Sequence[str]) -> int | None:
         if not (takes_value or word.startswith(("-", "+"))):
             return at if inline else None
         short = not takes_value and not word.startswith("--")
-        inline, takes_value = inline or (short and "c" in word), short and word[-1] in "oO"
+        inline = inline or (short and "c" in word)
+        takes_value = short and word[-1] in "oO"
     return None
 
 

@@ -28,7 +28,8 @@ _ALWAYS_SET = ("HOME", "PATH", "PWD", "USER")
 
 class Template:
     def __init__(self, command: Sequence[str], env: Mapping[str, str], columns: Sequence[str]) -> None:
-        self._command, self._script = command, script_position(command)
+        self._command = command
+        self._script = script_position(command)
         self._numbers = {name: number for number, name in enumerate(columns, 1)}
         self._columns = {name.casefold(): name for name in columns} | {name: name for name in columns}
         self._env = {name: text for name, text in env.items() if self._columns_in(text) or "{{" in text}
@@ -47,7 +48,8 @@ class Template:
         return self._columns.get(name or "") or self._columns.get((name or "").casefold())
 
     def _columns_in(self, text: str) -> list[str]:
-        return [column for found in _BRACES.finditer(text) if (column := self._column(found["name"]))]
+        columns = (self._column(found["name"]) for found in _BRACES.finditer(text))
+        return [column for column in columns if column]
 
     def _check_braces(self, text: str, *, is_code: bool, is_script: bool) -> None:
         """Refuse braces that were probably meant as a placeholder, and are not one."""
@@ -95,7 +97,8 @@ class Template:
 
         def filled(text: str, *, is_script: bool = False) -> str:
             def replacement(found: re.Match[str]) -> str:
-                if (column := self._column(found["name"])) is None:
+                column = self._column(found["name"])
+                if column is None:
                     is_escape = found["doubled"] and _NAME.fullmatch(found["doubled"])
                     return found[0][1:-1] if is_escape or found["doubled"] in self._columns else found[0]
                 value = text_of(params[column])

@@ -55,29 +55,35 @@ class TrialStore:
         return row["id"] if row else None
 
     def add(self, sweep: str, identity: bytes, grid: Sequence[Params], continuing: str | None) -> int:
-        """Returns how many are done already. A row that is repeated is a trial of its own each time."""
-        db, done, seen = self._db, defaultdict[str, dict[Any, Any]](dict), Counter[str]()
+        """Store a sweep's trials, and return how many had succeeded in the runs that it continues.
+
+        A row that is repeated in the grid is a trial of its own each time.
+        """
+        db = self._db
         lineage = db.one("SELECT lineage FROM sweeps WHERE id = ?", continuing)[0] if continuing else sweep
-        sql = """SELECT trials.* FROM sweeps JOIN trials ON sweep = id WHERE identity = ? AND lineage = ?
-            AND json_extract(result, '$.state') = 'succeeded' ORDER BY sweeps.rowid, number"""
-        for row in db.all(sql, identity, lineage):
-            done[_key(json.loads(row["params"]))][row["result"]] = row["outputs"]
+        earlier = self._successes(identity, lineage)
         db.write("INSERT INTO sweeps VALUES (?, ?, ?)", sweep, identity, lineage)
-        earlier = {key: list(results.items()) for key, results in done.items()}
+        reused = Counter[str]()
         for number, params in enumerate(grid):
             result = outputs = None
-            if earlier and seen[key := _key(params)] < len(earlier.get(key, ())):
-                result, outputs = earlier[key][seen[key]]
-                seen[key] += 1
-            db.write(
-                "INSERT INTO trials VALUES (?, ?, ?, NULL, ?, ?)",
-                sweep,
-                number,
-                json.dumps(params),
-                result,
-                outputs,
-            )
-        return seen.total()
+            if earlier:
+                key = _key(params)
+                if reused[key] < len(earlier.get(key, ())):
+                    result, outputs = earlier[key][reused[key]]
+                    reused[key] += 1
+            sql = "INSERT INTO trials VALUES (?, ?, ?, NULL, ?, ?)"
+            db.write(sql, sweep, number, json.dumps(params), result, outputs)
+        return reused.total()
+
+    def _successes(self, identity: bytes, lineage: str) -> dict[str, list[tuple[str, bytes | None]]]:
+        """Return the stored result and outputs of each trial that succeeded, by the trial's parameters."""
+        sql = """SELECT trials.* FROM sweeps JOIN trials ON sweep = id WHERE identity = ? AND lineage = ?
+            AND json_extract(result, '$.state') = 'succeeded' ORDER BY sweeps.rowid, number"""
+        # The inner key is the result, so a trial that later runs reused counts once.
+        found: defaultdict[str, dict[str, bytes | None]] = defaultdict(dict)
+        for row in self._db.all(sql, identity, lineage):
+            found[_key(json.loads(row["params"]))][row["result"]] = row["outputs"]
+        return {key: list(results.items()) for key, results in found.items()}
 
     def all(self, sweep: str) -> list[Trial]:
         sql = "SELECT number, params, lease, result FROM trials WHERE sweep = ? ORDER BY number"

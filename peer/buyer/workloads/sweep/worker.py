@@ -25,7 +25,8 @@ from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import Assign, FetchFolder
 
 AHEAD_MS = 300  # of work at the host, so that short trials do not wait for the network
-MOST_AHEAD, MOST_UNFETCHED = limits.TRIALS_QUEUED // 2, limits.TRIALS_QUEUED // 4
+MOST_AHEAD = limits.TRIALS_QUEUED // 2
+MOST_UNFETCHED = limits.TRIALS_QUEUED // 4
 FETCH_TRIES = 5
 IDLE_MS = 60_000  # for a container to start, and for a stopped one's grace
 
@@ -48,22 +49,30 @@ class Worker(LeaseHooks):
         self._changed = Notifier()
 
     def on_attempt_start(self, terms: LeaseTerms) -> None:
-        self._terms, self._known, self._heard = terms, len(self._ledger.verdicts(terms.lease)), 0
+        self._terms = terms
+        self._stored_verdicts = len(self._ledger.verdicts(terms.lease))
+        self._received_verdicts = 0
         self.given = self._queue.held_by(terms.lease)
-        self._offered = set(self.given)  # with those that it handed back, which a cut may have sent it again
-        self._taken_up = self._ledger.leases_of(self._member)[-1].started_ms is not None
+        # This keeps the trials that the host handed back, since we may have sent them again after a cut.
+        self._offered = set(self.given)
+        self._was_recovered = self._ledger.leases_of(self._member)[-1].started_ms is not None
         self._idle_from_ms: int | None = None
         # The age of a trial that a restart finds running is unknown, so it counts as old.
-        self.busy_since, self.finishing = -math.inf if self.given else trio.current_time(), False
-        self._window, self._mean_ms = 1, 0.0
+        self.busy_since = -math.inf if self.given else trio.current_time()
+        self.finishing = False
+        self._window = 1  # how many trials the host may hold at once
+        self._mean_ms = 0.0
         self._begin_trial()
 
     def _begin_trial(self) -> None:
-        self._hashes, self._sizes, self._start = OutputHashes(), Counter[int](), 0
+        self._hashes = OutputHashes()
+        self._sizes = Counter[int]()
+        self._start = 0  # the offset in the log of the trial's first output
 
     def on_attempt_end(self) -> None:
         self._queue.put_back([*self.given.values(), *(trial for trial, _, _ in self._unfetched)])
-        self.given, self._unfetched = {}, deque()
+        self.given = {}
+        self._unfetched = deque()
 
     def on_output(self, stream: int, data: bytes, end: int) -> None:
         if stream != VERDICT:
@@ -71,24 +80,29 @@ class Worker(LeaseHooks):
             self._sizes[stream] += len(data)
             self._start = self._start or end - len(data) - HEADER.size
             return
-        if len(data) > limits.VERDICT_BYTES or self._heard > 4 * limits.TRIALS:
+        if len(data) > limits.VERDICT_BYTES or self._received_verdicts > 4 * limits.TRIALS:
             raise PeerFault("verdicts over the limit")
-        verdict, is_new = unpack(Verdict, data), self._heard >= self._known
-        self._ledger.add_verdict(self._terms.lease, self._heard, data)
-        self._heard += 1
+        verdict = unpack(Verdict, data)
+        is_new = self._received_verdicts >= self._stored_verdicts
+        self._ledger.add_verdict(self._terms.lease, self._received_verdicts, data)
+        self._received_verdicts += 1
         if verdict.ending:
             if verdict.number in self._offered:
-                self._conclude(verdict, (self._start or end, end))
+                self._finish_trial(verdict, (self._start or end, end))
             self._begin_trial()
         elif is_new and verdict.number in self.given:
             self._queue.put_back([self.given.pop(verdict.number)])
-            self._window, self._mean_ms = 1, AHEAD_MS
+            self._window = 1
+            self._mean_ms = AHEAD_MS
         self._changed.notify_all()
 
-    def _conclude(self, verdict: Verdict, span: tuple[int, int]) -> None:
-        ending, queue = verdict.ending, self._queue
+    def _finish_trial(self, verdict: Verdict, span: tuple[int, int]) -> None:
+        """Check the verdict on a trial that has ended, and store its result or queue its outputs."""
+        queue = self._queue
+        ending = verdict.ending
         assert ending
-        if verdict.order != queue.digest_of(trial := queue.trials[verdict.number]):
+        trial = queue.trials[verdict.number]
+        if verdict.order != queue.digest_of(trial):
             raise PeerFault("a verdict on a trial that it was not given")
         if (ending.stdout, ending.stderr) != self._hashes.digests:
             raise PeerFault("a trial's logs are not those in its verdict")
@@ -96,7 +110,8 @@ class Worker(LeaseHooks):
         self.given.pop(trial.number, None)
         self._offered.remove(trial.number)
         self._idle_from_ms = None
-        self.busy_since, self._mean_ms = trio.current_time(), (self._mean_ms + verdict.ran_ms) / 2
+        self.busy_since = trio.current_time()
+        self._mean_ms = (self._mean_ms + verdict.ran_ms) / 2
         self._window = max(min(2 * self._window, int(AHEAD_MS / (self._mean_ms + 1)), MOST_AHEAD), 1)
         streams = ("stdout", STDOUT, ending.stdout), ("stderr", STDERR, ending.stderr)
         result = Result(
@@ -133,16 +148,20 @@ class Worker(LeaseHooks):
         return len(self.given) <= self._window // 2 and len(self._unfetched) <= MOST_UNFETCHED
 
     async def _supply(self, link: Link) -> None:
-        queue, trials = self._queue, list(self.given.values())  # a cut may have lost them
+        """Send the host trials whenever it has room, and tell it when there are no more."""
+        queue = self._queue
+        trials = list(self.given.values())  # these are sent again, since a cut may have lost them
         while not self.finishing:
             if self._has_room():
-                trials += (taken := queue.take(self._window - len(self.given), self._terms.lease))
-                self.busy_since = self.busy_since if self.given else trio.current_time()
+                taken = queue.take(self._window - len(self.given), self._terms.lease)
+                trials += taken
+                if not self.given:
+                    self.busy_since = trio.current_time()
                 self.given.update((trial.number, trial) for trial in taken)
                 self._offered.update(self.given)
                 self.finishing = not self.given
             if trials:
-                await self._ledger.flush()  # so that a restart knows whose they are
+                await self._ledger.flush()  # so that a restart knows which lease has them
                 await link.send(Assign(trials=tuple(map(queue.order, trials))))
                 trials = []
             elif not self.finishing:
@@ -157,7 +176,7 @@ class Worker(LeaseHooks):
 
     async def on_exit(self, ending: Ending) -> None:
         await self._fetch()
-        if ending.cause == "exited" and not (self.finishing or self._taken_up):
+        if ending.cause == "exited" and not (self.finishing or self._was_recovered):
             raise PeerFault("it ended the lease with trials still to run")
 
     async def _fetch(self) -> None:
@@ -169,13 +188,15 @@ class Worker(LeaseHooks):
                 await self._fetcher.fetch(self._terms, self._results, request, expected, self._keep)
                 tries = 0
             except LinkLost:
-                if (tries := tries + 1) == FETCH_TRIES:
+                tries += 1
+                if tries == FETCH_TRIES:
                     raise
                 await trio.sleep(1)
 
     async def _keep(self, outputs: Manifest) -> None:
         with trio.CancelScope(shield=True):
-            await self._queue.take_outputs(*self._unfetched[0][:2], outputs)
+            trial, result, _ = self._unfetched[0]
+            await self._queue.take_outputs(trial, result, outputs)
             self._unfetched.popleft()
             await self._ledger.flush()
         self._changed.notify_all()
