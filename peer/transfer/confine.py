@@ -26,7 +26,7 @@ class Confined:
         self._last_fd = os.dup(self._root)
         try:
             inner = self.folder(under)
-        except OSError:
+        except BaseException:
             self.close()
             raise
         if under:
@@ -37,8 +37,8 @@ class Confined:
     def folder(self, path: bytes) -> int:
         """Return a folder's descriptor, which is valid until the next call."""
         if path != self._last_path:
-            fd = os.dup(self._root)
             names = check_path(path).split(b"/") if path else []
+            fd = os.dup(self._root)
             for name in names:
                 try:
                     inner = os.open(name, _FOLDER, dir_fd=fd)
