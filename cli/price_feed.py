@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import find_spec
+from urllib.error import HTTPError
 
 from meshpeer.gpu.catalogue import OTHER, identify
 from meshpeer.gpu.spec import parse_spec
@@ -93,6 +94,29 @@ def read_prices(source: str) -> list[OutsidePrice]:
     return list(lowest.values())
 
 
+def describe_failure(error: BaseException) -> str:
+    """Say in our own words why a source gave no prices. A library may have wrapped the real cause."""
+    cause: BaseException | None = error
+    is_network_error = False
+    while cause is not None:
+        if status := _http_status(cause):
+            return f"It answers HTTP {status}."
+        if isinstance(cause, OSError) and not isinstance(cause, ValueError):  # not requests' JSON error
+            is_network_error = True
+        cause = cause.__cause__
+    if is_network_error:
+        return "It cannot be reached. Check this machine's connection and proxy."
+    return "Its prices could not be read. It may need an API key, or its format may have changed."
+
+
+def _http_status(error: BaseException) -> int | None:
+    """Return the status of an HTTP error from urllib or requests, and None for any other error."""
+    if isinstance(error, HTTPError):
+        return error.code
+    response = getattr(error, "response", None)
+    return getattr(response, "status_code", None)
+
+
 def main() -> None:
     logging.disable()
     try:
@@ -100,7 +124,7 @@ def main() -> None:
     except MeshError as error:
         sys.exit(str(error))
     except Exception as error:  # a bad answer can raise anything, here or in gpuhunt
-        sys.exit(f"{type(error).__name__}: {error.__cause__ or error}".replace("\n", " "))
+        sys.exit(describe_failure(error))
 
 
 if __name__ == "__main__":
