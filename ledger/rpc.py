@@ -3,6 +3,7 @@
 Everything here blocks, except `Rpc.run`.
 """
 
+import json
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from meshpeer.protocol.text import printable
 T = TypeVar("T")
 
 TIMEOUT_S = 10
+ANSWER_BYTES = 32 * limits.MIB  # after decompression; a block or a receipt is under 1 MiB
 BACK_OFF_S = (0.25, 1, 3)  # between rounds of all the nodes, while one of them may be only busy
 DEMOTED_S = 60  # a node that failed is tried last for this long
 STALLED_S = 600
@@ -79,7 +81,10 @@ class Node:
         if time.monotonic() < self._rate_limited_until:
             raise NodeFault("limits our rate")
         try:
-            response = self._session.post(self._url, json=request, timeout=TIMEOUT_S, allow_redirects=False)
+            with self._session.post(
+                self._url, json=request, timeout=TIMEOUT_S, allow_redirects=False, stream=True
+            ) as response:
+                body = _read_body(response, request["method"])
         except OSError:
             raise NodeFault("does not answer", transient=False) from None
         status = response.status_code
@@ -89,7 +94,7 @@ class Node:
             self._rate_limited_until = time.monotonic() + min(wait_s, DEMOTED_S)
             raise NodeFault("limits our rate")
         try:
-            return dict(response.json())
+            return dict(json.loads(body))
         except (ValueError, TypeError, RecursionError):
             raise NodeFault(f"answers HTTP {status}, with no JSON-RPC", transient=status >= 500) from None
 
@@ -106,6 +111,20 @@ class Node:
 
     def block_time_s(self, number: int) -> int:
         return int(self.call("eth_getBlockByNumber", hex(number), False)["timestamp"], 16)
+
+
+def _read_body(response: Any, method: object) -> bytearray:
+    """Read a response's body, and stop as soon as it is over the limit."""
+    body = bytearray()
+    for chunk in response.iter_content(64 * 1024):
+        body += chunk
+        if len(body) > ANSWER_BYTES:
+            # A refusal of eth_getLogs makes its caller ask for fewer blocks.
+            fault = NodeRefused if method == "eth_getLogs" else NodeFault
+            raise fault(
+                f"gives an answer over the limit of {ANSWER_BYTES // limits.MIB} MiB", transient=False
+            )
+    return body
 
 
 def _exception_for(method: str, error: object) -> Exception:
