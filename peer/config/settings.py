@@ -5,7 +5,7 @@ import tomllib
 from decimal import Decimal
 from ipaddress import IPv4Address, IPv4Network, ip_address, ip_network
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
 import tomli_w
 from pydantic import (
@@ -196,6 +196,8 @@ class KubernetesSettings(ContainerSettings):
 
 
 class Listening(Settings):
+    risk_without_tls: ClassVar[str]
+
     address: Annotated[str, AfterValidator(lambda text: str(ip_address(text)))] = "127.0.0.1"
     tls_cert: str | None = None
     tls_key: str | None = None
@@ -206,18 +208,20 @@ class Listening(Settings):
             raise ValueError("tls_cert and tls_key go together")
         address = ip_address(self.address)
         if not self.tls_cert and (address.is_global or address.is_unspecified):
-            raise ValueError(
-                "a public address needs tls_cert and tls_key, or payments could be stolen on the way"
-            )
+            raise ValueError(f"a public address needs tls_cert and tls_key, or {self.risk_without_tls}")
         return self
 
 
 class X402Settings(Listening):
+    risk_without_tls = "payments could be stolen on the way"
+
     port: Annotated[int, Field(ge=1, le=65535)]
     longest_job: Annotated[Duration, Field(le=limits.PREPAY_MS)] = 24 * 3_600_000
 
 
 class VolunteerSettings(Listening):
+    risk_without_tls = "browsers would not let the page use their GPUs"
+
     port: Annotated[int, Field(ge=1, le=65535)] | None = None
     url: Annotated[str, shaped(r"https://[^\s#?]+", "https://gpus.example.org")] | None = None
     price: Annotated[Usdc, Field(gt=0)] = 100_000

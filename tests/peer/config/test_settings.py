@@ -91,6 +91,7 @@ def test_a_duration_with_an_exponent_is_read_and_then_saved_plainly(tmp_path):
         ("7d", "5m", "from 15m"),
         ("0.25", "50", "least_deposit"),
         ("[network]", '[x402]\nport = 80\naddress = "0.0.0.0"\n[network]', "needs tls_cert"),
+        ("[network]", '[volunteers]\naddress = "0.0.0.0"\n[network]', "or browsers would not let"),
         ("[network]", 'simulate = "h100"\n[network]', "only on the network named devnet"),
         ("[network]", 'allow = ["12D3KooW"]\n[network]', "52 characters"),
         ("[network]", 'listen = ["0.0.0.0:4801"]\n[network]', "/ip4/0.0.0.0/tcp/4801"),
