@@ -4,11 +4,36 @@ import fcntl
 import os
 import stat
 import sys
+import time
 from pathlib import Path
 
 from meshpeer.protocol.errors import MeshError
 
 SOCKET_PATH_BYTES = 100  # the kernel's limit is 104 on macOS, and 108 on Linux
+WAIT_FOR_PROBES_S = 2  # a probe holds a lock for an instant, unless its process is suspended
+
+
+def _try_flock(fd: int, mode: int) -> bool:
+    try:
+        fcntl.flock(fd, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _take_lock(fd: int) -> bool:
+    """Lock the file exclusively. Return False at once if another process owns it.
+
+    An owner holds the lock exclusively. `holder` and `wait_for_exit` only probe it, with a shared lock.
+    So if a shared lock can be taken, there is no owner, and we wait for the probes to finish.
+    """
+    deadline = time.monotonic() + WAIT_FOR_PROBES_S
+    while not _try_flock(fd, fcntl.LOCK_EX):
+        if not _try_flock(fd, fcntl.LOCK_SH) or time.monotonic() > deadline:
+            return False
+        fcntl.flock(fd, fcntl.LOCK_UN)
+        time.sleep(0.002)
+    return True
 
 
 def _default() -> str:
@@ -27,6 +52,7 @@ class Home:
         self.drain_flag = self.path / "draining"
 
     def socket(self, role: str) -> Path:
+        """Return the path of the role's socket. If that would be too long, use a private folder in /tmp."""
         path = self.path / f"{role}.sock"
         if len(os.fsencode(path)) <= SOCKET_PATH_BYTES:
             return path
@@ -40,25 +66,25 @@ class Home:
         return short / f"{sha256(os.fsencode(path)).hexdigest()[:24]}.sock"
 
     def lock(self, role: str) -> int | None:
-        """A descriptor that holds the role's lock until it is closed, or None if another process has it."""
+        """Take the role's lock, and return a descriptor that holds it until it is closed.
+
+        Return None if another process has the lock.
+        """
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         fd = os.open(self.path / f"{role}.lock", os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not _take_lock(fd):
             os.close(fd)
             return None
         os.pwrite(fd, f"{os.getpid():<10}".encode(), 0)
         return fd
 
     def holder(self, role: str) -> int | None:
-        """The pid of the process that has the role's lock."""
+        """Return the pid of the process that has the role's lock, or None if there is none."""
         try:
             with open(self.path / f"{role}.lock") as file:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    return int(file.read(10) or 0) or None
+                if not _try_flock(file.fileno(), fcntl.LOCK_SH):
+                    pid = int(file.read(10) or 0)  # a new owner may not have written it yet
+                    return pid or None
         except FileNotFoundError:
             pass
         return None
