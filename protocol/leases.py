@@ -155,7 +155,9 @@ class Ending(Model):
     outputs: Bytes32 | None  # the manifest's digest; none where the job wrote nothing
     problem: Text | None = None  # why the outputs could not be collected
     detail: Text | None = None  # of the cause
-    checkpoint: Bytes32 | None = None  # the last one's digest, if the job was stopped
+    # The digest of the last snapshot's manifest, if the job was stopped or exited with an error.
+    # It is None if the job succeeded, or if there is no snapshot.
+    checkpoint: Bytes32 | None = None
     kept: Annotated[tuple[Kept, ...], Field(max_length=2)] = ()
 
 
