@@ -20,14 +20,16 @@ Mangler = Callable[[bytes], Sequence[bytes]]
 
 
 def _overbilling(node: SimNode[Provider], random: Random) -> Mangler:
-    """For more time than went by, or at more than the price."""
-    time_too = random.random() < 0.5
+    """Return a mangler that doubles each receipt's amount. Half of these hosts double the time too."""
+    time_factor = 2 if random.random() < 0.5 else 1
 
     def mangle(frame: bytes) -> Sequence[bytes]:
-        if tag_of(frame) != ReceiptMessage.tag or not isinstance(bill := decode(frame), ReceiptMessage):
+        if tag_of(frame) != ReceiptMessage.tag:
             return [frame]
-        receipt = unpack(Receipt, bill.receipt.body)
-        padded = {"amount": 2 * receipt.amount, "billed_ms": receipt.billed_ms * (1 + time_too)}
+        message = decode(frame)
+        assert isinstance(message, ReceiptMessage)
+        receipt = unpack(Receipt, message.receipt.body)
+        padded = {"amount": 2 * receipt.amount, "billed_ms": receipt.billed_ms * time_factor}
         return [encode(ReceiptMessage(receipt=seal(MESH, node.identity, receipt.model_copy(update=padded))))]
 
     return mangle
@@ -49,21 +51,20 @@ def corrupt_buyer(kind: str) -> Mangler:
 
 
 async def keep_submitting(node: SimNode[Agent]) -> None:
-    """A dishonest buyer always has a job out."""
+    """Submit one job after another, as a dishonest buyer does."""
     while True:
         await node.role.submissions.submit(JobSpec(command=["sleep", "600"], retries=0)).ended.wait()
         await trio.sleep(5)
 
 
 async def flood(sim: Simulation, count: int, random: Random) -> None:
-    """Records of hosts that do not exist, each cheaper than any that does."""
-    model = sim.providers[0]
-    record: Record = model.role.discovery.directory.listings[model.id].record
+    """Publish records of hosts that do not exist, at a tenth of a real host's price."""
+    real_host = sim.providers[0]
+    record: Record = real_host.role.discovery.directory.listings[real_host.id].record
     offers = tuple(offer.model_copy(update={"price": offer.price // 10}) for offer in record.offers)
     for _ in range(count):
-        ghost = Identity(random.randbytes(32))
-        forged = sim.transport.records[ghost.id] = pack(
-            seal(MESH, ghost, record.model_copy(update={"offers": offers}))
-        )
-        sim.transport.gossip(ghost.id, forged)
+        fake_host = Identity(random.randbytes(32))
+        forged = pack(seal(MESH, fake_host, record.model_copy(update={"offers": offers})))
+        sim.transport.records[fake_host.id] = forged
+        sim.transport.gossip(fake_host.id, forged)
         await trio.sleep(0.01)

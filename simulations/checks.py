@@ -5,6 +5,7 @@ Honest nodes are held to them, whatever the others do.
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import trio
@@ -39,7 +40,7 @@ class Checks:
         self.runs: dict[str, SimJob] = {}
         self._sim = sim
         self._cheats = cheats
-        self.sublets: dict[tuple[str, str], float] = {}  # since when, by host and GPU
+        self.sublets: dict[tuple[str, str], float] = {}  # when each (host, GPU) was sublet
         self._nodes: dict[str, SimNode[Any]] = {}
         self._on_channel: defaultdict[bytes | None, list[LeaseTerms]] = defaultdict(list)
         self._running: dict[str, dict[str, SimJob]] = defaultdict(dict)
@@ -52,16 +53,24 @@ class Checks:
     def watch(self, node: SimNode[Any]) -> None:
         self._nodes[node.id] = node
         self._supply += self._sim.contracts.balances[node.wallet.address]
-        node.runtime.watcher = lambda job: (self._ended if job.ended else self._started)(node, job)
+        node.runtime.watcher = partial(self._job_changed, node)
+
+    def _job_changed(self, node: SimNode[Provider], job: SimJob) -> None:
+        if job.ended:
+            self._ended(node, job)
+        else:
+            self._started(node, job)
 
     def sent(self, sender: str, frame: bytes) -> None:
-        """For a message of a kind in SIGNED."""
-        node, message = self._nodes[sender], decode(frame)
+        """Check a message that is being sent. Its tag must be in SIGNED."""
+        node = self._nodes[sender]
+        message = decode(frame)
         signed: Model | None = None
         match message:
             case AwardMessage(award=signed):
                 terms = LeaseTerms.of(MESH, message.award)
-                if self.lease_terms.setdefault(terms.lease, terms) is terms:
+                if terms.lease not in self.lease_terms:
+                    self.lease_terms[terms.lease] = terms
                     self._on_channel[terms.channel].append(terms)
             case ReceiptMessage(receipt=signed) | Extend(extension=signed) | Start(prepayment=signed):
                 pass
@@ -79,14 +88,20 @@ class Checks:
             what = f"{short_id(sender)} sent a {type(message).__name__} that was not on its disk"
             self.require(node.db.holds(pack(signed)), "nothing forgotten", what)
 
+    def _billable_s(self, terms: LeaseTerms) -> float:
+        """Return the most time that a buyer may have paid for. With a cheat, that is all elapsed time."""
+        run = self.runs.get(terms.lease)
+        if run is None:
+            return 0
+        if terms.provider in self._cheats:
+            return trio.current_time() - run.began_at
+        return run.working_s
+
     def _paid(self, voucher: Voucher) -> None:
         most = 0
         for terms in self._on_channel[voucher.channel]:
-            run = self.runs.get(terms.lease)
-            seconds = run and (
-                trio.current_time() - run.began_at if terms.provider in self._cheats else run.working_s
-            )
-            most += max(rent(terms.rate, int(1000 * (seconds or 0)) + ROUNDING_MS), terms.scheme.prepayment)
+            billable_ms = int(1000 * self._billable_s(terms)) + ROUNDING_MS
+            most += max(rent(terms.rate, billable_ms), terms.scheme.prepayment)
         self.require(
             voucher.amount <= most,
             "no overpayment",
@@ -94,17 +109,19 @@ class Checks:
         )
 
     def _started(self, node: SimNode[Provider], job: SimJob) -> None:
-        lease, host, running = job.task.lease, short_id(node.id), self._running[node.id]
+        lease = job.task.lease
+        host = short_id(node.id)
+        running = self._running[node.id]
         taken = {gpu.handle for other in running.values() for gpu in other.task.gpus}
         self.require(
             taken.isdisjoint(g.handle for g in job.task.gpus),
             "one lease a GPU",
             f"{host} ran two jobs on a GPU",
         )
-        away = [gpu for gpu in job.task.gpus if (node.id, gpu.handle) in self.sublets]
-        self.require(not away, "one market a GPU", f"{host} ran a job on a GPU that was sublet")
-        welcome = node.runtime.name == "container" or self.lease_terms[lease].buyer not in self._cheats
-        self.require(welcome, "strangers in containers", f"{host} ran a stranger's job as a process")
+        sublet_gpus = [gpu for gpu in job.task.gpus if (node.id, gpu.handle) in self.sublets]
+        self.require(not sublet_gpus, "one market a GPU", f"{host} ran a job on a GPU that was sublet")
+        is_allowed = node.runtime.name == "container" or self.lease_terms[lease].buyer not in self._cheats
+        self.require(is_allowed, "strangers in containers", f"{host} ran a stranger's job as a process")
         self.runs[lease] = running[lease] = job
 
     def sublet(self, node: SimNode[Provider], handle: str) -> None:
@@ -127,6 +144,7 @@ class Checks:
         self.require(holds, "credit", f"{short_id(node.id)} worked {ahead_ms:.0f} ms beyond its last voucher")
 
     def sweep(self) -> None:
+        """Check the promises that must hold at every moment."""
         supply = self._sim.contracts.supply
         self.require(
             supply == self._supply, "money conserved", f"there are {supply} units, of {self._supply}"
@@ -136,8 +154,9 @@ class Checks:
                 self._within_credit(self._nodes[host], job)
 
     def close_buyer(self, node: SimNode[Agent], cost: int) -> None:
-        """Once its channels are closed. `cost` is what it says that its jobs cost."""
-        contracts, accounts = self._sim.contracts, node.role.ledger.accounts
+        """Check a buyer whose channels are closed. `cost` is what it says that its jobs cost."""
+        contracts = self._sim.contracts
+        accounts = node.role.ledger.accounts
         left = sum(
             contracts.channels[channel].balance for channel in accounts if channel in contracts.channels
         )
@@ -152,13 +171,18 @@ class Checks:
         )
 
     def close_providers(self, nodes: Iterable[SimNode[Provider]]) -> None:
-        """Once each has claimed."""
+        """Check the providers, after each has claimed its vouchers."""
         contracts = self._sim.contracts
         for node in nodes:
-            provider, host = node.role, short_id(node.id)
+            provider = node.role
+            host = short_id(node.id)
             self.require(not provider.inventory.holders, "holds end", f"{host} still holds GPUs")
             owed = sum(account.due for account in provider.ledger.accounts.values())
-            got = contracts.balances[node.wallet.address]
-            self.require(got == owed, "vouchers cash", f"{host} took vouchers for {owed}, and was paid {got}")
+            received = contracts.balances[node.wallet.address]
+            self.require(
+                received == owed, "vouchers cash", f"{host} took vouchers for {owed}, and was paid {received}"
+            )
             booked = sum(provider.ledger.books.compare(a)[0] for a in provider.ledger.accounts.values())
-            self.require(booked <= got, "vouchers cash", f"{host} charged {booked}, and was paid {got}")
+            self.require(
+                booked <= received, "vouchers cash", f"{host} charged {booked}, and was paid {received}"
+            )

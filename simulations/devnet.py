@@ -31,7 +31,8 @@ from meshpeer.sdk.home import Home
 from meshpeer.simulations.dev_chain import TOKEN, DevChain
 
 PLAY_MONEY = 1000 * USDC
-FIRST_PRICE, PRICE_STEP = 2 * USDC, USDC // 4
+FIRST_PRICE = 2 * USDC
+PRICE_STEP = USDC // 4
 START_S = 60
 STOP_S = 20
 
@@ -39,22 +40,21 @@ Json = dict[str, Any]
 
 
 def enrol(home: Home, network: NetworkSettings) -> str:
-    """Make a buyer's keys, and where the money is only for play, give it some and gas. Returns its id."""
-    if (
-        network.chain
-        and network.chain.is_play
-        and network.chain.token == TOKEN
-        and (found := wallet_keys(home.path, network))
-    ):
-        chain = DevChain(network.chain.rpc_url)
-        chain.top_up(found[0].address, PLAY_MONEY)
-        chain.give_gas(found[0].authorizer.address)
+    """Make a buyer's keys, and return its id. On a chain with play money, give it money and gas."""
+    if network.chain and network.chain.is_play and network.chain.token == TOKEN:
+        keys = wallet_keys(home.path, network)
+        if keys:
+            wallet = keys[0]
+            chain = DevChain(network.chain.rpc_url)
+            chain.top_up(wallet.address, PLAY_MONEY)
+            chain.give_gas(wallet.authorizer.address)
     return keys_of(home.path, network, "buyer").identity.id
 
 
 def switch_network(home: Home, network: NetworkSettings) -> None:
     with Mesh(home.path, local=True) as mesh:
-        if (agent := mesh.agent(start=False)) and agent["live_jobs"]:
+        agent = mesh.agent(start=False)
+        if agent and agent["live_jobs"]:
             raise MeshError(
                 f"{counted(agent['live_jobs'], 'job')} unfinished on {agent['network']} would go unpaid. "
                 "Wait or cancel first, or use another MESHPEER_HOME."
@@ -64,7 +64,10 @@ def switch_network(home: Home, network: NetworkSettings) -> None:
 
 
 def free_ports(count: int) -> list[int]:
-    """Each is left in TIME_WAIT, so for a minute the kernel gives it only to a server that names it."""
+    """Reserve free ports.
+
+    Each is left in TIME_WAIT, so for a minute the kernel gives it only to a server that names it.
+    """
     ports = []
     for _ in range(count):
         with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
@@ -108,7 +111,7 @@ class Devnet:
                 raise MeshError(
                     "A devnet is already up. See `meshctl devnet status`, or run `meshctl devnet down`."
                 )
-            self.down()  # what a reboot left behind
+            self.down()  # clear what a reboot left behind
             try:
                 self._start(peers, gpus, chain_url, [self._home, *other_buyers], runtime, payers)
             except BaseException:
@@ -127,17 +130,21 @@ class Devnet:
         payers: Sequence[str],
     ) -> None:
         ports = free_ports(3 * peers + 1)
-        chain = DevChain(chain_url or f"http://127.0.0.1:{ports[-1]}")
-        self._note(rpc_url=chain.url, embedded=not chain_url, processes={}, peers=[], buyers={})
+        peer_ports = ports[:peers]
+        metrics_ports = ports[peers : 2 * peers]
+        x402_ports = ports[2 * peers : 3 * peers] if payers else []
+        chain_port = ports[-1]
+        chain = DevChain(chain_url or f"http://127.0.0.1:{chain_port}")
+        self._update_state(rpc_url=chain.url, embedded=not chain_url, processes={}, peers=[], buyers={})
         if not chain_url:
-            self._spawn(self._folder, "chain", "meshpeer.simulations.embedded_chain", str(ports[-1]))
+            self._spawn(self._folder, "chain", "meshpeer.simulations.embedded_chain", str(chain_port))
             eth_account()  # its slow import overlaps the chain's start
-            self._await(lambda: listening(ports[-1]))
+            self._wait_until(lambda: listening(chain_port))
         network = NetworkSettings(name=DEVNET, chain=chain.settings())
         chain.install()
         homes = [Home(self._folder / f"peer-{number + 1}") for number in range(peers)]
         keys = [keys_of(home.path, network, "provider") for home in homes]
-        first = f"/ip4/127.0.0.1/tcp/{ports[0]}/p2p/{keys[0].identity.id}"
+        first = f"/ip4/127.0.0.1/tcp/{peer_ports[0]}/p2p/{keys[0].identity.id}"
         network = network.model_copy(update={"peers": (first,)})  # everyone finds the rest through it
         allow = [keys_of(buyer.path, network, "buyer").identity.id for buyer in buyers]
         for number, (home, key) in enumerate(zip(homes, keys, strict=True)):
@@ -148,37 +155,40 @@ class Devnet:
                 "allow": [*allow, *payers] if runtime == "process" else [],
                 "operators": [operator_key(keys_of(buyers[0].path, network, "buyer").identity)],
                 "docker": {"local_images": ["*"]},  # whoever runs a devnet owns its engine
-                "listen": [f"/ip4/127.0.0.1/tcp/{ports[number]}"],
-                "metrics_port": ports[peers + number],
-                "x402": {"port": ports[2 * peers + number]} if payers else None,
+                "listen": [f"/ip4/127.0.0.1/tcp/{peer_ports[number]}"],
+                "metrics_port": metrics_ports[number],
+                "x402": {"port": x402_ports[number]} if payers else None,
                 "simulate": gpus[number % len(gpus)].strip(),
                 "network": network,
             }
             save(check(ProviderSettings, fields), home.provider_file)
             chain.give_gas(key.authorizer.address)
-            self._note(peers=[*self._state["peers"], str(home.path)])
+            self._update_state(peers=[*self._state["peers"], str(home.path)])
             self._spawn(home.path, "provider", "meshpeer.cli.meshpeer", "run")
         for buyer in buyers:
-            before = buyer.network_file.read_text() if buyer.network_file.exists() else None
-            switch_network(buyer, network)
-            self._note(buyers=self._state["buyers"] | {str(buyer.path): before})
-            enrol(buyer, network)
+            self._join(buyer, network)
         for payer in payers:
             chain.top_up(payer, PLAY_MONEY)
-        self._await(
-            lambda: all(map(listening, ports[peers : (3 if payers else 2) * peers])), START_S + 3 * peers
-        )
+        self._wait_until(lambda: all(map(listening, metrics_ports + x402_ports)), START_S + 3 * peers)
         for buyer in buyers:
             with Mesh(buyer.path, local=True) as mesh:
-                self._await(lambda: len(mesh.offers()) >= peers)
+                self._wait_until(lambda: len(mesh.offers()) >= peers)
 
-    def _note(self, **changes: object) -> None:
+    def _join(self, buyer: Home, network: NetworkSettings) -> None:
+        """Move a buyer to the devnet, and remember its previous network for `down`."""
+        before = buyer.network_file.read_text() if buyer.network_file.exists() else None
+        switch_network(buyer, network)
+        self._update_state(buyers=self._state["buyers"] | {str(buyer.path): before})
+        enrol(buyer, network)
+
+    def _update_state(self, **changes: object) -> None:
         self._state |= changes
         write_private(self._file, json.dumps(self._state, indent=2).encode())
 
     def _spawn(self, home: Path, name: str, module: str, *arguments: str) -> None:
         log = home / f"{name}.log"
-        with _uninterrupted(), log.open("wb") as file:  # or `down` would not know of the child
+        # A signal between starting the child and recording it would hide the child from `down`.
+        with _signals_deferred(), log.open("wb") as file:
             child = self._children[log] = subprocess.Popen(
                 [sys.executable, "-m", module, *arguments],
                 env=os.environ | {"MESHPEER_HOME": str(home)},
@@ -188,10 +198,11 @@ class Devnet:
                 stderr=file,
                 start_new_session=True,
             )
-            born = _born(psutil.Process(child.pid))  # so that a reused pid is never taken for ours
-            self._note(processes=self._state["processes"] | {str(home): [child.pid, born]})
+            # With its start time, a reused pid is never taken for ours.
+            started_s = _start_time_s(psutil.Process(child.pid))
+            self._update_state(processes=self._state["processes"] | {str(home): [child.pid, started_s]})
 
-    def _await(self, ready: Callable[[], bool], within_s: float = START_S) -> None:
+    def _wait_until(self, ready: Callable[[], bool], within_s: float = START_S) -> None:
         deadline = time.monotonic() + within_s
         while not ready():
             for log, child in self._children.items():
@@ -206,9 +217,10 @@ class Devnet:
 
     def _processes(self) -> dict[str, psutil.Process]:
         found = {}
-        for home, (pid, born) in self._state.get("processes", {}).items():
+        for home, (pid, started_s) in self._state.get("processes", {}).items():
             with suppress(psutil.Error):
-                if abs(_born(process := psutil.Process(pid)) - born) < 1 and _alive(process):
+                process = psutil.Process(pid)
+                if abs(_start_time_s(process) - started_s) < 1 and _alive(process):
                     found[home] = process
         for home in self._state.get("peers", ()):  # a provider that was started again by hand
             if pid := Home(home).holder("provider"):
@@ -217,9 +229,11 @@ class Devnet:
         return found
 
     def status(self) -> Json:
-        if not (processes := self._processes()):
+        processes = self._processes()
+        if not processes:
             raise MeshError("No devnet is up. Start one with `meshctl devnet up`.")
-        peers, token = [], None
+        peers = []
+        token = None
         for home in self._state["peers"]:
             settings = load(ProviderSettings, Home(home).provider_file)
             peer = keys_of(Path(home), settings.network, "provider").identity.id
@@ -246,7 +260,10 @@ class Devnet:
         return {name: chain.balance(address) for name, address in owners.items()}
 
     def down(self) -> bool:
-        """Buyers keep their jobs' logs and results, and go back to the network that they came from."""
+        """Stop the devnet, and return whether there was one.
+
+        Buyers keep their jobs' logs and results, and go back to the network that they came from.
+        """
         if not self._state:
             with suppress(MeshError), Mesh(self._home.path, local=True) as mesh:
                 agent = mesh.agent(start=False)
@@ -254,37 +271,40 @@ class Devnet:
                     mesh.stop_agent()  # it was started to read the history
             return False
         for home, before in self._state["buyers"].items():
-            self._dismiss(Home(home), before)
+            self._remove_buyer(Home(home), before)
         processes = self._processes()
         chain = processes.pop(str(self._folder), None)
         _stop(list(processes.values()))
-        _stop([chain] if chain else [])  # last, because providers claim as they leave
+        if chain:
+            _stop([chain])  # last, because providers claim as they leave
         for child in self._children.values():
             child.poll()
-        for home in self._state["peers"] if self._state["embedded"] else ():
-            shutil.rmtree(
-                Path(home, "networks"), ignore_errors=True
-            )  # keys and ledgers of a chain that is gone
+        if self._state["embedded"]:  # the chain is gone, so its keys and ledgers are of no use
+            for home in self._state["peers"]:
+                shutil.rmtree(Path(home, "networks"), ignore_errors=True)
         self._file.unlink(missing_ok=True)
-        self._state, self._children = {}, {}
+        self._state = {}
+        self._children = {}
         return True
 
-    def _dismiss(self, home: Home, before: str | None) -> None:
+    def _remove_buyer(self, home: Home, before: str | None) -> None:
+        """Cancel a buyer's jobs, stop its agent, and restore the network file that it had before."""
         with suppress(MeshError, OSError), Mesh(home.path, local=True) as mesh:
             chain = load(NetworkSettings, home.network_file).chain
             if chain is None or chain.rpc_url != self._state["rpc_url"]:
                 return  # it has joined another network since
             with suppress(MeshError):
-                for job in mesh.jobs(0) if mesh.agent(start=False) else ():
-                    mesh.job(job["id"]).cancel()
+                if mesh.agent(start=False):
+                    for job in mesh.jobs(0):
+                        mesh.job(job["id"]).cancel()
             mesh.stop_agent()
             if before is not None:
                 write_private(home.network_file, before.encode())
 
 
 @contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Signals wait for the end. A mask would do that too, but children inherit it."""
+def _signals_deferred() -> Iterator[None]:
+    """Defer signals until the block ends. A signal mask would do that too, but children inherit it."""
     held: list[int] = []
     endings = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
     handlers = [signal.signal(number, lambda number, _: held.append(number)) for number in endings]
@@ -297,8 +317,8 @@ def _uninterrupted() -> Iterator[None]:
             signal.raise_signal(number)
 
 
-def _born(process: psutil.Process) -> float:
-    """Since boot, which stays the same when the clock is set."""
+def _start_time_s(process: psutil.Process) -> float:
+    """Return when a process started, in seconds since boot. Setting the clock does not change this."""
     return process.create_time() - psutil.boot_time()
 
 

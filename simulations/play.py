@@ -1,10 +1,10 @@
-"""Playing a scenario out: cast it, let faults strike, heal them, and demand that everything ends."""
+"""Runs a scenario: starts its nodes, injects faults, heals them, and checks that everything ends."""
 
 import gc
 import logging
 import traceback
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from random import Random
@@ -12,6 +12,7 @@ from typing import Any
 
 import trio
 
+from meshpeer.ledger.accounts import Account
 from meshpeer.market.pricing import PriceList
 from meshpeer.peer.buyer.agent import Agent
 from meshpeer.peer.concurrency import together
@@ -32,9 +33,9 @@ from meshpeer.simulations.scenario import Scenario
 from meshpeer.simulations.simulator import SimNode, Simulation, simulate
 from meshpeer.simulations.workload import User, ask
 
-WITHDRAW_DELAY_S = 900  # the least, so that withdrawals finish soon
+WITHDRAW_DELAY_S = 900  # the shortest allowed, so that withdrawals finish soon
 JOINING_EVERY_S = 0.002
-PATIENCE_S = 3600
+TIMEOUT_S = 3600
 SAMPLES = 200
 
 
@@ -49,7 +50,9 @@ class Play:
         self._sim = sim
         self._random = Random(sim.seed)
         self._manglers: dict[str, cheats.Mangler] = {}
-        self._other = scenario.outside and OtherMarket(scenario.outside, scenario.providers.gpus, self.checks)
+        self._other_market = scenario.outside and OtherMarket(
+            scenario.outside, scenario.providers.gpus, self.checks
+        )
         network = scenario.network
         sim.transport.wire = self._carry
         sim.transport.latency_s, sim.transport.far_s = network.near / 1000, network.far / 1000
@@ -74,22 +77,22 @@ class Play:
         node = self._sim.add_buyer(10**6 * USDC, Preferences(new_host_limit=10**6 * USDC))
         self._place(node)
         if cheat:
-            self.cheats[node.id], self._manglers[node.id] = cheat, cheats.corrupt_buyer(cheat)
+            self.cheats[node.id] = cheat
+            self._manglers[node.id] = cheats.corrupt_buyer(cheat)
         return node
 
     def _add_provider(self, cheat: str | None) -> SimNode[Provider]:
-        providers, private = self._scenario.providers, self._random.random() < 0.2
-        allow = frozenset(buyer.id for buyer in self._buyers if private)
+        providers = self._scenario.providers
+        private = self._random.random() < 0.2
+        allow = frozenset(buyer.id for buyer in self._buyers) if private else frozenset()
         pricing = PriceList(self._random.randint(*providers.price))
-        policy, number = (
-            Policy(pricing, allow=allow, withdraw_delay_s=WITHDRAW_DELAY_S),
-            len(self._sim.providers),
-        )
-        node = self._sim.add_provider(
-            providers.gpus, self._other.policy(number, policy) if self._other else policy
-        )
-        if self._other:
-            self._other.join(number, node)
+        policy = Policy(pricing, allow=allow, withdraw_delay_s=WITHDRAW_DELAY_S)
+        number = len(self._sim.providers)
+        if self._other_market:
+            policy = self._other_market.policy(number, policy)
+        node = self._sim.add_provider(providers.gpus, policy)
+        if self._other_market:
+            self._other_market.join(number, node)
         node.runtime.name = "process" if private else "container"
         self._place(node)
         if cheat:
@@ -105,10 +108,13 @@ class Play:
         self._sim.contacts = [other for other in self._sim.providers if other.up][:3]
         await node.start()
 
-    async def _cast(self) -> list[SimNode[Agent]]:
-        scenario, dishonest, count = self._scenario, self._scenario.dishonest, self._scenario.providers.count
+    async def _start_nodes(self) -> list[SimNode[Agent]]:
+        """Create and start all nodes. Return the dishonest buyers."""
+        scenario = self._scenario
+        dishonest = scenario.dishonest
+        count = scenario.providers.count
         self._buyers = [self._add_buyer() for _ in range(scenario.jobs.buyers)]
-        pests = [
+        dishonest_buyers = [
             self._add_buyer(kind)
             for kind in ("non_payers", "squatters")
             for _ in range(getattr(dishonest, kind))
@@ -116,7 +122,8 @@ class Play:
         roles: list[str | None] = [
             kind for kind, share in dishonest.shares.items() for _ in range(round(share * count))
         ]
-        roles = [*roles, *[None] * count][:count]
+        roles = roles[:count]  # rounding may have given too many
+        roles += [None] * (count - len(roles))  # the rest are honest
         self._random.shuffle(roles)
         for role in roles:
             await self._add_provider(role).start()
@@ -125,89 +132,112 @@ class Play:
         await trio.sleep(2)
         for buyer in self._sim.buyers:
             await buyer.start()
-        await trio.sleep(3 + count / limits.RECORDS_IN_PAGE * 0.15)  # for them to pull the records
-        return pests
+        await trio.sleep(3 + count / limits.RECORDS_IN_PAGE * 0.15)  # while the buyers pull records
+        return dishonest_buyers
 
     async def run(self) -> Results:
-        scenario, sim, random = self._scenario, self._sim, self._random
-        pests = await self._cast()
+        scenario = self._scenario
+        sim = self._sim
+        random = self._random
+        dishonest_buyers = await self._start_nodes()
         users = [
             User(scenario, self._buyers[n % len(self._buyers)], n, random) for n in range(scenario.jobs.count)
         ]
         fault_injector = FaultInjector(sim, scenario.faults, random, self._buyers, self._replace_provider)
-        longest_s, began = scenario.jobs.length[1] / 1000, trio.current_time()
+        longest_s = scenario.jobs.length[1] / 1000
+        began = trio.current_time()
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._keep_watch)
-            if self._other:
-                nursery.start_soon(self._other.pay)
-            for pest in pests:
-                pest.nursery.start_soon(cheats.keep_submitting, pest)
+            nursery.start_soon(self._check_periodically)
+            if self._other_market:
+                nursery.start_soon(self._other_market.pay)
+            for buyer in dishonest_buyers:
+                buyer.nursery.start_soon(cheats.keep_submitting, buyer)
             nursery.start_soon(cheats.flood, sim, scenario.dishonest.fake_records, Random(random.random()))
             async with trio.open_nursery() as working:
                 for user in users:
                     working.start_soon(user.run)
                 faults = partial(fault_injector.run, scenario.span_s + longest_s / 2)
                 await together([faults, partial(trio.sleep, scenario.span_s)])
-                for pest in pests:
-                    await pest.crash()
+                for buyer in dishonest_buyers:
+                    await buyer.crash()
                 # Enough for every job to queue behind all of the others, and then to use all of its retries.
                 backlog_s = scenario.span_s * scenario.jobs.load * 4 + longest_s * (scenario.jobs.retries + 2)
-                working.cancel_scope.relative_deadline = PATIENCE_S + backlog_s
+                working.cancel_scope.relative_deadline = TIMEOUT_S + backlog_s
             nursery.cancel_scope.cancel()
         for user in users:
             self.checks.require(user.ended, "jobs end", f"job {user.id} never ended")
-        hours, done = (trio.current_time() - began) / 3600, [user for user in users if user.ended]
+        hours = (trio.current_time() - began) / 3600
+        done = [user for user in users if user.ended]
         await self._close(done, fault_injector.gone)
         results = gather(
-            sim, self.checks, users, self.cheats, self.samples, self.sent, self.kinds, fault_injector.struck
+            sim, self.checks, users, self.cheats, self.samples, self.sent, self.kinds, fault_injector.injected
         )
-        results.incomes = self._other.incomes(sim.providers, hours) if self._other else {}
+        results.incomes = self._other_market.incomes(sim.providers, hours) if self._other_market else {}
         return results
 
-    async def _keep_watch(self) -> None:
+    async def _check_periodically(self) -> None:
         every_s = max(self._scenario.span_s / SAMPLES, 5)
         while True:
             await trio.sleep(every_s)
             self.checks.sweep()
             self.samples.append(sample(self._sim, self.cheats))
 
+    def _buyer_accounts(self) -> Iterator[tuple[SimNode[Agent], Account]]:
+        for node in self._buyers:
+            for account in node.role.ledger.accounts.values():
+                yield node, account
+
+    def _unsettled(self) -> list[tuple[SimNode[Agent], bytes]]:
+        """Return the channels that honest buyers still have to close, each with its buyer."""
+        return [
+            (node, account.id)
+            for node, account in self._buyer_accounts()
+            if account.free or (account.state == "open" and (account.balance or account.deposit))
+        ]
+
+    def _money_in_transit(self) -> bool:
+        """Return whether a transaction is unmined, or a buyer has yet to see a channel's new balance."""
+        contracts = self._sim.contracts
+        contracts.mine()
+        if contracts.waiting:
+            return True
+        for _, account in self._buyer_accounts():
+            on_chain = contracts.channels.get(account.id)
+            if on_chain is not None and on_chain.balance != account.balance and account.state != "closed":
+                return True
+        return False
+
     async def _close(self, users: list[User], gone: set[str]) -> None:
-        checks, sim = self.checks, self._sim
-        hosts = [node for node in sim.providers if node.id not in gone and node.id not in self.cheats]
-
-        def unsettled() -> list[tuple[SimNode[Agent], bytes]]:
-            accounts = ((node, a) for node in self._buyers for a in node.role.ledger.accounts.values())
-            return [
-                (node, a.id)
-                for node, a in accounts
-                if a.free or (a.state == "open" and (a.balance or a.deposit))
-            ]
-
-        def on_its_way() -> bool:
-            sim.contracts.mine()
-            known = (a for node in self._buyers for a in node.role.ledger.accounts.values())
-            unseen = (a for a in known if a.balance != sim.contracts.channels.get(a.id, a).balance)
-            return bool(sim.contracts.waiting) or any(a.state != "closed" for a in unseen)
+        """Close every channel, claim every voucher, and make the final checks."""
+        checks = self.checks
+        hosts = [node for node in self._sim.providers if node.id not in gone and node.id not in self.cheats]
 
         async def close(channel: bytes, agent: Agent) -> None:
             assert agent.refunds
             await agent.refunds.close(channel)
 
-        await together([partial(ask, node, partial(close, channel)) for node, channel in unsettled()])
-        with trio.move_on_after(PATIENCE_S):
-            while unsettled() or on_its_way() or any(node.role.inventory.holders for node in hosts):
+        await together([partial(ask, node, partial(close, channel)) for node, channel in self._unsettled()])
+        with trio.move_on_after(TIMEOUT_S):
+            while (
+                self._unsettled()
+                or self._money_in_transit()
+                or any(node.role.inventory.holders for node in hosts)
+            ):
                 await trio.sleep(10)
-        checks.require(not unsettled(), "deposits return", f"{len(unsettled())} channels never closed")
+        unsettled = self._unsettled()
+        checks.require(not unsettled, "deposits return", f"{len(unsettled)} channels never closed")
 
         async def claim(node: SimNode[Provider]) -> None:
             with suppress(MeshError):
-                if (channels := node.role.channels) and node.role.ledger.accounts:
+                channels = node.role.channels
+                if channels and node.role.ledger.accounts:
                     await channels.settlement.claim()
 
         await together([partial(claim, node) for node in hosts])
         costs: Counter[str] = Counter()
         for user in users:
-            user.judge(job := user.view(), checks)
+            job = user.view()
+            user.judge(job, checks)
             costs[user.node.id] += job.cost
         for buyer in self._buyers:
             checks.close_buyer(buyer, costs[buyer.id])
@@ -216,7 +246,7 @@ class Play:
 
 
 class _Errors(logging.Handler):
-    """A node survives a bug in one job or lease, and logs it."""
+    """Collects logged exceptions. A node survives a bug in one job or lease, and only logs it."""
 
     def __init__(self) -> None:
         super().__init__(logging.ERROR)
@@ -237,14 +267,15 @@ def _crash(error: BaseException) -> Violation:
 
 def play(scenario: Scenario, seed: int) -> Results:
     results = Results(seed=seed, jobs_submitted=scenario.jobs.count)
-    errors, logger = _Errors(), logging.getLogger("meshpeer")
+    errors = _Errors()
+    logger = logging.getLogger("meshpeer")
 
     async def run(sim: Simulation) -> None:
         nonlocal results
         results = await Play(scenario, sim).run()
 
     thresholds = gc.get_threshold()
-    gc.set_threshold(200_000, 100, 100)  # or it would walk every node again and again
+    gc.set_threshold(200_000, 100, 100)  # otherwise the collector walks every node again and again
     logger.addHandler(errors)
     try:
         simulate(seed, run)

@@ -27,7 +27,9 @@ _LOOK = {
 
 
 def _plots(results: Results) -> Iterator[tuple[str, str, str, Callable[[Any], object]]]:
-    samples, times = results.samples, [sample.at_s for sample in results.samples]
+    """Yield each plot's title, its two axis labels, and a function that draws it."""
+    samples = results.samples
+    times = [sample.at_s for sample in results.samples]
     starts = sorted(results.start_s)
 
     def starting(axes: Any) -> None:
@@ -74,12 +76,14 @@ def _plots(results: Results) -> Iterator[tuple[str, str, str, Callable[[Any], ob
     yield "Cost of the allocation", "seconds", "USDC an hour", cost
 
 
-def _svg(across: str, up: str, draw: Callable[[Any], object]) -> str:
+def _svg(x_label: str, y_label: str, draw: Callable[[Any], object]) -> str:
     with rc_context(_LOOK):  # type: ignore[arg-type]
-        figure, drawn = Figure(figsize=(6, 3.3), layout="constrained"), io.StringIO()
-        draw(figure.add_subplot(xlabel=across, ylabel=up))
+        figure = Figure(figsize=(6, 3.3), layout="constrained")
+        drawn = io.StringIO()
+        draw(figure.add_subplot(xlabel=x_label, ylabel=y_label))
         figure.savefig(drawn, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-    return drawn.getvalue()[drawn.getvalue().index("<svg") :]
+    document = drawn.getvalue()
+    return document[document.index("<svg") :]
 
 
 def page(title: str, description: str, command: str, rows: list[tuple[str, str]], results: Results) -> str:
@@ -88,7 +92,10 @@ def page(title: str, description: str, command: str, rows: list[tuple[str, str]]
     )
     verdict = f'<ul class="bad">{broken}</ul>' if broken else '<p class="good">Every promise held.</p>'
     table = "".join(f"<tr><th>{escape(name)}</th><td>{escape(value)}</td></tr>" for name, value in rows)
-    plots = "".join(f"<section><h2>{plot[0]}</h2>{_svg(*plot[1:])}</section>" for plot in _plots(results))
+    plots = "".join(
+        f"<section><h2>{heading}</h2>{_svg(x_label, y_label, draw)}</section>"
+        for heading, x_label, y_label, draw in _plots(results)
+    )
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'

@@ -15,13 +15,13 @@ from meshpeer.simulations.workload import User
 
 
 class Sample(NamedTuple):
-    """Of the honest hosts that are up."""
+    """The load and prices, at one moment, of the honest hosts that are up."""
 
     at_s: float
     gpus: int
     leased: int
     rate: int  # the hourly price of the leased GPUs
-    best_rate: int  # of as many of the cheapest, which no allocation can beat, even with full knowledge
+    best_rate: int  # the price of as many of the cheapest GPUs, which no allocation can beat
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Results:
     messages: dict[str, list[int]] = field(default_factory=dict)
     asks_an_auction: float = 0
     spent: int = 0
-    incomes: dict[str, int] = field(default_factory=dict)  # a GPU-hour, by a host's way with another market
+    incomes: dict[str, int] = field(default_factory=dict)  # for a GPU-hour, by the host's strategy
     losses: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -81,7 +81,8 @@ def sample(sim: Simulation, cheats: Mapping[str, str]) -> Sample:
             inventory = node.role.inventory
             price = inventory.price(inventory.devices[0].kind)
             prices += [price] * len(inventory.devices)
-            leased, rate = leased + len(inventory.holders), rate + price * len(inventory.holders)
+            leased += len(inventory.holders)
+            rate += price * len(inventory.holders)
     return Sample(trio.current_time(), len(prices), leased, rate, sum(sorted(prices)[:leased]))
 
 
@@ -104,31 +105,43 @@ def gather(
     faults: Counter[str],
 ) -> Results:
     results = Results(sim.seed, len(users), sim.trace_hash, checks.violations, samples=samples, faults=faults)
-    results.simulated_s, results.asks_an_auction = (
-        trio.current_time(),
-        kinds["Ask"] / max(kinds["AwardMessage"], 1),
-    )
+    results.simulated_s = trio.current_time()
+    results.asks_an_auction = kinds["Ask"] / max(kinds["AwardMessage"], 1)
     results.messages = {
         "buyers": [sent[n.id] for n in sim.buyers],
         "providers": [sent[n.id] for n in sim.providers],
     }
-    for user in (user for user in users if user.ended):
-        job = user.view()
-        results.attempts, results.spent = results.attempts + len(job.attempts), results.spent + job.cost
-        if job.state == "succeeded":
-            results.jobs_succeeded += 1
-        else:
-            results.endings[_ending(job.state, job.reason or "")] += 1
-        runs = [(checks.runs[a.lease].began_at, a.price) for a in job.attempts if a.lease in checks.runs]
-        results.prices += runs
-        results.start_s += [began_at - (user.submitted_at or 0) for began_at, _ in runs[:1]]
-        for attempt in job.attempts[:-1]:
-            loser = "buyers, to cheats" if attempt.provider in cheats else "buyers, on attempts that failed"
-            results.losses[loser] += attempt.cost
+    for user in users:
+        if user.ended:
+            _add_job(results, user, checks, cheats)
+    _add_host_losses(results, sim, checks, cheats)
+    return results
+
+
+def _add_job(results: Results, user: User, checks: Checks, cheats: Mapping[str, str]) -> None:
+    job = user.view()
+    results.attempts += len(job.attempts)
+    results.spent += job.cost
+    if job.state == "succeeded":
+        results.jobs_succeeded += 1
+    else:
+        results.endings[_ending(job.state, job.reason or "")] += 1
+    runs = [(checks.runs[a.lease].began_at, a.price) for a in job.attempts if a.lease in checks.runs]
+    results.prices += runs
+    if runs:
+        first_began_at, _ = runs[0]
+        results.start_s.append(first_began_at - (user.submitted_at or 0))
+    for attempt in job.attempts[:-1]:
+        loser = "buyers, to cheats" if attempt.provider in cheats else "buyers, on attempts that failed"
+        results.losses[loser] += attempt.cost
+
+
+def _add_host_losses(results: Results, sim: Simulation, checks: Checks, cheats: Mapping[str, str]) -> None:
+    """Count the work that honest hosts did and were not paid for."""
     hosts = {node.id: node for node in sim.providers if node.id not in cheats}
     for lease, run in checks.runs.items():
-        if (terms := checks.lease_terms[lease]).provider in hosts:
+        terms = checks.lease_terms[lease]
+        if terms.provider in hosts:
             unpaid_ms = int(1000 * run.worked_s) - checks.paid_ms(hosts[terms.provider], lease) - ROUNDING_MS
             loser = "hosts, to cheats" if terms.buyer in cheats else "hosts, on credit"
             results.losses[loser] += rent(terms.rate, max(unpaid_ms, 0))
-    return results

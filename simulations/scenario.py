@@ -15,7 +15,8 @@ from meshpeer.protocol.text import did_you_mean
 
 T = TypeVar("T")
 
-MOST_PROVIDERS, MOST_JOBS = 100_000, 1_000_000
+MOST_PROVIDERS = 100_000
+MOST_JOBS = 1_000_000
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Hourly = Annotated[float, Field(ge=0, le=3600)]
@@ -59,7 +60,7 @@ class Network(Settings):
 
 
 class Faults(Settings):
-    """Counts are for each node in an hour, but the chain's and the partitions are for the whole network."""
+    """Faults an hour, for each node. Partitions and the chain's faults count for the whole network."""
 
     cuts: Hourly = 0
     crashes: Hourly = 0
@@ -75,7 +76,7 @@ class Faults(Settings):
 
 
 class Dishonest(Settings):
-    """Shares of the providers, and then numbers of extra peers."""
+    """Who cheats. The first four fields are shares of the providers, and the rest count extra peers."""
 
     fake_gpus: Share = 0
     idlers: Share = 0
@@ -124,9 +125,11 @@ class Scenario(Settings):
 
     @property
     def span_s(self) -> float:
-        """Jobs arrive, and faults strike, for as long as gives the load."""
-        jobs, gpus = self.jobs, self.providers.count * parse_spec(self.providers.gpus).count
-        return jobs.count * jobs.gpus * sum(jobs.length) / 2000 / (jobs.load * gpus)
+        """The time over which jobs arrive and faults occur. It is chosen to give the requested load."""
+        jobs = self.jobs
+        gpus = self.providers.count * parse_spec(self.providers.gpus).count
+        gpu_seconds = jobs.count * jobs.gpus * sum(jobs.length) / 2000  # at the mean length
+        return gpu_seconds / (jobs.load * gpus)
 
     def resized(self, providers: int | None, jobs: int | None) -> Self:
         parts = {"providers": providers, "jobs": jobs}

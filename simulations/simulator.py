@@ -60,10 +60,13 @@ class SimNode(Generic[Role]):
         self.clock = SimClock(f"{sim.seed}/{len(sim.providers) + len(sim.buyers)}")
         self.identity = Identity(self.clock.random(32))
         self.id = self.identity.id
-        self.wallet, self.authorizer = EvmKey(self.clock.random(32)), EvmKey(self.clock.random(32))
+        self.wallet = EvmKey(self.clock.random(32))
+        self.authorizer = EvmKey(self.clock.random(32))
         self.chain = SimChain(sim.contracts, self.authorizer.address)
-        self.files, self.db = SimFiles(), SimDatabase()
-        self.runtime, self.cards = SimRuntime(self.files), SimCards()
+        self.files = SimFiles()
+        self.db = SimDatabase()
+        self.runtime = SimRuntime(self.files)
+        self.cards = SimCards()
         self.outside: tuple[Callable[[], Sequence[OutsidePrice]], Command] | None = None
         self.up = False
         self.down = trio.Event()
@@ -71,11 +74,13 @@ class SimNode(Generic[Role]):
         self._boot: Callable[[SimNode[Role], System, trio.Nursery], Role] = boot
 
     async def start(self) -> "SimNode[Role]":
-        await self._sim.nursery.start(self._live)
+        await self._sim.nursery.start(self._run_process)
         return self
 
-    async def _live(self, task_status: trio.TaskStatus[None]) -> None:
-        self.down, self.db.dead, self.up = trio.Event(), False, True
+    async def _run_process(self, task_status: trio.TaskStatus[None]) -> None:
+        self.down = trio.Event()
+        self.db.dead = False
+        self.up = True
         async with trio.open_nursery() as self.nursery:
             self.network = SimNetwork(self._sim.transport, self.id, self.nursery)
             system = System(
@@ -88,8 +93,9 @@ class SimNode(Generic[Role]):
         self.down.set()
 
     def kill(self) -> None:
-        """From this instant nothing more is stored or sent."""
-        self.up, self.db.dead = False, True
+        """Kill the node's process. From this instant, it stores and sends nothing more."""
+        self.up = False
+        self.db.dead = True
         self.network.disconnect()
         self.nursery.cancel_scope.cancel()
 
@@ -122,36 +128,41 @@ class Simulation:
         return [Contact(node.id, ()) for node in self.contacts or self.providers[:1]]
 
     def add_buyer(self, money: int = 1000 * USDC, preferences: Preferences | None = None) -> SimNode[Agent]:
-        """Providers allow the buyers that were added before they start."""
+        """Add a buyer, without starting it. Providers allow the buyers that exist when they start."""
 
         def boot(node: SimNode[Agent], system: System, nursery: trio.Nursery) -> Agent:
             wallet = Wallet(TOKEN, node.chain, node.wallet.address, node.authorizer, node.wallet)
             return start_agent(system, wallet, preferences or Preferences(), self._contacts(), nursery)
 
-        self.buyers.append(node := SimNode(self, boot))
+        node = SimNode(self, boot)
+        self.buyers.append(node)
         self.contracts.balances[node.wallet.address] += money
         return node
 
     def add_provider(self, gpus: str, policy: Policy) -> SimNode[Provider]:
         def boot(node: SimNode[Provider], system: System, nursery: trio.Nursery) -> Provider:
-            everyone = node.runtime.name == "process" and not policy.allow
-            listed = frozenset(buyer.id for buyer in self.buyers) if everyone else policy.allow
-            own = replace(policy, payout=node.wallet.address, allow=listed)
-            cards, ledger = find_gpus(gpus), Ledger(system.db, MESH)
-            channels = ProviderChannels(ledger, node.chain, node.clock, TOKEN, node.authorizer.address, own)
+            allows_all_buyers = node.runtime.name == "process" and not policy.allow
+            listed = frozenset(buyer.id for buyer in self.buyers) if allows_all_buyers else policy.allow
+            node_policy = replace(policy, payout=node.wallet.address, allow=listed)
+            cards = find_gpus(gpus)
+            ledger = Ledger(system.db, MESH)
+            channels = ProviderChannels(
+                ledger, node.chain, node.clock, TOKEN, node.authorizer.address, node_policy
+            )
             inventory = GpuInventory(
-                cards.devices, own.pricing, {g.kind: simulated_claim(g.kind) for g in cards.devices}
+                cards.devices, node_policy.pricing, {g.kind: simulated_claim(g.kind) for g in cards.devices}
             )
             backends = Backends(Backend(node.runtime, cards, node.cards.open))
             provider = Provider(
-                system, own, ledger, channels, inventory, backends, None, MACHINE, self._contacts()
+                system, node_policy, ledger, channels, inventory, backends, None, MACHINE, self._contacts()
             )
             if node.outside:
-                nursery.start_soon(Arbitrage(system, own, provider.monitor, *node.outside).run)
+                nursery.start_soon(Arbitrage(system, node_policy, provider.monitor, *node.outside).run)
             nursery.start_soon(provider.run)
             return provider
 
-        self.providers.append(node := SimNode(self, boot))
+        node = SimNode(self, boot)
+        self.providers.append(node)
         return node
 
     async def start(self) -> None:
@@ -166,7 +177,8 @@ class Simulation:
 def simulate(seed: int, scenario: Callable[[Simulation], Awaitable[None]]) -> Simulation:
     async def main() -> Simulation:
         async with trio.open_nursery() as nursery:
-            await scenario(sim := Simulation(seed, nursery))
+            sim = Simulation(seed, nursery)
+            await scenario(sim)
             nursery.cancel_scope.cancel()
         return sim
 

@@ -23,22 +23,28 @@ STALL_TIMEOUT_MS = 20_000
 
 
 async def ask(node: SimNode[Agent], request: Callable[[Agent], Awaitable[object]]) -> bool:
-    """As a user would of the agent: again, if it dies before it answers. Returns whether it said yes."""
+    """Make a request of the agent, and return whether it succeeded.
+
+    If the agent dies before it answers, ask again, as a user would.
+    """
     answers: list[bool] = []
 
-    async def serve(over: trio.Event) -> None:
+    async def serve(finished: trio.Event) -> None:
         try:
             with suppress(MeshError):
                 await request(node.role)
-                answers.extend([True] * node.up)
-            answers.extend([False] * node.up)
+                if node.up:
+                    answers.append(True)
+            if node.up and not answers:
+                answers.append(False)
         finally:
-            over.set()
+            finished.set()
 
     while not answers:
         if node.up:
-            node.nursery.start_soon(serve, over := trio.Event())
-            await over.wait()
+            finished = trio.Event()
+            node.nursery.start_soon(serve, finished)
+            await finished.wait()
         else:
             await trio.sleep(1)
     return answers[0]
@@ -54,16 +60,20 @@ class User:
         self.arrives_s = random.uniform(0, scenario.span_s)
         self._steps = max(round(random.uniform(*jobs.length) / 1000 / STEP_S), 1)
         length_ms = int(1000 * STEP_S * self._steps)
-        checkpointing, prepaid, short, cancelled = (
-            random.random() < share
-            for share in (jobs.checkpointing, jobs.prepaid, jobs.short_of_budget, jobs.cancelled)
-        )
-        whole = rent(scenario.providers.price[1] * jobs.gpus, length_ms)
+        checkpointing = random.random() < jobs.checkpointing
+        prepaid = random.random() < jobs.prepaid
+        short = random.random() < jobs.short_of_budget
+        cancelled = random.random() < jobs.cancelled
+        full_cost = rent(scenario.providers.price[1] * jobs.gpus, length_ms)
         self.cancels_after_s = random.uniform(0, length_ms / 1000) if cancelled else None
-        self.ample, self.extends = 20 * (1 + jobs.retries) * whole, short and random.random() < 0.8
-        self.budget = max(whole // 3, 1) if short else self.ample
+        self.ample_budget = 20 * (1 + jobs.retries) * full_cost
+        self.extends = short and random.random() < 0.8
+        self.budget = max(full_cost // 3, 1) if short else self.ample_budget
+        command = ["train", str(self._steps)]
+        if checkpointing:
+            command.append("saving")
         self._spec = JobSpec(
-            command=["train", str(self._steps), *["saving"] * checkpointing],
+            command=command,
             gpu=f"any:{jobs.gpus}",
             out=f"/out/{self.id}" if checkpointing else None,
             budget=self.budget,
@@ -75,7 +85,7 @@ class User:
     async def run(self) -> None:
         await trio.sleep(self.arrives_s)
         self.submitted_at = trio.current_time()
-        while not await ask(self.node, self._submit):  # as when the agent's disk is full
+        while not await ask(self.node, self._submit):  # it fails if the agent's disk is full
             await trio.sleep(STEP_S)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._act_on_job)
@@ -92,12 +102,13 @@ class User:
         if self.cancels_after_s is not None:
             await trio.sleep(self.cancels_after_s)
             await ask(self.node, lambda agent: agent.cancel(self.id))
-        while self.extends and self.budget < self.ample:
+        while self.extends and self.budget < self.ample_budget:
             await trio.sleep(STEP_S)
             if self.node.up and self.node.role.find(self.id).state == "paused":
-                self.budget = self.ample
+                self.budget = self.ample_budget
                 await ask(
-                    self.node, lambda agent: agent.submissions.extend(agent.find(self.id), self.ample, None)
+                    self.node,
+                    lambda agent: agent.submissions.extend(agent.find(self.id), self.ample_budget, None),
                 )
 
     def view(self) -> JobView:
@@ -108,15 +119,11 @@ class User:
         name = f"job {self.id}"
         checks.require(job.cost <= self.budget, "budget", f"{name} cost {job.cost} of {self.budget}")
         ledger = self.node.role.ledger
-        for row in ledger.leases_of(
-            self.id
-        ):  # every attempt, since the agent goes back a save after a failure
+        # Check every attempt. After a failure the agent goes back one save, which would hide a torn one.
+        for row in ledger.leases_of(self.id):
             receipt = ledger.last_receipt(row.terms.lease)
-            code = (
-                receipt.ending.exit_code
-                if receipt and receipt.ending and receipt.ending.cause == "exited"
-                else 0
-            )
+            ending = receipt.ending if receipt else None
+            code = ending.exit_code if ending and ending.cause == "exited" else 0
             checks.require(not code, "whole checkpoints", f"an attempt of {name} exited with {code}")
         checks.require(not (job.reason or "").startswith("Internal"), "no crash", f"{name}: {job.reason}")
         if job.state != "succeeded":
@@ -132,7 +139,12 @@ class User:
             checks.require(result == str(self._steps).encode(), "no result lost", f"{name} left {result!r}")
 
     def _last_output(self) -> bytes:
-        log, output = self.node.files.open_log(Path("/node/logs", self.id)), b""
+        """Return the standard output of the job's last attempt."""
+        log = self.node.files.open_log(Path("/node/logs", self.id))
+        output = b""
         for kind, data in read_frames(BytesIO(log.read(0, log.size)).read):
-            output = b"" if kind == EVENT and b'"awarded"' in data else output + data * (kind == STDOUT)
+            if kind == EVENT and b'"awarded"' in data:
+                output = b""
+            elif kind == STDOUT:
+                output += data
         return output

@@ -15,7 +15,7 @@ PLENTY_WEI = 10**20
 
 
 class SimChain:
-    """What it has sent is mined whether or not it lives on."""
+    """A node's view of the chain. Its transactions are mined even if the node then dies."""
 
     def __init__(self, contracts: SimContracts, sender: str) -> None:
         self.reachable = True
@@ -52,13 +52,15 @@ class SimChain:
         await self._reach()
 
     async def catch_up(self) -> None:
-        for sent in [sent for sent in (await self._reach()).waiting if sent.sender == self._sender]:
+        contracts = await self._reach()
+        ours = [sent for sent in contracts.waiting if sent.sender == self._sender]
+        for sent in ours:
             await self._wait(sent)
 
     async def _wait(self, sent: Sent) -> None:
         with trio.move_on_after(limits.CHAIN_S):
             while True:
-                await trio.sleep_until(sent.due_at)  # which a stall or a reorganisation puts off
+                await trio.sleep_until(sent.due_at)  # a stall or a reorganisation can delay this
                 while not (self.reachable and self._contracts.reachable):
                     await trio.sleep(2)
                 self._contracts.mine()
@@ -68,10 +70,11 @@ class SimChain:
         raise Unsuccessful("A transaction is unconfirmed. It stays queued.")
 
     async def _send(self, call: Callable[[], Effect], once: object = None) -> str:
+        """Send a transaction, and wait for it. Calls with the same `once` key share one transaction."""
         contracts = await self._reach()
         sent = contracts.once.get((self._sender, once)) if once else None
         if sent is None or (sent.done and not sent.mined):
-            call()
+            call()  # a dry run, which raises if the contract would refuse
             if contracts.wei.get(self._sender, PLENTY_WEI) < TRANSACTION_GAS * GAS_PRICE_WEI:
                 raise LacksGas(
                     f"It needs gas, and {checksummed(self._sender)} has too little. Send ETH there."

@@ -1,4 +1,4 @@
-"""Virtual time and seeded chance. The only module that touches trio's private scheduler."""
+"""Virtual time and seeded randomness. The only module that touches trio's private scheduler."""
 
 import random
 from collections.abc import Awaitable, Callable
@@ -26,7 +26,10 @@ class SimClock:
 
 
 def run_virtually(seed: int, main: Callable[[], Awaitable[T]]) -> T:
-    """Time jumps whenever all tasks wait. trio shuffles its ready tasks, so the shuffle is seeded too."""
+    """Run `main` on a clock that jumps ahead whenever all tasks wait.
+
+    trio shuffles its ready tasks, so the shuffle is seeded too.
+    """
     settings = vars(_run)
     before = settings["_ALLOW_DETERMINISTIC_SCHEDULING"]
     settings["_ALLOW_DETERMINISTIC_SCHEDULING"] = True

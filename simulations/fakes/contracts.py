@@ -44,7 +44,10 @@ _STATE = "balances", "wei", "channels", "unsettled", "opened", "_withdrawing", "
 
 
 class SimContracts:
-    """Each call checks, and returns its effect, so that it can be tried before it is mined."""
+    """The state and functions of the contracts.
+
+    Each function makes its checks and returns its effect, so that it can be tried before it is mined.
+    """
 
     def __init__(self, token: Token, block_s: float = 2.0) -> None:
         self.token = token
@@ -52,7 +55,7 @@ class SimContracts:
         self.clock = SimClock("chain")
         self.reachable = True
         self.balances: Counter[str] = Counter()
-        self.wei: dict[str, int] = {}  # of the keys that do not have plenty
+        self.wei: dict[str, int] = {}  # a key that is not listed has plenty of gas
         self.channels: dict[bytes, OnChain] = {}
         self.unsettled: Counter[str] = Counter()
         self.transactions: list[str] = []
@@ -79,11 +82,12 @@ class SimContracts:
         return max(trio.current_time(), self._stalled_until) + self.block_s
 
     def send(self, sender: str, call: Callable[[], Effect]) -> Sent:
-        self.waiting.append(sent := Sent(sender, call, self._next_block_at))
+        sent = Sent(sender, call, self._next_block_at)
+        self.waiting.append(sent)
         return sent
 
     def stall(self, for_s: float) -> float:
-        """Returns when blocks will come again."""
+        """Stop mining for a while, and return the time at which it resumes."""
         self.mine()
         self._stalled_until = max(self._stalled_until, trio.current_time() + for_s)
         for sent in self.waiting:
@@ -95,23 +99,30 @@ class SimContracts:
         return Snapshot(self._forks, len(self._mined), {name: copy(getattr(self, name)) for name in _STATE})
 
     def roll_back(self, to: Snapshot) -> None:
-        """Past the confirmations, so nodes have already believed it. Its transactions are mined again."""
+        """Reorganise the chain back to a snapshot, and mine the undone transactions again.
+
+        This goes deeper than the confirmations, so nodes have already acted on what is undone.
+        """
         if to.forks == self._forks:
             self._forks += 1
             vars(self).update(to.state)
             self.waiting.extendleft(reversed(self._mined[to.mined :]))
             del self._mined[to.mined :]
             for sent in self.waiting:
-                sent.done, sent.mined, sent.due_at = False, None, self._next_block_at
+                sent.done = False
+                sent.mined = None
+                sent.due_at = self._next_block_at
 
     def mine(self) -> None:
         while self.waiting and self.waiting[0].due_at <= trio.current_time():
-            self._mined.append(sent := self.waiting.popleft())
+            sent = self.waiting.popleft()
+            self._mined.append(sent)
             sent.done = True
             if sent.sender in self.wei:
                 self.wei[sent.sender] -= TRANSACTION_GAS * GAS_PRICE_WEI
             try:
-                self.transactions.append(sent.call()())
+                effect = sent.call()
+                self.transactions.append(effect())
                 sent.mined = f"0x{len(self.transactions):064x}"
             except Rejected:
                 self.transactions.append("reverted")
@@ -199,7 +210,7 @@ class SimContracts:
 
         def effect() -> str:
             amount = self._give_back(config, wanted, refunds=state.refunds + 1)
-            if state.withdrawal_s and amount:  # a refund counts toward it
+            if state.withdrawal_s and amount:  # a refund counts toward a pending withdrawal
                 self._withdrawing[channel] -= amount
                 if self._withdrawing[channel] <= 0:
                     self.channels[channel] = self.channels[channel]._replace(withdrawal_s=0)
@@ -226,6 +237,9 @@ class SimContracts:
         _require(sender in (config.payer, config.payer_authorizer), "not authorized to finalize withdraw")
         _require(state.withdrawal_s, "withdrawal not pending")
         _require(self.time_s >= state.withdrawal_s + config.withdraw_delay, "withdraw delay not elapsed")
-        return lambda: (
-            f"finish withdrawal {self._give_back(config, self._withdrawing[channel], withdrawal_s=0)}"
-        )
+
+        def effect() -> str:
+            amount = self._give_back(config, self._withdrawing[channel], withdrawal_s=0)
+            return f"finish withdrawal {amount}"
+
+        return effect

@@ -1,4 +1,4 @@
-"""The real store, in memory, with a fuse."""
+"""The real database, in memory. It can crash its node after a given number of writes."""
 
 from collections.abc import Callable
 
@@ -9,23 +9,26 @@ class SimDatabase(Database):
     def __init__(self) -> None:
         super().__init__(":memory:")
         self.dead = False  # a killed process's tasks are still unwinding, and must leave no trace
-        self.fuse: tuple[int, Callable[[], None]] | None = None  # the writes and commits left, and what then
+        # A countdown of writes and commits, and the function to call when it runs out.
+        self.fuse: tuple[int, Callable[[], None]] | None = None
         self._written: list[int] = []
         self._stored: set[int] = set()
 
     def holds(self, value: bytes) -> bool:
-        """Whether that very value was ever committed."""
+        """Return whether exactly this value was ever committed."""
         return hash(value) in self._stored
 
-    def _burn(self) -> None:
+    def _count_down(self) -> None:
         if self.fuse and not self.dead:
-            left, blow = self.fuse
-            self.fuse = (left - 1, blow) if left else None
-            if not left:
-                blow()
+            left, callback = self.fuse
+            if left:
+                self.fuse = left - 1, callback
+            else:
+                self.fuse = None
+                callback()
 
     def write(self, sql: str, *values: object) -> None:
-        self._burn()
+        self._count_down()
         self._written += [hash(value) for value in values if type(value) is bytes and "records" not in sql]
         super().write(sql, *values)
 
@@ -34,7 +37,7 @@ class SimDatabase(Database):
             super()._commit()
             self._stored.update(self._written)
             self._written.clear()
-            self._burn()
+            self._count_down()
 
     def crash(self) -> None:
         self._db.rollback()

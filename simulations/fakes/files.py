@@ -153,13 +153,13 @@ class SimFiles:
         return manifest
 
     async def until_filled(self, place: Place) -> None:
-        """It looks seldom after the first seconds, which spares long simulations most of their steps."""
+        """Wait until the folder has a file. Polling slows after 10 s, to keep long simulations fast."""
         began = trio.current_time()
         while not self.under(_path(place)):
             await trio.sleep(1 if trio.current_time() - began < 10 else 5)
 
     def _stat(self, path: Path) -> Stat:
-        """A file's time is when its contents were first seen, since tests write to `data` directly."""
+        """Describe a file. Its time is when its contents were first seen, as tests write to `data`."""
         data = self.data[path]
         if path not in self._times or self._times[path][0] != data:
             self._last_ns += 1
@@ -174,7 +174,8 @@ class SimFiles:
         self, place: Place, *, skip: Collection[bytes] = (), known: Stats | None = None
     ) -> Listing:
         stats: dict[Path, Stat] = {}
-        for name in map(Path, self.under(root := _path(place))):
+        root = _path(place)
+        for name in map(Path, self.under(root)):
             if not any(part.encode() in skip for part in name.parts[:-1]):
                 stats |= dict.fromkeys(name.parents[:-1], Stat("folder", 0, 0))
                 stats[name] = self._stat(root / name)
@@ -188,7 +189,9 @@ class SimFiles:
         for name, found in chosen.stats.items():
             if found.kind == "folder":
                 entries.append(found.entry(name, timed=timed))
-            elif (path := _path(place) / name.decode()) in self.data:
+                continue
+            path = _path(place) / name.decode()
+            if path in self.data:
                 data = self.data[path][: found.size]
                 if store:
                     self.data[store / digest(data).hex()] = data
@@ -203,7 +206,7 @@ class SimFiles:
         return stayed
 
     async def archive_rest(self, root: Path, to: Path, skip: Collection[bytes] = ()) -> Entry | None:
-        """A listing here leaves nothing out."""
+        """Archive nothing, since a simulated listing leaves nothing out."""
         return None
 
     async def deliver(self, store: Path, manifest: Manifest, out: Path, delivery: Delivery) -> list[str]:
@@ -219,7 +222,7 @@ class SimFiles:
         return notes
 
     async def expire(self, root: Path, age_s: float) -> bool:
-        """Nothing here grows old, or takes up room."""
+        """Remove nothing, since simulated files have no age and take no room."""
         return False
 
     async def retain(self, store: Path, manifest: Manifest) -> None:
@@ -250,7 +253,7 @@ class SimFiles:
                     self._last_ns = max(self._last_ns, entry.mtime_ns)
 
     async def salvage(self, store: Path, entries: Sequence[Entry], root: Path) -> None:
-        """Copies cost nothing here."""
+        """Do nothing, since simulated copies cost nothing."""
 
     async def revert(self, store: Path, manifest: Manifest, root: Path, stamps: dict[bytes, object]) -> None:
         await self.remove(root)
@@ -264,4 +267,4 @@ class SimFiles:
             self.data[to / name] = self.data.pop(folder / name)
 
     async def prune(self, store: Path, unused_s: float, quota_bytes: int = 2**62) -> None:
-        """Nothing here grows old, or takes up room."""
+        """Remove nothing, since simulated files have no age and take no room."""

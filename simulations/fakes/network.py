@@ -23,7 +23,7 @@ Wire = Callable[[str, str, bytes], Sequence[bytes]]  # sender, receiver, frame: 
 class Partition(NamedTuple):
     side: frozenset[str]
     until: float
-    one_way: bool  # the side can hear, and is not heard
+    one_way: bool  # the side still receives, but cannot send
 
 
 class SimTransport:
@@ -40,7 +40,7 @@ class SimTransport:
         return self.latency_s if self.regions.get(sender) == self.regions.get(receiver) else self.far_s
 
     def blocked_until(self, sender: str, receiver: str) -> float:
-        """TCP loses nothing: what cannot cross waits."""
+        """Return when a partition stops blocking this direction, or 0. As in TCP, blocked data waits."""
         until = 0.0
         for side, ends_at, one_way in self.partitions:
             if (sender in side) != (receiver in side) and (sender in side or not one_way):
@@ -63,6 +63,7 @@ class SimStream:
         self._node = node
         self._has_priority = False
         self._failure: type[LinkLost] = LinkLost
+        # Each frame with its arrival time. None marks the end of the stream.
         self._inbox: deque[tuple[float, bytes | None]] = deque()
         self._unread = 0
         self._closed = False
@@ -76,8 +77,10 @@ class SimStream:
 
     @property
     def stale(self) -> bool:
-        ended = self._inbox and self._inbox[-1][1] is None and self._inbox[-1][0] <= trio.current_time()
-        return self._closed or bool(ended)
+        if self._closed or not self._inbox:
+            return self._closed
+        arrives_at, last_frame = self._inbox[-1]
+        return last_frame is None and arrives_at <= trio.current_time()
 
     def set_priority(self, has_priority: bool) -> None:
         self._has_priority = has_priority
@@ -87,7 +90,8 @@ class SimStream:
         self.close()
 
     def _post(self, frame: bytes | None) -> None:
-        transport, sender = self._node.transport, self._node.id
+        transport = self._node.transport
+        sender = self._node.id
         leaves_at = max(trio.current_time(), transport.blocked_until(sender, self.peer))
         self.other._inbox.append((leaves_at + transport.delay_s(sender, self.peer), frame))
         self.other._unread += len(frame or b"")
@@ -114,7 +118,8 @@ class SimStream:
                 await trio.sleep_forever()
             self._asleep = None
         await trio.lowlevel.checkpoint_if_cancelled()
-        if self._closed or (frame := self._inbox[0][1]) is None:
+        frame = None if self._closed else self._inbox[0][1]
+        if frame is None:
             raise self._failure("the connection was lost")
         if len(frame) > (limits.FRAME_BYTES if self._has_priority else limits.REQUEST_BYTES):
             raise PeerFault(f"a message of {len(frame)} bytes, over the limit")
@@ -140,7 +145,9 @@ class SimNetwork:
         self.addrs: tuple[str, ...] = (f"/sim/{peer[-8:]}",)
         self.streams: dict[SimStream, None] = {}  # a dict, for its order
         self.online = True
-        self.changed, self.lan, self.relaying = Notifier(), False, False
+        self.changed = Notifier()
+        self.lan = False
+        self.relaying = False
         self.neighbours: dict[str, Contact] = {}
         self.trusted_peers: set[str] = set()
         self._nursery = nursery
@@ -158,9 +165,10 @@ class SimNetwork:
     async def open(self, contact: Contact) -> Stream:
         transport = self.transport
         await trio.sleep(2 * OPENING_TRIPS * transport.delay_s(self.id, contact.peer))
-        if until := max(
+        until = max(
             transport.blocked_until(self.id, contact.peer), transport.blocked_until(contact.peer, self.id)
-        ):
+        )
+        if until:
             await trio.sleep_until(min(until, trio.current_time() + DIAL_S))
             if trio.current_time() < until:
                 raise LinkLost("no answer")
@@ -169,10 +177,10 @@ class SimNetwork:
             raise LinkLost("no answer")
         ours, theirs = SimStream(self, contact.peer), SimStream(node, self.id)
         ours.other, theirs.other = theirs, ours
-        node._nursery.start_soon(node._converse, node._handler, theirs)
+        node._nursery.start_soon(node._handle_stream, node._handler, theirs)
         return ours
 
-    async def _converse(self, handler: Callable[[Stream], Awaitable[None]], stream: SimStream) -> None:
+    async def _handle_stream(self, handler: Callable[[Stream], Awaitable[None]], stream: SimStream) -> None:
         try:
             await handler(stream)
         finally:
@@ -192,13 +200,14 @@ class SimNetwork:
         return False
 
     async def upgrade_to_direct(self, contact: Contact) -> None:
-        """Every path here is direct."""
+        """Do nothing, since every simulated path is direct."""
 
     async def check_liveness(self, peer: str) -> None:
-        """Every stream here is a connection of its own."""
+        """Do nothing, since every simulated stream is a connection of its own."""
 
     async def subscribe(self, topics: Sequence[str], sink: RecordSink) -> None:
-        self.topics, self.sink = topics, sink
+        self.topics = topics
+        self.sink = sink
         await self.listen(True)
 
     async def listen(self, listening: bool) -> None:

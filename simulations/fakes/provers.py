@@ -16,11 +16,11 @@ READ_ALL_S = 0.03
 
 
 class SimCards:
-    """Each share is of what the host claims, so one below 1 makes it a cheat."""
+    """A host's real GPUs. `speed` and `vram` are shares of what it claims, so below 1 it cheats."""
 
     def __init__(self) -> None:
         self.speed = 1.0
-        self.vram = 1.0  # what it lacks, it must make again for each sweep
+        self.vram = 1.0  # data that does not fit must be computed again for each sweep
         self.cards: int | None = None  # if fewer than are leased, they take turns
         self.kernel: type[Kernel] = NumpyKernel
         self.challenges = 0

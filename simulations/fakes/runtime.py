@@ -1,4 +1,4 @@
-"""Jobs in a corner of the shell's language, acted out on trio's clock.
+"""Simulates jobs on trio's clock. They are written in a small subset of the shell's language.
 
 `sh -c` takes commands joined by `;`: `echo WORDS [>&2]`, `sleep SECONDS`, `cp FROM TO` and `exit CODE`.
 `train STEPS [saving]` counts steps. With `saving` it keeps a checkpoint of two files, which it writes slowly
@@ -50,10 +50,10 @@ class SimJob(Running):
 
     @property
     def working_s(self) -> float:
-        """Up to this instant."""
-        return self.worked_s + (
-            0 if self._working_since is None else trio.current_time() - self._working_since
-        )
+        """The time that the job has worked, up to this instant."""
+        if self._working_since is None:
+            return self.worked_s
+        return self.worked_s + (trio.current_time() - self._working_since)
 
     def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
         self._frozen = what == "freeze"
@@ -74,26 +74,31 @@ class SimJob(Running):
                 with trio.move_on_after(0 if self._killed else seconds):
                     await self._signalled.wait()
             finally:
-                self.worked_s, self._working_since = self.working_s, None
+                self.worked_s = self.working_s
+                self._working_since = None
             seconds -= trio.current_time() - began
 
     async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
         self._runtime.watcher(self)
-        return Exit(await self._act(emit))
+        return Exit(await self._run_script(emit))
 
     async def _train(self, steps: int, saving: bool, emit: Callable[[int, bytes], None]) -> int:
-        files, folder = self._files, self.task.folder
+        files = self._files
+        folder = self.task.folder
         pair = [folder / self.task.checkpoint / name for name in ("model", "optimiser")]
         model, optimiser = (files.data.get(path, b"0") for path in pair)
         if model != optimiser or not model.isdigit():
             return 99
         emit(STDOUT, model + b"\n")
+        to_save = pair if saving else []
+        compute_s = STEP_S - 4 * WRITE_S if saving else STEP_S  # saving takes the rest of a step
         for step in range(int(model) + 1, steps + 1):
-            await self._sleep(STEP_S - 4 * WRITE_S * saving)
-            for path in pair if saving else ():
+            await self._sleep(compute_s)
+            for path in to_save:
                 if self._killed:
                     return self._killed
-                files.data[path], files.writing[path] = b"half", None
+                files.data[path] = b"half"
+                files.writing[path] = None
                 try:
                     await self._sleep(WRITE_S)
                 finally:
@@ -108,12 +113,14 @@ class SimJob(Running):
             files.data[folder / "output/result"] = b"%d" % steps
         return 0
 
-    async def _act(self, emit: Callable[[int, bytes], None]) -> int:
-        task, work = self.task, self.task.folder / "work"
+    async def _run_script(self, emit: Callable[[int, bytes], None]) -> int:
+        task = self.task
+        work = task.folder / "work"
         env = {**task.env, **visibility(task.gpus), "MESH_OUTPUT": str(task.folder / "output")}
         env["MESH_CHECKPOINT"] = str(task.folder / task.checkpoint)
         script = task.command[2] if list(task.command[:2]) == ["sh", "-c"] else " ".join(task.command)
-        script = "sleep 1e9" if self._runtime.idle else script
+        if self._runtime.idle:
+            script = "sleep 1e9"
         try:
             for line in Template(script).safe_substitute(env).split(";"):
                 match line.split():
@@ -141,7 +148,7 @@ class SimJob(Running):
 
 
 class SimRuntime(Runtime):
-    """As a container runtime it takes strangers, and any image."""
+    """Runs simulated jobs. If its name is set to "container", it accepts strangers and any image."""
 
     internet = True
     survives_restart = False
@@ -153,7 +160,7 @@ class SimRuntime(Runtime):
         self.files = files
         self.idle = False  # it only pretends to run jobs
         self.start_s = 0.0
-        self.watcher: Callable[[SimJob], None] = lambda job: None  # told as each starts and ends
+        self.watcher: Callable[[SimJob], None] = lambda job: None  # called as a job starts and ends
 
     def share(self, machine: Machine, gpus: int) -> Machine:
         return machine
@@ -170,9 +177,10 @@ class SimRuntime(Runtime):
         return {}
 
     async def tidy(self) -> None:
-        """It keeps no cache."""
+        """Do nothing, since this runtime keeps no cache."""
 
     async def start(self, task: Task) -> SimJob:
         await trio.sleep(self.start_s)
-        self.jobs.append(job := SimJob(task, self))
+        job = SimJob(task, self)
+        self.jobs.append(job)
         return job
