@@ -14,7 +14,7 @@ RENAMED = {"jobs": ["id"], "leases": ["id", "job"], "receipts": ["lease"], "book
 
 
 def add_hosts(buyer, count):
-    """Copies of a real host's record, signed by new keys, with no address."""
+    """Add copies of a real host's record. Each is signed by a new key, and has no address."""
     network = load(NetworkSettings, buyer.home / "network.toml").mesh
     with closing(sqlite3.connect(next(buyer.home.glob("networks/*/buyer/state.db")))) as db, db:
         real = unpack(Record, unpack(Signed, db.execute("SELECT record FROM records").fetchone()[0]).body)
@@ -23,12 +23,13 @@ def add_hosts(buyer, count):
                 offer.model_copy(update={"price": offer.price + 997 * number}) for offer in real.offers
             )
             record = real.model_copy(update={"addrs": (), "offers": offers, "operators": ()})
-            signed = seal(network, identity := Identity(os.urandom(32)), record)
+            identity = Identity(os.urandom(32))
+            signed = seal(network, identity, record)
             db.execute("INSERT INTO records VALUES (?, ?, 0)", (identity.id, pack(signed)))
 
 
 def repeat_past(home, times):
-    """Every job, lease, receipt and line of the books, that many times more."""
+    """Add `times` copies of every job, lease, receipt and line of the books."""
     with closing(sqlite3.connect(next(home.glob("networks/*/*/state.db")))) as db, db:
         numbers = f"WITH RECURSIVE n(i) AS (SELECT 1 UNION SELECT i + 1 FROM n WHERE i < {times})"
         for name, ids in RENAMED.items():

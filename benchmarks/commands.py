@@ -93,7 +93,8 @@ def memory():
         pids, rows = (mesh.agent()["pid"], buyer.net["peers"][0]["pid"]), []
         script = "cat data; echo >>data; mv data $MESH_OUTPUT"
         for size in (20, 200, 1000):
-            (folder := Path(scratch, str(size))).mkdir()
+            folder = Path(scratch, str(size))
+            folder.mkdir()
             with (folder / "data").open("wb") as file:
                 file.writelines(os.urandom(MB) for _ in range(size))
             words = "run", "--dir", folder, "--out", folder / "out", "sh", "-c", script

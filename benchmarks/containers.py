@@ -37,7 +37,8 @@ def container_starts():
         return
     with Site() as site, tempfile.TemporaryDirectory() as home:
         inside = (*site.inside, "env", f"DOCKER_HOST={site.url}", f"MESHPEER_HOME={home}")
-        with (buyer := Buyer(home, inside)).devnet("--runtime", "docker"):
+        buyer = Buyer(home, inside)
+        with buyer.devnet("--runtime", "docker"):
             buyer.ctl("run", "--image", IMAGE, "true")  # the pull, the challenge and the deposit
             # The image is here by digest, not by tag, so each job asks the registry, as by default.
             (image,) = site.api.images(quiet=True)

@@ -6,6 +6,7 @@ Each is a `meshpeer run` on a public address of its own. Half of the dead are si
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 from figures import limit_row, timed
@@ -31,10 +32,12 @@ def crowd():
         def invitation():
             return chance.choice(live).status()["invitation"]
 
-        (live := [provider("h100", "devnet")])[0].until()
+        live = [provider("h100", "devnet")]
+        live[0].until()
 
         def grow(_):
-            (new := provider("h100", invitation())).until()
+            new = provider("h100", invitation())
+            new.until()
             live.append(new)
 
         with ThreadPoolExecutor(2) as pool:
@@ -43,13 +46,15 @@ def crowd():
         wins_s, sees_s, auctions_s = [], [], []
         with Mesh(watcher.home) as mesh:
             for round_ in range(REPLACED):
-                (dead := live.pop(chance.randrange(len(live)))).kill()
+                dead = live.pop(chance.randrange(len(live)))
+                dead.kill()
                 if round_ % 2:
                     internet.cut_off(dead.machine)
                 # Only the newest host has this many GPUs.
-                new = provider(gpus := f"h100:{round_ + 2}", invitation())
+                gpus = f"h100:{round_ + 2}"
+                new = provider(gpus, invitation())
                 new.until()
-                wins_s.append(timed(lambda: eventually(lambda: mesh.offers(gpus)) and _run(mesh, gpus)))
+                wins_s.append(timed(partial(_run_once_offered, mesh, gpus)))
                 live.append(new)
                 auctions_s.append(timed(lambda: _run(mesh, "h100")))
                 if round_ % 4 == 3:
@@ -71,9 +76,15 @@ def _run(mesh, gpus):
     assert mesh.run(["true"], gpu=gpus).exit_code == 0
 
 
+def _run_once_offered(mesh, gpus):
+    eventually(lambda: mesh.offers(gpus))
+    _run(mesh, gpus)
+
+
 def _new_buyer(internet, invitation, live):
-    """From the start of `meshctl join`, which starts the agent."""
-    buyer, began = internet.buyer(internet.machine()), time.perf_counter()
+    """Time a new buyer from `meshctl join`, which starts its agent, until it sees every live host."""
+    buyer = internet.buyer(internet.machine())
+    began = time.perf_counter()
     buyer.ctl("join", invitation, "--no-mdns")
     with Mesh(buyer.home) as mesh:
         eventually(lambda: live <= {offer["provider"] for offer in mesh.offers()}, 120)

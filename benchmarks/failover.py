@@ -25,7 +25,8 @@ def recoveries(age_s):
             next(lines)
             for how in (signal.SIGSTOP, signal.SIGKILL):
                 time.sleep(age_s)
-                os.kill(pid := pids[job.status()["attempts"][-1]["provider"]], how)
+                pid = pids[job.status()["attempts"][-1]["provider"]]
+                os.kill(pid, how)
                 began = time.perf_counter()
                 next(lines)
                 yield time.perf_counter() - began

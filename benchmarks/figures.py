@@ -15,7 +15,7 @@ def timed(work):
 
 
 def in_turn(rounds, *contenders):
-    """Interleaved, so that a noisy moment hits all of them."""
+    """Return each contender's results. They run interleaved, so that a noisy moment affects all."""
     return list(zip(*([contender() for contender in contenders] for _ in range(rounds)), strict=True))
 
 

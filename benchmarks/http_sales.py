@@ -32,7 +32,9 @@ def serve_with_the_sdk(port, rpc_url):
     from x402.mechanisms.evm.exact import ExactEvmFacilitatorScheme, ExactEvmServerScheme
     from x402.mechanisms.evm.signers import FacilitatorWeb3Signer
 
-    hot, app, config = new_account(), FastAPI(), Config()
+    hot = new_account()
+    app = FastAPI()
+    config = Config()
     DevChain(rpc_url).give_gas(hot.address)
     signer, facilitator = FacilitatorWeb3Signer(hot.key.hex(), rpc_url), x402Facilitator()
     facilitator.register([NETWORK], BatchSettlementEvmFacilitator(signer, LocalAuthorizerSigner(hot)))
@@ -52,7 +54,8 @@ def serve_with_the_sdk(port, rpc_url):
 
 
 def http_sales():
-    (port,), payer = free_ports(1), new_account()
+    (port,) = free_ports(1)
+    payer = new_account()
     with tempfile.TemporaryDirectory() as home, chain_node("anvil") as url:
         options = "--peers", "1", "--chain", url, "--x402", payer.address
         with (

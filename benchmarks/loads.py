@@ -31,7 +31,8 @@ def leases():
         jobs = [mesh.submit(["sleep", "999"], budget="5") for _ in range(LEASES)]
         eventually(lambda: all(job.status()["state"] == "running" for job in jobs), 120)
         time.sleep(40)  # a young lease has more heartbeats
-        before = sum((provider := psutil.Process(buyer.net["peers"][0]["pid"])).cpu_times()[:2])
+        provider = psutil.Process(buyer.net["peers"][0]["pid"])
+        before = sum(provider.cpu_times()[:2])
         time.sleep(20)
         share = (sum(provider.cpu_times()[:2]) - before) / 20
         assert all(job.status()["state"] == "running" for job in jobs)
@@ -51,7 +52,8 @@ def market():
 
 def past():
     with alone("h100:8") as (buyer, mesh):
-        (host,), last = buyer.hosts, [mesh.run(["true"]) for _ in range(JOBS)][-1].id
+        (host,) = buyer.hosts
+        last = [mesh.run(["true"]) for _ in range(JOBS)][-1].id
         commands = {"ps": (buyer, "ps"), "status": (buyer, "status", last), "earnings": (host, "earnings")}
         commands |= {"wallet": (buyer, "wallet"), "meshpeer status": (host, "status")}
 
@@ -63,7 +65,8 @@ def past():
 
         few = times()
         mesh.stop_agent()
-        (provider := psutil.Process(buyer.net["peers"][0]["pid"])).terminate()
+        provider = psutil.Process(buyer.net["peers"][0]["pid"])
+        provider.terminate()
         eventually(lambda: not provider.is_running() or provider.status() == psutil.STATUS_ZOMBIE)
         for node in (buyer, host):
             repeat_past(node.home, 999)

@@ -23,10 +23,8 @@ H100 = identify("NVIDIA H100 80GB HBM3", 81_559 * 2**20)
 
 def verify_an_h100():
     """A full-size transcript that is right wherever it will be sampled, since no CPU could make all of it."""
-    plan, seeds = (
-        plan_for(H100, Benchmark(backend="cuda", ops_per_s=12 * 10**14)),
-        [os.urandom(32) for _ in range(4)],
-    )
+    plan = plan_for(H100, Benchmark(backend="cuda", ops_per_s=12 * 10**14))
+    seeds = [os.urandom(32) for _ in range(4)]
     work, memory = verifier._picks(plan, 1, seeds[3])
 
     def tree(product, width, answers):
@@ -86,5 +84,9 @@ def proof_figures():
 
 
 if __name__ == "__main__":
-    for line in (verify_an_h100() for _ in range(7)) if sys.argv[1:] else proof_figures():
-        print(line)
+    if sys.argv[1:]:
+        for _ in range(7):
+            print(verify_an_h100())
+    else:
+        for line in proof_figures():
+            print(line)

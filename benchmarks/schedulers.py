@@ -38,12 +38,14 @@ def starts(mesh, scratch):
     from distributed import Client
 
     by_cli = command(MESHCTL, "run", "--", "echo", "hi")
-    block = (chain := DevChain(Devnet(mesh.home).status()["rpc_url"])).call("eth_blockNumber")
+    chain = DevChain(Devnet(mesh.home).status()["rpc_url"])
+    block = chain.call("eth_blockNumber")
     yield row(
         "meshctl run, warm", *in_turn(40, by_cli, command("srun", "echo", "hi")), "srun", "ms", 1000, 2.5
     )
     assert chain.call("eth_blockNumber") == block, "a warm job made a transaction"
-    (script := scratch / "fresh.py").write_text(FRESH_DASK)
+    script = scratch / "fresh.py"
+    script.write_text(FRESH_DASK)
 
     def cold():
         mesh.stop_agent()
@@ -61,7 +63,8 @@ def starts(mesh, scratch):
 def sweeps(mesh, scratch):
     from distributed import Client
 
-    (grid := scratch / "grid.csv").write_text("\n".join(["n", *map(str, range(TRIALS))]))
+    grid = scratch / "grid.csv"
+    grid.write_text("\n".join(["n", *map(str, range(TRIALS))]))
     done = []
 
     def by_sdk():
@@ -82,7 +85,7 @@ def sweeps(mesh, scratch):
 
 
 def _ship(scratch, files, size, rounds):
-    """Fresh bytes in each round. Returns both sides' times, and the same after one small file changed."""
+    """Time both sides as they ship fresh bytes, and again after one small file has changed."""
 
     def settled(work):
         os.sync()
@@ -96,10 +99,12 @@ def _ship(scratch, files, size, rounds):
     def one_round():
         with tempfile.TemporaryDirectory(dir=scratch) as source:
             for index in range(files):
-                (path := Path(source, str(index % 100), f"{index}.bin")).parent.mkdir(exist_ok=True)
+                path = Path(source, str(index % 100), f"{index}.bin")
+                path.parent.mkdir(exist_ok=True)
                 path.write_bytes(os.urandom(size // files))
             time.sleep(1)
-            sides, times = (command(MESHCTL, "run", "--dir", source, "true"), partial(by_slurm, source)), []
+            sides = command(MESHCTL, "run", "--dir", source, "true"), partial(by_slurm, source)
+            times = []
             for _ in range(2):
                 Path(source, "train.py").write_text(f"# {time.time()}")
                 times += map(settled, sides)

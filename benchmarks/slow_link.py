@@ -82,7 +82,9 @@ def longest_unpaid():
     with Internet() as internet:
         buyer, _ = internet.market(round_trip_ms=100, mbit_s=1)
         with Mesh(buyer.home) as mesh:
-            job, unpaid, states = mesh.submit(["sh", "-c", script]), [], set()
+            job = mesh.submit(["sh", "-c", script])
+            unpaid = []
+            states = set()
             eventually(job.logs)
             while not (status := job.status())["checkpoint_ms"]:
                 (attempt,) = status["attempts"]

@@ -33,11 +33,14 @@ PartitionName=all Nodes=ALL Default=YES
 @contextmanager
 def slurm(folder):
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "use `make bench`, which makes a namespace"
-    (folder := Path(folder)).mkdir(0o755)
-    (key := folder / "munge.key").touch(0o600)
+    folder = Path(folder)
+    folder.mkdir(0o755)
+    key = folder / "munge.key"
+    key.touch(0o600)
     key.write_bytes(os.urandom(128))
     host = os.uname().nodename.partition(".")[0]
-    (config := folder / "slurm.conf").write_text(CONFIG.format(folder=folder, host=host, cpus=os.cpu_count()))
+    config = folder / "slurm.conf"
+    config.write_text(CONFIG.format(folder=folder, host=host, cpus=os.cpu_count()))
     os.environ["SLURM_CONF"] = str(config)
     files = {"key-file": key, "socket": "munge.sock", "pid-file": "munge.pid", "seed-file": "munge.seed"}
     munged = [

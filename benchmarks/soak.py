@@ -17,7 +17,8 @@ GROWTH = {"memory": ("MB", 5), "descriptors": ("", 2), "tasks": ("", 2)}
 def soak(jobs=JOBS, reconnections=RECONNECTIONS):
     with Internet() as internet:
         buyer, host = internet.market()
-        (folder := internet.folder / "in").mkdir()
+        folder = internet.folder / "in"
+        folder.mkdir()
         with Mesh(buyer.home) as mesh:
             processes = {
                 "provider": psutil.Process(host.process.pid),
