@@ -29,7 +29,8 @@ MAX_BYTES = 1024 * limits.MIB
 _MAX_RECEIPTS = limits.DURATION_MS // limits.RECEIPT_EVERY_MS
 
 Json = dict[str, Any]
-Vouched = dict[bytes, list[tuple[int, int]]]  # on each channel: a voucher, and the sum that it was to add
+# For each channel, each voucher's amount and how much that voucher had to add to the one before.
+Vouched = dict[bytes, list[tuple[int, int]]]
 
 
 class AttemptEvidence(Model):
@@ -56,17 +57,19 @@ def check_bundle(data: bytes) -> Json:
     try:
         given = json.loads(data, object_pairs_hook=_no_repeats)
         sale = given["format"] == sale_receipt.FORMAT
-        raw, signature = bytes.fromhex(given["evidence"]), b"" if sale else bytes.fromhex(given["signature"])
+        raw = bytes.fromhex(given["evidence"])
+        signature = b"" if sale else bytes.fromhex(given["signature"])
     except (ValueError, KeyError, TypeError, RecursionError):
         raise MeshError("it is not a bundle as `meshctl receipts JOB --json` prints it") from None
     derived = sale_receipt.derive_sale(raw) if sale else _derive(raw, signature)
-    if (where := _difference(given, derived, "")) is not None:
+    where = _difference(given, derived, "")
+    if where is not None:
         raise MeshError(f"{printable(where)} differs from what was signed")
     return derived
 
 
 def deals_in(bundle: Json) -> list[LeaseTerms]:
-    """Of a bundle that was checked."""
+    """Return the terms of each lease in a bundle that has been checked."""
     evidence = unpack(Evidence, bytes.fromhex(bundle["evidence"]), _MAX_RECEIPTS)
     return [
         LeaseTerms.of(evidence.mesh, attempt.award).extended(attempt.extension)
@@ -75,13 +78,15 @@ def deals_in(bundle: Json) -> list[LeaseTerms]:
 
 
 def _no_repeats(pairs: list[tuple[str, Any]]) -> Json:
-    """A reader might see the first of two equal keys while we check the second."""
-    if len(fields := dict(pairs)) != len(pairs):
+    """Build a JSON object, and refuse repeated keys. A reader might see one while we check the other."""
+    fields = dict(pairs)
+    if len(fields) != len(pairs):
         raise ValueError("a key is repeated")
     return fields
 
 
 def _derive(raw: bytes, signature: bytes) -> Json:
+    """Check the evidence, and build the bundle that follows from it."""
     evidence = unpack(Evidence, raw, _MAX_RECEIPTS)
     # The buyer's signature over the whole is what shows that nothing was taken out.
     if not signed_by(evidence.buyer, signing_bytes(evidence.mesh, "bundle", digest(raw)), signature):
@@ -90,12 +95,8 @@ def _derive(raw: bytes, signature: bytes) -> Json:
     attempts = [_attempt(evidence, attempt, vouched) for attempt in evidence.attempts]
     if len({attempt["lease"] for attempt in attempts}) != len(attempts):
         raise PeerFault("a lease is counted twice")
-    for payments in vouched.values():  # leases that ran together took turns on their channel
-        before = 0
-        for amount, due in sorted(payments, key=lambda payment: (payment[0], -payment[1])):
-            if amount < before + due:
-                raise PeerFault("a receipt is not covered by a voucher")
-            before = amount
+    for payments in vouched.values():
+        _check_channel(payments)
     return {
         "format": FORMAT,
         "network": evidence.mesh.id,
@@ -108,16 +109,33 @@ def _derive(raw: bytes, signature: bytes) -> Json:
     }
 
 
+def _check_channel(payments: list[tuple[int, int]]) -> None:
+    """Check that each voucher on a channel adds at least what was due.
+
+    Leases that ran together took turns on their channel, so the vouchers are first sorted by amount.
+    """
+    before = 0
+    for amount, due in sorted(payments, key=lambda payment: (payment[0], -payment[1])):
+        if amount < before + due:
+            raise PeerFault("a receipt is not covered by a voucher")
+        before = amount
+
+
 def _attempt(evidence: Evidence, attempt: AttemptEvidence, vouched: Vouched) -> Json:
     terms = LeaseTerms.verified(evidence.mesh, attempt.award).extended(attempt.extension)
     if (terms.buyer, terms.award.job) != (evidence.buyer, evidence.job):
         raise PeerFault("an award is for another job")
-    config, token, payment_terms = terms.award.channel, evidence.mesh.token, terms.bid.terms
+    config = terms.award.channel
+    token = evidence.mesh.token
+    payment_terms = terms.bid.terms
     if config and not (token and payment_terms and follows(config, token, payment_terms)):
         raise PeerFault("the channel does not pay the provider on its terms")
-    receipt_chain, receipts, signed_digests = ReceiptChain.start(terms), [], set()
+    receipt_chain = ReceiptChain.start(terms)
+    receipts = []
+    signed_digests = set()
     for signed, payment in attempt.receipts:
-        before, receipt_chain = receipt_chain, receipt_chain.accept(signed)
+        before = receipt_chain
+        receipt_chain = before.accept(signed)
         check_countersignature(terms, signed, payment.countersignature)
         voucher = payment.voucher
         signed_digests.add(receipt_chain.trials)
@@ -136,7 +154,7 @@ def _attempt(evidence: Evidence, attempt: AttemptEvidence, vouched: Vouched) -> 
                 and {"amount": voucher.amount, "signature": "0x" + voucher.signature.hex()},
             }
         )
-    return {
+    summary: Json = {
         "lease": terms.lease,
         "provider": terms.provider,
         "gpu_model": terms.bid.offer.gpu.model,
@@ -150,12 +168,16 @@ def _attempt(evidence: Evidence, attempt: AttemptEvidence, vouched: Vouched) -> 
         "cost": receipt_chain.amount,
         "ending": sale_receipt.describe_ending(receipt_chain.ending),
         "receipts": receipts,
-    } | ({"trials": _trials(attempt.verdicts, signed_digests)} if attempt.verdicts else {})
+    }
+    if attempt.verdicts:
+        summary["trials"] = _trials(attempt.verdicts, signed_digests)
+    return summary
 
 
 def covered(verdicts: Sequence[bytes], signed_digests: Container[bytes | None]) -> tuple[bytes, ...]:
-    """The verdicts up to the last that a receipt vouches for. A host that died never billed the rest."""
-    hasher, count = blake3(), 0
+    """Return the verdicts up to the last one that a receipt covers. A dead host never billed the rest."""
+    hasher = blake3()
+    count = 0
     for position, verdict in enumerate(verdicts, 1):
         if hasher.update(verdict).digest() in signed_digests:
             count = position
@@ -174,7 +196,7 @@ def _trials(verdicts: tuple[bytes, ...], signed_digests: Container[bytes | None]
 
 
 def _difference(given: object, derived: object, where: str) -> str | None:
-    """The first place where two JSON values differ. To Python alone, 1, 1.0 and true are equal."""
+    """Return the first path at which two JSON values differ. Unlike `==`, this tells 1, 1.0, true apart."""
     if isinstance(given, list) and isinstance(derived, list):
         given, derived = dict(enumerate(given)), dict(enumerate(derived))
     elif type(given) is not type(derived):
@@ -185,6 +207,7 @@ def _difference(given: object, derived: object, where: str) -> str | None:
         inner = f"{where}.{key}".lstrip(".")
         if key not in given or key not in derived:
             return inner
-        if (found := _difference(given[key], derived[key], inner)) is not None:
+        found = _difference(given[key], derived[key], inner)
+        if found is not None:
             return found
     return None

@@ -17,7 +17,7 @@ from meshpeer.protocol.signed import Mesh, Signed, signing_bytes, unseal
 
 @dataclass(frozen=True)
 class LeaseTerms:
-    """An award and the bid in it, opened."""
+    """The terms of a lease: its award and the bid in that award, both decoded."""
 
     mesh: Mesh
     signed: Signed
@@ -30,7 +30,7 @@ class LeaseTerms:
 
     @classmethod
     def of(cls, mesh: Mesh, signed: Signed) -> Self:
-        """For an award that we made or stored ourselves."""
+        """Decode an award without checking it. Use this only for one that we made or stored."""
         award = unpack(Award, signed.body)
         channel = channel_id(mesh.token.chain_id, award.channel) if mesh.token and award.channel else None
         return cls(
@@ -39,6 +39,7 @@ class LeaseTerms:
 
     @classmethod
     def verified(cls, mesh: Mesh, signed: Signed) -> Self:
+        """Decode another peer's award, and check its signatures and its payment terms."""
         award = unseal(mesh, Award, signed, signed.signer)
         bid = unseal(mesh, Bid, award.bid, award.bid.signer)
         if bid.buyer != signed.signer:
@@ -51,6 +52,7 @@ class LeaseTerms:
         return terms
 
     def extended(self, signed: Signed | None) -> Self:
+        """Apply an extension. One that does not raise `max_cost` changes nothing."""
         if signed is None:
             return self
         extension = unseal(self.mesh, Extension, signed, self.buyer)
@@ -69,7 +71,7 @@ class LeaseTerms:
 
     @property
     def customer(self) -> str:
-        """As the provider's books name the buyer."""
+        """The buyer's name in the provider's books."""
         return self.scheme.customer(self.buyer)
 
     @property
@@ -90,7 +92,7 @@ class LeaseTerms:
 
     @property
     def margin_ms(self) -> int:
-        """A buyer pauses this early, so that work already done can always be paid for."""
+        """How long before its money runs out a buyer pauses, so that it can pay for all work done."""
         return self.credit_ms + limits.RECEIPT_EVERY_MS
 
     @property
@@ -145,7 +147,10 @@ class ReceiptChain:
         )
 
     def accept(self, signed: Signed) -> Self:
-        """Check the provider's next receipt against all but the buyer's clock."""
+        """Check the provider's next receipt, and return the chain with it.
+
+        The buyer must also check the billed time against its own clock.
+        """
         terms = self.terms
         receipt = unseal(terms.mesh, Receipt, signed, terms.provider)
         if (receipt.lease, receipt.channel) != (terms.lease, terms.channel):

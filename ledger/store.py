@@ -15,7 +15,7 @@ from meshpeer.protocol.signed import Mesh, Signed
 
 
 def _open_books(mesh: Mesh, db: Database) -> None:
-    """Receipts had no dates, so an earlier lease goes under the day of its award."""
+    """Enter existing leases in the books. Their receipts had no dates, so use the award's day."""
     for row in db.all("SELECT * FROM leases WHERE paid_ms > 0 ORDER BY rowid"):
         terms = LeaseTerms.of(mesh, unpack(Signed, row["award"]))
         Books(db).enter(terms, row["peer"], row["awarded_ms"], row["paid_ms"], row["paid"])
@@ -107,18 +107,22 @@ class Ledger:
     def add_lease(self, terms: LeaseTerms, peer: str, now_ms: int, member: str | None = None) -> None:
         self._db.write(
             "INSERT INTO leases (id, job, peer, award, awarded_ms) VALUES (?, ?, ?, ?, ?)",
-            *(terms.lease, member or terms.award.job, peer, pack(terms.signed), now_ms),
+            terms.lease,
+            member or terms.award.job,
+            peer,
+            pack(terms.signed),
+            now_ms,
         )
 
     def extend_lease(self, terms: LeaseTerms) -> None:
-        extension = terms.extension and pack(terms.extension)
+        extension = pack(terms.extension) if terms.extension else None
         self._db.write("UPDATE leases SET extension = ? WHERE id = ?", extension, terms.lease)
 
     def has_lease(self, lease: str) -> bool:
         return self._db.one("SELECT 1 FROM leases WHERE id = ?", lease) is not None
 
     def decline_lease(self, lease: str, now_ms: int, reason: str) -> None:
-        """An award that the host did not take is kept, but is no attempt."""
+        """End a lease whose award the host did not accept. It is kept, but is not an attempt."""
         self._db.write("UPDATE leases SET declined = 1 WHERE id = ?", lease)
         self.end_lease(lease, now_ms, reason)
 
@@ -156,7 +160,10 @@ class Ledger:
         return [unpack(Signed, row["receipt"]) for row in self._db.all(sql, lease, sequence)]
 
     def _of_job(self, job: str, columns: str, rest: str = "") -> list[Any]:
-        """With the leases of its members, whose ids are its own, a dash and a number."""
+        """Select the leases of a job and of its members.
+
+        A member's id is the job's id, a dash and a number. The range covers those, as "." sorts after "-".
+        """
         return self._db.all(f"SELECT {columns} FROM leases WHERE job >= ? AND job < ? {rest}", job, job + ".")
 
     def leases_of(self, job: str) -> list[LeaseRow]:
@@ -166,22 +173,33 @@ class Ledger:
         return int(self._of_job(job, "coalesce(sum(paid), 0)")[0][0])
 
     def promised(self, job: str) -> int:
-        """What its ended leases were paid, and the most that its open ones may cost. Prepayments aside."""
+        """Return what a job's ended leases were paid, plus the most that its open ones may cost.
+
+        Prepayments are not counted.
+        """
         paid: int = self._of_job(job, "coalesce(sum(paid), 0)", "AND ended_ms IS NOT NULL")[0][0]
         still_open = self._of_job(job, "award, extension", "AND ended_ms IS NULL")
         return paid + sum(self._terms(row).max_cost for row in still_open)
 
     def _lease_row(self, row: Any) -> LeaseRow:
         terms = self._terms(row)
-        ahead = self.accounts[terms.channel].spent if terms.scheme.pays_at_start and terms.channel else 0
-        return LeaseRow._make([terms, *(row[key] for key in LeaseRow._fields[1:-1]), max(row["paid"], ahead)])
+        prepaid = self.accounts[terms.channel].spent if terms.scheme.pays_at_start and terms.channel else 0
+        return LeaseRow(
+            terms=terms,
+            started_ms=row["started_ms"],
+            ended_ms=row["ended_ms"],
+            reason=row["reason"],
+            paid_ms=row["paid_ms"],
+            paid=row["paid"],
+            cost=max(row["paid"], prepaid),
+        )
 
     def has_prepayment(self, terms: LeaseTerms) -> bool:
         """Whether the lease is paid ahead, and the voucher for that has been signed."""
         return bool(terms.scheme.pays_at_start and terms.channel and self.accounts[terms.channel].signed)
 
     def leases_started(self) -> int:
-        """From indexes alone, since the rows are large."""
+        """Count the leases that started. The query reads only indexes, since the rows are large."""
         sql = "SELECT (SELECT count(*) FROM leases) - count(*) FROM leases WHERE started_ms IS NULL"
         return int(self._db.one(sql)[0])
 
@@ -208,7 +226,7 @@ class Ledger:
         return [row["verdict"] for row in self._db.all(sql, lease)]
 
     def sampled_receipts(self, lease: str, most: int) -> list[tuple[Receipt, int | None]]:
-        """Evenly spaced, with the last. Each has the time at which it was stored."""
+        """Return up to `most` evenly spaced receipts, including the last, each with when it was stored."""
         last = self._db.one("SELECT coalesce(max(sequence), 0) FROM receipts WHERE lease = ?", lease)[0]
         sql = "SELECT * FROM receipts WHERE lease = ? AND (? - sequence) % ? = 0 ORDER BY sequence"
         rows = self._db.all(sql, lease, last, last // most + 1)
@@ -221,17 +239,17 @@ class Ledger:
 
     def last_paid(self, terms: LeaseTerms) -> tuple[ReceiptChain, Payment | None]:
         sql = "SELECT * FROM receipts WHERE lease = ? AND payment IS NOT NULL ORDER BY sequence DESC LIMIT 1"
-        if (row := self._db.one(sql, terms.lease)) is None:
+        row = self._db.one(sql, terms.lease)
+        if row is None:
             return ReceiptChain.start(terms), None
         signed = unpack(Signed, row["receipt"])
-        return ReceiptChain.start(terms).after(signed, unpack(Receipt, signed.body)), unpack(
-            Payment, row["payment"]
-        )
+        receipt_chain = ReceiptChain.start(terms).after(signed, unpack(Receipt, signed.body))
+        return receipt_chain, unpack(Payment, row["payment"])
 
 
 @lru_cache(maxsize=1024)
 def _open_terms(mesh: Mesh, award: bytes, extension: bytes | None) -> LeaseTerms:
-    """Each of a job's leases looks at all the others, to see what is left of the budget."""
+    """Decode stored terms. They are cached, since each lease of a job reads the others for its budget."""
     return LeaseTerms.of(mesh, unpack(Signed, award)).extended(
         unpack(Signed, extension) if extension else None
     )

@@ -22,7 +22,7 @@ Address = Annotated[str, Field(pattern=r"^0x[0-9a-fA-F]{40}$"), AfterValidator(s
 
 
 class Model(BaseModel):
-    """Unknown fields are ignored, so that a later release can add some."""
+    """The base of all wire models. Unknown fields are ignored, so that a later release can add some."""
 
     model_config = ConfigDict(frozen=True, strict=True, extra="ignore")
 

@@ -85,7 +85,7 @@ class Transfer(Model):
 
 
 class Bid(Model):
-    """Signed by the provider. It reserves nothing, and can be awarded once."""
+    """An offer to one buyer, signed by the provider. It reserves nothing, and can be awarded once."""
 
     buyer: PeerId
     nonce: Nonce
@@ -104,7 +104,7 @@ class Bid(Model):
 
 
 class Award(Model):
-    """Signed by the buyer."""
+    """The acceptance of a bid, signed by the buyer. It makes a lease."""
 
     bid: Signed
     job: Name
@@ -123,7 +123,7 @@ class Award(Model):
 
 
 class Extension(Model):
-    """Signed by the buyer. It raises an award's `max_cost`."""
+    """Raises an award's `max_cost`. The buyer signs it."""
 
     lease: LeaseId
     max_cost: Amount
@@ -138,11 +138,12 @@ class Kept(Model):
 
 
 def add_up_kept(all_kept: Iterable[Kept]) -> list[Kept]:
-    """One total for each folder. A host's counts may be absurd, so the totals are capped."""
+    """Return one total for each folder. A host's counts may be absurd, so the totals are capped."""
     totals: dict[str, Kept] = {}
     for kept in all_kept:
         before = totals.get(kept.folder) or Kept(folder=kept.folder, files=0, size=0)
-        files, size = min(before.files + kept.files, MAX_COUNT), min(before.size + kept.size, MAX_COUNT)
+        files = min(before.files + kept.files, MAX_COUNT)
+        size = min(before.size + kept.size, MAX_COUNT)
         totals[kept.folder] = Kept(folder=kept.folder, files=files, size=size)
     return list(totals.values())
 
@@ -171,7 +172,7 @@ class Verdict(Model):
 
 
 class GpuReading(Model):
-    """None is unknown."""
+    """One GPU's telemetry. A field is None if its value is unknown."""
 
     busy_percent: Annotated[int, Field(ge=0, le=100)] | None = None
     memory_bytes: Count | None = None
@@ -186,7 +187,7 @@ class GpuReading(Model):
 
 
 class Receipt(Model):
-    """Signed by the provider. Time and amount are the lease's totals so far."""
+    """The provider's signed bill. The time and the amount are the lease's totals so far."""
 
     lease: LeaseId
     sequence: Count
@@ -200,7 +201,7 @@ class Receipt(Model):
 
 
 class Sale(Model):
-    """Signed by the provider: what a buyer over HTTP paid, and what it got."""
+    """The provider's signed statement of what a buyer over HTTP paid, and what it got."""
 
     lease: LeaseId
     order: Bytes32  # the digest of the request's body
@@ -209,12 +210,12 @@ class Sale(Model):
     payer: Address
     receiver: Address
     amount: Amount
-    voucher: Voucher | None  # or else the transaction paid it
+    voucher: Voucher | None  # None if the transaction paid for it
     transaction: Text | None
     billed_ms: Duration
     ending: Ending | None
 
 
 def lease_id(bid: Signed) -> str:
-    """Named after its bid, so a replayed award finds the lease already there."""
+    """Derive a lease's id from its bid, so that a replayed award finds the lease already there."""
     return bid.digest[:16].hex()

@@ -40,6 +40,7 @@ def encode(message: Message) -> bytes:
 
 def tag_of(encoded: bytes) -> str:
     """Read the tag of what `encode` made, without decoding the rest."""
+    # Byte 0 starts a msgpack array. Byte 1 starts a short string, with its length in the low five bits.
     return encoded[2 : 2 + (encoded[1] & 31)].decode()
 
 
@@ -51,11 +52,11 @@ def decode(data: bytes) -> Message:
 
 
 class Done(Message, tag="Done"):
-    """Yes, to a request that needs no other answer."""
+    """Accepts a request that needs no other answer."""
 
 
 class Refusal(Message, tag="Refusal"):
-    """No, to any request."""
+    """Refuses a request of any kind."""
 
     reason: Text
 
@@ -69,7 +70,7 @@ class ListRecords(Message, tag="ListRecords"):
 
 class Records(Message, tag="Records"):
     records: Annotated[tuple[Signed, ...], Field(max_length=limits.RECORDS_IN_PAGE)]
-    left_ms: tuple[Count, ...]  # of each one's life, so that clocks need not agree
+    left_ms: tuple[Count, ...]  # each record's remaining life, so that clocks need not agree
     crowd: Count  # how many providers the sender knows of
     inside: tuple[bool, ...]  # whether each one's host was met on a private network
 
@@ -149,13 +150,13 @@ class Pulling(Message, tag="Pulling"):
 
 
 class Unusable(Message, tag="Unusable"):
-    """No host could run it, so there is no use in trying another."""
+    """No host could run the job, so the buyer should not try another."""
 
     reason: Text
 
 
 class Probe(Message, tag="Probe"):
-    """What time is it, and can you reach me at these?"""
+    """Asks a peer for its time, and to dial the sender back at these addresses."""
 
     addrs: Annotated[tuple[Multiaddr, ...], Field(max_length=16)]
 
@@ -167,7 +168,7 @@ class Probed(Message, tag="Probed"):
 
 
 class Punch(Message, tag="Punch"):
-    """Call me here, as I call you."""
+    """Asks a peer to dial this address while the sender dials it, to punch a hole through NAT."""
 
     addr: Multiaddr
 
@@ -181,7 +182,7 @@ class Folder(Message, tag="Folder"):
 
 class Want(Message, tag="Want"):
     wanted: bytes  # one byte, 0 or 1, for each distinct content in the manifest
-    held: Count = 0  # bytes of the first that is wanted, from a transfer that was cut
+    held: Count = 0  # how many bytes of the first wanted content arrived before a transfer was cut
 
 
 class Chunk(Message, tag="Chunk"):
@@ -194,7 +195,7 @@ class Node(Model):
 
 
 class Join(Message, tag="Join"):
-    """The lease is one of these, in order of rank. Reach the others."""
+    """Lists a job's nodes in order of rank, and asks the host to connect to the others."""
 
     nodes: Annotated[tuple[Node, ...], Field(min_length=2, max_length=limits.NODES)]
 
@@ -204,7 +205,7 @@ class Joined(Message, tag="Joined"):
 
 
 class OpenOverlay(Message, tag="OpenOverlay"):
-    """From another node of the lease's job. Its IP packets follow, one a chunk."""
+    """Opens a link from another node of the lease's job. IP packets follow, one in each chunk."""
 
     lease: LeaseId
 
@@ -223,7 +224,7 @@ class Layout(Model):
 
     checkpoint: Annotated[str, AfterValidator(_plain_path)] | None = None
     outputs: Annotated[tuple[Pattern, ...], Field(max_length=limits.OUTPUT_PATTERNS)] = ()
-    collect_changes: bool = False  # if it has no other outputs, they are all that it changed there
+    collect_changes: bool = False  # if the job has no other outputs, collect the files that it changed
 
 
 class Restore(Message, tag="Restore"):
@@ -250,7 +251,7 @@ class Started(Message, tag="Started"):
 
 
 class Unstarted(Message, tag="Unstarted"):
-    """To `Resume`: the lease is still being staged, so send again what is missing."""
+    """Answers `Resume`: the lease is still being staged, so send again what is missing."""
 
 
 def _from_a_host(stream: int) -> int:
@@ -327,7 +328,7 @@ class TrialOrder(Model):
 
 
 class Assign(Message, tag="Assign"):
-    """Run these in turn. One that the lease has, or has run, is ignored."""
+    """Run these trials in turn. A trial that the lease has queued or has run is ignored."""
 
     trials: Annotated[tuple[TrialOrder, ...], Field(max_length=limits.TRIALS_QUEUED)]
     last: bool = False
@@ -342,7 +343,7 @@ class FetchFolder(Message, tag="FetchFolder"):
 
 
 class Connect(Message, tag="Connect"):
-    """To the award's port. After `Done`, chunks flow both ways, each way until an `Eof`."""
+    """Connect to the award's port. After `Done`, chunks flow in each direction until its `Eof`."""
 
     lease: LeaseId
     data: bytes = b""  # the first bytes, which save a round trip
@@ -353,7 +354,7 @@ class Eof(Message, tag="Eof"):
 
 
 class Terminal(Message, tag="Terminal"):
-    """Sent again whenever its size changes."""
+    """Describes the user's terminal. It is sent again whenever the size changes."""
 
     rows: Cells
     columns: Cells

@@ -18,12 +18,14 @@ _SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false",
 
 
 def _keys(fields: object, known: list[str]) -> dict[str, Any]:
+    """Return the fields under their standard names, without the empty ones. Refuse unknown keys."""
     if not isinstance(fields, dict):
         raise InputError("expected lines of `key: value`.")
     named: dict[str, Any] = {}
     for given, value in fields.items():
         key = re.sub(r"[\s-]+", "_", given.strip().lower())
-        if (key := _SYNONYMS.get(key, key)) not in known:
+        key = _SYNONYMS.get(key, key)
+        if key not in known:
             raise InputError(f"unknown key {given!r:.40}.{did_you_mean(key, known)}")
         if key in named:
             raise InputError(f"{key!r} is given twice.")
@@ -40,6 +42,7 @@ def _texts(key: str, value: Any) -> list[str]:
 
 
 def _value(key: str, value: Any, folder: Path) -> object:
+    """Convert one YAML value to its option's type. Paths are relative to `folder`."""
     kind = BY_NAME[key].kind if key in BY_NAME else "command"
     match kind, value:
         case "command", str():
@@ -81,6 +84,6 @@ def read_job_file(path: str | os.PathLike[str], options: list[str]) -> dict[str,
             key: _value(key, value, Path(path).expanduser().parent) for key, value in (fields | needs).items()
         }
     except ValueError as error:
-        raise InputError(
-            f"In {path}: {str(error).rstrip('.?')}{'?' if str(error).endswith('?') else '.'}"
-        ) from None
+        problem = str(error)
+        last_mark = "?" if problem.endswith("?") else "."
+        raise InputError(f"In {path}: {problem.rstrip('.?')}{last_mark}") from None

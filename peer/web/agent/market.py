@@ -10,26 +10,30 @@ from meshpeer.peer.buyer.steps.verify import key_of
 from meshpeer.peer.web.views import ListingView, OfferView, ReputationView
 from meshpeer.protocol.records import Need, Record
 
-Line = tuple[int, str, str]  # an offer's price, its host, and its JSON
+Line = tuple[int, str, str]  # an offer's price, its host, and its JSON. Lines sort in that order.
 
 
 class Offers:
-    """Most hosts are strangers whose records have not changed, so their lines are kept from the last call."""
+    """Renders the hosts' offers as JSON.
+
+    Most hosts are strangers whose records have not changed, so their lines are cached from the last call.
+    """
 
     def __init__(self, agent: Agent) -> None:
         self._directory = agent.discovery.directory
         self._host_history = agent.host_history
         self._proofs = agent.proofs
-        self._kept_for: object = None
-        self._kept: dict[str, tuple[Record, list[Line]]] = {}
+        self._cache_key: object = None
+        self._cache: dict[str, tuple[Record, list[Line]]] = {}
 
     def _reputation(self, peer: str) -> ReputationView:
-        seen, standing = self._host_history.of(peer, None), self._host_history.standing(peer)
+        reputation = self._host_history.of(peer, None)
+        standing = self._host_history.standing(peer)
         return ReputationView(
             finished=standing.finished,
             failed=standing.failed,
             billed_ms=standing.billed_ms,
-            reliability=round(seen.reliability, 4),
+            reliability=round(reputation.reliability, 4),
         )
 
     def _lines(self, peer: str, record: Record, demand: Demand, speeds: dict[bytes, int]) -> list[Line]:
@@ -46,28 +50,35 @@ class Offers:
                 verified_ops_per_s=speeds.get(key_of(peer, offer.gpu)[1]) if speeds else None,
             )
             for offer in record.offers
+            # Volunteered GPUs are listed too, although a job gets one only if it asks for one.
             if offer_miss(demand, offer, record.terms) is None
-            or (offer.gpu.is_volunteered and demand.need == Need())  # on show, though no plain job gets one
+            or (offer.gpu.is_volunteered and demand.need == Need())
         )
         return [(view.price, peer, view.model_dump_json()) for view in views]
 
     def as_json(self, demand: Demand) -> str:
-        speeds, host_history, lines = dict[str, dict[bytes, int]](), self._host_history, list[Line]()
+        host_history = self._host_history
+        speeds: dict[str, dict[bytes, int]] = {}
         for (peer, gpu), speed in self._proofs.upheld().items():
             speeds.setdefault(peer, {})[gpu] = speed
-        before = self._kept if self._kept_for == (demand, host_history.of_stranger) else {}
-        self._kept_for, self._kept = (demand, host_history.of_stranger), {}
+        cache_key = demand, host_history.of_stranger
+        old_cache = self._cache if self._cache_key == cache_key else {}
+        self._cache_key = cache_key
+        self._cache = {}
+        lines: list[Line] = []
         for signed, record in self._directory.selling():
-            if (peer := signed.signer) in self._directory.unreachable:
+            peer = signed.signer
+            if peer in self._directory.unreachable:
                 continue
             if peer in speeds or peer in host_history.standings:
                 lines += self._lines(peer, record, demand, speeds.get(peer, {}))
                 continue
-            if (kept := before.get(peer)) is None or kept[0] is not record:
-                kept = record, self._lines(peer, record, demand, {})
-            self._kept[peer] = kept
-            lines += kept[1]
-        return f"[{','.join(line[2] for line in sorted(lines))}]"
+            cached = old_cache.get(peer)
+            if cached is None or cached[0] is not record:
+                cached = record, self._lines(peer, record, demand, {})
+            self._cache[peer] = cached
+            lines += cached[1]
+        return f"[{','.join(text for _, _, text in sorted(lines))}]"
 
 
 def market_routes(api: FastAPI, agent: Agent) -> None:
