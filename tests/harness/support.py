@@ -19,11 +19,11 @@ BIN = Path(sys.executable).parent
 TINYLM = Path(__file__).parents[2] / "examples/tinylm"
 
 
-def eventually(condition, within_s=20):
+def eventually(condition, within_s=20, every_s=0.05):
     deadline = time.monotonic() + within_s
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.05)
+        time.sleep(every_s)
     return value
 
 

@@ -5,11 +5,13 @@ import os
 import shutil
 import subprocess
 from contextlib import suppress
+from functools import partial
 
 import images
 import psutil
 import pytest
-from support import Buyer, eventually, missing
+import support
+from support import Buyer, missing
 
 from meshpeer.simulations.devnet import listening
 
@@ -31,6 +33,9 @@ CREDENTIALS = (  # `sky launch` would copy these
 )
 SMALL = "--gpu", "h100:2", "--cpus", 1, "--ram", "3GB"
 RUN = "run", "--fallback", "--budget", "5"
+
+# Each look starts a process, and a launch needs the CPU.
+eventually = partial(support.eventually, every_s=1)
 
 
 @pytest.fixture(scope="module")
@@ -148,21 +153,15 @@ def test_a_job_that_is_cancelled_while_it_launches_leaves_no_machine(user, clust
     eventually(lambda: not cluster.get("pods", "default"), 60)
 
 
-def test_a_job_that_runs_out_of_time_keeps_its_outputs(user, tmp_path):
-    options = *SMALL, "--timeout", "2s", "--out", tmp_path
-    job = user.detach(*RUN[1:], *options, "sh", "-c", "echo early >$MESH_OUTPUT/f; sleep 999")
-    assert "Timed out after 2s" in final_status(user, job)["reason"]
-    assert (tmp_path / "f").read_text() == "early\n"
-
-
-def test_the_machine_has_no_credentials_and_the_jobs_changes_are_its_outputs(user, tmp_path):
+def test_a_job_that_times_out_gives_back_its_changes_and_never_had_credentials(user, tmp_path):
     (tmp_path / "in").mkdir()
     for name in ("same", "edited"):
         (tmp_path / "in" / name).write_text("before\n")
     script = "ls -A ~ >home; echo after >>edited; echo c >$MESH_CHECKPOINT/c"
-    script += "; mkdir -p runs/1 env __pycache__; touch runs/1/model env/pyvenv.cfg __pycache__/x"
-    options = *SMALL, "--dir", tmp_path / "in", "--out", tmp_path / "out"
-    assert final_status(user, user.detach(*RUN[1:], *options, "sh", "-c", script))["state"] == "succeeded"
+    script += "; mkdir -p runs/1 env __pycache__; touch runs/1/model env/pyvenv.cfg __pycache__/x; sleep 999"
+    options = *SMALL, "--timeout", "2s", "--dir", tmp_path / "in", "--out", tmp_path / "out"
+    job = user.detach(*RUN[1:], *options, "sh", "-c", script)
+    assert "Timed out after 2s" in final_status(user, job)["reason"]
     files = {str(path.relative_to(tmp_path / "out")) for path in tmp_path.glob("out/**/*") if path.is_file()}
     assert files == {"home", "edited", "runs/1/model"}
     in_home = set((tmp_path / "out/home").read_text().split())
