@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --dist loadfile
 PACKAGES := cli examples gpu ledger market peer protocol sdk simulations
 
-.PHONY: install demo check test test-anvil test-kubernetes lint fuzz bench bench-dashboard bench-volunteers bench-network contracts options vendor wheel-check pins
+.PHONY: install demo check test test-anvil test-kubernetes test-fallback lint fuzz bench bench-dashboard bench-volunteers bench-network contracts options vendor wheel-check pins
 
 install: .venv/installed
 
@@ -23,9 +23,13 @@ test: .venv/installed-dev
 test-anvil: .venv/installed-dev
 	MESHPEER_TEST_CHAIN=anvil $(PYTEST) -n 3 tests/e2e/cli
 
-# The cluster takes over the network namespace that it is started in.
+# A cluster takes over the network namespace that it is started in. Each of these two has its own.
+FALLBACK := tests/e2e/kubernetes/test_fallback.py
 test-kubernetes: .venv/installed-dev
-	unshare --net $(BIN)/pytest -m kubernetes $(ONLY)
+	unshare --net $(BIN)/pytest -m kubernetes --ignore $(FALLBACK) $(ONLY)
+
+test-fallback: .venv/installed-dev
+	unshare --net $(BIN)/pytest -m kubernetes $(FALLBACK)
 
 lint: .venv/installed-dev build/view
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 out=$PWD/build/skypilot version=0.14.3 ray=2.56.1
 rm -rf "$out"
+mkdir -p "$out"
 python3 -m venv "$out/client"
 "$out/client/bin/pip" install --quiet uv
 uv=$out/client/bin/uv
