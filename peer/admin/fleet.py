@@ -27,7 +27,7 @@ class Fleet:
         self._tag = lru_cache(limits.RECORDS)(lambda host: operator_tag(self.key, host))
 
     def ids(self) -> list[str]:
-        """With those whose records have lapsed, so that a dead host shows as down rather than vanishing."""
+        """List our hosts, even those whose records have lapsed, so that a dead host shows as down."""
         listings = self._client.directory.listings.items()
         return sorted(
             peer for peer, (_, record) in listings if record.operators and self._tag(peer) in record.operators

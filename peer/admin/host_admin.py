@@ -30,14 +30,19 @@ class HostAdmin:
     def __init__(
         self, provider: Provider, network: Libp2pNetwork, settings: ProviderSettings, home: Path
     ) -> None:
-        self._provider, self._network, self._settings = provider, network, settings
-        self._drain_flag, self._price_file = home / "draining", home / "price.json"
+        self._provider = provider
+        self._network = network
+        self._settings = settings
+        self._drain_flag = home / "draining"
+        self._price_file = home / "price.json"
         self._configured = repr(settings.policy.pricing)
-        self._days: tuple[float, list[dict[str, object]]] = 0, []
+        self._days: list[dict[str, object]] = []
+        self._days_counted_at = 0.0
         provider.other_handlers[AdminRequest] = self._answer
         if self._price_file.exists():
             stored = json.loads(self._price_file.read_bytes())
-            self._set_price(stored["price"] if stored["over"] == self._configured else None)  # an edit wins
+            # An edit of the configured price cancels the one that the operator set.
+            self._set_price(stored["price"] if stored["over"] == self._configured else None)
 
     async def _answer(self, link: Link, request: AdminRequest) -> None:
         if not any(key.partition(".")[0] == link.peer for key in self._settings.operators):
@@ -49,15 +54,20 @@ class HostAdmin:
         if request.price is not None:
             self._set_price(None if request.price == "configured" else request.price)
         if request.draining is not None:
-            self._drain_flag.touch() if request.draining else self._drain_flag.unlink(missing_ok=True)
+            if request.draining:
+                self._drain_flag.touch()
+            else:
+                self._drain_flag.unlink(missing_ok=True)
             self._provider.drain(request.draining)
         return self.report()
 
     def _set_price(self, price: int | None) -> None:
-        settings, pricing = self._settings, self._settings.policy.pricing
+        settings = self._settings
+        pricing = self._settings.policy.pricing
         if price is None:
             self._price_file.unlink(missing_ok=True)
-        elif not (price and settings.charges):  # which changes who may run jobs, and what must be proved
+        elif not (price and settings.charges):
+            # Such a change affects who may run jobs, and what must be proved.
             raise InputError("To change between free and paid, edit meshpeer.toml and restart.")
         elif price < settings.min_price:
             raise InputError(
@@ -69,10 +79,11 @@ class HostAdmin:
         self._provider.inventory.reprice(pricing)
 
     def _recent_days(self, now: datetime) -> list[dict[str, object]]:
-        if abs(now.timestamp() - self._days[0]) > RECOUNT_S:
+        if abs(now.timestamp() - self._days_counted_at) > RECOUNT_S:
             lines = self._provider.ledger.books.lines("day", now.date() - timedelta(DAYS - 1), now.date())
-            self._days = now.timestamp(), [{"day": line.key, "amount": line.amount} for line in lines]
-        return self._days[1]
+            self._days_counted_at = now.timestamp()
+            self._days = [{"day": line.key, "amount": line.amount} for line in lines]
+        return self._days
 
     def report(self) -> Report:
         provider = self._provider

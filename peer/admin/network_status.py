@@ -9,17 +9,29 @@ from meshpeer.peer.config.settings import NetworkSettings, ProviderSettings
 from meshpeer.peer.discovery.directory import Directory
 from meshpeer.peer.discovery.probes import Probes, Summary, seen_at, summarise
 from meshpeer.peer.net.network import Libp2pNetwork
+from meshpeer.peer.net.relay import Relay
 from meshpeer.protocol.addresses import is_loopback, is_public, is_public_ip, is_relayed
 from meshpeer.protocol.records import Contact
 
 OTHERS_IN_INVITATION = 2
 
 
+def _describe_relay(relay: Relay) -> dict[str, Any]:
+    return {
+        "hosts": relay.hosts,
+        "circuits": len(relay.circuits),
+        "bytes": relay.carried_bytes,
+        "refused": relay.refused,
+        "slowed": relay.slowed,
+    }
+
+
 def describe_host(
     network: Libp2pNetwork, own: str, directory: Directory, settings: NetworkSettings
 ) -> dict[str, Any]:
     relay = network.relay
-    # So that the invitation outlives this host. A stranger's name could lead into the newcomer's LAN.
+    # Other hosts are included, so that the invitation outlives this one. Only their public IP addresses
+    # are given, since a stranger's DNS name could lead into the newcomer's LAN.
     known = (directory.contact(each.peer) for each in network.connections)
     public = (
         Contact(peer, tuple(filter(is_public_ip, addrs))) for peer, addrs in known if not is_relayed(addrs)
@@ -29,14 +41,7 @@ def describe_host(
     return network.traffic() | {
         "reachable": network.own.reachable,
         "relays": list(network.own.relays),
-        "relaying": relay
-        and {
-            "hosts": relay.hosts,
-            "circuits": len(relay.circuits),
-            "bytes": relay.carried_bytes,
-            "refused": relay.refused,
-            "slowed": relay.slowed,
-        },
+        "relaying": _describe_relay(relay) if relay else None,
         "closed": bool(settings.members),
         "invitation": invite(settings, contacts),
     }
@@ -61,15 +66,15 @@ def advice(network: Libp2pNetwork, settings: ProviderSettings) -> Iterator[str]:
         )
     if not (settings.sell or network.relay):
         yield "This host neither sells nor relays. Remove `sell = false`, or add `[relay]`."
-    for buyer in settings.allow if members else ():
-        if buyer not in members and not buyer.startswith("0x"):
+    for buyer in settings.allow:
+        if members and buyer not in members and not buyer.startswith("0x"):
             yield f"{buyer} is in `allow`, but cannot connect until it is in `network.members`."
     if outsider := network.connections.last_outsider:
         yield f"{outsider} was turned away, since it is not in `network.members`."
 
 
 async def examine(network: Libp2pNetwork, probes: Probes, *, running: bool) -> Summary:
-    """For `meshpeer doctor`."""
+    """Ask other peers to call this host back, and sum up their answers for `meshpeer doctor`."""
     answers = await probes.ask()
     problem = await network.misannounced(seen_at(answers)) if answers else probes.problem
     return summarise(answers, len(network.own.relays) if running else None)._replace(problem=problem)

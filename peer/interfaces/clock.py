@@ -6,7 +6,7 @@ import trio
 
 
 class Clock(Protocol):
-    """The calendar and chance. Elapsed time is trio's clock."""
+    """Wall-clock time and random bytes. Elapsed time comes from trio's clock."""
 
     def now_ms(self) -> int: ...
 

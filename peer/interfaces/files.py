@@ -10,7 +10,7 @@ from meshpeer.protocol.manifest import Entry, Manifest
 
 
 class LogFile(Protocol):
-    """Appends go to the page cache, which costs less than a hop to a thread."""
+    """A file that is appended to. Its calls block, since the page cache costs less than a thread would."""
 
     size: int
 
@@ -27,7 +27,7 @@ class LogFile(Protocol):
 
 class Source(Protocol):
     async def read(self) -> bytes:
-        """The next piece of the files' joined contents; empty at the end."""
+        """Read the next piece of the files' joined contents. It is empty at the end."""
 
     def close(self) -> None: ...
 
@@ -36,7 +36,7 @@ class Sink(Protocol):
     held: int  # bytes of the first file, left by a sink that was closed in the middle of it
 
     async def write(self, data: bytes) -> None:
-        """Raises PeerFault where a finished file does not match its hash."""
+        """Write the next piece. Raises PeerFault if a finished file does not match its hash."""
 
     def close(self) -> None: ...
 
@@ -45,20 +45,20 @@ class Files(Protocol):
     """Folders, and stores of contents by hash. A local failure is a FileError."""
 
     async def sync(self) -> None:
-        """Until all that was written would survive a power cut."""
+        """Wait until all that was written would survive a power cut."""
 
     def make_folder(self, path: Path) -> None: ...
 
     def open_log(self, path: Path) -> LogFile: ...
 
     async def remove(self, path: Path, keep: Collection[str] = ()) -> None:
-        """A folder, or all of it but the children named in `keep`."""
+        """Remove a folder, or all of it except the children named in `keep`."""
 
     async def set_aside(self, root: Path, keep: Container[str], sweep: str) -> bool:
         """Move other sweeps' trials out of the way. Returns whether there were any."""
 
     async def scan(self, root: Path) -> Manifest:
-        """All of a folder that a manifest can hold. Its notes name the rest."""
+        """Make a folder's manifest. Its notes name the files that a manifest cannot hold."""
 
     async def snapshot(self, root: Path, store: Path, out: Path | None = None) -> Manifest:
         """Scan with the ignore rules, and keep small files in `store`, safe from later edits.
@@ -67,12 +67,14 @@ class Files(Protocol):
         """
 
     async def until_filled(self, place: Place) -> None:
-        """Returns soon after the folder has something in it."""
+        """Wait until the folder has something in it."""
 
     async def listing(
         self, place: Place, *, skip: Collection[bytes] = (), known: Stats | None = None
     ) -> Listing:
-        """With `skip`, folders of those names are left out, and so are environments.
+        """List a folder.
+
+        With `skip`, folders of those names are left out, and so are environments.
 
         With `known`, a file that differs from that earlier listing gets its `writing` and `first_line`.
         """
@@ -99,10 +101,10 @@ class Files(Protocol):
         """Remove its folders of that age, and then the oldest while the disk is low. True if any are left."""
 
     async def retain(self, store: Path, manifest: Manifest) -> None:
-        """Drop all other contents."""
+        """Delete the store's contents that the manifest does not list."""
 
     async def share(self, store: Path, other: Path, contents: Sequence[Entry]) -> None:
-        """Put them into the other store too, durably, and in no time whatever their size."""
+        """Put these contents into the other store too, durably. The time does not depend on their size."""
 
     async def missing(self, store: Path, contents: Sequence[Entry]) -> list[bool]: ...
 
@@ -113,7 +115,7 @@ class Files(Protocol):
     async def checkout(self, store: Path, manifest: Manifest, root: Path) -> None: ...
 
     async def salvage(self, store: Path, entries: Sequence[Entry], root: Path) -> None:
-        """Take those of these files that are unchanged, to save a later checkout the copying."""
+        """Take the unchanged ones of these files into the store, so that a later checkout need not copy."""
 
     async def revert(self, store: Path, manifest: Manifest, root: Path, stamps: dict[bytes, object]) -> None:
         """Undo all changes since the first call with these `stamps`, which must follow a checkout."""

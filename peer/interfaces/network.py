@@ -15,18 +15,18 @@ class Stream(Protocol):
 
     @property
     def path(self) -> str:
-        """Direct or relayed, in words."""
+        """Whether it is direct or relayed, in words for the user."""
 
     @property
     def lost(self) -> bool:
-        """It was closed or cut, though what came before that may still be unread."""
+        """Whether it was closed or cut. Frames that came before that may still be unread."""
 
     @property
     def stale(self) -> bool:
-        """It has ended, or a new one would take a better path."""
+        """Whether it has ended, or a new stream would take a better path."""
 
     def set_priority(self, has_priority: bool) -> None:
-        """While it carries a lease, or an answer that we asked for, it is spared the limits on strangers."""
+        """Exempt it from the limits on strangers, while it carries a lease or an answer to us."""
 
     async def send(self, frames: Sequence[bytes]) -> None: ...
 
@@ -37,17 +37,17 @@ class Stream(Protocol):
 
 class RecordSink(Protocol):
     def inspect(self, data: bytes) -> tuple[str, int]:
-        """A record's signer and sequence number. Raises PeerFault for a bad one."""
+        """Return a record's signer and sequence number. Raises PeerFault for a bad record."""
 
     def receive_record(self, data: bytes, publisher: str | None = None) -> None:
-        """`publisher` is who put it into gossip."""
+        """Take a record from the network. `publisher` is the peer that put it into gossip."""
 
     def contact(self, peer: str) -> Contact:
-        """With the addresses that the peer has signed."""
+        """Return a peer's contact, with the addresses that it has signed."""
 
 
 class Network(Protocol):
-    changed: Notifier  # rings for `addrs`, `relaying` and `neighbours`
+    changed: Notifier  # notified of changes to `addrs`, `relaying` and `neighbours`
     lan: bool  # whether it looks for neighbours
     neighbours: dict[str, Contact]
     trusted_peers: set[str]  # whose private addresses may be dialled
@@ -69,15 +69,15 @@ class Network(Protocol):
         """If the peer is reached through a relay, try once for a direct connection."""
 
     async def check_liveness(self, peer: str) -> None:
-        """It has gone silent. If its connection does not answer, `open` makes another."""
+        """Test a silent peer's connection. If it does not answer, the next `open` makes another."""
 
     def serve(self, handler: Callable[[Stream], Awaitable[None]]) -> None: ...
 
     async def dial_back(self, peer: str, addrs: Sequence[str]) -> str | None:
-        """Where a connected peer also takes new connections, on one of these ports."""
+        """Dial a connected peer on the ports of these addresses. Returns the address that answered."""
 
     async def subscribe(self, topics: Sequence[str], sink: RecordSink) -> None:
-        """Hear gossip. The sink also judges what this node forwards and keeps for the DHT."""
+        """Receive gossip. The sink also validates what this node forwards and keeps for the DHT."""
 
     async def listen(self, listening: bool) -> None:
         """Leave the topics, or join them again."""
@@ -86,7 +86,7 @@ class Network(Protocol):
         """Put anyone's record into gossip."""
 
     async def advertise(self, record: bytes, topics: Sequence[str]) -> None:
-        """Put our own into gossip and the DHT."""
+        """Put our own record into gossip and the DHT."""
 
     async def search(self, known: Callable[[str], bool]) -> None:
         """Walk the DHT, and hand the records of providers not yet known to the sink as they arrive."""

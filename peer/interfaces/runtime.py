@@ -26,7 +26,7 @@ class Task(NamedTuple):
     image: str | None = None  # as `pull` returned it
     needs_own_network: bool = False  # it needs a network that only we can reach into
     trial: bool = False  # others use its folder after it
-    address: str | None = None  # its own among the nodes of its job, on `TUN_NAME`
+    address: str | None = None  # its IP address in a multi-host job, on `TUN_NAME`
     checkpoint: str = "checkpoint"  # the path of $MESH_CHECKPOINT in `folder`
 
 
@@ -43,12 +43,12 @@ class ExecSession(Protocol):
     """Another command in a running job. It is frozen with the job, and ends with it."""
 
     async def write(self, data: bytes) -> None:
-        """Nothing ends its input. What it will not read is dropped."""
+        """Write to the command's input. Empty data ends the input. What it will not read is dropped."""
 
     async def resize(self, terminal: Terminal) -> None: ...
 
     async def wait(self, send_output: SendOutput) -> int:
-        """Cancelling it ends the command."""
+        """Pass on the command's output, and return its exit code. Cancelling this ends the command."""
 
 
 class TunDevice(Protocol):
@@ -68,12 +68,12 @@ class Running(Protocol):
         return 0
 
     async def connect(self, port: int) -> trio.abc.HalfCloseableStream:
-        """To the job's own loopback. Raises Refused if nothing listens there."""
+        """Connect to a port on the job's own loopback. Raises Refused if nothing listens there."""
 
     async def exec(self, command: Sequence[str], terminal: Terminal | None) -> ExecSession: ...
 
     def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
-        """Applies to all of the job's processes."""
+        """Signal all of the job's processes."""
 
     async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
         """Pass on stdout and stderr from their start, and return once no process of the job is left.
@@ -90,7 +90,8 @@ class UnusableSource(MeshError):
     """The fault is in an image, a URL or a login, so another host would do no better."""
 
 
-# Shared will do for a devnet, whose hosts are one machine. Ports will do for a service, but not for nodes.
+# "shared" is enough for a devnet, whose hosts are one machine.
+# "ports" is enough for a service, but not for a multi-host job.
 NetworkIsolation = Literal["private", "shared", "ports"]
 
 
@@ -105,19 +106,19 @@ class Runtime(Protocol):
         return runtime_kind(self.name)
 
     def describe(self, machine: Machine) -> Machine:
-        """For the record."""
+        """Return the machine as the host's record should show it."""
         return machine
 
     def advice(self) -> list[str]:
-        """What keeps jobs away."""
+        """List the problems that keep jobs away, for the operator."""
         return []
 
     def hold(self, lease: str, gpus: Sequence[Gpu], folder: Path) -> None:
-        """At the award, where others could take the GPUs meanwhile."""
+        """Reserve a lease's GPUs at its award, if others could take them before the start."""
         return
 
     def release(self, lease: str) -> None:
-        """Nothing more will run or be fetched. It may be said twice."""
+        """Free what a lease holds, once nothing more will run or be fetched. It may be called twice."""
         return
 
     def share(self, machine: Machine, gpus: int) -> Machine:
@@ -129,13 +130,13 @@ class Runtime(Protocol):
     async def pull(
         self, image: str | None, login: str | None, progress: Callable[[int, int], None], lease: str = ""
     ) -> str:
-        """Returns a name that means exactly what this login was shown."""
+        """Pull an image. Returns a name for exactly the image that the registry gave to this login."""
         raise MeshError("it runs no containers")
 
     async def start(self, task: Task) -> Running: ...
 
     async def adopt(self, folders: Mapping[str, Path]) -> dict[str, tuple[list[str], Running]]:
-        """The GPUs and job of each of these leases that still has one. Its own other jobs are removed."""
+        """Find the GPUs and the job of each of these leases that still has one. Remove our other jobs."""
         return {}
 
     async def tidy(self) -> None:
@@ -147,4 +148,4 @@ class Downloads(Protocol):
     async def fetch(
         self, request: Download, store: Path, room_bytes: int, progress: Callable[[int, int], None]
     ) -> Manifest:
-        """Into `store`, but for what it holds and the source has not changed."""
+        """Download inputs into `store`. Skip those that it holds, if their source has not changed."""

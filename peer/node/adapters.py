@@ -54,7 +54,7 @@ def keys_of(home: Path, network: NetworkSettings, role: str) -> Keys:
 
 
 def open_database(home: Path, network: NetworkSettings, role: str) -> Database:
-    """After `keys_of`, which makes the folder, private."""
+    """Open a role's database. Call `keys_of` first, since it makes the folder with private permissions."""
     return Database(str(state_folder(home, network, role) / "state.db"))
 
 
@@ -64,22 +64,25 @@ def keystore_of(home: Path, network: NetworkSettings) -> Keystore:
 
 def wallet_keys(home: Path, network: NetworkSettings) -> tuple[Stored, EvmKey | None] | None:
     """The wallet's address and authorizer, and its key if that is not locked away."""
-    if network.chain and (stored := keystore_of(home, network).load()):
+    stored = keystore_of(home, network).load() if network.chain else None
+    if stored:
         return stored, None
     keys = keys_of(home, network, "buyer")
-    return (
-        (Stored(keys.wallet.address, keys.authorizer), keys.wallet)
-        if network.chain and network.chain.is_play
-        else None
-    )
+    if network.chain and network.chain.is_play:
+        return Stored(keys.wallet.address, keys.authorizer), keys.wallet
+    return None
 
 
 def open_wallet(home: Path, network: NetworkSettings, db: Database) -> Wallet | None:
-    if not (network.chain and (found := wallet_keys(home, network))):
+    if not network.chain:
+        return None
+    found = wallet_keys(home, network)
+    if not found:
         return None
     (address, authorizer), key = found
-    if key is None and (path := os.environ.get("MESHPEER_PASSPHRASE_FILE")):
-        key = keystore_of(home, network).unlock(read_passphrase(path))
+    passphrase_file = os.environ.get("MESHPEER_PASSPHRASE_FILE")
+    if key is None and passphrase_file:
+        key = keystore_of(home, network).unlock(read_passphrase(passphrase_file))
     chain = EvmChain(network.chain.access, network.chain.asset, authorizer, db)
     return Wallet(network.chain.asset, chain, address, authorizer, key)
 
@@ -87,10 +90,11 @@ def open_wallet(home: Path, network: NetworkSettings, db: Database) -> Wallet | 
 def open_provider_channels(
     settings: ProviderSettings, keys: Keys, ledger: Ledger, db: Database, policy: Policy
 ) -> ProviderChannels | None:
-    if (on := settings.network.chain) is None or not settings.payout_address:
+    config = settings.network.chain
+    if config is None or not settings.payout_address:
         return None
-    chain = EvmChain(on.access, on.asset, keys.authorizer, db)
-    return ProviderChannels(ledger, chain, SystemClock(), on.asset, keys.authorizer.address, policy)
+    chain = EvmChain(config.access, config.asset, keys.authorizer, db)
+    return ProviderChannels(ledger, chain, SystemClock(), config.asset, keys.authorizer.address, policy)
 
 
 def find_gpus(simulated: str | None) -> Gpus:
@@ -110,10 +114,10 @@ def _setup(network: NetworkSettings, host: ProviderSettings | None) -> "Setup":
     from meshpeer.peer.net.network import Setup
     from meshpeer.peer.net.relay import Quotas
 
-    told = [addr for contact in network.contacts for addr in contact.addrs]
-    loopback = any(map(is_loopback, [*told, *(host.listen if host else ())]))
-    # A network on this machine alone has no business on the LAN.
-    addrs = host.listen if host else told
+    contact_addrs = [addr for contact in network.contacts for addr in contact.addrs]
+    loopback = any(map(is_loopback, [*contact_addrs, *(host.listen if host else ())]))
+    # A network that is only on this machine does not look for peers on the LAN.
+    addrs = host.listen if host else contact_addrs
     mdns = network.looks_on_lan and not (addrs and all(map(is_loopback, addrs)))
     trusts_lan = mdns or not network.is_public
     rules = Rules(network.contacts, frozenset(network.members), network.dial, loopback, trusts_lan)
@@ -122,42 +126,35 @@ def _setup(network: NetworkSettings, host: ProviderSettings | None) -> "Setup":
     ipv6 = (
         () if "listen" in host.model_fields_set else [addr.replace("ip4/0.0.0.0", "ip6/::") for addr in addrs]
     )
-    relay = Quotas(on.hosts, on.circuits, on.host_rate, on.daily) if (on := host.relay) else None
-    return Setup(host.listen, ipv6, host.announce, rules, mdns, relay)
+    relay = host.relay
+    quotas = Quotas(relay.hosts, relay.circuits, relay.host_rate, relay.daily) if relay else None
+    return Setup(host.listen, ipv6, host.announce, rules, mdns, quotas)
 
 
 @asynccontextmanager
 async def open_system(
     home: Path, network: NetworkSettings, host: ProviderSettings | None = None
 ) -> AsyncIterator[tuple[System, Keys, "Libp2pNetwork"]]:
-    """With no `host`, the agent's."""
+    """Open the keys, database and network of a provider, or of the agent if there is no `host`."""
     from meshpeer.peer.net.network import open_network  # most of a second, which the short commands skip
 
     role = "provider" if host else "buyer"
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):  # each live job and each peer holds a descriptor
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65_536) if hard > 0 else 65_536, hard))
-    keys, mesh, folder = keys_of(home, network, role), network.mesh, state_folder(home, network, role)
+    keys = keys_of(home, network, role)
+    mesh = network.mesh
+    folder = state_folder(home, network, role)
     with closing(open_database(home, network, role)) as db:
         async with open_network(keys.identity, mesh.id, _setup(network, host)) as net:
-            yield (
-                System(
-                    mesh,
-                    keys.identity,
-                    SystemClock(),
-                    net,
-                    DiskFiles(home),
-                    db,
-                    folder,
-                    trio.to_thread.run_sync,
-                ),
-                keys,
-                net,
+            system = System(
+                mesh, keys.identity, SystemClock(), net, DiskFiles(home), db, folder, trio.to_thread.run_sync
             )
+            yield system, keys, net
 
 
 def first_cause(error: BaseException) -> BaseException:
-    """Errors come out of libp2p wrapped in layers of groups."""
+    """Unwrap the first error from the nested exception groups that libp2p raises."""
     return first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
@@ -176,7 +173,8 @@ async def run_agent(
     from meshpeer.peer.web.http.server import serve
 
     async with open_system(home, network) as (system, _, net):
-        wallet, keystore = open_wallet(home, network, system.db), keystore_of(home, network)
+        wallet = open_wallet(home, network, system.db)
+        keystore = keystore_of(home, network)
 
         async def unlock(passphrase: str) -> None:
             if wallet and keystore.path.exists():

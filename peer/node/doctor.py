@@ -58,37 +58,32 @@ class Doctor:
         self._gpus: list[Gpu] = []
         self._probes: Summary | None = None
 
-    async def examine(self, tell: Callable[[Finding], None]) -> None:
-        checks: dict[str, Callable[[], Awaitable[str]]] = {
-            **(
-                {"gpu": self._gpu, "runtime": self._runtime, "chain": self._chain}
-                if self._settings.sell
-                else {}
-            ),
-            "reachability": self._reachability,
-            "clock": self._clock,
-        }
+    async def examine(self, report: Callable[[Finding], None]) -> None:
+        checks: dict[str, Callable[[], Awaitable[str]]] = {}
+        if self._settings.sell:
+            checks |= {"gpu": self._gpu, "runtime": self._runtime, "chain": self._chain}
+        checks |= {"reachability": self._reachability, "clock": self._clock}
         for name, check in checks.items():
             try:
-                tell(Finding(name, True, await check()))
+                report(Finding(name, True, await check()))
             except* MeshError as errors:
                 error = adapters.first_cause(errors)
-                tell(Finding(name, None if isinstance(error, Untried) else False, str(error)))
+                report(Finding(name, None if isinstance(error, Untried) else False, str(error)))
 
     async def _gpu(self) -> str:
         async with open_gpus(self._settings, self._owner) as (gpus, workers, self._gpus):
             return await self._examine_gpus(gpus, workers)
 
     async def _examine_gpus(self, gpus: Gpus, workers: Workers) -> str:
-        said = []
+        lines = []
         states = dict(zip(self._gpus, await gpus.survey(self._gpus), strict=True))
         for gpu, state in states.items():
             if state.fault:
                 raise MeshError(f"GPU {gpu.handle}: {state.fault}. Reset it, or reboot.")
         for kind, alike in by_kind(self._gpus).items():
-            said.append(
-                f"{len(by_kind(gpus.devices)[kind])} x {kind.model}{' (simulated)' if kind.simulated else ''}"
-            )
+            line = f"{len(by_kind(gpus.devices)[kind])} x {kind.model}"
+            if kind.simulated:
+                line += " (simulated)"
             idle = [gpu for gpu in alike if not states[gpu].occupied]
             if self._settings.charges and idle and not self._running:
                 benchmark, _ = await measure(idle, backend_for(idle[0]), workers)
@@ -96,13 +91,15 @@ class Doctor:
                     raise MeshError(
                         f"Buyers would refuse the {kind.model} for {doubt}. Check its cooling and power."
                     )
-                said[-1] += ", passed the challenge" + (
-                    "" if kind.simulated else f" at {format_ops(benchmark.ops_per_s)}"
-                )
-        return "; ".join(said)
+                line += ", passed the challenge"
+                if not kind.simulated:
+                    line += f" at {format_ops(benchmark.ops_per_s)}"
+            lines.append(line)
+        return "; ".join(lines)
 
     async def _runtime(self) -> str:
-        settings, gpus = self._settings, self._gpus[:1]
+        settings = self._settings
+        gpus = self._gpus[:1]
         if not gpus:
             raise Untried("It needs a GPU to pass to a job.")
         folder = adapters.state_folder(self._home, settings.network, "provider")
@@ -110,23 +107,25 @@ class Doctor:
             with tempfile.TemporaryDirectory(dir=folder) as scratch, ExitStack() as stack:
                 for name in JOB_FOLDERS:
                     Path(scratch, name).mkdir()
-                runtime.hold(lease := os.urandom(16).hex(), gpus, Path(scratch))
+                lease = os.urandom(16).hex()
+                runtime.hold(lease, gpus, Path(scratch))
                 stack.callback(runtime.release, lease)
-                boxed, said = runtime.kind.needs_image, bytearray()
+                needs_image = runtime.kind.needs_image
+                output = bytearray()
                 command = ["nvidia-smi", "-L"] if gpus[0].vendor == "nvidia" else ["true"]
                 try:
-                    image = await runtime.pull(None, None, lambda *_: None, lease) if boxed else None
+                    image = await runtime.pull(None, None, lambda *_: None, lease) if needs_image else None
                 except MeshError as error:
                     raise MeshError(f"`{settings.runtime}.default_image` cannot be used: {error}.") from None
                 try:
                     job = await runtime.start(Task(lease, command, {}, gpus, Path(scratch), image))
                 except MeshError as error:
                     raise MeshError(f"{error}. NVIDIA GPUs need the NVIDIA Container Toolkit.") from None
-                if (await job.wait(lambda stream, data: said.extend(data))).code:
-                    raise MeshError(
-                        f"A job's `{' '.join(command)}` failed: {said.decode(errors='replace').strip():.200}"
-                    )
-            if isinstance(runtime, DockerRuntime) and (problem := runtime.firewall.problem):
+                if (await job.wait(lambda stream, data: output.extend(data))).code:
+                    text = output.decode(errors="replace").strip()
+                    raise MeshError(f"A job's `{' '.join(command)}` failed: {text:.200}")
+            problem = runtime.firewall.problem if isinstance(runtime, DockerRuntime) else None
+            if problem:
                 raise MeshError(
                     f"Jobs get no network: {problem}. Fix that, or set `docker.internet = false`."
                 )
@@ -176,14 +175,10 @@ class Doctor:
             return f"{reached} of {counted(asked, 'peer')} connected back"
         if relays and not self._settings.relay:
             return f"no peer could connect back, so buyers come through a relay ({relays} found)"
-        raise MeshError(
-            f"None of {counted(asked, 'peer')} could connect back. Open or forward the port in `listen`"
-            + (
-                "."
-                if self._settings.relay
-                else ", or run `meshpeer run --relay` on a machine that they can reach."
-            )
-        )
+        advice = "Open or forward the port in `listen`"
+        if not self._settings.relay:
+            advice += ", or run `meshpeer run --relay` on a machine that they can reach"
+        raise MeshError(f"None of {counted(asked, 'peer')} could connect back. {advice}.")
 
     async def _clock(self) -> str:
         skew_s = statistics.median((await self._probe()).ahead_ms) / 1000

@@ -22,18 +22,23 @@ from meshpeer.protocol.text import short_id
 log = logging.getLogger(__name__)
 
 RELAYS = 2
-FIRST_PROBE_AGAIN_S, PROBE_EVERY_S = 5, 600
-FIRST_RETRY_S, LAST_RETRY_S = 0.5, 60
+FIRST_PROBE_AGAIN_S = 5
+PROBE_EVERY_S = 600
+FIRST_RETRY_S = 0.5
+LAST_RETRY_S = 60
 
 
 class Reach:
     def __init__(self, system: System, network: Libp2pNetwork, discovery: Discovery, probes: Probes) -> None:
-        self._system, self._network, self._discovery, self._probes = system, network, discovery, probes
+        self._system = system
+        self._network = network
+        self._discovery = discovery
+        self._probes = probes
         self._own = network.own
         self._probed = False
         self._suggested: list[Listing] = []  # in a crowd, our own directory may hold no relay
         self._taken: set[str] = set()
-        self._retry: dict[str, tuple[float, float]] = {}  # when, and how long the wait was
+        self._retry: dict[str, tuple[float, float]] = {}  # by relay: when to try again, and the wait
 
     async def run(self) -> None:
         await self._discovery.joined.wait()
@@ -60,28 +65,37 @@ class Reach:
         return self._own.listening() != listening
 
     def _judge(self, answers: list[Answer]) -> None:
-        """By most of those who saw us from the internet, since any one may lie."""
-        self._probed, self._suggested = True, []
+        """Decide whether we are reachable. A majority of the distant peers decides, since any one may lie."""
+        self._probed = True
+        self._suggested = []
         for signed in (signed for answer in answers for signed in answer.probed.relays):
             with suppress(PeerError):
                 self._suggested.append(open_listing(self._system.mesh, signed)[0])
         far = [answer.probed.reached for answer in answers if not answer.near]
         seen = Counter(seen_at(answers))
-        called = self._network.acceptor.called_from_outside  # all that a lone relay has to go by
-        reachable = 2 * seen.total() > len(far) if far else called or self._own.reachable
+        reachable: bool | None
+        if far:
+            reachable = 2 * seen.total() > len(far)
+        else:  # a lone relay has no peer to ask, so it goes by whether it was ever called
+            reachable = self._network.acceptor.called_from_outside or self._own.reachable
         if reachable != self._own.reachable:
             log.info("this host %s be called from the internet", "can" if reachable else "cannot")
-        self._own.found(reachable, [addr for addr, _ in seen.most_common(2) if reachable] if far else None)
+        addrs = [addr for addr, _ in seen.most_common(2)] if reachable else []
+        self._own.found(reachable, addrs if far else None)
 
     @property
     def _needs_relays(self) -> bool:
-        """A host with no public address does not wait to be told. Many buyers have no IPv6."""
+        """Whether we need relays. Only IPv4 counts, since many buyers have no IPv6.
+
+        A host with no public address does not wait for the first probe.
+        """
         return not self._own.reachable_by_ipv4 and (
             self._probed or not any(map(is_public, self._own.direct()))
         )
 
     def _candidate(self) -> Contact | None:
-        now, known = trio.current_time(), [*self._suggested, *self._discovery.directory.relays()]
+        now = trio.current_time()
+        known = [*self._suggested, *self._discovery.directory.relays()]
         contacts = {each.signed.signer: each.contact for each in known if each.record.relay}
         self._retry = {peer: retry for peer, retry in self._retry.items() if peer in contacts}
         free = [

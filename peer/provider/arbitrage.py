@@ -33,7 +33,8 @@ MIGRATIONS = [
     ]
 ]
 
-LOOK_EVERY_S, RETRY_S = 2, 60
+LOOK_EVERY_S = 2
+RETRY_S = 60
 WAITING_S = 2 * limits.WAIT_FOR_ROOM_MS / 1000  # a buyer who still waits has asked again by then
 
 Command = Callable[[Sequence[str], str], Awaitable[None]]  # for one GPU; raises MeshError if it fails
@@ -55,7 +56,7 @@ class Arbitrage:
         prices: Callable[[], Sequence[OutsidePrice]],
         command: Command,
     ) -> None:
-        """Make it before the provider serves, so that no GPU which is away is bid."""
+        """Load the sublets. Do this before the provider serves, so that it bids no GPU that is sublet."""
         self._system = system
         self._policy = policy
         self._monitor = monitor
@@ -73,10 +74,8 @@ class Arbitrage:
         self._back_ms: dict[str, int] = {}
 
     async def run(self, booted_ms: int = 0) -> None:
-        follows, handles = (
-            self._policy.pricing.follow_percent,
-            {gpu.handle for gpu in self._inventory.devices},
-        )
+        follows = self._policy.pricing.follow_percent
+        handles = {gpu.handle for gpu in self._inventory.devices}
         async with trio.open_nursery() as self._nursery:
             for handle, sublet in self._sublets.items():
                 if not (sublet.settled and self._terms and handle in handles and sublet.since_ms > booted_ms):
@@ -90,24 +89,32 @@ class Arbitrage:
                     await self._inventory.changed.wait()
 
     def _follow(self) -> dict[GpuKind, int | None]:
-        inventory, before, prices = self._inventory, self._inventory.pricing, self._prices()
+        inventory = self._inventory
+        before = self._inventory.pricing
+        prices = self._prices()
         kinds = dict.fromkeys(gpu.kind for gpu in inventory.own)
         going = {kind: going_price(prices, kind, before.listed(kind)) for kind in kinds}
         after = replace(before, going=tuple((kind, price) for kind, price in going.items() if price))
-        if moved := [kind for kind in kinds if after.price(kind, 0, 1) != before.price(kind, 0, 1)]:
+        moved = [kind for kind in kinds if after.price(kind, 0, 1) != before.price(kind, 0, 1)]
+        if moved:
             inventory.reprice(after)
         for kind in moved:
-            old, new, floor = before.price(kind, 0, 1), after.price(kind, 0, 1), after.floor
+            old = before.price(kind, 0, 1)
+            new = after.price(kind, 0, 1)
+            floor = after.floor
             figures = map(_money, (old, new, going[kind], floor))
             log.info("%s: price from %s to %s; going price %s, floor %s", kind.model, *figures)
         return going
 
     def _sublet(self, kind: GpuKind, terms: SubletTerms, there: int | None) -> None:
-        inventory, now_ms, free = self._inventory, self._system.clock.now_ms(), self._inventory.free(kind)
+        inventory = self._inventory
+        now_ms = self._system.clock.now_ms()
+        free = self._inventory.free(kind)
         alike = [gpu for gpu in inventory.devices if gpu.kind == kind]
         away = [gpu for gpu in alike if gpu.handle in self._sublets]
         count, asked_at = inventory.wanted.get(kind, (0, -math.inf))
-        count *= trio.current_time() - asked_at < WAITING_S
+        if trio.current_time() - asked_at >= WAITING_S:
+            count = 0
         lacking = count - len(free) - sum(not self._sublets[gpu.handle].settled for gpu in away)
         floor = inventory.pricing.floor
         for gpu in alike:
@@ -116,10 +123,13 @@ class Arbitrage:
         for gpu in away:
             sublet = self._sublets[gpu.handle]
             outlook = Outlook(inventory.price(kind), there, floor, lacking > 0, now_ms - sublet.since_ms)
-            if sublet.settled and (why := why_recall(terms, outlook)):
+            why = why_recall(terms, outlook) if sublet.settled else None
+            if why:
                 self._recall(gpu.handle, f"{why}; {_figures(outlook)}")
                 lacking -= 1
-        for gpu in () if inventory.draining else free:
+        if inventory.draining:
+            return
+        for gpu in free:
             home_ms = now_ms - self._back_ms.get(gpu.handle, now_ms - terms.term_ms)
             idle_ms = now_ms - self._used_ms[gpu.handle]
             outlook = Outlook(inventory.price(kind), there, floor, count > 0, home_ms, idle_ms)
@@ -172,5 +182,5 @@ def _money(units: int | None) -> str:
 
 
 def _figures(now: Outlook) -> str:
-    idle = f", idle for {format_duration(now.idle_ms)}" * bool(now.idle_ms)
+    idle = f", idle for {format_duration(now.idle_ms)}" if now.idle_ms else ""
     return f"{_money(now.here)} here, {_money(now.there)} there, floor {_money(now.floor)}{idle}"

@@ -21,7 +21,7 @@ def _all_linked(gpus: Sequence[Gpu]) -> bool:
 
 
 class MaxGpusPerJob(NamedTuple):
-    """Where like GPUs are spread over several machines: the most that one job can get."""
+    """The most GPUs of a kind that one job can get, where they are spread over several machines."""
 
     offered: int
     free: int
@@ -44,7 +44,7 @@ class GpuInventory:
         self.pricing = pricing
         self._sources: dict[str, Sequence[Gpu]] = {}
         self._benchmarks: dict[GpuKind, Benchmark] = {}
-        self._widths: dict[GpuKind, MaxGpusPerJob] = {}
+        self._max_per_job: dict[GpuKind, MaxGpusPerJob] = {}
         self.replace_gpus(devices, benchmarks)
 
     def replace_gpus(
@@ -54,14 +54,14 @@ class GpuInventory:
         widths: Mapping[GpuKind, MaxGpusPerJob] | None = None,
         source: str = "own",
     ) -> None:
-        """It replaces what came from that source. A GPU that is leased stays until it is let go."""
+        """Replace the GPUs that came from that source. A leased GPU stays until it is released."""
         self._sources[source] = devices
         self._benchmarks.update(benchmarks)
-        self._widths.update(widths or {})
+        self._max_per_job.update(widths or {})
         held = (gpu for gpu in self.devices if gpu.handle in self.holders)
         self.devices = list(dict.fromkeys(chain(*self._sources.values(), held)))
         self.own = [gpu for gpu in self.devices if not gpu.kind.is_volunteered]
-        self._widths.update((kind, MaxGpusPerJob(0, 0)) for kind in self._kinds_gone())
+        self._max_per_job.update((kind, MaxGpusPerJob(0, 0)) for kind in self._kinds_gone())
         self.states = {gpu.handle: GpuState() for gpu in self.devices} | self.states
         self._catalogue = {
             kind: Offer(
@@ -76,28 +76,28 @@ class GpuInventory:
         self.reprice(self.pricing)
 
     def reprice(self, pricing: PriceList) -> None:
-        """A lease, and a bid that is out, keep their price."""
+        """Change the prices. Leases, and bids that were already sent, keep their price."""
         self.pricing = pricing
         for kind, offer in self._catalogue.items():
             self._catalogue[kind] = offer.model_copy(update={"price": pricing.price(kind, 0, len(self.own))})
         self.changed.notify_all()
 
-    def _width(self, kind: GpuKind) -> MaxGpusPerJob:
-        return self._widths.get(kind, _ONE_MACHINE)
+    def _limit_for(self, kind: GpuKind) -> MaxGpusPerJob:
+        return self._max_per_job.get(kind, _ONE_MACHINE)
 
     def _kinds_gone(self) -> set[GpuKind]:
-        return self._widths.keys() - {gpu.kind for gpu in chain(*self._sources.values())}
+        return self._max_per_job.keys() - {gpu.kind for gpu in chain(*self._sources.values())}
 
-    def _most(self, kind: GpuKind) -> int:
-        return min(len(self._healthy(kind)), self._width(kind).offered)
+    def _count_offered(self, kind: GpuKind) -> int:
+        return min(len(self._healthy(kind)), self._limit_for(kind).offered)
 
     def _healthy(self, kind: GpuKind) -> list[Gpu]:
         return [gpu for gpu in self.devices if gpu.kind == kind and not self.states[gpu.handle].fault]
 
     @property
     def offers(self) -> tuple[Offer, ...]:
-        """For the record: all that is sound, whether or not it is free."""
-        counts = {} if self.draining else {kind: self._most(kind) for kind in self._catalogue}
+        """The offers in the host's record. They count all healthy GPUs, whether or not they are free."""
+        counts = {} if self.draining else {kind: self._count_offered(kind) for kind in self._catalogue}
         offers = [self._catalogue[kind].model_copy(update={"count": n}) for kind, n in counts.items() if n]
         return tuple(offers[: limits.OFFERS])
 
@@ -109,7 +109,7 @@ class GpuInventory:
         return [
             offer.model_copy(update={"count": need.count, "price": self.price(kind)})
             for kind, offer in self._catalogue.items()
-            if gpu_miss(need, kind) is None and self._most(kind) >= need.count
+            if gpu_miss(need, kind) is None and self._count_offered(kind) >= need.count
         ]
 
     def free(self, kind: GpuKind) -> list[Gpu]:
@@ -121,10 +121,10 @@ class GpuInventory:
 
     def free_for(self, offer: Offer) -> list[Gpu] | None:
         free = self.free(offer.gpu)
-        return free if min(len(free), self._width(offer.gpu).free) >= offer.count else None
+        return free if min(len(free), self._limit_for(offer.gpu).free) >= offer.count else None
 
     def bid_for(self, need: Need) -> Offer | None:
-        """It says how many of the GPUs that it would get are linked."""
+        """Choose the offer to bid, if one is free. It says how many of its GPUs would be linked."""
         for offer in self.fitting(need):
             if free := self.free_for(offer):
                 if offer.linked > 1 and not _all_linked(best_linked(free, offer.count)):
@@ -152,7 +152,8 @@ class GpuInventory:
 
     def observe(self, gpus: Sequence[Gpu], states: Sequence[GpuState]) -> None:
         for gpu, state in zip(gpus, states, strict=True):
-            before, self.states[gpu.handle] = self.states[gpu.handle], state
+            before = self.states[gpu.handle]
+            self.states[gpu.handle] = state
             if (before.fault, before.occupied) != (state.fault, state.occupied):
                 self.changed.notify_all()
 

@@ -22,10 +22,11 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.errors import Refused
 from meshpeer.protocol.messages import Connect, Done, Exec, FetchFolder
 
-FETCHES, LOOK_EVERY_S = 2, 2
+FETCHES = 2
+LOOK_EVERY_S = 2
 
 
-def _running(lease: RunningLease) -> Running:
+def _require_running_job(lease: RunningLease) -> Running:
     if lease.job is None or lease.meter.state != "running":
         raise Refused("the job is paused" if lease.meter.state == "frozen" else "the job has ended")
     return lease.job
@@ -61,7 +62,7 @@ class LeaseAccess:
             lease = self._find_lease(link, request.lease)
             if (port := lease.terms.award.port) is None:
                 raise Refused("the job has no port")
-            async with await _running(lease).connect(port) as stream:
+            async with await _require_running_job(lease).connect(port) as stream:
                 with closing(link):
                     await link.send(Done())
                     with suppress(*BROKEN):
@@ -69,15 +70,18 @@ class LeaseAccess:
                     await race(partial(splice, link, stream), partial(self._until_over, link, lease))
 
     async def _until_over(self, link: Link, lease: RunningLease) -> None:
-        """A buyer that hangs up is not noticed otherwise while the job will not take what it sent."""
+        """Wait until the link is lost or the job has ended.
+
+        While the job does not read what the buyer sent, nothing else would notice that the buyer hung up.
+        """
         while not (link.stream.lost or lease.receipts.issued.ending or lease.gone):
             await trio.sleep(LOOK_EVERY_S)
-        await trio.sleep(0 if link.stream.lost else limits.REPLY_S)  # for the last of its words to cross
+        await trio.sleep(0 if link.stream.lost else limits.REPLY_S)  # for the last bytes to cross
 
     async def run(self, link: Link, request: Exec) -> None:
         with self._counted(link, request.lease, "commands", limits.EXECS):
             lease = self._find_lease(link, request.lease)
-            exec_session = await _running(lease).exec(request.command, request.terminal)
+            exec_session = await _require_running_job(lease).exec(request.command, request.terminal)
             with closing(link):
                 await race(partial(serve_session, link, exec_session), partial(self._until_over, link, lease))
 
@@ -87,22 +91,23 @@ class LeaseAccess:
             try:
                 lease = self._find_lease(link, request.lease)
             except Refused:
-                return await send_kept(
-                    link, files, self._kept.folder(link.peer, request.lease) / request.folder
-                )
+                await send_kept(link, files, self._kept.folder(link.peer, request.lease) / request.folder)
+                return
             if request.trial is not None:
-                return await self._send_trial(link, lease, request.trial)
-            if lease.receipts.issued.ending:
-                return await send_ended(link, lease, request.folder)
-            _running(lease)  # or the last receipt could go unpaid
-            store = lease.workspace.folder / f"fetch-{self._system.clock.random(4).hex()}"
-            send = partial(send_running, link, lease.workspace, request.folder, store)
-            return await race(send, partial(self._until_over, link, lease))
+                await self._send_trial(link, lease, request.trial)
+            elif lease.receipts.issued.ending:
+                await send_ended(link, lease, request.folder)
+            else:
+                _require_running_job(lease)  # or the last receipt could go unpaid
+                store = lease.workspace.folder / f"fetch-{self._system.clock.random(4).hex()}"
+                send = partial(send_running, link, lease.workspace, request.folder, store)
+                await race(send, partial(self._until_over, link, lease))
 
     async def _send_trial(self, link: Link, lease: RunningLease, trial: int) -> None:
         files = self._system.files
-        if not (isinstance(lease.job, Trials) and (outputs := lease.job.outputs.get(trial))):
+        if not (isinstance(lease.job, Trials) and lease.job.outputs.get(trial)):
             raise Refused("it has no outputs of that trial")
-        await FolderSender(link, files, outputs, root := lease.job.folder_of(trial), None).complete()
+        root = lease.job.folder_of(trial)
+        await FolderSender(link, files, lease.job.outputs[trial], root, None).complete()
         lease.job.collected(trial)
         await files.remove(root)

@@ -280,7 +280,7 @@ class LeaseDriver:
         return adopted
 
     async def _reopen(self, lease: ProviderLease, handles: list[str], job: Running | None) -> RunningLease:
-        """Raises MeshError if nothing of the lease is left, as after a crash in the middle of its release."""
+        """Rebuild a lease from disk. Raises MeshError if nothing is left, as after a crash in its release."""
         lease.workspace.reload()
         gpus = [gpu for gpu in self._inventory.devices if gpu.handle in handles]
         running = self._new_running_lease(lease, gpus, job, self._open_log(lease.terms))

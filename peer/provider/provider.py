@@ -137,16 +137,18 @@ class Provider:
         return lease.running if lease else None
 
     async def until_idle(self) -> None:
-        """Until no job runs, and no buyer is collecting."""
+        """Wait until no job runs, and no buyer is collecting."""
         inventory = self.inventory
         while self._sessions or inventory.holders:
             await race(self.driver.changed.wait, inventory.changed.wait)
 
     def drain(self, draining: bool, *, evict: bool = False) -> None:
-        for lease in self.running if evict else ():
-            if lease.terms.scheme.has_agent:  # which could not move, and has paid for its time
-                lease.stop("host_stopped", "it was drained")
-        self.inventory.draining, self.driver.evicting = draining, evict
+        if evict:
+            for lease in self.running:
+                if lease.terms.scheme.has_agent:  # a job with no agent cannot move, and has paid for its time
+                    lease.stop("host_stopped", "it was drained")
+        self.inventory.draining = draining
+        self.driver.evicting = evict
         self.inventory.changed.notify_all()
 
     async def leave(self) -> None:
@@ -219,7 +221,8 @@ class Provider:
             try:
                 self._credit.check_award(terms)
             except ChannelOver:
-                return await link.send(Refunded())
+                await link.send(Refunded())
+                return
 
         async def stage(lease: ProviderLease, gpus: list[Gpu]) -> Task:
             link.stream.set_priority(True)
@@ -227,7 +230,10 @@ class Provider:
             return await self._staging.stage(link, lease, gpus, partial(self.driver.require_funds, lease))
 
         lease = await self.driver.start(terms, stage)
-        return await (self._serve_session(link, lease) if lease else link.send(Busy()))
+        if lease:
+            await self._serve_session(link, lease)
+        else:
+            await link.send(Busy())
 
     async def _serve_session(
         self, link: Link, lease: ProviderLease, outputs_seen: int = 0, receipts_seen: int = 0

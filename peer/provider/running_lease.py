@@ -35,7 +35,8 @@ from meshpeer.protocol.text import format_bytes
 log = logging.getLogger(__name__)
 
 MOVING = "host_stopped", "gpu_failed"  # after these, the job goes on at another host
-UNATTENDED_RECEIPTS, UNATTENDED_EVERY_MS = 12, 60_000
+UNATTENDED_RECEIPTS = 12
+UNATTENDED_EVERY_MS = 60_000
 
 
 class RunningLease:
@@ -100,7 +101,7 @@ class RunningLease:
 
     @property
     def _wants_last_save(self) -> bool:
-        """Not if the buyer has left, nor from a failed GPU, whose numbers may be wrong."""
+        """Whether to copy a last save. Not if the buyer has left, or if a failed GPU may have spoilt it."""
         return self._takes_snapshots and not self.released.is_set() and self._cause != "gpu_failed"
 
     async def run_job(self, note_unpaid: Callable[[int], None]) -> None:
@@ -125,7 +126,7 @@ class RunningLease:
         self.settled = True
         if not self.receipts.is_covered:
             note_unpaid(self.meter.hold_ms if self._cause == "unpaid" else self.meter.credit_ms)
-        else:  # or else the channel must stay, for the buyer to pay the rest and get its outputs
+        else:  # an uncovered lease keeps its channel, so that the buyer can pay the rest and get its outputs
             self.receipts.finish()
         if self._cause != "unpaid" and self.meter.frozen_ms > self.meter.banked_ms + self.meter.credit_ms:
             note_unpaid(self.meter.frozen_ms // 2)  # an honest job that met its budget should not be shut out
@@ -135,7 +136,7 @@ class RunningLease:
         return self.receipts.issued.ending.cause
 
     def stop(self, cause: Cause, detail: str | None = None) -> None:
-        """Billing ends now, and the job gets its grace for free."""
+        """Stop the job. Billing ends now, so its grace period is free."""
         if self.meter.state != "stopped":
             self._cause, self._detail = cause, detail
             self._set(self.meter.to("stopped", self._now_ms()))
@@ -151,7 +152,7 @@ class RunningLease:
         self._set(replace(self.meter, limit_ms=self.terms.limit_ms))
 
     def fail(self, fault: str) -> None:
-        """A job that crashes just before its GPU's fault is noticed was also failed by the host."""
+        """End the job for a GPU's fault. This also covers a job that crashed just before we noticed it."""
         if self._cause is None and self._exit_code != 0:
             self.stop("gpu_failed")
             self._cause, self._detail = "gpu_failed", fault
@@ -189,15 +190,16 @@ class RunningLease:
         self._set(self.meter.to("stopped", self._now_ms()))
 
     def _record(self, stream: int, data: bytes) -> None:
-        """In pieces that cross a slow link well within a heartbeat."""
+        """Append output to the log, in pieces that cross a slow link well within a heartbeat."""
         for at in range(0, len(data), PIECE_BYTES):
             self._record_piece(stream, data[at : at + PIECE_BYTES])
 
     def _record_piece(self, stream: int, data: bytes) -> None:
         if not self._log_is_whole:
             return
+        over = self._hashes.size + len(data) > self._log_bytes
         try:
-            if over := self._hashes.size + len(data) > self._log_bytes:
+            if over:
                 raise FileError(f"over {format_bytes(self._log_bytes)}")
             self.log.append(stream, data)
         except FileError as error:
@@ -210,10 +212,12 @@ class RunningLease:
 
     async def _keep_time(self) -> None:
         while due := self.meter.next_action():
-            now_ms, (action_ms, action) = self._now_ms(), due
+            action_ms, action = due
+            now_ms = self._now_ms()
             unbilled_ms = self.meter.billed_ms(now_ms) - self.receipts.issued.billed_ms
             running = self.meter.state == "running"
-            action_ms = now_ms + self.meter.hold_ms if self.restarting else action_ms
+            if self.restarting:
+                action_ms = now_ms + self.meter.hold_ms
             # Receipts pile up while a prepaid job's buyer is away.
             every_ms = (
                 limits.RECEIPT_EVERY_MS
@@ -229,10 +233,10 @@ class RunningLease:
                 wait_ms = min(action_ms - now_ms, every_ms - unbilled_ms if running else math.inf)
                 with trio.move_on_after(wait_ms / 1000):
                     await self._metered.wait()
-        await self._bring_down()
+        await self._stop_then_kill()
         await trio.sleep_forever()
 
-    async def _bring_down(self) -> None:
+    async def _stop_then_kill(self) -> None:
         if self._wants_last_save:
             await self.checkpoints.before_stop(partial(self._signal, "thaw"))
         self._signal("stop")
@@ -248,7 +252,7 @@ class RunningLease:
         self._signal("kill")
 
     async def _copy_checkpoints(self) -> None:
-        """Not once the job is being stopped: a file that is closed then may have been cut short."""
+        """Copy saves until the job is being stopped. A file that is closed after that may be incomplete."""
         if self._takes_snapshots:
             await race(
                 self.checkpoints.watch, partial(self._metered.until, lambda: self.meter.state == "stopped")
@@ -269,7 +273,8 @@ class RunningLease:
 
     async def _collect(self) -> tuple[Kept, ...]:
         """Find the job's outputs, and set its other files apart."""
-        workspace, succeeded = self.workspace, not (self._cause or self._exit_code)
+        workspace = self.workspace
+        succeeded = not (self._cause or self._exit_code)
         if self.released.is_set():
             return ()
         if isinstance(self.job, Trials):  # each trial's were collected as it ended
@@ -282,7 +287,8 @@ class RunningLease:
         return ()
 
     async def _ending(self) -> Ending:
-        problem, kept = None, tuple[Kept, ...]()
+        problem = None
+        kept: tuple[Kept, ...] = ()
         try:
             kept = await self._collect()
         except FileError as error:

@@ -28,6 +28,7 @@ def _describe_lease(lease: ProviderLease) -> dict[str, Any]:
 def describe(provider: Provider, first_advice: Iterable[str] = ()) -> dict[str, Any]:
     system, inventory, channels = provider.system, provider.inventory, provider.channels
     runtime, gpus, _ = provider.backends.default
+    gas = channels.chain_watcher.gas if channels else None
     return {
         "id": system.identity.id,
         "network": system.mesh.name,
@@ -35,8 +36,8 @@ def describe(provider: Provider, first_advice: Iterable[str] = ()) -> dict[str, 
         "runtime": runtime.name,
         "internet": runtime.internet,
         "draining": inventory.draining,
-        "gas_address": channels and checksummed(channels.terms.authorizer),
-        "gas_wei": channels and channels.chain_watcher.gas and channels.chain_watcher.gas.balance_wei,
+        "gas_address": checksummed(channels.terms.authorizer) if channels else None,
+        "gas_wei": gas.balance_wei if gas else None,
         "driver": gpus.driver,
         "cuda": gpus.cuda,
         "providers_known": len(provider.discovery.directory.selling()),
@@ -69,7 +70,8 @@ def _advice(provider: Provider) -> Iterator[str]:
     runtime = provider.backends.default.runtime
     if inventory.draining:
         yield "This host is draining. Take jobs again with `meshpeer drain --undo`."
-    yield from channels.chain_watcher.warnings if channels else ()
+    if channels:
+        yield from channels.chain_watcher.warnings
     if not discovery.joined.is_set():
         yield f"No peer was reached: {discovery.problem or 'none is on this LAN, or in `network.peers`'}."
     yield from runtime.advice()

@@ -21,7 +21,10 @@ from meshpeer.protocol.errors import FileError, LinkLost, Refused
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import Done, Saved
 
-BUSY_POLL_S, POLL_S, IDLE_POLL_S, SLOWEST_POLL_S = 0.1, 0.5, 1.0, 5.0
+BUSY_POLL_S = 0.1
+POLL_S = 0.5
+IDLE_POLL_S = 1.0
+SLOWEST_POLL_S = 5.0
 BUSY_FOR_S = 2  # after a write
 FILES_IN_SECOND = 20_000  # the most that are looked at, on average
 COMPLAIN_AFTER_S = 60
@@ -37,7 +40,9 @@ def _stats_of(manifest: Manifest) -> Stats:
 class Checkpoints:
     def __init__(self, workspace: Workspace, disk_bytes: int, changed: Callable[[], None]) -> None:
         self.news = Saved(digest=None)
-        self._workspace, self._files, self._changed = workspace, workspace.files, changed
+        self._workspace = workspace
+        self._files = workspace.files
+        self._notify_changed = changed
         self._tracker = SaveTracker(
             _stats_of(split(workspace.snapshot).checkpoint), workspace.uploaded_checkpoint()
         )
@@ -46,19 +51,24 @@ class Checkpoints:
         self._latest: Manifest | None = None
         # What the latest snapshot holds, or else the one that the job was given.
         self._saves, self._logs = self._tracker.complete, self._tracker.logs
-        self._made_at = self._current_at = trio.current_time()  # the second: when it last lacked no save
+        self._made_at = trio.current_time()
+        self._current_at = self._made_at  # when the latest snapshot last held all of the saves
         self._changed_at = -math.inf
         self._collected = True
-        self._turn = trio.Lock()
+        self._lock = trio.Lock()
         self._sending = trio.CancelScope()
         self._ran_since: float | None = trio.current_time()
         self._interrupted_at: float | None = None  # if a stop came in the middle of a save
         if workspace.was_reloaded and workspace.snapshot.entries:  # the buyer may not have fetched it yet
-            self._latest, self.news = workspace.snapshot, Saved(digest=digest(pack(workspace.snapshot)))
+            self._latest = workspace.snapshot
+            self.news = Saved(digest=digest(pack(workspace.snapshot)))
 
     def set_running(self, running: bool) -> None:
-        """A frozen job is quiet, which says nothing about its save."""
-        self._ran_since = (self._ran_since or trio.current_time()) if running else None
+        """Note whether the job runs. A frozen job writes nothing, which says nothing about its save."""
+        if not running:
+            self._ran_since = None
+        elif not self._ran_since:
+            self._ran_since = trio.current_time()
 
     async def _list(self) -> Stats:
         before = self._listing
@@ -74,17 +84,21 @@ class Checkpoints:
         }
 
     async def _observe(self) -> None:
-        stats, now, ran_s = await self._list(), trio.current_time(), 0.0
+        stats = await self._list()
+        now = trio.current_time()
+        ran_s = 0.0
         if self._ran_since is not None:
-            ran_s, self._ran_since = now - self._ran_since, now
+            ran_s = now - self._ran_since
+            self._ran_since = now
         await self._workspace.compute(len(stats), partial(self._tracker.see, stats, ran_s))
         if self._tracker.files == self._saves and not self._tracker.writing:
             self._current_at = now
 
-    def _tell(self, **news: object) -> None:
-        if self.news != (news_now := self.news.model_copy(update=news)):
-            self.news = news_now
-            self._changed()
+    def _update_news(self, **fields: object) -> None:
+        news = self.news.model_copy(update=fields)
+        if self.news != news:
+            self.news = news
+            self._notify_changed()
 
     async def watch(self) -> None:
         await trio.sleep(BUSY_POLL_S)  # a short job is over by then
@@ -96,21 +110,22 @@ class Checkpoints:
                 try:
                     wait_s = await self._poll()
                 except FileError as error:
-                    self._tell(problem=str(error)[:400])
+                    self._update_news(problem=str(error)[:400])
                     wait_s = SLOWEST_POLL_S
             await trio.sleep(wait_s)
 
     async def _poll(self) -> float:
-        """Returns how long to wait for the next. A crowded folder is listed less often."""
-        began, tracker = trio.current_time(), self._tracker
+        """Look at the folder once. Returns the time until the next poll, which is longer for many files."""
+        began = trio.current_time()
+        tracker = self._tracker
         await self._observe()
         least_s = min(4 * (trio.current_time() - began), SLOWEST_POLL_S)
         if tracker.files != self._saves:
             await self._builder.mark(tracker)
-        if self._collected and not self._turn.locked():  # a copy that nobody would fetch is wasted
+        if self._collected and not self._lock.locked():  # a copy that nobody would fetch is wasted
             await self._update(self._logs_are_due())
             if trio.current_time() - max(self._current_at, self._made_at) > COMPLAIN_AFTER_S:
-                self._tell(problem=self._why_behind())
+                self._update_news(problem=self._why_behind())
         least_s = max(least_s, self._file_count / FILES_IN_SECOND)
         if not tracker.is_settled and tracker.quiet_s < BUSY_FOR_S:
             return max(BUSY_POLL_S, least_s)
@@ -128,7 +143,7 @@ class Checkpoints:
         return "the latest save is not complete yet"
 
     def _has_new_logs(self) -> bool:
-        """Unless the job saves regularly, a file that only grows may be its checkpoint."""
+        """Whether a grown log needs a snapshot. Unless the job saves regularly, it may be the checkpoint."""
         tracker = self._tracker
         grown = [
             path
@@ -140,7 +155,7 @@ class Checkpoints:
         return any(not (tracker.complete and is_diagnostic(path)) for path in grown)
 
     def _logs_are_due(self) -> bool:
-        """Each is sent whole, so large ones are sent seldom."""
+        """Whether to send the logs again. Each is sent whole, so large ones are sent seldom."""
         every_s = IDLE_POLL_S + size_of(self._tracker.logs) / limits.SLOWEST_BYTES_A_SECOND
         return trio.current_time() - self._made_at >= every_s and self._has_new_logs()
 
@@ -151,34 +166,38 @@ class Checkpoints:
         must_capture = for_logs or tracker.files not in (builder.moment.saves, self._saves)
         if not (is_new or must_capture):
             return
-        async with self._turn:
+        async with self._lock:
             latest = self._latest
             try:
                 if must_capture:
                     await builder.capture(tracker, up_to_now=for_logs)
-                build, files = partial(builder.build, tracker.complete, self._listing), self._file_count
-                snapshot = await self._workspace.compute(files, build) if is_new else None
-                if snapshot and snapshot.entries:
-                    self._offer(snapshot)
+                if is_new:
+                    build = partial(builder.build, tracker.complete, self._listing)
+                    snapshot = await self._workspace.compute(self._file_count, build)
+                    if snapshot and snapshot.entries:
+                        self._offer(snapshot)
             finally:
                 if must_capture or self._latest is not latest:
                     await builder.tidy(tracker, self._latest)
 
     def _offer(self, snapshot: Manifest) -> None:
-        self._latest, self._made_at = snapshot, trio.current_time()
-        self._saves, self._logs = self._tracker.complete, self._builder.moment.logs
+        self._latest = snapshot
+        self._made_at = trio.current_time()
+        self._saves = self._tracker.complete
+        self._logs = self._builder.moment.logs
         self._workspace.note_snapshot(snapshot)
         latest = digest(pack(snapshot))
         self._collected = self.news.digest == latest
-        self._tell(digest=latest, problem=None)
+        self._update_news(digest=latest, problem=None)
 
     async def before_stop(self, thaw: Callable[[], None]) -> None:
-        """SIGTERM in the middle of a save would tear it, so a save gets a moment to finish."""
-        deadline, tracker = trio.current_time() + limits.STOP_GRACE_S, self._tracker
+        """Give a save in progress a moment to finish, since SIGTERM would leave it incomplete."""
+        deadline = trio.current_time() + limits.STOP_GRACE_S
+        tracker = self._tracker
         with suppress(FileError):
             while True:
                 await self._observe()
-                if self._collected and not self._turn.locked():  # a handler may overwrite this save
+                if self._collected and not self._lock.locked():  # a handler may overwrite this save
                     await self._update(for_logs=False)
                 if tracker.is_settled:
                     return
@@ -190,7 +209,10 @@ class Checkpoints:
                 await trio.sleep(BUSY_POLL_S)
 
     async def being_written(self) -> bool:
-        """While the job is being stopped. The tracker is not told, since a file may be closed by a death."""
+        """Whether a job that is being stopped is still writing a save.
+
+        The tracker does not see this listing, since a file may have been closed because its writer died.
+        """
         with suppress(FileError):
             await self._list()
             return bool(self._open_files()) or trio.current_time() - self._changed_at < QUIET_S
@@ -204,7 +226,7 @@ class Checkpoints:
         ]
 
     def _how_it_ended(self, exit_code: int, killed: bool, had_open_file: bool) -> JobEnd:
-        """A dead job holds no file open, so whether its save is whole must be told from how it ended."""
+        """Classify the job's end. A dead job has no open file, so only this shows if its save is whole."""
         now = trio.current_time()
         if self._interrupted_at is not None:
             died_at_once = exit_code != 0 and now - self._interrupted_at < DIES_WITHIN_S
@@ -225,19 +247,22 @@ class Checkpoints:
             stats = await self._list()
             how = self._how_it_ended(exit_code, killed, had_open_file)
             await self._workspace.compute(len(stats), partial(self._tracker.end, stats, how))
-            if (for_logs := self._has_new_logs()) or self._tracker.complete != self._saves:
+            for_logs = self._has_new_logs()
+            if for_logs or self._tracker.complete != self._saves:
                 self._sending.cancel()  # the last receipt must not wait for an older copy to cross
                 await self._update(for_logs)
 
     async def send(self, link: Link, held: bytes | None) -> None:
         self._sending.cancel()  # the buyer has given that link up
         with trio.CancelScope() as self._sending:
-            async with self._turn:
+            async with self._lock:
                 if self._latest is None:
                     raise Refused("it has no checkpoint of the job")
                 self._collected = True  # even if this fails, or no newer one would ever be made
                 if held == self.news.digest:
-                    return await link.send(Done())
-                store = self._builder.store
-                return await FolderSender(link, self._files, self._latest, store, store).complete()
+                    await link.send(Done())
+                else:
+                    store = self._builder.store
+                    await FolderSender(link, self._files, self._latest, store, store).complete()
+                return
         raise LinkLost("a newer checkpoint took its place")

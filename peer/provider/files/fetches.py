@@ -34,7 +34,10 @@ async def send_ended(link: Link, lease: RunningLease, folder: JobFolder) -> None
 
 
 async def send_running(link: Link, workspace: Workspace, folder: JobFolder, store: Path) -> None:
-    """The outputs are those that the job would have if it ended now. `store` is for copies."""
+    """Send a folder of a running job, by way of copies in `store`.
+
+    The outputs are those that the job would have if it ended now.
+    """
     files, layout = workspace.files, workspace.layout
     if folder == "checkpoint":
         raise Refused("a running job's checkpoint is sent as a snapshot")
@@ -43,7 +46,8 @@ async def send_running(link: Link, workspace: Workspace, folder: JobFolder, stor
         output = await files.listing(workspace.output)
         if not layout.outputs and (has_files(output.stats) or not layout.collect_changes):
             root = workspace.output.root
-            return await FolderSender(link, files, await files.scan(root), root, None).complete()
+            await FolderSender(link, files, await files.scan(root), root, None).complete()
+            return
         chosen.append((workspace.output, output))
     work = await workspace.list_work()
     choose = workspace.named if folder == "output" and layout.outputs else workspace.changes
@@ -52,7 +56,7 @@ async def send_running(link: Link, workspace: Workspace, folder: JobFolder, stor
         copies = [await files.copy(place, listing, store) for place, listing in chosen]
         notes = (note for copy in copies for note in copy.left_out)
         manifest = assemble((entry for copy in copies for entry in copy.entries), notes)
-        return await FolderSender(link, files, manifest, store, store).complete()
+        await FolderSender(link, files, manifest, store, store).complete()
     finally:
         with trio.CancelScope(shield=True):
             await files.remove(store)

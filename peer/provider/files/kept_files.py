@@ -18,7 +18,8 @@ CHECK_EVERY_S = 10  # running jobs may soon need the room
 
 class KeptFiles:
     def __init__(self, files: Files, root: Path) -> None:
-        self._files, self._root = files, root
+        self._files = files
+        self._root = root
         self._added = trio.Event()
 
     def folder(self, buyer: str, lease: str) -> Path:

@@ -34,6 +34,8 @@ class Mark(NamedTuple):
 
 
 class Moment(NamedTuple):
+    """The copies of the logs and outputs that were made for one mark."""
+
     saves: Stats  # the checkpoint's files at that time, but for its logs
     logs: Stats
     entries: list[Entry]  # of the logs and outputs
@@ -44,7 +46,9 @@ class SnapshotBuilder:
     def __init__(self, workspace: Workspace, room_bytes: int) -> None:
         self.store = workspace.folder / "copies"
         self.moment = self._earlier = Moment({}, {}, [], [])
-        self._workspace, self._files, self._room_bytes = workspace, workspace.files, room_bytes
+        self._workspace = workspace
+        self._files = workspace.files
+        self._room_bytes = room_bytes
         self._copies: dict[Key, Entry] = {}
         self._mark: Mark | None = None
         self._run_folders = frozenset[bytes]()
@@ -55,7 +59,9 @@ class SnapshotBuilder:
             self._mark = await self._list(tracker)
 
     async def _list(self, tracker: SaveTracker) -> Mark:
-        workspace, saves, logs = self._workspace, dict(tracker.files), tracker.logs
+        workspace = self._workspace
+        saves = dict(tracker.files)
+        logs = tracker.logs
         self._run_folders = tracker.run_folders
         output = await self._files.listing(
             workspace.output, known=self._mark.output.stats if self._mark else {}
@@ -70,7 +76,8 @@ class SnapshotBuilder:
 
     async def capture(self, tracker: SaveTracker, *, up_to_now: bool) -> None:
         """Copy the job's saves, complete or not, and its outputs as of the mark or `up_to_now`."""
-        workspace, mark = self._workspace, self._mark
+        workspace = self._workspace
+        mark = self._mark
         if up_to_now or mark is None or mark.saves != tracker.files:
             mark = self._mark = await self._list(tracker)
         await self._copy(b"", workspace.checkpoint, self._within_room(mark.saves))
@@ -81,35 +88,56 @@ class SnapshotBuilder:
         entries += moved_under(OUTPUT, await self._copy(OUTPUT, workspace.output, output))
         entries += moved_under(WORK, await self._copy(WORK, workspace.work, work))
         notes = [*now.output.left_out, *now.work.left_out]
-        self._earlier, self.moment = self.moment, Moment(mark.saves, mark.logs, entries, notes)
+        self._earlier = self.moment
+        self.moment = Moment(mark.saves, mark.logs, entries, notes)
 
     def build(self, complete: Stats, checkpoint: Listing) -> Manifest | None:
-        """The snapshot with that save. None if a file of it was overwritten before it could be copied."""
-        chosen, saved = self._within_room(complete), []
-        for path, found in chosen.items():
-            entry = self._copies.get((b"", path, found.size, found.mtime_ns))
-            if entry is None and found.kind == "file":
-                return None
-            saved.append(entry or found.entry(path, timed=True))
-        moment = self.moment
-        if moment.saves != complete and self._earlier.saves == complete:  # the next save has begun
-            moment = self._earlier
-        # Keep empty folders, except a step's: a program would take that one for its latest save.
-        plain = (
-            p
-            for p, found in checkpoint.stats.items()
-            if found.kind == "folder" and not step_folder_of(p + b"/", self._run_folders)
-        )
-        above = with_folders(checkpoint.stats, chosen).keys()
-        holding = with_folders(
-            checkpoint.stats, (p for p, found in checkpoint.stats.items() if found.kind != "folder")
-        )
-        folders = with_folders(checkpoint.stats, [*above, *(path for path in plain if path not in holding)])
-        entries = [found.entry(path, timed=True) for path, found in folders.items() if found.kind == "folder"]
+        """Make the snapshot of a save. Returns None if a file was overwritten before it could be copied."""
+        chosen = self._within_room(complete)
+        saved = self._copied_entries(chosen)
+        if saved is None:
+            return None
+        moment = self._moment_of(complete)
+        folders = self._folder_entries(checkpoint.stats, chosen)
         notes = [*checkpoint.left_out, *moment.notes]
         if len(chosen) < len(complete):
             notes.append(f"older saves (all together are over {format_bytes(self._room_bytes)})")
-        return assemble([*entries, *saved, *moment.entries], notes)
+        return assemble([*folders, *saved, *moment.entries], notes)
+
+    def _copied_entries(self, save: Stats) -> list[Entry] | None:
+        """Find the copy of each file of a save. Returns None if one is missing."""
+        entries = []
+        for path, found in save.items():
+            entry = self._copies.get((b"", path, found.size, found.mtime_ns))
+            if entry is None and found.kind == "file":
+                return None
+            entries.append(entry or found.entry(path, timed=True))
+        return entries
+
+    def _moment_of(self, save: Stats) -> Moment:
+        """Choose the logs and outputs that go with a save."""
+        moment = self.moment
+        if moment.saves != save and self._earlier.saves == save:  # the next save has begun
+            return self._earlier
+        return moment
+
+    def _folder_entries(self, checkpoint: Stats, chosen: Stats) -> list[Entry]:
+        """List the folders above the chosen files, and the empty ones.
+
+        A step's empty folder is left out, since a program would take it for its latest save.
+        """
+        above_chosen = with_folders(checkpoint, chosen).keys()
+        files = (path for path, found in checkpoint.items() if found.kind != "folder")
+        not_empty = with_folders(checkpoint, files)
+        empty = (
+            path
+            for path, found in checkpoint.items()
+            if found.kind == "folder"
+            and not step_folder_of(path + b"/", self._run_folders)
+            and path not in not_empty
+        )
+        folders = with_folders(checkpoint, [*above_chosen, *empty])
+        return [found.entry(path, timed=True) for path, found in folders.items() if found.kind == "folder"]
 
     async def tidy(self, tracker: SaveTracker, latest: Manifest | None) -> None:
         """Drop the copies that no snapshot can need any more."""
@@ -123,7 +151,8 @@ class SnapshotBuilder:
 
     async def _copy(self, part: bytes, place: Place, stats: Stats) -> list[Entry]:
         """Copy the files that have changed since their last copy. Returns entries for all of them."""
-        entries, fresh = dict[bytes, Entry | None](), {}
+        entries: dict[bytes, Entry | None] = {}
+        fresh: Stats = {}
         for path, found in stats.items():
             if found.kind != "file":
                 entries[path] = found.entry(path, timed=True)
@@ -159,7 +188,8 @@ class SnapshotBuilder:
 
     async def _work_outputs(self, room_bytes: int) -> Listing:
         """What `--outputs` names in the working directory, or else all that the job has changed there."""
-        workspace, layout = self._workspace, self._workspace.layout
+        workspace = self._workspace
+        layout = workspace.layout
         work = await workspace.list_work(known=self._mark.work.stats if self._mark else {})
         stats = await (workspace.named(work) if layout.outputs else workspace.changes(work))
         if layout.checkpoint:
@@ -168,12 +198,16 @@ class SnapshotBuilder:
         return Listing(stats) if layout.outputs else self._without_downloads(stats, room_bytes)
 
     def _without_downloads(self, changes: Stats, room_bytes: int) -> Listing:
-        """Each file or folder at the top is taken whole or not at all, so that none is restored in part."""
+        """Leave out the large changes, which are likely downloads.
+
+        Each top-level file or folder is taken whole or not at all, so that none is restored in part.
+        """
         items = defaultdict[bytes, Stats](dict)
         for path, found in changes.items():
             items[path.partition(b"/")[0]][path] = found
         held = _versions([*self._workspace.snapshot.entries, *self.moment.entries])
-        kept, notes = Stats(), []
+        kept = Stats()
+        notes = []
         for name, stats in sorted(items.items(), key=lambda item: size_of(item[1])):
             new = {p: s for p, s in stats.items() if (WORK + b"/" + p, s.size, s.mtime_ns) not in held}
             if size_of(stats) <= room_bytes and size_of(new) <= NEW_WORK_BYTES:
@@ -188,7 +222,8 @@ def _as_at_mark(marked: Stats, now: Stats) -> Stats:
     """The files that there were at the mark, less the lines that have been added to them since."""
     stats = {}
     for path, then in marked.items():
-        if (found := now.get(path)) is not None:
+        found = now.get(path)
+        if found is not None:
             stats[path] = found._replace(size=then.size) if found.adds_lines_to(then) else found
     return stats
 

@@ -51,14 +51,28 @@ class _State(Model):
     inputs: tuple[tuple[bytes, Version], ...]
 
 
+def _with_notes(outputs: Manifest, notes: list[str]) -> Manifest:
+    if not notes:
+        return outputs
+    return outputs.model_copy(update={"left_out": shorten_notes([*outputs.left_out, *notes])})
+
+
+def _not_moved(changes: Stats, moved: set[bytes]) -> Stats:
+    paths = (path for path, found in changes.items() if found.kind != "folder" and path not in moved)
+    return with_folders(changes, paths)
+
+
 class Workspace:
     def __init__(self, system: System, folder: Path) -> None:
-        self.files, self.folder, self._compute = system.files, folder, system.compute
+        self.files = system.files
+        self.folder = folder
+        self._compute = system.compute
         self.layout = Layout()
         self.inputs: tuple[Entry, ...] = ()
         self.snapshot = Manifest()  # the one that the job was given, or else the last one made
         self.was_reloaded = False  # by a provider that restarted
-        self.work, self.output = Place(folder / "work"), Place(folder / "output")
+        self.work = Place(folder / "work")
+        self.output = Place(folder / "output")
         self._input_versions: dict[bytes, Version] = {}
 
     @property
@@ -69,7 +83,7 @@ class Workspace:
 
     @property
     def checkpoint_path(self) -> str:
-        """Within the lease's folder."""
+        """The path of the checkpoint folder, relative to the lease's folder."""
         return f"work/{self.layout.checkpoint}" if self.layout.checkpoint else "checkpoint"
 
     async def add_inputs(self, store: Path, manifest: Manifest) -> None:
@@ -85,7 +99,8 @@ class Workspace:
         """The inputs that lie in the checkpoint folder, as from an earlier run on the user's own machine."""
         if not self.layout.checkpoint:
             return {}
-        prefix, stats = self.checkpoint.under + b"/", {}
+        prefix = self.checkpoint.under + b"/"
+        stats = {}
         for entry in self.inputs:
             if entry.path.startswith(prefix) and entry.kind == "file" and entry.path in self._input_versions:
                 size, mtime_ns, _ = self._input_versions[entry.path]
@@ -93,7 +108,8 @@ class Workspace:
         return stats
 
     async def restore(self, store: Path, snapshot: Manifest) -> None:
-        self.snapshot, (checkpoint, output, work) = snapshot, split(snapshot)
+        checkpoint, output, work = split(snapshot)
+        self.snapshot = snapshot
         if self.layout.checkpoint:
             work = assemble([*work.entries, *moved_under(self.checkpoint.under, checkpoint.entries)])
             checkpoint = Manifest()
@@ -102,7 +118,7 @@ class Workspace:
                 await self.files.checkout(store, part, place.root)
 
     def save(self) -> None:
-        """For a job that may outlive this process."""
+        """Write the workspace's state to disk, for a job that may outlive this process."""
         self._write(_STATE, pack(_State(layout=self.layout, inputs=tuple(self._input_versions.items()))))
         self.note_snapshot(self.snapshot)
 
@@ -111,7 +127,7 @@ class Workspace:
         self._write(_SNAPSHOT, pack(snapshot))
 
     def reload(self) -> None:
-        """Read what `save` wrote. What a power cut has spoilt is as if it had never been saved."""
+        """Read what `save` wrote. A file that a power cut has damaged is ignored."""
         self.was_reloaded = True
         with suppress(PeerFault):
             data = self._read(_STATE)
@@ -158,38 +174,46 @@ class Workspace:
         Returns their manifest, and the job's other changes to its working directory. A job that is `moving`
         to another host gives only the outputs that were asked for by name, since the rest could take long.
         """
-        files, output = self.files, self.output.root
-        # A `.cache` is no output, but programs also put work of their own there, so it is kept.
-        whole = await files.listing(self.work, skip=self._skipped - {DOT_CACHE})
-        all_changes = await self.changes(whole)
-        work, changes = whole, all_changes
-        if DOT_CACHE in self._skipped:
-            work = Listing(without_dot_cache(whole.stats), whole.left_out)
-            changes = without_dot_cache(all_changes)
-        notes = await self.compute(
-            len(work.stats) * len(self.layout.outputs), partial(self._notes_on_patterns, work)
-        )
-        moved = await self._move(self.work, await self.named(work), output)
-        outputs = await files.scan(output)
+        work, changes, all_changes = await self._list_results()
+        comparisons = len(work.stats) * len(self.layout.outputs)
+        notes = await self.compute(comparisons, partial(self._notes_on_patterns, work))
+        moved = await self._move(self.work, await self.named(work), self.output.root)
+        outputs = await self.files.scan(self.output.root)
         has_outputs = any(entry.path not in METRICS_FILES for entry in outputs.files)
         if has_outputs or moving or not self.layout.collect_changes:
             outputs = await self._with_rest(outputs, self.output, outputs.left_out)
         elif has_files(changes):
-            moved |= await self._move(self.work, changes, output)
+            outputs, moved_changes = await self._use_as_outputs(self.work, changes, work.left_out)
+            moved |= moved_changes
             notes += work.left_out
-            outputs = await self._with_rest(await files.scan(output), self.work, work.left_out)
         elif succeeded and not self.layout.checkpoint:
-            checkpoint = await files.listing(self.checkpoint)
-            await self._move(self.checkpoint, checkpoint.stats, output)
+            checkpoint = await self.files.listing(self.checkpoint)
+            outputs, _ = await self._use_as_outputs(self.checkpoint, checkpoint.stats, checkpoint.left_out)
             notes += checkpoint.left_out
-            outputs = await self._with_rest(await files.scan(output), self.checkpoint, checkpoint.left_out)
-        if notes:
-            outputs = outputs.model_copy(update={"left_out": shorten_notes([*outputs.left_out, *notes])})
-        others = (path for path, found in all_changes.items() if found.kind != "folder" and path not in moved)
-        return outputs, with_folders(all_changes, others)
+        return _with_notes(outputs, notes), _not_moved(all_changes, moved)
+
+    async def _list_results(self) -> tuple[Listing, Stats, Stats]:
+        """List the working directory. Returns the listing, the changes in it, and those with `.cache` too.
+
+        A `.cache` folder is no output, but programs also put work of their own there, so it is kept.
+        """
+        whole = await self.files.listing(self.work, skip=self._skipped - {DOT_CACHE})
+        all_changes = await self.changes(whole)
+        if DOT_CACHE not in self._skipped:
+            return whole, all_changes, all_changes
+        work = Listing(without_dot_cache(whole.stats), whole.left_out)
+        return work, without_dot_cache(all_changes), all_changes
+
+    async def _use_as_outputs(
+        self, source: Place, chosen: Stats, left_out: Sequence[str]
+    ) -> tuple[Manifest, set[bytes]]:
+        """Move these files to the output folder. Returns its new manifest, and the paths that were moved."""
+        moved = await self._move(source, chosen, self.output.root)
+        outputs = await self.files.scan(self.output.root)
+        return await self._with_rest(outputs, source, left_out), moved
 
     async def _with_rest(self, outputs: Manifest, source: Place, left_out: Sequence[str]) -> Manifest:
-        """Add an archive of what was left out of them, if anything was."""
+        """Add an archive of the files that the listing of `source` left out, if there are any."""
         skip = ENVIRONMENTS_AND_CACHES if source == self.work else ()
         archive = await self.files.archive_rest(source.root, self.output.root, skip) if left_out else None
         return assemble([*outputs.entries, archive], outputs.left_out) if archive else outputs
@@ -204,8 +228,11 @@ class Workspace:
         return notes
 
     async def _move(self, place: Place, chosen: Stats, to: Path) -> set[bytes]:
-        """Returns the paths that were moved."""
-        return chosen.keys() - await self.files.move_files(place, chosen, to) if chosen else set()
+        """Move the chosen files to the folder `to`. Returns the paths that were moved."""
+        if not chosen:
+            return set()
+        stayed = await self.files.move_files(place, chosen, to)
+        return chosen.keys() - stayed
 
     async def keep(self, changes: Stats, *, succeeded: bool, under: str = "") -> tuple[Kept, ...]:
         """Set apart what the job wrote beside its outputs. The buyer has a failed job's checkpoint."""
@@ -223,7 +250,7 @@ class Workspace:
         self._write(_OUTPUTS, pack(outputs))
 
     async def noted_outputs(self) -> Manifest:
-        """After a restart. A new scan would lack the notes on the working directory."""
+        """Read the outputs' manifest after a restart. A new scan would lack the working directory's notes."""
         with suppress(PeerFault):
             return unpack_manifest(self._read(_OUTPUTS))
         return await self.files.scan(self.output.root)

@@ -17,10 +17,13 @@ from meshpeer.protocol.text import format_duration
 
 log = logging.getLogger(__name__)
 
-WATCH_S, IDLE_WATCH_S = 10, 60
+WATCH_S = 10
+IDLE_WATCH_S = 60
 CHANNELS_A_SECOND = 20
 # Gas, rounded up. A sponsored deposit counts all that it can lead to: itself, a claim, a payout and a refund.
-PAYOUT_GAS, CLAIM_GAS, SPONSORED_DEPOSIT_GAS = 100_000, 30_000, 400_000
+PAYOUT_GAS = 100_000
+CLAIM_GAS = 30_000
+SPONSORED_DEPOSIT_GAS = 400_000
 MARGIN = 3  # a transaction must be able to pay for a quarter more gas, at twice the price
 WARN_AT_DEPOSITS = 20
 
@@ -34,8 +37,8 @@ class ChainWatcher:
         self._ledger = ledger
         self._chain = chain
         self._clock = clock
-        self._patience_ms = withdraw_delay_s * 1000 // 2
-        self._able_ms = ledger.marked("able_to_claim_ms") or clock.now_ms()
+        self._longest_outage_ms = withdraw_delay_s * 1000 // 2
+        self._able_to_claim_ms = ledger.marked("able_to_claim_ms") or clock.now_ms()
 
     @property
     def holding(self) -> list[Account]:
@@ -43,16 +46,16 @@ class ChainWatcher:
 
     @property
     def _watched(self) -> list[Account]:
-        """A channel that looks empty is watched too, while a reorganisation can still refill it."""
+        """The channels that hold money, and the empty ones that a reorganisation can still refill."""
         return [a for a in self._ledger.accounts.values() if a.balance > a.claimed or a.final_at_s]
 
-    def _needs(self, deposits: int) -> int:
+    def _gas_needed(self, deposits: int) -> int:
         return MARGIN * (PAYOUT_GAS + CLAIM_GAS * len(self.holding) + SPONSORED_DEPOSIT_GAS * deposits)
 
-    def _lack(self, deposits: int) -> str | None:
-        if self.gas is None or self.gas.affordable >= self._needs(deposits):
+    def _gas_shortage(self, deposits: int) -> str | None:
+        if self.gas is None or self.gas.affordable >= self._gas_needed(deposits):
             return None
-        wanted_wei = self._needs(2 * WARN_AT_DEPOSITS) * self.gas.price_wei - self.gas.balance_wei
+        wanted_wei = self._gas_needed(2 * WARN_AT_DEPOSITS) * self.gas.price_wei - self.gas.balance_wei
         return (
             f"The hot key has {format_eth(self.gas.balance_wei)} for gas. "
             f"Send about {format_eth(wanted_wei)} to {checksummed(self.gas.address)}."
@@ -60,29 +63,39 @@ class ChainWatcher:
 
     @property
     def low_gas(self) -> str | None:
-        return self._lack(WARN_AT_DEPOSITS)
+        return self._gas_shortage(WARN_AT_DEPOSITS)
 
     @property
     def short_of_gas(self) -> bool:
-        """What is left must be kept for claiming what is already owed."""
-        return self._lack(1) is not None
+        """Whether the gas that is left must be kept for claiming what is already owed."""
+        return self._gas_shortage(1) is not None
 
     @property
     def unsafe(self) -> bool:
-        """A withdrawal may have begun just after our last chance to claim. Half of its delay has gone by."""
-        return bool(self.outage or self._lack(0)) and self._clock.now_ms() - self._able_ms > self._patience_ms
+        """Whether we have been unable to claim for half of the withdrawal delay.
+
+        A withdrawal may have begun just after our last chance to claim.
+        """
+        return (
+            bool(self.outage or self._gas_shortage(0))
+            and self._clock.now_ms() - self._able_to_claim_ms > self._longest_outage_ms
+        )
 
     @property
     def warnings(self) -> list[str]:
-        left = format_duration(max(self._able_ms + self._patience_ms - self._clock.now_ms(), 0))
+        left = format_duration(
+            max(self._able_to_claim_ms + self._longest_outage_ms - self._clock.now_ms(), 0)
+        )
         ending = "Paid leases are stopped." if self.unsafe else f"Running leases go on for {left}."
-        said = [f"{self.outage} {ending}"] if self.outage else []
+        warnings = [f"{self.outage} {ending}"] if self.outage else []
         if self.low_gas:
-            said.append(f"{'Paid leases are refused' if self.short_of_gas else 'Gas is low'}. {self.low_gas}")
-        return said
+            warnings.append(
+                f"{'Paid leases are refused' if self.short_of_gas else 'Gas is low'}. {self.low_gas}"
+            )
+        return warnings
 
     async def spare_gas(self) -> None:
-        """Before paying gas for a buyer."""
+        """Raise LacksGas unless we can afford to pay gas for a buyer."""
         self.gas = await self._chain.gas()
         if self.short_of_gas:
             raise LacksGas("it is short of gas")
@@ -95,9 +108,9 @@ class ChainWatcher:
             await self._chain.push_pending()
             if self.gas.priced_out:
                 raise ChainError("The chain's fees are above max_fee_gwei, so nothing can be claimed.")
-            if not self._lack(0):
-                self._able_ms = self._clock.now_ms()
-                self._ledger.mark("able_to_claim_ms", self._able_ms)
+            if not self._gas_shortage(0):
+                self._able_to_claim_ms = self._clock.now_ms()
+                self._ledger.mark("able_to_claim_ms", self._able_to_claim_ms)
             self.outage = None
         except ChainError as error:
             self.outage = str(error)
@@ -108,7 +121,9 @@ class ChainWatcher:
         before = None
         while True:
             await self.look()
-            if before != (before := (bool(self.outage), bool(self.low_gas), self.short_of_gas, self.unsafe)):
+            status = bool(self.outage), bool(self.low_gas), self.short_of_gas, self.unsafe
+            if status != before:
+                before = status
                 for warning in self.warnings:
                     log.warning("%s", warning)
             for _ in range(IDLE_WATCH_S // WATCH_S):

@@ -24,11 +24,15 @@ from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.records import Terms
 from meshpeer.protocol.signed import Token
 
-DEPOSITS_OF_PAYER, DEPOSITS_OF_STRANGERS = Rate(10, 3_600_000), Rate(60, 600_000)
-GAS_COSTS_IN_LEAST_DEPOSIT = 20  # a payer earns one for each such share of it that it has spent here
-READINGS_OF_BUYER, READINGS_OF_STRANGERS = Rate(30, 5000), Rate(120, 1000)
+DEPOSITS_OF_PAYER = Rate(10, 3_600_000)
+DEPOSITS_OF_STRANGERS = Rate(60, 600_000)
+# A payer earns one sponsored deposit each time that it spends this fraction (1/n) of the least deposit here.
+GAS_COSTS_IN_LEAST_DEPOSIT = 20
+READINGS_OF_BUYER = Rate(30, 5000)
+READINGS_OF_STRANGERS = Rate(120, 1000)
 # For vouchers above the known balance. An honest buyer sends one only if we missed its top-up.
-CONFIRMS_OF_BUYER, CONFIRMS_OF_STRANGERS = Rate(3, 60_000), Rate(20, 10_000)
+CONFIRMS_OF_BUYER = Rate(3, 60_000)
+CONFIRMS_OF_STRANGERS = Rate(20, 10_000)
 NOTHING_SENT = Rejected, ChainDown, LacksGas
 
 
@@ -94,7 +98,7 @@ class ProviderChannels:
         )
 
     def limit_chain_reads(self, buyer: str, tokens: int = 1) -> None:
-        """Before a request makes us read the chain. An RPC service that shut us out would stop our claims."""
+        """Rate-limit a request that reads the chain. If our RPC service shut us out, we could not claim."""
         self._spend_reading(self._readings, buyer, tokens)
 
     def _spend_reading(self, limit: RateLimiter, buyer: str, tokens: int) -> None:
@@ -107,17 +111,16 @@ class ProviderChannels:
 
     @asynccontextmanager
     async def sponsoring(self, buyer: str, signer: str, *, earning: int | None = None) -> AsyncIterator[None]:
-        """Around whatever commits us to gas for a buyer. Wallets are free to make, so it is rate-limited.
+        """Rate-limit a block that commits us to paying gas for a buyer, since wallets are free to make.
 
         `signer` is an address that the buyer has proved to be its own. With `earning`, it pays outright.
         """
         self._spend_reading(self._failed_sponsorings, buyer, 1)
         await self.chain_watcher.spare_gas()
         theirs = [account for account in self._ledger.accounts.values() if account.config.payer == signer]
-        earned = (
-            sum(a.owed for a in theirs)
-            >= (1 + sum(a.sponsored for a in theirs)) * self.sponsored_deposit_price
-        )
+        spent = sum(account.owed for account in theirs)
+        sponsored = sum(account.sponsored for account in theirs)
+        earned = spent >= (1 + sponsored) * self.sponsored_deposit_price
         rate_limited = buyer not in self._listed and not (earned and earning is None)
         if rate_limited and not self._deposits.take(signer, monotonic_ms(), known=False):
             raise Refused("it has paid too much gas for new buyers lately")
@@ -139,7 +142,10 @@ class ProviderChannels:
         return self._save(replace(account, sponsored=account.sponsored + deposits))
 
     async def _adopt(self, account: Account) -> Account:
-        """Money that we did not deposit will still need a claim and a refund. Anyone can name any payer."""
+        """Count a deposit that we did not send as sponsored, since it will need a claim and a refund.
+
+        It counts against the buyer, because anyone can name any payer.
+        """
         if account.sponsored <= account.refunds:
             async with self.sponsoring(account.peer, account.peer):
                 return self.count_sponsored_deposit(account, 1 + account.refunds - account.sponsored)
@@ -154,7 +160,7 @@ class ProviderChannels:
         await self.deposit(terms, request.deposit)
 
     async def deposit(self, terms: LeaseTerms, deposit: Deposit) -> str:
-        """The buyer signs; we submit, and pay the gas."""
+        """Submit a deposit that the buyer has signed, and pay its gas. Returns the transaction."""
         config = self.account(terms).config
         if deposit_signer(self.token, config, deposit) != config.payer:
             raise PeerFault("the deposit is not signed by the payer")
@@ -173,7 +179,7 @@ class ProviderChannels:
         return transaction
 
     async def require(self, terms: LeaseTerms, amount: int) -> None:
-        """Lend only against money that is confirmed in the channel."""
+        """Refuse the lease unless this amount is free in its channel, and confirmed on the chain."""
         account = self.account(terms)
         if account.free < amount or not self.knows(account):
             await self.chain.catch_up()
@@ -215,7 +221,7 @@ class ProviderChannels:
             await self._refresh(account)
 
     def take(self, terms: LeaseTerms, voucher: Voucher, owed: int) -> None:
-        """`owed` is the channel's new total."""
+        """Check and store a voucher. `owed` is the channel's new total."""
         account = self.account(terms)
         if account.state in ("closing", "closed") and voucher.amount > account.signed:
             raise Refused("the channel is closing")
@@ -230,7 +236,7 @@ class ProviderChannels:
         self.take(terms, voucher, 0)
 
     def charge(self, terms: LeaseTerms, metered: int) -> int:
-        """Of a prepayment, only what was metered is ever claimed. Returns that."""
+        """Charge the metered amount to a prepayment, and return what is owed. No more is ever claimed."""
         account = self.account(terms)
         if account.state in ("open", "withdrawing"):
             account = self._save(replace(account, owed=max(account.owed, min(metered, account.signed))))
@@ -246,7 +252,7 @@ class ProviderChannels:
             self.chain_watcher.looked.notify_all()
 
     async def close(self, buyer: str, request: Close) -> None:
-        """Its leases must have ended."""
+        """Claim and refund a channel at its buyer's request. Its leases must have ended."""
         account = await self._closable(buyer, request.config, request.voucher)
         if account.state == "closed":
             return
@@ -260,7 +266,8 @@ class ProviderChannels:
                 raise
 
     async def _closable(self, buyer: str, config: ChannelConfig, voucher: Voucher | None) -> Account:
-        account = self._ledger.accounts.get(channel := channel_id(self.token.chain_id, config))
+        channel = channel_id(self.token.chain_id, config)
+        account = self._ledger.accounts.get(channel)
         if account is None or account.state == "closing":
             self.limit_chain_reads(buyer)
         if account is None and follows(config, self.token, self.terms) and voucher:  # lost with our disk

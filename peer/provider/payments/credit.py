@@ -58,11 +58,11 @@ class CreditControl:
         """Refuse a lease whose channel does not cover the credit that we give to all of its leases."""
         if not _is_funded_by_agent(terms):
             return
-        sharing = [
+        paid = [
             ReceiptChain.start(terms),
             *(lease.receipts.paid for lease in self._working_on(terms.channel)),
         ]
-        credit = sum(receipt_chain.reserve(self._channels.terms.credit_ms) for receipt_chain in sharing)
+        credit = sum(each.reserve(self._channels.terms.credit_ms) for each in paid)
         await self._channels.require(terms, terms.scheme.required_deposit(credit))
 
     async def _stop_when_unsafe(self) -> None:
@@ -81,13 +81,12 @@ class CreditControl:
         await _answer_when_done(link, partial(self._channels.fund, terms, request))
 
     async def close(self, link: Link, request: Close) -> None:
-        """A lease that is still on the channel was given up by its buyer. Its last receipt comes first."""
+        """Close a channel. Its buyer has given up any lease that is still on it, so end those first."""
         channel = channel_id(self._channels.token.chain_id, request.config)
 
         async def close() -> None:
-            for lease in [
-                x for x in self._running if (x.terms.channel, x.terms.buyer) == (channel, link.peer)
-            ]:
+            abandoned = [x for x in self._running if (x.terms.channel, x.terms.buyer) == (channel, link.peer)]
+            for lease in abandoned:
                 lease.stop("cancelled")
                 await lease.until_ended()
             await self._channels.close(link.peer, request)
@@ -96,7 +95,10 @@ class CreditControl:
 
 
 async def _answer_when_done(link: Link, work: Callable[[], Awaitable[None]]) -> None:
-    """The work goes on if the buyer leaves, so that what it sent to the chain is entered in the ledger."""
+    """Send `Confirming` while the work runs, and then `Done`.
+
+    The work goes on if the buyer leaves, so that what it sent to the chain is entered in the ledger.
+    """
     done = trio.Event()
 
     async def finish() -> None:
@@ -108,7 +110,8 @@ async def _answer_when_done(link: Link, work: Callable[[], Awaitable[None]]) -> 
     async def report_progress() -> None:
         while True:
             with trio.move_on_after(limits.RECEIPT_EVERY_MS / 1000):
-                return await done.wait()
+                await done.wait()
+                return
             await link.send(Confirming())
 
     await together([finish, report_progress])

@@ -19,9 +19,9 @@ class Earnings(Statement):
 def totals(ledger: Ledger) -> tuple[int, int]:
     """What is claimed, and what is not yet."""
     accounts = ledger.accounts.values()
-    return ledger.books.outside_channels + sum(a.claimed for a in accounts), sum(
-        a.unclaimed for a in accounts
-    )
+    claimed = ledger.books.outside_channels + sum(account.claimed for account in accounts)
+    unclaimed = sum(account.unclaimed for account in accounts)
+    return claimed, unclaimed
 
 
 async def report(

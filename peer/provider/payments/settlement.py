@@ -33,32 +33,31 @@ class Settlement:
         self._channel_sync = chain_watcher.channel_sync
         self._clock = clock
         self._policy = policy
-        self._turn = trio.StrictFIFOLock()
+        self._lock = trio.StrictFIFOLock()
         self._payout_due = True  # a restart may have come between a claim and its payout
 
-    def _those(self, test: Callable[[Account], object]) -> list[Account]:
+    def _accounts_where(self, test: Callable[[Account], object]) -> list[Account]:
         return [account for account in self._ledger.accounts.values() if test(account)]
 
     async def claim(self) -> int:
         """Cash every voucher, and pay it out. Returns the amount claimed."""
-        async with self._turn:
-            claimed = await self._claim(self._those(lambda account: account.unclaimed))
+        async with self._lock:
+            claimed = await self._claim(self._accounts_where(lambda account: account.unclaimed))
             await self._pay_out()
         return claimed
 
     async def close_channels(self) -> None:
         """Claim and refund every channel that is closing. One that fails holds up no other."""
-        async with self._turn:
-            if closing := self._those(lambda account: account.state == "closing"):
+        async with self._lock:
+            if closing := self._accounts_where(lambda account: account.state == "closing"):
                 await self._claim(closing)
                 await together([self._pay_out, *(partial(self._refund, a.id, None) for a in closing)])
 
     async def give_back(self, channel: bytes, amount: int | None) -> tuple[int, str]:
-        """A part or all of what is free. Returns the amount and the transaction."""
-        async with self._turn:
-            await self._claim(
-                [self._ledger.save_account(replace(self._ledger.accounts[channel], state="closing"))]
-            )
+        """Refund a part or all of what is free in a channel. Returns the amount and the transaction."""
+        async with self._lock:
+            account = self._ledger.save_account(replace(self._ledger.accounts[channel], state="closing"))
+            await self._claim([account])
             return await self._refund(channel, amount)
 
     async def _claim(self, accounts: Sequence[Account]) -> int:
@@ -79,28 +78,31 @@ class Settlement:
         return claimed
 
     async def _send(self, rows: Sequence[Claim]) -> None:
-        """One bad row reverts a batch, so a batch that would fail is halved. Trying costs no gas."""
+        """Claim a batch. One bad row reverts it, so a batch that would fail is halved, which costs no gas."""
         try:
             await self._chain.claim(rows)
         except Rejected as error:
             if len(rows) == 1:
                 log.warning("cannot claim from channel 0x%s. %s", rows[0].voucher.channel.hex(), error)
             else:
-                await together(
-                    [partial(self._send, rows[: len(rows) // 2]), partial(self._send, rows[len(rows) // 2 :])]
-                )
+                half = len(rows) // 2
+                await together([partial(self._send, rows[:half]), partial(self._send, rows[half:])])
 
     async def _pay_out(self) -> None:
-        for receiver in sorted({account.config.receiver for account in self._those(lambda a: a.claimed)}):
+        for receiver in sorted(
+            {account.config.receiver for account in self._accounts_where(lambda a: a.claimed)}
+        ):
             if await self._chain.unsettled(receiver):
                 await self._chain.settle(receiver)
         self._payout_due = False
 
     async def _refund(self, channel: bytes, wanted: int | None) -> tuple[int, str]:
-        account, transaction = self._ledger.accounts[channel], ""
+        account = self._ledger.accounts[channel]
+        transaction = ""
         if account.unclaimed:  # a refund ignores vouchers
             raise ChainError(f"Channel 0x{channel.hex()} cannot be refunded until it is claimed.")
-        if amount := min(account.free, wanted or account.free):
+        amount = min(account.free, wanted or account.free)
+        if amount:
             await self._chain_watcher.spare_gas()
             transaction = await self._chain.refund(account.config, amount)
             account = await self._channel_sync.refresh(account)
@@ -110,37 +112,47 @@ class Settlement:
         return amount, transaction
 
     def _is_over(self, account: Account) -> bool:
-        """A sponsored deposit covers one refund, and anyone can put more into a channel."""
+        """Whether to close the channel unasked.
+
+        Anyone can put more into a channel, so each sponsored deposit covers only one refund.
+        """
         idle = self._clock.now_ms() - account.used_ms >= self._policy.idle_refund_ms
         withdrawing = account.state == "withdrawing" and account.kind != "http"
         return account.state != "closing" and account.sponsored > account.refunds and (idle or withdrawing)
 
     async def run(self, in_use: Callable[[], set[bytes | None]]) -> None:
         """Acts on what the chain watcher sees. Claims come first, so that no other failure delays them."""
-        was_short, retry_at, retry_s = False, 0.0, AFTER_FAILURE_S
+        was_short = False
+        retry_at = 0.0
+        retry_s = AFTER_FAILURE_S
         while True:
             await self._chain_watcher.looked.wait()
             if self._chain_watcher.outage:
                 continue
-            holding, busy, short = self._chain_watcher.holding, in_use(), self._chain_watcher.short_of_gas
+            holding = self._chain_watcher.holding
+            busy = in_use()
+            short = self._chain_watcher.short_of_gas
             for account in holding:
                 if account.id not in busy and account.state != "closed" and self._is_over(account):
                     self._ledger.save_account(replace(account, state="closing"))
             enough = sum(account.unclaimed for account in holding) >= self._policy.claim_above
-            everything, was_short = enough or short > was_short, short
+            everything = enough or (short and not was_short)
+            was_short = short
             try:
-                if urgent := [a for a in holding if a.unclaimed and (everything or a.withdrawal_s)]:
-                    async with self._turn:
+                urgent = [a for a in holding if a.unclaimed and (everything or a.withdrawal_s)]
+                if urgent:
+                    async with self._lock:
                         await self._claim(urgent)
                 if trio.current_time() >= retry_at:
                     await self.close_channels()
                     if self._payout_due:
-                        async with self._turn:
+                        async with self._lock:
                             await self._pay_out()
                     retry_s = AFTER_FAILURE_S
             except ChainError as error:
                 log.warning("cannot settle: %s", error)
-                retry_at, retry_s = trio.current_time() + retry_s, min(2 * retry_s, SLOWEST_RETRY_S)
+                retry_at = trio.current_time() + retry_s
+                retry_s = min(2 * retry_s, SLOWEST_RETRY_S)
                 await trio.sleep(AFTER_FAILURE_S)
 
 

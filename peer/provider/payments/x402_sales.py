@@ -1,7 +1,7 @@
 """Jobs sold outright, for a fixed time, to x402 clients that have no node.
 
-Each is an ordinary lease, whose award the host signs with a stand-in for the payer. The order is: check the
-payment, reserve the GPUs, pull the image, take the money, start. So what fails early costs the buyer nothing.
+Each is an ordinary lease, whose award the host signs with the payer's proxy identity. The order is: check
+the payment, reserve the GPUs, pull the image, take the money, start. So an early failure costs nothing.
 """
 
 from collections.abc import Iterator
@@ -76,7 +76,7 @@ class X402Sales:
         self._system = provider.system
         self._ledger = provider.ledger
         self.sales = Sales(self._system.db)
-        self._in_hand: set[bytes] = set()
+        self._in_progress: set[bytes] = set()
         self._freed = Notifier()
 
     def quote(self, need: Need) -> Offer:
@@ -93,29 +93,30 @@ class X402Sales:
             raise Unavailable("Those GPUs are not free now.")
 
     @contextmanager
-    def _alone(self, key: bytes, code: str) -> Iterator[None]:
-        if key in self._in_hand:
+    def _exclusive(self, key: bytes, code: str) -> Iterator[None]:
+        if key in self._in_progress:
             raise Declined(code)
-        self._in_hand.add(key)
+        self._in_progress.add(key)
         try:
             yield
         finally:
-            self._in_hand.remove(key)
+            self._in_progress.remove(key)
             self._freed.notify_all()
 
     async def sell(self, order: Order, payment: ByChannel | Transfer) -> Sold:
-        """A payment buys one job. Only a retry of that very request, with its key, hears of it again."""
+        """Sell one job for a payment. Only a retry of the same request, with its key, gets that job again."""
         if isinstance(payment, Transfer):
             if transfer_signer(self.channels.token, payment) != payment.payer:
                 raise Declined(EXACT + "payload_signature")
             key = name = digest(payment.payer.encode() + payment.nonce)
             used = EXACT + "nonce_already_used"
         else:
-            key, used = self._check_signed(payment).id, BATCH + "channel_busy"
+            key = self._check_signed(payment).id
+            used = BATCH + "channel_busy"
             name = digest(key + payment.voucher.amount.to_bytes(16))
         if order.retry_key:  # a retry that came early would take a 402 to mean that it must pay again
-            await self._freed.until(lambda: key not in self._in_hand)
-        with self._alone(key, used):
+            await self._freed.until(lambda: key not in self._in_progress)
+        with self._exclusive(key, used):
             sold = self._resolve(self.sales.of_payment(name))
             if sold and sold.paid and (sold.order, sold.retry_key) == (order.digest, order.retry_key):
                 if not self.ran(sold):  # the money was taken, and then the start failed
@@ -125,11 +126,9 @@ class X402Sales:
             if sold and isinstance(payment, Transfer) and (sold.paid or sold.transfer != payment):
                 raise Declined(used)
             offer = self.quote(order.need)
-            return await self._sell_anew(order, offer, name, payment)
+            return await self._sell_new(order, offer, name, payment)
 
-    async def _sell_anew(
-        self, order: Order, offer: Offer, name: bytes, payment: ByChannel | Transfer
-    ) -> Sold:
+    async def _sell_new(self, order: Order, offer: Offer, name: bytes, payment: ByChannel | Transfer) -> Sold:
         amount = price_of(offer, order.ms)
         token = digest(b"job\0" + self._system.identity.seed + name)[:16].hex()
         terms = amount, order.digest, order.retry_key
@@ -155,7 +154,8 @@ class X402Sales:
             raise Declined(BATCH + "voucher_signature") from None
         if payment.deposit and deposit_signer(channels.token, config, payment.deposit) != config.payer:
             raise Declined(BATCH + "receive_authorization_signature")
-        buyer, now_ms = self._system.identity.proxy_identity(config.payer).id, self._system.clock.now_ms()
+        buyer = self._system.identity.proxy_identity(config.payer).id
+        now_ms = self._system.clock.now_ms()
         account = self._ledger.accounts.get(channel) or Account(
             channel, buyer, config, "http", used_ms=now_ms
         )
@@ -166,7 +166,7 @@ class X402Sales:
             raise Declined(BATCH + "channel_not_found")
         return account
 
-    async def _in_step(self, payment: ByChannel, amount: int) -> Account:
+    async def _check_total(self, payment: ByChannel, amount: int) -> Account:
         account = self._check_signed(payment)
         if payment.deposit or payment.voucher.amount > account.balance or not self.channels.knows(account):
             self.channels.limit_chain_reads(account.peer)
@@ -176,7 +176,8 @@ class X402Sales:
         return account
 
     async def _check_voucher(self, payment: ByChannel, amount: int) -> None:
-        account, deposit = await self._in_step(payment, amount), payment.deposit
+        account = await self._check_total(payment, amount)
+        deposit = payment.deposit
         if account.state != "open" or account.withdrawal_s:
             raise Declined(BATCH + "channel_busy")
         if payment.voucher.amount > account.balance + (deposit.amount if deposit else 0):
@@ -203,7 +204,9 @@ class X402Sales:
     def _terms(
         self, order: Order, offer: Offer, sold: Sold, payment: ByChannel | Transfer | None
     ) -> LeaseTerms:
-        system, runtime, now_ms = self._system, self._runtime, self._system.clock.now_ms()
+        system = self._system
+        runtime = self._runtime
+        now_ms = self._system.clock.now_ms()
         buyer = system.identity.proxy_identity(sold.payer)
         bid = Bid(
             buyer=buyer.id,
@@ -215,8 +218,9 @@ class X402Sales:
             runtime=runtime.name,
             internet=runtime.internet,
         )
+        signed = seal(system.mesh, system.identity, bid)
         award = Award(
-            bid=(signed := seal(system.mesh, system.identity, bid)),
+            bid=signed,
             job=f"x402-{lease_id(signed)[:12]}",
             attempt=0,
             max_cost=sold.amount,
@@ -274,30 +278,29 @@ class X402Sales:
         return self.sales.save(replace(sold, paid=True))
 
     def _resolve(self, sold: Sold | None) -> Sold | None:
-        """A transfer can be confirmed after its request has failed, or after a restart."""
-        if (
-            sold
-            and not sold.paid
-            and sold.transfer
-            and (mined := self.channels.chain.transferred(sold.transfer))
-        ):
+        """Mark a sale as paid if its transfer was mined after its request failed, or after a restart."""
+        if not sold or sold.paid or not sold.transfer:
+            return sold
+        if mined := self.channels.chain.transferred(sold.transfer):
             return self._record(self._ledger.terms(sold.lease), replace(sold, transaction=mined))
         return sold
 
     async def run(self) -> None:
         while True:
             with suppress(ChainError):
-                if unpaid := [sold for sold in self.sales.unpaid() if sold.payment not in self._in_hand]:
+                unpaid = [sold for sold in self.sales.unpaid() if sold.payment not in self._in_progress]
+                if unpaid:
                     await self.channels.chain.catch_up()
-                    for stale in (sold for sold in unpaid if sold.payment not in self._in_hand):
-                        if (sold := self._resolve(self.sales.of_payment(stale.payment))) and not sold.paid:
+                    for stale in (sold for sold in unpaid if sold.payment not in self._in_progress):
+                        sold = self._resolve(self.sales.of_payment(stale.payment))
+                        if sold and not sold.paid:
                             self.sales.drop(sold)
                     await self._ledger.flush()
             await trio.sleep(RESOLVE_EVERY_S)
 
     async def refund(self, payment: ByChannel, wanted: int | None) -> tuple[int, str, Account]:
-        with self._alone(self._check_signed(payment).id, BATCH + "channel_busy"):
-            account = await self._in_step(payment, 0)
+        with self._exclusive(self._check_signed(payment).id, BATCH + "channel_busy"):
+            account = await self._check_total(payment, 0)
             if not account.free:
                 raise Declined(BATCH + "refund_no_balance")
             if wanted == 0:
@@ -308,7 +311,8 @@ class X402Sales:
             return amount, transaction, self._ledger.accounts[account.id]
 
     def receipt(self, sold: Sold) -> Signed:
-        terms, last = self._ledger.terms(sold.lease), self._ledger.last_receipt(sold.lease)
+        terms = self._ledger.terms(sold.lease)
+        last = self._ledger.last_receipt(sold.lease)
         assert terms.bid.terms
         sale = Sale(
             lease=sold.lease,

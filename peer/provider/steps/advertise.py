@@ -39,18 +39,19 @@ class Advertiser:
         self._runtime = runtime
         self._discovery = discovery
         self._machine = machine
-        self._left = False
-        self._kinds = dict.fromkeys(gpu.kind for gpu in inventory.devices)  # all that it has had
+        self._withdrawn = False
+        self._kinds = dict.fromkeys(gpu.kind for gpu in inventory.devices)  # each kind ever offered
         self._renew(inventory.offers)
 
     @property
     def _life_ms(self) -> int:
-        """Gossip is costly, so in a larger network each host speaks less often."""
+        """How long a record is valid. Gossip is costly, so records last longer in a larger network."""
         crowd = max(1, self._discovery.directory.crowd // limits.RECORDS_IN_PAGE)
         return min(LIFE_MS * crowd, LONGEST_LIFE_MS)
 
     def _renew(self, offers: tuple[Offer, ...]) -> Signed:
-        system, now_ms = self._system, self._system.clock.now_ms()
+        system = self._system
+        now_ms = system.clock.now_ms()
         last = self._discovery.directory.listings.get(system.identity.id)
         record = Record(
             # From the calendar, so that it still rises after the disk was lost.
@@ -64,7 +65,7 @@ class Advertiser:
             internet=self._runtime.internet,
             encloses=bool(self._runtime.network_isolation),
             operators=tuple(operator_tag(key, system.identity.id) for key in self._policy.operators),
-            relay=system.network.relaying and not self._left,
+            relay=system.network.relaying and not self._withdrawn,
         )
         signed = seal(system.mesh, system.identity, record)
         self._discovery.directory.add(signed)
@@ -77,21 +78,21 @@ class Advertiser:
         await self._system.network.advertise(pack(signed), topics_of(self._system.mesh, self._kinds))
 
     @property
-    def _news(self) -> tuple[object, ...]:
+    def _contents(self) -> tuple[object, ...]:
         network = self._system.network
         machine = self._runtime.describe(self._machine)
         return self._inventory.offers, machine, network.addrs, network.relaying
 
     async def run(self) -> None:
-        """News does not wait for the DHT to take the record before it."""
-        bells = self._inventory.changed, self._system.network.changed
-        while not self._left:
-            changed = partial(self._is_not, self._news)
+        """Publish the record regularly, and at each change, even if the DHT has not taken the last one."""
+        notifiers = self._inventory.changed, self._system.network.changed
+        while not self._withdrawn:
+            changed = partial(self._differs_from, self._contents)
             with trio.move_on_after(self._life_ms / 3000):
-                await race(self._announce, *(partial(notifier.until, changed) for notifier in bells))
+                await race(self._announce, *(partial(notifier.until, changed) for notifier in notifiers))
 
-    def _is_not(self, news: tuple[object, ...]) -> bool:
-        return self._news != news
+    def _differs_from(self, contents: tuple[object, ...]) -> bool:
+        return self._contents != contents
 
     async def _announce(self) -> None:
         if not self._discovery.joined.is_set():
@@ -101,5 +102,5 @@ class Advertiser:
         await trio.sleep_forever()
 
     async def withdraw(self) -> None:
-        self._left = True
+        self._withdrawn = True
         await self._publish(())

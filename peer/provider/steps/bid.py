@@ -24,7 +24,8 @@ from meshpeer.protocol.records import Machine
 from meshpeer.protocol.signed import seal
 
 # Leases that end with nothing paid, or with work unpaid.
-UNPAID_OF_BUYER, UNPAID_OF_STRANGERS = Rate(20, 180_000), Rate(60, 60_000)
+UNPAID_OF_BUYER = Rate(20, 180_000)
+UNPAID_OF_STRANGERS = Rate(60, 60_000)
 UNPAID_SHARE_ONE_IN = 5
 
 
@@ -63,7 +64,7 @@ class Bidding:
         policy = self._policy
         if self.leaving or self._inventory.draining:
             raise self._refuse("draining", "it is shutting down")
-        # A plain process cannot hold a stranger, and nobody means to give GPUs to the whole world.
+        # A plain process does not confine a stranger, and nobody means to give GPUs to the whole world.
         closed = policy.allow or not self._backends.for_family(family).runtime.kind.isolates or price == 0
         if buyer in policy.deny or (closed and buyer not in policy.allow):
             raise self._refuse("not_allowed", "you are not on its allow list")
@@ -77,7 +78,10 @@ class Bidding:
             raise self._refuse("rationed", "too many of its leases went unpaid lately")
 
     def note_unpaid(self, terms: LeaseTerms, held_ms: int) -> None:
-        """A long hold counts for more, so that strangers get a small share of the GPUs' time at most."""
+        """Count unpaid time against the buyer's rate limit.
+
+        A long hold counts for more, so that strangers get a small share of the GPUs' time at most.
+        """
         inventory = self._inventory
         among = inventory.devices if terms.bid.runtime_kind.uses_volunteers_gpus else inventory.own
         host_ms = held_ms * terms.bid.offer.count // max(len(among), 1)
@@ -86,22 +90,21 @@ class Bidding:
 
     async def bid(self, link: Link, ask: Ask) -> None:
         inventory, system = self._inventory, self._system
-        runtime, available = (
-            self._backends.for_family(ask.need.family).runtime,
-            partial(inventory.bid_for, ask.need),
-        )
+        runtime = self._backends.for_family(ask.need.family).runtime
+        available = partial(inventory.bid_for, ask.need)
         fitting = inventory.fitting(ask.need)
         self.admit(link.peer, min((offer.price for offer in fitting), default=1), ask.need.family)
         max_gpus = runtime.kind.max_gpus
         if not fitting or (max_gpus and ask.need.count > max_gpus):
             raise self._refuse("no_fit", "it has nothing that fits")
         share = runtime.share(self._machine, ask.need.count)
-        if miss := machine_miss(ask.need, share) or runtime_miss(
+        miss = machine_miss(ask.need, share) or runtime_miss(
             ask.need,
             container=runtime.kind.needs_image,
             encloses=bool(runtime.network_isolation),
             internet=runtime.internet,
-        ):
+        )
+        if miss:
             raise self._refuse("no_fit", miss.reason)
         if ask.need.wired and runtime.network_isolation == "ports":
             raise self._refuse("no_fit", "running no job of several nodes")
@@ -111,9 +114,11 @@ class Bidding:
             with trio.move_on_after(ask.wait_ms / 1000):
                 await inventory.changed.until(available)
         offer = available()
-        self.answers["bid" if offer else "busy"] += not (ask.browsing or ask.wait_ms)
+        # Adding 0 still makes the key, by which the status knows that a buyer has asked.
+        self.answers["bid" if offer else "busy"] += 0 if ask.browsing or ask.wait_ms else 1
         if offer is None:
-            return await link.send(Busy())
+            await link.send(Busy())
+            return
         now_ms = system.clock.now_ms()
         bid = Bid(
             buyer=link.peer,
@@ -127,7 +132,7 @@ class Bidding:
             start_ms=self._policy.start_ms or self._backends.default.runtime.kind.start_ms,
             machine=share,
         )
-        return await link.send(BidMessage(bid=seal(system.mesh, system.identity, bid)))
+        await link.send(BidMessage(bid=seal(system.mesh, system.identity, bid)))
 
     def check_award(self, buyer: str, message: AwardMessage) -> LeaseTerms:
         system = self._system

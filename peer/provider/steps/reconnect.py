@@ -11,7 +11,10 @@ from meshpeer.protocol.messages import Folder
 
 
 class StagingReconnect:
-    """A return repeats no pull, brings no other files, and comes within the time that the first try had."""
+    """Lets a buyer go on with staging on a new link.
+
+    The image is not pulled again. The buyer must offer the same files, within the time of its first try.
+    """
 
     def __init__(self, link: Link) -> None:
         self.image: str | None = None
@@ -20,27 +23,31 @@ class StagingReconnect:
         self._link = link
         self._offers: dict[str, Folder] = {}
         self._timed: set[str] = set()
-        self._left = limits.RETURNS
-        self._until = trio.current_time() + limits.RETURNS_S
+        self._returns_left = limits.RETURNS
+        self._deadline = trio.current_time() + limits.RETURNS_S
         self._waiting: tuple[Link, trio.Event] | None = None
         self._changed = Notifier()
 
     def note_offer(self, step: str, offer: Folder) -> None:
         if step not in self._offers:
-            self._until = max(self._until, trio.current_time() + limits.RETURNS_S)
+            self._deadline = max(self._deadline, trio.current_time() + limits.RETURNS_S)
         if self._offers.setdefault(step, offer) != offer:
             raise PeerFault("other files than before the cut")
 
     def note_size(self, step: str, done: int, total: int) -> None:
         if step not in self._timed:
             self._timed.add(step)
-            self._until += limits.staging_s(total, 0)
+            self._deadline += limits.staging_s(total, 0)
 
     async def ask_to_resume(self, link: Link) -> bool:
-        """False if it was not let in. Otherwise it returns when the conversation has ended."""
+        """Offer a new link to staging, and return when its conversation has ended.
+
+        Returns False if the link was not taken.
+        """
         self._link.close()
         self.turn_away()
-        self._waiting = link, (answered := trio.Event())
+        answered = trio.Event()
+        self._waiting = link, answered
         self._changed.notify_all()
         await answered.wait()
         return not link.is_open
@@ -51,23 +58,23 @@ class StagingReconnect:
         self._waiting = None
 
     def end(self, *, hang_up: bool) -> None:
-        self._left = -1
+        self._returns_left = -1
         self._changed.notify_all()
         if hang_up:
             self._link.close()
 
     async def await_return(self, error: LinkLost) -> bool:
-        """Whether the buyer is back, on the same `Link`. One that hung up is not waited for."""
+        """Wait for a buyer that was cut off, not one that hung up. True if it is back on the same `Link`."""
         self._link.close()
-        self._left -= 1
+        self._returns_left -= 1
         cut_off = isinstance(error, Cut | Silence) and self._offers
-        if not (cut_off or self._waiting) or self._left < 0 or trio.current_time() > self._until:
+        if not (cut_off or self._waiting) or self._returns_left < 0 or trio.current_time() > self._deadline:
             return False
         with trio.move_on_after(limits.RETURN_S):
             await self._changed.until(
-                lambda: self._left < 0 or (self._waiting and not self._waiting[0].stream.stale)
+                lambda: self._returns_left < 0 or (self._waiting and not self._waiting[0].stream.stale)
             )
-            if self._waiting and self._left >= 0:
+            if self._waiting and self._returns_left >= 0:
                 self._link.borrow(*self._waiting)
                 self._waiting = None
                 return True

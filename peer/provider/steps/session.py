@@ -30,7 +30,28 @@ from meshpeer.protocol.messages import (
     Stop,
 )
 
-BATCH_RECEIPTS, BATCH_S = 100, 0.2
+BATCH_RECEIPTS = 100
+BATCH_S = 0.2
+
+
+class _BatchSize:
+    """How much output to send at once.
+
+    A receipt waits for the batch in front of it, so a batch is as much as crosses the link in `BATCH_S`.
+    """
+
+    def __init__(self) -> None:
+        self.bytes = PIECE_BYTES
+        self._timed_at = trio.current_time()
+        self._timed_offset = 0
+
+    def adapt(self, log_offset: int) -> None:
+        took_s = trio.current_time() - self._timed_at
+        if took_s > 1:
+            bytes_per_s = (log_offset - self._timed_offset) / took_s
+            self.bytes = int(min(max(bytes_per_s * BATCH_S, PIECE_BYTES), BATCH_BYTES))
+            self._timed_at = trio.current_time()
+            self._timed_offset = log_offset
 
 
 class LeaseSession:
@@ -39,12 +60,19 @@ class LeaseSession:
         self._lease = lease
         self._files = files
         self._outputs = outputs
+        self._log_offset = 0
+        self._pieces_to_skip = 0
+        self._receipts_sent = 0
+        self._news_sent = Saved(digest=None)
+        self._warned_of_restart = False
 
     async def run(self, outputs_seen: int = 0, receipts_seen: int = 0) -> None:
+        self._pieces_to_skip = outputs_seen
+        self._receipts_sent = receipts_seen
         await self._link.send(Started())
-        await race(self._listen, lambda: self._speak(outputs_seen, receipts_seen))
+        await race(self._answer_requests, self._send_updates)
 
-    async def _listen(self) -> None:
+    async def _answer_requests(self) -> None:
         lease = self._lease
         while True:
             match await self._link.receive(
@@ -67,44 +95,69 @@ class LeaseSession:
                 case Release():
                     lease.stop("cancelled")
                     lease.released.set()
-                    return await self._link.send(Done())
+                    await self._link.send(Done())
+                    return
 
-    async def _speak(self, outputs_seen: int, receipts_sent: int) -> None:
-        lease, offset, warned, told = self._lease, 0, False, Saved(digest=None)
-        size, timed_at, timed_offset = PIECE_BYTES, trio.current_time(), 0
-        while not (lease.receipts.issued.ending and receipts_sent >= lease.receipts.issued.count):
-            pieces, offset = lease.log.batch(offset, size)
-            messages: list[Message] = [
-                Output(stream=stream, data=data) for stream, data in pieces[outputs_seen:]
+    async def _send_updates(self) -> None:
+        """Send output, checkpoint news, receipts and heartbeats, until the last receipt has gone."""
+        lease = self._lease
+        batch_size = _BatchSize()
+        while not (lease.receipts.issued.ending and self._receipts_sent >= lease.receipts.issued.count):
+            pieces, self._log_offset = lease.log.batch(self._log_offset, batch_size.bytes)
+            messages = [
+                *self._unseen_output(pieces),
+                *self._checkpoint_news(),
+                *self._new_receipts(),
+                *self._restart_warning(),
             ]
-            outputs_seen = max(outputs_seen - len(pieces), 0)
-            if told != lease.checkpoints.news:
-                messages.append(told := lease.checkpoints.news)
-            for sequence in range(max(receipts_sent, lease.receipts.paid.count), lease.receipts.issued.count)[
-                :BATCH_RECEIPTS
-            ]:
-                receipt, receipt_chain = lease.receipts.unpaid[sequence]
-                # The last receipt vouches for the whole log, so it goes after it.
-                if not (receipt_chain.ending and offset < lease.log.file.size):
-                    messages.append(ReceiptMessage(receipt=receipt))
-                    receipts_sent = sequence + 1
-            if lease.restarting and not warned:
-                messages.append(Heartbeat(frozen=True, restarting=True))
-                warned = True
-            if pieces and not messages:  # the buyer has these
+            if pieces and not messages:  # the buyer already has these pieces
                 await trio.lowlevel.checkpoint()
                 continue
             if not messages:
-                young = lease.receipts.paid.billed_ms < limits.YOUNG_MS
-                with trio.move_on_after(limits.YOUNG_HEARTBEAT_S if young else limits.HEARTBEAT_S):
-                    await lease.changed.wait()
+                if await self._wait_for_change():
                     continue
                 messages.append(Heartbeat(frozen=lease.meter.state == "frozen", restarting=lease.restarting))
             await self._link.send(*messages)
-            # A receipt waits for the batch in front of it, so a batch is what crosses in a moment.
-            if (took_s := trio.current_time() - timed_at) > 1:
-                size = int(min(max((offset - timed_offset) / took_s * BATCH_S, PIECE_BYTES), BATCH_BYTES))
-                timed_at, timed_offset = trio.current_time(), offset
-            if isinstance(lease.job, Trials) and lease.log.file.size - offset < PIECE_BYTES:
+            batch_size.adapt(self._log_offset)
+            if isinstance(lease.job, Trials) and lease.log.file.size - self._log_offset < PIECE_BYTES:
                 await lease.job.gather()
         await trio.sleep_forever()
+
+    def _unseen_output(self, pieces: list[tuple[int, bytes]]) -> list[Message]:
+        """Skip the pieces that the buyer got on an earlier link."""
+        unseen = pieces[self._pieces_to_skip :]
+        self._pieces_to_skip = max(self._pieces_to_skip - len(pieces), 0)
+        return [Output(stream=stream, data=data) for stream, data in unseen]
+
+    def _checkpoint_news(self) -> list[Message]:
+        news = self._lease.checkpoints.news
+        if self._news_sent == news:
+            return []
+        self._news_sent = news
+        return [news]
+
+    def _new_receipts(self) -> list[Message]:
+        receipts = self._lease.receipts
+        unsent = range(max(self._receipts_sent, receipts.paid.count), receipts.issued.count)
+        messages: list[Message] = []
+        for sequence in unsent[:BATCH_RECEIPTS]:
+            receipt, billed = receipts.unpaid[sequence]
+            # The last receipt has the hash of the whole log, so it goes after all of the output.
+            if not (billed.ending and self._log_offset < self._lease.log.file.size):
+                messages.append(ReceiptMessage(receipt=receipt))
+                self._receipts_sent = sequence + 1
+        return messages
+
+    def _restart_warning(self) -> list[Message]:
+        if self._warned_of_restart or not self._lease.restarting:
+            return []
+        self._warned_of_restart = True
+        return [Heartbeat(frozen=True, restarting=True)]
+
+    async def _wait_for_change(self) -> bool:
+        """Wait for the lease to change. Returns False if a heartbeat is due first."""
+        is_young = self._lease.receipts.paid.billed_ms < limits.YOUNG_MS
+        with trio.move_on_after(limits.YOUNG_HEARTBEAT_S if is_young else limits.HEARTBEAT_S):
+            await self._lease.changed.wait()
+            return True
+        return False

@@ -15,7 +15,7 @@ from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.market.rate_limit import Rate, RateLimiter
 from meshpeer.peer.concurrency import Notifier, race
 from meshpeer.peer.interfaces.clock import monotonic_ms
-from meshpeer.peer.interfaces.runtime import Downloads, Task, UnusableSource
+from meshpeer.peer.interfaces.runtime import Downloads, Runtime, Task, UnusableSource
 from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.messaging.link import Link, Links, Silence
 from meshpeer.peer.provider.backends import Backends
@@ -84,7 +84,7 @@ class Staging:
 
     @asynccontextmanager
     async def funding(self, terms: LeaseTerms) -> AsyncIterator[None]:
-        """A slow chain is not the buyer's delay. It then needs time to see the deposit for itself."""
+        """Let a channel's leases wait while its deposit is mined, and then until the buyer has seen it."""
         self._funding = {c: until for c, until in self._funding.items() if until > trio.current_time()}
         self._funding[terms.channel] = trio.current_time() + limits.CHAIN_S
         try:
@@ -95,7 +95,7 @@ class Staging:
     async def stage(
         self, link: Link, lease: ProviderLease, gpus: list[Gpu], funded: Callable[[], Awaitable[None]]
     ) -> Task:
-        """A buyer that is cut off while it sends files may come back, and go on with what is missing."""
+        """Get the job ready to start. A buyer that is cut off may come back, and send what is missing."""
         reconnect = lease.reconnect = StagingReconnect(link)
         try:
             while True:
@@ -111,7 +111,10 @@ class Staging:
             reconnect.turn_away()
 
     async def accept_return(self, link: Link, lease: ProviderLease) -> bool:
-        """False if staging is over. Otherwise it returns when the conversation has ended."""
+        """Go on with staging on a returning buyer's link, and return when that conversation has ended.
+
+        Returns False if staging is over.
+        """
         if lease.reconnect is None:
             return False
         if not await lease.reconnect.ask_to_resume(link) and lease.reconnect:
@@ -126,91 +129,55 @@ class Staging:
         funded: Callable[[], Awaitable[None]],
         reconnect: StagingReconnect,
     ) -> Task:
-        """Each step comes at most once, in order."""
+        """Answer the buyer's requests until its `Start`. Each step comes at most once, in this order."""
         terms, workspace = lease.terms, lease.workspace
         runtime = self._backends.runtime_of(terms)
-        latest = trio.current_time() + limits.CHAIN_S
+        next_request = partial(self._next_request, link, terms, trio.current_time() + limits.CHAIN_S)
 
-        async def following() -> Message:
-            while True:
-                try:
-                    return await link.receive(
-                        Join,
-                        Challenge,
-                        Pull,
-                        Download,
-                        Folder,
-                        Restore,
-                        Wait,
-                        Start,
-                        within_s=limits.FUNDING_S,
-                    )
-                except Silence:
-                    if trio.current_time() > min(self._funding.get(terms.channel, 0), latest):
-                        raise
-
-        request = await following()
+        request = await next_request()
         if isinstance(request, Join) and terms.award.traits.has_peer_nodes and not lease.overlay:
             await self._join(link, lease, request)
-            request = await following()
+            request = await next_request()
         while isinstance(request, Challenge):  # rate-limited; a slow answer gets a second try
             await self._prove(link, terms, gpus)
-            request = await following()
+            request = await next_request()
         await funded()
         if runtime.kind.needs_image:
-            if not isinstance(request, Pull):
-                raise PeerFault("a job with no image")
-            pull = partial(runtime.pull, request.image, request.login, lease=terms.lease)
-            reconnect.image = reconnect.image or await _report_on(link, pull, "pull", limits.PULL_S)
-            await link.send(Done())
-            request = await following()
+            await _pull_image(link, runtime, terms, request, reconnect)
+            request = await next_request()
         if isinstance(request, Download):
-            download = partial(self._download, lease, request)
-            reconnect.downloaded = reconnect.downloaded or await _report_on(
-                link, download, "download", limits.DOWNLOAD_S
-            )
-            await link.send(Done())
-            request = await following()
+            await self._download_once(link, lease, request, reconnect)
+            request = await next_request()
         workspace.inputs = (reconnect.downloaded or Manifest()).entries
         if isinstance(request, Folder):
             uploaded = await self._receive(link, terms, request, "work", workspace.add_inputs, reconnect)
             workspace.inputs = (*uploaded.entries, *workspace.inputs)
-            request = await following()
+            request = await next_request()
         if isinstance(request, Restore):
             workspace.layout = request.layout
-            await self._receive(
-                link, terms, await link.receive(Folder), "checkpoint", workspace.restore, reconnect
-            )
-            request = await following()
-        overlay = lease.overlay
-        while (
-            isinstance(request, Wait)
-            and overlay
-            and overlay.whole
-            and trio.current_time() < reconnect.start_by
-        ):
+            snapshot = await link.receive(Folder)
+            await self._receive(link, terms, snapshot, "checkpoint", workspace.restore, reconnect)
+            request = await next_request()
+        while isinstance(request, Wait) and _may_wait_for_nodes(lease.overlay, reconnect):
             await link.send(Done())
-            request = await following()
+            request = await next_request()
         if not isinstance(request, Start):
             raise PeerFault(f"an unexpected {type(request).__name__} message")
         if self._channels:
             self._channels.take_prepayment(terms, request.prepayment)
         workspace.layout = request.layout
-        env = overlay.environment(len(gpus), runtime.network_isolation) if overlay else {}
-        env |= {"PORT": str(terms.award.port)} if terms.award.port else {}
-        env |= request.env | {"MESH_JOB": terms.award.job}
-        needs_own_network, address = bool(overlay or terms.award.port), overlay.address if overlay else None
-        return Task(
-            terms.lease,
-            request.command,
-            env,
-            gpus,
-            workspace.folder,
-            reconnect.image,
-            needs_own_network,
-            address=address,
-            checkpoint=workspace.checkpoint_path,
-        )
+        return _task_for(lease, request, runtime, gpus, reconnect.image)
+
+    async def _next_request(self, link: Link, terms: LeaseTerms, latest: float) -> Message:
+        """Receive the next request. While its deposit is under way, a buyer may be silent until `latest`."""
+        while True:
+            try:
+                return await link.receive(
+                    Join, Challenge, Pull, Download, Folder, Restore, Wait, Start, within_s=limits.FUNDING_S
+                )
+            except Silence:
+                if trio.current_time() > min(self._funding.get(terms.channel, 0), latest):
+                    raise
 
     async def _join(self, link: Link, lease: ProviderLease, join: Join) -> None:
         lease.overlay = OverlayNetwork(self._system, self._links, lease.terms.lease, join.nodes)
@@ -234,41 +201,47 @@ class Staging:
         if not self._challenges.take(terms.buyer, monotonic_ms(), known=self._knows_buyer(terms.buyer)):
             raise Refused("it has answered too many challenges lately")
 
+        open_provers = self._backends.for_family(offer.gpu.family).provers
+
         async def seed() -> bytes:
             return (await link.receive(Seed, within_s=limits.SILENCE_S)).seed
 
         with trio.move_on_after(2 * limits.CHALLENGE_STEP_S):
-            async with self._backends.for_family(offer.gpu.family).provers(
-                gpus, offer.benchmark.backend
-            ) as workers:
-                team = ProverGroup(workers, plan_for(offer.gpu, offer.benchmark))
-                await team.warm()
+            async with open_provers(gpus, offer.benchmark.backend) as workers:
+                provers = ProverGroup(workers, plan_for(offer.gpu, offer.benchmark))
+                await provers.warm()
                 await link.send(Done())
-                await link.send(Commitment(roots=(tuple(await team.multiply(await seed())),)))
-                await team.fill(await seed())
+                await link.send(Commitment(roots=(tuple(await provers.multiply(await seed())),)))
+                await provers.fill(await seed())
                 await link.send(Done())
-                await link.send(Commitment(roots=tuple(map(tuple, await team.sweep(await seed())))))
-                openings = Openings(leaves=tuple(await team.open(await seed())))
-            return await link.send(openings)  # only now, with the GPUs empty again
+                await link.send(Commitment(roots=tuple(map(tuple, await provers.sweep(await seed())))))
+                openings = Openings(leaves=tuple(await provers.open(await seed())))
+            await link.send(openings)  # only now, with the GPUs empty again
+            return
         raise Refused("its GPUs did not finish the challenge")
 
     @contextmanager
-    def _filling(self, terms: LeaseTerms) -> Iterator[tuple[Path, int]]:
-        """The buyer's store, and how much of it the lease has room for."""
+    def _filling_cache(self, terms: LeaseTerms) -> Iterator[tuple[Path, int]]:
+        """Keep the caches from being pruned. Yields the buyer's cache, and how much the lease may store."""
         self.receiving += 1
         try:
-            yield (
-                self._paths.cache(terms),
-                self._backends.disk_bytes(terms),
-            )
+            yield self._paths.cache(terms), self._backends.disk_bytes(terms)
         finally:
             self.receiving -= 1
+
+    async def _download_once(
+        self, link: Link, lease: ProviderLease, request: Download, reconnect: StagingReconnect
+    ) -> None:
+        if not reconnect.downloaded:
+            download = partial(self._download, lease, request)
+            reconnect.downloaded = await _run_with_progress(link, download, "download", limits.DOWNLOAD_S)
+        await link.send(Done())
 
     async def _download(self, lease: ProviderLease, request: Download, progress: Progress) -> Manifest:
         terms = lease.terms
         if not (self._downloads and self._backends.runtime_of(terms).internet):
             raise Refused("it gives jobs no internet")
-        with self._filling(terms) as (store, room):
+        with self._filling_cache(terms) as (store, room):
             manifest = await self._downloads.fetch(request, store, room, progress)
             await lease.workspace.add_inputs(store, manifest)
         return manifest
@@ -282,9 +255,10 @@ class Staging:
         unpack: Unpack,
         reconnect: StagingReconnect,
     ) -> Manifest:
-        files, progress = self._system.files, partial(reconnect.note_size, into)
+        files = self._system.files
+        progress = partial(reconnect.note_size, into)
         reconnect.note_offer(into, offer)
-        with self._filling(terms) as (store, room):
+        with self._filling_cache(terms) as (store, room):
             manifest = await receive_folder(
                 link, files, offer, store, durable=False, room_bytes=room, progress=progress
             )
@@ -293,12 +267,53 @@ class Staging:
         return manifest
 
 
-async def _report_on(link: Link, work: Callable[[Progress], Awaitable[T]], what: str, within_s: int) -> T:
-    results, news = list[T](), Pulling(done=0, total=0)
+async def _pull_image(
+    link: Link, runtime: Runtime, terms: LeaseTerms, request: Message, reconnect: StagingReconnect
+) -> None:
+    if not isinstance(request, Pull):
+        raise PeerFault("a job with no image")
+    if not reconnect.image:
+        pull = partial(runtime.pull, request.image, request.login, lease=terms.lease)
+        reconnect.image = await _run_with_progress(link, pull, "pull", limits.PULL_S)
+    await link.send(Done())
+
+
+def _may_wait_for_nodes(overlay: OverlayNetwork | None, reconnect: StagingReconnect) -> bool:
+    return overlay is not None and overlay.whole and trio.current_time() < reconnect.start_by
+
+
+def _task_for(
+    lease: ProviderLease, start: Start, runtime: Runtime, gpus: list[Gpu], image: str | None
+) -> Task:
+    award, overlay = lease.terms.award, lease.overlay
+    env = overlay.environment(len(gpus), runtime.network_isolation) if overlay else {}
+    if award.port:
+        env["PORT"] = str(award.port)
+    env |= start.env
+    env["MESH_JOB"] = award.job
+    return Task(
+        lease.terms.lease,
+        start.command,
+        env,
+        gpus,
+        lease.workspace.folder,
+        image,
+        needs_own_network=bool(overlay or award.port),
+        address=overlay.address if overlay else None,
+        checkpoint=lease.workspace.checkpoint_path,
+    )
+
+
+async def _run_with_progress(
+    link: Link, work: Callable[[Progress], Awaitable[T]], what: str, within_s: int
+) -> T:
+    """Run a pull or a download, and send its progress to the buyer meanwhile."""
+    results: list[T] = []
+    latest_progress = Pulling(done=0, total=0)
 
     def progress(done: int, total: int) -> None:
-        nonlocal news
-        news = Pulling(done=done, total=total)
+        nonlocal latest_progress
+        latest_progress = Pulling(done=done, total=total)
 
     async def finish() -> None:
         results.append(await work(progress))
@@ -307,7 +322,7 @@ async def _report_on(link: Link, work: Callable[[Progress], Awaitable[T]], what:
         for _ in range(int(within_s / PULLING_EVERY_S)):
             await trio.sleep(PULLING_EVERY_S)
             with trio.CancelScope(shield=True, relative_deadline=limits.REPLY_S):
-                await link.send(news)  # which also finds out if the buyer has left
+                await link.send(latest_progress)  # which also finds out if the buyer has left
         raise MeshError(f"the {what} took over {within_s // 60} minutes")
 
     try:
@@ -315,5 +330,5 @@ async def _report_on(link: Link, work: Callable[[Progress], Awaitable[T]], what:
     except UnusableSource as error:
         await link.send(Unusable(reason=str(error)))
         raise
-    await link.send(Pulling(done=news.total, total=news.total))
+    await link.send(Pulling(done=latest_progress.total, total=latest_progress.total))
     return results[0]

@@ -1,6 +1,6 @@
-"""One node's ties to the other nodes of its job. IP packets cross them, so any training engine can.
+"""One node's links to the other nodes of its job. They carry IP packets, so any training engine works.
 
-Each host sends on streams of its own opening. They are libp2p's, so only those hosts can read or add packets.
+Each host sends on libp2p streams that it opened itself, so only the job's hosts can read or add packets.
 """
 
 import math
@@ -22,7 +22,8 @@ from meshpeer.protocol.messages import Chunk, Done, Node, OpenOverlay
 
 FIRST = IPv4Address("198.18.0.1")  # set aside for tests of networks, so no LAN has it
 MASTER_PORT = 29_500
-QUEUED_PACKETS, SENT_AT_ONCE = 1024, 8  # for all the others together; each may be 64 kB
+QUEUED_PACKETS = 1024  # for all the other nodes together; a packet may be 64 kB
+SENT_AT_ONCE = 8
 RETRY_S = 0.5
 _SOURCE, _TARGET = slice(12, 16), slice(16, 20)
 
@@ -36,8 +37,11 @@ class OverlayNetwork:
         ]
         if len(own) != 1 or len({node.record.signer for node in nodes}) < len(nodes):
             raise PeerFault("the nodes are not this host and others")
-        self.rank, self.address = own[0], str(FIRST + own[0])
-        self._network, self._links, self._nodes = system.network, links, nodes
+        self.rank = own[0]
+        self.address = str(FIRST + own[0])
+        self._network = system.network
+        self._links = links
+        self._nodes = nodes
         self._contacts = [open_listing(system.mesh, node.record)[0].contact for node in nodes]
         self._others = [rank for rank in range(len(nodes)) if rank != self.rank]
         self._out: dict[int, Link] = {}
@@ -47,7 +51,7 @@ class OverlayNetwork:
         self._changed = Notifier()
 
     def environment(self, gpus: int, network_isolation: NetworkIsolation | None) -> dict[str, str]:
-        """torchrun reads its options from PET_*. A script that is started directly reads the others."""
+        """Return the variables that locate the other nodes. torchrun reads PET_*, and a script the rest."""
         master, interface = (str(FIRST), TUN_NAME) if network_isolation == "private" else ("127.0.0.1", "lo")
         shared = {"MASTER_ADDR": master, "MASTER_PORT": MASTER_PORT, "NNODES": len(self._nodes)}
         shared |= {"NODE_RANK": self.rank, "NPROC_PER_NODE": gpus}
@@ -57,7 +61,7 @@ class OverlayNetwork:
         return {name: str(value) for name, value in env.items()}
 
     async def _reach(self, rank: int) -> None:
-        """Never through a relay, whose owner did not offer to carry gradients."""
+        """Open a direct link to a node. A relay's owner did not offer to carry a job's traffic."""
         contact = self._contacts[rank]
         while True:
             with suppress(PeerError):
@@ -84,9 +88,8 @@ class OverlayNetwork:
         async with trio.open_nursery() as nursery:
             queues = {}
             for rank in self._others:
-                queues[(FIRST + rank).packed], waiting = trio.open_memory_channel[bytes](
-                    QUEUED_PACKETS // len(self._others)
-                )
+                sender, waiting = trio.open_memory_channel[bytes](QUEUED_PACKETS // len(self._others))
+                queues[(FIRST + rank).packed] = sender
                 nursery.start_soon(self._send, rank, waiting)
             while True:
                 for packet in await tun.read():
@@ -95,7 +98,7 @@ class OverlayNetwork:
                             queue.send_nowait(packet)
 
     async def _send(self, rank: int, waiting: trio.MemoryReceiveChannel[bytes]) -> None:
-        """What a cut loses, the job's own TCP sends again."""
+        """Send a node its packets. The job's own TCP sends again what a cut link loses."""
         async for first in waiting:
             packets = [first]
             with suppress(trio.WouldBlock):
@@ -109,18 +112,20 @@ class OverlayNetwork:
                 del self._out[rank]
 
     async def receive(self, link: Link) -> None:
-        if (rank := next((r for r in self._others if self._contacts[r].peer == link.peer), None)) is None:
+        rank = next((r for r in self._others if self._contacts[r].peer == link.peer), None)
+        if rank is None:
             raise Refused("you are not a node of that job")
         if earlier := self._in.get(rank):
             earlier.close()
-        self._in[rank], route = link, (FIRST + rank).packed + (FIRST + self.rank).packed
+        self._in[rank] = link
+        route = (FIRST + rank).packed + (FIRST + self.rank).packed
         link.stream.set_priority(True)
         with closing(link):
             await link.send(Done())
             await self._changed.until(lambda: self._tun or self._closed or not link.is_open)
             while self._tun:
                 packet = (await link.receive(Chunk, within_s=math.inf)).data
-                # Or the job's namespace could be made to route another node's packets onwards.
+                # Check the addresses, or another node could route packets through the job's namespace.
                 if packet[0] >> 4 == 4 and packet[_SOURCE] + packet[_TARGET] == route:
                     self._tun.write(packet)
 

@@ -25,7 +25,8 @@ from meshpeer.protocol.messages import Assign, Terminal, TrialOrder
 HAND_BACK_AFTER_S = 1.0  # what is queued behind a long trial could run elsewhere
 HELD_ENTRIES = 10_000
 KEPT_SHARE_OF_DISK = 5  # the later trials need the rest
-AMPLE, GATHER_S = 10, 0.1
+LONG_QUEUE = 10
+GATHER_S = 0.1
 
 NOTHING = Manifest()
 
@@ -36,8 +37,12 @@ class Trials(Running):
     def __init__(self, runtime: Runtime, workspace: Workspace, task: Task, store: Path) -> None:
         self.tun: TunDevice | None = None
         self.outputs: dict[int, Manifest] = {}  # until the buyer has them
-        self._runtime, self._workspace, self._files, self._task = runtime, workspace, workspace.files, task
-        self._store, self._inputs = store, assemble(workspace.inputs)
+        self._runtime = runtime
+        self._workspace = workspace
+        self._files = workspace.files
+        self._task = task
+        self._store = store
+        self._inputs = assemble(workspace.inputs)
         self._stamps: dict[bytes, object] = {}  # of the inputs, as the last revert left them
         self.kept: list[Kept] = []  # what the trials wrote beside their outputs
         self._room_to_keep = runtime.disk_bytes(len(task.gpus)) // KEPT_SHARE_OF_DISK
@@ -48,7 +53,9 @@ class Trials(Running):
         self._changed = Notifier()
         self._job: Running | None = None
         self._unseen_ms = 0  # of the trials that have ended
-        self._ran_s, self._counted_at, self._limit_s = 0.0, 0.0, 0.0
+        self._ran_s = 0.0
+        self._counted_at = 0.0
+        self._limit_s = 0.0
         self._kill_at: float | None = None  # once the trial is late
         self._alarm = trio.CancelScope()
         self._folders = {name: task.folder / name for name in ("output", "checkpoint", "tmp", "home")}
@@ -75,29 +82,31 @@ class Trials(Running):
         self._changed.notify_all()
 
     async def gather(self) -> None:
-        """While it has plenty to run, news can wait, and go in one message."""
+        """Wait a moment while many trials are queued, so that several verdicts go in one message."""
         with trio.move_on_after(GATHER_S):
-            await self._changed.until(lambda: len(self._queue) < AMPLE)
+            await self._changed.until(lambda: len(self._queue) < LONG_QUEUE)
 
     def _can_go_on(self) -> bool:
-        held = sum(
-            len(manifest.entries) for manifest in self.outputs.values()
-        )  # in our memory, not the job's
+        # The manifests of uncollected outputs are in our memory, not the job's.
+        held = sum(len(manifest.entries) for manifest in self.outputs.values())
         has_room = held < HELD_ENTRIES and not (self._was_full and self.outputs)  # they may be what filled it
         return not self._frozen and (has_room if self._queue else self._last)
 
     async def _empty(self, *names: str) -> None:
         for name in names:
-            await self._files.revert(folder := self._folders[name], NOTHING, folder, {})
+            folder = self._folders[name]
+            await self._files.revert(folder, NOTHING, folder, {})
 
-    def _count(self) -> float:
+    def _count_run_time(self) -> float:
         """How long the trial has run, less the time that it was frozen."""
         now = trio.current_time()
-        self._ran_s, self._counted_at = self._ran_s + (0 if self._frozen else now - self._counted_at), now
+        if not self._frozen:
+            self._ran_s += now - self._counted_at
+        self._counted_at = now
         return self._ran_s
 
     def signal(self, what: Literal["freeze", "thaw", "stop", "kill"]) -> None:
-        self._count()
+        self._count_run_time()
         self._frozen = what == "freeze"
         if what in ("stop", "kill"):
             self._ending = what
@@ -145,8 +154,9 @@ class Trials(Running):
                 return failure
 
     async def _run(self, order: TrialOrder, emit: Emit) -> Exit | None:
-        task, hashes = self._task, OutputHashes()
-        if len(self._queue) == AMPLE - 1:
+        task = self._task
+        hashes = OutputHashes()
+        if len(self._queue) == LONG_QUEUE - 1:
             self._changed.notify_all()
 
         def record(stream: int, data: bytes) -> None:
@@ -160,19 +170,23 @@ class Trials(Running):
             env={**task.env, **order.env},
         )
         job = self._job = await self._runtime.start(own)
-        self._ran_s, self._counted_at = 0, trio.current_time()
-        self._limit_s, self._kill_at = order.timeout_ms / 1000, None
+        self._ran_s = 0
+        self._counted_at = trio.current_time()
+        self._limit_s = order.timeout_ms / 1000
+        self._kill_at = None
         self._alarm.deadline = self._counted_at + min(self._limit_s, HAND_BACK_AFTER_S)
         if self._ending or self._frozen:
             job.signal(self._ending or "freeze")
         ended = await job.wait(record)
         self._unseen_ms += job.unseen_ms
-        self._job, ran_ms = None, min(int(self._count() * 1000), limits.DURATION_MS)
+        self._job = None
+        ran_ms = min(int(self._count_run_time() * 1000), limits.DURATION_MS)
         if self._ending or ended.cause == "host_stopped":
             await self._empty("output")
             return ended
         # $HOME stays, as a cache of packages and models, unless it may be what filled the disk.
-        was_full, self._was_full = self._was_full, ended.cause == "disk_full"
+        was_full = self._was_full
+        self._was_full = ended.cause == "disk_full"
         if self._was_full:
             await self._empty("home")
         outputs, problem = await self._set_aside(order.number, ended)
@@ -197,17 +211,19 @@ class Trials(Running):
 
     async def _keep_time(self, emit: Emit) -> None:
         while True:
-            with trio.move_on_at(
-                self._enforce_limits(self._job, emit) if self._job else math.inf
-            ) as self._alarm:
+            deadline = self._enforce_limits(self._job, emit) if self._job else math.inf
+            with trio.move_on_at(deadline) as self._alarm:
                 await self._changed.wait()
 
     def _enforce_limits(self, job: Running, emit: Emit) -> float:
-        """Returns when to look again."""
-        ran_s, now, limit_s = self._count(), trio.current_time(), self._limit_s
+        """Stop a late trial, and hand back those queued behind a long one. Returns when to check again."""
+        ran_s = self._count_run_time()
+        now = trio.current_time()
+        limit_s = self._limit_s
         if ran_s < limit_s:
             while self._queue and ran_s >= HAND_BACK_AFTER_S:
-                self._taken.remove(number := self._queue.pop().number)
+                number = self._queue.pop().number
+                self._taken.remove(number)
                 emit(VERDICT, pack(Verdict(number=number)))
             due_s = limit_s if ran_s >= HAND_BACK_AFTER_S else min(limit_s, HAND_BACK_AFTER_S)
             return math.inf if self._frozen else now + due_s - ran_s + 0.001
@@ -229,8 +245,9 @@ class Trials(Running):
         return None
 
     async def _set_aside(self, number: int, ended: Exit) -> tuple[bytes | None, str | None]:
-        """Returns the digest of the trial's outputs, or why there is none."""
-        files, output = self._files, self._folders["output"]
+        """Move a trial's outputs to their own folder. Returns their digest, or why there is none."""
+        files = self._files
+        output = self._folders["output"]
         files.reclaim(output)
         try:
             if self._runtime.kind.writes_workdir:

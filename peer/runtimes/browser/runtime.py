@@ -33,13 +33,18 @@ class BrowserRuntime(Runtime):
     devices: Sequence[Gpu] = ()  # the pool enters its tabs in the inventory as they come
 
     def __init__(self, system: System, pool: Pool, settings: VolunteerSettings, price: int) -> None:
-        self.system, self.pool, self.settings, self.price = system, pool, settings, price
+        self.system = system
+        self.pool = pool
+        self.settings = settings
+        self.price = price
         self._programs: dict[Path, tuple[tuple[str, str], Blob]] = {}  # each lease's latest, by its folder
         self._reading = trio.Lock()  # so that only one file is in memory and not yet counted
 
     async def load(self, order: Order, folder: Path) -> Work:
-        """Nothing changes a lease's files, and a sweep's trials mostly name the same program."""
-        memory, root, compute = self.pool.memory, folder / "work", self.system.compute
+        """Read a task's files. The lease's last program is reused, since trials mostly name the same one."""
+        memory = self.pool.memory
+        root = folder / "work"
+        compute = self.system.compute
         async with self._reading:
             named, program = self._programs.pop(folder, (None, None))
             if program is None or named != order[:2]:

@@ -29,7 +29,8 @@ from meshpeer.protocol.admin import AdminRequest, Report
 
 class LocalHost:
     def __init__(self, own: str, host_admin: HostAdmin) -> None:
-        self._own, self._host_admin = own, host_admin
+        self._own = own
+        self._host_admin = host_admin
 
     def ids(self) -> list[str]:
         return [self._own]
@@ -57,7 +58,8 @@ def provider_api(
 
     @api.get("/v1/status")
     async def status() -> dict[str, Any]:
-        own, directory = provider.system.identity.id, provider.discovery.directory
+        own = provider.system.identity.id
+        directory = provider.discovery.directory
         return {
             "running": True,
             "pid": os.getpid(),

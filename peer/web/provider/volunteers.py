@@ -28,7 +28,8 @@ from meshpeer.protocol.errors import InputError, LinkLost, MeshError, Refused
 
 log = logging.getLogger(__name__)
 
-FIRST_PORT, PAY_EVERY_S = 4900, 60
+FIRST_PORT = 4900
+PAY_EVERY_S = 60
 FILES = {
     "": STATIC / "volunteer/index.html",
     "challenge.wgsl": Path(str(files("meshpeer.gpu.proof") / "challenge.wgsl")),
@@ -59,35 +60,43 @@ class PageSocket:
 
     async def send(self, data: str | bytes) -> None:
         try:
-            await (self._socket.send_text(data) if isinstance(data, str) else self._socket.send_bytes(data))
+            if isinstance(data, str):
+                await self._socket.send_text(data)
+            else:
+                await self._socket.send_bytes(data)
         except (WebSocketDisconnect, RuntimeError):
             raise LinkLost("it has closed") from None
 
     async def receive(self) -> str | bytes:
         with suppress(RuntimeError):
-            if (message := await self._socket.receive())["type"] == "websocket.receive":
+            message = await self._socket.receive()
+            if message["type"] == "websocket.receive":
                 return message.get("text") or message.get("bytes") or b""
         raise LinkLost("it has closed")
 
 
 class Volunteering:
-    """Its port is closed until the operator asks for a link, and then opens again at each start."""
+    """Serves the volunteers' page. Its port opens when the operator asks for a link, and at later starts."""
 
     def __init__(self, browsers: BrowserRuntime, home: Path, nursery: trio.Nursery) -> None:
-        self._browsers, self._pool, self._settings = browsers, browsers.pool, browsers.settings
-        self._note, self._link = home / "volunteers.json", ""
+        self._browsers = browsers
+        self._pool = browsers.pool
+        self._settings = browsers.settings
+        self._state_file = home / "volunteers.json"
+        self._link = ""
         page = FastAPI(openapi_url=None)
-        page.websocket("/socket")(self._converse)
+        page.websocket("/socket")(self._serve_tab)
         page.get("/terms")(self._terms)
         page.get("/{name:path}")(self._file)
-        self._listener, self._turn = Listener(page, nursery), trio.Lock()
+        self._listener = Listener(page, nursery)
+        self._lock = trio.Lock()
 
     def add_to(self, api: FastAPI) -> None:
         api.post("/v1/volunteers")(self.open)
         api.delete("/v1/volunteers")(self.close)
 
     async def run(self) -> None:
-        if self._note.exists():
+        if self._state_file.exists():
             try:
                 await self.open()
             except MeshError as error:
@@ -98,16 +107,16 @@ class Volunteering:
 
     async def open(self, pay: bool = False) -> dict[str, Any]:
         settings, accounts = self._settings, self._pool.accounts
-        async with self._turn:
+        async with self._lock:
             if not self._listener.at:
-                noted = json.loads(self._note.read_bytes()) if self._note.exists() else {}
-                self._link = noted.get("link") or secrets.token_urlsafe(16)
-                usual = [noted.get("port", FIRST_PORT), *range(FIRST_PORT, FIRST_PORT + PORTS_TRIED)]
+                stored = json.loads(self._state_file.read_bytes()) if self._state_file.exists() else {}
+                self._link = stored.get("link") or secrets.token_urlsafe(16)
+                usual = [stored.get("port", FIRST_PORT), *range(FIRST_PORT, FIRST_PORT + PORTS_TRIED)]
                 ports = [settings.port] if settings.port else usual
                 at = await self._listener.open_first(
                     [Public(settings.address, n, settings.tls_cert, settings.tls_key) for n in ports]
                 )
-                write_private(self._note, json.dumps({"link": self._link, "port": at.port}).encode())
+                write_private(self._state_file, json.dumps({"link": self._link, "port": at.port}).encode())
         if pay:
             await self._pool.pay(0, retry_now=True)
         assert isinstance(self._listener.at, Public)
@@ -124,8 +133,8 @@ class Volunteering:
         }
 
     async def close(self) -> dict[str, None]:
-        async with self._turn:
-            self._note.unlink(missing_ok=True)
+        async with self._lock:
+            self._state_file.unlink(missing_ok=True)
             await self._listener.close()
         return {"url": None}
 
@@ -140,12 +149,13 @@ class Volunteering:
         }
 
     async def _file(self, name: str) -> Response:
-        if (path := FILES.get(name)) is None:
+        path = FILES.get(name)
+        if path is None:
             return Response(status_code=404)
         packed = {"content-encoding": "gzip"} if path.suffix == ".gz" else {"cache-control": "no-cache"}
         return FileResponse(path, headers=HEADERS | packed, media_type=TYPES.get(name.rpartition(".")[2]))
 
-    async def _converse(self, raw: WebSocket) -> None:
+    async def _serve_tab(self, raw: WebSocket) -> None:
         await raw.accept()
         socket = PageSocket(raw)
         with suppress(LinkLost, ValidationError, trio.TooSlowError):
@@ -155,9 +165,8 @@ class Volunteering:
                 if not hmac.compare_digest(hello.link.encode(), self._link.encode()):
                     raise Refused("This link is not complete, or no longer works. Ask for a new one.")
                 address = evm_address(hello.address.strip()) if hello.address.strip() else None
-                await self._pool.host(
-                    Tab(socket, digest(hello.key.encode()).hex(), self._pool.memory), address
-                )
+                tab = Tab(socket, digest(hello.key.encode()).hex(), self._pool.memory)
+                await self._pool.host(tab, address)
             except (Refused, InputError) as error:
                 with trio.fail_after(limits.DIAL_S):
                     await socket.send(json.dumps({"kind": "bye", "reason": str(error)}))

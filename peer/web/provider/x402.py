@@ -46,12 +46,12 @@ def x402_api(x402_sales: X402Sales, max_ms: int) -> FastAPI:
     @api.exception_handler(MeshError)
     async def failed(request: Request, error: MeshError) -> JSONResponse:
         status = {InputError: 422, UnusableSource: 422, NotFound: 404}.get(type(error), 503)
-        said = str(error)
+        message = str(error)
         if isinstance(error, Unsuccessful):
-            said = f"{said} If it was charged, send the same request and payment again."
+            message = f"{message} If it was charged, send the same request and payment again."
         elif isinstance(error, ChainError):  # its words name the operator's RPC service
-            said = "The host cannot use the chain now."
-        return failure(status, said, {"Retry-After": "30"} if status == 503 else None)
+            message = "The host cannot use the chain now."
+        return failure(status, message, {"Retry-After": "30"} if status == 503 else None)
 
     _buying_routes(api, x402_sales, max_ms)
     _job_routes(api, x402_sales)
@@ -61,7 +61,7 @@ def x402_api(x402_sales: X402Sales, max_ms: int) -> FastAPI:
 def _buying_routes(api: FastAPI, x402_sales: X402Sales, max_ms: int) -> None:
     channels, provider = x402_sales.channels, x402_sales.provider
 
-    def demand(request: Request, need: Need, ms: int, declined: Declined | None = None) -> Response:
+    def ask_for_payment(request: Request, need: Need, ms: int, declined: Declined | None = None) -> Response:
         offer = x402_sales.quote(need)
         what = f"{offer.count} x {offer.gpu.model} for {format_duration(ms)}"
         error, behind = (str(declined), declined.account) if declined else ("Payment required", None)
@@ -77,7 +77,8 @@ def _buying_routes(api: FastAPI, x402_sales: X402Sales, max_ms: int) -> None:
     async def offers() -> list[OfferView]:
         """Prices are for a GPU-hour, in the token's smallest unit."""
         inventory, host = provider.inventory, provider.system.identity.id
-        sold = (offer for offer in inventory.offers if not offer.gpu.is_volunteered)  # whose tasks need files
+        # A browser's tasks need files, which an HTTP buyer cannot send.
+        sold = (offer for offer in inventory.offers if not offer.gpu.is_volunteered)
         return [OfferView.of(host, o.model_copy(update={"price": inventory.price(o.gpu)})) for o in sold]
 
     @api.post("/v1/jobs", status_code=201)
@@ -88,18 +89,25 @@ def _buying_routes(api: FastAPI, x402_sales: X402Sales, max_ms: int) -> None:
         retry_key: Annotated[str | None, Header(alias="Idempotency-Key", min_length=16)] = None,
     ) -> Response:
         """Answers once the job has started. The price is for all of `seconds`, used or not."""
-        need, ms = body.need, duration_ms(body.seconds)
+        need = body.need
+        ms = duration_ms(body.seconds)
         if signature is None:
             x402_sales.require_room(x402_sales.quote(need))
-            return demand(request, need, ms)
-        if isinstance(payment := wire.read_payment(signature), wire.RefundRequest):
+            return ask_for_payment(request, need, ms)
+        payment = wire.read_payment(signature)
+        if isinstance(payment, wire.RefundRequest):
             raise InputError("A refund is asked for with GET /v1/jobs.")
-        fingerprints = digest(await request.body()), digest(retry_key.encode()) if retry_key else None
-        order = Order(body.command, body.env, body.image, body.registry_login, need, ms, *fingerprints)
+        body_digest = digest(await request.body())
+        key_digest = digest(retry_key.encode()) if retry_key else None
+        order = Order(
+            body.command, body.env, body.image, body.registry_login, need, ms, body_digest, key_digest
+        )
         try:
             sold = await x402_sales.sell(order, payment)
         except (Declined, Rejected) as error:
-            return demand(request, need, ms, error if isinstance(error, Declined) else Declined(str(error)))
+            return ask_for_payment(
+                request, need, ms, error if isinstance(error, Declined) else Declined(str(error))
+            )
         await provider.ledger.flush()
         headers = {"PAYMENT-RESPONSE": wire.header(paid(sold, payment)), "Location": f"/v1/jobs/{sold.token}"}
         return JSONResponse(_view(x402_sales, sold), 201, headers)
@@ -119,15 +127,17 @@ def _buying_routes(api: FastAPI, x402_sales: X402Sales, max_ms: int) -> None:
         signature: Signature = None,
     ) -> Response:
         """Without a payment, a quote. With x402's refund payload, it gives back what a channel has left."""
-        need, ms = parse_spec(gpu), duration_ms(seconds)
+        need = parse_spec(gpu)
+        ms = duration_ms(seconds)
         if signature is None:
-            return demand(request, need, ms)
-        if not isinstance(asked := wire.read_payment(signature), wire.RefundRequest):
+            return ask_for_payment(request, need, ms)
+        asked = wire.read_payment(signature)
+        if not isinstance(asked, wire.RefundRequest):
             raise InputError("A job is bought with POST /v1/jobs. Nothing was charged.")
         try:
             amount, transaction, account = await x402_sales.refund(*asked)
         except Declined as declined:
-            return demand(request, need, ms, declined)
+            return ask_for_payment(request, need, ms, declined)
         response = wire.payment_response(channels, account.config.payer, transaction, amount, account, None)
         return JSONResponse({"refunded": amount}, headers={"PAYMENT-RESPONSE": wire.header(response)})
 
@@ -135,10 +145,18 @@ def _buying_routes(api: FastAPI, x402_sales: X402Sales, max_ms: int) -> None:
 def _view(x402_sales: X402Sales, sold: Sold) -> dict[str, Any]:
     lease = x402_sales.provider.find_running(sold.lease)
     last = x402_sales.provider.ledger.last_receipt(sold.lease)
-    state, code, reason = "running", None, None
-    if ending := last and last.ending:
+    state = "running"
+    code = None
+    reason = None
+    ending = last.ending if last else None
+    if ending:
         code = ending.exit_code if ending.cause == "exited" else None
-        state = "succeeded" if code == 0 else "cancelled" if ending.cause == "cancelled" else "failed"
+        if code == 0:
+            state = "succeeded"
+        elif ending.cause == "cancelled":
+            state = "cancelled"
+        else:
+            state = "failed"
         reason = ending.problem or ending.detail or (None if code == 0 else ending.cause)
     elif sold.lease not in x402_sales.provider.leases:
         again = "" if last else " Send the same request and payment again, at no charge."
@@ -166,7 +184,8 @@ def _job_routes(api: FastAPI, x402_sales: X402Sales) -> None:
     provider = x402_sales.provider
 
     def find(job: str) -> Sold:
-        if (sold := x402_sales.sales.of_token(job)) is None:
+        sold = x402_sales.sales.of_token(job)
+        if sold is None:
             raise NotFound("There is no such job.")
         return sold
 
@@ -174,7 +193,8 @@ def _job_routes(api: FastAPI, x402_sales: X402Sales) -> None:
         return provider.find_running(find(job).lease)
 
     def kept(job: str) -> RunningLease:
-        if (lease := lease_of(job)) is None:
+        lease = lease_of(job)
+        if lease is None:
             raise NotFound(
                 "The job's logs and outputs are gone. They are kept for 24 hours, or until a DELETE."
             )
@@ -205,7 +225,8 @@ def _job_routes(api: FastAPI, x402_sales: X402Sales) -> None:
     async def logs(
         job: str, stream: Literal["stdout", "stderr"] | None = None, follow: bool = False
     ) -> Response:
-        lease, wanted = kept(job), {"stdout": [STDOUT], "stderr": [STDERR], None: [STDOUT, STDERR]}[stream]
+        lease = kept(job)
+        wanted = {"stdout": [STDOUT], "stderr": [STDERR], None: [STDOUT, STDERR]}[stream]
 
         async def pieces() -> AsyncIterator[bytes]:
             offset = 0

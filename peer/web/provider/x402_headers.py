@@ -102,13 +102,17 @@ class RefundRequest(NamedTuple):
 
 
 def read_payment(header: str) -> ByChannel | Transfer | RefundRequest:
-    """The signatures cover the chain, the token and the payee, so the rest of `accepted` need not be read."""
+    """Parse a PAYMENT-SIGNATURE header.
+
+    The signatures cover the chain, the token and the payee, so the rest of `accepted` need not be read.
+    """
     try:
         envelope = _Envelope.model_validate_json(base64.b64decode(header))
         if envelope.accepted.scheme == "exact":
             exact = _Exact.model_validate(envelope.payload)
             return Transfer.model_validate(dict(exact.authorization) | {"signature": exact.signature})
-        batch, deposit = _Batch.model_validate(envelope.payload), None
+        batch = _Batch.model_validate(envelope.payload)
+        deposit = None
         if batch.deposit and batch.type == "deposit":
             deposit = Deposit(amount=batch.deposit.amount, **dict(batch.deposit.authorization.signed))
         payment = ByChannel(
@@ -182,7 +186,7 @@ def payment_response(
     account: Account | None,
     charged: int | None,
 ) -> Json:
-    """`moved` is what the transaction moved, if there was one."""
+    """Build a PAYMENT-RESPONSE. `moved` is the amount that the transaction moved, if there was one."""
     response: Json = {
         "success": True,
         "transaction": transaction or "",

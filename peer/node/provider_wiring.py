@@ -1,0 +1,131 @@
+"""Putting a provider together, and starting its tasks and its HTTP servers."""
+
+import logging
+import os
+import shutil
+from functools import partial
+from pathlib import Path
+
+import psutil
+import trio
+
+from meshpeer.gpu.backend import Gpus
+from meshpeer.ledger.store import Ledger
+from meshpeer.peer.admin.host_admin import HostAdmin
+from meshpeer.peer.cloud.price_feeds import OutsidePrices, run_for_gpu
+from meshpeer.peer.config.keys import Keys
+from meshpeer.peer.config.policy import Policy
+from meshpeer.peer.config.settings import ProviderSettings
+from meshpeer.peer.interfaces.system import System
+from meshpeer.peer.net.network import Libp2pNetwork
+from meshpeer.peer.node import adapters
+from meshpeer.peer.node.reachability import Reach
+from meshpeer.peer.provider.arbitrage import Arbitrage
+from meshpeer.peer.provider.backends import Backend, Backends
+from meshpeer.peer.provider.inventory import GpuInventory
+from meshpeer.peer.provider.payments.x402_sales import X402Sales
+from meshpeer.peer.provider.provider import Provider
+from meshpeer.peer.runtimes.admission import forbidden_networks
+from meshpeer.peer.runtimes.browser.accounts import Accounts
+from meshpeer.peer.runtimes.browser.pool import Pool
+from meshpeer.peer.runtimes.browser.runtime import BrowserRuntime
+from meshpeer.peer.transfer.download import WebDownloads
+from meshpeer.peer.web.http.server import Public, serve
+from meshpeer.peer.web.provider.app import metrics_app, provider_api
+from meshpeer.peer.web.provider.volunteers import Volunteering
+from meshpeer.peer.web.provider.x402 import x402_api
+from meshpeer.protocol.addresses import Ip
+from meshpeer.protocol.records import WEBGPU, Machine
+
+log = logging.getLogger(__name__)
+
+
+def _may_reach(settings: ProviderSettings, ip: Ip) -> bool:
+    """Whether a job could reach the address. A container has only the IPv4 internet; a process has all."""
+    if settings.runtime == "process":
+        return True
+    return ip.version == 4 and not any(
+        ip in each for each in forbidden_networks(settings.containers.deny_networks)
+    )
+
+
+def _describe_machine(settings: ProviderSettings, system: System, gpus: Gpus) -> Machine:
+    return Machine(
+        cpus=os.cpu_count() or 1,
+        ram_bytes=psutil.virtual_memory().total,
+        disk_bytes=shutil.disk_usage(system.folder).free,
+        driver=gpus.driver,
+        cuda=gpus.cuda,
+        region=settings.region,
+    )
+
+
+def make_provider(
+    settings: ProviderSettings,
+    system: System,
+    keys: Keys,
+    policy: Policy,
+    inventory: GpuInventory,
+    backend: Backend,
+) -> tuple[Provider, BrowserRuntime]:
+    """Make a provider that has this backend, and a second one for volunteers' browsers."""
+    ledger = Ledger(system.db, system.mesh)
+    channels = adapters.open_provider_channels(settings, keys, ledger, system.db, policy)
+    machine = _describe_machine(settings, system, backend.gpus)
+    downloads = WebDownloads(partial(_may_reach, settings))
+    pool = Pool(system, inventory, Accounts(system, channels, keys.wallet))
+    browsers = BrowserRuntime(system, pool, settings.volunteers, policy.pricing.volunteers)
+    backends = Backends(backend, {WEBGPU: Backend(browsers, browsers, browsers.workers)})
+    contacts = settings.network.contacts
+    provider = Provider(system, policy, ledger, channels, inventory, backends, downloads, machine, contacts)
+    return provider, browsers
+
+
+async def start_provider(
+    home: Path, settings: ProviderSettings, provider: Provider, net: Libp2pNetwork, nursery: trio.Nursery
+) -> HostAdmin:
+    """Start the provider, and the tasks that follow outside prices and keep it reachable."""
+    system = provider.system
+    # The stored price and the sublet GPUs are restored first, so that no bid ignores them.
+    host_admin = HostAdmin(provider, net, settings, home)
+    prices = OutsidePrices(settings.outside, home, system.clock.now_ms)
+    run_command = partial(run_for_gpu, system.folder)
+    arbitrage = Arbitrage(system, provider.policy, provider.monitor, prices.fresh, run_command)
+    await nursery.start(provider.run)
+    nursery.start_soon(prices.keep_fresh)
+    nursery.start_soon(arbitrage.run, int(1000 * psutil.boot_time()))
+    nursery.start_soon(Reach(system, net, provider.discovery, provider.probes).run)
+    return host_admin
+
+
+async def serve_optional_ports(
+    settings: ProviderSettings, provider: Provider, host_admin: HostAdmin, nursery: trio.Nursery
+) -> None:
+    """Serve the metrics and the x402 endpoint, if the settings ask for them."""
+    if settings.metrics_port:
+        await nursery.start(serve, metrics_app(host_admin), settings.metrics_port)
+    x402 = settings.x402
+    if provider.channels and x402:
+        sales = X402Sales(provider, provider.channels)
+        nursery.start_soon(sales.run)
+        public = Public(x402.address, x402.port, x402.tls_cert, x402.tls_key)
+        await nursery.start(serve, x402_api(sales, x402.longest_job), public)
+        log.info("selling over x402 at %s/v1/jobs", public.url)
+
+
+async def serve_api(
+    home: Path,
+    settings: ProviderSettings,
+    provider: Provider,
+    browsers: BrowserRuntime,
+    host_admin: HostAdmin,
+    net: Libp2pNetwork,
+    socket: Path,
+    nursery: trio.Nursery,
+) -> None:
+    """Serve the operator's API, which also opens and closes the volunteers' page."""
+    api = provider_api(provider, host_admin, net, settings, home, nursery)
+    volunteering = Volunteering(browsers, home, nursery)
+    volunteering.add_to(api)
+    nursery.start_soon(volunteering.run)
+    await nursery.start(serve, api, socket)
