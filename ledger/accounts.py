@@ -129,7 +129,7 @@ def check_voucher(chain_id: int, channel: bytes, config: ChannelConfig, voucher:
         raise PeerFault("the voucher's signature is not one that the contract would accept")
 
 
-def credit(account: Account, chain_id: int, voucher: Voucher, owed: int) -> Account:
+def apply_voucher(account: Account, chain_id: int, voucher: Voucher, owed: int) -> Account:
     """Take a voucher as payment of `owed` in all.
 
     Leases share the channel, and their vouchers may arrive out of order. So it is the highest voucher

@@ -11,7 +11,6 @@ from meshpeer.protocol.codec import unpack
 from meshpeer.protocol.errors import PeerFault
 from meshpeer.protocol.identity import Identity, signed_by
 from meshpeer.protocol.leases import Award, Bid, Ending, Extension, GpuReading, Receipt, lease_id
-from meshpeer.protocol.money import affordable_ms, rent
 from meshpeer.protocol.signed import Mesh, Signed, signing_bytes, unseal
 
 
@@ -82,13 +81,16 @@ class LeaseTerms:
     def rate(self) -> int:
         return self.bid.offer.rate
 
+    def cost(self, billed_ms: int) -> int:
+        return self.scheme.cost(self.rate, billed_ms)
+
     @property
     def limit_ms(self) -> int:
-        return min(self.award.timeout_ms, affordable_ms(self.rate, self.max_cost))
+        return min(self.award.timeout_ms, self.scheme.affordable_ms(self.rate, self.max_cost))
 
     @property
     def prepaid_ms(self) -> int:
-        return affordable_ms(self.rate, self.scheme.prepayment) if self.scheme.prepayment else 0
+        return self.scheme.affordable_ms(self.rate, self.scheme.prepayment) if self.scheme.prepayment else 0
 
     @property
     def margin_ms(self) -> int:
@@ -128,7 +130,7 @@ class ReceiptChain:
             sequence=self.count,
             previous=self.head,
             billed_ms=billed_ms,
-            amount=rent(self.terms.rate, billed_ms),
+            amount=self.terms.cost(billed_ms),
             channel=self.terms.channel,
             telemetry=telemetry,
             trials=trials,
@@ -159,13 +161,13 @@ class ReceiptChain:
             raise PeerFault("the receipt is replayed or out of order")
         if not self.billed_ms <= receipt.billed_ms <= terms.limit_ms:
             raise PeerFault("the receipt bills time beyond the award, or runs backwards")
-        if receipt.amount != rent(terms.rate, receipt.billed_ms):
+        if receipt.amount != terms.cost(receipt.billed_ms):
             raise PeerFault("the receipt's amount is not the agreed price for its time")
         return self.after(signed, receipt)
 
     def reserve(self, ms: int) -> int:
         """The most that another `ms` of this lease can cost."""
-        return min(rent(self.terms.rate, ms) + 1, self.terms.max_cost - self.amount)
+        return min(self.terms.cost(ms) + 1, self.terms.max_cost - self.amount)
 
 
 def countersign(mesh: Mesh, buyer: Identity, receipt: Signed) -> bytes:

@@ -9,7 +9,7 @@ from typing import ClassVar, Literal
 from meshpeer.ledger.accounts import ChannelKind
 from meshpeer.ledger.eip712 import checksummed
 from meshpeer.protocol.leases import Award
-from meshpeer.protocol.money import rent
+from meshpeer.protocol.money import affordable_ms, rent
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,20 @@ class PaymentScheme:
         """Whether money changes hands with the start, which then cannot be undone."""
         return self.prepayment > 0
 
+    def cost(self, rate: int, billed_ms: int) -> int:
+        """What a lease costs in all after that much time. Each receipt is for this amount."""
+        return rent(rate, billed_ms)
+
+    def affordable_ms(self, rate: int, amount: int) -> int:
+        """The longest time whose `cost` is within the amount."""
+        return affordable_ms(rate, amount)
+
     def required_deposit(self, credit: int) -> int:
         """What the channel must hold before the start. `credit` is the rent that the host will lend."""
         return credit
 
     def owed_on_channel(self, owed_before: int, paid: int, billed: int) -> int:
-        """What a voucher must cover, when it raises this lease's payments from `paid` to `billed`."""
+        """What the host needs a voucher to cover, to raise the lease's payments from `paid` to `billed`."""
         return owed_before + billed - paid
 
     def customer(self, buyer: str) -> str:

@@ -10,7 +10,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
-from meshpeer.ledger.accounts import Account, credit, observe
+from meshpeer.ledger.accounts import Account, apply_voucher, observe
 from meshpeer.ledger.chain import Claim, Rejected
 from meshpeer.ledger.vouchers import CHANNELS
 from meshpeer.protocol.errors import PeerFault
@@ -62,7 +62,7 @@ class Channels(RuleBasedStateMachine):
         account = self.accounts[n]
         with suppress(PeerFault):
             voucher = self.s.row(amount, config=account.config).voucher
-            self.accounts[n] = credit(account, self.s.token.chain_id, voucher, amount)
+            self.accounts[n] = apply_voucher(account, self.s.token.chain_id, voucher, amount)
 
     @rule(n=channels)
     def claim_what_the_account_says(self, n):

@@ -8,7 +8,7 @@ from x402.mechanisms.evm.batch_settlement.client import eip3009, voucher
 from x402.mechanisms.evm.signers import EthAccountSigner
 from x402.schemas import PaymentRequirements
 
-from meshpeer.ledger.accounts import Account, credit
+from meshpeer.ledger.accounts import Account, apply_voucher
 from meshpeer.ledger.eip712 import EvmKey, checksummed
 from meshpeer.ledger.vouchers import (
     CHANNELS,
@@ -87,5 +87,5 @@ def test_vouchers_of_several_leases_may_arrive_in_any_order(config, dues, random
     payments = [(sign_voucher(1, key, account.id, sum(dues[: n + 1])), due) for n, due in enumerate(dues)]
     random.shuffle(payments)
     for signed, due in payments:
-        account = credit(account, 1, signed, account.owed + due)
+        account = apply_voucher(account, 1, signed, account.owed + due)
     assert account.owed == account.signed == sum(dues)

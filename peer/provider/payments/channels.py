@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import trio
 
-from meshpeer.ledger.accounts import FINALITY_S, Account, check_voucher, credit, follows
+from meshpeer.ledger.accounts import FINALITY_S, Account, apply_voucher, check_voucher, follows
 from meshpeer.ledger.chain import Chain, ChainDown, LacksGas, Rejected
 from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.ledger.store import Ledger
@@ -225,7 +225,7 @@ class ProviderChannels:
         account = self.account(terms)
         if account.state in ("closing", "closed") and voucher.amount > account.signed:
             raise Refused("the channel is closing")
-        self._save(credit(account, self.token.chain_id, voucher, owed))
+        self._save(apply_voucher(account, self.token.chain_id, voucher, owed))
 
     def take_prepayment(self, terms: LeaseTerms, voucher: Voucher | None) -> None:
         """Take the voucher that comes with the start, if the lease's scheme has one."""
@@ -257,7 +257,7 @@ class ProviderChannels:
         if account.state == "closed":
             return
         if request.voucher and request.voucher.amount > account.signed and account.state != "closing":
-            account = credit(account, self.token.chain_id, request.voucher, 0)
+            account = apply_voucher(account, self.token.chain_id, request.voucher, 0)
         self._save(replace(account, state="closing"))
         try:
             await self.settlement.close_channels()
