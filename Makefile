@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --dist loadfile
+PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 PACKAGES := cli examples gpu ledger market peer protocol sdk simulations
 
 .PHONY: install demo check test test-anvil test-kubernetes test-fallback lint fuzz bench bench-dashboard bench-volunteers bench-network contracts options vendor wheel-check pins

@@ -1,6 +1,9 @@
 """`pytest -m hardware` loads only tests/hardware, so it needs few packages."""
 
 import os
+from collections import Counter
+
+LONGEST_FILE = "test_trainers.py"
 
 
 def _hardware_only(config):
@@ -13,6 +16,12 @@ def pytest_configure(config):
             "OPENBLAS_NUM_THREADS", "1"
         )  # its threads would spin on the other worker's core
         config.pluginmanager.import_plugin("networks")
+
+
+def pytest_collection_modifyitems(items):
+    """Start with the longest file, so that no worker is left to run it alone, and then go by size."""
+    sizes = Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path.name != LONGEST_FILE, -sizes[item.path], item.path))
 
 
 def pytest_ignore_collect(collection_path, config):

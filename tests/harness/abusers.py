@@ -101,7 +101,7 @@ async def bid_requests(caller, nursery):
     while True:
         await stream.write(framed(encode(ask)) * 500)
         await trio.lowlevel.checkpoint()
-        if stream.failure or not stream._allowance:  # it was refused
+        if stream.failure or not stream._send_credit:  # it was refused
             nursery.start_soon(drain, stream := await opened(stream.muxer))
 
 

@@ -38,7 +38,9 @@ def test_both_ledgers_agree_with_the_chain_after_a_kill(buyer, tmp_path, victim)
             with log.open("w") as output:
                 node = subprocess.Popen([*MORTAL, str(point), *words], env=env, stdout=output, stderr=output)
             started.append(node)
-            eventually(lambda: home.socket(victim).exists() or node.poll() is not None, 60)
+            eventually(
+                lambda: home.socket(victim).exists() or node.poll(), 60
+            )  # an agent forks, and exits with 0
             assert home.socket(victim).exists(), log.read_text()
             return home.holder(victim)
 
@@ -54,7 +56,7 @@ def test_both_ledgers_agree_with_the_chain_after_a_kill(buyer, tmp_path, victim)
 
         for point in itertools.count() if every else SAMPLES[victim]:
             os.kill(pid := home.holder(victim), signal.SIGKILL)
-            eventually(lambda pid=pid: not alive(pid))
+            eventually(lambda pid=pid: not alive(pid) and home.holder(victim) != pid)
             pid = start(point)
             eventually(mesh.bids)
             armed.touch()

@@ -52,7 +52,7 @@ async def test_a_stranger_gets_a_small_frame_and_so_many_streams(node, nursery):
 
 async def test_a_peer_that_ignores_its_window_is_dropped(node, nursery):
     connection = await caller(await node(handler=deaf)).connect(nursery)
-    (stream := await abusers.opened(connection))._allowance = 2**30
+    (stream := await abusers.opened(connection))._send_credit = 2**30
     with pytest.raises(Cut):
         await stream.write(bytes(100 * limits.MIB))
 
