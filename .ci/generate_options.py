@@ -39,6 +39,7 @@ API_TYPES: dict[Kind, tuple[str, object]] = {
     "gpu": ("GpuSpec", None),
     "image": ("Image", None),
     "version": ("Version", None),
+    "architecture": ("Architecture", None),
     "job": ("JobId", None),
     "url_path": ("UrlPath", None),
     "upload_folder": ("Folder", None),

@@ -12,8 +12,9 @@ class Gpu(NamedTuple):
     kind: GpuKind
     vendor: Literal["nvidia", "amd"] | None = None
     links: frozenset[str] = frozenset()  # the GPUs that it reaches by NVLink or XGMI
-    nodes: tuple[str, ...] = ()  # device files that a container needs, where no toolkit supplies them
+    nodes: tuple[str, ...] = ()  # the device files that a container needs
     pci: str | None = None
+    cuda_index: int | None = None  # its number in PCI order, where that is sure to name this card
 
 
 class GpuState(NamedTuple):
@@ -30,12 +31,29 @@ class Gpus(Protocol):
     async def survey(self, gpus: Sequence[Gpu]) -> list[GpuState]: ...
 
 
-def visibility(gpus: Sequence[Gpu]) -> dict[str, str]:
-    """The variables that show a process these GPUs and no others."""
+def _first_indices(count: int) -> str:
+    return ",".join(map(str, range(count)))
+
+
+def visibility(gpus: Sequence[Gpu], *, sees_only_these: bool = False) -> dict[str, str]:
+    """Return the variables that show a process these GPUs and no others.
+
+    They hold indices where that is safe, since DeepSpeed and vLLM read CUDA_VISIBLE_DEVICES as integers.
+    """
     handles = ",".join(gpu.handle for gpu in gpus)
     if gpus[0].vendor == "amd":  # HIP then reads CUDA's variable as indices into what ROCm lets it see
-        return {"ROCR_VISIBLE_DEVICES": handles, "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(gpus))))}
-    return {"CUDA_VISIBLE_DEVICES": handles}
+        return {"ROCR_VISIBLE_DEVICES": handles, "CUDA_VISIBLE_DEVICES": _first_indices(len(gpus))}
+    if sees_only_these:
+        return {"CUDA_VISIBLE_DEVICES": _first_indices(len(gpus))}
+    if any(gpu.cuda_index is None for gpu in gpus):
+        return {"CUDA_VISIBLE_DEVICES": handles}
+    indices = ",".join(str(gpu.cuda_index) for gpu in gpus)
+    return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": indices}  # the default is by speed
+
+
+def without_indices(gpus: Sequence[Gpu]) -> list[Gpu]:
+    """Return the GPUs so that `visibility` names them by their handles, which cannot name another card."""
+    return [gpu._replace(cuda_index=None) for gpu in gpus]
 
 
 class _Choice(NamedTuple):

@@ -21,6 +21,7 @@ THROTTLING = (
     | nvml.nvmlClocksEventReasonHwPowerBrakeSlowdown
 )
 EVENTS_AT_ONCE = 1000
+CONTROL_FILES = "/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"
 
 
 def _try_query(query: Callable[..., Any], *arguments: object) -> Any:
@@ -48,6 +49,25 @@ def _has_nvlink(card: Any, other: Any) -> bool:
     return bool(status == nvml.NVML_P2P_STATUS_OK)
 
 
+def _cuda_indices(cards: Sequence[Any]) -> dict[str, int]:
+    """Number the cards by UUID, as CUDA does in PCI order. Returns nothing if we cannot be sure of that."""
+    places = {nvml.nvmlDeviceGetUUID(card): _try_query(nvml.nvmlDeviceGetPciInfo, card) for card in cards}
+    has_slices = any(next(_slices(card), None) is not card for card in cards)
+    if has_slices or None in places.values() or len(cards) != nvml.nvmlDeviceGetCount():
+        return {}
+    in_order = sorted(places, key=lambda uuid: (places[uuid].domain, places[uuid].bus, places[uuid].device))
+    return {uuid: index for index, uuid in enumerate(in_order)}
+
+
+def _device_files(card: Any) -> tuple[str, ...]:
+    """List the card's device files, so that a container can ask for them by name.
+
+    systemd knows nothing of those that NVIDIA's toolkit adds, and `systemctl daemon-reload` takes them away.
+    """
+    minor = _try_query(nvml.nvmlDeviceGetMinorNumber, card)
+    return () if minor is None else (f"/dev/nvidia{minor}", *CONTROL_FILES)
+
+
 class NvidiaGpus:
     def __init__(self) -> None:
         try:
@@ -66,6 +86,7 @@ class NvidiaGpus:
             self._card_ids = {
                 handle: nvml.nvmlDeviceGetUUID(card) for handle, (_, card) in self._parts.items()
             }
+            self._cuda_indices = _cuda_indices(cards)
             self.devices: Sequence[Gpu] = [self._describe(handle) for handle in self._parts]
         except nvml.NVMLError as error:
             raise MeshError(f"NVML: {error}") from None
@@ -91,7 +112,10 @@ class NvidiaGpus:
             for other, (peer, _) in self._parts.items()
             if is_whole_card and other != handle and _has_nvlink(card, peer)
         )
-        return Gpu(handle, identify(name, nvml.nvmlDeviceGetMemoryInfo(part).total), "nvidia", links)
+        kind = identify(name, nvml.nvmlDeviceGetMemoryInfo(part).total)
+        return Gpu(
+            handle, kind, "nvidia", links, _device_files(card), cuda_index=self._cuda_indices.get(handle)
+        )
 
     async def survey(self, gpus: Sequence[Gpu]) -> list[GpuState]:
         def survey() -> list[GpuState]:

@@ -50,6 +50,8 @@ def machine_miss(need: Need, machine: Machine) -> Miss | None:
     # The dashes make "eu" match both "eu" and "eu-de", but not "europe".
     if need.regions and not any(f"{machine.region or ''}-".startswith(f"{each}-") for each in need.regions):
         return Miss(7, f"another region ({machine.region or 'none stated'})")
+    if need.arch not in (None, machine.arch):
+        return Miss(7, f"another CPU architecture ({machine.arch or 'none stated'})")
     if need.cuda and version(machine.cuda or "") < version(need.cuda):
         return Miss(7, f"an older CUDA ({machine.cuda or 'none'})")
     if machine.cpus < need.cpus:

@@ -18,6 +18,7 @@ Kind = Literal[
     "gpu",
     "image",
     "version",
+    "architecture",
     "url_path",
     "job",  # the id of another
     "upload_folder",  # on the user's machine
@@ -89,6 +90,12 @@ JOB_OPTIONS = (
         works_on_cloud=True,
     ),
     JobOption("image", "image", "REF", "The container image.", works_on_cloud=True),
+    JobOption(
+        "keep_entrypoint",
+        "switch",
+        "",
+        "Pass the command to the image's ENTRYPOINT, instead of replacing that.",
+    ),
     JobOption("registry_login", "login", "NAME", "A variable that holds USER:PASSWORD for the image."),
     JobOption(
         "dir",
@@ -155,6 +162,14 @@ JOB_OPTIONS = (
         "ram", "size", "64GB", "The least main memory.", label="RAM", is_need=True, works_on_cloud=True
     ),
     JobOption("disk", "size", "500GB", "The least disk space.", is_need=True, works_on_cloud=True),
+    JobOption(
+        "arch",
+        "architecture",
+        "amd64",
+        "The host's CPU must be this: amd64 or arm64.",
+        label="CPU architecture",
+        is_need=True,
+    ),
     JobOption("region", "regions", "eu", "Use only hosts that say they are there.", is_need=True),
     JobOption(
         "max_price",

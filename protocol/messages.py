@@ -132,6 +132,7 @@ class Openings(Message, tag="Openings"):
 class Pull(Message, tag="Pull"):
     image: Annotated[str, Field(max_length=500)] | None  # none: the host's default
     login: Annotated[str, Field(max_length=limits.SIGNED_BYTES)] | None = Field(default=None, repr=False)
+    uses_default_command: bool = False  # so the image must have an entrypoint or a command
 
 
 class Input(Model):
@@ -153,6 +154,13 @@ class Unusable(Message, tag="Unusable"):
     """No host could run the job, so the buyer should not try another."""
 
     reason: Text
+
+
+class Unsuitable(Message, tag="Unsuitable"):
+    """This host cannot or may not run the image, but another may."""
+
+    reason: Text
+    wrong_architecture: bool = False  # so neither can any other host with the same kind of CPU
 
 
 class Probe(Message, tag="Probe"):
@@ -234,7 +242,9 @@ class Restore(Message, tag="Restore"):
 
 
 class Start(Message, tag="Start"):
-    command: Command
+    command: tuple[str, ...]  # none: the image's own
+    keep_entrypoint: bool = False  # pass the command to the image's entrypoint
+    in_image_workdir: bool = False
     env: Environment = Field(repr=False)
     prepayment: Voucher | None = None
     layout: Layout = Layout()

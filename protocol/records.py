@@ -74,6 +74,7 @@ class Machine(Model):
     driver: Text | None = None
     cuda: Text | None = None
     region: Name | None = None  # The operator states this, and nothing checks it.
+    arch: Name | None = None  # of its CPU, as images name it
 
 
 class Record(Model):
@@ -101,6 +102,8 @@ class Need(Model):
     vram_bytes: Count = 0
     count: GpuCount = 1
     container: bool = False
+    entrypoint: bool = False  # The job runs its image's own entrypoint or command.
+    arch: Name | None = None
     enclosed: bool = False  # The job needs a network of its own: it is a service, or one of several nodes.
     wired: bool = False  # The job is one of several nodes, which share a network.
     internet: bool = False

@@ -34,6 +34,8 @@ def script_of(command: Sequence[str]) -> str | None:
 
 def format_command(command: Sequence[str]) -> str:
     """Write a command on one line, for people. A script's line breaks are shown as `\\n`."""
+    if not command:
+        return "(the image's own)"
     script = script_of(command)
     text = shlex.join(command) if script is None else script.strip()
     return text.replace("\n", "\\n")

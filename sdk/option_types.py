@@ -15,6 +15,7 @@ class Options(TypedDict, total=False):
     file: str | os.PathLike[str] | None  # a job file, which the other options override
     gpu: str | None
     image: str | None
+    keep_entrypoint: bool | None
     registry_login: str | None
     dir: str | os.PathLike[str] | None
     inputs: Sequence[str] | Mapping[str, str] | None
@@ -28,6 +29,7 @@ class Options(TypedDict, total=False):
     cpus: int | None
     ram: str | None
     disk: str | None
+    arch: str | None
     region: str | Sequence[str] | None
     max_price: "str | Decimal | None"
     budget: "str | Decimal | None"

@@ -40,7 +40,7 @@ def submission(
         body["secrets"] = {name: value for name, value in secrets.items() if value is not None}
     if login_name := body.get("registry_login"):
         body |= {"registry_login_name": login_name, "registry_login": os.environ.get(login_name)}
-    if not body.get("command"):
+    if not body.get("command") and (sweep or not body.get("image")):
         raise InputError("There is no COMMAND. Give one after --, or as `command` in a job file.")
     return body
 

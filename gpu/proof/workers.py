@@ -15,7 +15,7 @@ from typing import Any
 
 import trio
 
-from meshpeer.gpu.backend import Gpu, visibility
+from meshpeer.gpu.backend import Gpu, visibility, without_indices
 from meshpeer.gpu.proof.prover import Prover, load_kernel
 from meshpeer.gpu.proof.prover_group import Worker
 from meshpeer.protocol.errors import MeshError
@@ -78,7 +78,7 @@ async def open_workers(gpus: Sequence[Gpu], backend: str, first: int = 0) -> Asy
     processes: list[trio.Process] = []
     try:
         for index, gpu in enumerate(gpus, first):
-            env = os.environ | visibility([gpu])
+            env = os.environ | visibility(without_indices([gpu]))
             if gpu.pci:  # Mesa's way to show Vulkan one card
                 env["DRI_PRIME"] = f"pci-{gpu.pci.replace(':', '_').replace('.', '_')}!"
             command = [sys.executable, "-m", __name__, backend, str(index)]

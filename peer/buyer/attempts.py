@@ -22,6 +22,7 @@ from meshpeer.peer.buyer.payments.refunds import Refunds
 from meshpeer.peer.buyer.retries import Retries, Tries, failed_at_once
 from meshpeer.peer.buyer.steps.award import Awarder
 from meshpeer.peer.buyer.steps.release import ABANDON_EVERY_S, Releaser
+from meshpeer.peer.buyer.steps.stage import HostUnsuitable
 from meshpeer.peer.buyer.steps.verify import ChallengeFailed
 from meshpeer.peer.interfaces.clock import Clock
 from meshpeer.peer.messaging.link import Link
@@ -73,6 +74,8 @@ class Attempts:
             outcome = judge(live, ending, lease.terms, lease.billed_ms, unpromised(self.ledger, live))
         except ChallengeFailed as error:
             await self._on_failed_challenge(lease, error, tries)
+        except HostUnsuitable as error:
+            await self._on_unsuitable_host(lease, error, tries)
         except NeverStarted:
             await self.driver.release(lease, "the agent restarted", declined=True)
         except ChainDown as error:
@@ -125,6 +128,16 @@ class Attempts:
         failure = f"host {short_id(lease.terms.provider)} was refused: {error}"
         tries.count_start_failure(failure)
         lease.live.events.emit("retrying", failure)
+
+    async def _on_unsuitable_host(self, lease: BuyerLease, error: HostUnsuitable, tries: Tries) -> None:
+        """Never offer the job to this host again. It uses no retry, and the host keeps its rating."""
+        live, host = lease.live, lease.terms.provider
+        await self.driver.release(lease, str(error), declined=True)
+        hosts = self.awarder.hosts.with_same_architecture(host) if error.wrong_architecture else [host]
+        live.ruled_out.update(dict.fromkeys(hosts, f"not taking the image ({error})"))
+        failure = f"host {short_id(host)} cannot run the image: {error}"
+        tries.count_start_failure(failure)
+        live.events.emit("retrying", failure)
 
     async def _on_chain_outage(self, lease: BuyerLease, outage: ChainDown) -> None:
         """Give the GPUs back and wait for the chain, if the job has not started. Otherwise the job fails."""

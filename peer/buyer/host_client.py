@@ -17,6 +17,12 @@ class HostClient:
         self.links = links
         self.directory = directory
 
+    def with_same_architecture(self, host: str) -> list[str]:
+        """List this host, and the others whose records state the same kind of CPU."""
+        archs = {peer: listing.record.machine.arch for peer, listing in self.directory.listings.items()}
+        arch = archs.get(host)
+        return [peer for peer in archs if archs[peer] == arch] if arch else [host]
+
     async def request(
         self, host: str, request: Message, *answers: type[Answer], within_s: float = limits.REPLY_S
     ) -> Answer:

@@ -28,6 +28,14 @@ class Task(NamedTuple):
     trial: bool = False  # others use its folder after it
     address: str | None = None  # its IP address in a multi-host job, on `TUN_NAME`
     checkpoint: str = "checkpoint"  # the path of $MESH_CHECKPOINT in `folder`
+    entrypoint: Sequence[str] = ()  # goes in front of the command
+    workdir: str | None = None  # a folder of the image, to run in instead of the job's working directory
+
+
+class ImageConfig(NamedTuple):
+    entrypoint: Sequence[str]
+    command: Sequence[str]
+    workdir: str
 
 
 class Exit(NamedTuple):
@@ -90,6 +98,14 @@ class UnusableSource(MeshError):
     """The fault is in an image, a URL or a login, so another host would do no better."""
 
 
+class UnsuitableImage(MeshError):
+    """This host cannot or may not run the image, and another may. Neither side is at fault."""
+
+
+class WrongArchitecture(UnsuitableImage):
+    """No host with our kind of CPU can run the image."""
+
+
 # "shared" is enough for a devnet, whose hosts are one machine.
 # "ports" is enough for a service, but not for a multi-host job.
 NetworkIsolation = Literal["private", "shared", "ports"]
@@ -100,6 +116,7 @@ class Runtime(Protocol):
     internet: bool
     survives_restart: bool  # whether its jobs survive the provider, to be adopted by the next
     network_isolation: NetworkIsolation | None
+    reads_image_config: bool = False  # whether it has `image_config`
 
     @property
     def kind(self) -> RuntimeKind:
@@ -132,6 +149,10 @@ class Runtime(Protocol):
     ) -> str:
         """Pull an image. Returns a name for exactly the image that the registry gave to this login."""
         raise MeshError("it runs no containers")
+
+    async def image_config(self, image: str) -> ImageConfig:
+        """Return what an image that was pulled says about how to run it."""
+        raise UnsuitableImage("it cannot run an image's own entrypoint")
 
     async def start(self, task: Task) -> Running: ...
 

@@ -103,7 +103,7 @@ class Doctor:
         if not gpus:
             raise Untried("It needs a GPU to pass to a job.")
         folder = adapters.state_folder(self._home, settings.network, "provider")
-        async with open_runtime(settings, self._owner, folder, 1) as runtime:
+        async with open_runtime(settings, self._owner, folder, gpus) as runtime:
             with tempfile.TemporaryDirectory(dir=folder) as scratch, ExitStack() as stack:
                 for name in JOB_FOLDERS:
                     Path(scratch, name).mkdir()

@@ -3,7 +3,7 @@
 import gc
 import logging
 import random
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from importlib.util import find_spec
@@ -66,7 +66,7 @@ def _open_cluster(
 
 @asynccontextmanager
 async def open_runtime(
-    settings: ProviderSettings, owner: str, folder: Path, gpus: int
+    settings: ProviderSettings, owner: str, folder: Path, gpus: Sequence[Gpu]
 ) -> AsyncIterator[Runtime]:
     if settings.kubernetes:
         async with _open_cluster(settings.kubernetes, owner) as cluster:
@@ -154,7 +154,7 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
     inventory.draining = draining
     async with (
         adapters.open_system(home, network, settings) as (system, keys, net),
-        open_runtime(settings, system.identity.id, system.folder, len(gpus.devices)) as runtime,
+        open_runtime(settings, system.identity.id, system.folder, gpus.devices) as runtime,
         trio.open_nursery() as nursery,
     ):
         backend = Backend(runtime, gpus, open_workers)

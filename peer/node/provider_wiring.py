@@ -2,6 +2,7 @@
 
 import logging
 import os
+import platform
 import shutil
 from functools import partial
 from pathlib import Path
@@ -35,6 +36,7 @@ from meshpeer.peer.web.provider.app import metrics_app, provider_api
 from meshpeer.peer.web.provider.volunteers import Volunteering
 from meshpeer.peer.web.provider.x402 import x402_api
 from meshpeer.protocol.addresses import Ip
+from meshpeer.protocol.architectures import architecture
 from meshpeer.protocol.records import WEBGPU, Machine
 
 log = logging.getLogger(__name__)
@@ -57,6 +59,7 @@ def _describe_machine(settings: ProviderSettings, system: System, gpus: Gpus) ->
         driver=gpus.driver,
         cuda=gpus.cuda,
         region=settings.region,
+        arch=architecture(platform.machine()),
     )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import trio
 
-from meshpeer.gpu.backend import Gpu
+from meshpeer.gpu.backend import Gpu, without_indices
 from meshpeer.ledger.database import StoreFailure
 from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.ledger.store import Ledger
@@ -130,6 +130,9 @@ class LeaseDriver:
         if runtime.survives_restart or terms.scheme.pays_at_start:
             # Otherwise a restart would take the job for an orphan, or lose its voucher.
             await self._ledger.flush()
+        if any(state.fault for state in self._inventory.states.values()):
+            # CUDA may skip a card that has failed, and an index would then name another lease's card.
+            task = task._replace(gpus=without_indices(task.gpus))
         job_log = self._open_log(terms)
         try:
             with trio.move_on_after(terms.bid.start_ms / 1000 + limits.STOP_GRACE_S) as starting:

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 import trio
 
 from meshpeer.peer.config.settings import ContainerSettings
-from meshpeer.peer.interfaces.runtime import UnusableSource
+from meshpeer.peer.interfaces.runtime import UnsuitableImage, UnusableSource, WrongArchitecture
 from meshpeer.peer.net.local_addresses import own_interfaces
 from meshpeer.protocol.addresses import PRIVATE
 from meshpeer.protocol.errors import MeshError
@@ -32,6 +32,8 @@ NOBODY = 65534
 _NO_SUCH_IMAGE = (
     r"not found|manifest unknown|does not exist|denied|unauthorized|no basic auth|authentication required"
 )
+_OTHER_ARCHITECTURE = r"no matching manifest|no match for platform"
+_DAMAGED = r"failed to register layer|layer verification failed|unsupported media type"
 
 
 def forbidden_networks(extra: tuple[str, ...]) -> list[ipaddress.IPv4Network]:
@@ -58,7 +60,7 @@ def listed(image: Image, patterns: tuple[str, ...]) -> bool:
 def allowed_image(reference: str | None, settings: ContainerSettings) -> Image:
     image = parse_image(reference or settings.default_image)
     if listed(image, settings.deny_images) or (reference and not listed(image, settings.allow_images)):
-        raise MeshError("it does not allow that image")
+        raise UnsuitableImage("it does not allow that image")
     return image
 
 
@@ -74,10 +76,15 @@ async def refuse_private(registry: str, settings: ContainerSettings) -> None:
     for ip in (ipaddress.ip_address(info[4][0]) for info in found):
         ip = getattr(ip, "ipv4_mapped", None) or ip
         if any(ip in network for network in forbidden) or (ip.version == 6 and not ip.is_global):
-            raise MeshError(f"it does not pull from {registry}, which is on a private network")
+            raise UnsuitableImage(f"it does not pull from {registry}, which is on a private network")
 
 
 def pull_failure(message: str) -> MeshError:
+    """Tell from the engine's message whose fault it is that a pull failed."""
+    if re.search(_OTHER_ARCHITECTURE, message):  # first, since containerd adds "not found" to this
+        return WrongArchitecture("the image is not built for its CPU")
+    if re.search(_DAMAGED, message) and "no space left" not in message:
+        return UnsuitableImage(f"it cannot unpack the image: {message:.300}")
     if re.search(_NO_SUCH_IMAGE, message, re.IGNORECASE):
         return UnusableSource(
             "no such image, or it is private and the login (--registry-login) is not good for it"

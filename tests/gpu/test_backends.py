@@ -51,6 +51,8 @@ def nvml(monkeypatch):
             gpu.slices[n] if n < len(gpu.slices) else fail(pynvml.NVML_ERROR_NOT_FOUND)
         ),
         "DeviceGetP2PStatus": lambda a, b, _: 0 if a.island and a.island == b.island else 5,
+        "DeviceGetPciInfo": lambda gpu: SimpleNamespace(domain=0, bus=known(gpu, "bus"), device=0),
+        "DeviceGetMinorNumber": lambda gpu: known(gpu, "minor"),
         "DeviceGetTemperature": lambda gpu, _: known(gpu, "celsius"),
         "DeviceGetTotalEccErrors": lambda gpu, *_: known(gpu, "ecc"),
         "DeviceGetCurrentClocksThrottleReasons": lambda gpu: known(gpu, "reasons"),
@@ -91,6 +93,20 @@ async def test_nvidia_cards_links_and_slices(nvml):
         ("MIG-0", "other", set()),
         ("MIG-1", "other", set()),
     ]
+
+
+def test_a_process_gets_nvidia_cards_by_their_index_in_pci_order(nvml):
+    nvml.cards = [card("GPU-a", bus=0xC1, minor=0), card("GPU-b", bus=0x18, minor=2), card("GPU-c", bus=0x2A)]
+    a, b, _ = NvidiaGpus().devices
+    assert visibility([a, b]) == {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": "2,0"}
+    assert visibility([a, b], sees_only_these=True) == {"CUDA_VISIBLE_DEVICES": "0,1"}
+    assert b.nodes == ("/dev/nvidia2", "/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
+
+
+@pytest.mark.parametrize("other", [card("GPU-b"), card("GPU-b", bus=1, slices=[card("MIG-0")]), None])
+def test_uuids_stay_where_an_index_could_name_another_card(nvml, other):
+    nvml.cards = [card("GPU-a", bus=2), other]
+    assert visibility(NvidiaGpus().devices[:1]) == {"CUDA_VISIBLE_DEVICES": "GPU-a"}
 
 
 async def test_nvidia_readings_and_faults(nvml):

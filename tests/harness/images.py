@@ -23,11 +23,11 @@ def _add(tar, name, data, mode=0o644):
     tar.addfile(entry, io.BytesIO(data))
 
 
-def archive(name, layer, env=("PATH=/bin",), command=()):
+def archive(name, layer, env=("PATH=/bin",), command=(), arch=None):
     """Beside the layer, as `docker save` would write it."""
     with layer.open("rb") as file:
         layers = [f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"]
-    arch = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
+    arch = arch or {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
     config = {
         "architecture": arch,
         "os": "linux",

@@ -17,6 +17,7 @@ from namespaces import Namespaces
 from support import eventually
 
 from meshpeer.peer.config.settings import DockerSettings
+from meshpeer.peer.node.adapters import find_gpus
 from meshpeer.peer.runtimes.docker.runtime import open_docker
 
 INTERNET, PRIVATE_LAN, PUBLIC_LAN, HOST = "198.51.100.7", "192.168.77.2", "203.0.113.2", "192.168.77.1"
@@ -99,4 +100,4 @@ class Site(Namespaces):
     def runtime(self, folder, owner=None, **settings):
         """From outside the host's namespace, where the firewall cannot be enforced."""
         settings = DockerSettings(**{"url": self.url, "default_image": IMAGE, "internet": False} | settings)
-        return open_docker(settings, owner or os.urandom(4).hex(), folder, 8)
+        return open_docker(settings, owner or os.urandom(4).hex(), folder, find_gpus("h100:8").devices)

@@ -3,12 +3,13 @@
 import posixpath
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, StrictBool, StrictInt
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StrictInt
 
 from meshpeer.peer.config.field_types import shaped
 from meshpeer.protocol import limits
+from meshpeer.protocol.architectures import architecture
 from meshpeer.protocol.images import check_image
 from meshpeer.protocol.manifest import check_path
 
@@ -57,18 +58,24 @@ def _input_url(url: str) -> str:
     return url
 
 
+def _architecture(name: object) -> object:
+    return architecture(name) if isinstance(name, str) else name
+
+
 Switch = StrictBool
 Size = Annotated[StrictInt, Field(ge=0, le=MAX_COUNT)]
 Units = Annotated[StrictInt, Field(ge=0, le=limits.AMOUNT)]
 Milliseconds = Annotated[StrictInt, Field(gt=0, le=limits.DURATION_MS)]
 Argument = Annotated[str, AfterValidator(_argument)]
-Command = Annotated[list[Argument], Field(min_length=1, max_length=ARGUMENTS)]
+Arguments = Annotated[list[Argument], Field(max_length=ARGUMENTS)]
+Command = Annotated[Arguments, Field(min_length=1)]
 VariableName = Annotated[str, Field(max_length=1000), AfterValidator(_variable)]
 Variables = Annotated[dict[VariableName, Argument], Field(max_length=1024)]
 GpuSpec = Annotated[str, Field(max_length=100)]
 Image = Annotated[str, AfterValidator(check_image)]
 Login = Annotated[str, Field(pattern=r"^[^:]+:.", max_length=16_000)]
 Version = Annotated[str, shaped(r"\d{1,3}(\.\d{1,3}){0,2}", "12.4")]
+Architecture = Annotated[Literal["amd64", "arm64"], BeforeValidator(_architecture)]
 JobId = Annotated[str, Field(max_length=64)]
 UrlPath = Annotated[str, shaped(r"/[!-~]{0,1000}", "/health")]
 Folder = Annotated[str, AfterValidator(_absolute)]

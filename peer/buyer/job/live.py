@@ -31,6 +31,8 @@ class LiveJob:
     own_pause: MoneyPause | None = None  # the same, unless it is paused only because another node is
     prepared: trio.Event = field(default_factory=trio.Event)  # the user may leave now
     ended: trio.Event = field(default_factory=trio.Event)
+    # The hosts that cannot run its image, each with the reason. Members share their parent's.
+    ruled_out: dict[str, str] = field(default_factory=dict)
     review_requests: int = 0
     review_requested: Notifier = field(default_factory=Notifier)
 

@@ -14,6 +14,7 @@ class OptionFields(BaseModel):
     parallel: Annotated[StrictInt, Field(ge=1, le=256)] | None = None
     gpu: types.GpuSpec = "any"
     image: types.Image | None = None
+    keep_entrypoint: types.Switch = False
     registry_login: types.Login | None = Field(default=None, repr=False, exclude=True)
     dir: types.Folder | None = None
     inputs: types.Inputs = {}
@@ -27,6 +28,7 @@ class OptionFields(BaseModel):
     cpus: Annotated[StrictInt, Field(ge=0, le=types.MAX_COUNT)] = 0
     ram_bytes: types.Size = 0
     disk_bytes: types.Size = 0
+    arch: types.Architecture | None = None
     region: types.Regions = []
     max_price: types.Units | None = None
     budget: types.Units | None = None

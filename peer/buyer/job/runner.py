@@ -80,6 +80,7 @@ class JobRunner:
         if parent:
             parent.members.append(live)
             live.inputs = parent.inputs
+            live.ruled_out = parent.ruled_out
         else:
             self.new_host_limits.budgets[job.id] = job.spec.budget or 0
         self.nursery.start_soon(self._run_job, live)

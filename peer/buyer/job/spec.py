@@ -6,7 +6,15 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 
 from meshpeer.gpu.spec import parse_spec
 from meshpeer.market.matching import Demand
-from meshpeer.peer.buyer.job.field_types import Command, GpuSpec, Image, Login, VariableName, Variables
+from meshpeer.peer.buyer.job.field_types import (
+    Arguments,
+    Command,
+    GpuSpec,
+    Image,
+    Login,
+    VariableName,
+    Variables,
+)
 from meshpeer.peer.buyer.job.kinds import JOB_KINDS, JobKind, KindName
 from meshpeer.peer.buyer.job.option_fields import OptionFields
 from meshpeer.protocol import limits
@@ -48,9 +56,18 @@ class Program(BaseModel):
 class JobSpec(Program, OptionFields):
     """A program with all of a job's options. Money is in the token's smallest unit."""
 
+    command: Arguments = []  # none: the image's own
     collect_changes: StrictBool = False  # as with `out`: for a client that will fetch the outputs itself
     secret_names: Annotated[list[VariableName], Field(max_length=1024)] = []  # a stored one needs no value
     registry_login_name: VariableName | None = None
+
+    @model_validator(mode="after")
+    def _has_something_to_run(self) -> Self:
+        if not self.command and (self.parallel or not self.image):
+            raise ValueError("There is no command. A sweep needs one, and so does a job with no image.")
+        if self.keep_entrypoint and not self.image:
+            raise ValueError("--keep-entrypoint is for the entrypoint of an image. Give its --image.")
+        return self
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
@@ -85,6 +102,8 @@ class JobSpec(Program, OptionFields):
             field = JobSpec.model_fields.get(option.field)
             if field and not option.works_on_cloud and getattr(self, option.field) != field.default:
                 unmet.append(option.flag)
+        if not self.command:
+            unmet.append("an image's own command")
         if self.registry_login_name:
             unmet.append("--registry-login")
         if parse_spec(self.gpu).form:
@@ -97,14 +116,14 @@ class JobSpec(Program, OptionFields):
     def _suits_a_browser(self) -> Self:
         need = self.need
         if need.family == WEBGPU:
-            if self.parallel:  # its command has placeholders, so only the kind of task can be checked
-                require_kind(self.command)
-            else:
-                read_order(self.command)
             if need.count > 1 or need.container or need.enclosed or need.internet or self.fallback:
                 raise ValueError(
                     "A browser is one GPU, with no image, port, URL input or fallback. For many, use a sweep."
                 )
+            if self.parallel:  # its command has placeholders, so only the kind of task can be checked
+                require_kind(self.command)
+            else:
+                read_order(self.command)
         return self
 
     @model_validator(mode="after")
@@ -133,6 +152,14 @@ class JobSpec(Program, OptionFields):
             outputs=tuple("*" if pattern == "." else pattern for pattern in self.outputs),
             collect_changes=self.collect_changes or bool(self.out),
         )
+
+    @property
+    def runs_in_image_workdir(self) -> bool:
+        """Whether it runs where `docker run` would, and not in a working directory of its own."""
+        if not self.command:
+            return True
+        uses_own_directory = self.dir or self.inputs or self.layout != Layout()
+        return self.keep_entrypoint and not uses_own_directory
 
     @property
     def kind(self) -> KindName:
@@ -169,6 +196,8 @@ class JobSpec(Program, OptionFields):
             "enclosed": self.traits.needs_own_network,
             "wired": self.traits.has_ranks,
             "internet": bool(self.inputs),
+            "entrypoint": self.keep_entrypoint or not self.command,
+            "arch": self.arch,
             "linked": self.nvlink,
             "regions": tuple(self.region),
         }

@@ -1,7 +1,7 @@
 """One round of an auction: ask the likeliest hosts, and name winners until one takes the award."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from itertools import chain, islice
 
 import trio
@@ -27,12 +27,20 @@ class Auctioneer:
         # Requests outlive their auction: a late answer is still read, so that its stream can be used again.
         self.nursery = nursery
 
-    def open(self, demand: Demand, folder: str | None, excluded: Collection[str], attempt: int) -> "Auction":
-        return Auction(self, demand, folder, excluded, attempt, browsing=False)
+    def open(
+        self,
+        demand: Demand,
+        folder: str | None,
+        excluded: Collection[str],
+        ruled_out: Mapping[str, str],
+        attempt: int,
+    ) -> "Auction":
+        """Open an auction. It asks `excluded` hosts as a last resort, and `ruled_out` hosts never."""
+        return Auction(self, demand, folder, excluded, ruled_out, attempt, browsing=False)
 
     def browse(self, demand: Demand, folder: str | None = None) -> "Auction":
         """Open an auction that only collects bids. The hosts are told that no award will follow."""
-        return Auction(self, demand, folder, excluded=(), attempt=0, browsing=True)
+        return Auction(self, demand, folder, excluded=(), ruled_out={}, attempt=0, browsing=True)
 
 
 class Auction:
@@ -42,12 +50,13 @@ class Auction:
         demand: Demand,
         folder: str | None,
         excluded: Collection[str],
+        ruled_out: Mapping[str, str],
         attempt: int,
         *,
         browsing: bool,
     ):
         self.opened_at = trio.current_time()
-        shortlist = auctioneer.shortlister.draw_up(demand, folder, excluded, attempt)
+        shortlist = auctioneer.shortlister.draw_up(demand, folder, excluded, ruled_out, attempt)
         self.bids: dict[str, SignedBid] = {}
         self.busy: list[str] = []
         self.turned_down = shortlist.turned_down

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -87,7 +87,12 @@ class Shortlister:
         return fits
 
     def draw_up(
-        self, demand: Demand, folder: str | None, excluded: Collection[str], attempt: int
+        self,
+        demand: Demand,
+        folder: str | None,
+        excluded: Collection[str],
+        ruled_out: Mapping[str, str],
+        attempt: int,
     ) -> Shortlist:
         """List the hosts that an auction is to ask, and why each of the others is turned down."""
         fits = self._fits_of(demand, self._directory.selling())
@@ -100,6 +105,8 @@ class Shortlister:
                 shortlist.turned_down[peer] = miss or "failing a check of its GPUs"
                 if too_expensive is not None:
                     shortlist.too_expensive.append(too_expensive)
+            elif peer in ruled_out:
+                shortlist.turned_down[peer] = ruled_out[peer]
             elif peer in unreachable or peer in excluded:
                 shortlist.floors.append((math.inf, peer))  # a last resort
             else:

@@ -13,11 +13,21 @@ from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.transfer.folder_sync import FolderSender, Progress
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, MeshError, PeerError, PeerFault, Refused
-from meshpeer.protocol.messages import Done, Download, Input, Pull, Pulling, Restore, Unusable
+from meshpeer.protocol.messages import Done, Download, Input, Pull, Pulling, Restore, Unsuitable, Unusable
+
+NO_REASON = "no reason was given"
 
 
 class Unrestored(PeerError):
     """The host could not restore the checkpoint. The fault may lie with the host that saved it."""
+
+
+class HostUnsuitable(Refused):
+    """The host cannot or may not run the job's image. That is no failure of the host."""
+
+    def __init__(self, answer: Unsuitable) -> None:
+        super().__init__(answer.reason)
+        self.wrong_architecture = answer.wrong_architecture
 
 
 class Stager:
@@ -69,14 +79,18 @@ class Stager:
 
 async def _pull_image(live: LiveJob, link: Link, upload: FolderSender | None) -> None:
     spec = live.job.spec
-    await link.send(Pull(image=spec.image, login=spec.registry_login))
+    await link.send(Pull(image=spec.image, login=spec.registry_login, uses_default_command=not spec.command))
     if upload and upload.is_brief and not spec.inputs:  # its manifest can cross during the pull
         await upload.offer()
     problem = await _wait_for_host(link, live.events.progress("pulled"), limits.PULL_S)
-    if problem and spec.image:
-        raise MeshError(f"Cannot use image {spec.image}: {problem}.")
-    if problem:
-        raise PeerFault(f"its default image is unusable: {problem}")
+    if problem is None:
+        return
+    reason = problem.reason or NO_REASON
+    if not spec.image:
+        raise PeerFault(f"its default image is unusable: {reason}")
+    if isinstance(problem, Unsuitable):
+        raise HostUnsuitable(problem)
+    raise MeshError(f"Cannot use image {spec.image}: {reason}.")
 
 
 async def _download_inputs(live: LiveJob, link: Link) -> None:
@@ -85,18 +99,20 @@ async def _download_inputs(live: LiveJob, link: Link) -> None:
     await link.send(Download(inputs=inputs, env=spec.environment))
     problem = await _wait_for_host(link, live.events.progress("the host downloaded"), limits.DOWNLOAD_S)
     if problem:
-        raise MeshError(f"Cannot download {problem}.")
+        raise MeshError(f"Cannot download {problem.reason or NO_REASON}.")
 
 
-async def _wait_for_host(link: Link, show_progress: Progress, within_s: float) -> str | None:
-    """Wait while the host fetches something. Returns the reason if no host could fetch it."""
+async def _wait_for_host(
+    link: Link, show_progress: Progress, within_s: float
+) -> Unusable | Unsuitable | None:
+    """Wait while the host fetches something. Returns its answer if it could not."""
     with trio.move_on_after(within_s + limits.REPLY_S):
         while True:
-            match await link.receive(Pulling, Unusable, Done):
+            match await link.receive(Pulling, Unusable, Unsuitable, Done):
                 case Pulling(done=done, total=total) if total:
                     show_progress(done, total)
-                case Unusable(reason=reason):
-                    return reason or "no reason was given"
+                case Unusable() | Unsuitable() as problem:
+                    return problem
                 case Done():
                     return None
     raise LinkLost("its download was too slow")

@@ -121,6 +121,8 @@ class Starter:
         await link.send(
             Start(
                 command=tuple(job.spec.command),
+                keep_entrypoint=job.spec.keep_entrypoint,
+                in_image_workdir=job.spec.runs_in_image_workdir,
                 env=job.spec.environment,
                 prepayment=lease.prepayment,
                 layout=job.spec.layout,

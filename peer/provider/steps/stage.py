@@ -15,7 +15,14 @@ from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.market.rate_limit import Rate, RateLimiter
 from meshpeer.peer.concurrency import Notifier, race
 from meshpeer.peer.interfaces.clock import monotonic_ms
-from meshpeer.peer.interfaces.runtime import Downloads, Runtime, Task, UnusableSource
+from meshpeer.peer.interfaces.runtime import (
+    Downloads,
+    Runtime,
+    Task,
+    UnsuitableImage,
+    UnusableSource,
+    WrongArchitecture,
+)
 from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.messaging.link import Link, Links, Silence
 from meshpeer.peer.provider.backends import Backends
@@ -45,6 +52,7 @@ from meshpeer.protocol.messages import (
     Seed,
     Start,
     Unstarted,
+    Unsuitable,
     Unusable,
     Wait,
 )
@@ -166,7 +174,8 @@ class Staging:
         if self._channels:
             self._channels.take_prepayment(terms, request.prepayment)
         workspace.layout = request.layout
-        return _task_for(lease, request, runtime, gpus, reconnect.image)
+        task = _task_for(lease, request, runtime, gpus, reconnect.image)
+        return await _with_image_defaults(task, request, runtime)
 
     async def _next_request(self, link: Link, terms: LeaseTerms, latest: float) -> Message:
         """Receive the next request. While its deposit is under way, a buyer may be silent until `latest`."""
@@ -272,8 +281,16 @@ async def _pull_image(
 ) -> None:
     if not isinstance(request, Pull):
         raise PeerFault("a job with no image")
+
+    async def pull(progress: Progress) -> str:
+        image = await runtime.pull(request.image, request.login, progress, terms.lease)
+        if request.uses_default_command:
+            config = await runtime.image_config(image)
+            if not (config.entrypoint or config.command):
+                raise UnusableSource("it has no ENTRYPOINT or CMD, so give a command")
+        return image
+
     if not reconnect.image:
-        pull = partial(runtime.pull, request.image, request.login, lease=terms.lease)
         reconnect.image = await _run_with_progress(link, pull, "pull", limits.PULL_S)
     await link.send(Done())
 
@@ -304,6 +321,20 @@ def _task_for(
     )
 
 
+async def _with_image_defaults(task: Task, start: Start, runtime: Runtime) -> Task:
+    """Add the parts of the image's own configuration that the buyer asked for, as `docker run` does."""
+    if start.command and not start.keep_entrypoint:
+        return task
+    if task.image is None:
+        raise PeerFault("an entrypoint, with no image")
+    config = await runtime.image_config(task.image)
+    return task._replace(
+        entrypoint=config.entrypoint,
+        command=start.command or config.command,
+        workdir=config.workdir if start.in_image_workdir else None,
+    )
+
+
 async def _run_with_progress(
     link: Link, work: Callable[[Progress], Awaitable[T]], what: str, within_s: int
 ) -> T:
@@ -329,6 +360,11 @@ async def _run_with_progress(
         await race(finish, report)
     except UnusableSource as error:
         await link.send(Unusable(reason=str(error)))
+        raise
+    except UnsuitableImage as error:
+        await link.send(
+            Unsuitable(reason=str(error), wrong_architecture=isinstance(error, WrongArchitecture))
+        )
         raise
     await link.send(Pulling(done=latest_progress.total, total=latest_progress.total))
     return results[0]

@@ -1,6 +1,7 @@
 """Pulling images within bounds, and clearing out those that we pulled."""
 
 import json
+import platform
 import shutil
 import threading
 import time
@@ -14,15 +15,18 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from meshpeer.peer.config.keys import write_private
 from meshpeer.peer.config.settings import DockerSettings
+from meshpeer.peer.interfaces.runtime import ImageConfig, UnsuitableImage, WrongArchitecture
 from meshpeer.peer.runtimes.admission import allowed_image, listed, pull_failure, refuse_private
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
 from meshpeer.peer.transfer.store import SPARE_DISK_BYTES
 from meshpeer.protocol import limits
+from meshpeer.protocol.architectures import architecture
 from meshpeer.protocol.errors import FileError, MeshError
 from meshpeer.protocol.images import HUB, Image, parse_image
 from meshpeer.protocol.text import format_bytes
 
 IN_USE_S = limits.FUNDING_S + 60  # the longest time between a pull and the start of its container
+VOLUMES = 16
 # These registries report a digest only for an image that the repository really holds.
 HONEST_REGISTRIES = (HUB, "ghcr.io", "nvcr.io", "quay.io", "gcr.io", "public.ecr.aws")
 
@@ -52,7 +56,7 @@ class Images:
         image = allowed_image(reference, settings)
         if listed(image, settings.local_images):
             with suppress(EngineError):
-                return str((await self._inspect(str(image)))["Id"])
+                return self._require_runnable(await self._inspect(str(image)))
         if reference:
             await refuse_private(image.registry, settings)
         user, _, password = (login or "").partition(":")
@@ -61,6 +65,7 @@ class Images:
         try:
             # Ask the registry each time, with this buyer's login. A pull by digest would use the cache.
             described = await self._engine.call(lambda: api.inspect_distribution(str(image), auth))
+            self._require_architecture([each["architecture"] for each in described["Platforms"] or ()])
             pinned = image._replace(version=described["Descriptor"]["digest"])
             found = await self._fetch(pinned, auth, progress)
         except EngineError as error:
@@ -69,12 +74,36 @@ class Images:
         # A stranger's registry can claim the digest of an image that is already here.
         vouched = not reference or image.registry in HONEST_REGISTRIES
         if not (vouched or known.repositories is None or image.repository in known.repositories):
-            raise MeshError("it holds that image as a private one, and will not run it under another name")
+            raise UnsuitableImage(
+                "it holds that image as a private one, and will not run it under another name"
+            )
         known.used = time.time()
         if found["Size"] > settings.max_image:
             await self._evict(found["Id"])
             raise self._too_large()
+        return self._require_runnable(found)
+
+    def _require_runnable(self, found: Any) -> str:
+        """Check an image that is on the engine, and return its id."""
+        self._require_architecture([found["Architecture"]])
+        if len((found["Config"] or {}).get("Volumes") or ()) > VOLUMES:
+            raise UnsuitableImage(f"the image declares over {VOLUMES} volumes")
         return str(found["Id"])
+
+    def _require_architecture(self, built_for: list[str]) -> None:
+        """Refuse an image for another CPU. Docker would pull it, and the job would then fail to start."""
+        ours = architecture(platform.machine())
+        named = sorted(set(built_for) - {"", "unknown"})  # an attestation is listed as unknown
+        if named and ours not in named:
+            raise WrongArchitecture(f"the image is for {' or '.join(named):.100}, and its CPU is {ours}")
+
+    async def config(self, image: str) -> ImageConfig:
+        config = (await self._inspect(image))["Config"] or {}
+        return ImageConfig(
+            entrypoint=config.get("Entrypoint") or (),
+            command=config.get("Cmd") or (),
+            workdir=config.get("WorkingDir") or "/",
+        )
 
     async def _fetch(self, image: Image, auth: dict[str, str], progress: Callable[[int, int], None]) -> Any:
         with suppress(EngineError):
@@ -101,7 +130,7 @@ class Images:
         return await self._engine.call(lambda: self._engine.api.inspect_image(name))
 
     def _too_large(self) -> MeshError:
-        return MeshError(f"the image is over its limit of {format_bytes(self._settings.max_image)}")
+        return UnsuitableImage(f"the image is over its limit of {format_bytes(self._settings.max_image)}")
 
     def _download(
         self,

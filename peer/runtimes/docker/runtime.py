@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
@@ -12,26 +12,25 @@ import psutil
 import trio
 from docker.types import DeviceRequest, LogConfig, Mount, Ulimit
 
-from meshpeer.gpu.backend import visibility
+from meshpeer.gpu.backend import Gpu, visibility
 from meshpeer.peer.concurrency import together
 from meshpeer.peer.config.settings import DockerSettings
-from meshpeer.peer.interfaces.runtime import NetworkIsolation, Running, Runtime, Task
+from meshpeer.peer.interfaces.runtime import ImageConfig, NetworkIsolation, Running, Runtime, Task
 from meshpeer.peer.runtimes.admission import NOBODY, TOOLKIT_SWITCHES
 from meshpeer.peer.runtimes.docker.container import GATED, Container
+from meshpeer.peer.runtimes.docker.cpus import cpus_of_gpus, machine_cpus
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
 from meshpeer.peer.runtimes.docker.firewall import Firewall
 from meshpeer.peer.runtimes.docker.images import Images
 from meshpeer.peer.runtimes.docker.output import start_copying
 from meshpeer.peer.runtimes.netns.namespace import can_join
 from meshpeer.protocol.codec import digest
-from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.records import Machine
 from meshpeer.protocol.runtime_kinds import RuntimeName
 
 OWNER, LEASE, GPUS, DISK = (f"meshpeer.{name}" for name in ("provider", "lease", "gpus", "disk"))
 PROCESSES_OF_GPU = 4096
 ENFORCE_EVERY_S = 30
-VOLUMES = 16
 # The root is read-only, since Docker cannot limit its size on most file systems.
 FOLDERS = {
     "/mesh/work": "work",
@@ -46,9 +45,10 @@ FOLDERS = {
 class DockerRuntime(Runtime):
     name: RuntimeName = "container"
     survives_restart = True
+    reads_image_config = True
 
     def __init__(
-        self, settings: DockerSettings, owner: str, folder: Path, gpus: int, nursery: trio.Nursery
+        self, settings: DockerSettings, owner: str, folder: Path, gpus: Sequence[Gpu], nursery: trio.Nursery
     ) -> None:
         self.engine = Engine(settings.url)
         self.firewall = Firewall(
@@ -59,7 +59,9 @@ class DockerRuntime(Runtime):
         self.network_isolation: NetworkIsolation | None = "private" if can_join() else None
         self._settings = settings
         self._owner = owner
-        self._gpus = gpus
+        self._gpus = len(gpus)
+        self._positions = {gpu.handle: position for position, gpu in enumerate(gpus)}
+        self._cpus = machine_cpus()
         self._nursery = nursery
         self._ram_bytes = settings.ram or psutil.virtual_memory().total * 9 // 10
         self._disk_bytes = settings.disk or shutil.disk_usage(folder).free * 7 // 10
@@ -79,6 +81,9 @@ class DockerRuntime(Runtime):
         self, image: str | None, login: str | None, progress: Callable[[int, int], None], lease: str = ""
     ) -> str:
         return await self.images.pull(image, login, progress)
+
+    async def image_config(self, image: str) -> ImageConfig:
+        return await self.images.config(image)
 
     async def tidy(self) -> None:
         await self.images.tidy()
@@ -112,16 +117,20 @@ class DockerRuntime(Runtime):
         api = self.engine.api
         gpus = task.gpus
         # A volume that the image declares would be writable outside the quota.
-        volumes = sorted(set(api.inspect_image(task.image)["Config"].get("Volumes") or ()) - set(FOLDERS))
-        if len(volumes) > VOLUMES:
-            raise MeshError(f"the image declares over {VOLUMES} volumes")
+        volumes = sorted(
+            set((api.inspect_image(task.image)["Config"] or {}).get("Volumes") or ()) - set(FOLDERS)
+        )
         folders = FOLDERS | {volume: f"volume-{index}" for index, volume in enumerate(volumes)}
         user, group = _give_to_job_user([task.folder / name for name in set(folders.values())])
         nvidia = [gpu.handle for gpu in gpus if gpu.vendor == "nvidia"]
-        nodes = sorted({node for gpu in gpus for node in gpu.nodes})
+        # Some of NVIDIA's files exist only once a program has used CUDA. Its toolkit supplies those.
+        nodes = sorted({node for gpu in gpus for node in gpu.nodes if os.path.exists(node)})
+        cpus = cpus_of_gpus(self._cpus, self._gpus, (self._positions[gpu.handle] for gpu in gpus))
+        command = [*task.entrypoint, *task.command]
         env = _environment(task, nvidia)
         host = api.create_host_config(
             **self._limits(len(gpus)),
+            cpuset_cpus=",".join(map(str, cpus)),
             mounts=[Mount(inside, str(task.folder / name), "bind") for inside, name in folders.items()],
             device_requests=[DeviceRequest(device_ids=nvidia, capabilities=[["gpu"]])] if nvidia else None,
             devices=[f"{node}:{node}:rw" for node in nodes],
@@ -138,11 +147,11 @@ class DockerRuntime(Runtime):
         )
         api.create_container(
             task.image,
-            [*GATED, *task.command] if task.address else list(task.command),
+            [*GATED, *command] if task.address else command,
             name=_name(task.lease),
             entrypoint=[""],
             user=f"{user}:{group}",
-            working_dir="/mesh/work",
+            working_dir=task.workdir or "/mesh/work",
             environment=env,
             labels={
                 OWNER: self._owner,
@@ -207,7 +216,7 @@ def _environment(task: Task, nvidia_handles: list[str]) -> dict[str, str]:
         "LANG": "C.UTF-8",
         "PYTHONUNBUFFERED": "1",
         **task.env,
-        **visibility(task.gpus),
+        **visibility(task.gpus, sees_only_these=True),
         **TOOLKIT_SWITCHES,
         "NVIDIA_VISIBLE_DEVICES": ",".join(nvidia_handles) or "void",  # CUDA images say "all"
         "MESH_OUTPUT": "/mesh/output",
@@ -234,7 +243,7 @@ def _give_to_job_user(folders: list[Path]) -> tuple[int, int]:
 
 @asynccontextmanager
 async def open_docker(
-    settings: DockerSettings, owner: str, folder: Path, gpus: int
+    settings: DockerSettings, owner: str, folder: Path, gpus: Sequence[Gpu]
 ) -> AsyncIterator[DockerRuntime]:
     async with trio.open_nursery() as nursery:
         runtime = DockerRuntime(settings, owner, folder, gpus, nursery)

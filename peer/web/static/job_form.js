@@ -31,6 +31,7 @@ const KINDS = {
   work_path: { read: plain },
   gpu: { read: plain, placeholder: "h100:8, 80GB or any" },
   version: { read: plain, placeholder: "Such as 12.4" },
+  architecture: { read: plain, placeholder: "amd64 or arm64" },
   url_path: { read: plain, placeholder: "Such as /health" },
   count: { read: wholeNumber, inputmode: "numeric" },
   usdc: { read: parseUsdc, inputmode: "decimal" },
@@ -50,7 +51,7 @@ export const BLANK = { command: "", ...Object.fromEntries(FIELDS.map(({ field })
 export const textOf = (input) => (input.type === "checkbox" ? (input.checked ? "on" : "") : input.value);
 
 export function specOf(form) {
-  const spec = { command: form.command.trim() || "true" };
+  const spec = { command: form.command.trim() || (form.image.trim() ? [] : "true") }; // a quote needs none yet
   for (const { field, kind, label } of FIELDS) {
     if (form[field].trim()) spec[field] = KINDS[kind].read(form[field], `“${label.replace(" (USDC)", "")}”`);
   }

@@ -2,6 +2,7 @@
 export const JOB_OPTIONS = [
   {"field": "gpu", "kind": "gpu", "label": "GPU", "help": "The GPUs: h100, h100-sxm:8, 80GB or a100-80gb:2. Default: one of any kind."},
   {"field": "image", "kind": "image", "label": "Image", "help": "The container image."},
+  {"field": "keep_entrypoint", "kind": "switch", "label": "Keep entrypoint", "help": "Pass the command to the image's ENTRYPOINT, instead of replacing that."},
   {"field": "registry_login", "kind": "login", "label": "Registry login", "help": "A variable that holds USER:PASSWORD for the image."},
   {"field": "dir", "kind": "upload_folder", "label": "Dir", "help": "Upload this as the working directory, without its ignored files."},
   {"field": "inputs", "kind": "inputs", "label": "Inputs", "help": "The host downloads it: https://, s3:// or hf://."},
@@ -15,6 +16,7 @@ export const JOB_OPTIONS = [
   {"field": "cpus", "kind": "count", "label": "CPU cores", "help": "The least number of CPU cores."},
   {"field": "ram_bytes", "kind": "size", "label": "RAM", "help": "The least main memory."},
   {"field": "disk_bytes", "kind": "size", "label": "Disk", "help": "The least disk space."},
+  {"field": "arch", "kind": "architecture", "label": "CPU architecture", "help": "The host's CPU must be this: amd64 or arm64."},
   {"field": "region", "kind": "regions", "label": "Region", "help": "Use only hosts that say they are there."},
   {"field": "max_price", "kind": "usdc", "label": "Highest price a GPU-hour (USDC)", "help": "The most to pay for a GPU-hour."},
   {"field": "budget", "kind": "usdc", "label": "Budget (USDC)", "help": "The most to pay in all."},

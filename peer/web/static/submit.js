@@ -85,7 +85,7 @@ export function Submit({ me }) {
   const size = sum(files, (file) => file.size);
   const submit = useAction(async () => {
     const [spec, id] = [specOf(form), crypto.randomUUID().replaceAll("-", "").slice(-12)];
-    if (!form.command.trim()) throw new Error("Give the command to run.");
+    if (!form.command.trim() && !form.image.trim()) throw new Error("Give the command to run, or an image that has its own.");
     const quote = await call("/v1/quotes/job", { json: spec });
     if (!quote.would_run) throw new Error(quote.problem);
     await upload(id, files, setSent).finally(() => setSent(null));
@@ -107,7 +107,7 @@ export function Submit({ me }) {
         <form class="body" onSubmit=${submit.run} onInput=${({ target }) => target.name && setForm({ ...form, [target.name]: textOf(target) })}>
           <label>
             Command
-            <textarea name="command" class="mono" placeholder="python train.py" required autocapitalize="off" spellcheck=${false}
+            <textarea name="command" class="mono" placeholder="python train.py" autocapitalize="off" spellcheck=${false}
               rows=${Math.max(form.command.split("\n").length, 2)} value=${form.command} onKeyDown=${submitOnEnter}></textarea>
           </label>
           <div class="pair">

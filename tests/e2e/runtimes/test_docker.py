@@ -14,6 +14,7 @@ from meshpeer.gpu.backend import Gpu
 from meshpeer.peer.interfaces.runtime import Task, UnusableSource
 from meshpeer.peer.runtimes.docker import firewall, images
 from meshpeer.peer.runtimes.docker.container import Container
+from meshpeer.peer.runtimes.docker.cpus import cpus_of_gpus
 from meshpeer.protocol.errors import InputError, MeshError
 from meshpeer.protocol.images import parse_image
 
@@ -59,8 +60,8 @@ async def test_a_job_has_no_privileges_and_its_share_of_the_machine(site, nurser
 
 
 async def test_only_the_leased_gpus_are_asked_for_and_memory_can_be_locked(site, tmp_path, nursery):
-    nvidia = [Gpu(f"GPU-{n}", GPUS[0].kind, "nvidia") for n in (3, 7)]
-    amd = [Gpu("GPU-a", GPUS[0].kind, "amd", nodes=("/dev/null",))]
+    nvidia = [Gpu(str(n), GPUS[0].kind, "nvidia", nodes=("/dev/zero", "/dev/absent")) for n in (3, 7)]
+    amd = [Gpu("0", GPUS[0].kind, "amd", nodes=("/dev/null",))]
     async with site.runtime(tmp_path, ram="8GiB") as runtime:
         image, asked = await runtime.pull(None, None, ignore), []
         for gpus in (nvidia, amd):  # made but not started, as there are no such cards here
@@ -68,12 +69,21 @@ async def test_only_the_leased_gpus_are_asked_for_and_memory_can_be_locked(site,
             runtime._create(Task(gpus[0].vendor, ["true"], {}, gpus, tmp_path, image), job)
             asked.append(site.api.inspect_container(f"meshpeer-{gpus[0].vendor}")["HostConfig"])
             await job.remove()
-    assert [(r["DeviceIDs"], r["Count"]) for r in asked[0]["DeviceRequests"]] == [(["GPU-3", "GPU-7"], 0)]
+    assert [(r["DeviceIDs"], r["Count"]) for r in asked[0]["DeviceRequests"]] == [(["3", "7"], 0)]
+    assert [device["PathOnHost"] for device in asked[0]["Devices"]] == ["/dev/zero"]
     assert ([d["PathOnHost"] for d in asked[1]["Devices"]], asked[1]["DeviceRequests"]) == (
         ["/dev/null"],
         None,
     )
     assert {"Name": "memlock", "Soft": 2**31, "Hard": 2**31} in asked[0]["Ulimits"]
+
+
+@pytest.mark.parametrize(
+    ("cpus", "gpus", "positions", "expected"),
+    [(16, 8, [0], [0, 1]), (16, 8, [2, 7], [4, 5, 14, 15]), (5, 2, [1], [2, 3, 4]), (2, 8, [3], [0])],
+)
+def test_each_gpu_has_its_own_cores_and_at_least_one(cpus, gpus, positions, expected):
+    assert cpus_of_gpus(range(cpus), gpus, positions) == expected
 
 
 async def test_output_is_exact_and_live_without_a_newline(site, nursery, tmp_path):

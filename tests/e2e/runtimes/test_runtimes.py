@@ -47,7 +47,7 @@ async def runtime(site_if_needed, process, tmp_path):
 
 
 def visible(runtime):
-    return b"0,1" if runtime.network_isolation == "ports" else b"2,5"  # a pod has no others
+    return b"0,1" if runtime.kind.needs_image else b"2,5"  # a container has no others
 
 
 async def test_streams_variables_and_exit_code(runtime, nursery, tmp_path):

@@ -50,6 +50,7 @@ def identity_of(
                 out,
                 owner,
                 *spec.outputs,
+                *([True] if spec.keep_entrypoint else []),
             ]
         )
     )

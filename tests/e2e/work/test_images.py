@@ -1,0 +1,97 @@
+"""Images with a configuration of their own. Where it can, a test compares `meshctl run` with `docker run`."""
+
+import os
+import platform
+import subprocess
+
+import pytest
+from images import archive, busybox_layer
+from site_with_docker import OPEN
+from support import Buyer
+
+ENTRYPOINT = 'ENTRYPOINT ["sh", "-c", "echo $(pwd) $GREETING got \\"$@\\"", "entry"]'
+SHAPES = {
+    "entrypoint-and-cmd": [ENTRYPOINT, 'CMD ["--port", "8000"]', "WORKDIR /bin", "ENV GREETING=hello"],
+    "only-entrypoint": [ENTRYPOINT],
+    "only-cmd": ['CMD ["sh", "-c", "pwd; exit 3"]', "WORKDIR /bin"],
+    "shell-form": ["CMD echo $GREETING", "ENV GREETING=hello"],
+    "relative-entrypoint": ['ENTRYPOINT ["./echo", "first"]', "WORKDIR /bin"],
+}
+
+
+@pytest.fixture(scope="module")
+def renter(site, tmp_path_factory):
+    for name, changes in SHAPES.items():
+        site.build(f"{name}:1", changes=changes)
+    buyer = Buyer(tmp_path_factory.mktemp("renter"), (*site.inside, "env", f"DOCKER_HOST={site.url}"))
+    with buyer.devnet("--peers", "1", "--gpus", "h100:2", "--runtime", "docker"):
+        yield buyer
+
+
+def docker_run(site, image, *arguments):
+    command = ["docker", "--host", site.url, "run", "--rm", "--network=none", image, *arguments]
+    return subprocess.run(command, capture_output=True)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_with_no_command_an_image_runs_as_in_docker(renter, site, shape):
+    expected = docker_run(site, f"{shape}:1")
+    assert expected.stdout
+    assert renter.ctl("run", "--image", f"{shape}:1", code=expected.returncode).stdout == expected.stdout
+
+
+@pytest.mark.parametrize("shape", ["entrypoint-and-cmd", "relative-entrypoint", "only-cmd"])
+def test_a_command_goes_to_the_entrypoint_as_in_docker(renter, site, shape):
+    words = "echo", "two words", "--flag"
+    expected = docker_run(site, f"{shape}:1", *words).stdout
+    assert expected
+    assert renter.ctl("run", "--image", f"{shape}:1", "--keep-entrypoint", "--", *words).stdout == expected
+
+
+def test_a_job_with_files_runs_the_entrypoint_among_them_and_so_does_each_trial(renter, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "grid.csv").write_text("n\n7\n")
+    options = "--image", "entrypoint-and-cmd:1", "--keep-entrypoint", "--dir", tmp_path / "in"
+    assert renter.ctl("run", *options, "x").stdout == b"/mesh/work hello got x\n"
+    renter.ctl("sweep", tmp_path / "grid.csv", *options, "--out", tmp_path / "out", "--", "{n}")
+    assert [log.read_text() for log in tmp_path.glob("out/**/*.stdout")] == ["/mesh/work hello got 7\n"]
+
+
+def test_a_plain_command_replaces_the_entrypoint(renter):
+    assert renter.ctl("run", "--image", "entrypoint-and-cmd:1", "pwd").stdout == b"/mesh/work\n"
+
+
+def test_a_job_sees_its_gpus_by_index_and_only_its_own_cores(renter):
+    script = "echo $CUDA_VISIBLE_DEVICES $(nproc)"
+    cores = len(os.sched_getaffinity(1))
+    half = renter.ctl("run", "--image", "only-cmd:1", "sh", "-c", script).stdout
+    whole = renter.ctl("run", "--gpu", "h100:2", "--image", "only-cmd:1", "sh", "-c", script).stdout
+    assert (half.decode(), whole.decode()) == (f"0 {(cores + 1) // 2}\n", f"0,1 {cores}\n")
+
+
+def failures_of_host(renter):
+    (offer,) = renter.json("offers")
+    return offer["reputation"]["failed"]
+
+
+def test_an_image_with_nothing_to_run_is_the_jobs_failure(renter, site):
+    site.build("bare:1")
+    assert "it has no ENTRYPOINT or CMD" in renter.ctl("run", "--image", "bare:1", code=125).stderr
+    assert failures_of_host(renter) == 0
+
+
+def test_an_image_for_another_cpu_is_refused_and_nobody_is_blamed(renter, site, tmp_path):
+    other = "arm64" if platform.machine() == "x86_64" else "amd64"
+    with (tmp_path / "layer.tar").open("wb") as layer:
+        busybox_layer(layer, b"another architecture")
+    name = f"{OPEN}/foreign:1"
+    site.api.load_image(archive(name, tmp_path / "layer.tar", arch=other).read_bytes())
+    for _ in ("on the engine", "in the registry"):
+        assert f"the image is for {other}" in renter.ctl("run", "--image", name, "true", code=125).stderr
+        if site.api.images(name):
+            site.api.push(name)
+            site.api.remove_image(name)
+    assert not site.api.images(name)
+    assert failures_of_host(renter) == 0
+    assert "another CPU architecture" in renter.ctl("run", "--arch", other, "true", code=125).stderr
+    renter.ctl("run", "--arch", platform.machine(), "--image", "only-cmd:1", "true")

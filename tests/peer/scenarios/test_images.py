@@ -1,0 +1,65 @@
+"""Hosts that cannot run a job's image."""
+
+import trio
+from scenes import PRICE, market, run, scene
+
+from meshpeer.peer.interfaces.runtime import UnsuitableImage, WrongArchitecture
+from meshpeer.simulations import simulator
+
+
+async def container_hosts(sim, count):
+    buyer, *hosts = await market(sim, *(PRICE + number for number in range(count)))
+    for host in hosts:
+        host.runtime.name = "container"
+    return buyer, hosts
+
+
+async def restart(buyer, hosts):
+    """So that the buyer has their new records."""
+    for node in (*hosts, buyer):
+        await node.crash()
+        await node.start()
+        await trio.sleep(1)
+
+
+def refuse_images(host, error, pulls):
+    async def pull(*_):
+        pulls.append(host)
+        raise error
+
+    host.runtime.pull = pull
+
+
+@scene
+async def test_the_job_goes_to_a_host_that_takes_its_image_with_no_retry_and_no_blame(sim):
+    buyer, hosts = await container_hosts(sim, 2)
+    await restart(buyer, hosts)
+    pulls = []
+    refuse_images(hosts[0], UnsuitableImage("the image is over its limit"), pulls)
+    job = await run(buyer, "echo hi", image="large:1", retries=0)
+    assert (job.state, [attempt.provider for attempt in job.attempts]) == ("succeeded", [hosts[1].id])
+    assert (pulls, buyer.role.host_history.standing(hosts[0].id).failed) == ([hosts[0]], 0)
+
+
+@scene
+async def test_one_host_with_the_wrong_cpu_rules_out_all_that_have_it(sim, monkeypatch):
+    buyer, hosts = await container_hosts(sim, 4)
+    pulls = []
+    for host, arch in zip(hosts, ["arm64", "arm64", "arm64", "amd64"], strict=True):
+        monkeypatch.setattr(simulator, "MACHINE", simulator.MACHINE.model_copy(update={"arch": arch}))
+        await restart(buyer, [host])
+        if arch == "arm64":
+            refuse_images(host, WrongArchitecture("the image is for amd64"), pulls)
+    job = await run(buyer, "echo hi", image="x86:1")
+    assert ([attempt.provider for attempt in job.attempts], len(pulls)) == ([hosts[3].id], 1)
+    nowhere = await run(buyer, "echo hi", image="x86:1", arch="arm64")
+    assert "3 for not taking the image (the image is for amd64)" in nowhere.reason
+    assert (nowhere.cause, nowhere.cost) == ("no_host", 0)
+
+
+@scene
+async def test_a_host_that_cannot_read_an_images_entrypoint_does_not_bid(sim):
+    buyer, hosts = await container_hosts(sim, 1)
+    await restart(buyer, hosts)
+    job = await run(buyer, "echo hi", image="tool:1", keep_entrypoint=True)
+    assert ("cannot run an image's own entrypoint" in job.reason, job.attempts) == (True, [])
