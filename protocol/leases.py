@@ -95,6 +95,7 @@ class Bid(Model):
     expires_ms: Count
     runtime: Name = "process"
     internet: bool = True
+    image_user: bool = False  # as in the record
     start_ms: Count = limits.START_MS  # from when it has the image, the files and the funds
     machine: Machine | None = None  # the lease's share of it
 

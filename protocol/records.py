@@ -90,6 +90,7 @@ class Record(Model):
     internet: bool = True  # whether jobs can reach the internet
     relay: bool = False
     encloses: bool = False  # whether a job can have a network of its own
+    image_user: bool = False  # whether a job is its image's own user, on a writable root
     # One tag for each operator, from `admin.operator_tag`.
     operators: Annotated[tuple[Annotated[bytes, Field(max_length=32)], ...], Field(max_length=8)] = ()
 

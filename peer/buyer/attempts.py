@@ -85,6 +85,7 @@ class Attempts:
         else:
             if ending.cause == "exited":  # a job that we stopped proves nothing about its host
                 self.host_history.note(terms.provider, None, lease.billed_ms, job.spec.dir)
+            _explain_restrictions(live, terms, outcome)
             if not (was_restored and _blames_checkpoint(lease, ending) and self.retries.go_back_a_save(live)):
                 return lease, outcome
             await self.driver.release(lease, "it failed at once from its checkpoint")
@@ -192,6 +193,15 @@ def _attempting(live: LiveJob, terms: LeaseTerms) -> Iterator[None]:
     finally:
         live.terms = None
         live.hooks.on_attempt_end()
+
+
+def _explain_restrictions(live: LiveJob, terms: LeaseTerms, outcome: Outcome) -> None:
+    """Tell the user of a failed job if its host ran the image otherwise than `docker run` does."""
+    if live.job.spec.image and outcome.exit_code in (1, 126) and not terms.bid.image_user:
+        note = (
+            "this host ran the image read-only, and as a user other than root. That may be why the job failed"
+        )
+        live.events.emit("restricted", note)
 
 
 def _announce_award(live: LiveJob, terms: LeaseTerms) -> None:

@@ -116,6 +116,7 @@ class Runtime(Protocol):
     internet: bool
     survives_restart: bool  # whether its jobs survive the provider, to be adopted by the next
     network_isolation: NetworkIsolation | None
+    runs_image_user: bool = False  # whether a job is its image's own user, on a writable root
     reads_image_config: bool = False  # whether it has `image_config`
 
     @property

@@ -26,7 +26,9 @@ from meshpeer.peer.interfaces.runtime import JOB_FOLDERS, Task
 from meshpeer.peer.messaging.link import Links
 from meshpeer.peer.node import adapters
 from meshpeer.peer.node.provider_main import open_gpus, open_runtime
+from meshpeer.peer.runtimes.docker.engine import Engine
 from meshpeer.peer.runtimes.docker.runtime import DockerRuntime
+from meshpeer.peer.runtimes.docker.user_namespace import find_user_namespace
 from meshpeer.peer.runtimes.gpu_benchmarks import by_kind
 from meshpeer.peer.web.http.server import Public
 from meshpeer.protocol.errors import MeshError
@@ -39,7 +41,7 @@ NO_PEER = "No peer answered that could call back. This needs another host, in `n
 
 class Finding(NamedTuple):
     check: str
-    ok: bool | None  # None: it could not be tried
+    ok: bool | None  # None: it could not be tried, or the detail is only advice
     detail: str
 
 
@@ -62,6 +64,8 @@ class Doctor:
         checks: dict[str, Callable[[], Awaitable[str]]] = {}
         if self._settings.sell:
             checks |= {"gpu": self._gpu, "runtime": self._runtime, "chain": self._chain}
+        if self._settings.sell and self._settings.runtime == "docker":
+            checks["images"] = self._images
         checks |= {"reachability": self._reachability, "clock": self._clock}
         for name, check in checks.items():
             try:
@@ -130,6 +134,12 @@ class Doctor:
                     f"Jobs get no network: {problem}. Fix that, or set `docker.internet = false`."
                 )
         return f"a job ran in a {runtime.name}"
+
+    async def _images(self) -> str:
+        found = find_user_namespace(Engine(self._settings.docker.url).info())
+        if isinstance(found, str):  # the host works all the same, so this is advice
+            raise Untried(found)
+        return f"a job is its image's own user, and root in it is user {found.uid} here"
 
     async def _chain(self) -> str:
         settings = self._settings

@@ -43,7 +43,8 @@ def archive(name, layer, env=("PATH=/bin",), command=(), arch=None):
     return path
 
 
-def busybox_layer(file, ballast=b""):
+def busybox_layer(file, ballast=b"", files=None):
+    """`files` has the text, mode and owner of each further path. A folder has no text."""
     busybox = shutil.which("busybox")
     with tarfile.open(fileobj=file, mode="w") as tar:
         tar.add(busybox, "bin/busybox")
@@ -52,6 +53,11 @@ def busybox_layer(file, ballast=b""):
             link.type, link.linkname = tarfile.SYMTYPE, "busybox"
             tar.addfile(link)
         _add(tar, "ballast", ballast)
+        for path, (text, mode, owner) in (files or {}).items():
+            entry = tarfile.TarInfo(path)
+            entry.type = tarfile.DIRTYPE if text is None else tarfile.REGTYPE
+            entry.size, entry.mode, entry.uid, entry.gid = len(text or ""), mode, owner, owner
+            tar.addfile(entry, io.BytesIO((text or "").encode()))
 
 
 def meshpeer_layer(path):

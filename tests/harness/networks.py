@@ -81,6 +81,13 @@ def site():
 
 
 @pytest.fixture(scope="session")
+def plain_site():
+    """The same, with an engine as it is installed: with no user namespace."""
+    with Site(remapped=False) as built:
+        yield built
+
+
+@pytest.fixture(scope="session")
 def cluster():
     with Cluster() as built:
         yield built

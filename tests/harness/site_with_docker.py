@@ -22,11 +22,28 @@ from meshpeer.peer.runtimes.docker.runtime import open_docker
 
 INTERNET, PRIVATE_LAN, PUBLIC_LAN, HOST = "198.51.100.7", "192.168.77.2", "203.0.113.2", "192.168.77.1"
 OPEN, PRIVATE = f"{INTERNET}:5000", f"{INTERNET}:5001"
+MAPPED_ROOT = 500_000
 IMAGE, LOGIN = f"{OPEN}/tools/busybox:1", "alice:wonderland"
 
 
 class Site(Namespaces):
     PROGRAMS = (*Namespaces.PROGRAMS, "dockerd", "docker-registry", "busybox", "iptables")
+
+    def __init__(self, remapped=True):
+        """A `remapped` engine runs its containers in a user namespace."""
+        super().__init__()
+        self.remapped = remapped
+
+    def _remap(self, mounts):
+        """Gives the user `daemon` a range of ids, in a copy of /etc that only the engine sees."""
+        self.folder.chmod(0o711)
+        for name in ("etc", "etc-work"):
+            (self.folder / name).mkdir()
+        for name in ("subuid", "subgid"):
+            (self.folder / "etc" / name).write_text(f"daemon:{MAPPED_ROOT}:65536\n")
+        layers = f"lowerdir=/etc,upperdir={self.folder}/etc,workdir={self.folder}/etc-work"
+        subprocess.run(["nsenter", mounts, "mount", "-t", "overlay", "etc", "-o", layers, "/etc"], check=True)
+        return {"userns-remap": "daemon"}
 
     def _build(self):
         made = [self.namespace() for _ in range(3)]
@@ -70,6 +87,8 @@ class Site(Namespaces):
             "shutdown-timeout": 1,
             **{key: f"{self.folder}/{key}" for key in ("data-root", "exec-root", "pidfile")},
         }
+        if self.remapped:
+            config |= self._remap(f"--mount=/proc/{host}/ns/mnt")
         (self.folder / "daemon.json").write_text(json.dumps(config))
         self.spawn(
             *self.inside,
@@ -85,9 +104,9 @@ class Site(Namespaces):
         with suppress(docker.errors.DockerException):
             return docker.APIClient(self.url)
 
-    def build(self, name, ballast=0, changes=()):
+    def build(self, name, ballast=0, changes=(), files=None):
         """Busybox, with a file of random bytes that makes the image one of a kind."""
-        busybox_layer(archive := io.BytesIO(), os.urandom(ballast + 16))
+        busybox_layer(archive := io.BytesIO(), os.urandom(ballast + 16), files)
         repository, _, tag = name.rpartition(":")
         self.api.import_image_from_data(archive.getvalue(), repository, tag, changes=list(changes))
 

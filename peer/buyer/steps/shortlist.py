@@ -100,14 +100,17 @@ class Shortlister:
         failed_lately = self._proofs.failed_lately
         unreachable = self._directory.unreachable
         experience_of = self._host_history.of
-        for peer, (_, price, speed, _, miss, too_expensive) in fits.items():
+        wants_image_user = demand.need.container and any(
+            fit.record.image_user for peer, fit in fits.items() if not (fit.miss or peer in ruled_out)
+        )
+        for peer, (record, price, speed, _, miss, too_expensive) in fits.items():
             if miss or (price and failed_lately(peer)):
                 shortlist.turned_down[peer] = miss or "failing a check of its GPUs"
                 if too_expensive is not None:
                     shortlist.too_expensive.append(too_expensive)
             elif peer in ruled_out:
                 shortlist.turned_down[peer] = ruled_out[peer]
-            elif peer in unreachable or peer in excluded:
+            elif peer in unreachable or peer in excluded or (wants_image_user and not record.image_user):
                 shortlist.floors.append((math.inf, peer))  # a last resort
             else:
                 shortlist.floors.append(

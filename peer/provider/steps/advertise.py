@@ -64,6 +64,7 @@ class Advertiser:
             terms=self._payment_terms,
             internet=self._runtime.internet,
             encloses=bool(self._runtime.network_isolation),
+            image_user=self._runtime.runs_image_user,
             operators=tuple(operator_tag(key, system.identity.id) for key in self._policy.operators),
             relay=system.network.relaying and not self._withdrawn,
         )

@@ -131,6 +131,7 @@ class Bidding:
             expires_ms=now_ms + limits.BID_LIFE_MS,
             runtime=runtime.name,
             internet=runtime.internet,
+            image_user=runtime.runs_image_user,
             start_ms=self._policy.start_ms or self._backends.default.runtime.kind.start_ms,
             machine=share,
         )

@@ -51,6 +51,12 @@ def _resume_when_alone(first: psutil.Process) -> None:
         first.resume()
 
 
+def _is_nearly_full(folder: str) -> bool:
+    with suppress(FileNotFoundError):  # the container was removed meanwhile
+        return shutil.disk_usage(folder).free < 2 * SPARE_DISK_BYTES
+    return False
+
+
 class Container(Running):
     def __init__(
         self, engine: Engine, name: str, folder: Path, disk_bytes: int, nursery: trio.Nursery
@@ -125,10 +131,13 @@ class Container(Running):
         except (MeshError, OSError) as error:
             await self.remove()
             raise MeshError(str(error)) from None
-        self._nursery.start_soon(self.remove)
-        return await self._explain(details["State"], details["HostConfig"]["Memory"])
+        try:
+            return await self._explain(details)
+        finally:
+            self._nursery.start_soon(self.remove)  # only now, since its writable layer may have been measured
 
-    async def _explain(self, state: Any, memory_bytes: int) -> Exit:
+    async def _explain(self, details: Any) -> Exit:
+        state, memory_bytes = details["State"], details["HostConfig"]["Memory"]
         code = state["ExitCode"] % 256
         if code and state["OOMKilled"]:
             return Exit(code, "out_of_memory", f"this lease has {format_bytes(memory_bytes)} of RAM")
@@ -137,7 +146,7 @@ class Container(Running):
         if code > 128 and self.ended_unseen:
             return Exit(code, "host_stopped", "it was killed while the provider was down, as by a reboot")
         if (code or self.measure_at_end) and not self._disk_problem:
-            await self._measure_disk()  # a write may have been refused at the limit since we last measured
+            await self._measure_disk(details)  # a write may have been refused since we last measured
         return Exit(code, *self._disk_problem) if self._disk_problem else Exit(code)
 
     async def remove(self) -> None:
@@ -188,27 +197,33 @@ class Container(Running):
         api.kill(self._name, "SIGTERM")  # where the engine's processes are out of our reach
 
     async def _guard_disk(self) -> None:
-        """Kill the job once its folders are over the quota.
+        """Kill the job once its folders and its writable layer are over the quota.
 
-        Docker has no quota for mounted folders, so we measure them, for at most a tenth of the time.
+        Docker seldom has a quota for either, so we measure them, for at most a tenth of the time.
         """
-        took_s = 0.0
-        while not self._disk_problem:
-            await trio.sleep(max(MEASURE_EVERY_S, 10 * took_s))
+        await trio.sleep(MEASURE_EVERY_S)
+        details = await self._engine.call(lambda: self._engine.api.inspect_container(self._name))
+        while True:
             began = trio.current_time()
-            await self._measure_disk()
-            took_s = trio.current_time() - began
+            await self._measure_disk(details)
+            if self._disk_problem:
+                break
+            await trio.sleep(max(MEASURE_EVERY_S, 10 * (trio.current_time() - began)))
         self.signal("kill")
         await trio.sleep_forever()
 
-    async def _measure_disk(self) -> None:
+    async def _measure_disk(self, details: Any) -> None:
+        folders = [str(self._folder)]
+        if not details["HostConfig"]["ReadonlyRootfs"]:
+            folders.append(details["GraphDriver"]["Data"]["UpperDir"])
         ours = (f"--exclude={glob.escape(str(self._folder))}/{name}" for name in ("copies", "fetch-*"))
-        command = ["du", "-sxB1", *ours, str(self._folder)]
+        command = ["du", "-sxB1", *ours, *folders]
         env = {"LC_ALL": "C", "PATH": os.environ.get("PATH", os.defpath)}
         done = await trio.run_process(command, env=env, capture_stdout=True, capture_stderr=True, check=False)
-        if int(done.stdout.partition(b"\t")[0] or 0) >= self._disk_bytes:
+        used_bytes = sum(int(line.partition(b"\t")[0]) for line in done.stdout.splitlines())
+        if used_bytes >= self._disk_bytes:
             self._disk_problem = "disk_full", self._quota
         elif b"Permission denied" in done.stderr:
             self._disk_problem = "disk_full", "the job made a folder unreadable, so its size is unknown"
-        elif shutil.disk_usage(self._folder).free < 2 * SPARE_DISK_BYTES:  # du misses open, deleted files
+        elif any(map(_is_nearly_full, folders)):  # du misses open, deleted files
             self._disk_problem = "host_stopped", "its disk has run out"

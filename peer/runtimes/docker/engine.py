@@ -1,7 +1,7 @@
 """Calls to the Docker engine, off the event loop and with errors in plain words."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,6 +32,16 @@ def is_inside(pid: int, container: str) -> bool:
     return False
 
 
+@contextmanager
+def _engine_errors() -> Iterator[None]:
+    try:
+        yield
+    except docker.errors.APIError as error:
+        raise EngineError(f"Docker: {error.explanation}", error.status_code) from None
+    except (docker.errors.DockerException, OSError) as error:
+        raise EngineError(f"Docker does not answer ({type(error).__name__})") from None
+
+
 class Engine:
     def __init__(self, url: str | None) -> None:
         self._threads = trio.CapacityLimiter(THREADS)
@@ -50,10 +60,11 @@ class Engine:
             )
         self.socket_path: str = self.api.get_adapter(self.api.base_url).socket_path
 
+    def info(self) -> Any:
+        """Read the engine's settings. It blocks, so call it only at start-up."""
+        with _engine_errors():
+            return self.api.info()
+
     async def call(self, work: Callable[[], T]) -> T:
-        try:
+        with _engine_errors():
             return await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._threads)
-        except docker.errors.APIError as error:
-            raise EngineError(f"Docker: {error.explanation}", error.status_code) from None
-        except (docker.errors.DockerException, OSError) as error:
-            raise EngineError(f"Docker does not answer ({type(error).__name__})") from None

@@ -10,19 +10,22 @@ from typing import Any
 
 import psutil
 import trio
-from docker.types import DeviceRequest, LogConfig, Mount, Ulimit
+from docker.types import DeviceRequest, LogConfig, Ulimit
 
 from meshpeer.gpu.backend import Gpu, visibility
 from meshpeer.peer.concurrency import together
 from meshpeer.peer.config.settings import DockerSettings
 from meshpeer.peer.interfaces.runtime import ImageConfig, NetworkIsolation, Running, Runtime, Task
-from meshpeer.peer.runtimes.admission import NOBODY, TOOLKIT_SWITCHES
+from meshpeer.peer.runtimes.admission import TOOLKIT_SWITCHES
+from meshpeer.peer.runtimes.docker.confinement import Confinement, as_image_user, as_unprivileged_user
 from meshpeer.peer.runtimes.docker.container import GATED, Container
 from meshpeer.peer.runtimes.docker.cpus import cpus_of_gpus, machine_cpus
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
 from meshpeer.peer.runtimes.docker.firewall import Firewall
+from meshpeer.peer.runtimes.docker.image_user import ImageUser, read_image_user
 from meshpeer.peer.runtimes.docker.images import Images
 from meshpeer.peer.runtimes.docker.output import start_copying
+from meshpeer.peer.runtimes.docker.user_namespace import UserNamespace, find_user_namespace, is_remapped
 from meshpeer.peer.runtimes.netns.namespace import can_join
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.records import Machine
@@ -31,15 +34,7 @@ from meshpeer.protocol.runtime_kinds import RuntimeName
 OWNER, LEASE, GPUS, DISK = (f"meshpeer.{name}" for name in ("provider", "lease", "gpus", "disk"))
 PROCESSES_OF_GPU = 4096
 ENFORCE_EVERY_S = 30
-# The root is read-only, since Docker cannot limit its size on most file systems.
-FOLDERS = {
-    "/mesh/work": "work",
-    "/mesh/output": "output",
-    "/mesh/checkpoint": "checkpoint",
-    "/mesh/home": "home",
-    "/tmp": "tmp",
-    "/var/tmp": "tmp",
-}
+DEFAULT_VARIABLES = {"LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1"}  # unless the image sets them
 
 
 class DockerRuntime(Runtime):
@@ -66,6 +61,14 @@ class DockerRuntime(Runtime):
         self._ram_bytes = settings.ram or psutil.virtual_memory().total * 9 // 10
         self._disk_bytes = settings.disk or shutil.disk_usage(folder).free * 7 // 10
         self._can_lock_memory = True
+        engine_info = self.engine.info()
+        self._engine_remaps = is_remapped(engine_info)
+        self._user_namespace = find_user_namespace(engine_info)
+        self.runs_image_user = isinstance(self._user_namespace, UserNamespace)
+        self._image_users: dict[str, ImageUser] = {}  # by the image's id
+
+    def advice(self) -> list[str]:
+        return [self._user_namespace] if isinstance(self._user_namespace, str) else []
 
     def share(self, machine: Machine, gpus: int) -> Machine:
         ram_bytes = self._ram_bytes * gpus // self._gpus
@@ -80,7 +83,17 @@ class DockerRuntime(Runtime):
     async def pull(
         self, image: str | None, login: str | None, progress: Callable[[int, int], None], lease: str = ""
     ) -> str:
-        return await self.images.pull(image, login, progress)
+        image_id = await self.images.pull(image, login, progress)
+        if self.runs_image_user:  # now, since the time is not billed and an image's fault can be reported
+            await self.engine.call(lambda: self._user_of(image_id))
+        return image_id
+
+    def _user_of(self, image: str) -> ImageUser:
+        """Blocking."""
+        if image not in self._image_users:
+            labels = {OWNER: self._owner, LEASE: "", GPUS: "", DISK: "0"}  # so that a crash leaves nothing
+            self._image_users[image] = read_image_user(self.engine.api, image, labels)
+        return self._image_users[image]
 
     async def image_config(self, image: str) -> ImageConfig:
         return await self.images.config(image)
@@ -89,7 +102,9 @@ class DockerRuntime(Runtime):
         await self.images.tidy()
 
     async def start(self, task: Task) -> Running:
-        job = self._container(task.lease, task.folder, self.disk_bytes(len(task.gpus)))
+        job = Container(
+            self.engine, _name(task.lease), task.folder, self.disk_bytes(len(task.gpus)), self._nursery
+        )
         job.measure_at_end = task.trial
         try:
             if task.address:
@@ -109,38 +124,38 @@ class DockerRuntime(Runtime):
             return await self.start(task)
         return job
 
-    def _container(self, lease: str, folder: Path, disk_bytes: int) -> Container:
-        return Container(self.engine, _name(lease), folder, disk_bytes, self._nursery)
+    def _confinement(self, task: Task, image_config: Any) -> Confinement:
+        volumes = image_config.get("Volumes") or ()
+        if isinstance(self._user_namespace, UserNamespace) and task.image:
+            user = self._user_of(task.image)
+            return as_image_user(self._user_namespace, user, volumes, keeps_home=task.trial)
+        return as_unprivileged_user(volumes, engine_remaps=self._engine_remaps)
 
     def _create(self, task: Task, job: Container) -> None:
         """Create the job's container, and start copying its output. Blocking."""
         api = self.engine.api
         gpus = task.gpus
-        # A volume that the image declares would be writable outside the quota.
-        volumes = sorted(
-            set((api.inspect_image(task.image)["Config"] or {}).get("Volumes") or ()) - set(FOLDERS)
-        )
-        folders = FOLDERS | {volume: f"volume-{index}" for index, volume in enumerate(volumes)}
-        user, group = _give_to_job_user([task.folder / name for name in set(folders.values())])
+        image_config = api.inspect_image(task.image)["Config"] or {}
+        confinement = self._confinement(task, image_config)
         nvidia = [gpu.handle for gpu in gpus if gpu.vendor == "nvidia"]
         # Some of NVIDIA's files exist only once a program has used CUDA. Its toolkit supplies those.
         nodes = sorted({node for gpu in gpus for node in gpu.nodes if os.path.exists(node)})
         cpus = cpus_of_gpus(self._cpus, self._gpus, (self._positions[gpu.handle] for gpu in gpus))
         command = [*task.entrypoint, *task.command]
-        env = _environment(task, nvidia)
+        set_by_image = {line.partition("=")[0] for line in image_config.get("Env") or ()}
+        defaults = {name: value for name, value in DEFAULT_VARIABLES.items() if name not in set_by_image}
+        env = defaults | confinement.env | _environment(task, nvidia)
         host = api.create_host_config(
             **self._limits(len(gpus)),
             cpuset_cpus=",".join(map(str, cpus)),
-            mounts=[Mount(inside, str(task.folder / name), "bind") for inside, name in folders.items()],
+            **confinement.host_config,
+            mounts=confinement.mounts(task.folder),
             device_requests=[DeviceRequest(device_ids=nvidia, capabilities=[["gpu"]])] if nvidia else None,
             devices=[f"{node}:{node}:rw" for node in nodes],
             group_add=sorted({str(os.stat(node).st_gid) for node in nodes} - {"0"}),
             network_mode=self.firewall.network if self.internet else "none",
             dns=list(self._settings.dns),  # the LAN's resolver is out of reach
             dns_search=["."],
-            read_only=True,
-            cap_drop=["ALL"],
-            security_opt=["no-new-privileges"],
             ipc_mode="private",
             init=True,
             log_config=LogConfig(type="none"),
@@ -150,7 +165,7 @@ class DockerRuntime(Runtime):
             [*GATED, *command] if task.address else command,
             name=_name(task.lease),
             entrypoint=[""],
-            user=f"{user}:{group}",
+            user=confinement.user,
             working_dir=task.workdir or "/mesh/work",
             environment=env,
             labels={
@@ -163,6 +178,7 @@ class DockerRuntime(Runtime):
             host_config=host,
             use_config_proxy=False,  # the operator's proxy settings may hold a password
         )
+        confinement.give_folders_to_user(task.folder)
         attached = api.attach_socket(_name(task.lease), {"stream": 1, "stdout": 1, "stderr": 1})
         with closing(attached._response):
             job.copier = start_copying(attached.fileno(), task.folder / "stream")
@@ -189,7 +205,9 @@ class DockerRuntime(Runtime):
             lease = found["Labels"][LEASE]
             handles = found["Labels"][GPUS].split(",")
             folder = folders.get(lease)
-            job = self._container(lease, folder or Path(), int(found["Labels"][DISK]))
+            job = Container(
+                self.engine, found["Id"], folder or Path(), int(found["Labels"][DISK]), self._nursery
+            )
             job.ended_unseen = found["State"] == "exited"
             unguarded = found["HostConfig"]["NetworkMode"] != "none" and not self.internet
             if folder and found["State"] != "created" and not unguarded:
@@ -211,10 +229,6 @@ def _name(lease: str) -> str:
 
 def _environment(task: Task, nvidia_handles: list[str]) -> dict[str, str]:
     return {
-        "HOME": "/mesh/home",
-        "USER": "mesh",  # the uid is in no image's passwd, and Python's getuser() would fail
-        "LANG": "C.UTF-8",
-        "PYTHONUNBUFFERED": "1",
         **task.env,
         **visibility(task.gpus, sees_only_these=True),
         **TOOLKIT_SWITCHES,
@@ -223,22 +237,6 @@ def _environment(task: Task, nvidia_handles: list[str]) -> dict[str, str]:
         "MESH_CHECKPOINT": f"/mesh/{task.checkpoint}",
         "TINI_KILL_PROCESS_GROUP": "1",
     }
-
-
-def _give_to_job_user(folders: list[Path]) -> tuple[int, int]:
-    """Create the folders, give them to the job's user, and return its uid and gid.
-
-    That user is never root. Only root can change a file's owner, so any other provider uses its own uid.
-    """
-    for folder in folders:
-        folder.mkdir(exist_ok=True)
-    if os.geteuid() != 0:
-        return os.geteuid(), os.getegid()
-    for folder in folders:
-        for parent, names, files in os.walk(folder):
-            for name in (".", *names, *files):
-                os.lchown(os.path.join(parent, name), NOBODY, NOBODY)
-    return NOBODY, NOBODY
 
 
 @asynccontextmanager

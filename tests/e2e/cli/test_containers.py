@@ -106,7 +106,7 @@ def test_a_job_outlives_a_restart_of_its_provider(stranger, site, how):
 
 def test_the_doctor_runs_a_real_container_beside_a_live_provider(stranger):
     findings = {finding["check"]: finding for finding in stranger.host.json("doctor")}
-    assert [finding["ok"] for finding in findings.values()] == [True, True, True, None, None]
+    assert [finding["ok"] for finding in findings.values()] == [True, True, True, True, None, None]
     assert findings["runtime"]["detail"] == "a job ran in a container"
     assert stranger.ctl("run", "echo", "still fine").stdout == b"still fine\n"
 
@@ -118,7 +118,7 @@ def test_an_x402_client_buys_a_container(stranger, site, scheme):
     with pytest.raises(subprocess.CalledProcessError):
         node_client(url, PAYER, scheme, order | {"image": f"{OPEN}/no/such:1"}, site.inside)
     jobs = node_client(url, PAYER, scheme, order, site.inside)["jobs"]
-    assert [(job["logs"], job["out"]) for job in jobs] == [("65534\n", "/mesh/work\n")] * 2
+    assert [(job["logs"], job["out"]) for job in jobs] == [("0\n", "/mesh/work\n")] * 2
     assert stranger.host.json("earnings")["earned"] - earned == 2 * 20_000
 
 

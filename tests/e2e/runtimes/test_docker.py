@@ -7,7 +7,7 @@ import os
 
 import pytest
 import trio
-from site_with_docker import IMAGE, LOGIN, OPEN, PRIVATE, PRIVATE_LAN
+from site_with_docker import IMAGE, LOGIN, MAPPED_ROOT, OPEN, PRIVATE, PRIVATE_LAN
 from watched import GPUS, Watched
 
 from meshpeer.gpu.backend import Gpu
@@ -15,6 +15,7 @@ from meshpeer.peer.interfaces.runtime import Task, UnusableSource
 from meshpeer.peer.runtimes.docker import firewall, images
 from meshpeer.peer.runtimes.docker.container import Container
 from meshpeer.peer.runtimes.docker.cpus import cpus_of_gpus
+from meshpeer.peer.runtimes.docker.image_user import resolve_user
 from meshpeer.protocol.errors import InputError, MeshError
 from meshpeer.protocol.images import parse_image
 
@@ -27,11 +28,17 @@ async def shell(nursery, runtime, folder, script, **options):
     return await Watched().start(nursery, runtime, folder, "sh", "-c", script, **options)
 
 
-async def test_a_job_has_no_privileges_and_its_share_of_the_machine(site, nursery, tmp_path):
-    site.publish(name := f"{OPEN}/grabby:1", changes=["USER root", "VOLUME /data", 'ENTRYPOINT ["false"]'])
+async def test_with_no_user_namespace_a_job_has_no_privileges(plain_site, nursery, tmp_path):
+    site = plain_site
+    site.publish(
+        name := f"{OPEN}/grabby:1",
+        changes=["USER root", "VOLUME /data", 'ENTRYPOINT ["false"]'],
+        files={"data/seed": ("baked", 0o600, 0)},
+    )
     script = (
         "id -u; grep -E 'CapEff|NoNewPrivs|Seccomp:' /proc/self/status | cut -f2; touch /x || echo ro; "
-        "touch /tmp/a ~/b c /data/d $MESH_OUTPUT/e && echo writable; df -k /dev/shm | awk 'END {print $2}'; "
+        "touch /tmp/a ~/b c /data/d && cp /data/seed $MESH_OUTPUT/e && echo writable; "
+        "df -k /dev/shm | awk 'END {print $2}'; "
         "ls /sys/class/net; echo $NVIDIA_VISIBLE_DEVICES; sleep 100"
     )
     async with site.runtime(tmp_path, ram="1GiB", disk="4GB") as runtime:
@@ -55,8 +62,54 @@ async def test_a_job_has_no_privileges_and_its_share_of_the_machine(site, nurser
     host = found["HostConfig"]
     assert (host["Memory"], host["MemorySwap"], host["PidsLimit"]) == (2**28, 2**28, 8192)
     assert host["NanoCpus"] == os.cpu_count() * 10**9 // 4
-    assert {os.path.dirname(mount["Source"]) for mount in found["Mounts"]} == {str(tmp_path)}
+    assert {os.path.dirname(m["Source"]) for m in found["Mounts"] if m["Type"] == "bind"} == {str(tmp_path)}
+    assert {path.name for path in tmp_path.glob("volume-0/*")} == {"seed", "d"}
+    assert "userns-remap" in runtime.advice()[0]
     assert (tmp_path / "output/e").stat().st_uid == 65534
+
+
+async def test_root_in_a_job_is_not_the_hosts_root(site, nursery, tmp_path):
+    forbidden = [
+        "mknod /dev/disk b 8 0",
+        "mount -t tmpfs none /bin",
+        "ip link set lo down",
+    ]
+    script = "id -u; head -1 /proc/self/uid_map; touch /x $MESH_OUTPUT/e && chown 7 /x && echo writable; "
+    script += "".join(f"({command}) >/dev/null 2>&1 && echo '{command}'; " for command in forbidden)
+    script += "grep -q ' /proc/sys proc ro' /proc/mounts || echo sysctl; "
+    script += "unshare -U true 2>/dev/null && echo unshare; "
+    script += "grep -E 'CapEff|Seccomp:' /proc/self/status | cut -f2"
+    async with site.runtime(tmp_path) as runtime:
+        _, out, _ = await (await shell(nursery, runtime, tmp_path, script)).result()
+    *said, capabilities, seccomp = out.decode().split()
+    assert (said, seccomp, runtime.advice()) == (["0", "0", str(MAPPED_ROOT), "65536", "writable"], "2", [])
+    net_admin, net_raw, sys_admin, mknod = 12, 13, 21, 27
+    assert [bit for bit in (net_admin, net_raw, sys_admin, mknod) if int(capabilities, 16) >> bit & 1] == []
+    assert (tmp_path / "output/e").stat().st_uid == MAPPED_ROOT
+
+
+PASSWD = "root:x:0:0::/root:/bin/sh\n\nbroken\napp:x:1000:100:App:/home/app:/bin/sh\n"
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ("", (0, 0, "/root")),
+        ("app", (1000, 100, "/home/app")),
+        ("1000", (1000, 100, "/home/app")),
+        ("app:staff", (1000, 50, "/home/app")),
+        ("1234:77", (1234, 77, None)),
+        ("ghost", "USER 'ghost' does not exist"),
+        ("app:ghosts", "group 'ghosts' does not exist"),
+        ("70000", "an id above 65,535"),
+    ],
+)
+def test_an_images_user_is_found_as_docker_finds_it(setting, expected):
+    if isinstance(expected, str):
+        with pytest.raises(MeshError, match=expected):
+            resolve_user(setting, PASSWD, "staff:x:50:")
+    else:
+        assert resolve_user(setting, PASSWD, "staff:x:50:") == expected
 
 
 async def test_only_the_leased_gpus_are_asked_for_and_memory_can_be_locked(site, tmp_path, nursery):
@@ -104,6 +157,11 @@ async def test_output_is_exact_and_live_without_a_newline(site, nursery, tmp_pat
     ("script", "cause", "detail"),
     [
         ("exec tail /dev/zero", "out_of_memory", "50.0 MB of RAM"),
+        (
+            "for n in 1 2 3; do dd if=/dev/zero of=/bin/$n bs=1M count=5; done; sleep 99",
+            "disk_full",
+            "10.0 MB of disk",
+        ),
         ("fallocate -l 900G big", "disk_full", "10.0 MB of disk"),
         ("dd if=/dev/zero of=big bs=1M count=99", "disk_full", "10.0 MB of disk"),
         (

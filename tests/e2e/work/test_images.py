@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from images import archive, busybox_layer
 from site_with_docker import OPEN
-from support import Buyer
+from support import Buyer, eventually
 
 ENTRYPOINT = 'ENTRYPOINT ["sh", "-c", "echo $(pwd) $GREETING got \\"$@\\"", "entry"]'
 SHAPES = {
@@ -19,10 +19,31 @@ SHAPES = {
 }
 
 
+ACCOUNTS = {
+    "etc/passwd": ("root:x:0:0::/root:/bin/sh\napp:x:1000:100::/home/app:/bin/sh\n", 0o644, 0),
+    "etc/group": ("root:x:0:\nusers:x:100:\n", 0o644, 0),
+    "root": (None, 0o700, 0),
+    "root/conda/bin/python": ("#!/bin/sh\necho the python of conda\n", 0o755, 0),
+    "home/app": (None, 0o700, 1000),
+    "home/app/.cache": (None, 0o700, 1000),
+    "home/app/.cache/model": ("baked weights\n", 0o600, 1000),
+    "data": (None, 0o755, 1000),
+    "data/seed": ("under a volume\n", 0o644, 1000),
+    "tmp": (None, 0o1777, 0),
+    "tmp/left": ("from the build\n", 0o644, 0),
+}
+USERS = {
+    "as-root": ["ENV PATH=/root/conda/bin:/bin", "ENV LANG=en_GB.UTF-8", "VOLUME /data"],
+    "as-app": ["USER app", "ENV LANG=C", "VOLUME /data"],
+}
+
+
 @pytest.fixture(scope="module")
 def renter(site, tmp_path_factory):
     for name, changes in SHAPES.items():
         site.build(f"{name}:1", changes=changes)
+    for name, changes in USERS.items():
+        site.build(f"{name}:1", changes=changes, files=ACCOUNTS)
     buyer = Buyer(tmp_path_factory.mktemp("renter"), (*site.inside, "env", f"DOCKER_HOST={site.url}"))
     with buyer.devnet("--peers", "1", "--gpus", "h100:2", "--runtime", "docker"):
         yield buyer
@@ -55,6 +76,35 @@ def test_a_job_with_files_runs_the_entrypoint_among_them_and_so_does_each_trial(
     assert renter.ctl("run", *options, "x").stdout == b"/mesh/work hello got x\n"
     renter.ctl("sweep", tmp_path / "grid.csv", *options, "--out", tmp_path / "out", "--", "{n}")
     assert [log.read_text() for log in tmp_path.glob("out/**/*.stdout")] == ["/mesh/work hello got 7\n"]
+
+
+@pytest.mark.parametrize("image", USERS)
+def test_a_job_is_the_images_user_and_has_its_files_as_in_docker(renter, site, image):
+    script = "exec 2>&1; id; echo $HOME $LANG; python; cat ~/.cache/model /data/seed /tmp/left; "
+    script += "for path in ~/new /data/new /tmp/new /bin/new; do touch $path && echo wrote $path; done; true"
+    expected = docker_run(site, f"{image}:1", "sh", "-c", script).stdout
+    assert {"as-root": b"the python of conda", "as-app": b"baked weights"}[image] in expected
+    assert renter.ctl("run", "--image", f"{image}:1", "sh", "-c", script).stdout == expected
+
+
+def test_the_images_user_owns_the_jobs_files_and_keeps_its_home_between_trials(renter, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/private").write_text("mine\n")
+    (tmp_path / "in/private").chmod(0o600)
+    (tmp_path / "grid.csv").write_text("n\n1\n2\n")
+    script = (
+        "echo {n} >>~/.cache/model; cat private ~/.cache/model >$MESH_OUTPUT/seen; chmod 400 $MESH_OUTPUT/*"
+    )
+    options = "--image", "as-app:1", "--parallel", "1", "--dir", tmp_path / "in", "--out", tmp_path / "out"
+    renter.ctl("sweep", tmp_path / "grid.csv", *options, "--", "sh", "-c", script)
+    seen = [path.read_text() for path in sorted(tmp_path.glob("out/*/seen"))]
+    assert seen == ["mine\nbaked weights\n1\n", "mine\nbaked weights\n1\n2\n"]
+
+
+def test_a_user_that_the_image_lacks_is_the_jobs_failure(renter, site):
+    site.build("ghostly:1", changes=["USER ghost"])
+    assert "USER 'ghost' does not exist" in renter.ctl("run", "--image", "ghostly:1", "true", code=125).stderr
+    eventually(lambda: not site.api.volumes()["Volumes"])
 
 
 def test_a_plain_command_replaces_the_entrypoint(renter):

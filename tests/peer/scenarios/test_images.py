@@ -1,7 +1,7 @@
 """Hosts that cannot run a job's image."""
 
 import trio
-from scenes import PRICE, market, run, scene
+from scenes import PRICE, log_of, market, run, scene
 
 from meshpeer.peer.interfaces.runtime import UnsuitableImage, WrongArchitecture
 from meshpeer.simulations import simulator
@@ -55,6 +55,18 @@ async def test_one_host_with_the_wrong_cpu_rules_out_all_that_have_it(sim, monke
     nowhere = await run(buyer, "echo hi", image="x86:1", arch="arm64")
     assert "3 for not taking the image (the image is for amd64)" in nowhere.reason
     assert (nowhere.cause, nowhere.cost) == ("no_host", 0)
+
+
+@scene
+async def test_a_host_that_restricts_images_is_a_last_resort_for_a_job_with_one(sim):
+    buyer, (cheap, dear) = await container_hosts(sim, 2)
+    dear.runtime.runs_image_user = True
+    await restart(buyer, [cheap, dear])
+    assert (await run(buyer, "echo hi", image="tool:1")).attempts[0].provider == dear.id
+    await dear.crash()
+    failed = await run(buyer, "exit 126", image="tool:1")
+    assert failed.attempts[-1].provider == cheap.id
+    assert b"as a user other than root" in await log_of(buyer, failed.id)
 
 
 @scene
