@@ -7,11 +7,12 @@ from meshpeer.market.matching import Demand, machine_miss, offer_miss
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import PeerFault
 from meshpeer.protocol.leases import Bid
-from meshpeer.protocol.records import Machine
+from meshpeer.protocol.records import Machine, Need, Record
 
 T = TypeVar("T")
 
 DATA_DISCOUNT = 0.95
+RESTRICTED_PENALTY = 2  # many images fail on a host that runs them read-only, as an unprivileged user
 
 
 class Experience(NamedTuple):
@@ -30,6 +31,11 @@ def expected_cost(price: int, speed: int, seen: Experience, attempt: int = 0) ->
     """
     risk: float = seen.reliability ** (-2 * (1 + min(attempt, 3)))
     return (price + 1) / speed * risk * (DATA_DISCOUNT if seen.has_data else 1)
+
+
+def image_penalty(need: Need, record: Record) -> int:
+    """The factor on a host's expected cost for how it would run the job's image."""
+    return RESTRICTED_PENALTY if need.container and not record.image_user else 1
 
 
 def thin_out(ranked: Sequence[T], count: int) -> list[T]:

@@ -134,8 +134,10 @@ class Attempts:
         """Never offer the job to this host again. It uses no retry, and the host keeps its rating."""
         live, host = lease.live, lease.terms.provider
         await self.driver.release(lease, str(error), declined=True)
-        hosts = self.awarder.hosts.with_same_architecture(host) if error.wrong_architecture else [host]
-        live.ruled_out.update(dict.fromkeys(hosts, f"not taking the image ({error})"))
+        if error.wrong_architecture:
+            live.ruled_out.add_wrong_cpu(host, str(error), self.awarder.hosts.with_same_architecture(host))
+        else:
+            live.ruled_out.add(host, str(error))
         failure = f"host {short_id(host)} cannot run the image: {error}"
         tries.count_start_failure(failure)
         live.events.emit("retrying", failure)

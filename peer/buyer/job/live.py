@@ -10,6 +10,7 @@ from meshpeer.peer.buyer.job.cancellation import Cancellation
 from meshpeer.peer.buyer.job.events import JobEvents
 from meshpeer.peer.buyer.job.hooks import LeaseHooks
 from meshpeer.peer.buyer.job.model import Job
+from meshpeer.peer.buyer.job.ruled_out import RuledOut
 from meshpeer.peer.concurrency import Notifier
 from meshpeer.peer.job_log import JobLog
 from meshpeer.protocol.manifest import Manifest
@@ -31,8 +32,7 @@ class LiveJob:
     own_pause: MoneyPause | None = None  # the same, unless it is paused only because another node is
     prepared: trio.Event = field(default_factory=trio.Event)  # the user may leave now
     ended: trio.Event = field(default_factory=trio.Event)
-    # The hosts that cannot run its image, each with the reason. Members share their parent's.
-    ruled_out: dict[str, str] = field(default_factory=dict)
+    ruled_out: RuledOut = field(default_factory=RuledOut)  # members share their parent's
     review_requests: int = 0
     review_requested: Notifier = field(default_factory=Notifier)
 

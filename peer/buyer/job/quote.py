@@ -63,7 +63,7 @@ class Quoter:
         winners = bids[: spec.nodes]
         turned_down = auction.turned_down | dict.fromkeys(auction.busy, "being busy")
         ranking = [
-            (bid, None if bid in winners else self._why_behind(bid, winners[-1], spec.dir)) for bid in bids
+            (bid, None if bid in winners else self._why_behind(bid, winners[-1], spec)) for bid in bids
         ]
         if len(winners) < spec.nodes:
             problem, would_run = _why_no_start(auction, len(bids), spec.nodes)
@@ -86,11 +86,13 @@ class Quoter:
         has_new_host = self.funds and any(self.funds.is_new(winner.host) for winner in winners)
         return limit if has_new_host and limit < (spec.budget or 0) else None
 
-    def _why_behind(self, loser: SignedBid, winner: SignedBid, folder: str | None) -> str:
-        theirs = self.host_history.of(loser.host, folder)
-        best = self.host_history.of(winner.host, folder)
+    def _why_behind(self, loser: SignedBid, winner: SignedBid, spec: JobSpec) -> str:
+        theirs = self.host_history.of(loser.host, spec.dir)
+        best = self.host_history.of(winner.host, spec.dir)
         if loser.bid.offer.price > winner.bid.offer.price:
             return "a higher price"
+        if spec.image and winner.bid.image_user and not loser.bid.image_user:
+            return "running images read-only"
         if theirs.reliability < best.reliability:
             return "a worse record with you"
         if loser.bid.offer.benchmark != winner.bid.offer.benchmark:

@@ -76,7 +76,7 @@ class Auction:
         self._deadline = self.opened_at + DEADLINE_S
 
     def _cost(self, host: str, offer: Offer) -> float:
-        return self._auctioneer.requester.cost(host, offer, self._folder, self._attempt)
+        return self._auctioneer.requester.cost(host, offer, self._demand.need, self._folder, self._attempt)
 
     async def next_winner(self) -> SignedBid | None:
         """Return the best bid, as soon as no other host could beat it or the deadline has passed."""

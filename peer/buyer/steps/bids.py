@@ -5,7 +5,7 @@ from typing import NamedTuple
 import trio
 
 from meshpeer.gpu.proof.plan import implausible, speed_of
-from meshpeer.market.auction import check_bid, expected_cost
+from meshpeer.market.auction import check_bid, expected_cost, image_penalty
 from meshpeer.market.matching import Demand
 from meshpeer.peer.buyer.host_client import HostClient
 from meshpeer.peer.buyer.host_history import HostHistory
@@ -16,7 +16,7 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, PeerError
 from meshpeer.protocol.leases import Bid
 from meshpeer.protocol.messages import Ask, BidMessage, Busy
-from meshpeer.protocol.records import Offer
+from meshpeer.protocol.records import Need, Offer
 from meshpeer.protocol.signed import Signed, unseal
 
 ANSWER_S = 8.0  # for any bid at all
@@ -39,10 +39,12 @@ class BidRequester:
         self._host_history = host_history
         self._proofs = proofs
 
-    def cost(self, host: str, offer: Offer, folder: str | None, attempt: int) -> float:
+    def cost(self, host: str, offer: Offer, need: Need, folder: str | None, attempt: int) -> float:
         """The offer's price, weighed by its speed and by our experience of the host."""
         speed = speed_of(offer.gpu, offer.benchmark)
-        return expected_cost(offer.price, speed, self._host_history.of(host, folder), attempt)
+        cost = expected_cost(offer.price, speed, self._host_history.of(host, folder), attempt)
+        listing = self.directory.listings.get(host)
+        return cost * image_penalty(need, listing.record) if listing else cost
 
     async def request(self, host: str, demand: Demand, *, browsing: bool) -> SignedBid | None:
         """Return the host's bid, or None if it is busy. Raises PeerError if it makes no good bid."""

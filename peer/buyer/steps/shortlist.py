@@ -10,7 +10,7 @@ import trio
 
 from meshpeer.gpu.proof.plan import implausible, speed_of
 from meshpeer.ledger.receipts import LeaseTerms
-from meshpeer.market.auction import expected_cost, thin_out
+from meshpeer.market.auction import expected_cost, image_penalty, thin_out
 from meshpeer.market.matching import Demand, Miss, match
 from meshpeer.peer.buyer.host_history import HostHistory
 from meshpeer.peer.buyer.steps.verify import Proofs
@@ -100,9 +100,6 @@ class Shortlister:
         failed_lately = self._proofs.failed_lately
         unreachable = self._directory.unreachable
         experience_of = self._host_history.of
-        wants_image_user = demand.need.container and any(
-            fit.record.image_user for peer, fit in fits.items() if not (fit.miss or peer in ruled_out)
-        )
         for peer, (record, price, speed, _, miss, too_expensive) in fits.items():
             if miss or (price and failed_lately(peer)):
                 shortlist.turned_down[peer] = miss or "failing a check of its GPUs"
@@ -110,12 +107,11 @@ class Shortlister:
                     shortlist.too_expensive.append(too_expensive)
             elif peer in ruled_out:
                 shortlist.turned_down[peer] = ruled_out[peer]
-            elif peer in unreachable or peer in excluded or (wants_image_user and not record.image_user):
+            elif peer in unreachable or peer in excluded:
                 shortlist.floors.append((math.inf, peer))  # a last resort
             else:
-                shortlist.floors.append(
-                    (expected_cost(price, speed, experience_of(peer, folder), attempt), peer)
-                )
+                cost = expected_cost(price, speed, experience_of(peer, folder), attempt)
+                shortlist.floors.append((cost * image_penalty(demand.need, record), peer))
         shortlist.floors.sort()
         if len(shortlist.floors) > ASKED_IN_ALL:
             shortlist.floors = self._choose(shortlist.floors, fits, demand.need.count)

@@ -57,7 +57,7 @@ class Confinement(NamedTuple):
 
 
 def _volumes(declared: Iterable[str], taken: Iterable[str]) -> dict[str, str]:
-    paths = sorted({os.path.normpath(path) for path in declared} - set(taken))
+    paths = sorted(set(declared) - set(taken))
     return {path: f"volume-{index}" for index, path in enumerate(paths)}
 
 

@@ -51,9 +51,9 @@ def _resume_when_alone(first: psutil.Process) -> None:
         first.resume()
 
 
-def _is_nearly_full(folder: str) -> bool:
+def _is_nearly_full(path: str) -> bool:
     with suppress(FileNotFoundError):  # the container was removed meanwhile
-        return shutil.disk_usage(folder).free < 2 * SPARE_DISK_BYTES
+        return shutil.disk_usage(path).free < 2 * SPARE_DISK_BYTES
     return False
 
 
@@ -213,11 +213,13 @@ class Container(Running):
         await trio.sleep_forever()
 
     async def _measure_disk(self, details: Any) -> None:
-        folders = [str(self._folder)]
+        paths = [str(self._folder)]
         if not details["HostConfig"]["ReadonlyRootfs"]:
-            folders.append(details["GraphDriver"]["Data"]["UpperDir"])
+            paths.append(details["GraphDriver"]["Data"]["UpperDir"])
+            # Docker mounts these three files from elsewhere, and root in the container can write to them.
+            paths += filter(None, map(details.get, ("HostsPath", "HostnamePath", "ResolvConfPath")))
         ours = (f"--exclude={glob.escape(str(self._folder))}/{name}" for name in ("copies", "fetch-*"))
-        command = ["du", "-sxB1", *ours, *folders]
+        command = ["du", "-sxB1", *ours, *paths]
         env = {"LC_ALL": "C", "PATH": os.environ.get("PATH", os.defpath)}
         done = await trio.run_process(command, env=env, capture_stdout=True, capture_stderr=True, check=False)
         used_bytes = sum(int(line.partition(b"\t")[0]) for line in done.stdout.splitlines())
@@ -225,5 +227,5 @@ class Container(Running):
             self._disk_problem = "disk_full", self._quota
         elif b"Permission denied" in done.stderr:
             self._disk_problem = "disk_full", "the job made a folder unreadable, so its size is unknown"
-        elif any(map(_is_nearly_full, folders)):  # du misses open, deleted files
+        elif any(map(_is_nearly_full, paths)):  # du misses open, deleted files
             self._disk_problem = "host_stopped", "its disk has run out"

@@ -1,22 +1,30 @@
 """Finding the user that an image runs as, and that user's home, as `docker run` would. Blocking."""
 
+import base64
 import io
+import json
 import posixpath
 import tarfile
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
+import docker
+
 from meshpeer.peer.interfaces.runtime import UnsuitableImage, UnusableSource
+from meshpeer.peer.runtimes.docker.images import declared_volumes
+from meshpeer.peer.runtimes.docker.user_namespace import UserNamespace
 
 MAPPED_IDS = 65_536  # the size of the range that Docker is given by default
 ACCOUNT_FILE_BYTES = 2**20
+HEADER_BYTES = 2**14
+NEVER_A_HOME = "", "proc", "sys", "dev"  # as the first part of its path
 
 
 class ImageUser(NamedTuple):
     uid: int
     gid: int
     has_name: bool
-    home: str | None  # None if the image has no such folder
+    home: str | None  # None if the image has no home that its user can write to
     has_tmp: bool
 
 
@@ -58,40 +66,66 @@ def resolve_user(setting: str, passwd: str, groups: str) -> tuple[int, int, str 
 class _ContainerFiles:
     """Reads a container that was never started. The engine keeps each path, and its links, inside it."""
 
-    def __init__(self, api: Any, container: str) -> None:
+    def __init__(self, api: Any, namespace: UserNamespace, container: str) -> None:
         self._api = api
+        self._namespace = namespace
         self._url = api._url("/containers/{0}/archive", container)
 
-    def exists(self, path: str) -> bool:
-        return bool(self._api.head(self._url, params={"path": path}, timeout=self._api.timeout).ok)
+    def _archive(self, path: str, most_bytes: int) -> tarfile.TarFile:
+        """Open the start of an archive of what the path leads to. Raises TarError if there is nothing."""
+        found = self._api.head(self._url, params={"path": path}, timeout=self._api.timeout)
+        stat = json.loads(base64.b64decode(found.headers.get("X-Docker-Container-Path-Stat", "")) or "{}")
+        target = stat.get("linkTarget") or path
+        with closing(self._api._get(self._url, params={"path": target}, stream=True)) as response:
+            start = response.raw.read(most_bytes, decode_content=True) if response.ok else b""
+        return tarfile.open(fileobj=io.BytesIO(start), mode="r:")
 
     def read(self, path: str) -> str:
         """Return a file's text, or nothing if it is missing, too large or not a plain file."""
-        with closing(self._api._get(self._url, params={"path": path}, stream=True)) as response:
-            archive = response.raw.read(ACCOUNT_FILE_BYTES, decode_content=True) if response.ok else b""
-        try:
-            with tarfile.open(fileobj=io.BytesIO(archive), mode="r:") as tar:
-                member = tar.next()
-                file = tar.extractfile(member) if member and member.isfile() else None
-                return file.read().decode(errors="replace") if file else ""
-        except tarfile.TarError:
-            return ""
+        with suppress(tarfile.TarError), self._archive(path, ACCOUNT_FILE_BYTES) as archive:
+            entry = archive.next()
+            file = archive.extractfile(entry) if entry and entry.isfile() else None
+            if file:
+                return file.read().decode(errors="replace")
+        return ""
+
+    def is_writable_folder(self, path: str, uid: int, gid: int) -> bool:
+        with suppress(tarfile.TarError), self._archive(path, HEADER_BYTES) as archive:
+            entry = archive.next()
+            if entry and entry.isdir():
+                # Some engines report the host's ids, and others the container's.
+                is_owner = entry.uid in (uid, self._namespace.uid + uid)
+                in_group = entry.gid in (gid, self._namespace.gid + gid)
+                write_bits = 0o002 | (0o200 if is_owner else 0) | (0o020 if in_group else 0)
+                return uid == 0 or bool(entry.mode & write_bits)
+        return False
 
 
-def read_image_user(api: Any, image: str, labels: dict[str, str]) -> ImageUser:
+def read_image_user(api: Any, namespace: UserNamespace, image: str, labels: dict[str, str]) -> ImageUser:
     """Look into the image, through a container that is made for this and then removed."""
     config = api.inspect_image(image)["Config"] or {}
     # Otherwise Docker would copy the contents of each of the image's volumes.
-    host = api.create_host_config(tmpfs=dict.fromkeys(config.get("Volumes") or (), ""), network_mode="none")
-    container = api.create_container(image, ["true"], labels=labels, host_config=host)["Id"]
+    host = api.create_host_config(tmpfs=dict.fromkeys(declared_volumes(config), ""), network_mode="none")
     try:
-        files = _ContainerFiles(api, container)
-        uid, gid, account_home = resolve_user(
-            config.get("User") or "", files.read("/etc/passwd"), files.read("/etc/group")
-        )
-        variables = dict(line.partition("=")[::2] for line in config.get("Env") or ())
-        home = posixpath.normpath(variables.get("HOME") or account_home or "/")
-        has_home = posixpath.isabs(home) and home.strip("/") != "" and files.exists(home)
-        return ImageUser(uid, gid, account_home is not None, home if has_home else None, files.exists("/tmp"))
+        container = api.create_container(image, ["true"], labels=labels, host_config=host)["Id"]
+    except docker.errors.APIError as error:
+        raise UnsuitableImage(f"Docker makes no container of the image: {error.explanation:.300}") from None
+    try:
+        return _inspect(_ContainerFiles(api, namespace, container), config)
     finally:
         api.remove_container(container, v=True, force=True)
+
+
+def _inspect(files: _ContainerFiles, config: Any) -> ImageUser:
+    passwd, groups = files.read("/etc/passwd"), files.read("/etc/group")
+    uid, gid, account_home = resolve_user(config.get("User") or "", passwd, groups)
+    variables = dict(line.partition("=")[::2] for line in config.get("Env") or ())
+    home = posixpath.normpath(variables.get("HOME") or account_home or "/")
+    is_possible = posixpath.isabs(home) and home.split("/")[1] not in NEVER_A_HOME
+    return ImageUser(
+        uid,
+        gid,
+        has_name=account_home is not None,
+        home=home if is_possible and files.is_writable_folder(home, uid, gid) else None,
+        has_tmp=files.is_writable_folder("/tmp", uid, gid),
+    )

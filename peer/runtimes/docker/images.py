@@ -2,6 +2,7 @@
 
 import json
 import platform
+import posixpath
 import shutil
 import threading
 import time
@@ -15,7 +16,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from meshpeer.peer.config.keys import write_private
 from meshpeer.peer.config.settings import DockerSettings
-from meshpeer.peer.interfaces.runtime import ImageConfig, UnsuitableImage, WrongArchitecture
+from meshpeer.peer.interfaces.runtime import ImageConfig, UnsuitableImage, UnusableSource, WrongArchitecture
 from meshpeer.peer.runtimes.admission import allowed_image, listed, pull_failure, refuse_private
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
 from meshpeer.peer.transfer.store import SPARE_DISK_BYTES
@@ -29,6 +30,17 @@ IN_USE_S = limits.FUNDING_S + 60  # the longest time between a pull and the star
 VOLUMES = 16
 # These registries report a digest only for an image that the repository really holds.
 HONEST_REGISTRIES = (HUB, "ghcr.io", "nvcr.io", "quay.io", "gcr.io", "public.ecr.aws")
+
+
+def declared_volumes(image_config: Any) -> list[str]:
+    """List the paths of an image's volumes, each spelt in the one way that Docker compares."""
+    paths = set()
+    for path in image_config.get("Volumes") or ():
+        plain = posixpath.normpath(f"/{path.lstrip('/')}")
+        if not path.startswith("/") or plain == "/" or plain.split("/")[1] == "proc":
+            raise UnusableSource(f"its VOLUME {path!r:.60} is not a folder that can be mounted")
+        paths.add(plain)
+    return sorted(paths)
 
 
 class Known(BaseModel):
@@ -86,8 +98,12 @@ class Images:
     def _require_runnable(self, found: Any) -> str:
         """Check an image that is on the engine, and return its id."""
         self._require_architecture([found["Architecture"]])
-        if len((found["Config"] or {}).get("Volumes") or ()) > VOLUMES:
+        volumes = declared_volumes(found["Config"] or {})
+        if len(volumes) > VOLUMES:
             raise UnsuitableImage(f"the image declares over {VOLUMES} volumes")
+        # Docker fills each volume before we can measure it, and through links each could get the whole image.
+        if (len(volumes) - 1) * found["Size"] > self._settings.max_image:
+            raise UnsuitableImage("the image is too large for the number of volumes that it declares")
         return str(found["Id"])
 
     def _require_architecture(self, built_for: list[str]) -> None:

@@ -23,7 +23,7 @@ from meshpeer.peer.runtimes.docker.cpus import cpus_of_gpus, machine_cpus
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
 from meshpeer.peer.runtimes.docker.firewall import Firewall
 from meshpeer.peer.runtimes.docker.image_user import ImageUser, read_image_user
-from meshpeer.peer.runtimes.docker.images import Images
+from meshpeer.peer.runtimes.docker.images import Images, declared_volumes
 from meshpeer.peer.runtimes.docker.output import start_copying
 from meshpeer.peer.runtimes.docker.user_namespace import UserNamespace, find_user_namespace, is_remapped
 from meshpeer.peer.runtimes.netns.namespace import can_join
@@ -90,9 +90,10 @@ class DockerRuntime(Runtime):
 
     def _user_of(self, image: str) -> ImageUser:
         """Blocking."""
+        assert isinstance(self._user_namespace, UserNamespace)
         if image not in self._image_users:
             labels = {OWNER: self._owner, LEASE: "", GPUS: "", DISK: "0"}  # so that a crash leaves nothing
-            self._image_users[image] = read_image_user(self.engine.api, image, labels)
+            self._image_users[image] = read_image_user(self.engine.api, self._user_namespace, image, labels)
         return self._image_users[image]
 
     async def image_config(self, image: str) -> ImageConfig:
@@ -125,7 +126,7 @@ class DockerRuntime(Runtime):
         return job
 
     def _confinement(self, task: Task, image_config: Any) -> Confinement:
-        volumes = image_config.get("Volumes") or ()
+        volumes = declared_volumes(image_config)
         if isinstance(self._user_namespace, UserNamespace) and task.image:
             user = self._user_of(task.image)
             return as_image_user(self._user_namespace, user, volumes, keeps_home=task.trial)

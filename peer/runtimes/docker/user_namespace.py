@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 CAPABILITIES = {"CAP_CHOWN": 0, "CAP_DAC_OVERRIDE": 1, "CAP_FOWNER": 3, "CAP_KILL": 5, "CAP_SYS_PTRACE": 19}
 RESTRICTED = (
     "Jobs run as an unprivileged user on a read-only image. "
-    "Many images fail that way, so buyers try other hosts first."
+    "Many images fail that way, so buyers prefer other hosts."
 )
 TURN_ON = (
     'Add `"userns-remap": "default"` to /etc/docker/daemon.json, and run `systemctl restart docker`. '

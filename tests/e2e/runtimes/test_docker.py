@@ -162,6 +162,11 @@ async def test_output_is_exact_and_live_without_a_newline(site, nursery, tmp_pat
             "disk_full",
             "10.0 MB of disk",
         ),
+        (
+            "for n in hosts hostname; do dd if=/dev/zero of=/etc/$n bs=1M count=6; done; sleep 99",
+            "disk_full",
+            "10.0 MB of disk",
+        ),
         ("fallocate -l 900G big", "disk_full", "10.0 MB of disk"),
         ("dd if=/dev/zero of=big bs=1M count=99", "disk_full", "10.0 MB of disk"),
         (

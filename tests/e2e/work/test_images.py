@@ -34,7 +34,7 @@ ACCOUNTS = {
 }
 USERS = {
     "as-root": ["ENV PATH=/root/conda/bin:/bin", "ENV LANG=en_GB.UTF-8", "VOLUME /data"],
-    "as-app": ["USER app", "ENV LANG=C", "VOLUME /data"],
+    "as-app": ["USER app", "ENV LANG=C", "VOLUME /data/"],
 }
 
 
@@ -101,9 +101,26 @@ def test_the_images_user_owns_the_jobs_files_and_keeps_its_home_between_trials(r
     assert seen == ["mine\nbaked weights\n1\n", "mine\nbaked weights\n1\n2\n"]
 
 
-def test_a_user_that_the_image_lacks_is_the_jobs_failure(renter, site):
-    site.build("ghostly:1", changes=["USER ghost"])
-    assert "USER 'ghost' does not exist" in renter.ctl("run", "--image", "ghostly:1", "true", code=125).stderr
+def test_a_user_who_cannot_write_to_its_home_or_to_tmp_gets_scratch_folders(renter, site):
+    site.build(
+        "homeless:1", changes=["USER app", "ENV HOME=/root"], files=ACCOUNTS | {"tmp": (None, 0o755, 0)}
+    )
+    script = "touch ~/a /tmp/b && echo $HOME"
+    assert renter.ctl("run", "--image", "homeless:1", "sh", "-c", script).stdout == b"/mesh/home\n"
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ("USER ghost", "USER 'ghost' does not exist"),
+        ("VOLUME data", "VOLUME 'data' is not a folder that can be mounted"),
+        ("WORKDIR /ballast", "Docker makes no container of the image"),
+    ],
+)
+def test_a_broken_image_is_no_failure_of_its_host(renter, site, change, said):
+    site.build("broken:1", changes=[change])
+    assert said in renter.ctl("run", "--image", "broken:1", "true", code=125).stderr
+    assert failures_of_host(renter) == 0
     eventually(lambda: not site.api.volumes()["Volumes"])
 
 

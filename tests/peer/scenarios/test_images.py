@@ -3,6 +3,8 @@
 import trio
 from scenes import PRICE, log_of, market, run, scene
 
+from meshpeer.market.pricing import PriceList
+from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.peer.interfaces.runtime import UnsuitableImage, WrongArchitecture
 from meshpeer.simulations import simulator
 
@@ -42,7 +44,7 @@ async def test_the_job_goes_to_a_host_that_takes_its_image_with_no_retry_and_no_
 
 
 @scene
-async def test_one_host_with_the_wrong_cpu_rules_out_all_that_have_it(sim, monkeypatch):
+async def test_two_hosts_with_the_wrong_cpu_rule_out_all_that_have_it(sim, monkeypatch):
     buyer, hosts = await container_hosts(sim, 4)
     pulls = []
     for host, arch in zip(hosts, ["arm64", "arm64", "arm64", "amd64"], strict=True):
@@ -51,19 +53,21 @@ async def test_one_host_with_the_wrong_cpu_rules_out_all_that_have_it(sim, monke
         if arch == "arm64":
             refuse_images(host, WrongArchitecture("the image is for amd64"), pulls)
     job = await run(buyer, "echo hi", image="x86:1")
-    assert ([attempt.provider for attempt in job.attempts], len(pulls)) == ([hosts[3].id], 1)
+    assert ([attempt.provider for attempt in job.attempts], len(pulls)) == ([hosts[3].id], 2)
     nowhere = await run(buyer, "echo hi", image="x86:1", arch="arm64")
     assert "3 for not taking the image (the image is for amd64)" in nowhere.reason
     assert (nowhere.cause, nowhere.cost) == ("no_host", 0)
 
 
 @scene
-async def test_a_host_that_restricts_images_is_a_last_resort_for_a_job_with_one(sim):
+async def test_a_host_that_restricts_images_loses_a_job_with_one_unless_it_is_far_cheaper(sim):
     buyer, (cheap, dear) = await container_hosts(sim, 2)
     dear.runtime.runs_image_user = True
     await restart(buyer, [cheap, dear])
     assert (await run(buyer, "echo hi", image="tool:1")).attempts[0].provider == dear.id
-    await dear.crash()
+    both = await buyer.role.quoter.quote(JobSpec(command=["true"], image="tool:1", nodes=2))
+    assert both.problem is None
+    dear.role.inventory.reprice(PriceList(3 * PRICE))
     failed = await run(buyer, "exit 126", image="tool:1")
     assert failed.attempts[-1].provider == cheap.id
     assert b"as a user other than root" in await log_of(buyer, failed.id)
