@@ -28,6 +28,8 @@ T = TypeVar("T")
 
 REMEMBERED_HASHES = 2 * limits.MANIFEST_ENTRIES
 FILLED_POLL_S = 0.1
+SLOWEST_FILLED_POLL_S = 1.0  # as often as later saves are looked for
+POLL_SHARE_OF_WAIT = 0.02
 
 _check_cancelled = trio.from_thread.check_cancelled  # lets a thread stop once its task is cancelled
 
@@ -131,9 +133,12 @@ class DiskFiles:
         return await _in_thread(lambda: sweep_folder.set_aside(root, keep, sweep, self._home))
 
     async def until_filled(self, place: Place) -> None:
+        """Look less often as time goes by, since many jobs never write a checkpoint."""
+        began = trio.current_time()
         with suppress(FileError):  # a listing will report it
             while not _has_children(place):
-                await trio.sleep(FILLED_POLL_S)
+                pause_s = POLL_SHARE_OF_WAIT * (trio.current_time() - began)
+                await trio.sleep(min(max(pause_s, FILLED_POLL_S), SLOWEST_FILLED_POLL_S))
 
     async def listing(
         self, place: Place, *, skip: Collection[bytes] = (), known: Stats | None = None
