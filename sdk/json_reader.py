@@ -69,7 +69,7 @@ def parse_json(text: str, *, crossed: bool) -> Any:
             values.append(value)
             at = _start_of_next(text, end)
     except json.JSONDecodeError as error:
-        raise InputError(f"line {error.lineno}: {error.msg}.") from None
+        raise InputError(f"line {error.lineno}: it is not valid JSON from column {error.colno} on.") from None
     except RecursionError:
         raise InputError("it is nested too deeply.") from None
     if len(values) == 1 and (crossed or isinstance(values[0], list)):

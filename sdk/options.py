@@ -79,7 +79,10 @@ def _fields(options: Mapping[str, Any]) -> dict[str, Any]:
         if name == "command":
             fields[name] = arguments(value)
         else:
-            fields[BY_NAME[name].field] = _convert(BY_NAME[name], value)
+            try:
+                fields[BY_NAME[name].field] = _convert(BY_NAME[name], value)
+            except (TypeError, AttributeError):
+                raise InputError(f"{value!r:.40} is not a value that `{name}` can take.") from None
     return fields
 
 

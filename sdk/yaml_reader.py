@@ -5,6 +5,8 @@ from functools import cache, cached_property
 from typing import Any
 
 import yaml
+from yaml.parser import ParserError
+from yaml.scanner import ScannerError
 
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import InputError
@@ -115,6 +117,17 @@ class _Reader:
         return re.sub(r"\\( *)", restored, event.value)
 
 
+def _advice(parsing: str, lines: list[str]) -> str:
+    """Suggest a fix, from what the parser was reading and from the line at which it stopped."""
+    if "alias" in parsing:
+        return "Put a value that starts with * in quotes."
+    if any(line.lstrip(" ").startswith("\t") for line in lines):
+        return "Indent with spaces, not with tabs."
+    if "flow" in parsing or "quoted" in parsing:
+        return "A bracket or a quote before this point is not closed."
+    return "Check its indentation, and put a value in quotes if it has `: ` or starts with a symbol."
+
+
 def parse_yaml(text: str, origin: object) -> Any:
     """Parse one document. Every scalar stays text: `1e-3`, `0.10`, `12.10` and `no` are not reinterpreted."""
     if len(text) > YAML_BYTES:
@@ -122,8 +135,11 @@ def parse_yaml(text: str, origin: object) -> Any:
     try:
         return _Reader(text).document()
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        advice = " Put a value that starts with * in quotes." if "alias" in (error.context or "") else ""
-        raise InputError(f"In {origin}{line}: {error.problem}.{advice}") from None
+        mark = error.problem_mark
+        line = f", line {mark.line + 1}" if mark else ""
+        if not isinstance(error, ScannerError | ParserError):
+            raise InputError(f"In {origin}{line}: {error.problem}.") from None  # _Reader's own words
+        advice = _advice(error.context or "", text.split("\n")[mark.line : mark.line + 1] if mark else [])
+        raise InputError(f"In {origin}{line}: it is not valid YAML. {advice}") from None
     except yaml.YAMLError:
         raise InputError(f"{origin} has a control character.") from None

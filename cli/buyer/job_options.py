@@ -30,6 +30,15 @@ def checked_by(
     return check
 
 
+class _Count(click.IntRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return super().convert(value, param, ctx)
+        except click.BadParameter:
+            bounds = f"of at least {self.min}" if self.max is None else f"from {self.min} to {self.max}"
+            self.fail(f"give a whole number {bounds}.", param, ctx)
+
+
 def _variables(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
     for pair in pairs:
         if "=" not in pair:
@@ -67,7 +76,7 @@ def _click_option(option: JobOption) -> Callable[..., Any]:
     if option.kind in REPEATED:
         settings |= {"multiple": True, "callback": _variables if option.kind == "variables" else _or_unset}
     elif option.kind == "count":
-        settings["type"] = click.IntRange(*option.bounds)
+        settings["type"] = _Count(*option.bounds)
     elif option.kind in _PARSERS:
         settings["callback"] = checked_by(_PARSERS[option.kind])
     return click.option(option.flag, option.name, metavar=option.metavar, help=option.help, **settings)

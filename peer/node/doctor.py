@@ -120,7 +120,8 @@ class Doctor:
                 try:
                     image = await runtime.pull(None, None, lambda *_: None, lease) if needs_image else None
                 except MeshError as error:
-                    raise MeshError(f"`{settings.runtime}.default_image` cannot be used: {error}.") from None
+                    setting = f"`{settings.runtime}.default_image` ({settings.containers.default_image})"
+                    raise MeshError(f"{setting} cannot be used: {error}.") from None
                 try:
                     job = await runtime.start(Task(lease, command, {}, gpus, Path(scratch), image))
                 except MeshError as error:

@@ -65,6 +65,13 @@ class JobSpec(Program, OptionFields):
     def _has_something_to_run(self) -> Self:
         if not self.command and (self.parallel or not self.image):
             raise ValueError("There is no command. A sweep needs one, and so does a job with no image.")
+        if not self.command and self.checkpoint:
+            raise ValueError("--checkpoint needs a command. An image's own must save to $MESH_CHECKPOINT.")
+        if self.image and not self.keep_entrypoint and self.command and self.command[0].startswith("-"):
+            raise ValueError(
+                f"{self.command[0]!r:.40} is no program. "
+                "To pass it to the image's ENTRYPOINT, add --keep-entrypoint."
+            )
         if self.keep_entrypoint and not self.image:
             raise ValueError("--keep-entrypoint is for the entrypoint of an image. Give its --image.")
         return self

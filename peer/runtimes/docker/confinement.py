@@ -16,7 +16,8 @@ from meshpeer.peer.runtimes.docker.image_user import ImageUser
 from meshpeer.peer.runtimes.docker.user_namespace import UserNamespace
 
 HOME = "/mesh/home"
-_JOB_FOLDERS = {"/mesh/work": "work", "/mesh/output": "output", "/mesh/checkpoint": "checkpoint"}
+WORK = "/mesh/work"
+_JOB_FOLDERS = {WORK: "work", "/mesh/output": "output", "/mesh/checkpoint": "checkpoint"}
 _NAMELESS_USER = {"USER": "mesh"}  # Python's getuser() fails for a uid that is not in passwd
 
 

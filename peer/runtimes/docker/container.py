@@ -22,6 +22,7 @@ from meshpeer.peer.interfaces.runtime import ExecSession, Exit, Running, TunDevi
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError, is_inside
 from meshpeer.peer.runtimes.docker.exec import DockerExec
 from meshpeer.peer.runtimes.docker.output import Follower, wait_for_copy
+from meshpeer.peer.runtimes.docker.workdir import move_changes
 from meshpeer.peer.runtimes.netns.namespace import NetworkNamespace, connect
 from meshpeer.peer.transfer.store import SPARE_DISK_BYTES
 from meshpeer.protocol.errors import MeshError, Refused
@@ -132,9 +133,11 @@ class Container(Running):
             await self.remove()
             raise MeshError(str(error)) from None
         try:
-            return await self._explain(details)
+            ending = await self._explain(details)
+            await move_changes(details, self._folder / "work")
+            return ending
         finally:
-            self._nursery.start_soon(self.remove)  # only now, since its writable layer may have been measured
+            self._nursery.start_soon(self.remove)  # only now, since we have just read its writable layer
 
     async def _explain(self, details: Any) -> Exit:
         state, memory_bytes = details["State"], details["HostConfig"]["Memory"]

@@ -17,7 +17,7 @@ from meshpeer.peer.concurrency import together
 from meshpeer.peer.config.settings import DockerSettings
 from meshpeer.peer.interfaces.runtime import ImageConfig, NetworkIsolation, Running, Runtime, Task
 from meshpeer.peer.runtimes.admission import TOOLKIT_SWITCHES
-from meshpeer.peer.runtimes.docker.confinement import Confinement, as_image_user, as_unprivileged_user
+from meshpeer.peer.runtimes.docker.confinement import WORK, Confinement, as_image_user, as_unprivileged_user
 from meshpeer.peer.runtimes.docker.container import GATED, Container
 from meshpeer.peer.runtimes.docker.cpus import cpus_of_gpus, machine_cpus
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
@@ -167,7 +167,7 @@ class DockerRuntime(Runtime):
             name=_name(task.lease),
             entrypoint=[""],
             user=confinement.user,
-            working_dir=task.workdir or "/mesh/work",
+            working_dir=task.workdir or WORK,
             environment=env,
             labels={
                 OWNER: self._owner,

@@ -124,6 +124,32 @@ def test_a_broken_image_is_no_failure_of_its_host(renter, site, change, said):
     eventually(lambda: not site.api.volumes()["Volumes"])
 
 
+@pytest.mark.parametrize("workdir", ["/", "/data"])
+def test_what_an_image_writes_to_its_workdir_is_the_jobs_output(renter, site, tmp_path, workdir):
+    script = "mkdir runs; echo new >runs/model; echo theirs >same; touch /bin/installed"
+    site.build("writer:1", changes=[f"WORKDIR {workdir}", f"CMD {script}"], files=ACCOUNTS)
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/same").write_text("ours")
+    renter.ctl("run", "--image", "writer:1", "--dir", tmp_path / "in", "--out", out := tmp_path / "out")
+    files = {str(path.relative_to(out)): path.read_text() for path in out.rglob("*") if path.is_file()}
+    assert files == {"runs/model": "new\n", "same.in-image": "theirs\n"}
+
+
+def test_a_workdir_that_the_job_turns_into_a_link_is_not_followed(renter, site, tmp_path):
+    (tmp_path / "hosts").mkdir()
+    (tmp_path / "hosts/secret").write_text("the operator's")
+    script = f"cd /; rm -r /data; ln -s {tmp_path}/hosts /data"
+    site.build("linker:1", changes=["WORKDIR /data", f"CMD {script}"], files=ACCOUNTS)
+    renter.ctl("run", "--image", "linker:1", "--out", tmp_path / "out")
+    assert (list((tmp_path / "out").iterdir()), (tmp_path / "hosts/secret").exists()) == ([], True)
+
+
+def test_arguments_with_no_program_get_the_advice_to_keep_the_entrypoint(renter):
+    assert (
+        "add --keep-entrypoint" in renter.ctl("run", "--image", "only-cmd:1", "--", "--model", code=2).stderr
+    )
+
+
 def test_a_plain_command_replaces_the_entrypoint(renter):
     assert renter.ctl("run", "--image", "entrypoint-and-cmd:1", "pwd").stdout == b"/mesh/work\n"
 
