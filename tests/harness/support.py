@@ -29,7 +29,9 @@ def eventually(condition, within_s=20, every_s=0.05):
 
 def alive(pid):
     with suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        # A process shows as a zombie once its first thread ends, while the others still hold its sockets.
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     return False
 
 
