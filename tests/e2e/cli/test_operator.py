@@ -53,7 +53,7 @@ def test_from_init_to_a_diagnosis_of_each_fault(shared, tmp_path):
     broken = is_open.replace('"process"', f'"docker"\nannounce = ["/ip4/127.0.0.1/tcp/{closed}"]')
     config.write_text(broken.replace(shared.net["rpc_url"], f"http://127.0.0.1:{closed}"))
     said = host.ctl("doctor", code=1, env={"DOCKER_HOST": f"unix://{tmp_path}/none"}).stdout.decode()
-    assert [line.split()[0] for line in said.splitlines()] == ["ok", "FAILED", "FAILED", "FAILED", "ok"]
+    assert [line.split()[0] for line in said.splitlines()] == ["ok", *["FAILED"] * 4, "ok"]
     assert all(fix in said for fix in ("Install and start it", "Check the node", "forward the port"))
 
     config.write_text(is_open)
