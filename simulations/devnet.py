@@ -21,6 +21,7 @@ from meshpeer.peer.config.field_types import evm_address
 from meshpeer.peer.config.keys import write_private
 from meshpeer.peer.config.settings import NetworkSettings, ProviderSettings, check, load, save
 from meshpeer.peer.node.adapters import find_gpus, keys_of, wallet_keys
+from meshpeer.peer.processes import is_running
 from meshpeer.protocol.admin import operator_key
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.money import USDC, format_usdc
@@ -220,7 +221,7 @@ class Devnet:
         for home, (pid, started_s) in self._state.get("processes", {}).items():
             with suppress(psutil.Error):
                 process = psutil.Process(pid)
-                if abs(_start_time_s(process) - started_s) < 1 and _alive(process):
+                if abs(_start_time_s(process) - started_s) < 1 and is_running(process):
                     found[home] = process
         for home in self._state.get("peers", ()):  # a provider that was started again by hand
             if pid := Home(home).holder("provider"):
@@ -322,19 +323,12 @@ def _start_time_s(process: psutil.Process) -> float:
     return process.create_time() - psutil.boot_time()
 
 
-def _alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
-
-
 def _stop(processes: list[psutil.Process]) -> None:
     for end in (psutil.Process.terminate, psutil.Process.kill):
-        for process in filter(_alive, processes):
+        for process in filter(is_running, processes):
             with suppress(psutil.Error):
                 end(process)
                 process.resume()
         deadline = time.monotonic() + STOP_S
-        while any(map(_alive, processes)) and time.monotonic() < deadline:
+        while any(map(is_running, processes)) and time.monotonic() < deadline:
             time.sleep(0.02)

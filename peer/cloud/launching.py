@@ -13,6 +13,8 @@ from pathlib import Path
 import psutil
 import trio
 
+from meshpeer.peer.processes import is_running
+
 LAUNCHER = Path(__file__).with_name("launcher.py")
 POLL_S = 0.1
 
@@ -47,12 +49,6 @@ def find(name: str) -> list[psutil.Process]:
             if len(argv) > 3 and argv[-1] == name and Path(argv[-3]).name == LAUNCHER.name:
                 found.append(process)
     return found
-
-
-def is_running(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 async def stop(name: str) -> None:

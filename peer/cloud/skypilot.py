@@ -18,6 +18,7 @@ from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.peer.buyer.workloads.cloud import Folder, NoCapacity
 from meshpeer.peer.cloud import launching, task
 from meshpeer.peer.cloud.launcher import LAUNCHED, REFUSED
+from meshpeer.peer.processes import is_running
 from meshpeer.protocol.errors import InputError, LinkLost, MeshError
 from meshpeer.protocol.money import format_usdc, parse_usdc
 from meshpeer.protocol.text import printable
@@ -178,7 +179,7 @@ class SkyPilot:
         running = True
         while running:
             await trio.sleep(launching.POLL_S)
-            running = any(map(launching.is_running, launchers))
+            running = any(map(is_running, launchers))
             if log.stat().st_size > len(output):
                 output = log.read_bytes()
                 _record_choice(machine, output)

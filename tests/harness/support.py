@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from meshpeer.peer.processes import is_running
 from meshpeer.simulations.devnet import free_ports
 
 BIN = Path(sys.executable).parent
@@ -29,9 +30,7 @@ def eventually(condition, within_s=20, every_s=0.05):
 
 def alive(pid):
     with suppress(psutil.NoSuchProcess):
-        process = psutil.Process(pid)
-        # A process shows as a zombie once its first thread ends, while the others still hold its sockets.
-        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+        return is_running(psutil.Process(pid))
     return False
 
 

@@ -19,6 +19,7 @@ import trio
 
 from meshpeer.peer.concurrency import race
 from meshpeer.peer.interfaces.runtime import ExecSession, Exit, Running, TunDevice
+from meshpeer.peer.processes import is_running
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError, is_inside
 from meshpeer.peer.runtimes.docker.exec import DockerExec
 from meshpeer.peer.runtimes.docker.output import Follower, wait_for_copy
@@ -39,15 +40,9 @@ GATE = ".mesh-gate"
 GATED = ["sh", "-c", f'read _ </mesh/home/{GATE}; exec "$@"', "meshpeer"]
 
 
-def _is_running(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 def _resume_when_alone(first: psutil.Process) -> None:
     with suppress(psutil.Error):
-        while any(map(_is_running, first.children(recursive=True))):
+        while any(map(is_running, first.children(recursive=True))):
             time.sleep(ALONE_POLL_S)
         first.resume()
 
