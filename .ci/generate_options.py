@@ -32,6 +32,7 @@ SDK_TYPES: dict[Kind, str] = {  # any other kind is a str
 # Each kind's type in peer/buyer/job/field_types.py, and its value when the option is not given.
 API_TYPES: dict[Kind, tuple[str, object]] = {
     "text": ("Argument", None),
+    "script": ("Argument", None),
     "switch": ("Switch", False),
     "usdc": ("Units", None),
     "duration": ("Milliseconds", None),

@@ -13,6 +13,10 @@ T = TypeVar("T")
 
 DATA_DISCOUNT = 0.95
 RESTRICTED_PENALTY = 2  # many images fail on a host that runs them read-only, as an unprivileged user
+USUAL_RUN_MS = 30 * 60_000
+# A host states its own savings, so each counts for at most this share of the job's time.
+MOST_PULL_SHARE = 0.1  # which a host could make up
+MOST_BUILD_SHARE = 0.5  # which is believed only of a host that the buyer saw build it
 
 
 class Experience(NamedTuple):
@@ -36,6 +40,17 @@ def expected_cost(price: int, speed: int, seen: Experience, attempt: int = 0) ->
 def image_penalty(need: Need, record: Record) -> int:
     """The factor on a host's expected cost for how it would run the job's image."""
     return RESTRICTED_PENALTY if need.container and not record.image_user else 1
+
+
+def reuse_discount(saves_pull_ms: float, saves_build_ms: float, run_ms: int) -> float:
+    """The factor on a host's expected cost for having the job's image or its environment already.
+
+    A build costs both time and rent. A pull costs only time, so it counts half.
+    """
+    saved_ms = min(saves_pull_ms / 2, MOST_PULL_SHARE * run_ms) + min(
+        saves_build_ms, MOST_BUILD_SHARE * run_ms
+    )
+    return run_ms / (run_ms + saved_ms)
 
 
 def thin_out(ranked: Sequence[T], count: int) -> list[T]:

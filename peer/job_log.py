@@ -8,7 +8,7 @@ from blake3 import blake3
 
 from meshpeer.peer.concurrency import Notifier
 from meshpeer.peer.interfaces.files import LogFile
-from meshpeer.protocol.log_frames import HEADER, STDERR, STDOUT, VERDICT, frame, read_frames
+from meshpeer.protocol.log_frames import HEADER, PHASE, STDERR, STDOUT, VERDICT, frame, read_frames
 
 PIECE_BYTES = 64_000
 BATCH_BYTES = 512_000
@@ -25,7 +25,8 @@ class OutputHashes:
         self._has_verdicts = False
 
     def add(self, stream: int, data: bytes) -> None:
-        self._hashes[stream].update(data)
+        if stream != PHASE:
+            self._hashes[stream].update(data)
         self.pieces += 1
         self.size += len(data)
         if stream == VERDICT:

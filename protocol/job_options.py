@@ -10,6 +10,7 @@ from meshpeer.protocol import limits
 
 Kind = Literal[
     "text",
+    "script",
     "count",
     "switch",
     "usdc",
@@ -97,6 +98,20 @@ JOB_OPTIONS = (
         "Pass the command to the image's ENTRYPOINT, instead of replacing that.",
     ),
     JobOption("registry_login", "login", "NAME", "A variable that holds USER:PASSWORD for the image."),
+    JobOption(
+        "requirements",
+        "work_path",
+        "FILE",
+        "Install this requirements.txt, pyproject.toml or uv.lock, which is in --dir.",
+        label="Requirements file",
+    ),
+    JobOption(
+        "setup",
+        "script",
+        "SCRIPT",
+        "Run this first. A host keeps what it installs for your later jobs.",
+        label="Setup script",
+    ),
     JobOption(
         "dir",
         "upload_folder",

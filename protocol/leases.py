@@ -98,6 +98,9 @@ class Bid(Model):
     image_user: bool = False  # as in the record
     start_ms: Count = limits.START_MS  # from when it has the image, the files and the funds
     machine: Machine | None = None  # the lease's share of it
+    # If the host has the job's image or its environment, how long it took to get each.
+    saves_pull_ms: Count = 0
+    saves_build_ms: Count = 0
 
     @property
     def runtime_kind(self) -> RuntimeKind:

@@ -34,6 +34,7 @@ VERDICT_BYTES = 8 * KIB
 INPUTS = 100
 OUTPUT_PATTERNS = 100
 PATTERN_CHARS = 200
+BUILD_PATHS = 1000  # that an environment's recipe names
 # One lease may have this many of each open at once.
 EXECS = 16
 CONNECTIONS_TO_PORT = 1024
@@ -81,6 +82,7 @@ PREPAY_MS = 7 * 24 * 3_600_000
 CHALLENGE_STEP_S = 180  # The first step loads PyTorch and compiles, which is slow.
 PULL_S = 1800
 DOWNLOAD_S = 3600
+BUILD_S = 3 * 3600  # compiling CUDA kernels can take hours
 REACH_S = 8  # for the nodes of a job to reach each other
 START_BARRIER_S = 3600  # for the slowest node to be ready
 RESTART_S = 120

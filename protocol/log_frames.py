@@ -7,6 +7,7 @@ STDOUT = 1
 STDERR = 2
 EVENT = 3  # a JSON object written by the agent, never by the host
 VERDICT = 4
+PHASE = 5  # of an environment's build; the agent stores it as an event
 
 HEADER = struct.Struct("!BI")
 
@@ -19,7 +20,7 @@ def read_frames(read: Callable[[int], bytes]) -> Iterator[tuple[int, bytes]]:
     """Yield the kind and data of each frame. Stop at a frame that is incomplete or of an unknown kind."""
     while len(header := read(HEADER.size)) == HEADER.size:
         kind, size = HEADER.unpack(header)
-        if kind not in (STDOUT, STDERR, EVENT, VERDICT):
+        if kind not in (STDOUT, STDERR, EVENT, VERDICT, PHASE):
             return
         data = read(size)
         if len(data) < size:

@@ -29,6 +29,11 @@ def check_path(path: bytes) -> bytes:
     return path
 
 
+def check_text_path(path: str) -> str:
+    check_path(path.encode())
+    return path
+
+
 def _is_unset(value: object) -> bool:
     return not value
 

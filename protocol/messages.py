@@ -6,10 +6,11 @@ from pydantic import AfterValidator, Field
 
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import Amount, Bytes32, Count, Duration, Model, Text, dump, load, validate
+from meshpeer.protocol.environments import Recipe
 from meshpeer.protocol.errors import PeerFault
 from meshpeer.protocol.leases import ChannelConfig, Deposit, LeaseId, Nonce, Voucher
-from meshpeer.protocol.log_frames import EVENT, STDOUT, VERDICT
-from meshpeer.protocol.manifest import check_path
+from meshpeer.protocol.log_frames import EVENT, PHASE, STDOUT
+from meshpeer.protocol.manifest import check_path, check_text_path
 from meshpeer.protocol.records import Multiaddr, Need
 from meshpeer.protocol.signed import Signature, Signed
 
@@ -18,6 +19,7 @@ PROTOCOL = "/meshpeer/trade/5"
 Command = Annotated[tuple[str, ...], Field(min_length=1)]
 Environment = dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str]
 JobFolder = Literal["work", "output", "checkpoint"]
+Fetched = Literal["image", "inputs"]
 Pattern = Annotated[str, Field(min_length=1, max_length=limits.PATTERN_CHARS)]
 Cells = Annotated[int, Field(ge=0, le=65_535)]
 
@@ -80,6 +82,9 @@ class Ask(Message, tag="Ask"):
     need: Need
     wait_ms: Annotated[int, Field(ge=0, le=limits.WAIT_FOR_ROOM_MS)] = 0  # for GPUs to come free
     browsing: bool = False  # no award will follow, so the host need not count a lost bid
+    # Hashes, by which a host can tell whether it has these already.
+    image: Bytes32 | None = None
+    environment: Bytes32 | None = None
 
 
 class BidMessage(Message, tag="BidMessage"):
@@ -129,7 +134,7 @@ class Openings(Message, tag="Openings"):
     leaves: tuple[tuple[bytes, tuple[Bytes32, ...]], ...]
 
 
-class Pull(Message, tag="Pull"):
+class Pull(Model):
     image: Annotated[str, Field(max_length=500)] | None  # none: the host's default
     login: Annotated[str, Field(max_length=limits.SIGNED_BYTES)] | None = Field(default=None, repr=False)
     uses_default_command: bool = False  # so the image must have an entrypoint or a command
@@ -140,12 +145,26 @@ class Input(Model):
     path: Annotated[bytes, AfterValidator(check_path)]  # in the working directory
 
 
-class Download(Message, tag="Download"):
+class Download(Model):
     inputs: Annotated[tuple[Input, ...], Field(max_length=limits.INPUTS)]
     env: Environment = Field(repr=False)  # for endpoints and logins
 
 
-class Pulling(Message, tag="Pulling"):
+class Prepare(Message, tag="Prepare"):
+    """Asks the host to fetch the job's image and its inputs, both at once."""
+
+    pull: Pull | None
+    download: Download | None
+
+
+class Preload(Message, tag="Preload"):
+    """While the host fetches, a folder follows on this second link, for its cache."""
+
+    lease: LeaseId
+
+
+class Fetching(Message, tag="Fetching"):
+    what: Fetched
     done: Count
     total: Count
 
@@ -153,6 +172,7 @@ class Pulling(Message, tag="Pulling"):
 class Unusable(Message, tag="Unusable"):
     """No host could run the job, so the buyer should not try another."""
 
+    what: Fetched
     reason: Text
 
 
@@ -222,15 +242,10 @@ class Wait(Message, tag="Wait"):
     """Another node is not ready yet."""
 
 
-def _plain_path(path: str) -> str:
-    check_path(path.encode())
-    return path
-
-
 class Layout(Model):
     """Which files of the working directory are the job's checkpoint, and which are its outputs."""
 
-    checkpoint: Annotated[str, AfterValidator(_plain_path)] | None = None
+    checkpoint: Annotated[str, AfterValidator(check_text_path)] | None = None
     outputs: Annotated[tuple[Pattern, ...], Field(max_length=limits.OUTPUT_PATTERNS)] = ()
     collect_changes: bool = False  # if the job has no other outputs, collect the files that it changed
 
@@ -246,6 +261,7 @@ class Start(Message, tag="Start"):
     keep_entrypoint: bool = False  # pass the command to the image's entrypoint
     in_image_workdir: bool = False
     env: Environment = Field(repr=False)
+    recipe: Recipe | None = None  # of the job's environment
     prepayment: Voucher | None = None
     layout: Layout = Layout()
 
@@ -271,7 +287,7 @@ def _from_a_host(stream: int) -> int:
 
 
 class Output(Message, tag="Output"):
-    stream: Annotated[int, Field(ge=STDOUT, le=VERDICT), AfterValidator(_from_a_host)]
+    stream: Annotated[int, Field(ge=STDOUT, le=PHASE), AfterValidator(_from_a_host)]
     data: Annotated[bytes, Field(min_length=1, max_length=limits.CHUNK_BYTES)]
 
 

@@ -104,6 +104,7 @@ class Need(Model):
     count: GpuCount = 1
     container: bool = False
     entrypoint: bool = False  # The job runs its image's own entrypoint or command.
+    environment: bool = False  # The job has requirements or a setup script.
     arch: Name | None = None
     enclosed: bool = False  # The job needs a network of its own: it is a service, or one of several nodes.
     wired: bool = False  # The job is one of several nodes, which share a network.

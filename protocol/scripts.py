@@ -17,10 +17,14 @@ _SHELL_SYNTAX = re.compile(r"[|&;<>()$`*?\n#~]|^\w+=|^(source|\.|cd|exec|exit|ev
 _BLANKS_AFTER_CONTINUATION = re.compile(r"(?<=\s\\)[ \t]+$", re.MULTILINE)
 
 
+def script_command(script: str) -> list[str]:
+    return [*_WRAPPER, _BLANKS_AFTER_CONTINUATION.sub("", script)]
+
+
 def parse_command(text: str) -> list[str]:
     """Split a plain line into arguments, so that its image needs no shell. Anything else is a script."""
     if _SHELL_SYNTAX.search(text.strip()):
-        return [*_WRAPPER, _BLANKS_AFTER_CONTINUATION.sub("", text)]
+        return script_command(text)
     try:
         return shlex.split(text)
     except ValueError as error:

@@ -57,6 +57,8 @@ def _value(key: str, value: Any, folder: Path) -> object:
             return [name for text in _texts(key, value) for name in re.findall(r"[^,\s]+", text)]
         case "command" | "inputs" | "patterns", _:
             return _texts(key, value)
+        case "script", _:
+            return "\n".join(_texts(key, value))
         case _, list() | dict():
             raise InputError(f"{key} should be one value.")
         case "upload_folder" | "download_folder", _:

@@ -17,6 +17,8 @@ class Options(TypedDict, total=False):
     image: str | None
     keep_entrypoint: bool | None
     registry_login: str | None
+    requirements: str | os.PathLike[str] | None
+    setup: str | None
     dir: str | os.PathLike[str] | None
     inputs: Sequence[str] | Mapping[str, str] | None
     out: str | os.PathLike[str] | None

@@ -40,9 +40,20 @@ def submission(
         body["secrets"] = {name: value for name, value in secrets.items() if value is not None}
     if login_name := body.get("registry_login"):
         body |= {"registry_login_name": login_name, "registry_login": os.environ.get(login_name)}
+    if body.get("requirements") and body.get("dir"):
+        body["requirements"] = _file_in_upload(body["requirements"], body["dir"])
     if not body.get("command") and (sweep or not body.get("image")):
         raise InputError("There is no COMMAND. Give one after --, or as `command` in a job file.")
     return body
+
+
+def _file_in_upload(path: str, folder: str) -> str:
+    """Return the path relative to the uploaded folder. It may also be given as the user's shell sees it."""
+    for candidate in (os.path.join(folder, path), absolute(path)):
+        relative = os.path.relpath(candidate, folder)
+        if os.path.isfile(candidate) and relative.split(os.sep)[0] != os.pardir:
+            return relative
+    raise InputError(f"There is no file {path!r:.80} in {folder}, which is the job's --dir.")
 
 
 def _fields_of_file(path: str | os.PathLike[str], given: Mapping[str, Any], *, sweep: bool) -> dict[str, Any]:

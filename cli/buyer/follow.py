@@ -17,31 +17,49 @@ ALWAYS_SHOWN = ("left_out", "retrying", "offline", "warning", "paused", "resumed
 SHOWN_WITH_TABLE = (*ALWAYS_SHOWN, "queued", "kept")
 
 
-class TransferBar:
+class TransferBars:
+    """One bar for each transfer that is under way."""
+
     def __init__(self) -> None:
         self._bar: Any = None
+        self._tasks: dict[str, Any] = {}
 
     def show(self, verb: str, done: int, total: int) -> None:
         if done == total:
-            self.close()
-            note(f"{verb} {format_bytes(total)}" if total else f"{verb} 0 B: no new contents")
-        elif self._bar:
-            self._bar.update(self._bar.task_ids[0], completed=done)
+            self._finish(verb, f"{verb} {format_bytes(total)}" if total else f"{verb} 0 B: no new contents")
+        elif verb in self._tasks:
+            self._bar.update(self._tasks[verb], completed=done, total=total)
         elif done and sys.stderr.isatty():
-            from rich import progress
-            from rich.console import Console
+            self._bar = self._bar or self._start()
+            self._tasks[verb] = self._bar.add_task(verb, total=total, completed=done)
 
-            columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
-            self._bar = progress.Progress(
-                verb, *columns, progress.TimeRemainingColumn(), console=Console(stderr=True), transient=True
-            )
-            self._bar.add_task("", total=total, completed=done)
-            self._bar.start()
+    def _start(self) -> Any:
+        from rich import progress
+        from rich.console import Console
+
+        columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
+        bar = progress.Progress(
+            "{task.description}",
+            *columns,
+            progress.TimeRemainingColumn(),
+            console=Console(stderr=True),
+            transient=True,
+        )
+        bar.start()
+        return bar
+
+    def _finish(self, verb: str, summary: str) -> None:
+        if verb in self._tasks:
+            self._bar.remove_task(self._tasks.pop(verb))
+        if not self._tasks:
+            self.close()
+        note(summary)
 
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
             self._bar = None
+            self._tasks = {}
 
 
 def write_all(fd: int, data: bytes) -> None:
@@ -61,7 +79,7 @@ def show_log(
 
     Without `verbose`, the only events that are printed are those in ALWAYS_SHOWN.
     """
-    bar = TransferBar()
+    bar = TransferBars()
     progress_table = SweepProgress()
     status = None
     mid_line = False  # True if the job's output has left an unfinished line where our notes go.

@@ -100,6 +100,7 @@ def _status_text(job: Json) -> str:
         ("job", job["id"]),
         ("command", format_command(job["command"])),
         ("state", job["state"]),
+        ("phase", job["phase"]),
         ("reason", job["reason"]),
         ("url", f"{job['url']} ({counted(job['ready'], 'replica')} ready)" if job["url"] else None),
         ("path", job["path"]),

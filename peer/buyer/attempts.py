@@ -71,7 +71,7 @@ class Attempts:
                 ending = await (
                     self.driver.run(lease, link) if link else self.driver.recover(lease, began_ms)
                 )
-            outcome = judge(live, ending, lease.terms, lease.billed_ms, unpromised(self.ledger, live))
+            outcome = judge(lease, ending, unpromised(self.ledger, live))
         except ChallengeFailed as error:
             await self._on_failed_challenge(lease, error, tries)
         except HostUnsuitable as error:
@@ -90,6 +90,9 @@ class Attempts:
                 return lease, outcome
             await self.driver.release(lease, "it failed at once from its checkpoint")
             await self._refund_prepayment(lease)
+        finally:
+            if lease.build.has_succeeded and live.reusable.environment:
+                self.host_history.note_built(terms.provider, live.reusable.environment)
         return None
 
     async def _lease_left_by_restart(self, live: LiveJob) -> LeaseRow | None:
@@ -181,6 +184,8 @@ class Attempts:
 
 def _blames_checkpoint(lease: BuyerLease, ending: Ending) -> bool:
     """Whether a resumed job may have failed because of its checkpoint. Nodes are judged all together."""
+    if lease.build.is_under_way:
+        return False
     if ending.cause != "exited" or lease.checkpoints.has_new_save or lease.live.hooks.traits.has_peer_nodes:
         return False
     return failed_at_once(ending.exit_code, lease.billed_ms)
@@ -194,6 +199,7 @@ def _attempting(live: LiveJob, terms: LeaseTerms) -> Iterator[None]:
         yield
     finally:
         live.terms = None
+        live.is_building = False
         live.hooks.on_attempt_end()
 
 

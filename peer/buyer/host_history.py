@@ -17,6 +17,7 @@ MIGRATIONS = [
         "ALTER TABLE hosts ADD began_well INTEGER NOT NULL DEFAULT 0",
         "UPDATE hosts SET blame = failed, blamed_ms = 1000 * strftime('%s'), began_well = finished > 0",
     ],
+    ["CREATE TABLE built_environments (tag BLOB NOT NULL, peer TEXT NOT NULL, PRIMARY KEY (tag, peer))"],
 ]
 _COLUMNS = "finished, failed, billed_ms, blame, blamed_ms"
 RECENT_NEWCOMERS = 100
@@ -49,6 +50,17 @@ class HostHistory:
             return self.of_stranger
         has_data = folder is not None and folder == self._folders[peer]
         return Experience(standing.reliability(self._odds, self._clock.now_ms()), has_data)
+
+    def builders_of(self, environment: bytes | None) -> set[str]:
+        """The hosts that we have seen build that environment."""
+        if environment is None:
+            return set()
+        return {
+            peer for (peer,) in self._db.all("SELECT peer FROM built_environments WHERE tag = ?", environment)
+        }
+
+    def note_built(self, peer: str, environment: bytes) -> None:
+        self._db.write("INSERT OR IGNORE INTO built_environments VALUES (?, ?)", environment, peer)
 
     def note(self, peer: str, fault: Fault | None, billed_ms: int = 0, folder: str | None = None) -> None:
         """Record how a lease at the host ended. With no `fault`, it ended well."""

@@ -7,11 +7,14 @@ from meshpeer.market.lease_state import LeaseState
 from meshpeer.peer.buyer.job.live import LiveJob
 from meshpeer.peer.buyer.payments.billing_clock import BillingClock
 from meshpeer.peer.buyer.payments.spend_limits import SpendLimits
+from meshpeer.peer.buyer.steps.build import BuildProgress
 from meshpeer.peer.buyer.steps.checkpoints import CheckpointFetcher
 from meshpeer.peer.buyer.steps.presence import Presence
 from meshpeer.peer.job_log import OutputHashes
 from meshpeer.peer.messaging.link import Link
+from meshpeer.protocol.environments import Phase
 from meshpeer.protocol.leases import Voucher
+from meshpeer.protocol.log_frames import PHASE
 from meshpeer.protocol.messages import Payment
 
 UNBILLED_S = 3600  # the longest with no time billed: hashing the largest outputs takes minutes
@@ -38,6 +41,7 @@ class BuyerLease:
         self.prepayment: Voucher | None = None
         self.bill_due_at = trio.current_time() + UNBILLED_S
 
+        self.build = BuildProgress(is_expected=live.job.spec.has_environment)
         self.log_hashes = OutputHashes()
         self.was_active = False  # whether the job has printed or saved since the last receipt
         self.last_active_ms = paid.billed_ms
@@ -57,6 +61,20 @@ class BuyerLease:
     @property
     def billed_ms(self) -> int:
         return self.paid.billed_ms
+
+    def take_output(self, stream: int, data: bytes, end: int) -> None:
+        """Account for a piece of the host's log. `end` is the offset that follows it in the job's log."""
+        self.log_hashes.add(stream, data)
+        if self.build.is_under_way:
+            self.build.add_output(data)
+        else:
+            self.live.hooks.on_output(stream, data, end)
+
+    def take_phase(self, data: bytes) -> Phase:
+        phase = self.build.advance(data)
+        self.log_hashes.add(PHASE, data)
+        self.live.is_building = self.build.is_under_way
+        return phase
 
     def excuse_unbilled_time(self) -> None:
         """Start the wait for a receipt afresh, since the host had a good reason to bill nothing."""

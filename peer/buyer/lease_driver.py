@@ -206,10 +206,12 @@ async def _replay_log(lease: BuyerLease) -> None:
     def replay(kind: int, data: bytes, end: int) -> None:
         nonlocal in_this_attempt
         if kind == EVENT:
-            in_this_attempt = in_this_attempt or json.loads(data).get("lease") == lease.terms.lease
+            event = json.loads(data)
+            in_this_attempt = in_this_attempt or event.get("lease") == lease.terms.lease
+            if in_this_attempt and "phase" in event:
+                lease.take_phase(event["phase"].encode())
         elif in_this_attempt:
-            lease.log_hashes.add(kind, data)
-            live.hooks.on_output(kind, data, end)
+            lease.take_output(kind, data, end)
 
     await live.log.repair(replay)
     if not in_this_attempt:  # the event that marks its start was lost to a full disk

@@ -117,7 +117,7 @@ def start_agent(
         start_times=timings.start,
         proofs=proofs,
         funder=Funder(funds) if funds else None,
-        starter=Starter(clock, ledger, funds, Stager(files, paths, snapshots), reconnector, releaser),
+        starter=Starter(clock, ledger, funds, Stager(files, paths, snapshots, hosts), reconnector, releaser),
         follower=Follower(store, presence, Payer(system, ledger, funds)),
         reconnector=reconnector,
         collector=Collector(files, store, paths),

@@ -16,6 +16,7 @@ class Policy:
     deny: frozenset[str] = frozenset()
     operators: tuple[str, ...] = ()  # the operators' keys
     file_cache_bytes: int = 100 * 10**9
+    environment_cache_bytes: int = 100 * 10**9
     credit_ms: int = 15_000
     hold_ms: int = limits.HOLD_MS
     withdraw_delay_s: int = 86_400

@@ -311,7 +311,8 @@ class ProviderSettings(Settings):
     allow: tuple[BuyerId, ...] = ()
     deny: tuple[BuyerId, ...] = ()
     operators: tuple[OperatorKey, ...] = Field(default=(), max_length=8)
-    file_cache: Size = 100 * 10**9
+    file_cache: Size = Policy.file_cache_bytes
+    environment_cache: Size = Policy.environment_cache_bytes
     listen: tuple[Annotated[str, own_address("/ip4/0.0.0.0/tcp/4801", names=False)], ...] = Field(
         default=(f"/ip4/0.0.0.0/tcp/{PORT}",), min_length=1, max_length=8
     )
@@ -396,6 +397,7 @@ class ProviderSettings(Settings):
             deny=frozenset(self.deny),
             operators=self.operators,
             file_cache_bytes=self.file_cache,
+            environment_cache_bytes=self.environment_cache,
             withdraw_delay_s=self.withdraw_delay // 1000,
             least_deposit=self.least_deposit,
             claim_above=self.claim_above,

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Protocol
 import trio
 
 from meshpeer.gpu.backend import Gpu
+from meshpeer.protocol.environments import Recipe
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import Download, Terminal
@@ -14,7 +15,14 @@ from meshpeer.protocol.records import Machine
 from meshpeer.protocol.runtime_kinds import RuntimeKind, RuntimeName, runtime_kind
 
 JOB_FOLDERS = "work", "output", "checkpoint"
+BUILD_FOLDER = "build"  # in a lease's folder, for the task that builds its environment
 TUN_NAME = "mesh0"
+
+
+class Environment(NamedTuple):
+    folder: Path  # in the host's cache. Its `src` holds the files that the recipe names.
+    recipe: Recipe
+    is_built: bool  # if not, the task is to build it, and has no command
 
 
 class Task(NamedTuple):
@@ -30,6 +38,11 @@ class Task(NamedTuple):
     checkpoint: str = "checkpoint"  # the path of $MESH_CHECKPOINT in `folder`
     entrypoint: Sequence[str] = ()  # goes in front of the command
     workdir: str | None = None  # a folder of the image, to run in instead of the job's working directory
+    environment: Environment | None = None
+
+    @property
+    def is_build(self) -> bool:
+        return self.environment is not None and not self.environment.is_built
 
 
 class ImageConfig(NamedTuple):
@@ -75,6 +88,11 @@ class Running(Protocol):
         """For how long we have not been able to see it run. That time is not billed."""
         return 0
 
+    @property
+    def is_building(self) -> bool:
+        """Whether the job's own command has still to start."""
+        return False
+
     async def connect(self, port: int) -> trio.abc.HalfCloseableStream:
         """Connect to a port on the job's own loopback. Raises Refused if nothing listens there."""
 
@@ -111,6 +129,24 @@ class WrongArchitecture(UnsuitableImage):
 NetworkIsolation = Literal["private", "shared", "ports"]
 
 
+class EnvironmentStore(Protocol):
+    """A runtime's part in keeping environments. The provider owns their folders."""
+
+    takes_time_to_ready: bool = False  # if so, `make_ready` is a part of the job, and not of its start
+
+    async def base(self, task: Task) -> str:
+        """Name exactly what the task's environment would be built on, such as its image."""
+
+    async def keep(self, build: Task, environment: Environment) -> int | None:
+        """Keep what a build has made, and return its size. With None, only this lease can use it."""
+
+    async def make_ready(self, task: Task, environment: Environment) -> bool:
+        """Get a kept environment ready for the task. Returns False if a part of it has been lost."""
+
+    async def forget(self, folder: Path) -> None:
+        """Remove whatever belongs to an environment outside its folder."""
+
+
 class Runtime(Protocol):
     name: RuntimeName
     internet: bool
@@ -118,6 +154,7 @@ class Runtime(Protocol):
     network_isolation: NetworkIsolation | None
     runs_image_user: bool = False  # whether a job is its image's own user, on a writable root
     reads_image_config: bool = False  # whether it has `image_config`
+    environments: EnvironmentStore | None = None  # None if it builds none
 
     @property
     def kind(self) -> RuntimeKind:
@@ -150,6 +187,10 @@ class Runtime(Protocol):
     ) -> str:
         """Pull an image. Returns a name for exactly the image that the registry gave to this login."""
         raise MeshError("it runs no containers")
+
+    def has_image(self, image: str) -> bool:
+        """Whether it still holds an image that `pull` returned."""
+        return False
 
     async def image_config(self, image: str) -> ImageConfig:
         """Return what an image that was pulled says about how to run it."""

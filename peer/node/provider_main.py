@@ -74,7 +74,8 @@ async def open_runtime(
     elif settings.runtime == "process":
         fallback: Literal["shared"] | None = "shared" if settings.network.mesh.is_devnet else None
         isolation: NetworkIsolation | None = "private" if await can_make() else fallback
-        async with aclosing(ProcessRuntime(settings.job_path, isolation)) as process:
+        process = ProcessRuntime(settings.job_path, isolation, templates=folder / "python-layers")
+        async with aclosing(process):
             yield process
     else:
         from meshpeer.peer.runtimes.docker.runtime import open_docker

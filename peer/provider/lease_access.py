@@ -16,7 +16,6 @@ from meshpeer.peer.messaging.tunnel import BROKEN, splice
 from meshpeer.peer.provider.files.fetches import send_ended, send_kept, send_running
 from meshpeer.peer.provider.files.kept_files import KeptFiles
 from meshpeer.peer.provider.running_lease import RunningLease
-from meshpeer.peer.provider.workloads.trials import Trials
 from meshpeer.peer.transfer.folder_sync import FolderSender
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import Refused
@@ -105,9 +104,9 @@ class LeaseAccess:
 
     async def _send_trial(self, link: Link, lease: RunningLease, trial: int) -> None:
         files = self._system.files
-        if not (isinstance(lease.job, Trials) and lease.job.outputs.get(trial)):
+        if not (lease.trials and lease.trials.outputs.get(trial)):
             raise Refused("it has no outputs of that trial")
-        root = lease.job.folder_of(trial)
-        await FolderSender(link, files, lease.job.outputs[trial], root, None).complete()
-        lease.job.collected(trial)
+        root = lease.trials.folder_of(trial)
+        await FolderSender(link, files, lease.trials.outputs[trial], root, None).complete()
+        lease.trials.collected(trial)
         await files.remove(root)

@@ -20,6 +20,7 @@ from meshpeer.peer.interfaces.runtime import JOB_FOLDERS, Running, Task
 from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.job_log import JobLog
 from meshpeer.peer.provider.backends import Backends
+from meshpeer.peer.provider.environments.job import Builds, EnvironmentJob, StartJob
 from meshpeer.peer.provider.files.kept_files import KeptFiles
 from meshpeer.peer.provider.files.workspace import Workspace
 from meshpeer.peer.provider.gpu_monitor import GpuMonitor
@@ -30,6 +31,7 @@ from meshpeer.peer.provider.payments.credit import CreditControl
 from meshpeer.peer.provider.payments.receipts import LeaseReceipts
 from meshpeer.peer.provider.running_lease import RunningLease
 from meshpeer.peer.provider.steps.bid import Bidding
+from meshpeer.peer.provider.workloads.overlay import OverlayNetwork
 from meshpeer.peer.provider.workloads.trials import Trials
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError, MeshError, Refused
@@ -41,6 +43,11 @@ log = logging.getLogger(__name__)
 FREE_STAGING_MS = 10 * 60_000  # an honest first try of a large image is often short
 
 Stage = Callable[[ProviderLease, list[Gpu]], Awaitable[Task]]  # gets the job ready on its reserved GPUs
+
+
+async def _carry_packets(running: RunningLease, job: Running, overlay: OverlayNetwork) -> None:
+    await running.changed.until(lambda: not job.is_building)  # only then does it have its network
+    await overlay.carry(job.tun)
 
 
 class LeaseDriver:
@@ -59,6 +66,7 @@ class LeaseDriver:
         monitor: GpuMonitor,
         bidding: Bidding,
         kept: KeptFiles,
+        builds: Builds,
     ) -> None:
         self.leases: dict[str, ProviderLease] = {}
         self.changed = Notifier()
@@ -74,6 +82,7 @@ class LeaseDriver:
         self._inventory = monitor.inventory
         self._bidding = bidding
         self._kept = kept
+        self._builds = builds
 
     def survives_restart(self, terms: LeaseTerms) -> bool:
         return self._backends.runtime_of(terms).survives_restart and terms.award.traits.survives_restart
@@ -133,20 +142,30 @@ class LeaseDriver:
         if any(state.fault for state in self._inventory.states.values()):
             # CUDA may skip a card that has failed, and an index would then name another lease's card.
             task = task._replace(gpus=without_indices(task.gpus))
+        trials = None
+        if terms.award.traits.runs_trials:
+            trials = Trials(runtime, lease.workspace, task, self._paths.cache(terms))
         job_log = self._open_log(terms)
         try:
             with trio.move_on_after(terms.bid.start_ms / 1000 + limits.STOP_GRACE_S) as starting:
-                if terms.award.traits.runs_trials:
-                    job: Running = Trials(runtime, lease.workspace, task, self._paths.cache(terms))
-                else:
-                    job = await runtime.start(task)
+                job = await self._start_in_environment(lease, task, trials.start if trials else runtime.start)
             if starting.cancelled_caught:
                 raise Refused("its runtime did not start the job in time")
         except BaseException:
             job_log.file.close()
             raise
         lease.state.advance("run")
-        return self._new_running_lease(lease, list(task.gpus), job, job_log)
+        running = self._new_running_lease(lease, list(task.gpus), job, job_log)
+        running.trials = trials
+        return running
+
+    async def _start_in_environment(self, lease: ProviderLease, task: Task, start: StartJob) -> Running:
+        runtime = self._backends.runtime_of(lease.terms)
+        if not (lease.environment and runtime.environments):
+            return await start(task)
+        job = EnvironmentJob(self._builds, runtime, runtime.environments, lease.environment, task, start)
+        await job.start_if_built()
+        return job
 
     def _open_log(self, terms: LeaseTerms) -> JobLog:
         return JobLog(self._system.files.open_log(self._paths.lease(terms) / "log"))
@@ -167,7 +186,7 @@ class LeaseDriver:
         lease.running = running
         self.nursery.start_soon(self._run, lease, running, staged_ms)
         if running.job and lease.overlay:
-            carry_packets = partial(lease.overlay.carry, running.job.tun)
+            carry_packets = partial(_carry_packets, running, running.job, lease.overlay)
             until_gone = partial(running.changed.until, lambda: running.gone)
             self.nursery.start_soon(race, carry_packets, until_gone)
         self.changed.notify_all()
@@ -289,7 +308,9 @@ class LeaseDriver:
         running = self._new_running_lease(lease, gpus, job, self._open_log(lease.terms))
         ending = running.receipts.issued.ending
         if job:
-            running.log.file.truncate(0)  # the runtime gives all of the output again
+            if not running.rewind_log():
+                running.log.file.close()
+                raise MeshError("the provider restarted while it built the job's environment")
             self._inventory.holders.update(dict.fromkeys(handles, lease.terms.lease))
             job.signal("thaw")
         elif not ending:

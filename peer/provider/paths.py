@@ -9,6 +9,7 @@ class ProviderPaths:
     def __init__(self, folder: Path) -> None:
         self.leases = folder / "leases"
         self.inputs = folder / "inputs"
+        self.environments = folder / "environments"
         self.kept = folder / "kept"
 
     def lease(self, terms: LeaseTerms) -> Path:

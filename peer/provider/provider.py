@@ -18,6 +18,9 @@ from meshpeer.peer.interfaces.runtime import Downloads, Task
 from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.messaging.link import Handler, Link, Links, answer_requests
 from meshpeer.peer.provider.backends import Backends
+from meshpeer.peer.provider.environments.cache import EnvironmentCache
+from meshpeer.peer.provider.environments.job import Builds
+from meshpeer.peer.provider.environments.pulled_images import PulledImages
 from meshpeer.peer.provider.files.kept_files import KeptFiles
 from meshpeer.peer.provider.gpu_monitor import GpuMonitor
 from meshpeer.peer.provider.inventory import GpuInventory
@@ -29,6 +32,7 @@ from meshpeer.peer.provider.payments.channels import ChannelOver, ProviderChanne
 from meshpeer.peer.provider.running_lease import RunningLease
 from meshpeer.peer.provider.steps.advertise import Advertiser
 from meshpeer.peer.provider.steps.bid import Bidding
+from meshpeer.peer.provider.steps.prepare import Preparer
 from meshpeer.peer.provider.steps.session import LeaseSession
 from meshpeer.peer.provider.steps.stage import Staging
 from meshpeer.protocol import limits
@@ -48,6 +52,7 @@ from meshpeer.protocol.messages import (
     ListRecords,
     Message,
     OpenOverlay,
+    Preload,
     Probe,
     Refunded,
     Resume,
@@ -92,15 +97,30 @@ class Provider:
         links = Links(system.network)
         self.discovery = Discovery(system, links, first_contacts, selling=True)
         self.probes = Probes(system, links, self.discovery)
-        self.bidding = Bidding(system, policy, ledger, channels, inventory, backends, machine)
+        self._pulled_images = images = PulledImages(system.db, backends.default.runtime)
+        environments = EnvironmentCache(system, paths.environments, policy.environment_cache_bytes)
+        self._builds = Builds(system.files, environments)
+        self.bidding = Bidding(
+            system, policy, ledger, channels, inventory, backends, machine, images, environments
+        )
         self._kept = KeptFiles(system.files, paths.kept)
         self.driver = LeaseDriver(
-            system, paths, policy, ledger, channels, backends, self.monitor, self.bidding, self._kept
+            system,
+            paths,
+            policy,
+            ledger,
+            channels,
+            backends,
+            self.monitor,
+            self.bidding,
+            self._kept,
+            self._builds,
         )
         self.leases = self.driver.leases
         self._credit = self.driver.credit
+        self._preparer = Preparer(system.files, paths, backends, downloads, images)
         self._staging = Staging(
-            system, paths, channels, backends, downloads, links, self.leases, self.bidding.knows
+            system, paths, channels, backends, self._preparer, links, self.leases, self.bidding.knows
         )
         self._access = LeaseAccess(system, self._running_lease_of, self._kept)
         payment_terms = channels.terms if channels else None
@@ -112,7 +132,7 @@ class Provider:
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as nursery:
-            self.driver.nursery = nursery
+            self.driver.nursery = self._builds.nursery = nursery
             await self.driver.recover()
             await self.monitor.survey(self.inventory.devices)
             self.system.network.serve(self._serve)
@@ -158,7 +178,7 @@ class Provider:
             if staging.reconnect:
                 staging.reconnect.end(hang_up=False)
         for lease in self.running:
-            if self.driver.survives_restart(lease.terms):
+            if self.driver.survives_restart(lease.terms) and not lease.is_building:
                 lease.suspend()
             else:
                 lease.stop("host_stopped")
@@ -184,9 +204,12 @@ class Provider:
     async def _tidy(self) -> None:
         while True:
             try:
+                if store := self.backends.default.runtime.environments:  # first, since they hold images
+                    await self._builds.cache.tidy(store, self.leases)
                 for backend in self.backends.all:
                     await backend.runtime.tidy()
-                await self.driver.changed.until(lambda: not self._staging.receiving)
+                self._pulled_images.tidy()
+                await self.driver.changed.until(lambda: not self._preparer.receiving)
                 await self.system.files.prune(self.paths.inputs, KEEP_INPUTS_S, self.policy.file_cache_bytes)
             except MeshError as error:
                 log.warning("cannot clear the caches: %s", error)
@@ -202,6 +225,7 @@ class Provider:
                 Probe: self.probes.answer,
                 Ask: self.bidding.bid,
                 AwardMessage: self._accept_award,
+                Preload: self._preload,
                 Resume: self._resume,
                 FetchCheckpoint: self._send_checkpoint,
                 Abandon: self._abandon,
@@ -275,6 +299,9 @@ class Provider:
             await self.driver.changed.until(lambda: lease.running or lease.state.phase == "released")
             return self._running_lease_of(lease.terms.buyer, lease.terms.lease)
         raise LinkLost("the job has not started yet")
+
+    async def _preload(self, link: Link, request: Preload) -> None:
+        await self._preparer.preload(link, self._lease_of(link.peer, request.lease))
 
     async def _resume(self, link: Link, resume: Resume) -> None:
         lease = self._lease_of(link.peer, resume.lease)

@@ -27,6 +27,7 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack
 from meshpeer.protocol.errors import FileError, MeshError
 from meshpeer.protocol.leases import Cause, Ending, Kept
+from meshpeer.protocol.log_frames import PHASE
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import Payment
 from meshpeer.protocol.signed import Signed
@@ -56,6 +57,7 @@ class RunningLease:
         self.receipts = receipts
         self.log = log
         self.job = job
+        self.trials: Trials | None = None  # if it runs a sweep's
         self.workspace = workspace
         self.changed = log.grown
         self.outputs = Manifest()
@@ -90,6 +92,27 @@ class RunningLease:
     @property
     def terms(self) -> LeaseTerms:
         return self.receipts.terms
+
+    @property
+    def is_building(self) -> bool:
+        return bool(self.job and self.job.is_building)
+
+    def rewind_log(self) -> bool:
+        """Cut the log back to where an adopted job began, since its runtime gives all of its output again.
+
+        Returns False if the job had not begun, so that what was adopted is its environment's build.
+        """
+        build_end = 0
+        is_building = False
+        for kind, data, end in self.log.frames():
+            if kind != PHASE and not is_building:
+                break
+            self._hashes.add(kind, data)
+            build_end = end
+            if kind == PHASE:
+                is_building = data == b"building"
+        self.log.file.truncate(build_end)
+        return not is_building
 
     def _now_ms(self) -> int:
         """The meter's clock, which stands still while the job cannot be seen."""
@@ -277,8 +300,8 @@ class RunningLease:
         succeeded = not (self._cause or self._exit_code)
         if self.released.is_set():
             return ()
-        if isinstance(self.job, Trials):  # each trial's were collected as it ended
-            return tuple(self.job.kept)
+        if self.trials:  # each trial's were collected as it ended
+            return tuple(self.trials.kept)
         self.outputs, changes = await workspace.collect(succeeded=succeeded, moving=self._cause in MOVING)
         with suppress(FileError):  # the outputs do not depend on these
             if self.outputs.left_out:

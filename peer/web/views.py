@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Container
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
@@ -97,6 +97,7 @@ class JobView(BaseModel):
     kind: str
     cause: FailureCause | None
     url: str | None  # of a service
+    phase: Literal["building"] | None  # while its host builds its environment
     progress: float | None  # from 0 to 1, while it is live and shows one
     owner: str | None
     ready: int  # its replicas that take requests
@@ -122,6 +123,7 @@ class JobView(BaseModel):
         path: str | None = None,
         ready: int = 0,
         progress: float | None = None,
+        is_building: bool = False,
     ) -> Self:
         attempts = [
             AttemptView.of(
@@ -149,6 +151,7 @@ class JobView(BaseModel):
             cause=job.cause,
             url=None if job.ended_ms else job.url,
             ready=ready,
+            phase="building" if is_building and not job.ended_ms else None,
             progress=progress,
             owner=job.owner,
             command=job.spec.command,

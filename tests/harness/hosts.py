@@ -10,7 +10,8 @@ from support import Buyer, alive, eventually
 class TwoHosts:
     """With a `site`, the jobs run in containers of that `image`."""
 
-    def __init__(self, home, site=None, image=None):
+    def __init__(self, home, site=None, image=None, gpus="h100"):
+        self.gpus = gpus
         self.site, self.image = site, ("--image", image) if site else ()
         self.buyer = Buyer(home, (*site.inside, "env", f"DOCKER_HOST={site.url}") if site else ())
         self._stack, self._restarted = ExitStack(), []
@@ -18,7 +19,9 @@ class TwoHosts:
     def __enter__(self):
         runtime = "docker" if self.site else "process"
         self._stack.callback(lambda: [provider.wait() for provider in self._restarted])
-        self._stack.enter_context(self.buyer.devnet("--peers", "2", "--gpus", "h100", "--runtime", runtime))
+        self._stack.enter_context(
+            self.buyer.devnet("--peers", "2", "--gpus", self.gpus, "--runtime", runtime)
+        )
         return self
 
     def __exit__(self, *error):
@@ -53,6 +56,12 @@ class TwoHosts:
 
     def restart(self, host):
         self.kill(host)
+        self.start(host)
+
+    def restart_provider(self, host):
+        """As for an upgrade: its containers stay."""
+        os.kill(pid := host.json("status")["pid"], signal.SIGTERM)
+        eventually(lambda: not alive(pid), 60)
         self.start(host)
 
     @contextmanager

@@ -19,6 +19,7 @@ class JobEvents:
     def __init__(self, log: JobLog, notify_watchers: Callable[[], None]) -> None:
         self.share_done: float | None = None  # by what the job has printed
         self.reported: set[object] = set()  # what its members have told the user, and need not repeat
+        self.builder_shown: str | None = None  # of a group's hosts, the one whose build is in this log
         self._log = log
         self.notify_watchers = notify_watchers
         self._unwritten: list[bytes] = []
@@ -37,6 +38,9 @@ class JobEvents:
         if share not in (None, self.share_done):
             self.share_done = share
             self.notify_watchers()
+
+    def record_build_output(self, host: str, stream: int, data: bytes) -> None:
+        self._append_output(stream, data)
 
     def notify_changed(self) -> None:
         """Wake those who follow the job, since its state may have changed."""

@@ -11,7 +11,7 @@ from meshpeer.peer.config.field_types import shaped
 from meshpeer.protocol import limits
 from meshpeer.protocol.architectures import architecture
 from meshpeer.protocol.images import check_image
-from meshpeer.protocol.manifest import check_path
+from meshpeer.protocol.manifest import check_text_path
 
 MAX_COUNT = 2**62 - 1
 ARGUMENT_BYTES = 128 * limits.KIB - 1  # Linux's limit
@@ -38,18 +38,13 @@ def _variable(name: str) -> str:
     return name
 
 
-def _input_path(path: str) -> str:
-    check_path(path.encode())
-    return path
-
-
 def _in_working_directory(path: str) -> str:
     plain = posixpath.normpath(path)
     if posixpath.isabs(plain) or plain.partition("/")[0] in ("..", "~") or not path:
         raise ValueError(f"{path!r:.60} is not inside the job's working directory. Give a relative path")
     if len(plain) > limits.PATTERN_CHARS:
         raise ValueError(f"must be at most {limits.PATTERN_CHARS} characters")
-    return plain if plain == "." else _input_path(plain)
+    return plain if plain == "." else check_text_path(plain)
 
 
 def _input_url(url: str) -> str:
@@ -85,7 +80,7 @@ Patterns = Annotated[list[WorkPath], Field(max_length=limits.OUTPUT_PATTERNS)]
 _Region = Annotated[str, shaped(r"[a-z0-9][a-z0-9-]{0,62}", "eu or us-west")]
 Regions = Annotated[list[_Region], Field(max_length=32)]
 
-_InputPath = Annotated[str, AfterValidator(_input_path)]
+_InputPath = Annotated[str, AfterValidator(check_text_path)]
 _InputUrl = Annotated[str, AfterValidator(_input_url)]
 Inputs = Annotated[dict[_InputPath, _InputUrl], Field(max_length=limits.INPUTS)]
 

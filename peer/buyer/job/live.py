@@ -10,9 +10,11 @@ from meshpeer.peer.buyer.job.cancellation import Cancellation
 from meshpeer.peer.buyer.job.events import JobEvents
 from meshpeer.peer.buyer.job.hooks import LeaseHooks
 from meshpeer.peer.buyer.job.model import Job
+from meshpeer.peer.buyer.job.reusable import Reusable
 from meshpeer.peer.buyer.job.ruled_out import RuledOut
 from meshpeer.peer.concurrency import Notifier
 from meshpeer.peer.job_log import JobLog
+from meshpeer.protocol.environments import Recipe
 from meshpeer.protocol.manifest import Manifest
 
 
@@ -26,6 +28,9 @@ class LiveJob:
     parent: "LiveJob | None" = None
     members: list["LiveJob"] = field(default_factory=list)  # those that have not ended
     inputs: Manifest | None = None
+    recipe: Recipe | None = None  # of its environment
+    reusable: Reusable = field(default_factory=Reusable)
+    is_building: bool = False
     terms: LeaseTerms | None = None  # of the current attempt
     path: str | None = None  # how its host is reached, for `status`
     pause: MoneyPause | None = None

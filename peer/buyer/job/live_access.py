@@ -13,12 +13,12 @@ from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import Done, Exec, JobFolder, Terminal, encode
 
 
-def _running_leases(live: LiveJob) -> list[tuple[str, LeaseTerms]]:
+def _running_leases(live: LiveJob, *, with_builds: bool = True) -> list[tuple[str, LeaseTerms]]:
     """The job's running leases, each with its member's name, such as `node-0`."""
     return [
         (member.hooks.label.rstrip(": ").replace(" ", "-"), member.terms)
         for member in live.members or [live]
-        if member.terms and member.job.state != "queued"
+        if member.terms and member.job.state != "queued" and (with_builds or not member.is_building)
     ]
 
 
@@ -42,14 +42,14 @@ class LiveAccess:
     async def exec(
         self, live: LiveJob, node: int | None, command: list[str], terminal: Terminal | None
     ) -> Link:
-        """Start a command in the job, and return its link. It waits for a job that is still queued."""
+        """Start a command in the job, and return its link. It waits for a job that is queued or building."""
         job = live.job
         if node is not None and node >= job.spec.nodes:
             raise InputError(f"Job {job.id} has nodes 0 to {job.spec.nodes - 1}.")
         is_by_rank = job.spec.traits.has_ranks and not live.parent
 
         def targets() -> list[LeaseTerms]:
-            running = _running_leases(live)
+            running = _running_leases(live, with_builds=False)
             return [terms for name, terms in running if not is_by_rank or name == f"node-{node or 0}"]
 
         await live.log.grown.until(lambda: targets() or job.ended_ms)

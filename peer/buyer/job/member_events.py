@@ -7,7 +7,7 @@ from meshpeer.peer.buyer.job.hooks import LeaseHooks
 from meshpeer.peer.buyer.job.live import LiveJob
 from meshpeer.peer.job_log import JobLog
 
-ONCE_IN_A_SWEEP = "awarded", "funding"  # and not once for each of its leases
+ONCE_IN_A_SWEEP = "awarded", "funding", "environment"  # and not once for each of its leases
 
 
 class MemberEvents(JobEvents):
@@ -42,6 +42,14 @@ class MemberEvents(JobEvents):
         else:
             self._parent.events.record_output(stream, data)
             super().record_output(stream, data)
+
+    def record_build_output(self, host: str, stream: int, data: bytes) -> None:
+        """Every host builds the same thing, so the parent's log shows only the first."""
+        super().record_build_output(host, stream, data)
+        parent = self._parent.events
+        parent.builder_shown = parent.builder_shown or host
+        if parent.builder_shown == host:
+            parent.record_build_output(host, stream, data)
 
     def notify_changed(self) -> None:
         super().notify_changed()

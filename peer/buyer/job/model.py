@@ -10,7 +10,9 @@ from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.leases import Kept
 
-FailureCause = Literal["no_host", "hosts", "budget", "timeout"]  # the mesh could not finish a job
+FailureCause = Literal[
+    "no_host", "hosts", "budget", "timeout", "environment"
+]  # the mesh could not finish a job
 
 
 class Interrupted(MeshError):

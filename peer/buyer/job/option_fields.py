@@ -16,6 +16,8 @@ class OptionFields(BaseModel):
     image: types.Image | None = None
     keep_entrypoint: types.Switch = False
     registry_login: types.Login | None = Field(default=None, repr=False, exclude=True)
+    requirements: types.WorkPath | None = None
+    setup: types.Argument | None = None
     dir: types.Folder | None = None
     inputs: types.Inputs = {}
     out: types.Folder | None = None

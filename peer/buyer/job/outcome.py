@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.market.job_state import State
-from meshpeer.peer.buyer.job.live import LiveJob
 from meshpeer.peer.buyer.job.model import FailureCause
 from meshpeer.peer.buyer.job.spec import JobSpec
+from meshpeer.peer.buyer.lease import BuyerLease
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import PeerError, PeerFault
 from meshpeer.protocol.leases import Ending
@@ -69,15 +69,19 @@ def _check_claim(ending: Ending, terms: LeaseTerms, billed_ms: int) -> None:
         raise PeerFault(f"it said that the budget was spent, after only {billed}")
 
 
-def judge(live: LiveJob, ending: Ending, terms: LeaseTerms, billed_ms: int, spare: int) -> Outcome:
+def judge(lease: BuyerLease, ending: Ending, spare: int) -> Outcome:
     """Return the job's outcome. Raises PeerError if the host ended it, so that it gets another attempt.
 
     `spare` is the part of the job's budget that no lease has been promised.
     """
+    live, terms, billed_ms = lease.live, lease.terms, lease.billed_ms
     spec = live.job.spec
     if live.job.cancelling and ending.cause != "exited":
         return CANCELLED
     _check_claim(ending, terms, billed_ms)
+    if lease.build.is_under_way and ending.cause == "exited":
+        code = ending.exit_code or 1
+        return Outcome("failed", code, lease.build.explain_failure(code), "environment")
     if outcome := outcome_caused_by_job(spec, ending):
         return outcome
     match ending.cause:

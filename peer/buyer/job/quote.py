@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from meshpeer.ledger.store import Ledger
 from meshpeer.peer.buyer.host_history import HostHistory
+from meshpeer.peer.buyer.job.reusable import Reusable
 from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.peer.buyer.job.store import JobStore
 from meshpeer.peer.buyer.payments.channels import Funds
@@ -57,8 +58,10 @@ class Quoter:
     funds: Funds | None
     new_host_limits: NewHostLimits
 
-    async def quote(self, spec: JobSpec, trials: int = 1, owner: str | None = None) -> Quote:
-        auction = self.auctioneer.browse(spec.demand, spec.dir)
+    async def quote(
+        self, spec: JobSpec, trials: int = 1, owner: str | None = None, reusable: Reusable | None = None
+    ) -> Quote:
+        auction = self.auctioneer.browse(spec.demand, reusable or Reusable(spec.dir))
         bids = await auction.all_bids()
         winners = bids[: spec.nodes]
         turned_down = auction.turned_down | dict.fromkeys(auction.busy, "being busy")
@@ -89,6 +92,12 @@ class Quoter:
     def _why_behind(self, loser: SignedBid, winner: SignedBid, spec: JobSpec) -> str:
         theirs = self.host_history.of(loser.host, spec.dir)
         best = self.host_history.of(winner.host, spec.dir)
+        if winner.bid.saves_build_ms and not loser.bid.saves_build_ms:
+            lack = "not having your environment"
+        elif winner.bid.saves_pull_ms and not loser.bid.saves_pull_ms:
+            lack = "not having your image"
+        else:
+            lack = "not having your files" if best.has_data and not theirs.has_data else "a tie"
         if loser.bid.offer.price > winner.bid.offer.price:
             return "a higher price"
         if spec.image and winner.bid.image_user and not loser.bid.image_user:
@@ -97,7 +106,7 @@ class Quoter:
             return "a worse record with you"
         if loser.bid.offer.benchmark != winner.bid.offer.benchmark:
             return "less speed for its price"
-        return "not having your files" if best.has_data and not theirs.has_data else "a tie"
+        return lack
 
     def _earlier_ms(self, spec: JobSpec, owner: str | None) -> int | None:
         """The time that the same command usually took on all of its leases together, if it has run."""

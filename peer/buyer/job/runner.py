@@ -20,6 +20,8 @@ from meshpeer.peer.buyer.job.member_events import MemberEvents
 from meshpeer.peer.buyer.job.model import Interrupted, Job, Stopped
 from meshpeer.peer.buyer.job.outcome import CANCELLED, Outcome
 from meshpeer.peer.buyer.job.outputs import JobOutputs
+from meshpeer.peer.buyer.job.recipe import make_recipe
+from meshpeer.peer.buyer.job.reusable import reusable_of
 from meshpeer.peer.buyer.job.secrets import Secrets
 from meshpeer.peer.buyer.job.snapshots import SnapshotStore
 from meshpeer.peer.buyer.job.store import JobStore
@@ -80,6 +82,8 @@ class JobRunner:
         if parent:
             parent.members.append(live)
             live.inputs = parent.inputs
+            live.recipe = parent.recipe
+            live.reusable = parent.reusable
             live.ruled_out = parent.ruled_out
         else:
             self.new_host_limits.budgets[job.id] = job.spec.budget or 0
@@ -141,6 +145,9 @@ class JobRunner:
                 await live.log.repair()
             self.secrets.fill_or_warn(live)
             live.inputs = await self._read_folder(live)
+            files, store = self.system.files, self.paths.snapshots
+            live.recipe = await make_recipe(files, store, job.spec, live.inputs, job.owner)
+            live.reusable = reusable_of(job.spec, live.recipe, live.inputs)
         if job.spec.resume and not (job.checkpoint_ms or job.fell_back):
             await self.snapshots.inherit(job, self.store.find(job.spec.resume), live.inputs)
         if live.inputs and not live.parent:

@@ -77,6 +77,22 @@ class JobSpec(Program, OptionFields):
         return self
 
     @model_validator(mode="after")
+    def _has_its_requirements(self) -> Self:
+        name = (self.requirements or "").rpartition("/")[2]
+        if name and not self.dir:
+            raise ValueError("--requirements names a file in the job's folder. Upload that, as with --dir .")
+        if name.endswith((".yml", ".yaml")):
+            raise ValueError(
+                "--requirements is not for conda's files. "
+                f"Try --setup 'conda env update -n base -f {self.requirements}'."
+            )
+        if name in ("Pipfile", "Pipfile.lock", "poetry.lock", "pdm.lock"):
+            raise ValueError(
+                f"uv cannot read {name}. Give a requirements.txt, a pyproject.toml or a uv.lock."
+            )
+        return self
+
+    @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
         kinds = {
             "A sweep": self.parallel,
@@ -123,9 +139,17 @@ class JobSpec(Program, OptionFields):
     def _suits_a_browser(self) -> Self:
         need = self.need
         if need.family == WEBGPU:
-            if need.count > 1 or need.container or need.enclosed or need.internet or self.fallback:
+            if (
+                need.count > 1
+                or need.container
+                or need.enclosed
+                or need.internet
+                or need.environment
+                or self.fallback
+            ):
                 raise ValueError(
-                    "A browser is one GPU, with no image, port, URL input or fallback. For many, use a sweep."
+                    "A browser is one GPU, with no image, environment, port, URL input or fallback. "
+                    "For many, use a sweep."
                 )
             if self.parallel:  # its command has placeholders, so only the kind of task can be checked
                 require_kind(self.command)
@@ -142,6 +166,11 @@ class JobSpec(Program, OptionFields):
     @property
     def environment(self) -> dict[str, str]:
         return self.env | self.secrets
+
+    @property
+    def has_environment(self) -> bool:
+        """Whether its host must build something before the command can run."""
+        return bool(self.requirements or self.setup)
 
     @property
     def has_secrets(self) -> bool:
@@ -204,6 +233,7 @@ class JobSpec(Program, OptionFields):
             "wired": self.traits.has_ranks,
             "internet": bool(self.inputs),
             "entrypoint": self.keep_entrypoint or not self.command,
+            "environment": self.has_environment,
             "arch": self.arch,
             "linked": self.nvlink,
             "regions": tuple(self.region),

@@ -8,11 +8,12 @@ import trio
 
 from meshpeer.market.auction import winner
 from meshpeer.market.matching import Demand, explain
+from meshpeer.peer.buyer.job.reusable import Reusable
 from meshpeer.peer.buyer.steps.bids import BidRequester, SignedBid
 from meshpeer.peer.buyer.steps.shortlist import Shortlister
 from meshpeer.peer.concurrency import Notifier
 from meshpeer.protocol.errors import LinkLost, NoRoute, PeerError, Refused
-from meshpeer.protocol.records import Offer
+from meshpeer.protocol.leases import Bid
 
 ASKED_AT_ONCE = 8
 ASK_OTHERS_AFTER_S = 0.1  # so that dead hosts do not keep live ones from being asked
@@ -30,17 +31,17 @@ class Auctioneer:
     def open(
         self,
         demand: Demand,
-        folder: str | None,
+        reusable: Reusable,
         excluded: Collection[str],
         ruled_out: Mapping[str, str],
         attempt: int,
     ) -> "Auction":
         """Open an auction. It asks `excluded` hosts as a last resort, and `ruled_out` hosts never."""
-        return Auction(self, demand, folder, excluded, ruled_out, attempt, browsing=False)
+        return Auction(self, demand, reusable, excluded, ruled_out, attempt, browsing=False)
 
-    def browse(self, demand: Demand, folder: str | None = None) -> "Auction":
+    def browse(self, demand: Demand, reusable: Reusable) -> "Auction":
         """Open an auction that only collects bids. The hosts are told that no award will follow."""
-        return Auction(self, demand, folder, excluded=(), ruled_out={}, attempt=0, browsing=True)
+        return Auction(self, demand, reusable, excluded=(), ruled_out={}, attempt=0, browsing=True)
 
 
 class Auction:
@@ -48,7 +49,7 @@ class Auction:
         self,
         auctioneer: Auctioneer,
         demand: Demand,
-        folder: str | None,
+        reusable: Reusable,
         excluded: Collection[str],
         ruled_out: Mapping[str, str],
         attempt: int,
@@ -56,7 +57,7 @@ class Auction:
         browsing: bool,
     ):
         self.opened_at = trio.current_time()
-        shortlist = auctioneer.shortlister.draw_up(demand, folder, excluded, ruled_out, attempt)
+        shortlist = auctioneer.shortlister.draw_up(demand, reusable, excluded, ruled_out, attempt)
         self.bids: dict[str, SignedBid] = {}
         self.busy: list[str] = []
         self.turned_down = shortlist.turned_down
@@ -64,7 +65,7 @@ class Auction:
         self.shortage: str | None = None  # some hosts match, but too few
         self._auctioneer = auctioneer
         self._demand = demand
-        self._folder = folder
+        self._reusable = reusable
         self._attempt = attempt
         self._browsing = browsing
         self._too_expensive = shortlist.too_expensive
@@ -75,8 +76,8 @@ class Auction:
         self._widened_at = self.opened_at
         self._deadline = self.opened_at + DEADLINE_S
 
-    def _cost(self, host: str, offer: Offer) -> float:
-        return self._auctioneer.requester.cost(host, offer, self._demand.need, self._folder, self._attempt)
+    def _cost(self, host: str, bid: Bid) -> float:
+        return self._auctioneer.requester.cost(host, bid, self._demand.need, self._reusable, self._attempt)
 
     async def next_winner(self) -> SignedBid | None:
         """Return the best bid, as soon as no other host could beat it or the deadline has passed."""
@@ -84,7 +85,7 @@ class Auction:
             is_late = trio.current_time() >= self._deadline
             best_unasked = {host: cost for cost, host in self._unasked[-1:]}
             could_win = {} if is_late else self._awaited | best_unasked
-            costs = {host: self._cost(host, signed_bid.bid.offer) for host, signed_bid in self.bids.items()}
+            costs = {host: self._cost(host, signed_bid.bid) for host, signed_bid in self.bids.items()}
             if best := winner(costs, could_win):
                 if is_late:
                     self._auctioneer.requester.directory.unreachable.update(
@@ -103,11 +104,11 @@ class Auction:
             if self.bids and trio.current_time() >= self._deadline:
                 self.turned_down.update(dict.fromkeys(self._awaited, "not answering in time"))
                 break
-        return sorted(self.bids.values(), key=lambda each: self._cost(each.host, each.bid.offer))
+        return sorted(self.bids.values(), key=lambda each: self._cost(each.host, each.bid))
 
-    def ask_again(self, host: str, offer: Offer) -> None:
+    def ask_again(self, host: str, bid: Bid) -> None:
         """Get a new bid from the host, since each bid can be awarded only once."""
-        self._unasked.append((self._cost(host, offer), host))
+        self._unasked.append((self._cost(host, bid), host))
         self._deadline = trio.current_time() + DEADLINE_S
 
     def note_busy(self, host: str) -> None:
@@ -171,7 +172,9 @@ class Auction:
 
     async def _ask(self, host: str) -> None:
         try:
-            signed_bid = await self._auctioneer.requester.request(host, self._demand, browsing=self._browsing)
+            signed_bid = await self._auctioneer.requester.request(
+                host, self._demand, self._reusable, browsing=self._browsing
+            )
         except PeerError as error:
             self.turn_down(host, error)
             self._auctioneer.shortlister.found_busy(host)

@@ -118,7 +118,7 @@ class Awarder:
         if isinstance(reply, Busy):
             auction.note_busy(host)
         elif self.funds and terms.channel and self.funds.retire(terms):
-            auction.ask_again(host, terms.bid.offer)
+            auction.ask_again(host, terms.bid)
         else:
             auction.turn_down(host, PeerError("closing a channel that was never opened"))
         why = "another buyer was first" if isinstance(reply, Busy) else "the host had closed the channel"

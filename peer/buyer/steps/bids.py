@@ -5,10 +5,11 @@ from typing import NamedTuple
 import trio
 
 from meshpeer.gpu.proof.plan import implausible, speed_of
-from meshpeer.market.auction import check_bid, expected_cost, image_penalty
+from meshpeer.market.auction import check_bid, expected_cost, image_penalty, reuse_discount
 from meshpeer.market.matching import Demand
 from meshpeer.peer.buyer.host_client import HostClient
 from meshpeer.peer.buyer.host_history import HostHistory
+from meshpeer.peer.buyer.job.reusable import Reusable
 from meshpeer.peer.buyer.steps.verify import Proofs
 from meshpeer.peer.interfaces.clock import monotonic_ms
 from meshpeer.peer.interfaces.system import System
@@ -39,17 +40,29 @@ class BidRequester:
         self._host_history = host_history
         self._proofs = proofs
 
-    def cost(self, host: str, offer: Offer, need: Need, folder: str | None, attempt: int) -> float:
-        """The offer's price, weighed by its speed and by our experience of the host."""
+    def cost(self, host: str, bid: Bid, need: Need, reusable: Reusable, attempt: int) -> float:
+        """The bid's price, weighed by its speed, by our experience of the host and by what it has already."""
+        offer = bid.offer
         speed = speed_of(offer.gpu, offer.benchmark)
-        cost = expected_cost(offer.price, speed, self._host_history.of(host, folder), attempt)
+        cost = expected_cost(offer.price, speed, self._host_history.of(host, reusable.folder), attempt)
+        has_built = bid.saves_build_ms and host in self._host_history.builders_of(reusable.environment)
+        saves_pull_ms = bid.saves_pull_ms if reusable.image else 0
+        cost *= reuse_discount(saves_pull_ms, bid.saves_build_ms if has_built else 0, reusable.run_ms)
         listing = self.directory.listings.get(host)
         return cost * image_penalty(need, listing.record) if listing else cost
 
-    async def request(self, host: str, demand: Demand, *, browsing: bool) -> SignedBid | None:
+    async def request(
+        self, host: str, demand: Demand, reusable: Reusable, *, browsing: bool
+    ) -> SignedBid | None:
         """Return the host's bid, or None if it is busy. Raises PeerError if it makes no good bid."""
         system = self._system
-        ask = Ask(nonce=system.clock.random(16), need=demand.need, browsing=browsing)
+        ask = Ask(
+            nonce=system.clock.random(16),
+            need=demand.need,
+            browsing=browsing,
+            image=reusable.image,
+            environment=reusable.environment,
+        )
         asked_ms = monotonic_ms()
         reply = await self._ask(host, ask)
         if isinstance(reply, Busy):

@@ -20,7 +20,8 @@ class Collector:
 
     async def collect(self, lease: BuyerLease, link: Link, ending: Ending) -> None:
         await lease.checkpoints.finish(ending.checkpoint)
-        await lease.live.hooks.on_exit(ending)
+        if not lease.build.is_under_way:
+            await lease.live.hooks.on_exit(ending)
         if ending.outputs:
             await self._fetch_outputs(lease, link, ending.outputs)
         elif lease.terms.award.attempt and ending.cause == "exited":

@@ -9,6 +9,7 @@ from meshpeer.peer.buyer.job.live import LiveJob
 from meshpeer.peer.buyer.job.model import Interrupted
 from meshpeer.peer.buyer.job.store import JobStore
 from meshpeer.peer.buyer.lease import UNBILLED_S, BuyerLease
+from meshpeer.peer.buyer.steps.build import MESSAGES
 from meshpeer.peer.buyer.steps.pay import Payer
 from meshpeer.peer.buyer.steps.presence import Presence
 from meshpeer.peer.concurrency import race
@@ -16,6 +17,7 @@ from meshpeer.peer.messaging.link import Link, Silence
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, PeerFault
 from meshpeer.protocol.leases import Ending
+from meshpeer.protocol.log_frames import PHASE, STDERR
 from meshpeer.protocol.messages import Extend, Heartbeat, Message, Output, Pause, ReceiptMessage, Saved, Stop
 from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.signed import Signed
@@ -58,7 +60,11 @@ class Follower:
             lease.heard_at = trio.current_time()
             if lease.heard_at > lease.bill_due_at:
                 raise PeerFault("an hour went by with no work billed")
-            if isinstance(message, Output):
+            if isinstance(message, Output) and message.stream == PHASE:
+                phase = lease.take_phase(message.data)
+                lease.live.events.emit("environment", MESSAGES[phase], phase=phase)
+                self._update_job_state(lease.live, frozen=False)
+            elif isinstance(message, Output):
                 _record_output(lease, message)
             elif isinstance(message, Saved):
                 lease.was_active |= lease.checkpoints.on_saved(message)
@@ -107,14 +113,16 @@ class Follower:
 
     def _update_job_state(self, live: LiveJob, *, frozen: bool) -> None:
         job = live.job
+        reason: str | None
         if live.pause:
             reason = f"paused {live.pause.reason}. {live.pause.advice}"
         elif frozen:
             reason = "frozen by the host, and not billed"
         else:
-            reason = None
-        if (job.state, job.reason) != ("paused" if reason else "running", reason):
-            job.transition("hold" if reason else "run", reason)
+            reason = MESSAGES["building"] if live.is_building else None
+        is_held = bool(live.pause or frozen)
+        if (job.state, job.reason) != ("paused" if is_held else "running", reason):
+            job.transition("hold" if is_held else "run", reason)
             self._store.save(job)
             live.events.notify_changed()
 
@@ -141,9 +149,13 @@ def _record_output(lease: BuyerLease, output: Output) -> None:
     live = lease.live
     if lease.log_hashes.size + len(output.data) > limits.LOG_BYTES:
         raise PeerFault("a log over the limit")
-    live.events.record_output(output.stream, output.data)
-    lease.log_hashes.add(output.stream, output.data)
-    live.hooks.on_output(output.stream, output.data, live.log.file.size)
+    if lease.build.is_under_way:
+        if output.stream != STDERR:
+            raise PeerFault("a build that writes to the job's stdout")
+        live.events.record_build_output(lease.terms.provider, output.stream, output.data)
+    else:
+        live.events.record_output(output.stream, output.data)
+    lease.take_output(output.stream, output.data, live.log.file.size)
     lease.bill_due_at += len(output.data) / limits.SLOWEST_BYTES_A_SECOND
     lease.was_active = True
 

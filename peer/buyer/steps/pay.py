@@ -26,7 +26,9 @@ class Payer:
             _check_logs(lease, billed)
             await lease.live.log.file.sync()  # once the last receipt is stored, the log is not sent again
         _check_stall(lease, billed)
-        lease.live.hooks.check_receipt(billed.billed_ms)
+        lease.build.check_billed(billed.billed_ms)
+        if not lease.build.is_under_way:
+            lease.live.hooks.check_receipt(billed.billed_ms)
         await lease.billing_clock.wait_until_elapsed(billed.billed_ms)
 
         voucher = None
@@ -68,7 +70,7 @@ def _check_stall(lease: BuyerLease, billed: ReceiptChain) -> None:
     """Refuse the receipt that goes past --stall-timeout. Only billed time counts, so a pause is no stall."""
     # A backlog of receipts comes after all of its log. No save is reported while the one before it crosses.
     is_backlog = lease.billing_clock.is_well_past(billed.billed_ms)
-    if lease.was_active or is_backlog or lease.checkpoints.copying:
+    if lease.was_active or is_backlog or lease.checkpoints.copying or lease.build.is_under_way:
         lease.was_active = False
         lease.last_active_ms = billed.billed_ms
         return

@@ -85,7 +85,9 @@ class AuctionQueue:
         has_refreshed = False
         rounds = 0
         while True:
-            auction = self._auctioneer.open(demand, spec.dir, excluded(), live.ruled_out.reasons, attempt)
+            auction = self._auctioneer.open(
+                demand, live.reusable, excluded(), live.ruled_out.reasons, attempt
+            )
             if awarded := await take(auction):
                 queue.reason = None
                 queue.give_up_at = math.inf

@@ -10,9 +10,10 @@ import trio
 
 from meshpeer.gpu.proof.plan import implausible, speed_of
 from meshpeer.ledger.receipts import LeaseTerms
-from meshpeer.market.auction import expected_cost, image_penalty, thin_out
+from meshpeer.market.auction import expected_cost, image_penalty, reuse_discount, thin_out
 from meshpeer.market.matching import Demand, Miss, match
 from meshpeer.peer.buyer.host_history import HostHistory
+from meshpeer.peer.buyer.job.reusable import Reusable
 from meshpeer.peer.buyer.steps.verify import Proofs
 from meshpeer.peer.discovery.directory import Directory, Listing
 from meshpeer.protocol.records import Offer, Record
@@ -89,7 +90,7 @@ class Shortlister:
     def draw_up(
         self,
         demand: Demand,
-        folder: str | None,
+        reusable: Reusable,
         excluded: Collection[str],
         ruled_out: Mapping[str, str],
         attempt: int,
@@ -100,6 +101,11 @@ class Shortlister:
         failed_lately = self._proofs.failed_lately
         unreachable = self._directory.unreachable
         experience_of = self._host_history.of
+        # A record does not say what its host has already, so a floor allows for the most that it may have.
+        builders = self._host_history.builders_of(reusable.environment)
+        most_pull_ms = math.inf if reusable.image else 0
+        of_builder = reuse_discount(most_pull_ms, math.inf, reusable.run_ms)
+        of_others = reuse_discount(most_pull_ms, 0, reusable.run_ms)
         for peer, (record, price, speed, _, miss, too_expensive) in fits.items():
             if miss or (price and failed_lately(peer)):
                 shortlist.turned_down[peer] = miss or "failing a check of its GPUs"
@@ -110,7 +116,8 @@ class Shortlister:
             elif peer in unreachable or peer in excluded:
                 shortlist.floors.append((math.inf, peer))  # a last resort
             else:
-                cost = expected_cost(price, speed, experience_of(peer, folder), attempt)
+                cost = expected_cost(price, speed, experience_of(peer, reusable.folder), attempt)
+                cost *= of_builder if peer in builders else of_others
                 shortlist.floors.append((cost * image_penalty(demand.need, record), peer))
         shortlist.floors.sort()
         if len(shortlist.floors) > ASKED_IN_ALL:

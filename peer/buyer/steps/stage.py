@@ -1,21 +1,41 @@
 """Getting a job's image, inputs, files and checkpoint to its host. Nothing is owed for that time."""
 
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 import trio
 
+from meshpeer.ledger.receipts import LeaseTerms
+from meshpeer.peer.buyer.host_client import HostClient
 from meshpeer.peer.buyer.job.live import LiveJob
 from meshpeer.peer.buyer.job.snapshots import SnapshotStore
+from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.peer.buyer.lease import BuyerLease
 from meshpeer.peer.buyer.paths import BuyerPaths
+from meshpeer.peer.concurrency import race
 from meshpeer.peer.interfaces.files import Files
 from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.transfer.folder_sync import FolderSender, Progress
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, MeshError, PeerError, PeerFault, Refused
-from meshpeer.protocol.messages import Done, Download, Input, Pull, Pulling, Restore, Unsuitable, Unusable
+from meshpeer.protocol.messages import (
+    Done,
+    Download,
+    Fetched,
+    Fetching,
+    Input,
+    Preload,
+    Prepare,
+    Pull,
+    Restore,
+    Unsuitable,
+    Unusable,
+)
 
 NO_REASON = "no reason was given"
+VERBS: dict[Fetched, str] = {"image": "pulled", "inputs": "the host downloaded"}
+PRELOAD_AFTER_S = 0.25  # a host that has the image already answers sooner
 
 
 class Unrestored(PeerError):
@@ -31,7 +51,8 @@ class HostUnsuitable(Refused):
 
 
 class Stager:
-    def __init__(self, files: Files, paths: BuyerPaths, snapshots: SnapshotStore) -> None:
+    def __init__(self, files: Files, paths: BuyerPaths, snapshots: SnapshotStore, hosts: HostClient) -> None:
+        self._hosts = hosts
         self._files = files
         self._paths = paths
         self._snapshots = snapshots
@@ -42,11 +63,13 @@ class Stager:
         `Start` can then follow the files at once, which saves a round trip.
         """
         live, terms = lease.live, lease.terms
-        upload = self._upload(live, link)
-        if terms.bid.runtime_kind.needs_image:
-            await _pull_image(live, link, upload)
-        if live.job.spec.inputs:
-            await _download_inputs(live, link)
+        progress = _continued(live.events.progress("uploaded"))
+        upload = self._upload(live, link, progress)
+        if request := _prepare_request(live.job.spec, terms):
+            await link.send(request)
+            if upload and upload.is_brief:  # its manifest can cross meanwhile
+                await upload.offer()
+            await race(partial(_wait_for_host, live, link, request), partial(self._preload, lease, progress))
         if upload:
             await upload.send()
             # No money goes to a host that may yet refuse, and no node starts before all of them can.
@@ -57,12 +80,24 @@ class Stager:
         await self._restore(live, link)
         return None
 
-    def _upload(self, live: LiveJob, link: Link) -> FolderSender | None:
+    async def _preload(self, lease: BuyerLease, progress: Progress) -> None:
+        """Upload on a second link while the host fetches. If that fails, the usual upload still follows."""
+        if lease.live.inputs:
+            await trio.sleep(PRELOAD_AFTER_S)
+            with suppress(PeerError), closing(await self._hosts.open(lease.terms.provider)) as link:
+                await link.send(Preload(lease=lease.terms.lease))
+                await link.receive(Done)
+                upload = self._upload(lease.live, link, progress)
+                assert upload
+                await upload.complete()
+        await trio.sleep_forever()
+
+    def _upload(self, live: LiveJob, link: Link, progress: Progress) -> FolderSender | None:
         if not live.inputs:
             return None
         cache = self._paths.snapshots
         folder = Path(live.job.spec.dir or cache)
-        return FolderSender(link, self._files, live.inputs, folder, cache, live.events.progress("uploaded"))
+        return FolderSender(link, self._files, live.inputs, folder, cache, progress)
 
     async def _restore(self, live: LiveJob, link: Link) -> None:
         snapshot = self._snapshots.latest(live.job)
@@ -77,42 +112,52 @@ class Stager:
             raise Unrestored(f"it could not restore the checkpoint: {error}") from None
 
 
-async def _pull_image(live: LiveJob, link: Link, upload: FolderSender | None) -> None:
-    spec = live.job.spec
-    await link.send(Pull(image=spec.image, login=spec.registry_login, uses_default_command=not spec.command))
-    if upload and upload.is_brief and not spec.inputs:  # its manifest can cross during the pull
-        await upload.offer()
-    problem = await _wait_for_host(link, live.events.progress("pulled"), limits.PULL_S)
-    if problem is None:
-        return
-    reason = problem.reason or NO_REASON
-    if not spec.image:
-        raise PeerFault(f"its default image is unusable: {reason}")
-    if isinstance(problem, Unsuitable):
-        raise HostUnsuitable(problem)
-    raise MeshError(f"Cannot use image {spec.image}: {reason}.")
+def _prepare_request(spec: JobSpec, terms: LeaseTerms) -> Prepare | None:
+    pull = download = None
+    if terms.bid.runtime_kind.needs_image:
+        pull = Pull(image=spec.image, login=spec.registry_login, uses_default_command=not spec.command)
+    if spec.inputs:
+        inputs = tuple(Input(url=url, path=path.encode()) for path, url in spec.inputs.items())
+        download = Download(inputs=inputs, env=spec.environment)
+    return Prepare(pull=pull, download=download) if pull or download else None
 
 
-async def _download_inputs(live: LiveJob, link: Link) -> None:
-    spec = live.job.spec
-    inputs = tuple(Input(url=url, path=path.encode()) for path, url in spec.inputs.items())
-    await link.send(Download(inputs=inputs, env=spec.environment))
-    problem = await _wait_for_host(link, live.events.progress("the host downloaded"), limits.DOWNLOAD_S)
-    if problem:
-        raise MeshError(f"Cannot download {problem.reason or NO_REASON}.")
+def _continued(show: Progress) -> Progress:
+    """Show a preload, and the upload of what it left, as the one transfer that they are."""
+    whole: int | None = None
+    has_ended = False
+
+    def progress(done: int, total: int) -> None:
+        nonlocal whole, has_ended
+        whole = max(whole or 0, total)
+        if not has_ended:
+            has_ended = done == total
+            show(whole - total + done, whole)
+
+    return progress
 
 
-async def _wait_for_host(
-    link: Link, show_progress: Progress, within_s: float
-) -> Unusable | Unsuitable | None:
-    """Wait while the host fetches something. Returns its answer if it could not."""
-    with trio.move_on_after(within_s + limits.REPLY_S):
+async def _wait_for_host(live: LiveJob, link: Link, request: Prepare) -> None:
+    """Show the host's progress until it has the image and the inputs."""
+    shown = {what: _continued(live.events.progress(verb)) for what, verb in VERBS.items()}
+    with trio.move_on_after((limits.DOWNLOAD_S if request.download else limits.PULL_S) + limits.REPLY_S):
         while True:
-            match await link.receive(Pulling, Unusable, Unsuitable, Done):
-                case Pulling(done=done, total=total) if total:
-                    show_progress(done, total)
+            match await link.receive(Fetching, Unusable, Unsuitable, Done):
+                case Fetching(what=what, done=done, total=total) if total:
+                    shown[what](done, total)
                 case Unusable() | Unsuitable() as problem:
-                    return problem
+                    raise _error_for(live.job.spec, problem)
                 case Done():
-                    return None
+                    return
     raise LinkLost("its download was too slow")
+
+
+def _error_for(spec: JobSpec, problem: Unusable | Unsuitable) -> MeshError:
+    reason = problem.reason or NO_REASON
+    if isinstance(problem, Unusable) and problem.what == "inputs" and spec.inputs:
+        return MeshError(f"Cannot download {reason}.")
+    if not spec.image:
+        return PeerFault(f"its default image is unusable: {reason}")
+    if isinstance(problem, Unsuitable):
+        return HostUnsuitable(problem)
+    return MeshError(f"Cannot use image {spec.image}: {reason}.")

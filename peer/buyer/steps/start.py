@@ -124,6 +124,7 @@ class Starter:
                 keep_entrypoint=job.spec.keep_entrypoint,
                 in_image_workdir=job.spec.runs_in_image_workdir,
                 env=job.spec.environment,
+                recipe=lease.live.recipe,
                 prepayment=lease.prepayment,
                 layout=job.spec.layout,
             )

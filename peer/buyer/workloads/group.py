@@ -97,7 +97,9 @@ class Group:
         members = [each for each in self.live.members if each.job.ended_ms is None]
         if not members:
             return
-        furthest = max(members, key=lambda each: ("queued", "paused", "running").index(each.job.state))
+        order = "queued", "paused", "running"
+        furthest = max(members, key=lambda each: (order.index(each.job.state), not each.is_building))
+        self.live.is_building = furthest.is_building
         self.live.pause = furthest.pause
         self.live.path = furthest.path
         if (job.state, job.reason) != (furthest.job.state, furthest.job.reason):

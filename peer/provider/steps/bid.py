@@ -14,6 +14,8 @@ from meshpeer.peer.interfaces.clock import monotonic_ms
 from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.provider.backends import Backends
+from meshpeer.peer.provider.environments.cache import EnvironmentCache
+from meshpeer.peer.provider.environments.pulled_images import PulledImages
 from meshpeer.peer.provider.inventory import GpuInventory
 from meshpeer.peer.provider.payments.channels import ProviderChannels
 from meshpeer.protocol import limits
@@ -39,7 +41,11 @@ class Bidding:
         inventory: GpuInventory,
         backends: Backends,
         machine: Machine,
+        images: PulledImages,
+        environments: EnvironmentCache,
     ) -> None:
+        self._images = images
+        self._environments = environments
         self._machine = machine
         self.answers: Counter[str] = Counter()
         self.leaving = False
@@ -110,6 +116,8 @@ class Bidding:
             raise self._refuse("no_fit", "running no job of several nodes")
         if ask.need.entrypoint and not runtime.reads_image_config:
             raise self._refuse("no_fit", "it cannot run an image's own entrypoint")
+        if ask.need.environment and not runtime.environments:
+            raise self._refuse("no_fit", "it builds no environments")
         if not (ask.browsing or available()):
             inventory.note_wanted(ask.need, trio.current_time())
         if ask.wait_ms:
@@ -134,6 +142,8 @@ class Bidding:
             image_user=runtime.runs_image_user,
             start_ms=self._policy.start_ms or self._backends.default.runtime.kind.start_ms,
             machine=share,
+            saves_pull_ms=self._images.saved_ms(link.peer, ask.image) if ask.image else 0,
+            saves_build_ms=self._environments.saved_ms(link.peer, ask.environment) if ask.environment else 0,
         )
         await link.send(BidMessage(bid=seal(system.mesh, system.identity, bid)))
 

@@ -1,11 +1,14 @@
 """The way back in for a buyer whose link was cut while its lease was being staged."""
 
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
 import trio
 
 from meshpeer.peer.concurrency import Notifier
 from meshpeer.peer.messaging.link import Link, Silence
 from meshpeer.protocol import limits
-from meshpeer.protocol.errors import Cut, LinkLost, PeerFault
+from meshpeer.protocol.errors import Cut, LinkLost, PeerFault, Refused
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.messages import Folder
 
@@ -18,6 +21,7 @@ class StagingReconnect:
 
     def __init__(self, link: Link) -> None:
         self.image: str | None = None
+        self.image_name: str | None = None  # as the buyer gave it
         self.downloaded: Manifest | None = None
         self.start_by = trio.current_time() + limits.START_BARRIER_S
         self._link = link
@@ -26,7 +30,34 @@ class StagingReconnect:
         self._returns_left = limits.RETURNS
         self._deadline = trio.current_time() + limits.RETURNS_S
         self._waiting: tuple[Link, trio.Event] | None = None
+        self._may_preload = False
+        self._preload: trio.CancelScope | None = None
         self._changed = Notifier()
+
+    @asynccontextmanager
+    async def allowing_preload(self) -> AsyncIterator[None]:
+        """Allow one upload on a second link. It has ended when the block does, so its files are closed."""
+        self._may_preload = True
+        try:
+            yield
+        finally:
+            self._may_preload = False
+            if self._preload:
+                self._preload.cancel()
+                with trio.CancelScope(shield=True):
+                    await self._changed.until(lambda: not self._preload)
+
+    @contextmanager
+    def preloading(self) -> Iterator[None]:
+        if not self._may_preload:
+            raise Refused("it is fetching nothing for that lease")
+        self._may_preload = False
+        try:
+            with trio.CancelScope() as self._preload:
+                yield
+        finally:
+            self._preload = None
+            self._changed.notify_all()
 
     def note_offer(self, step: str, offer: Folder) -> None:
         if step not in self._offers:

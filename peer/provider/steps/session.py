@@ -9,7 +9,6 @@ from meshpeer.peer.interfaces.files import Files
 from meshpeer.peer.job_log import BATCH_BYTES, PIECE_BYTES
 from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.provider.running_lease import RunningLease
-from meshpeer.peer.provider.workloads.trials import Trials
 from meshpeer.peer.transfer.folder_sync import FolderSender
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import PeerFault
@@ -80,8 +79,8 @@ class LeaseSession:
             ):
                 case Payment() as payment:
                     await lease.take(payment)
-                case Assign() as assign if isinstance(lease.job, Trials):
-                    lease.job.assign(assign)
+                case Assign() as assign if lease.trials:
+                    lease.trials.assign(assign)
                 case Extend(extension=extension):
                     await lease.extend(extension)
                 case Pause(paused=paused):
@@ -119,8 +118,8 @@ class LeaseSession:
                 messages.append(Heartbeat(frozen=lease.meter.state == "frozen", restarting=lease.restarting))
             await self._link.send(*messages)
             batch_size.adapt(self._log_offset)
-            if isinstance(lease.job, Trials) and lease.log.file.size - self._log_offset < PIECE_BYTES:
-                await lease.job.gather()
+            if lease.trials and lease.log.file.size - self._log_offset < PIECE_BYTES:
+                await lease.trials.gather()
         await trio.sleep_forever()
 
     def _unseen_output(self, pieces: list[tuple[int, bytes]]) -> list[Message]:

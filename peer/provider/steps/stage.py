@@ -1,10 +1,9 @@
 """From the award to the start: challenge, image and files. None of it is billed, so all of it is bounded."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import trio
 
@@ -13,55 +12,48 @@ from meshpeer.gpu.proof.plan import plan_for
 from meshpeer.gpu.proof.prover_group import ProverGroup
 from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.market.rate_limit import Rate, RateLimiter
-from meshpeer.peer.concurrency import Notifier, race
+from meshpeer.peer.concurrency import Notifier
 from meshpeer.peer.interfaces.clock import monotonic_ms
 from meshpeer.peer.interfaces.runtime import (
-    Downloads,
     Runtime,
     Task,
-    UnsuitableImage,
-    UnusableSource,
-    WrongArchitecture,
 )
 from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.messaging.link import Link, Links, Silence
 from meshpeer.peer.provider.backends import Backends
+from meshpeer.peer.provider.environments.cache import Key
+from meshpeer.peer.provider.environments.job import Order
 from meshpeer.peer.provider.lease import ProviderLease
 from meshpeer.peer.provider.paths import ProviderPaths
 from meshpeer.peer.provider.payments.channels import ProviderChannels
+from meshpeer.peer.provider.steps.prepare import Preparer
 from meshpeer.peer.provider.steps.reconnect import StagingReconnect
 from meshpeer.peer.provider.workloads.overlay import OverlayNetwork
-from meshpeer.peer.transfer.folder_sync import Progress, receive_folder
+from meshpeer.peer.transfer.folder_sync import receive_folder
 from meshpeer.protocol import limits
-from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault, Refused
-from meshpeer.protocol.manifest import Manifest
+from meshpeer.protocol.errors import LinkLost, PeerFault, Refused
+from meshpeer.protocol.manifest import Manifest, assemble
 from meshpeer.protocol.messages import (
     Challenge,
     Commitment,
     Done,
-    Download,
     Folder,
     Join,
     Joined,
     Message,
     Openings,
     OpenOverlay,
-    Pull,
-    Pulling,
+    Prepare,
     Restore,
     Seed,
     Start,
     Unstarted,
-    Unsuitable,
-    Unusable,
     Wait,
 )
 
-T = TypeVar("T")
 Unpack = Callable[[Path, Manifest], Awaitable[None]]  # from a store into the job's folders
 
 CHALLENGES_OF_BUYER, CHALLENGES_OF_STRANGERS = Rate(10, 600_000), Rate(20, 120_000)
-PULLING_EVERY_S = 0.25
 
 
 class Staging:
@@ -71,7 +63,7 @@ class Staging:
         paths: ProviderPaths,
         channels: ProviderChannels | None,
         backends: Backends,
-        downloads: Downloads | None,
+        preparer: Preparer,
         links: Links,
         leases: Mapping[str, ProviderLease],
         knows_buyer: Callable[[str], bool],
@@ -79,12 +71,11 @@ class Staging:
         self._leases = leases
         self._links = links
         self._joined = Notifier()
-        self.receiving = 0  # while files are on their way, the cache must not be pruned
         self._system = system
         self._paths = paths
         self._channels = channels
         self._backends = backends
-        self._downloads = downloads
+        self._preparer = preparer
         self._knows_buyer = knows_buyer
         # Until when a channel's leases may wait for its deposit.
         self._funding: dict[bytes | None, float] = {}
@@ -150,12 +141,12 @@ class Staging:
             await self._prove(link, terms, gpus)
             request = await next_request()
         await funded()
-        if runtime.kind.needs_image:
-            await _pull_image(link, runtime, terms, request, reconnect)
+        if isinstance(request, Prepare):
+            await self._preparer.prepare(link, lease, request, reconnect)
             request = await next_request()
-        if isinstance(request, Download):
-            await self._download_once(link, lease, request, reconnect)
-            request = await next_request()
+        if runtime.kind.needs_image and not reconnect.image:
+            raise PeerFault("a job with no image")
+        uploaded = Manifest()
         workspace.inputs = (reconnect.downloaded or Manifest()).entries
         if isinstance(request, Folder):
             uploaded = await self._receive(link, terms, request, "work", workspace.add_inputs, reconnect)
@@ -175,14 +166,28 @@ class Staging:
             self._channels.take_prepayment(terms, request.prepayment)
         workspace.layout = request.layout
         task = _task_for(lease, request, runtime, gpus, reconnect.image)
+        if request.recipe:
+            lease.environment = await self._order(terms, task, request, reconnect.image_name, uploaded)
         return await _with_image_defaults(task, request, runtime)
+
+    async def _order(
+        self, terms: LeaseTerms, task: Task, start: Start, image_name: str | None, uploaded: Manifest
+    ) -> Order:
+        """Describe the job's environment. We hash its inputs ourselves, so its key names what was built."""
+        recipe, bid = start.recipe, terms.bid
+        store = self._backends.runtime_of(terms).environments
+        if not (recipe and store):
+            raise Refused("it builds no environments")
+        base = f"{await store.base(task)} {bid.offer.gpu.model} {bid.machine and bid.machine.driver}"
+        key = Key(terms.buyer, recipe.tag(image_name, uploaded.entries, start.env), base)
+        return Order(key, recipe, assemble(recipe.files(uploaded.entries)), self._paths.cache(terms))
 
     async def _next_request(self, link: Link, terms: LeaseTerms, latest: float) -> Message:
         """Receive the next request. While its deposit is under way, a buyer may be silent until `latest`."""
         while True:
             try:
                 return await link.receive(
-                    Join, Challenge, Pull, Download, Folder, Restore, Wait, Start, within_s=limits.FUNDING_S
+                    Join, Challenge, Prepare, Folder, Restore, Wait, Start, within_s=limits.FUNDING_S
                 )
             except Silence:
                 if trio.current_time() > min(self._funding.get(terms.channel, 0), latest):
@@ -229,32 +234,6 @@ class Staging:
             return
         raise Refused("its GPUs did not finish the challenge")
 
-    @contextmanager
-    def _filling_cache(self, terms: LeaseTerms) -> Iterator[tuple[Path, int]]:
-        """Keep the caches from being pruned. Yields the buyer's cache, and how much the lease may store."""
-        self.receiving += 1
-        try:
-            yield self._paths.cache(terms), self._backends.disk_bytes(terms)
-        finally:
-            self.receiving -= 1
-
-    async def _download_once(
-        self, link: Link, lease: ProviderLease, request: Download, reconnect: StagingReconnect
-    ) -> None:
-        if not reconnect.downloaded:
-            download = partial(self._download, lease, request)
-            reconnect.downloaded = await _run_with_progress(link, download, "download", limits.DOWNLOAD_S)
-        await link.send(Done())
-
-    async def _download(self, lease: ProviderLease, request: Download, progress: Progress) -> Manifest:
-        terms = lease.terms
-        if not (self._downloads and self._backends.runtime_of(terms).internet):
-            raise Refused("it gives jobs no internet")
-        with self._filling_cache(terms) as (store, room):
-            manifest = await self._downloads.fetch(request, store, room, progress)
-            await lease.workspace.add_inputs(store, manifest)
-        return manifest
-
     async def _receive(
         self,
         link: Link,
@@ -267,32 +246,13 @@ class Staging:
         files = self._system.files
         progress = partial(reconnect.note_size, into)
         reconnect.note_offer(into, offer)
-        with self._filling_cache(terms) as (store, room):
+        with self._preparer.filling_cache(terms) as (store, room):
             manifest = await receive_folder(
                 link, files, offer, store, durable=False, room_bytes=room, progress=progress
             )
             await unpack(store, manifest)
         await link.send(Done())
         return manifest
-
-
-async def _pull_image(
-    link: Link, runtime: Runtime, terms: LeaseTerms, request: Message, reconnect: StagingReconnect
-) -> None:
-    if not isinstance(request, Pull):
-        raise PeerFault("a job with no image")
-
-    async def pull(progress: Progress) -> str:
-        image = await runtime.pull(request.image, request.login, progress, terms.lease)
-        if request.uses_default_command:
-            config = await runtime.image_config(image)
-            if not (config.entrypoint or config.command):
-                raise UnusableSource("it has no ENTRYPOINT or CMD, so give a command")
-        return image
-
-    if not reconnect.image:
-        reconnect.image = await _run_with_progress(link, pull, "pull", limits.PULL_S)
-    await link.send(Done())
 
 
 def _may_wait_for_nodes(overlay: OverlayNetwork | None, reconnect: StagingReconnect) -> bool:
@@ -333,38 +293,3 @@ async def _with_image_defaults(task: Task, start: Start, runtime: Runtime) -> Ta
         command=start.command or config.command,
         workdir=config.workdir if start.in_image_workdir else None,
     )
-
-
-async def _run_with_progress(
-    link: Link, work: Callable[[Progress], Awaitable[T]], what: str, within_s: int
-) -> T:
-    """Run a pull or a download, and send its progress to the buyer meanwhile."""
-    results: list[T] = []
-    latest_progress = Pulling(done=0, total=0)
-
-    def progress(done: int, total: int) -> None:
-        nonlocal latest_progress
-        latest_progress = Pulling(done=done, total=total)
-
-    async def finish() -> None:
-        results.append(await work(progress))
-
-    async def report() -> None:
-        for _ in range(int(within_s / PULLING_EVERY_S)):
-            await trio.sleep(PULLING_EVERY_S)
-            with trio.CancelScope(shield=True, relative_deadline=limits.REPLY_S):
-                await link.send(latest_progress)  # which also finds out if the buyer has left
-        raise MeshError(f"the {what} took over {within_s // 60} minutes")
-
-    try:
-        await race(finish, report)
-    except UnusableSource as error:
-        await link.send(Unusable(reason=str(error)))
-        raise
-    except UnsuitableImage as error:
-        await link.send(
-            Unsuitable(reason=str(error), wrong_architecture=isinstance(error, WrongArchitecture))
-        )
-        raise
-    await link.send(Pulling(done=latest_progress.total, total=latest_progress.total))
-    return results[0]

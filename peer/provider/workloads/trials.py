@@ -64,6 +64,11 @@ class Trials(Running):
     def unseen_ms(self) -> int:
         return self._unseen_ms + (self._job.unseen_ms if self._job else 0)
 
+    async def start(self, task: Task) -> Running:
+        """Take the task that each trial is a copy of, now that it has its environment."""
+        self._task = task
+        return self
+
     def folder_of(self, number: int) -> Path:
         return self._task.folder / "trials" / str(number)
 

@@ -21,6 +21,12 @@ _JOB_FOLDERS = {WORK: "work", "/mesh/output": "output", "/mesh/checkpoint": "che
 _NAMELESS_USER = {"USER": "mesh"}  # Python's getuser() fails for a uid that is not in passwd
 
 
+def give_to(folder: Path, owner: tuple[int, int]) -> None:
+    for parent, folders, files in os.walk(folder):
+        for child in (".", *folders, *files):
+            os.lchown(os.path.join(parent, child), *owner)
+
+
 class Confinement(NamedTuple):
     user: str | None  # for Docker; None is the image's own
     owner: tuple[int, int]  # the host's ids for that user
@@ -50,9 +56,7 @@ class Confinement(NamedTuple):
             if not (self.volumes_keep_owners and any((lease_folder / name).iterdir())):
                 names.add(name)
         for name in names:
-            for parent, folders, files in os.walk(lease_folder / name):
-                for child in (".", *folders, *files):
-                    os.lchown(os.path.join(parent, child), *self.owner)
+            give_to(lease_folder / name, self.owner)
         if "tmp" in names:  # for the other users that a root job may become
             (lease_folder / "tmp").chmod(0o1777)
 

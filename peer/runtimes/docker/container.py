@@ -60,13 +60,15 @@ class Container(Running):
         self.copier: subprocess.Popen[bytes] | None = None
         self.ended_unseen = False
         self.measure_at_end = False  # set for trials, which may fill the disk and end between measurements
+        self.also_measured: Path | None = None  # the environment that it builds
+        self.on_success: Callable[[], None] | None = None  # blocking; called before it is removed
         self.tun: TunDevice | None = None
         self._gate: int | None = None
         self._namespace: NetworkNamespace | None = None
         self._namespace_lock = trio.Lock()
         self._removed = False
         self._engine = engine
-        self._name = name
+        self.name = name
         self._folder = folder
         self._disk_bytes = disk_bytes
         self._quota = f"this lease has {format_bytes(disk_bytes)} of disk"
@@ -81,7 +83,7 @@ class Container(Running):
         """Return the container's network namespace, and open it on first use."""
         async with self._namespace_lock:
             if self._namespace is None:
-                found = await self._engine.call(lambda: self._engine.api.inspect_container(self._name))
+                found = await self._engine.call(lambda: self._engine.api.inspect_container(self.name))
                 pid = found["State"]["Pid"]
                 if not is_inside(pid, found["Id"]):
                     raise Refused("the job has ended, or its engine's processes cannot be seen")
@@ -108,7 +110,7 @@ class Container(Running):
         return await connect(namespace.new_socket, port)
 
     async def exec(self, command: Sequence[str], terminal: Terminal | None) -> ExecSession:
-        return await DockerExec.start(self._engine, self._name, command, terminal)
+        return await DockerExec.start(self._engine, self.name, command, terminal)
 
     async def wait(self, emit: Callable[[int, bytes], None]) -> Exit:
         details: Any = None
@@ -116,9 +118,9 @@ class Container(Running):
         async def ended() -> None:
             nonlocal details
             api = self._engine.api
-            await self._engine.call(lambda: api.wait(self._name, timeout=None))
+            await self._engine.call(lambda: api.wait(self.name, timeout=None))
             await self._engine.call(lambda: wait_for_copy(self._folder / "stream"))
-            details = await self._engine.call(lambda: api.inspect_container(self._name))
+            details = await self._engine.call(lambda: api.inspect_container(self.name))
 
         try:
             with closing(Follower(self._folder / "stream", emit)) as output:
@@ -130,6 +132,8 @@ class Container(Running):
         try:
             ending = await self._explain(details)
             await move_changes(details, self._folder / "work")
+            if self.on_success and ending == Exit(0):
+                await self._engine.call(self.on_success)
             return ending
         finally:
             self._nursery.start_soon(self.remove)  # only now, since we have just read its writable layer
@@ -155,13 +159,13 @@ class Container(Running):
             os.close(self._gate)
             self._gate = None
         with suppress(EngineError), trio.CancelScope(shield=True, relative_deadline=30):
-            await self._engine.call(lambda: self._engine.api.remove_container(self._name, v=True, force=True))
+            await self._engine.call(lambda: self._engine.api.remove_container(self.name, v=True, force=True))
         if self.copier:
             self.copier.kill()  # the engine never ends the stream of a container that did not start
             self.copier.wait()
 
     async def _pass_signals(self) -> None:
-        api, name = self._engine.api, self._name
+        api, name = self._engine.api, self.name
         steps: dict[Signal, list[Callable[[], object]]] = {
             "freeze": [partial(api.pause, name)],
             # An earlier provider may have died while it held the first process.
@@ -181,7 +185,7 @@ class Container(Running):
         once would take a trainer that is saving with it. The first process is held until all others are gone.
         """
         api = self._engine.api
-        found = api.inspect_container(self._name)
+        found = api.inspect_container(self.name)
         with suppress(psutil.Error):
             pid = found["State"]["Pid"]
             if is_inside(pid, found["Id"]):
@@ -192,7 +196,7 @@ class Container(Running):
                         process.terminate()
                 threading.Thread(target=_resume_when_alone, args=[first], daemon=True).start()
                 return
-        api.kill(self._name, "SIGTERM")  # where the engine's processes are out of our reach
+        api.kill(self.name, "SIGTERM")  # where the engine's processes are out of our reach
 
     async def _guard_disk(self) -> None:
         """Kill the job once its folders and its writable layer are over the quota.
@@ -200,7 +204,7 @@ class Container(Running):
         Docker seldom has a quota for either, so we measure them, for at most a tenth of the time.
         """
         await trio.sleep(MEASURE_EVERY_S)
-        details = await self._engine.call(lambda: self._engine.api.inspect_container(self._name))
+        details = await self._engine.call(lambda: self._engine.api.inspect_container(self.name))
         while True:
             began = trio.current_time()
             await self._measure_disk(details)
@@ -211,7 +215,7 @@ class Container(Running):
         await trio.sleep_forever()
 
     async def _measure_disk(self, details: Any) -> None:
-        paths = [str(self._folder)]
+        paths = [str(each) for each in (self._folder, self.also_measured) if each]
         if not details["HostConfig"]["ReadonlyRootfs"]:
             paths.append(details["GraphDriver"]["Data"]["UpperDir"])
             # Docker mounts these three files from elsewhere, and root in the container can write to them.

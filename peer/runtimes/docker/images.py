@@ -113,6 +113,9 @@ class Images:
         if named and ours not in named:
             raise WrongArchitecture(f"the image is for {' or '.join(named):.100}, and its CPU is {ours}")
 
+    def has(self, image: str) -> bool:
+        return image in self._known
+
     async def config(self, image: str) -> ImageConfig:
         config = (await self._inspect(image))["Config"] or {}
         return ImageConfig(

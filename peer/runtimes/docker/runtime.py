@@ -21,6 +21,7 @@ from meshpeer.peer.runtimes.docker.confinement import WORK, Confinement, as_imag
 from meshpeer.peer.runtimes.docker.container import GATED, Container
 from meshpeer.peer.runtimes.docker.cpus import cpus_of_gpus, machine_cpus
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
+from meshpeer.peer.runtimes.docker.environments import DockerEnvironments, Plan
 from meshpeer.peer.runtimes.docker.firewall import Firewall
 from meshpeer.peer.runtimes.docker.image_user import ImageUser, read_image_user
 from meshpeer.peer.runtimes.docker.images import Images, declared_volumes
@@ -34,6 +35,7 @@ from meshpeer.protocol.runtime_kinds import RuntimeName
 OWNER, LEASE, GPUS, DISK = (f"meshpeer.{name}" for name in ("provider", "lease", "gpus", "disk"))
 PROCESSES_OF_GPU = 4096
 ENFORCE_EVERY_S = 30
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"  # Docker's own
 DEFAULT_VARIABLES = {"LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1"}  # unless the image sets them
 
 
@@ -65,6 +67,9 @@ class DockerRuntime(Runtime):
         self._engine_remaps = is_remapped(engine_info)
         self._user_namespace = find_user_namespace(engine_info)
         self.runs_image_user = isinstance(self._user_namespace, UserNamespace)
+        self.environments = self._environments = DockerEnvironments(
+            self.engine, has_writable_root=self.runs_image_user
+        )
         self._image_users: dict[str, ImageUser] = {}  # by the image's id
 
     def advice(self) -> list[str]:
@@ -95,6 +100,9 @@ class DockerRuntime(Runtime):
             labels = {OWNER: self._owner, LEASE: "", GPUS: "", DISK: "0"}  # so that a crash leaves nothing
             self._image_users[image] = read_image_user(self.engine.api, self._user_namespace, image, labels)
         return self._image_users[image]
+
+    def has_image(self, image: str) -> bool:
+        return self.images.has(image)
 
     async def image_config(self, image: str) -> ImageConfig:
         return await self.images.config(image)
@@ -143,14 +151,21 @@ class DockerRuntime(Runtime):
         nodes = sorted({node for gpu in gpus for node in gpu.nodes if os.path.exists(node)})
         cpus = cpus_of_gpus(self._cpus, self._gpus, (self._positions[gpu.handle] for gpu in gpus))
         command = [*task.entrypoint, *task.command]
-        set_by_image = {line.partition("=")[0] for line in image_config.get("Env") or ()}
-        defaults = {name: value for name, value in DEFAULT_VARIABLES.items() if name not in set_by_image}
+        variables_of_image = dict(line.partition("=")[::2] for line in image_config.get("Env") or ())
+        defaults = {
+            name: value for name, value in DEFAULT_VARIABLES.items() if name not in variables_of_image
+        }
         env = defaults | confinement.env | _environment(task, nvidia)
+        plan = Plan(task.image, command, env, confinement.mounts(task.folder))
+        if task.environment:
+            search_path = variables_of_image.get("PATH", DEFAULT_PATH)
+            plan = plan._replace(env={"PATH": search_path} | env)
+            plan = self._environments.add_to(plan, task, confinement.owner, job)
         host = api.create_host_config(
             **self._limits(len(gpus)),
             cpuset_cpus=",".join(map(str, cpus)),
             **confinement.host_config,
-            mounts=confinement.mounts(task.folder),
+            mounts=plan.mounts,
             device_requests=[DeviceRequest(device_ids=nvidia, capabilities=[["gpu"]])] if nvidia else None,
             devices=[f"{node}:{node}:rw" for node in nodes],
             group_add=sorted({str(os.stat(node).st_gid) for node in nodes} - {"0"}),
@@ -162,13 +177,13 @@ class DockerRuntime(Runtime):
             log_config=LogConfig(type="none"),
         )
         api.create_container(
-            task.image,
-            [*GATED, *command] if task.address else command,
+            plan.image,
+            [*GATED, *plan.command] if task.address else plan.command,
             name=_name(task.lease),
             entrypoint=[""],
             user=confinement.user,
             working_dir=task.workdir or WORK,
-            environment=env,
+            environment=plan.env,
             labels={
                 OWNER: self._owner,
                 LEASE: task.lease,

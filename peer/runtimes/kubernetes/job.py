@@ -17,7 +17,7 @@ from meshpeer.peer.runtimes.kubernetes.pod_rpc import Ended, Follow, OpenTunnel,
 from meshpeer.peer.runtimes.kubernetes.tunnel import Tunnel
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, PeerError
-from meshpeer.protocol.log_frames import VERDICT
+from meshpeer.protocol.log_frames import STDERR, STDOUT
 from meshpeer.protocol.messages import Done, Exec, Heartbeat, Message, Output, Terminal
 
 SEEN_FOR_MS = 500  # a job counts as seen for this long after each message from its pod
@@ -156,6 +156,6 @@ class PodJob(Running):
             if isinstance(message, Ended):
                 self._ended = message
                 return
-            if isinstance(message, Output) and message.stream != VERDICT:
+            if isinstance(message, Output) and message.stream in (STDOUT, STDERR):
                 self._pieces += 1
                 emit(message.stream, message.data)

@@ -113,10 +113,24 @@ class LeasePod:
     def placed(self) -> bool:
         return bool(self.found.get("spec", {}).get("nodeName"))
 
-    def _states(self) -> dict[str, Json]:
+    def _statuses(self) -> dict[str, Json]:
         status = self.found.get("status", {})
         containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
-        return {each["name"]: each.get("state", {}) for each in containers}
+        return {each["name"]: each for each in containers}
+
+    def _states(self) -> dict[str, Json]:
+        return {name: each.get("state", {}) for name, each in self._statuses().items()}
+
+    async def image_id(self) -> str:
+        """Name the exact image of the job's container, once the kubelet has reported it."""
+
+        def reported() -> str:
+            return str(self._statuses().get(specs.JOB, {}).get("imageID", ""))
+
+        with trio.move_on_after(limits.REPLY_S):
+            await self._until(reported)
+            return reported()
+        raise Refused("its cluster does not say which image the pod runs")
 
     def _has_terminated(self, container: str) -> bool:
         return "terminated" in self._states().get(container, {})

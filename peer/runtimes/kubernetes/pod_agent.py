@@ -12,20 +12,23 @@ from pathlib import Path
 import trio
 
 from meshpeer.peer.concurrency import Notifier, race
-from meshpeer.peer.interfaces.runtime import Running, Task
+from meshpeer.peer.interfaces.runtime import Environment, Running, Task
 from meshpeer.peer.job_log import JobLog
 from meshpeer.peer.messaging.exec_session import serve_session
 from meshpeer.peer.messaging.link import Handler, Link
 from meshpeer.peer.messaging.tunnel import splice
-from meshpeer.peer.runtimes.kubernetes import pod_rpc
+from meshpeer.peer.runtimes.environment.commands import IN_CONTAINER, install_tools
+from meshpeer.peer.runtimes.kubernetes import environment_archive, pod_rpc
 from meshpeer.peer.runtimes.kubernetes.disk_quota import DiskQuota
 from meshpeer.peer.runtimes.kubernetes.pod_rpc import (
     Ended,
     Follow,
     OpenTunnel,
+    PackEnvironment,
     Run,
     Signal,
     SignalJob,
+    UnpackEnvironment,
     UploadFolder,
 )
 from meshpeer.peer.runtimes.process.runtime import ProcessRuntime
@@ -37,6 +40,7 @@ from meshpeer.protocol.manifest import Entry, Manifest, assemble
 from meshpeer.protocol.messages import Done, Exec, Folder, Heartbeat, Message, Output
 
 ROOT = Path(pod_rpc.ROOT)
+ENVIRONMENT = Path(IN_CONTAINER)
 TMP = Path("/tmp")
 STORE = ROOT / ".store"
 OOM_COUNTERS = "/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"
@@ -68,6 +72,8 @@ class PodAgent:
     def handlers(self) -> dict[type[Message], Handler]:
         return {
             UploadFolder: self._receive_upload,
+            PackEnvironment: self._pack_environment,
+            UnpackEnvironment: self._unpack_environment,
             Run: self._run,
             Follow: self._follow,
             Exec: self._exec,
@@ -82,6 +88,14 @@ class PodAgent:
             self._work[:0] = manifest.entries
         await link.send(Done())
 
+    async def _pack_environment(self, link: Link, request: PackEnvironment) -> None:
+        await environment_archive.send(link, partial(environment_archive.pack, ENVIRONMENT))
+
+    async def _unpack_environment(self, link: Link, request: UnpackEnvironment) -> None:
+        unpack = partial(environment_archive.unpack, ENVIRONMENT)
+        await environment_archive.receive(link, unpack, limits.FOLDER_BYTES)
+        await link.send(Done())
+
     async def _reset_for_trial(self) -> None:
         """Put the working directory back as it was uploaded, and empty the other folders."""
         self._pristine = self._pristine or assemble(self._work)
@@ -93,7 +107,9 @@ class PodAgent:
             await self._files.revert(STORE, Manifest(), folder, {})
 
     async def _run(self, link: Link, request: Run) -> None:
-        if request.trial:
+        if request.builds:
+            install_tools(ENVIRONMENT, pod_rpc.UV)
+        elif request.trial:
             await self._reset_for_trial()
         else:
             await self._files.remove(STORE)
@@ -103,6 +119,8 @@ class PodAgent:
         self._ended = None
         self._signal = "thaw"
         task = Task("", request.command, env, request.cards.gpus, ROOT, checkpoint=request.checkpoint)
+        if request.recipe:
+            task = task._replace(environment=Environment(ENVIRONMENT, request.recipe, not request.builds))
         self._job = await self._runtime.start(task)
         self._started.notify_all()
         await link.send(Done())

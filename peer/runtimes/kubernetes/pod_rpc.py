@@ -20,8 +20,9 @@ from meshpeer.peer.messaging.link import Handler, Link, answer_requests
 from meshpeer.peer.runtimes.kubernetes.tls import TlsStream, load_context
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import Count, Text
+from meshpeer.protocol.environments import Recipe
 from meshpeer.protocol.errors import LinkLost, MeshError
-from meshpeer.protocol.messages import Command, Done, Environment, JobFolder, Message
+from meshpeer.protocol.messages import Done, Environment, JobFolder, Message
 from meshpeer.protocol.records import GpuKind
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ PYTHON = (
     f"{PYTHON_BUNDLE}/lib",
     f"{PYTHON_BUNDLE}/bin/pod-agent",
 )
+UV = f"{PYTHON_BUNDLE}/bin/uv"
 BEAT_S = 0.25
 ORPHAN_S = 3600  # a pod that gets no call from the provider for this long gives up its GPUs
 
@@ -91,11 +93,21 @@ class UploadFolder(Message, tag="UploadFolder"):
 
 
 class Run(Message, tag="Run"):
-    command: Command
+    command: tuple[str, ...]
     env: Environment = Field(repr=False)
     cards: Cards
     trial: bool
     checkpoint: str
+    recipe: Recipe | None  # of the environment that the pod has, or is to build
+    builds: bool
+
+
+class PackEnvironment(Message, tag="PackEnvironment"):
+    """Send an archive of the environment."""
+
+
+class UnpackEnvironment(Message, tag="UnpackEnvironment"):
+    """Receive an archive, and unpack it as the environment."""
 
 
 class Follow(Message, tag="Follow"):

@@ -41,6 +41,12 @@ def _copy_libraries(into: Path) -> None:
     shutil.copy(loader, into / "ld.so")
 
 
+def _copy_uv(into: Path) -> None:
+    from uv import find_uv_bin  # only now, so that its package is not among the modules
+
+    shutil.copy(find_uv_bin(), into / "uv")
+
+
 def main() -> None:
     root = Path(sys.argv[1])
     modules = root / "lib/python{}.{}".format(*sys.version_info)
@@ -48,6 +54,7 @@ def main() -> None:
         folder.mkdir(parents=True)
     shutil.copy(sys.executable, root / "bin/pod-agent")  # renamed, so that a job's `pkill python` misses it
     _copy_modules(modules)
+    _copy_uv(root / "bin")
     _copy_libraries(root / "lib")
 
 

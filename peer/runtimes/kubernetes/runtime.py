@@ -19,6 +19,7 @@ from meshpeer.peer.provider.inventory import MaxGpusPerJob
 from meshpeer.peer.runtimes.admission import allowed_image, forbidden_networks, refuse_private
 from meshpeer.peer.runtimes.kubernetes import pod_rpc, specs
 from meshpeer.peer.runtimes.kubernetes.cluster import Cluster, api_errors
+from meshpeer.peer.runtimes.kubernetes.environments import PodEnvironments
 from meshpeer.peer.runtimes.kubernetes.files import NOTES, PodFiles
 from meshpeer.peer.runtimes.kubernetes.job import PodJob
 from meshpeer.peer.runtimes.kubernetes.nodes import CPU, DISK, RAM, GpuNode, Json, room, share_of_gpu, width
@@ -66,6 +67,7 @@ class KubernetesRuntime(Runtime):
         self._nursery = nursery
         self._pods: dict[str, LeasePod] = {}
         self.files = PodFiles(self._pods)
+        self.environments = self._environments = PodEnvironments(self._pod_of)
         self._example_nodes: dict[GpuKind, GpuNode] = {}  # an entry stays after its node has gone
         self._share: dict[str, float] = dict.fromkeys((CPU, RAM, DISK), 0)
         self._deleting: set[LeasePod] = set()
@@ -198,16 +200,25 @@ class KubernetesRuntime(Runtime):
         await self._pods[lease].admit(wanted, login, probe_port)
         return str(wanted)
 
-    async def start(self, task: Task) -> Running:
-        pod = next((pod for pod in self._pods.values() if pod.folder == task.folder), None)
+    def _pod_of(self, task: Task) -> LeasePod:
+        folder = task.folder.parent if task.is_build else task.folder
+        pod = next((pod for pod in self._pods.values() if pod.folder == folder), None)
         if pod is None or task.address:
             raise Refused("it has no pod for that job")
+        return pod
+
+    async def start(self, task: Task) -> Running:
+        pod = self._pod_of(task)
+        if task.environment and task.is_build:
+            await self._environments.send_sources(task, task.environment)
         run = Run(
             command=tuple(task.command),
             env=dict(task.env),
             cards=Cards.of(task.gpus),
             trial=task.trial,
             checkpoint=task.checkpoint,
+            recipe=task.environment.recipe if task.environment else None,
+            builds=task.is_build,
         )
         (task.folder / NOTES).unlink(missing_ok=True)  # left by the previous trial
         await pod.ask(run, Done, limits.LATEST_START_MS / 1000)

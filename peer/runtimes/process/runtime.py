@@ -23,8 +23,15 @@ from meshpeer.peer.interfaces.runtime import (
     Task,
     TunDevice,
 )
+from meshpeer.peer.runtimes.environment.commands import (
+    command_in,
+    install_tools,
+    with_environment,
+    with_layer,
+)
 from meshpeer.peer.runtimes.netns import egress
 from meshpeer.peer.runtimes.netns.namespace import NetworkNamespace, connect, host_socket
+from meshpeer.peer.runtimes.process.python_layers import PythonLayers
 from meshpeer.peer.runtimes.process.supervisor_client import ProcessExec, SupervisorClient
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import MeshError, Refused
@@ -53,10 +60,13 @@ class ProcessRuntime(Runtime):
         path: str | None = None,
         network_isolation: NetworkIsolation | None = "private",
         python: Sequence[str] = (sys.executable,),
+        templates: Path | None = None,
     ) -> None:
+        """With a folder for `templates`, each lease gets a Python of its own. A pod needs none."""
         self.network_isolation = network_isolation
         self._path = path or default_path()
         self._python = python
+        self.environments = self._layers = PythonLayers(self._path, templates) if templates else None
         # Starting a supervisor takes longer than all the rest of a short job, so one is started early.
         self._idle = [SupervisorClient(python=python)]
 
@@ -77,8 +87,18 @@ class ProcessRuntime(Runtime):
             "MESH_OUTPUT": f"{task.folder}/output",
             "MESH_CHECKPOINT": f"{task.folder}/{task.checkpoint}",
         }
-        job = Process(self, env, f"{task.folder}/work")
+        workdir = f"{task.folder}/work"
+        environment = task.environment
         try:
+            if environment:
+                if task.is_build and self._layers:
+                    await trio.to_thread.run_sync(install_tools, environment.folder)
+                path = str(environment.folder)
+                env = with_environment(env, path, workdir)
+                task = task._replace(command=command_in(environment, path, task.command, keeps_root=False))
+            if self._layers and not task.is_build and (layer := await self._layers.layer_for(task)):
+                env = with_layer(env, str(layer))
+            job = Process(self, env, workdir)
             await job.launch(task)
         except OSError as error:
             raise MeshError(f"the host cannot start a process: {error.strerror}") from None

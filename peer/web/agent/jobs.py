@@ -16,6 +16,8 @@ from meshpeer.peer.buyer.job.field_types import Folder, Units
 from meshpeer.peer.buyer.job.live import LiveJob
 from meshpeer.peer.buyer.job.model import Job
 from meshpeer.peer.buyer.job.outputs import delivery_of
+from meshpeer.peer.buyer.job.recipe import make_recipe
+from meshpeer.peer.buyer.job.reusable import reusable_of
 from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.peer.buyer.workloads.sweep.runner import PARALLEL, check_grid
 from meshpeer.peer.concurrency import race
@@ -63,7 +65,7 @@ def view_of(agent: Agent, job: Job) -> JobView:
         return JobView.of(job, leases)
     service = agent.service(job.id)
     ready = len(service.ready) if service and job.state == "running" else 0
-    return JobView.of(job, leases, live.path, ready, live.events.share_done)
+    return JobView.of(job, leases, live.path, ready, live.events.share_done, live.is_building)
 
 
 class JobRoutes:
@@ -149,9 +151,11 @@ class JobRoutes:
         if spec.dir:
             results = Path(given.out) if given.out else None
             inputs = await agent.system.files.snapshot(Path(spec.dir), agent.paths.snapshots, results)
+        recipe = await make_recipe(agent.system.files, agent.paths.snapshots, spec, inputs, owner)
+        reusable = reusable_of(spec, recipe, inputs)
         await agent.discovery.warm()
         return QuoteView.of(
-            await agent.quoter.quote(agent.submissions.budgeted(spec, owner), trials, owner),
+            await agent.quoter.quote(agent.submissions.budgeted(spec, owner), trials, owner, reusable),
             inputs or Manifest(),
         )
 

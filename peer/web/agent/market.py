@@ -6,6 +6,7 @@ from fastapi.responses import Response
 from meshpeer.gpu.spec import parse_spec
 from meshpeer.market.matching import Demand, offer_miss
 from meshpeer.peer.buyer.agent import Agent
+from meshpeer.peer.buyer.job.reusable import Reusable
 from meshpeer.peer.buyer.steps.verify import key_of
 from meshpeer.peer.web.views import ListingView, OfferView, ReputationView
 from meshpeer.protocol.records import Need, Record
@@ -98,5 +99,5 @@ def market_routes(api: FastAPI, agent: Agent) -> None:
         await agent.discovery.warm()
         return [
             OfferView.of(e.signed.signer, e.bid.offer)
-            for e in await agent.auctioneer.browse(demand).all_bids()
+            for e in await agent.auctioneer.browse(demand, Reusable()).all_bids()
         ]

@@ -26,6 +26,7 @@ const plain = (text) => text.trim();
 // By the kind of option. The form leaves out an option of any other kind.
 const KINDS = {
   text: { read: plain },
+  script: { read: plain, placeholder: "Such as apt-get update && apt-get install -y ffmpeg", multiline: true },
   image: { read: plain },
   job: { read: plain },
   work_path: { read: plain },

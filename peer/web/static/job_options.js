@@ -4,6 +4,8 @@ export const JOB_OPTIONS = [
   {"field": "image", "kind": "image", "label": "Image", "help": "The container image."},
   {"field": "keep_entrypoint", "kind": "switch", "label": "Keep entrypoint", "help": "Pass the command to the image's ENTRYPOINT, instead of replacing that."},
   {"field": "registry_login", "kind": "login", "label": "Registry login", "help": "A variable that holds USER:PASSWORD for the image."},
+  {"field": "requirements", "kind": "work_path", "label": "Requirements file", "help": "Install this requirements.txt, pyproject.toml or uv.lock, which is in --dir."},
+  {"field": "setup", "kind": "script", "label": "Setup script", "help": "Run this first. A host keeps what it installs for your later jobs."},
   {"field": "dir", "kind": "upload_folder", "label": "Dir", "help": "Upload this as the working directory, without its ignored files."},
   {"field": "inputs", "kind": "inputs", "label": "Inputs", "help": "The host downloads it: https://, s3:// or hf://."},
   {"field": "out", "kind": "download_folder", "label": "Out", "help": "Receives the outputs: $MESH_OUTPUT, or else what the job wrote."},

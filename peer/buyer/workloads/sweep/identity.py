@@ -51,6 +51,7 @@ def identity_of(
                 owner,
                 *spec.outputs,
                 *([True] if spec.keep_entrypoint else []),
+                *([[spec.requirements, spec.setup]] if spec.has_environment else []),
             ]
         )
     )

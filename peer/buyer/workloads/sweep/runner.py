@@ -123,7 +123,7 @@ class Sweep(Workload):
                 group.stop_member(member)
             elif not (self.queue.waiting or member.terms or self.queue.held):
                 group.stop_member(member)
-        if any(failure.cause == "budget" for failure in failures):
+        if any(failure.cause in ("budget", "environment") for failure in failures):
             return
         idle = sum(
             not (_worker(each).given or _worker(each).finishing or each.job.cancelling) for each in members

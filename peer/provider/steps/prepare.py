@@ -1,0 +1,177 @@
+"""Pulling a job's image and downloading its inputs, both at once, while the buyer uploads its files."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from meshpeer.ledger.receipts import LeaseTerms
+from meshpeer.peer.concurrency import Runner, race, together
+from meshpeer.peer.interfaces.clock import monotonic_ms
+from meshpeer.peer.interfaces.files import Files
+from meshpeer.peer.interfaces.runtime import Downloads, UnsuitableImage, UnusableSource, WrongArchitecture
+from meshpeer.peer.messaging.link import Link
+from meshpeer.peer.provider.backends import Backends
+from meshpeer.peer.provider.environments.pulled_images import PulledImages
+from meshpeer.peer.provider.lease import ProviderLease
+from meshpeer.peer.provider.paths import ProviderPaths
+from meshpeer.peer.provider.steps.reconnect import StagingReconnect
+from meshpeer.peer.transfer.folder_sync import Progress, receive_folder
+from meshpeer.protocol import limits
+from meshpeer.protocol.errors import MeshError, PeerFault, Refused
+from meshpeer.protocol.messages import (
+    Done,
+    Download,
+    Fetched,
+    Fetching,
+    Folder,
+    Prepare,
+    Pull,
+    Unsuitable,
+    Unusable,
+)
+
+REPORT_EVERY_S = 0.25
+LONGEST_S: dict[Fetched, int] = {"image": limits.PULL_S, "inputs": limits.DOWNLOAD_S}
+
+
+class _Fetches:
+    """Runs a lease's pull and its download, and tells the buyer how they go."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._runners: list[Runner] = []
+        self._latest: dict[Fetched, Fetching] = {}
+        self._problem: Unusable | Unsuitable | None = None
+
+    def add(self, what: Fetched, fetch: Callable[[Progress], Awaitable[None]]) -> None:
+        self._latest[what] = Fetching(what=what, done=0, total=0)
+        self._runners.append(partial(self._run, what, fetch))
+
+    async def finish(self) -> None:
+        try:
+            await race(partial(together, self._runners, first_fails=True), self._report)
+        except MeshError:
+            if self._problem:
+                await self._link.send(self._problem)
+            raise
+        if self._latest:
+            await self._link.send(*self._latest.values())
+
+    async def _run(self, what: Fetched, fetch: Callable[[Progress], Awaitable[None]]) -> None:
+        def progress(done: int, total: int) -> None:
+            self._latest[what] = Fetching(what=what, done=done, total=total)
+
+        try:
+            with trio.move_on_after(LONGEST_S[what]) as timeout:
+                await fetch(progress)
+        except UnusableSource as error:
+            self._problem = Unusable(what=what, reason=str(error))
+            raise
+        except UnsuitableImage as error:
+            is_for_other_cpu = isinstance(error, WrongArchitecture)
+            self._problem = Unsuitable(reason=str(error), wrong_architecture=is_for_other_cpu)
+            raise
+        if timeout.cancelled_caught:
+            raise MeshError(f"fetching the {what} took over {LONGEST_S[what] // 60} minutes")
+        progress(self._latest[what].total, self._latest[what].total)
+
+    async def _report(self) -> None:
+        while True:
+            await trio.sleep(REPORT_EVERY_S)
+            with trio.CancelScope(shield=True, relative_deadline=limits.REPLY_S):
+                await self._link.send(*self._latest.values())  # which also finds out if the buyer has left
+
+
+class Preparer:
+    def __init__(
+        self,
+        files: Files,
+        paths: ProviderPaths,
+        backends: Backends,
+        downloads: Downloads | None,
+        pulled_images: PulledImages,
+    ) -> None:
+        self.receiving = 0  # while files are on their way, the cache must not be pruned
+        self._files = files
+        self._paths = paths
+        self._backends = backends
+        self._downloads = downloads
+        self._pulled_images = pulled_images
+
+    @contextmanager
+    def filling_cache(self, terms: LeaseTerms) -> Iterator[tuple[Path, int]]:
+        """Keep the caches from being pruned. Yields the buyer's cache, and how much the lease may store."""
+        self.receiving += 1
+        try:
+            yield self._paths.cache(terms), self._backends.disk_bytes(terms)
+        finally:
+            self.receiving -= 1
+
+    async def prepare(
+        self, link: Link, lease: ProviderLease, request: Prepare, reconnect: StagingReconnect
+    ) -> None:
+        """Fetch what the buyer asks for. After a cut, what had arrived is not fetched again."""
+        terms = lease.terms
+        if bool(request.pull) != self._backends.runtime_of(terms).kind.needs_image:
+            raise PeerFault("an image where it runs none, or none where it needs one")
+        fetches = _Fetches(link)
+        if request.pull and not reconnect.image:
+            fetches.add("image", partial(self._pull, terms, request.pull, reconnect))
+        if request.download and not reconnect.downloaded:
+            fetches.add("inputs", partial(self._download, terms, request.download, reconnect))
+        with self.filling_cache(terms) as (store, _):
+            async with reconnect.allowing_preload():
+                await fetches.finish()
+            if reconnect.downloaded:  # only now, since a pod has no folders until it has its image
+                unpack = partial(lease.workspace.add_inputs, store, reconnect.downloaded)
+                await race(unpack, partial(_show_life, link))
+        await link.send(Done())
+
+    async def _pull(
+        self, terms: LeaseTerms, request: Pull, reconnect: StagingReconnect, progress: Progress
+    ) -> None:
+        runtime = self._backends.runtime_of(terms)
+        began_ms = monotonic_ms()
+        image = await runtime.pull(request.image, request.login, progress, terms.lease)
+        self._pulled_images.note(terms.buyer, request, image, monotonic_ms() - began_ms)
+        if request.uses_default_command:
+            config = await runtime.image_config(image)
+            if not (config.entrypoint or config.command):
+                raise UnusableSource("it has no ENTRYPOINT or CMD, so give a command")
+        reconnect.image = image
+        reconnect.image_name = request.image
+
+    async def _download(
+        self, terms: LeaseTerms, request: Download, reconnect: StagingReconnect, progress: Progress
+    ) -> None:
+        if not (self._downloads and self._backends.runtime_of(terms).internet):
+            raise Refused("it gives jobs no internet")
+        with self.filling_cache(terms) as (store, room):
+            reconnect.downloaded = await self._downloads.fetch(request, store, room, progress)
+
+    async def preload(self, link: Link, lease: ProviderLease) -> None:
+        """Take the job's files into the buyer's cache, for as long as the fetches last.
+
+        The upload that follows them then lacks only the rest.
+        """
+        reconnect = lease.reconnect
+        if reconnect is None:
+            raise Refused("the job has started")
+        with closing(link), reconnect.preloading(), self.filling_cache(lease.terms) as (store, room):
+            link.stream.set_priority(True)
+            await link.send(Done())
+            offer = await link.receive(Folder)
+            reconnect.note_offer("work", offer)
+            await receive_folder(link, self._files, offer, store, durable=False, room_bytes=room)
+            await link.send(Done())
+
+
+async def _show_life(link: Link) -> None:
+    """Keep the buyer waiting while large inputs are copied into place."""
+    while True:
+        await trio.sleep(limits.HEARTBEAT_S)
+        with trio.CancelScope(shield=True, relative_deadline=limits.REPLY_S):
+            await link.send(Fetching(what="inputs", done=0, total=0))
