@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 PACKAGES := cli examples gpu ledger market peer protocol sdk simulations
 
-.PHONY: install demo check test test-anvil test-kubernetes test-fallback lint fuzz bench bench-dashboard bench-volunteers bench-network contracts options vendor wheel-check pins
+.PHONY: install demo check test test-anvil test-kubernetes test-fallback test-images lint fuzz bench bench-dashboard bench-volunteers bench-network bench-environments contracts options vendor wheel-check pins
 
 install: .venv/installed
 
@@ -11,13 +11,13 @@ demo: .venv/installed
 	$(BIN)/meshctl demo
 
 # The quick loop: lint, and the tests that start no node.
-QUICK := market protocol sdk simulations stored peer/config peer/folders peer/runtimes peer/scenarios peer/transfer
+QUICK := market protocol sdk simulations stored peer/buyer peer/config peer/folders peer/provider peer/runtimes peer/scenarios peer/transfer
 check: lint
 	$(BIN)/pytest -q -n 2 $(addprefix tests/,$(QUICK))
 
 # More workers than cores, since most tests wait for processes.
 test: .venv/installed-dev
-	$(PYTEST) -n 3 -m 'not kubernetes and not alone'
+	$(PYTEST) -n 3 -m 'not kubernetes and not images and not alone'
 	$(PYTEST) -m alone tests/e2e/web/test_volunteers.py
 
 test-anvil: .venv/installed-dev
@@ -30,6 +30,12 @@ test-kubernetes: .venv/installed-dev
 
 test-fallback: .venv/installed-dev
 	unshare --net $(BIN)/pytest -m kubernetes $(FALLBACK)
+
+test-images: .venv/installed-dev build/images/layer.tar
+	$(BIN)/pytest -m images tests/e2e/work/test_real_images.py
+
+build/images/layer.tar:
+	bash tests/harness/real_images.sh
 
 lint: .venv/installed-dev build/view
 	$(BIN)/ruff check .
@@ -54,6 +60,9 @@ bench-volunteers: .venv/installed-dev
 
 bench-network: .venv/installed-dev
 	PYTHONPATH=tests/harness $(BIN)/python benchmarks/network.py $(ONLY)
+
+bench-environments: .venv/installed-dev build/images/layer.tar
+	PYTHONPATH=tests/harness $(BIN)/python benchmarks/environments.py
 
 fuzz: .venv/installed-dev
 	HYPOTHESIS_PROFILE=long $(BIN)/pytest -n 2 --timeout 0 tests/protocol/test_fuzz.py

@@ -47,10 +47,9 @@ def reuse_discount(saves_pull_ms: float, saves_build_ms: float, run_ms: int) -> 
 
     A build costs both time and rent. A pull costs only time, so it counts half.
     """
-    saved_ms = min(saves_pull_ms / 2, MOST_PULL_SHARE * run_ms) + min(
-        saves_build_ms, MOST_BUILD_SHARE * run_ms
-    )
-    return run_ms / (run_ms + saved_ms)
+    pull_ms = min(saves_pull_ms / 2, MOST_PULL_SHARE * run_ms)
+    build_ms = min(saves_build_ms, MOST_BUILD_SHARE * run_ms)
+    return run_ms / (run_ms + pull_ms + build_ms)
 
 
 def thin_out(ranked: Sequence[T], count: int) -> list[T]:

@@ -27,6 +27,18 @@ def provider_settings(home: Home) -> "ProviderSettings":
     return load(ProviderSettings, home.provider_file)
 
 
+def _engine_advice(settings: "ProviderSettings") -> str | None:
+    """Say what keeps this host's Docker engine from running a job as its image's own user."""
+    from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
+    from meshpeer.peer.runtimes.docker.user_namespace import find_user_namespace
+
+    try:
+        found = find_user_namespace(Engine(settings.docker.url).info())
+    except EngineError as error:
+        return str(error)
+    return found if isinstance(found, str) else None
+
+
 def _init_text(created: Json, settings: "ProviderSettings", *, sell: bool) -> str:
     """Say what `init` wrote, and what the operator must do next."""
     if not sell:
@@ -39,6 +51,8 @@ def _init_text(created: Json, settings: "ProviderSettings", *, sell: bool) -> st
     open_to_all = settings.charges and settings.runtime != "process"
     if sell and not settings.allow and not open_to_all:
         lines.append("Add your buyers' ids to `allow` there, or no job can run.")
+    if created["advice"]:
+        lines.append(created["advice"])
     chain = settings.network.chain
     if sell and chain and not chain.is_play:
         lines.append(f"Send a little ETH for gas to the hot key, {created['gas_address']}.")
@@ -150,6 +164,7 @@ def init(
         "gas_address": checksummed(keys.authorizer.address) if chain and sell else None,
         "gpus": len(gpus),
         "simulated": bool(settings.simulate),
+        "advice": _engine_advice(settings) if sell and settings.runtime == "docker" else None,
     }
     report(as_json, created, lambda _: _init_text(created, settings, sell=sell))
 

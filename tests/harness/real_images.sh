@@ -11,13 +11,13 @@ mkdir -p "$out/index/wheels"
 pack() { tar -C "$root" --exclude ./var/cache/apt --exclude './dev/*' -cf "$out/$1.part" . && mv "$out/$1.part" "$out/$1"; }
 
 python3 -m pip download --quiet --dest "$out/index/wheels" torch==2.13.0 \
-  $(grep -E '^(transformers|accelerate|tokenizers)==' requirements/trainers.txt) pytest-timeout
+  $(grep -E '^(transformers|accelerate|tokenizers)==' requirements/trainers.txt) pytest
 (cd "$out/index" && apt-get download -qq hello && mv hello_*.deb hello.deb)
 
 mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Release: bookworm' | head -1)
 debootstrap --variant=minbase --include=python3-pip,python3-venv,python-is-python3,tini,curl \
   bookworm "$root" "$mirror" >"$out/debootstrap.log"
-rm "$root"/usr/lib/python3*/EXTERNALLY-MANAGED # as the makers of such images do
+rm -r "$root"/usr/lib/python3*/EXTERNALLY-MANAGED "$root"/var/lib/apt/lists/* # as the makers of such images do
 pack slim.tar
 
 export CONDA_PKGS_DIRS=$out/conda-packages
@@ -27,7 +27,7 @@ micromamba create --yes --quiet --download-only --no-deps --prefix "$out/unused"
 cp "$(find "$CONDA_PKGS_DIRS" -name 'toolz-*.conda' | head -1)" "$out/index"
 
 cp -al "$out/index/wheels" "$root/wheels"
-env -i PATH=/usr/sbin:/usr/bin chroot "$root" sh -ec '
+env -i PATH=/usr/local/bin:/usr/sbin:/usr/bin:/opt/conda/bin chroot "$root" sh -ec '
   /opt/conda/bin/python -m pip install --quiet --root-user-action=ignore --no-index --find-links /wheels torch
   python3 -m pip install --quiet --root-user-action=ignore --no-index --find-links /wheels numpy typer
   python3 -m venv /opt/venv && /opt/venv/bin/pip install --quiet --no-index --find-links /wheels pytest

@@ -34,6 +34,7 @@ _LOCAL_OPTION = re.compile(r"(?:-[ef]|--editable|--find-links)[\s=]*(?:file:)?([
 _LOCAL_PACKAGE = re.compile(
     r"(?:[\w.\[\], -]+@\s*)?(?:file:)?(\.[^\s;\[]*|[^\s;\[]*(?:/|\.whl|\.tar\.gz|\.zip)[^\s;\[]*)"
 )
+_SOURCE_BUILTIN = re.compile(r"(?:^|[;&|({]|\b(?:then|else|do))[ \t]{0,80}\.[ \t]", re.MULTILINE)
 _SHELL_WORD = re.compile(r"""(\b(?:cd|pushd)\s+|-C\s*)?["']?([^\s"'`;|&<>()=\[\],]+)""")
 
 
@@ -128,7 +129,8 @@ class _Inputs:
         """Add what a script names, and what the scripts and requirements among that name in turn."""
         waiting = [script]
         while waiting:
-            for changes_folder, word in _SHELL_WORD.findall(_COMMENT.sub("", waiting.pop())):
+            text = _SOURCE_BUILTIN.sub(" ", _COMMENT.sub("", waiting.pop()))  # that dot is not a folder
+            for changes_folder, word in _SHELL_WORD.findall(text):
                 for path in self._matching(word):
                     entry = self.entries.get(path)
                     if entry is None or entry.kind == "folder":

@@ -16,11 +16,10 @@ class Reusable(NamedTuple):
 
 
 def reusable_of(spec: JobSpec, recipe: Recipe | None, uploaded: Manifest | None) -> Reusable:
+    entries = uploaded.entries if uploaded else ()
     return Reusable(
         folder=spec.dir,
         image=image_tag(spec.image) if spec.image else None,
-        environment=recipe.tag(spec.image, uploaded.entries if uploaded else (), spec.env)
-        if recipe
-        else None,
+        environment=recipe.tag(spec.image, entries, spec.env) if recipe else None,
         run_ms=min(spec.lease_timeout_ms, USUAL_RUN_MS),
     )

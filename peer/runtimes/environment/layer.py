@@ -13,7 +13,6 @@ from __future__ import annotations
 import json
 import os
 import re
-import shlex
 import shutil
 import site
 import sys
@@ -28,14 +27,26 @@ _VERSION = re.compile(r"(\d+!)?\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(
 # A script names its Python in its first line. If that path is long, it does so in its second.
 _RUN_BY_PYTHON = re.compile(rb"#!\s*/\S*/python[\d.]*\s|#!/bin/sh\n'''exec' .*python")
 _NEED_THEIR_OWN_PREFIX = "conda", "mamba"
+# This is valid in both sh and Python. `sys.argv[0]` stays the wrapper, so a command that runs the commands
+# beside it, as `jupyter` does, runs their wrappers.
+_WRAPPER = """#!/bin/sh
+'''exec' {python} "$0" "$@"
+'''
+import os, sys
+__file__ = {script!r}
+sys.path[0] = os.path.dirname(os.path.realpath(__file__))
+with open(__file__, "rb") as _file:
+    _code = compile(_file.read(), __file__, "exec")
+exec(_code)
+"""
 
 
 def _site_packages(layer: Path) -> Path:
     return next(layer.glob("lib/*/site-packages"))
 
 
-def _write_script(path: Path, command: str) -> None:
-    path.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+def _write_script(path: Path, text: str) -> None:
+    path.write_text(text)
     path.chmod(0o755)
 
 
@@ -52,10 +63,10 @@ def _wrap_commands(into: Path) -> None:
         if script.is_file():
             with script.open("rb") as file:
                 if _RUN_BY_PYTHON.match(file.read(1024)):
-                    _write_script(into / script.name, f"{python} {shlex.quote(str(script))}")
+                    _write_script(into / script.name, _WRAPPER.format(python=python, script=str(script)))
     pip = f"{python} -m pip" if util.find_spec("pip") else "uv pip"
     for name in ("pip", "pip3"):
-        _write_script(into / name, pip)
+        _write_script(into / name, f'#!/bin/sh\nexec {pip} "$@"\n')
 
 
 def _jupyter_settings(layer: Path) -> list[str]:

@@ -8,7 +8,9 @@ from urllib.request import ProxyHandler, build_opener
 
 import psutil
 import pytest
-from cluster import H100, JOBS, LOGIN, NODE, OWN_IMAGE, PRIVATE_IMAGE, SETTINGS
+from cluster import H100, JOBS, LOGIN, NODE, OWN_IMAGE, PRIVATE_IMAGE, REGISTRY, SETTINGS
+from images import archive
+from packages import python_layer, wheel
 from support import Buyer, chain_node, eventually
 
 from meshpeer.simulations.dev_chain import DevChain
@@ -87,6 +89,25 @@ def made_up_node(name, resource, labels, **spec):
         "spec": spec,
         "status": status,
     }
+
+
+def test_an_environment_is_built_in_one_pod_and_serves_the_next(fleet, cluster, tmp_path):
+    with (layer := tmp_path / "layer.tar").open("wb") as file:
+        python_layer(file)
+    cluster.load(archive(image := f"{REGISTRY}:5000/tools/python:1", layer, ["PATH=/usr/local/bin:/bin"]))
+    cluster.run("ctr", "-n", "k8s.io", "images", "push", "--plain-http", image)
+    wheel(tmp_path / "job/wheels", "alpha", "1.0", ["baked"])
+    (tmp_path / "job/requirements.txt").write_text("--no-index\n--find-links wheels\nalpha")
+    (tmp_path / "job/show.py").write_text("import alpha; print(alpha.VERSION, open('made').read(), end='')")
+    (tmp_path / "grid.csv").write_text("n\n1\n2\n")
+    options = "--image", image, "--dir", tmp_path / "job", "--requirements", "requirements.txt"
+    options += "--setup", "echo ran setup | tee made"
+    first = fleet.ctl("run", *options, "baked", "show.py")
+    assert (first.stdout, "+ alpha==1.0" in first.stderr) == (b"1.0 ran setup\n", True)
+    options += "--parallel", "1", "--out", tmp_path / "out"
+    second = fleet.ctl("sweep", tmp_path / "grid.csv", *options, "--", "alpha", "show.py", "{n}")
+    assert "ran setup" not in second.stderr
+    assert [log.read_bytes() for log in tmp_path.glob("out/logs/*")] == [first.stdout] * 2
 
 
 def test_a_paid_job_is_challenged_and_has_files_secrets_and_byte_exact_logs(fleet, tmp_path):

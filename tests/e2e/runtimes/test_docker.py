@@ -323,3 +323,11 @@ def test_no_spelling_slips_past_a_rule(spelling):
 def test_what_is_not_an_image(reference):
     with pytest.raises(InputError):
         parse_image(reference)
+
+
+def test_init_says_how_to_turn_a_user_namespace_on(site, restricted_site, tmp_path):
+    def advice(engine):
+        host = Buyer(tmp_path, ("env", f"DOCKER_HOST={engine.url}"), program="meshpeer")
+        return host.json("init", "devnet", "--force", "--runtime", "docker", "--simulate", "h100")["advice"]
+
+    assert (advice(site), '"userns-remap": "default"' in advice(restricted_site)) == (None, True)

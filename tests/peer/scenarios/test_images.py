@@ -1,12 +1,19 @@
 """Hosts that cannot run a job's image."""
 
+import os
+from pathlib import Path
+
+import pytest
 import trio
 from scenes import PRICE, log_of, market, run, scene
 
 from meshpeer.market.pricing import PriceList
+from meshpeer.peer.buyer.job.reusable import reusable_of
 from meshpeer.peer.buyer.job.spec import JobSpec
 from meshpeer.peer.interfaces.runtime import UnsuitableImage, WrongArchitecture
+from meshpeer.protocol import limits
 from meshpeer.simulations import simulator
+from meshpeer.simulations.fakes.files import SimSink
 
 
 async def container_hosts(sim, count):
@@ -79,3 +86,59 @@ async def test_a_host_that_cannot_read_an_images_entrypoint_does_not_bid(sim):
     await restart(buyer, hosts)
     job = await run(buyer, "echo hi", image="tool:1", keep_entrypoint=True)
     assert ("cannot run an image's own entrypoint" in job.reason, job.attempts) == (True, [])
+
+
+def pull_slowly(host, seconds):
+    """The host then has each image that it has pulled."""
+    held = set()
+
+    async def pull(image, *_):
+        await trio.sleep(0 if image in held else seconds)
+        held.add(image)
+        return image
+
+    host.runtime.pull = pull
+    host.runtime.has_image = held.__contains__
+
+
+@scene
+async def test_a_host_that_has_the_image_wins_and_tells_only_those_who_may_know(sim):
+    buyer, other, cheap, dear = await market(sim, PRICE, PRICE + PRICE // 50, buyers=2)
+    for host in (cheap, dear):
+        host.runtime.name = "container"
+        pull_slowly(host, 300)
+    await restart(buyer, [cheap, dear, other])
+    cheap.role.drain(True)
+    await run(buyer, "echo hi", image="public:1")
+    await run(buyer, "echo hi", image="private:1", registry_login="me:hush")
+    cheap.role.drain(False)
+    await restart(buyer, [other])
+
+    async def savings(asker, image):
+        spec = JobSpec(command=["true"], image=image)
+        quote = await asker.role.quoter.quote(spec, reusable=reusable_of(spec, None, None))
+        return {each.host: each.bid.saves_pull_ms for each, _ in quote.bids}
+
+    has_it, lacks_it = {cheap.id: 0, dear.id: 300_000}, {cheap.id: 0, dear.id: 0}
+    assert [await savings(asker, "private:1") for asker in (buyer, other)] == [has_it, lacks_it]
+    assert (await run(other, "echo hi", image="public:1")).attempts[0].provider == dear.id
+
+
+@pytest.mark.parametrize(("pull_s", "within_s"), [(30, 33), (10, 25)])
+@scene
+async def test_the_upload_crosses_while_the_image_is_pulled(sim, monkeypatch, pull_s, within_s):
+    buyer, hosts = await container_hosts(sim, 1)
+    await restart(buyer, hosts)
+    await run(buyer, "echo hi")
+    pull_slowly(hosts[0], pull_s)
+    buyer.files.data |= {Path(f"/data/{number}"): os.urandom(limits.MIB) for number in range(20)}
+    write = SimSink.write
+
+    async def write_slowly(sink, data):
+        await trio.sleep(len(data) / limits.MIB)
+        await write(sink, data)
+
+    monkeypatch.setattr(SimSink, "write", write_slowly)
+    began = trio.current_time()
+    job = await run(buyer, "echo hi", image="large:1", dir="/data")
+    assert (job.state, 20 < trio.current_time() - began < within_s) == ("succeeded", True)
