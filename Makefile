@@ -34,6 +34,9 @@ test-fallback: .venv/installed-dev
 test-images: .venv/installed-dev build/images/layer.tar
 	$(BIN)/pytest -m images tests/e2e/work/test_real_images.py
 
+build/skypilot/layer.tar:
+	bash tests/harness/skypilot.sh
+
 build/images/layer.tar:
 	bash tests/harness/real_images.sh
 

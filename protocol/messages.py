@@ -138,6 +138,7 @@ class Pull(Model):
     image: Annotated[str, Field(max_length=500)] | None  # none: the host's default
     login: Annotated[str, Field(max_length=limits.SIGNED_BYTES)] | None = Field(default=None, repr=False)
     uses_default_command: bool = False  # so the image must have an entrypoint or a command
+    keeps_entrypoint: bool = False
 
 
 class Input(Model):

@@ -103,7 +103,6 @@ class Need(Model):
     vram_bytes: Count = 0
     count: GpuCount = 1
     container: bool = False
-    entrypoint: bool = False  # The job runs its image's own entrypoint or command.
     environment: bool = False  # The job has requirements or a setup script.
     arch: Name | None = None
     enclosed: bool = False  # The job needs a network of its own: it is a service, or one of several nodes.

@@ -191,6 +191,7 @@ class KubernetesSettings(ContainerSettings):
     cpus_per_gpu: Annotated[float, Field(ge=0.1, le=1024)] | None = None
     ram_per_gpu: Annotated[Size, Field(ge=10**8)] | None = None
     disk_per_gpu: Annotated[Size, Field(ge=10**6)] | None = None
+    user_namespace: bool = False  # lets a job be its image's own user, on a writable root
     check_policy: bool = True
     simulated: bool = False
 

@@ -153,7 +153,6 @@ class Runtime(Protocol):
     survives_restart: bool  # whether its jobs survive the provider, to be adopted by the next
     network_isolation: NetworkIsolation | None
     runs_image_user: bool = False  # whether a job is its image's own user, on a writable root
-    reads_image_config: bool = False  # whether it has `image_config`
     environments: EnvironmentStore | None = None  # None if it builds none
 
     @property
@@ -192,9 +191,9 @@ class Runtime(Protocol):
         """Whether it still holds an image that `pull` returned."""
         return False
 
-    async def image_config(self, image: str) -> ImageConfig:
-        """Return what an image that was pulled says about how to run it."""
-        raise UnsuitableImage("it cannot run an image's own entrypoint")
+    async def image_config(self, image: str, lease: str) -> ImageConfig:
+        """Return what an image that was pulled for the lease says about how to run it."""
+        raise MeshError("it runs no containers")
 
     async def start(self, task: Task) -> Running: ...
 

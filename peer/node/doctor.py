@@ -64,7 +64,7 @@ class Doctor:
         checks: dict[str, Callable[[], Awaitable[str]]] = {}
         if self._settings.sell:
             checks |= {"gpu": self._gpu, "runtime": self._runtime, "chain": self._chain}
-        if self._settings.sell and self._settings.runtime == "docker":
+        if self._settings.sell and self._settings.runtime != "process":
             checks["images"] = self._images
         checks |= {"reachability": self._reachability, "clock": self._clock}
         for name, check in checks.items():
@@ -137,6 +137,12 @@ class Doctor:
         return f"a job ran in a {runtime.name}"
 
     async def _images(self) -> str:
+        if self._settings.kubernetes:
+            from meshpeer.peer.runtimes.kubernetes.runtime import RESTRICTED_ADVICE
+
+            if not self._settings.kubernetes.user_namespace:
+                raise Untried(RESTRICTED_ADVICE)
+            return "a job is its image's own user, in a user namespace"
         found = find_user_namespace(Engine(self._settings.docker.url).info())
         if isinstance(found, str):  # the host works all the same, so this is advice
             raise Untried(found)

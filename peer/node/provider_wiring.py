@@ -26,7 +26,7 @@ from meshpeer.peer.provider.backends import Backend, Backends
 from meshpeer.peer.provider.inventory import GpuInventory
 from meshpeer.peer.provider.payments.x402_sales import X402Sales
 from meshpeer.peer.provider.provider import Provider
-from meshpeer.peer.runtimes.admission import forbidden_networks
+from meshpeer.peer.runtimes.admission import is_public
 from meshpeer.peer.runtimes.browser.accounts import Accounts
 from meshpeer.peer.runtimes.browser.pool import Pool
 from meshpeer.peer.runtimes.browser.runtime import BrowserRuntime
@@ -43,12 +43,8 @@ log = logging.getLogger(__name__)
 
 
 def _may_reach(settings: ProviderSettings, ip: Ip) -> bool:
-    """Whether a job could reach the address. A container has only the IPv4 internet; a process has all."""
-    if settings.runtime == "process":
-        return True
-    return ip.version == 4 and not any(
-        ip in each for each in forbidden_networks(settings.containers.deny_networks)
-    )
+    """Whether a job could reach the address. A plain process can reach all."""
+    return settings.runtime == "process" or is_public(ip, settings.containers)
 
 
 def _describe_machine(settings: ProviderSettings, system: System, gpus: Gpus) -> Machine:

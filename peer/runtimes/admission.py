@@ -10,7 +10,7 @@ import trio
 from meshpeer.peer.config.settings import ContainerSettings
 from meshpeer.peer.interfaces.runtime import UnsuitableImage, UnusableSource, WrongArchitecture
 from meshpeer.peer.net.local_addresses import own_interfaces
-from meshpeer.protocol.addresses import PRIVATE
+from meshpeer.protocol.addresses import PRIVATE, Ip
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.images import HUB, Image, parse_image
 
@@ -29,6 +29,10 @@ TOOLKIT_SWITCHES = {
     )
 }
 NOBODY = 65534
+RESTRICTED = (
+    "Jobs run as an unprivileged user on a read-only image. "
+    "Many images fail that way, so buyers prefer other hosts."
+)
 _NO_SUCH_IMAGE = (
     r"not found|manifest unknown|does not exist|denied|unauthorized|no basic auth|authentication required"
 )
@@ -45,6 +49,11 @@ def forbidden_networks(extra: tuple[str, ...]) -> list[ipaddress.IPv4Network]:
     return list(
         ipaddress.collapse_addresses(each for each in named if isinstance(each, ipaddress.IPv4Network))
     )
+
+
+def is_public(ip: Ip, settings: ContainerSettings) -> bool:
+    """Whether a job in a container could reach the address. It has only the IPv4 internet."""
+    return ip.version == 4 and not any(ip in each for each in forbidden_networks(settings.deny_networks))
 
 
 def listed(image: Image, patterns: tuple[str, ...]) -> bool:

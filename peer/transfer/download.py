@@ -3,10 +3,9 @@
 import json
 import re
 import shutil
-import ssl
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
-from functools import cached_property, lru_cache, partial
+from contextlib import asynccontextmanager, closing, suppress
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -18,8 +17,9 @@ from meshpeer.peer.transfer.folder_sync import Progress
 from meshpeer.peer.transfer.sources import Headers, Source, list_files
 from meshpeer.peer.transfer.store import SPARE_DISK_BYTES, holds
 from meshpeer.peer.transfer.store_writer import StreamedBlob
+from meshpeer.peer.transfer.web_client import WebClient
 from meshpeer.protocol import limits
-from meshpeer.protocol.addresses import Ip, is_metadata, plain_ip
+from meshpeer.protocol.addresses import Ip
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.errors import FileError, MeshError, Refused
 from meshpeer.protocol.manifest import Entry, Manifest, assemble, check_path
@@ -27,9 +27,7 @@ from meshpeer.protocol.messages import Download, Input
 from meshpeer.protocol.text import format_bytes
 
 AT_ONCE = 8
-REDIRECTS = 10
 TRIES = 4
-HOSTS = 128
 PAGE_BYTES = 8 * limits.MIB
 LISTED_BYTES = 256 * limits.MIB
 _ADVICE = {
@@ -47,36 +45,14 @@ class WebDownloads:
     def __init__(self, may_reach: Callable[[Ip], bool]) -> None:
         self._may_reach = may_reach
 
-    @cached_property
-    def _tls(self) -> ssl.SSLContext:
-        return ssl.create_default_context()
-
     async def fetch(self, request: Download, store: Path, room_bytes: int, progress: Progress) -> Manifest:
-        async with AsyncExitStack() as stack:
-
-            @lru_cache(HOSTS)
-            def transport_for(host: str) -> httpx.AsyncHTTPTransport:
-                """Give each host its own pool, so that a connection verified for one name serves no other."""
-                if transport_for.cache_info().misses > HOSTS:
-                    raise UnusableSource(f"the inputs are on over {HOSTS} sites")
-                transport = httpx.AsyncHTTPTransport(verify=self._tls)
-                stack.push_async_callback(transport.aclose)
-                return transport
-
-            return await Fetch(transport_for, self._may_reach, store, room_bytes, progress).run(request)
+        async with WebClient(self._may_reach) as client:
+            return await Fetch(client, store, room_bytes, progress).run(request)
 
 
 class Fetch:
-    def __init__(
-        self,
-        transport_for: Callable[[str], httpx.AsyncHTTPTransport],
-        may_reach: Callable[[Ip], bool],
-        store: Path,
-        room_bytes: int,
-        progress: Progress,
-    ) -> None:
-        self._transport_for = transport_for
-        self._may_reach = may_reach
+    def __init__(self, client: WebClient, store: Path, room_bytes: int, progress: Progress) -> None:
+        self._client = client
         self._store = store
         self._room_bytes = room_bytes
         self._progress = progress
@@ -124,55 +100,14 @@ class Fetch:
         if size > self._room_bytes:
             raise Refused(f"the inputs are over this lease's {format_bytes(self._room_bytes)} of disk")
 
-    async def _send(self, url: httpx.URL, headers: dict[str, str]) -> httpx.Response:
-        """Send one GET. The name is resolved only once, so the address that we check is the one we dial."""
-        if url.scheme not in ("http", "https") or not url.host:
-            raise UnusableSource("it leads to something other than HTTP")
-        found = [
-            plain_ip(str(each[4][0])) for each in await trio.socket.getaddrinfo(url.raw_host, None, type=1)
-        ]
-        allowed = [ip for ip in found if not is_metadata(ip) and self._may_reach(ip)]
-        if not allowed:
-            raise UnusableSource("it leads to a private address, which this host's jobs may not reach")
-        headers = {
-            "host": url.netloc.decode(),
-            "user-agent": "meshpeer",
-            "accept-encoding": "identity",
-            **headers,
-        }
-        options = {
-            "sni_hostname": url.raw_host.decode(),
-            "timeout": httpx.Timeout(limits.REPLY_S, connect=10).as_dict(),
-        }
-        for ip in sorted(allowed, key=lambda ip: ip.version)[:4]:
-            request = httpx.Request("GET", url.copy_with(host=str(ip)), headers=headers, extensions=options)
-            if url.userinfo:
-                request = next(httpx.BasicAuth(url.username, url.password).auth_flow(request))
-            try:
-                return await self._transport_for(url.host).handle_async_request(request)
-            except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-                failure = error
-        raise failure
-
     @asynccontextmanager
     async def _open(self, url: str, login: Headers, more: dict[str, str]) -> AsyncIterator[httpx.Response]:
-        first = at = httpx.URL(url)
-        for _ in range(REDIRECTS):
-            same_site = (at.scheme, at.netloc) == (first.scheme, first.netloc)
-            response = await self._send(at, (login(str(at)) if same_site else {}) | more)
-            try:
-                if response.has_redirect_location:
-                    at = at.join(response.headers["location"])
-                    continue
-                status = response.status_code
-                if status not in (200, 206, 304):
-                    failure = TransientError if status >= 500 or status in (408, 429) else UnusableSource
-                    raise failure(f"the server answered {status}{_ADVICE.get(status, '')}")
-                yield response
-                return
-            finally:
-                await response.aclose()
-        raise UnusableSource(f"it redirects over {REDIRECTS} times")
+        async with self._client.get(url, login, more) as response:
+            status = response.status_code
+            if status not in (200, 206, 304):
+                failure = TransientError if status >= 500 or status in (408, 429) else UnusableSource
+                raise failure(f"the server answered {status}{_ADVICE.get(status, '')}")
+            yield response
 
     async def _read(self, url: str, login: Headers) -> tuple[bytes, str | None]:
         body = bytearray()

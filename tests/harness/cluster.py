@@ -8,6 +8,7 @@ import os
 import socket
 import subprocess
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from pathlib import Path
 
 import bcrypt
@@ -15,10 +16,11 @@ import images
 import psutil
 import trio
 from namespaces import Namespaces
-from support import eventually
+from support import Buyer, chain_node, eventually
 
 from meshpeer.peer.config.settings import KubernetesSettings
 from meshpeer.peer.runtimes.kubernetes.runtime import open_kubernetes
+from meshpeer.simulations.dev_chain import DevChain
 
 NODE, API, REGISTRY = "10.0.0.1", "10.96.0.1", "198.51.100.7"
 IMAGE, PRIVATE_IMAGE, LOGIN = (
@@ -26,7 +28,9 @@ IMAGE, PRIVATE_IMAGE, LOGIN = (
     f"{REGISTRY}:5001/own/tool:1",
     "alice:wonderland",
 )
+OPEN, PAYOUT = f"{REGISTRY}:5000/tools", "0x" + "12" * 20
 OWN_IMAGE, PAUSE, JOBS = "local.test/meshpeer:1", "local.test/pause:1", "meshpeer-jobs"
+ENFORCED = "pod-security.kubernetes.io/enforce"
 H100 = {
     "nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3",
     "nvidia.com/gpu.memory": "81559",
@@ -44,15 +48,16 @@ SETTINGS = {
 # The kubelet insists on these values, and would set them for the whole machine. It is shown files instead.
 KERNEL = {"vm/overcommit_memory": 1, "vm/panic_on_oom": 0, "kernel/panic": 10, "kernel/panic_on_oops": 1}
 KERNEL |= {"kernel/keys/root_maxkeys": 1_000_000, "kernel/keys/root_maxbytes": 25_000_000}
-CONTAINERD = """version = 2
+CONTAINERD = """version = 3
 root = "{folder}/containerd"
-[plugins."io.containerd.grpc.v1.cri"]
-sandbox_image = "{pause}"
+[plugins."io.containerd.cri.v1.images"]
+pinned_images = {{sandbox = "{pause}"}}
+registry = {{config_path = "{folder}/registries"}}
+[plugins."io.containerd.cri.v1.runtime"]
 restrict_oom_score_adj = true
 disable_apparmor = true
 disable_hugetlb_controller = true
-cni = {{bin_dir = "/usr/lib/cni", conf_dir = "{folder}/cni"}}
-registry = {{config_path = "{folder}/registries"}}
+cni = {{bin_dirs = ["/usr/lib/cni"], conf_dir = "{folder}/cni"}}
 """
 FENCE = """table inet fence {{
     chain input {{ type filter hook input priority 0; {rule}; }}
@@ -91,7 +96,7 @@ class Cluster(Namespaces):
         self.fence(True)
         values = {"image": OWN_IMAGE, "init": ["devnet"]}
         self.kubectl("create", "namespace", "meshpeer")
-        self.kubectl("label", "namespace", "meshpeer", "pod-security.kubernetes.io/enforce=restricted")
+        self.kubectl("label", "namespace", "meshpeer", f"{ENFORCED}=restricted")
         self.kubectl("apply", "-f", "-", input=self.helm(values, "-s", "templates/rights.yaml"))
         token = self.kubectl("create", "token", "meshpeer", "-n", "meshpeer", "--duration", "4h")
         self.limited = self._kubeconfig("limited", token.strip())
@@ -110,6 +115,9 @@ class Cluster(Namespaces):
         eventually(lambda: first.name() == "sleep")
         self.inside = "nsenter", "--target", str(first.pid), "--mount", "--pid"
         mounts = [f"mount -t tmpfs none {path}" for path in ("/run", "/var/log", "/var/lib")]
+        mounts.append(
+            "mkdir /run/proc; mount -t proc proc /run/proc"
+        )  # user namespaces need an uncovered one
         for name, value in KERNEL.items():
             mounts.append(f"mount --bind {self._write(f'sys/{name}', str(value))} /proc/sys/{name}")
         self.run("sh", "-ec", "; ".join([*mounts, "mount --make-rshared /"]))
@@ -185,16 +193,22 @@ class Cluster(Namespaces):
             "containerd", config=self._write("containerd.toml", CONTAINERD.format(folder=folder, pause=PAUSE))
         )
         images.meshpeer_layer(layer := folder / "layer.tar")
-        self.load(images.archive(OWN_IMAGE, layer, ["PATH=/usr/local/bin"]))
-        for name in (PAUSE, IMAGE, PRIVATE_IMAGE):
-            with layer.open("wb") as file:
-                images.busybox_layer(file, name.encode())
-            self.load(images.archive(name, layer, command=["sleep", "inf"]))
+        self.load(images.archive(OWN_IMAGE, layer, Env=["PATH=/usr/local/bin"]))
+        with layer.open("wb") as file:
+            images.busybox_layer(file)
+        self.load(images.archive(PAUSE, layer, Cmd=["sleep", "inf"]))
         for name in (IMAGE, PRIVATE_IMAGE):
-            self.run("ctr", "-n", "k8s.io", "images", "push", "--plain-http", "--user", LOGIN, name)
+            self.publish(name, partial(images.busybox_layer, ballast=name.encode()), Cmd=["echo", name])
+
+    def publish(self, name, write_layer, **config):
+        with (layer := self.folder / "layer.tar").open("wb") as file:
+            write_layer(file)
+        self.load(images.archive(name, layer, **config))
+        self.run("ctr", "-n", "k8s.io", "images", "push", "--local", "--plain-http", "--user", LOGIN, name)
+        return name
 
     def load(self, archive):
-        self.run("ctr", "-n", "k8s.io", "images", "import", archive)
+        self.run("ctr", "-n", "k8s.io", "images", "import", "--local", archive)
         archive.unlink()
 
     def _kubelet(self):
@@ -243,6 +257,37 @@ class Cluster(Namespaces):
         chart, given = images.ROOT / "deploy/helm/meshpeer", self._write("values.json", values)
         command = ["helm", "template", "meshpeer", chart, "-n", "meshpeer", "-f", given, *options]
         return subprocess.check_output(command, text=True)
+
+    @contextmanager
+    def chart_and_buyer(self, home, **settings):
+        """Install the chart on a new volume, and yield a buyer who has joined its network."""
+        with chain_node("anvil", host=NODE, port=8545) as rpc:
+            DevChain(rpc).install()
+            (data := self.folder / home.name).mkdir()
+            data.chmod(0o777)
+            spec = {"capacity": {"storage": "1Ti"}, "accessModes": ["ReadWriteOnce"]}
+            volume = {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": home.name}}
+            self.kubectl(
+                "create", "-f", "-", input=volume | {"spec": spec | {"hostPath": {"path": str(data)}}}
+            )
+            values = {
+                "image": OWN_IMAGE,
+                "init": ["devnet", "--rpc", rpc, "--price", "2", "--payout", PAYOUT],
+                "settings": {"kubernetes": SETTINGS | settings},
+                "resources": {"requests": {"cpu": "0", "memory": "0"}},
+            }
+            self.kubectl("apply", "-f", "-", input=self.helm(values))
+            buyer = Buyer(home)
+            buyer.host = lambda *words: self.kubectl(
+                "exec", "-n", "meshpeer", "meshpeer-0", "--", "meshpeer", *words, "--json", check=False
+            )
+            eventually(lambda: "addrs" in buyer.host("status"), 60)
+            buyer.ctl("join", "devnet", "--rpc", rpc, "--peer", json.loads(buyer.host("status"))["addrs"][0])
+            eventually(lambda: buyer.json("offers"))
+            yield buyer
+            buyer.ctl("agent", "stop")
+            self.kubectl("delete", "statefulset,pods,pvc", "--all", "--now", "-n", "meshpeer")
+            self.kubectl("label", "--overwrite", "namespace", JOBS, f"{ENFORCED}=restricted")
 
     def fence(self, on):
         """Pods cannot connect to the ports that Linux hands out, where the provider checks for a policy."""

@@ -13,9 +13,24 @@ import sysconfig
 import tarfile
 from pathlib import Path
 
+from uv import find_uv_bin
+
 ROOT = Path(__file__).parents[2]
 PACKAGES = "cli", "gpu", "ledger", "market", "peer", "protocol", "sdk", "simulations"
 UNUSED = "test", "tests", "_tests", "config-3*", "idlelib", "ensurepip", "*.opt-?.pyc", "site-packages"
+ACCOUNTS = {
+    "etc/passwd": ("root:x:0:0::/root:/bin/sh\napp:x:1000:100::/home/app:/bin/sh\n", 0o644, 0),
+    "etc/group": ("root:x:0:\nusers:x:100:\n", 0o644, 0),
+    "root": (None, 0o700, 0),
+    "root/conda/bin/python": ("#!/bin/sh\necho the python of conda\n", 0o755, 0),
+    "home/app": (None, 0o700, 1000),
+    "home/app/.cache": (None, 0o700, 1000),
+    "home/app/.cache/model": ("baked weights\n", 0o600, 1000),
+    "data": (None, 0o755, 1000),
+    "data/seed": ("under a volume\n", 0o644, 1000),
+    "tmp": (None, 0o1777, 0),
+    "tmp/left": ("from the build\n", 0o644, 0),
+}
 
 
 def _add(tar, name, data, mode=0o644):
@@ -23,7 +38,7 @@ def _add(tar, name, data, mode=0o644):
     tar.addfile(entry, io.BytesIO(data))
 
 
-def archive(name, layer, env=("PATH=/bin",), command=(), arch=None):
+def archive(name, layer, arch=None, **settings):
     """Beside the layer, as `docker save` would write it."""
     with layer.open("rb") as file:
         layers = [f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"]
@@ -31,7 +46,7 @@ def archive(name, layer, env=("PATH=/bin",), command=(), arch=None):
     config = {
         "architecture": arch,
         "os": "linux",
-        "config": {"Env": env, "Cmd": command},
+        "config": {"Env": ["PATH=/bin"]} | settings,
         "rootfs": {"type": "layers", "diff_ids": layers},
     }
     with tarfile.open(path := layer.with_suffix(".image"), "w", dereference=True) as tar:
@@ -68,6 +83,7 @@ def meshpeer_layer(path):
         for found in importlib.metadata.distributions(name=name):
             tops |= {file.parts[0] for file in found.files} - {"..", "__pycache__"}
     binaries = [
+        find_uv_bin(),
         sys.executable,
         *stdlib.glob("lib-dynload/*.so"),
         *(so for top in tops for so in (packages / top).rglob("*.so")),
@@ -87,6 +103,7 @@ def meshpeer_layer(path):
 
         add(stdlib, there)
         add(sys.executable, "usr/local/bin/python")
+        add(find_uv_bin(), "usr/local/bin/uv")
         _add(tar, "usr/local/bin/meshpeer", script, 0o755)
         for library in libraries:
             add(library, f"lib/{Path(library).name}" if "libpython" in library else library)

@@ -232,7 +232,6 @@ class JobSpec(Program, OptionFields):
             "enclosed": self.traits.needs_own_network,
             "wired": self.traits.has_ranks,
             "internet": bool(self.inputs),
-            "entrypoint": self.keep_entrypoint or not self.command,
             "environment": self.has_environment,
             "arch": self.arch,
             "linked": self.nvlink,

@@ -115,7 +115,12 @@ class Stager:
 def _prepare_request(spec: JobSpec, terms: LeaseTerms) -> Prepare | None:
     pull = download = None
     if terms.bid.runtime_kind.needs_image:
-        pull = Pull(image=spec.image, login=spec.registry_login, uses_default_command=not spec.command)
+        pull = Pull(
+            image=spec.image,
+            login=spec.registry_login,
+            uses_default_command=not spec.command,
+            keeps_entrypoint=spec.keep_entrypoint,
+        )
     if spec.inputs:
         inputs = tuple(Input(url=url, path=path.encode()) for path, url in spec.inputs.items())
         download = Download(inputs=inputs, env=spec.environment)

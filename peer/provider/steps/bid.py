@@ -114,8 +114,6 @@ class Bidding:
             raise self._refuse("no_fit", miss.reason)
         if ask.need.wired and runtime.network_isolation == "ports":
             raise self._refuse("no_fit", "running no job of several nodes")
-        if ask.need.entrypoint and not runtime.reads_image_config:
-            raise self._refuse("no_fit", "it cannot run an image's own entrypoint")
         if ask.need.environment and not runtime.environments:
             raise self._refuse("no_fit", "it builds no environments")
         if not (ask.browsing or available()):

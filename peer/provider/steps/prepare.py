@@ -137,9 +137,9 @@ class Preparer:
         began_ms = monotonic_ms()
         image = await runtime.pull(request.image, request.login, progress, terms.lease)
         self._pulled_images.note(terms.buyer, request, image, monotonic_ms() - began_ms)
-        if request.uses_default_command:
-            config = await runtime.image_config(image)
-            if not (config.entrypoint or config.command):
+        if request.uses_default_command or request.keeps_entrypoint:  # now, while another host can be tried
+            config = await runtime.image_config(image, terms.lease)
+            if request.uses_default_command and not (config.entrypoint or config.command):
                 raise UnusableSource("it has no ENTRYPOINT or CMD, so give a command")
         reconnect.image = image
         reconnect.image_name = request.image

@@ -287,7 +287,7 @@ async def _with_image_defaults(task: Task, start: Start, runtime: Runtime) -> Ta
         return task
     if task.image is None:
         raise PeerFault("an entrypoint, with no image")
-    config = await runtime.image_config(task.image)
+    config = await runtime.image_config(task.image, task.lease)
     return task._replace(
         entrypoint=config.entrypoint,
         command=start.command or config.command,

@@ -42,7 +42,6 @@ DEFAULT_VARIABLES = {"LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1"}  # unless the i
 class DockerRuntime(Runtime):
     name: RuntimeName = "container"
     survives_restart = True
-    reads_image_config = True
 
     def __init__(
         self, settings: DockerSettings, owner: str, folder: Path, gpus: Sequence[Gpu], nursery: trio.Nursery
@@ -104,7 +103,7 @@ class DockerRuntime(Runtime):
     def has_image(self, image: str) -> bool:
         return self.images.has(image)
 
-    async def image_config(self, image: str) -> ImageConfig:
+    async def image_config(self, image: str, lease: str) -> ImageConfig:
         return await self.images.config(image)
 
     async def tidy(self) -> None:

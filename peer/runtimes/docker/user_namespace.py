@@ -4,12 +4,10 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from meshpeer.peer.runtimes.admission import RESTRICTED
+
 # With these, by their numbers in Linux, we can manage the files and processes of other users.
 CAPABILITIES = {"CAP_CHOWN": 0, "CAP_DAC_OVERRIDE": 1, "CAP_FOWNER": 3, "CAP_KILL": 5, "CAP_SYS_PTRACE": 19}
-RESTRICTED = (
-    "Jobs run as an unprivileged user on a read-only image. "
-    "Many images fail that way, so buyers prefer other hosts."
-)
 TURN_ON = (
     'Add `"userns-remap": "default"` to /etc/docker/daemon.json, and run `systemctl restart docker`. '
     "Docker then hides its earlier images and containers until you take that line out."

@@ -7,30 +7,9 @@ from typing import Any
 import trio
 
 from meshpeer.peer.runtimes.docker.confinement import WORK
+from meshpeer.peer.runtimes.image_workdir import CLASH_SUFFIX, SYSTEM_FOLDERS
 from meshpeer.protocol.errors import MeshError
 
-# Where the WORKDIR is the root, changes to these are installations and caches, not the job's results.
-SYSTEM_FOLDERS = frozenset(
-    (
-        "bin",
-        "boot",
-        "dev",
-        "etc",
-        "home",
-        "lib",
-        "lib64",
-        "mesh",
-        "proc",
-        "root",
-        "run",
-        "sbin",
-        "sys",
-        "tmp",
-        "usr",
-        "var",
-    )
-)
-CLASH_SUFFIX = ".in-image"
 NAMES_AT_ONCE = 1000
 
 

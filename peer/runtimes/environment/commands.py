@@ -11,15 +11,19 @@ IN_CONTAINER = "/mesh/env"
 SCRIPTS = Path(__file__).parent
 
 
+def own_uv() -> str:
+    from uv import find_uv_bin  # only now, since a pod has the program and not its package
+
+    return find_uv_bin()
+
+
 def install_tools(folder: Path, uv: str | None = None) -> None:
     """Copy the scripts and uv into a new environment, so that it works after any upgrade. Blocking."""
-    from uv import find_uv_bin
-
     for name in (".tools", "bin", "src", "home"):
         (folder / name).mkdir(parents=True, exist_ok=True)
     for name in ("build.sh", "enter.sh", "layer.py"):
         shutil.copyfile(SCRIPTS / name, folder / ".tools" / name)
-    shutil.copy(uv or find_uv_bin(), folder / "bin/uv")
+    shutil.copy(uv or own_uv(), folder / "bin/uv")
 
 
 def command_in(environment: Environment, path: str, command: Sequence[str], *, keeps_root: bool) -> list[str]:

@@ -2,46 +2,42 @@
 
 import os
 import shutil
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+import time
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import trio
+
+from meshpeer.peer.runtimes.kubernetes.writable_root import NOT_OF_THE_IMAGE, walk
 
 POLL_S = 0.1
 MEASURE_EVERY_S = 1
 BLOCK_BYTES = 512
 
 
-def used_bytes(folders: Sequence[Path], skipped: Collection[Path] = ()) -> int:
-    """Measure the folders' space on disk. Only the kubelet's limit covers what we cannot read."""
-    pending = list(map(str, folders))
-    skipped_paths = set(map(str, skipped))
-    total = 0
-    linked = set[int]()  # the inodes of hard-linked files that are already counted
-    while pending:
-        with suppress(OSError), os.scandir(pending.pop()) as entries:
-            for entry in entries:
-                with suppress(OSError):  # the job has just removed it
-                    info = entry.stat(follow_symlinks=False)
-                    if entry.path in skipped_paths or info.st_ino in linked:
-                        continue
-                    total += info.st_blocks * BLOCK_BYTES
-                    if entry.is_dir(follow_symlinks=False):
-                        pending.append(entry.path)
-                    elif info.st_nlink > 1:
-                        linked.add(info.st_ino)
-    return total
+def _bytes_on_disk(files: Iterable[os.stat_result]) -> int:
+    """Count each hard-linked file once. Only the kubelet's limit covers what we cannot read."""
+    return BLOCK_BYTES * sum({(info.st_dev, info.st_ino): info.st_blocks for info in files}.values())
 
 
 class DiskQuota:
-    def __init__(self, limit_bytes: int, folders: Sequence[Path], skipped: Collection[Path] = ()) -> None:
+    def __init__(
+        self, limit_bytes: int, folders: Sequence[Path], skipped: Collection[Path], *, has_writable_root: bool
+    ) -> None:
         self._limit_bytes = limit_bytes
         self._folders = folders
-        self._skipped = skipped
+        self._skipped = set(map(str, skipped))
+        self._has_writable_root = has_writable_root
+        self._began_ns = time.time_ns()
+
+    def _files(self) -> Iterator[os.stat_result]:
+        for folder in self._folders:
+            yield from (info for _, info in walk(str(folder), self._skipped))
+        if self._has_writable_root:
+            yield from (info for _, info in walk("/", NOT_OF_THE_IMAGE) if info.st_ctime_ns > self._began_ns)
 
     async def room_bytes(self) -> int:
-        used = await trio.to_thread.run_sync(used_bytes, self._folders, self._skipped, abandon_on_cancel=True)
+        used = await trio.to_thread.run_sync(_bytes_on_disk, self._files(), abandon_on_cancel=True)
         return self._limit_bytes - used
 
     def _node_used_bytes(self) -> int:

@@ -4,17 +4,23 @@ A manifest would not do, since an environment has links to the image's Python.
 """
 
 import io
+import shutil
 import tarfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import trio
 
 from meshpeer.peer.messaging.link import Link
+from meshpeer.peer.runtimes.environment.commands import IN_CONTAINER
+from meshpeer.peer.runtimes.kubernetes.writable_root import Baseline
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError, PeerFault
 from meshpeer.protocol.messages import Chunk, Eof
+
+REMOVED = "MESHPEER.removed"  # marks an entry for a path that the image has, and the environment must not
 
 
 class _LinkFile(io.RawIOBase):
@@ -85,12 +91,32 @@ async def receive(link: Link, read: Callable[[BinaryIO], object], most_bytes: in
     await _in_thread(read_all)
 
 
-def pack(folder: Path, file: BinaryIO) -> None:
+def pack(folder: Path, image: Baseline | None, file: BinaryIO) -> None:
+    """Pack an environment's folder, and what its setup script has changed in the image."""
+    changed, removed = image.compare() if image else ([], [])
     with tarfile.open(fileobj=file, mode="w|") as archive:
-        archive.add(folder, ".")
+        for path in removed:
+            entry = tarfile.TarInfo(path.lstrip("/"))
+            entry.pax_headers = {REMOVED: "yes"}
+            archive.addfile(entry)
+        for path in changed:
+            archive.add(path, recursive=False)
+        archive.add(folder, IN_CONTAINER)
 
 
-def unpack(folder: Path, file: BinaryIO) -> None:
+def _make_way(entry: tarfile.TarInfo, root: str) -> tarfile.TarInfo | None:
+    """Remove what the entry replaces. Writing into it could follow a link, or alter a running program."""
+    path = Path(root, entry.name)
+    is_removed = REMOVED in entry.pax_headers
+    if path.is_symlink() or not path.is_dir():
+        with suppress(FileNotFoundError, NotADirectoryError):
+            path.unlink()
+    elif is_removed or not entry.isdir():
+        shutil.rmtree(path)
+    return None if is_removed else entry
+
+
+def unpack(file: BinaryIO) -> None:
     """Call this only in a pod, where the archive can reach nothing that its buyer's job could not."""
     with tarfile.open(fileobj=file, mode="r|") as archive:
-        archive.extractall(folder, filter="fully_trusted")
+        archive.extractall("/", numeric_owner=True, filter=_make_way)

@@ -22,16 +22,17 @@ ARCHIVE = "environment.tar"
 class PodEnvironments(EnvironmentStore):
     takes_time_to_ready = True
 
-    def __init__(self, pod_of: Callable[[Task], LeasePod]) -> None:
+    def __init__(self, pod_of: Callable[[Task], LeasePod], *, has_writable_root: bool) -> None:
         self._pod_of = pod_of
+        self._has_writable_root = has_writable_root
 
     async def base(self, task: Task) -> str:
-        return await self._pod_of(task).image_id()
+        return f"{await self._pod_of(task).image_id()} {self._has_writable_root}"
 
     async def send_sources(self, build: Task, environment: Environment) -> None:
         """Give the pod the files that the build may read, which are all that the folder holds so far."""
         with closing(await self._pod_of(build).call(UnpackEnvironment())) as link:
-            await environment_archive.send(link, partial(environment_archive.pack, environment.folder))
+            await environment_archive.send(link, partial(environment_archive.pack, environment.folder, None))
             await link.receive(Done)
 
     async def keep(self, build: Task, environment: Environment) -> int | None:

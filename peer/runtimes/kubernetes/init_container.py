@@ -10,7 +10,6 @@ from pathlib import Path
 import trio
 
 from meshpeer.gpu.amd import AmdGpus
-from meshpeer.peer.interfaces.runtime import JOB_FOLDERS
 from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.runtimes.kubernetes import pod_rpc
 from meshpeer.peer.runtimes.kubernetes.pod_rpc import Call, Leave, ProbeNetworkPolicy, Prove, Result
@@ -54,9 +53,15 @@ async def _probe_network_policy(link: Link, request: ProbeNetworkPolicy) -> None
     raise Refused("its cluster does not enforce network policies")
 
 
+def _is_root_of_node() -> bool:
+    """A cluster that has user namespaces turned off drops the request for one, and says nothing."""
+    first_inside, first_outside = Path("/proc/self/uid_map").read_text().split()[:2]
+    return os.geteuid() == 0 and first_inside == first_outside
+
+
 def main() -> None:
-    for name in (*JOB_FOLDERS, "home"):
-        Path(pod_rpc.ROOT, name).mkdir(exist_ok=True)
+    if _is_root_of_node():
+        sys.exit("its cluster gave it no user namespace")
     # The bundle is built by a separate process, so that it holds only what the pod agent imports.
     python_bundle = subprocess.Popen(
         [sys.executable, "-m", f"{__package__}.python_bundle", pod_rpc.PYTHON_BUNDLE]

@@ -106,6 +106,9 @@ def read_node(node: Json, settings: KubernetesSettings) -> GpuNode | str | None:
     for taint in spec.get("taints", ()):
         if taint["effect"] != "PreferNoSchedule" and taint["key"] not in settings.tolerate:
             return f"its taint {taint['key']} is not in `kubernetes.tolerate`"
+    features = (handler.get("features", {}) for handler in status.get("runtimeHandlers", ()))
+    if settings.user_namespace and not any(each.get("userNamespaces") for each in features):
+        return "it has no user namespaces, which need containerd 2.0 or CRI-O, and Linux 6.3"
     product = labels.get(maker.product)
     memory = re.fullmatch(r"(\d{1,7})G?", labels.get(maker.memory, ""))
     if not (product and memory):

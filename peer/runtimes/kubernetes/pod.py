@@ -16,7 +16,7 @@ from meshpeer.gpu.proof.prover_group import Worker
 from meshpeer.peer.concurrency import race
 from meshpeer.peer.config.keys import write_private
 from meshpeer.peer.interfaces.clock import monotonic_ms
-from meshpeer.peer.interfaces.runtime import Exit
+from meshpeer.peer.interfaces.runtime import Exit, ImageConfig
 from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.runtimes.admission import pull_failure
 from meshpeer.peer.runtimes.kubernetes import pod_rpc, specs
@@ -60,6 +60,8 @@ class LeasePod:
         self.port = pod_rpc.INIT_PORT
         self.collecting = trio.Lock()
         self.running = False
+        self.login: str | None = None  # the buyer's, for the registry of the job's image
+        self.image_config: ImageConfig | None = None
         self.known_ms = monotonic_ms()  # when this provider created or adopted the pod
         self.unseen_ms = 0  # summed over the pod's jobs that have ended
         self._cluster = cluster
@@ -256,6 +258,7 @@ class LeasePod:
 
         The pod holds no code of the buyer's before this call.
         """
+        self.login = login
         if self.port == pod_rpc.INIT_PORT:
             await self._until_listening(specs.INIT, pod_rpc.INIT_PORT)
             with api_errors():

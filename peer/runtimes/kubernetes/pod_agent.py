@@ -12,7 +12,7 @@ from pathlib import Path
 import trio
 
 from meshpeer.peer.concurrency import Notifier, race
-from meshpeer.peer.interfaces.runtime import Environment, Running, Task
+from meshpeer.peer.interfaces.runtime import JOB_FOLDERS, Environment, Running, Task
 from meshpeer.peer.job_log import JobLog
 from meshpeer.peer.messaging.exec_session import serve_session
 from meshpeer.peer.messaging.link import Handler, Link
@@ -31,11 +31,13 @@ from meshpeer.peer.runtimes.kubernetes.pod_rpc import (
     UnpackEnvironment,
     UploadFolder,
 )
+from meshpeer.peer.runtimes.kubernetes.writable_root import Baseline, move_workdir_changes, open_workdir
 from meshpeer.peer.runtimes.process.runtime import ProcessRuntime
 from meshpeer.peer.transfer.disk import DiskFiles
 from meshpeer.peer.transfer.folder_sync import receive_folder
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import MeshError, Refused
+from meshpeer.protocol.log_frames import STDERR
 from meshpeer.protocol.manifest import Entry, Manifest, assemble
 from meshpeer.protocol.messages import Done, Exec, Folder, Heartbeat, Message, Output
 
@@ -53,15 +55,38 @@ def _oom_kills() -> int:
     return 0
 
 
+def _variables_of_image(*, has_writable_root: bool) -> dict[str, str]:
+    """Return the container's variables, with a home that the job can write to, and a name for its user."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("KUBERNETES_")}
+    home = env.get("HOME", "/")
+    if not (has_writable_root and home != "/" and os.access(home, os.W_OK)):
+        env["HOME"] = f"{ROOT}/home"
+    if has_writable_root and not _user_has_name():
+        env["USER"] = "mesh"  # Python's getuser() would fail
+    return env
+
+
+def _user_has_name() -> bool:
+    with suppress(OSError):
+        accounts = Path("/etc/passwd").read_bytes()
+        return bool(re.search(rb"(?m)^[^:\n]+:[^:\n]*:%d:" % os.geteuid(), accounts))
+    return False
+
+
 class PodAgent:
-    def __init__(self, disk_bytes: int) -> None:
-        self._quota = DiskQuota(disk_bytes, [ROOT, TMP], skipped=[STORE])
+    def __init__(self, disk_bytes: int, *, has_writable_root: bool) -> None:
+        self._has_writable_root = has_writable_root
+        self._quota = DiskQuota(disk_bytes, [ROOT, TMP], [STORE], has_writable_root=has_writable_root)
         self._files = DiskFiles()
-        self._runtime = ProcessRuntime(network_isolation=None, python=pod_rpc.PYTHON)
+        self._runtime = ProcessRuntime(
+            network_isolation=None, python=pod_rpc.PYTHON, has_own_root=has_writable_root
+        )
         self._log = JobLog(self._files.open_log(ROOT / ".log"))
         self._work: list[Entry] = []
         self._pristine: Manifest | None = None
         self._stamps: dict[bytes, object] = {}
+        self._image_before_setup: Baseline | None = None
+        self._image_workdir: Baseline | None = None  # if the job runs there, and can write
         self._job: Running | None = None
         self._ended: Ended | None = None
         self._signal: Signal = "thaw"
@@ -89,11 +114,12 @@ class PodAgent:
         await link.send(Done())
 
     async def _pack_environment(self, link: Link, request: PackEnvironment) -> None:
-        await environment_archive.send(link, partial(environment_archive.pack, ENVIRONMENT))
+        pack = partial(environment_archive.pack, ENVIRONMENT, self._image_before_setup)
+        await environment_archive.send(link, pack)
+        self._image_before_setup = None
 
     async def _unpack_environment(self, link: Link, request: UnpackEnvironment) -> None:
-        unpack = partial(environment_archive.unpack, ENVIRONMENT)
-        await environment_archive.receive(link, unpack, limits.FOLDER_BYTES)
+        await environment_archive.receive(link, environment_archive.unpack, limits.FOLDER_BYTES)
         await link.send(Done())
 
     async def _reset_for_trial(self) -> None:
@@ -113,17 +139,35 @@ class PodAgent:
             await self._reset_for_trial()
         else:
             await self._files.remove(STORE)
-        image = {name: value for name, value in os.environ.items() if not name.startswith("KUBERNETES_")}
-        env = image | {"HOME": f"{ROOT}/home", "USER": "mesh"} | request.env
+        if self._has_writable_root:
+            await trio.to_thread.run_sync(self._take_baselines, request)
+        env = _variables_of_image(has_writable_root=self._has_writable_root) | request.env
         self._log.file.truncate(0)
         self._ended = None
         self._signal = "thaw"
-        task = Task("", request.command, env, request.cards.gpus, ROOT, checkpoint=request.checkpoint)
+        task = Task(
+            "",
+            request.command,
+            env,
+            request.cards.gpus,
+            ROOT,
+            checkpoint=request.checkpoint,
+            workdir=request.workdir,
+        )
         if request.recipe:
             task = task._replace(environment=Environment(ENVIRONMENT, request.recipe, not request.builds))
         self._job = await self._runtime.start(task)
         self._started.notify_all()
         await link.send(Done())
+
+    def _take_baselines(self, request: Run) -> None:
+        if request.builds and request.recipe and request.recipe.setup:
+            self._image_before_setup = Baseline("/")
+        self._image_workdir = open_workdir(request.workdir) if request.workdir else None
+
+    async def _keep_workdir_changes(self, image_workdir: Baseline) -> None:
+        for path, why in await trio.to_thread.run_sync(move_workdir_changes, image_workdir, ROOT / "work"):
+            self._log.append(STDERR, f"meshpeer: cannot keep {path!r}: {why}\n".encode())
 
     async def watch_jobs(self) -> None:
         while True:
@@ -133,6 +177,8 @@ class PodAgent:
                 ended = await self._watch(self._job)
             except MeshError:  # its supervisor was killed, so only the container's end will stop it
                 os._exit(137)
+            if self._image_workdir:
+                await self._keep_workdir_changes(self._image_workdir)
             self._job = None
             self._ended = ended
             self._log.grown.notify_all()
@@ -225,7 +271,9 @@ def main() -> None:
     disk_bytes = int(sys.argv[1])
     # One call of fallocate could pass the kubelet's limit before the folders are next measured.
     resource.setrlimit(resource.RLIMIT_FSIZE, (disk_bytes, disk_bytes))
-    pod_agent = PodAgent(disk_bytes)
+    for name in (*JOB_FOLDERS, "home"):
+        (ROOT / name).mkdir(exist_ok=True)
+    pod_agent = PodAgent(disk_bytes, has_writable_root=pod_rpc.WRITABLE_ROOT in sys.argv)
     trio.run(pod_rpc.serve, pod_rpc.POD_AGENT_PORT, pod_agent.handlers, pod_agent.watch_jobs)
 
 

@@ -38,6 +38,7 @@ PYTHON = (
     f"{PYTHON_BUNDLE}/bin/pod-agent",
 )
 UV = f"{PYTHON_BUNDLE}/bin/uv"
+WRITABLE_ROOT = "--writable-root"  # an argument of the pod agent
 BEAT_S = 0.25
 ORPHAN_S = 3600  # a pod that gets no call from the provider for this long gives up its GPUs
 
@@ -98,6 +99,7 @@ class Run(Message, tag="Run"):
     cards: Cards
     trial: bool
     checkpoint: str
+    workdir: str | None  # a folder of the image, to run in instead of the job's working directory
     recipe: Recipe | None  # of the environment that the pod has, or is to build
     builds: bool
 

@@ -8,6 +8,8 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+from meshpeer.peer.runtimes.environment.commands import own_uv
+
 NEEDED = "meshpeer.peer.runtimes.kubernetes.pod_agent", "meshpeer.peer.runtimes.process.supervisor", "psutil"
 UNUSED = shutil.ignore_patterns("tests", "_tests", "static", "*.pyi", "*.opt-?.pyc")
 
@@ -41,12 +43,6 @@ def _copy_libraries(into: Path) -> None:
     shutil.copy(loader, into / "ld.so")
 
 
-def _copy_uv(into: Path) -> None:
-    from uv import find_uv_bin  # only now, so that its package is not among the modules
-
-    shutil.copy(find_uv_bin(), into / "uv")
-
-
 def main() -> None:
     root = Path(sys.argv[1])
     modules = root / "lib/python{}.{}".format(*sys.version_info)
@@ -54,8 +50,8 @@ def main() -> None:
         folder.mkdir(parents=True)
     shutil.copy(sys.executable, root / "bin/pod-agent")  # renamed, so that a job's `pkill python` misses it
     _copy_modules(modules)
-    _copy_uv(root / "bin")
     _copy_libraries(root / "lib")
+    shutil.copy(own_uv(), root / "bin/uv")
 
 
 if __name__ == "__main__":

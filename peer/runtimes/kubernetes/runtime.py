@@ -14,9 +14,9 @@ from meshpeer.gpu.proof.prover_group import Worker
 from meshpeer.market.matching import version
 from meshpeer.peer.concurrency import race
 from meshpeer.peer.config.settings import KubernetesSettings
-from meshpeer.peer.interfaces.runtime import Running, Runtime, Task
+from meshpeer.peer.interfaces.runtime import ImageConfig, Running, Runtime, Task
 from meshpeer.peer.provider.inventory import MaxGpusPerJob
-from meshpeer.peer.runtimes.admission import allowed_image, forbidden_networks, refuse_private
+from meshpeer.peer.runtimes.admission import RESTRICTED, allowed_image, forbidden_networks, refuse_private
 from meshpeer.peer.runtimes.kubernetes import pod_rpc, specs
 from meshpeer.peer.runtimes.kubernetes.cluster import Cluster, api_errors
 from meshpeer.peer.runtimes.kubernetes.environments import PodEnvironments
@@ -25,12 +25,19 @@ from meshpeer.peer.runtimes.kubernetes.job import PodJob
 from meshpeer.peer.runtimes.kubernetes.nodes import CPU, DISK, RAM, GpuNode, Json, room, share_of_gpu, width
 from meshpeer.peer.runtimes.kubernetes.pod import LeasePod
 from meshpeer.peer.runtimes.kubernetes.pod_rpc import Cards, Run
+from meshpeer.peer.runtimes.registry import read_image_config
 from meshpeer.protocol import limits
 from meshpeer.protocol.codec import digest, pack
 from meshpeer.protocol.errors import Refused
+from meshpeer.protocol.images import parse_image
 from meshpeer.protocol.messages import Done
 from meshpeer.protocol.records import GpuKind, Machine
 from meshpeer.protocol.runtime_kinds import RuntimeName
+
+RESTRICTED_ADVICE = (
+    f"{RESTRICTED} If the nodes have containerd 2.0 or CRI-O, "
+    "set `settings.kubernetes.user_namespace: true` in the chart's values."
+)
 
 
 def _slot(node: GpuNode, number: int) -> Gpu:
@@ -55,6 +62,7 @@ class KubernetesRuntime(Runtime):
         self, settings: KubernetesSettings, owner: str, probe_port: int, nursery: trio.Nursery
     ) -> None:
         self.internet = settings.internet
+        self.runs_image_user = settings.user_namespace
         self._owner = digest(owner.encode()).hex()[:20]
         self.cluster = Cluster(settings, self._owner)
         self.devices: Sequence[Gpu] = ()
@@ -67,7 +75,9 @@ class KubernetesRuntime(Runtime):
         self._nursery = nursery
         self._pods: dict[str, LeasePod] = {}
         self.files = PodFiles(self._pods)
-        self.environments = self._environments = PodEnvironments(self._pod_of)
+        self.environments = self._environments = PodEnvironments(
+            self._pod_of, has_writable_root=self.runs_image_user
+        )
         self._example_nodes: dict[GpuKind, GpuNode] = {}  # an entry stays after its node has gone
         self._share: dict[str, float] = dict.fromkeys((CPU, RAM, DISK), 0)
         self._deleting: set[LeasePod] = set()
@@ -126,6 +136,8 @@ class KubernetesRuntime(Runtime):
         advice += unsold[:20]
         if not self.devices:
             advice.append("No node has free nvidia.com/gpu or amd.com/gpu, with CPU and RAM to go with it.")
+        if not self.runs_image_user:
+            advice.append(RESTRICTED_ADVICE)
         return advice
 
     def describe(self, machine: Machine) -> Machine:
@@ -200,6 +212,13 @@ class KubernetesRuntime(Runtime):
         await self._pods[lease].admit(wanted, login, probe_port)
         return str(wanted)
 
+    async def image_config(self, image: str, lease: str) -> ImageConfig:
+        """Ask the image's registry, since Kubernetes does not show what it has pulled."""
+        pod = self._pods[lease]
+        if pod.image_config is None:
+            pod.image_config = await read_image_config(parse_image(image), pod.login, self._settings)
+        return pod.image_config
+
     def _pod_of(self, task: Task) -> LeasePod:
         folder = task.folder.parent if task.is_build else task.folder
         pod = next((pod for pod in self._pods.values() if pod.folder == folder), None)
@@ -212,11 +231,12 @@ class KubernetesRuntime(Runtime):
         if task.environment and task.is_build:
             await self._environments.send_sources(task, task.environment)
         run = Run(
-            command=tuple(task.command),
+            command=(*task.entrypoint, *task.command),
             env=dict(task.env),
             cards=Cards.of(task.gpus),
             trial=task.trial,
             checkpoint=task.checkpoint,
+            workdir=task.workdir,
             recipe=task.environment.recipe if task.environment else None,
             builds=task.is_build,
         )

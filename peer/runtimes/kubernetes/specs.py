@@ -1,4 +1,7 @@
-"""What we ask a cluster for. A pod meets the restricted Pod Security Standard."""
+"""What we ask a cluster for. A pod meets the restricted Pod Security Standard.
+
+In a user namespace it meets the baseline standard, and the job is its image's own user on a writable root.
+"""
 
 import base64
 import json
@@ -110,6 +113,24 @@ def _containers(image: str, resources: Mapping[str, Json]) -> tuple[Json, Json, 
     return init_container, files, job
 
 
+def _in_user_namespace(spec: Json) -> None:
+    """Change a restricted pod's spec. A `USER` of root is then an unprivileged user of the node."""
+    spec["hostUsers"] = False
+    spec["securityContext"] = {"seccompProfile": spec["securityContext"]["seccompProfile"]}
+    (init_container,) = spec["initContainers"]
+    files, job = spec["containers"]
+    reads_all_files = {"runAsUser": 0, "capabilities": {"drop": ["ALL"], "add": ["DAC_OVERRIDE"]}}
+    for ours in (init_container, files):
+        ours["securityContext"] = ours["securityContext"] | reads_all_files
+    # With sudo, a job could make files that the pod agent, which is the same user, could not measure or keep.
+    job["securityContext"] = {
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["NET_RAW", "MKNOD"]},
+    }
+    job["env"] = [each for each in job["env"] if each["name"] in TOOLKIT_SWITCHES]
+    job["command"].append(pod_rpc.WRITABLE_ROOT)
+
+
 def pod(
     settings: KubernetesSettings,
     owner: str,
@@ -126,7 +147,7 @@ def pod(
     name = pod_name(lease)
     init_container, files, job = _containers(settings.image, _resources(share, count, like.maker.resource))
     shm = {"medium": "Memory", "sizeLimit": str(int(share[RAM] * count / 2))}
-    return {
+    built: Json = {
         "metadata": {
             "name": name,
             "labels": {OWNER: owner},
@@ -163,6 +184,9 @@ def pod(
             "imagePullSecrets": [{"name": name}],
         },
     }
+    if settings.user_namespace:
+        _in_user_namespace(built["spec"])
+    return built
 
 
 def _secret(owning: Json, name: str, kind: str, data: Mapping[str, str]) -> Json:

@@ -61,8 +61,13 @@ class ProcessRuntime(Runtime):
         network_isolation: NetworkIsolation | None = "private",
         python: Sequence[str] = (sys.executable,),
         templates: Path | None = None,
+        has_own_root: bool = False,
     ) -> None:
-        """With a folder for `templates`, each lease gets a Python of its own. A pod needs none."""
+        """With a folder for `templates`, each lease gets a Python of its own. A pod needs none.
+
+        `has_own_root` is for a pod whose job may change its image.
+        """
+        self._has_own_root = has_own_root
         self.network_isolation = network_isolation
         self._path = path or default_path()
         self._python = python
@@ -95,10 +100,11 @@ class ProcessRuntime(Runtime):
                     await trio.to_thread.run_sync(install_tools, environment.folder)
                 path = str(environment.folder)
                 env = with_environment(env, path, workdir)
-                task = task._replace(command=command_in(environment, path, task.command, keeps_root=False))
+                command = command_in(environment, path, task.command, keeps_root=self._has_own_root)
+                task = task._replace(command=command)
             if self._layers and not task.is_build and (layer := await self._layers.layer_for(task)):
                 env = with_layer(env, str(layer))
-            job = Process(self, env, workdir)
+            job = Process(self, env, task.workdir or workdir)
             await job.launch(task)
         except OSError as error:
             raise MeshError(f"the host cannot start a process: {error.strerror}") from None

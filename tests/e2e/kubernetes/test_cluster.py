@@ -8,16 +8,12 @@ from urllib.request import ProxyHandler, build_opener
 
 import psutil
 import pytest
-from cluster import H100, JOBS, LOGIN, NODE, OWN_IMAGE, PRIVATE_IMAGE, REGISTRY, SETTINGS
-from images import archive
+from cluster import H100, JOBS, LOGIN, OPEN, PRIVATE_IMAGE
 from packages import python_layer, wheel
-from support import Buyer, chain_node, eventually
-
-from meshpeer.simulations.dev_chain import DevChain
+from support import eventually
 
 pytestmark = [pytest.mark.kubernetes, pytest.mark.timeout(300)]
 
-PAYOUT = "0x" + "12" * 20
 SAVER = """
 n=$(cat $MESH_CHECKPOINT/n 2>/dev/null || echo 0); echo from $n
 if [ $n = 0 ]; then echo 7 >$MESH_CHECKPOINT/n; sleep 999; fi
@@ -26,35 +22,8 @@ if [ $n = 0 ]; then echo 7 >$MESH_CHECKPOINT/n; sleep 999; fi
 
 @pytest.fixture(scope="module")
 def fleet(cluster, tmp_path_factory):
-    with chain_node("anvil", host=NODE, port=8545) as rpc:
-        DevChain(rpc).install()
-        (data := cluster.folder / "data").mkdir()
-        data.chmod(0o777)
-        volume = {
-            "capacity": {"storage": "1Ti"},
-            "accessModes": ["ReadWriteOnce"],
-            "hostPath": {"path": str(data)},
-        }
-        values = {
-            "image": OWN_IMAGE,
-            "init": ["devnet", "--rpc", rpc, "--price", "2", "--payout", PAYOUT],
-            "settings": {"kubernetes": SETTINGS},
-            "resources": {"requests": {"cpu": "0", "memory": "0"}},
-        }
-        thing = {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "data"}, "spec": volume}
-        cluster.kubectl("create", "-f", "-", input=thing)
-        cluster.kubectl("apply", "-f", "-", input=cluster.helm(values))
-        buyer = Buyer(tmp_path_factory.mktemp("buyer"))
-        buyer.host = lambda *words: cluster.kubectl(
-            "exec", "-n", "meshpeer", "meshpeer-0", "--", "meshpeer", *words, "--json", check=False
-        )
-        eventually(lambda: "addrs" in buyer.host("status"), 60)
-        status = json.loads(buyer.host("status"))
-        buyer.ctl("join", "devnet", "--rpc", rpc, "--peer", status["addrs"][0])
-        eventually(lambda: offered(buyer))
+    with cluster.chart_and_buyer(tmp_path_factory.mktemp("buyer")) as buyer:
         yield buyer
-        buyer.ctl("agent", "stop")
-        cluster.kubectl("delete", "statefulset", "meshpeer", "-n", "meshpeer")
 
 
 @pytest.fixture(autouse=True)
@@ -92,10 +61,7 @@ def made_up_node(name, resource, labels, **spec):
 
 
 def test_an_environment_is_built_in_one_pod_and_serves_the_next(fleet, cluster, tmp_path):
-    with (layer := tmp_path / "layer.tar").open("wb") as file:
-        python_layer(file)
-    cluster.load(archive(image := f"{REGISTRY}:5000/tools/python:1", layer, ["PATH=/usr/local/bin:/bin"]))
-    cluster.run("ctr", "-n", "k8s.io", "images", "push", "--plain-http", image)
+    image = cluster.publish(f"{OPEN}/python:1", python_layer, Env=["PATH=/usr/local/bin:/bin"])
     wheel(tmp_path / "job/wheels", "alpha", "1.0", ["baked"])
     (tmp_path / "job/requirements.txt").write_text("--no-index\n--find-links wheels\nalpha")
     (tmp_path / "job/show.py").write_text("import alpha; print(alpha.VERSION, open('made').read(), end='')")
@@ -316,3 +282,4 @@ def test_no_job_runs_where_network_policies_are_not_enforced(fleet, cluster):
 def test_doctor_runs_a_pod(fleet):
     findings = {each["check"]: each for each in json.loads(fleet.host("doctor"))}
     assert [findings[name]["ok"] for name in ("gpu", "runtime", "chain")] == [True] * 3, findings
+    assert "user_namespace: true" in findings["images"]["detail"]

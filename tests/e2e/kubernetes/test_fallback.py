@@ -44,9 +44,8 @@ def user(cluster, tmp_path_factory):
     if not (BUILT / "layer.tar").exists():
         missing("tests/harness/skypilot.sh has not run")
     (layer := cluster.folder / "sky.tar").symlink_to(BUILT / "layer.tar")
-    cluster.load(
-        images.archive(IMAGE, layer, ["PATH=/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin", "UV_OFFLINE=1"])
-    )
+    variables = ["PATH=/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin", "UV_OFFLINE=1"]
+    cluster.load(images.archive(IMAGE, layer, Env=variables))
     home = tmp_path_factory.mktemp("user")
     for name, text in CATALOGUES.items():
         (path := home / ".sky/catalogs/v8" / name).parent.mkdir(parents=True, exist_ok=True)

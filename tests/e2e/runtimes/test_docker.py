@@ -8,6 +8,7 @@ import os
 import pytest
 import trio
 from site_with_docker import IMAGE, LOGIN, MAPPED_ROOT, OPEN, PRIVATE, PRIVATE_LAN
+from support import Host
 from watched import GPUS, Watched
 
 from meshpeer.gpu.backend import Gpu
@@ -325,9 +326,9 @@ def test_what_is_not_an_image(reference):
         parse_image(reference)
 
 
-def test_init_says_how_to_turn_a_user_namespace_on(site, restricted_site, tmp_path):
+def test_init_says_how_to_turn_a_user_namespace_on(site, plain_site, tmp_path):
     def advice(engine):
-        host = Buyer(tmp_path, ("env", f"DOCKER_HOST={engine.url}"), program="meshpeer")
+        host = Host(tmp_path, ("env", f"DOCKER_HOST={engine.url}"))
         return host.json("init", "devnet", "--force", "--runtime", "docker", "--simulate", "h100")["advice"]
 
-    assert (advice(site), '"userns-remap": "default"' in advice(restricted_site)) == (None, True)
+    assert (advice(site), '"userns-remap": "default"' in advice(plain_site)) == (None, True)

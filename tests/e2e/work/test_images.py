@@ -5,7 +5,7 @@ import platform
 import subprocess
 
 import pytest
-from images import archive, busybox_layer
+from images import ACCOUNTS, archive, busybox_layer
 from site_with_docker import OPEN
 from support import Buyer, eventually
 
@@ -19,19 +19,6 @@ SHAPES = {
 }
 
 
-ACCOUNTS = {
-    "etc/passwd": ("root:x:0:0::/root:/bin/sh\napp:x:1000:100::/home/app:/bin/sh\n", 0o644, 0),
-    "etc/group": ("root:x:0:\nusers:x:100:\n", 0o644, 0),
-    "root": (None, 0o700, 0),
-    "root/conda/bin/python": ("#!/bin/sh\necho the python of conda\n", 0o755, 0),
-    "home/app": (None, 0o700, 1000),
-    "home/app/.cache": (None, 0o700, 1000),
-    "home/app/.cache/model": ("baked weights\n", 0o600, 1000),
-    "data": (None, 0o755, 1000),
-    "data/seed": ("under a volume\n", 0o644, 1000),
-    "tmp": (None, 0o1777, 0),
-    "tmp/left": ("from the build\n", 0o644, 0),
-}
 USERS = {
     "as-root": ["ENV PATH=/root/conda/bin:/bin", "ENV LANG=en_GB.UTF-8", "VOLUME /data"],
     "as-app": ["USER app", "ENV LANG=C", "VOLUME /data/"],

@@ -81,11 +81,16 @@ async def test_a_host_that_restricts_images_loses_a_job_with_one_unless_it_is_fa
 
 
 @scene
-async def test_a_host_that_cannot_read_an_images_entrypoint_does_not_bid(sim):
+async def test_a_job_leaves_a_host_that_cannot_read_its_images_entrypoint(sim):
     buyer, hosts = await container_hosts(sim, 1)
     await restart(buyer, hosts)
+
+    async def image_config(image, lease):
+        raise UnsuitableImage("its registry is out of reach")
+
+    hosts[0].runtime.image_config = image_config
     job = await run(buyer, "echo hi", image="tool:1", keep_entrypoint=True)
-    assert ("cannot run an image's own entrypoint" in job.reason, job.attempts) == (True, [])
+    assert ("its registry is out of reach" in job.reason, job.cost) == (True, 0)
 
 
 def pull_slowly(host, seconds):

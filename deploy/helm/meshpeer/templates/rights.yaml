@@ -5,7 +5,7 @@ kind: Namespace
 metadata:
   name: {{ .Values.jobsNamespace }}
   labels:
-    pod-security.kubernetes.io/enforce: restricted
+    pod-security.kubernetes.io/enforce: {{ dig "kubernetes" "user_namespace" false .Values.settings | ternary "baseline" "restricted" }}
 ---
 apiVersion: v1
 kind: ServiceAccount
