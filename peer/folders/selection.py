@@ -31,6 +31,10 @@ class Place(NamedTuple):
     under: bytes = b""
 
 
+# The time that runtimes/environment/enter.sh gives to each file that a job gets from its setup script.
+FROM_BUILD_NS = 350_021_106 * 10**9
+
+
 class Stat(NamedTuple):
     kind: Literal["file", "folder", "link"]
     size: int
@@ -109,6 +113,8 @@ def without_dot_cache(stats: Stats) -> Stats:
 
 def changed_since(stats: Stats, before: Mapping[bytes, Version]) -> Stats:
     def is_changed(path: bytes, found: Stat) -> bool:
+        if found.mtime_ns == FROM_BUILD_NS:
+            return False
         if found.kind == "folder":
             return path not in before
         return before.get(path) != found.version

@@ -81,7 +81,12 @@ def judge(lease: BuyerLease, ending: Ending, spare: int) -> Outcome:
     _check_claim(ending, terms, billed_ms)
     if lease.build.is_under_way and ending.cause == "exited":
         code = ending.exit_code or 1
-        return Outcome("failed", code, lease.build.explain_failure(code), "environment")
+        return Outcome(
+            "failed", code, lease.build.explain_failure(code, spec.secrets.values()), "environment"
+        )
+    if lease.build.is_under_way and ending.cause == "timeout" and spec.timeout_ms:
+        reason = f"Timed out after {format_duration(spec.timeout_ms)}, while its environment was being built."
+        return Outcome("failed", None, reason, "timeout")
     if outcome := outcome_caused_by_job(spec, ending):
         return outcome
     match ending.cause:

@@ -12,6 +12,7 @@ class Reusable(NamedTuple):
     folder: str | None = None
     image: bytes | None = None  # this and the next are the hashes that hosts are asked about
     environment: bytes | None = None
+    timeout_ms: int | None = None
     run_ms: int = USUAL_RUN_MS  # the shorter the job, the more that saved time matters
 
 
@@ -21,5 +22,6 @@ def reusable_of(spec: JobSpec, recipe: Recipe | None, uploaded: Manifest | None)
         folder=spec.dir,
         image=image_tag(spec.image) if spec.image else None,
         environment=recipe.tag(spec.image, entries, spec.env) if recipe else None,
+        timeout_ms=spec.timeout_ms,
         run_ms=min(spec.lease_timeout_ms, USUAL_RUN_MS),
     )

@@ -1,5 +1,7 @@
 """Following the build of a job's environment, with which the job's log begins."""
 
+from collections.abc import Iterable
+
 from meshpeer.protocol import limits
 from meshpeer.protocol.environments import Phase
 from meshpeer.protocol.errors import PeerFault
@@ -7,6 +9,7 @@ from meshpeer.protocol.text import printable
 
 TAIL_BYTES = 2000
 QUOTED_LINES = 3
+NOTES = "meshpeer: waiting for", "meshpeer: the script gets"  # the host's own lines, which explain no failure
 QUOTED_CHARS = 300
 # A lease may wait for another's build before its own, and the host needs a while to keep what was built.
 LONGEST_MS = 1000 * (2 * limits.BUILD_S + limits.PULL_S)
@@ -47,8 +50,14 @@ class BuildProgress:
         if self.is_under_way and billed_ms > LONGEST_MS:
             raise PeerFault("it billed for a build that is over the time limit")
 
-    def explain_failure(self, code: int) -> str:
-        lines = [line.strip() for line in self._tail.decode(errors="replace").splitlines() if line.strip()]
-        ending = printable(" ".join(lines[-QUOTED_LINES:])[-QUOTED_CHARS:])
+    def explain_failure(self, code: int, secrets: Iterable[str]) -> str:
+        """The reason is stored with the job, so it must quote no secret."""
+        tail = self._tail.decode(errors="replace")
+        for secret in filter(None, secrets):
+            tail = tail.replace(secret, "[secret]")
+        lines = [line.strip() for line in tail.splitlines() if line.strip() and not line.startswith(NOTES)]
+        ending = " ".join(lines[-QUOTED_LINES:])
+        if len(ending) > QUOTED_CHARS:
+            ending = f"... {ending[-QUOTED_CHARS:].partition(' ')[2]}"
         reason = f"The environment could not be built (exit code {code})."
-        return f"{reason} Its log ends: {ending}" if ending else reason
+        return f"{reason} Its log ends: {printable(ending)}" if ending else reason

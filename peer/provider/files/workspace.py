@@ -49,6 +49,7 @@ _STATE, _SNAPSHOT, _OUTPUTS = ".workspace", ".snapshot", ".outputs"  # for a pro
 class _State(Model):
     layout: Layout
     inputs: tuple[tuple[bytes, Version], ...]
+    image_name: str | None = None
 
 
 def _with_notes(outputs: Manifest, notes: list[str]) -> Manifest:
@@ -68,6 +69,7 @@ class Workspace:
         self.folder = folder
         self._compute = system.compute
         self.layout = Layout()
+        self.image_name: str | None = None  # as the buyer gave it
         self.inputs: tuple[Entry, ...] = ()
         self.snapshot = Manifest()  # the one that the job was given, or else the last one made
         self.was_reloaded = False  # by a provider that restarted
@@ -119,7 +121,8 @@ class Workspace:
 
     def save(self) -> None:
         """Write the workspace's state to disk, for a job that may outlive this process."""
-        self._write(_STATE, pack(_State(layout=self.layout, inputs=tuple(self._input_versions.items()))))
+        inputs = tuple(self._input_versions.items())
+        self._write(_STATE, pack(_State(layout=self.layout, inputs=inputs, image_name=self.image_name)))
         self.note_snapshot(self.snapshot)
 
     def note_snapshot(self, snapshot: Manifest) -> None:
@@ -133,6 +136,7 @@ class Workspace:
             data = self._read(_STATE)
             state = unpack(_State, data, len(data))
             self.layout = state.layout
+            self.image_name = state.image_name
             self._input_versions = dict(state.inputs)
         with suppress(PeerFault):
             self.snapshot = unpack_manifest(self._read(_SNAPSHOT))

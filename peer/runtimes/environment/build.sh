@@ -31,6 +31,25 @@ copy_setting UV_FIND_LINKS PIP_FIND_LINKS
 copy_setting UV_CONSTRAINT PIP_CONSTRAINT
 copy_setting UV_INSECURE_HOST PIP_TRUSTED_HOST
 
+is_on() { case $1 in 1 | [Tt]rue | [Yy]es | [Oo]n) true ;; *) false ;; esac }
+pip_options=
+if is_on "${PIP_NO_INDEX-}"; then pip_options=--no-index; fi
+if is_on "${PIP_PRE-}"; then pip_options="$pip_options --prerelease=allow"; fi
+
+list_small_files() { find . -type f -size -2048 -exec md5sum {} + 2>/dev/null || true; }
+
+run_setup() {
+  echo "meshpeer: the script gets only the uploaded files that it names:" $(ls -A | head -n 20) >&2
+  # Where the image is kept, the script may still install or replace its Python.
+  [ "$root" = kept ] || make_layer "$project" || true
+  list_small_files >"$MESH_ENV/.tools/before"
+  "$@"
+  if [ -s "$MESH_ENV/.tools/before" ]; then
+    list_small_files >"$MESH_ENV/.tools/after"
+    grep -vxFf "$MESH_ENV/.tools/after" "$MESH_ENV/.tools/before" >"$MESH_ENV/.tools/edited" || true
+  fi
+}
+
 # Makes $MESH_ENV a virtual environment on top of the Python that suits the folder $1, if there is one.
 make_layer() {
   python=$(cd "$1" && UV_PYTHON_PREFERENCE=system uv python find 2>/dev/null) || return 1
@@ -40,7 +59,7 @@ make_layer() {
 install_requirements() {
   command -v uv >/dev/null || fail "uv cannot run in this image, which lacks glibc. Install uv with --setup."
   if [ ! -e "$MESH_ENV/pyvenv.cfg" ] && ! make_layer "$project"; then
-    echo "meshpeer: the image has no suitable Python, so uv downloads one" >&2
+    echo "meshpeer: the image has no Python that suits the project and its .python-version, so uv downloads one" >&2
     (cd "$project" && uv python install --no-bin)
     make_layer "$project" || fail "there is no Python to install the requirements for."
   fi
@@ -54,7 +73,7 @@ install_requirements() {
   *)
     # As pip does, go on to the next index when the first has no suitable version.
     UV_INDEX_STRATEGY=${UV_INDEX_STRATEGY-unsafe-first-match} \
-      uv pip install --python "$python" --requirements "./$requirements"
+      uv pip install --python "$python" --requirements "./$requirements" $pip_options
     ;;
   esac
   "$python" "$layer" finish "$requirements"
@@ -64,10 +83,7 @@ cd "$MESH_ENV/src"
 project=./$requirements
 project=${project%/*}
 "$MESH_ENV/bin/uv" --version >/dev/null 2>&1 || rm "$MESH_ENV/bin/uv"
-if [ $# -gt 0 ]; then
-  # Where the image is kept, the script may still install or replace its Python.
-  [ "$root" = kept ] || make_layer "$project" || true
-  "$@"
-fi
+[ $# = 0 ] || run_setup "$@"
 [ -z "$requirements" ] || install_requirements
+if python3 -c 'import importlib.metadata' 2>/dev/null; then python3 "$layer" redirect-editables; fi
 rm -rf "$UV_CACHE_DIR"

@@ -33,9 +33,7 @@ def command_in(environment: Environment, path: str, command: Sequence[str], *, k
         setup = script_command(recipe.setup) if recipe.setup else []
         root = "kept" if keeps_root else "read-only"
         return ["sh", f"{path}/.tools/build.sh", root, recipe.requirements or "", *setup]
-    if recipe.setup:
-        return ["sh", f"{path}/.tools/enter.sh", *command]
-    return list(command)
+    return ["sh", f"{path}/.tools/enter.sh", *command]
 
 
 def with_layer(env: Mapping[str, str], path: str) -> dict[str, str]:

@@ -6,6 +6,7 @@ only the standard library of Python 3.8.
     layer.py create FOLDER        run by the Python underneath
     layer.py add-stubs            run by the layer's Python, before uv installs into it
     layer.py finish REQUIREMENTS  run by the layer's Python, afterwards
+    layer.py redirect-editables   run last, by the Python that the job will use
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from importlib import metadata, util
 from pathlib import Path
 
 STUB_MARK = "meshpeer-stub"
+UNDER_FILE = "under"  # names the prefix of the Python underneath
 START_UP_FILE = "zz-meshpeer.pth"  # Python reads such files in order, and the layer's own must come first
 _VERSION = re.compile(r"(\d+!)?\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[a-z0-9]+(\.[a-z0-9]+)*)?")
 # A script names its Python in its first line. If that path is long, it does so in its second.
@@ -38,6 +40,17 @@ sys.path[0] = os.path.dirname(os.path.realpath(__file__))
 with open(__file__, "rb") as _file:
     _code = compile(_file.read(), __file__, "exec")
 exec(_code)
+"""
+_FIRST_PACKAGES = "[each.endswith('-packages') for each in sys.path + ['-packages']].index(True)"
+# A login shell, conda's `activate` or an ENTRYPOINT may run the Python underneath. This gives it the layer.
+_SITE_CUSTOMIZE = f"""import importlib.machinery, os, site, sys
+if sys.prefix == {{under!r}}:
+    sys.path.insert({_FIRST_PACKAGES}, {{own!r}})
+    site.addsitedir({{own!r}})
+_others = [each for each in sys.path if each != os.path.dirname(__file__)]
+_hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", _others)
+if _hidden and _hidden.loader:
+    exec(_hidden.loader.get_code("sitecustomize"))
 """
 
 
@@ -96,6 +109,7 @@ def create(layer: Path) -> None:
     folders = site.getsitepackages()
     virtual_folders = [each for each in folders if is_virtual and each.startswith(sys.prefix + os.sep)]
     venv.create(layer, system_site_packages=virtual_folders != folders, symlinks=True)
+    (layer / UNDER_FILE).write_text(sys.prefix)
     lines = _jupyter_settings(layer)
     lines += (f"import site; site.addsitedir({each!r})" for each in virtual_folders if os.path.isdir(each))
     (_site_packages(layer) / START_UP_FILE).write_text("".join(f"{line}\n" for line in lines))
@@ -123,6 +137,12 @@ def add_stubs(layer: Path) -> None:
             (stub / "RECORD").write_text("".join(f"{stub.name}/{file},,\n" for file in files))
 
 
+def _import_from_workdir(folder: str) -> str:
+    """Return a start-up line that puts a folder of the job's before all installed packages."""
+    path = f"os.path.normpath(os.path.join(os.environ.get('MESH_WORKDIR', ''), {folder!r}))"
+    return f"import os, sys; sys.path.insert({_FIRST_PACKAGES}, {path})"
+
+
 def finish(layer: Path, requirements: Path) -> None:
     own = _site_packages(layer)
     for mark in own.glob(f"*.dist-info/{STUB_MARK}"):
@@ -133,9 +153,28 @@ def finish(layer: Path, requirements: Path) -> None:
     if requirements.name in ("pyproject.toml", "uv.lock"):
         # The project itself changes with each edit, so it is imported from the job's own files.
         for folder in (requirements.parent / "src", requirements.parent):
-            path = f"os.path.normpath(os.path.join(os.environ.get('MESH_WORKDIR', ''), {str(folder)!r}))"
-            lines.append(f"import os, sys; sys.path.append({path})")
+            lines.append(_import_from_workdir(str(folder)))
     (own / START_UP_FILE).write_text("".join(f"{line}\n" for line in lines))
+    (layer / ".tools/site").mkdir(exist_ok=True)
+    under = (layer / UNDER_FILE).read_text()
+    (layer / ".tools/site/sitecustomize.py").write_text(_SITE_CUSTOMIZE.format(under=under, own=str(own)))
+
+
+def redirect_editables(source: str) -> None:
+    """Make a package that was installed with `-e` load from the job's files, and not from the build's."""
+    in_workdir = "__import__('os').environ.get('MESH_WORKDIR', '') + '"
+    for folder in (Path(each) for each in sys.path if each.endswith("-packages")):
+        for path in (*folder.glob("*.pth"), *folder.glob("__editable__*.py"), *folder.glob("_editable_*.py")):
+            text = path.read_text(errors="surrogateescape")
+            if source not in text:
+                continue
+            if path.suffix == ".py":  # it maps each package to a quoted path
+                text = text.replace(f"'{source}", in_workdir)
+            else:
+                line = re.compile(rf"(?m)^{re.escape(source)}(/.*)?$")
+                text = line.sub(lambda found: _import_from_workdir(f".{found[1] or ''}"), text)
+            path.write_text(text, errors="surrogateescape")
+            shutil.rmtree(folder / "__pycache__", ignore_errors=True)
 
 
 if __name__ == "__main__":
@@ -143,5 +182,7 @@ if __name__ == "__main__":
         create(Path(sys.argv[2]))
     elif sys.argv[1] == "add-stubs":
         add_stubs(Path(sys.prefix))
+    elif sys.argv[1] == "redirect-editables":
+        redirect_editables(os.path.join(os.environ["MESH_ENV"], "src"))
     else:
         finish(Path(sys.prefix), Path(sys.argv[2]))

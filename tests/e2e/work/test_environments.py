@@ -16,6 +16,16 @@ PYTHON = "small-python:1"
 VERSIONS = "import alpha, beta; print(alpha.VERSION, beta.VERSION)"
 HAS = "import sys, importlib.util as u; print(*(bool(u.find_spec(name)) for name in sys.argv[1:]))"
 BUILT, REUSED = "the environment is built", "the host has the environment already"
+EDITABLE_BACKEND = """import os, zipfile
+def build_editable(folder, *_):
+    files = {"mine.pth": os.path.abspath("src"), "mine-1.dist-info/RECORD": ""}
+    files["mine-1.dist-info/METADATA"] = "Metadata-Version: 2.1\\nName: mine\\nVersion: 1\\n"
+    files["mine-1.dist-info/WHEEL"] = "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\nTag: py3-none-any\\n"
+    with zipfile.ZipFile(f"{folder}/mine-1-py3-none-any.whl", "w") as wheel:
+        for path, text in files.items():
+            wheel.writestr(path, text)
+    return "mine-1-py3-none-any.whl"
+"""
 
 
 class Project:
@@ -97,6 +107,48 @@ def test_a_setup_script_runs_first_and_each_job_gets_the_files_that_it_made(proj
     if site := project.market.site:
         images = [site.api.inspect_image(each["Id"]) for each in site.api.images()]
         assert "hush" not in json.dumps(images)
+
+
+def test_a_setup_scripts_files_and_edits_reach_the_job_and_are_not_its_outputs(project, tmp_path):
+    (project.folder / "config").write_text("1\n")
+    setup = "mkdir data; echo big >data/set; sed -i s/1/2/ config"
+    project.run("--setup", setup, "--out", tmp_path / "out", "sh", "-c", "cat config data/set >result")
+    assert {path.name: path.read_text() for path in (tmp_path / "out").iterdir()} == {"result": "2\nbig\n"}
+
+
+@only_in("process", "docker")
+def test_a_script_file_stops_at_its_first_failure_and_no_secret_is_stored(project):
+    (script := project.folder / "my setup.sh").write_text('#!/bin/sh\necho "$0 $TOKEN"\nfalse\necho done')
+    script.chmod(0o755)
+    options = *project.options, "--setup", script.name, "--secret", "TOKEN", "true"
+    assert project.buyer.json("run", *options, env={"TOKEN": "hush"}, code=1)["reason"].endswith(
+        "./my setup.sh [secret]"
+    )
+
+
+@only_in("process", "docker")
+def test_an_editable_project_runs_from_the_jobs_own_files(project, tmp_path):
+    (project.folder / "src").mkdir()
+    (project.folder / "src/mine.py").write_text("open(__file__ + '.out', 'x')")
+    (project.folder / "backend.py").write_text(EDITABLE_BACKEND)
+    build_system = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]'
+    (project.folder / "pyproject.toml").write_text(build_system)
+    project.require("-e .")
+    for out in (tmp_path / "first", tmp_path / "second"):
+        project.run("--out", out, "python", "-c", "import mine")
+        assert (out / "src/mine.py.out").exists()
+
+
+@only_in("docker")
+def test_the_images_own_python_has_the_requirements_too(project):
+    assert project.run("/usr/local/bin/python", "-c", VERSIONS).stdout == b"1.0 2.0\n"
+
+
+@only_in("process")
+def test_a_job_gets_its_own_copy_of_a_virtual_environment_that_the_script_made(project):
+    command = "sh", "-c", ". .venv/bin/activate && mkdir $VIRTUAL_ENV/installed"
+    for _ in range(2):
+        project.run("--setup", "python -m venv --without-pip .venv", *command)
 
 
 def test_a_failed_build_is_the_jobs_failure_and_is_not_kept(project):

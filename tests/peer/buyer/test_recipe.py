@@ -13,6 +13,10 @@ ALWAYS = {
     "lib/setup.py": "",
     "deps/base.txt": "-c pins.txt",
     "deps/pins.txt": "",
+    "my libs/a/setup.py": "",
+    "tools/needs.txt": "-r ../deps/pins.txt",
+    "tools/prepare.py": "import helper\nglob('datasets/*.csv'), print('.', f'{a}/b')",
+    "tools/helper.py": "",
 }
 
 
@@ -34,6 +38,8 @@ async def recipe_of(tmp_path, files, **options):
         ("\ufeff-r deps/base.txt\r\n", {"deps/base.txt", "deps/pins.txt"}),
         ("--requirement=deps/base.txt\n-r requirements.txt", {"deps/base.txt", "deps/pins.txt"}),
         ("-e ./lib[fast]", {"lib/setup.py"}),
+        ('-e "./my libs/a"', {"my libs/a/setup.py"}),
+        ("./my libs/a", {"my libs/a/setup.py"}),
         ("-e lib", {"lib/setup.py"}),
         ("mine @ file:lib/ ; python_version > '3'", {"lib/setup.py"}),
         ("-e .", set(ALWAYS)),
@@ -55,6 +61,9 @@ async def test_requirements_bring_what_they_include_and_their_local_packages(tmp
         ('pip install "$PWD/lib"', {"lib/setup.py"}),
         ("cat deps/*.txt *.py", {"deps/base.txt", "deps/pins.txt", "train.py"}),
         ("true && . first.sh", {"first.sh", "lib/setup.py"}),
+        ('pip install "./my libs/a"', {"my libs/a/setup.py"}),
+        ("python tools/prepare.py", {"tools/prepare.py", "tools/helper.py", "datasets/rows.csv"}),
+        ("cd tools; pip install -r needs.txt", {"deps/pins.txt", *(p for p in ALWAYS if "tools/" in p)}),
         ("first.sh", {"first.sh", "lib/setup.py"}),
     ],
 )
@@ -67,12 +76,22 @@ async def test_a_setup_script_brings_what_it_names(tmp_path, script, files):
     [
         ('[project]\ndependencies = ["datasets"]\ndynamic = ["version"]', set()),
         ('[project]\n[tool.uv.sources]\nmine = { path = "lib" }', {"lib/setup.py"}),
+        ('[project]\n[tool.uv.workspace]\nmembers = ["my libs/*"]', {"my libs/a/setup.py"}),
         ("[tool.poetry.dependencies]", set(ALWAYS)),
     ],
 )
 async def test_a_project_brings_its_own_files_only_if_they_decide_its_needs(tmp_path, project, others):
     _, files = await recipe_of(tmp_path, {"pyproject.toml": project}, requirements="pyproject.toml")
     assert files == {"pyproject.toml", *others}
+
+
+async def test_a_lock_that_lacks_a_dependency_is_refused(tmp_path):
+    files = {
+        "pyproject.toml": '[project]\ndependencies = ["Old_One>1", "new"]',
+        "uv.lock": '[[package]]\nname = "old-one"',
+    }
+    with pytest.raises(InputError, match="lacks new"):
+        await recipe_of(tmp_path, files, requirements="uv.lock")
 
 
 async def test_a_damaged_project_is_named(tmp_path):
