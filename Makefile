@@ -3,9 +3,19 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 PACKAGES := cli examples gpu ledger market peer protocol sdk simulations
 
-.PHONY: install demo check test test-anvil test-kubernetes test-fallback test-images lint fuzz bench bench-dashboard bench-volunteers bench-network bench-environments contracts options vendor wheel-check pins
+.PHONY: install install-system soak demo check test test-anvil test-kubernetes test-fallback test-images lint fuzz bench bench-dashboard bench-volunteers bench-network bench-environments contracts options vendor wheel-check pins
 
 install: .venv/installed
+
+# For a host. It needs no compiler, since the pinned packages all have wheels.
+PREFIX ?= /opt/meshpeer
+LINKS ?= /usr/local/bin
+install-system:
+	$(PYTHON) -m venv $(PREFIX)
+	$(PREFIX)/bin/pip install --quiet --no-deps -r requirements/run.txt
+	$(PREFIX)/bin/pip install --quiet --no-deps --force-reinstall .
+	rm -rf build/lib build/bdist.* # or the next install would keep files that an upgrade has deleted
+	ln -sf $(PREFIX)/bin/meshpeer $(PREFIX)/bin/meshctl $(LINKS)
 
 demo: .venv/installed
 	$(BIN)/meshctl demo
@@ -66,6 +76,9 @@ bench-network: .venv/installed-dev
 
 bench-environments: .venv/installed-dev build/images/layer.tar
 	PYTHONPATH=tests/harness $(BIN)/python benchmarks/environments.py
+
+soak: .venv/installed-dev
+	PYTHONPATH=tests/harness $(BIN)/python benchmarks/soak.py $(MINUTES)
 
 fuzz: .venv/installed-dev
 	HYPOTHESIS_PROFILE=long $(BIN)/pytest -n 2 --timeout 0 tests/protocol/test_fuzz.py

@@ -4,7 +4,8 @@ import os
 import sqlite3
 from contextlib import closing
 
-from meshpeer.peer.config.settings import NetworkSettings, load
+from meshpeer.peer.config.settings import NetworkSettings
+from meshpeer.peer.config.settings_file import load
 from meshpeer.protocol.codec import pack, unpack
 from meshpeer.protocol.identity import Identity
 from meshpeer.protocol.records import Record

@@ -29,8 +29,6 @@ def _take_agent_lock(home: Home) -> bool:
 
 
 def main() -> None:
-    if os.fork():  # The parent exits, so the process that started us has no child left to reap.
-        os._exit(0)
     home = Home(sys.argv[1])
     starter_pipe = os.fdopen(os.dup(1), "w")
     log = os.open(home.path / "agent.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -52,7 +50,8 @@ def main() -> None:
         if not _take_agent_lock(home):
             report("ready")
             return
-        from meshpeer.peer.config.settings import BuyerSettings, NetworkSettings, load
+        from meshpeer.peer.config.settings import BuyerSettings, NetworkSettings
+        from meshpeer.peer.config.settings_file import load
         from meshpeer.peer.node.adapters import run_agent
 
         network = load(NetworkSettings, home.network_file)

@@ -3,7 +3,7 @@
 import click
 
 from meshpeer.cli.dashboard import dashboard_command
-from meshpeer.cli.provider import money, running, setup, volunteers
+from meshpeer.cli.provider import money, running, service, setup, upkeep, volunteers
 from meshpeer.cli.render import HELP, run_program
 
 
@@ -14,9 +14,19 @@ from meshpeer.cli.render import HELP, run_program
         setup.doctor,
         setup.benchmark,
         running.run,
+        service.install_service,
         running.status,
         running.drain,
         running.price,
+        upkeep.leases,
+        upkeep.evict,
+        upkeep.deny,
+        upkeep.reload,
+        upkeep.maintenance,
+        upkeep.disk,
+        upkeep.clean,
+        upkeep.history,
+        upkeep.retire,
         dashboard_command("meshpeer", "See this host in a browser.", running.dashboard_url),
         money.earnings,
         money.claim,

@@ -13,7 +13,7 @@ import click
 
 from meshpeer.protocol.errors import InputError, MeshError
 from meshpeer.protocol.money import format_usdc
-from meshpeer.protocol.text import printable, short_id
+from meshpeer.protocol.text import format_duration, printable, short_id
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -106,6 +106,17 @@ def _reputation_text(reputation: dict[str, Any]) -> str:
     return f"{reputation['reliability']:.0%} ({counts})"
 
 
+def _limits_text(offer: dict[str, Any]) -> str:
+    parts = []
+    if offer.get("min_gpus", 1) > 1:
+        parts.append(f"{offer['min_gpus']} GPUs or more")
+    now_ms = int(1000 * time.time())
+    if (downtime := offer.get("downtime")) and downtime["starts_ms"] > now_ms:
+        stops = "ends" if downtime["ends_ms"] is None else "goes down"
+        parts.append(f"{stops} in {format_duration(downtime['starts_ms'] - now_ms)}")
+    return ", ".join(parts)
+
+
 def offers_table(offers: list[dict[str, Any]]) -> str:
     header = ["HOST", "GPU", "COUNT", "VRAM", "PRICE/GPU-HOUR"]
     rows = [
@@ -122,6 +133,10 @@ def offers_table(offers: list[dict[str, Any]]) -> str:
         header.append("YOUR RECORD OF IT")
         for row, offer in zip(rows, offers, strict=True):
             row.append(_reputation_text(offer["reputation"]))
+    if any(notes := [_limits_text(offer) for offer in offers]):
+        header.append("LIMITS")
+        for row, text in zip(rows, notes, strict=True):
+            row.append(text)
     return table(header, rows)
 
 

@@ -18,6 +18,8 @@ COPY . /source
 RUN pip install --no-cache-dir --no-deps /source && rm -r /source \
     && python -m compileall -q -x '/(test|tests|lib2to3|site-packages)/' "$(python -c 'import os; print(os.path.dirname(os.__file__))')"
 
+# GKE mounts the driver there, and leaves it to the image to look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 ENV MESHPEER_HOME=/data/meshpeer
 USER 65534:65534
 ENTRYPOINT ["meshpeer"]

@@ -7,10 +7,16 @@ its hash once it is confirmed. The transaction outlives its caller's cancellatio
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from meshpeer.ledger.eip712 import checksummed
 from meshpeer.protocol.errors import ChainError
 from meshpeer.protocol.leases import ChannelConfig, Deposit, Transfer, Voucher
 
 CLAIM_ROWS = 100
+PAUSED = "USDC's issuer has paused all transfers"
+
+
+def blocked_text(address: str) -> str:
+    return f"USDC's issuer has blocked the address {checksummed(address)}"
 
 
 class ChainDown(ChainError):
@@ -46,13 +52,19 @@ class ChainView(NamedTuple):
 class Gas(NamedTuple):
     address: str  # the key that pays for this node's transactions
     balance_wei: int
-    price_wei: int
+    price_wei: int  # on a rollup, with a share of the fee for data
     priced_out: bool = False  # the base fee is above the most that we may offer
 
     @property
     def affordable(self) -> int:
         """The units of gas that the balance can buy."""
         return self.balance_wei // max(self.price_wei, 1)
+
+
+class Openings(NamedTuple):
+    configs: list[ChannelConfig]
+    first_block: int  # the oldest that was read
+    first_time_s: int
 
 
 class Claim(NamedTuple):
@@ -69,8 +81,17 @@ class Chain(Protocol):
     async def unsettled(self, receiver: str) -> int:
         """Return the amount that was claimed for the receiver, and is not yet paid out."""
 
-    async def opened_by(self, payer: str, since_s: int) -> list[ChannelConfig]:
-        """Find the channels that the payer has opened since that time."""
+    async def openings(self, before_block: int | None) -> Openings:
+        """Find the channels that were opened in some blocks below that one, or in the newest blocks."""
+
+    async def token_block(self, address: str) -> str | None:
+        """Say why the token's issuer lets no money move to or from this address, if it does not."""
+
+    async def refuses_signatures_of(self, config: ChannelConfig, deposit: Deposit) -> bool:
+        """Check whether the deposit fails because its payer has code. USDC then ignores a plain signature."""
+
+    async def send_all_gas(self, to: str) -> int:
+        """Send the key's ETH away, less what that costs. Returns the amount in wei."""
 
     async def gas(self) -> Gas: ...
 

@@ -1,16 +1,17 @@
 """The real implementation of `Chain`: x402's contracts and a token, reached through JSON-RPC nodes."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from meshpeer.ledger.chain import ChainView, Claim, Gas, OnChain, Rejected
+from meshpeer.ledger.chain import PAUSED, ChainView, Claim, Gas, OnChain, Openings, Rejected, blocked_text
 from meshpeer.ledger.contracts.interfaces import CHANNELS_ABI, TOKEN_ABI, Interface, encode_values
 from meshpeer.ledger.database import Database
 from meshpeer.ledger.eip712 import EvmKey, checksummed
+from meshpeer.ledger.log_search import LogSearch
 from meshpeer.ledger.outbox import Outbox
-from meshpeer.ledger.rpc import Node, NodeRefused, Rpc, WrongChain
+from meshpeer.ledger.rpc import Node, Rpc, WrongChain
 from meshpeer.ledger.vouchers import CHANNELS, COLLECTOR, token_domain
 from meshpeer.protocol import limits
 from meshpeer.protocol.leases import ChannelConfig, Deposit, Transfer
@@ -21,7 +22,6 @@ MIGRATIONS = [["CREATE TABLE last_read (block INTEGER NOT NULL)", "INSERT INTO l
 
 _VIEWS = "channels", "pendingWithdrawals", "refundNonce"  # what is read of each channel
 CHANNELS_IN_CALL = 21  # the devnet's multicall takes 64 views
-LOG_BLOCKS = 100_000
 
 
 class Access(NamedTuple):
@@ -63,6 +63,7 @@ class EvmChain:
         if access.confirmations:
             # Otherwise, after a restart, a lagging node could hide deposits that we have already seen.
             self._rpc.confirmed = db.one("SELECT block FROM last_read")["block"]
+        self._log_search = LogSearch(self._rpc)
         self._outbox = Outbox(db, self._rpc, token.chain_id, key, access.max_fee_wei)
 
     async def read(self, channels: Sequence[bytes]) -> ChainView:
@@ -97,19 +98,40 @@ class EvmChain:
         )
         return int(claimed - settled)
 
-    async def opened_by(self, payer: str, since_s: int) -> list[ChannelConfig]:
-        def blocks_since(node: Node) -> range:
-            blocks = range(self._rpc.head(node).confirmed + 1)
-            return blocks[bisect_left(blocks, since_s, key=node.block_time_s) :]
+    async def openings(self, before_block: int | None) -> Openings:
+        return await self._log_search.page(before_block)
 
-        unread = await self._rpc.run(blocks_since)
-        page_blocks = LOG_BLOCKS
-        found: list[ChannelConfig] = []
-        while unread:
-            page_blocks, configs = await self._rpc.run(partial(_created_in, unread[:page_blocks]))
-            found += [c for c in configs if c.payer == payer and c.token == self._token.address]
-            unread = unread[page_blocks:]
-        return list(dict.fromkeys(found))
+    async def token_block(self, address: str) -> str | None:
+        def is_true(node: Node, function: str, *arguments: object) -> bool:
+            with suppress(Rejected):  # another token than USDC need not have the function
+                return bool(node.view(TOKEN_ABI, self._token.address, function, *arguments)[0])
+            return False
+
+        def read(node: Node) -> str | None:
+            if is_true(node, "isBlacklisted", address):
+                return blocked_text(address)
+            return PAUSED if is_true(node, "paused") else None
+
+        return await self._rpc.run(read)
+
+    async def refuses_signatures_of(self, config: ChannelConfig, deposit: Deposit) -> bool:
+        def try_deposit(node: Node) -> bool:
+            if node.call("eth_getCode", config.payer, "latest") == "0x":
+                return False
+            try:
+                node.call(
+                    "eth_call",
+                    {"to": CHANNELS, "data": f"0x{_deposit_call(config, deposit).hex()}"},
+                    "latest",
+                )
+            except Rejected as refusal:
+                return "signature" in str(refusal)  # the token has only words for its errors
+            return False
+
+        return await self._rpc.run(try_deposit)
+
+    async def send_all_gas(self, to: str) -> int:
+        return await self._outbox.send_all_gas(to)
 
     async def gas(self) -> Gas:
         return await self._outbox.gas()
@@ -177,33 +199,10 @@ def _read_channels(channels: Sequence[bytes], block: int, node: Node) -> dict[by
     return states
 
 
-def _created_in(blocks: range, node: Node) -> tuple[int, list[ChannelConfig]]:
-    """Find the channels that were created in the first of these blocks. Also return how many were read.
-
-    Each RPC service caps the range of a query, and has its own error for it. So any refusal halves the range.
-    """
-    query = {"address": CHANNELS, "topics": [CHANNELS_ABI.event_topic("ChannelCreated")]}
-    while True:
-        try:
-            logs = node.call("eth_getLogs", query | {"fromBlock": hex(blocks[0]), "toBlock": hex(blocks[-1])})
-        except NodeRefused:
-            blocks = blocks[: len(blocks) // 2]
-            if not blocks:
-                raise
-        else:
-            events = [CHANNELS_ABI.decode_event("ChannelCreated", log) for log in logs]
-            return len(blocks), [_config(event["config"]) for event in events]
-
-
 def _struct(config: ChannelConfig) -> tuple[object, ...]:
     """Convert a config to the contract's struct. Its text fields are all addresses."""
     values = config.model_dump().values()
     return tuple(checksummed(value) if isinstance(value, str) else value for value in values)
-
-
-def _config(struct: dict[str, Any]) -> ChannelConfig:
-    values: list[Any] = [value.lower() if isinstance(value, str) else value for value in struct.values()]
-    return ChannelConfig(**dict(zip(ChannelConfig.model_fields, values, strict=True)))
 
 
 def _claim_call(rows: Sequence[Claim]) -> bytes:

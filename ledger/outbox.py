@@ -42,6 +42,10 @@ _UNCONFIRMED = (
     f"A transaction is unconfirmed after {limits.CHAIN_S // 60} minutes. Are fees above max_fee_gwei?"
 )
 RECEIPT_LAG_S = 60  # a node may count a transaction before it has indexed it
+GAS_PRICE_ORACLE = "0x420000000000000000000000000000000000000F"
+L1_FEE_UPPER_BOUND = keccak(b"getL1FeeUpperBound(uint256)")[:4]
+ENVELOPE_BYTES = 60  # of an unsigned transaction, beside its data
+USUAL_DATA_BYTES, USUAL_GAS = 600, 100_000
 QUICKEST_POLL_S = 0.001
 SLOWEST_POLL_S = 2.0
 
@@ -85,6 +89,7 @@ class Outbox:
         self._key = key
         self._cap_wei = max_fee_wei
         self._lock = trio.StrictFIFOLock()
+        self._may_charge_for_data = True  # until the chain is seen to have no oracle for that fee
         self._pushed_at = -math.inf
         self._waiting: dict[int, Waiting] = {}  # by nonce
         self._no_receipt_since: dict[int, float] = {}  # by nonce
@@ -93,14 +98,54 @@ class Outbox:
         def read(node: Node) -> Gas:
             base_fee_wei = self._rpc.head(node).base_fee_wei
             price_wei = base_fee_wei + node.number("eth_maxPriorityFeePerGas")
+            data_wei = self._data_fee_wei(node, USUAL_DATA_BYTES) // USUAL_GAS
             return Gas(
                 address=self._key.address,
                 balance_wei=self._balance(node),
-                price_wei=min(price_wei, self._cap_wei),
+                price_wei=min(price_wei, self._cap_wei) + data_wei,
                 priced_out=base_fee_wei > self._cap_wei,
             )
 
         return await self._rpc.run(read)
+
+    def _data_fee_wei(self, node: Node, data_bytes: int) -> int:
+        """What a chain of the OP Stack, such as Base, charges to post a transaction to Ethereum."""
+        if not self._may_charge_for_data:
+            return 0
+        data = L1_FEE_UPPER_BOUND + (data_bytes + ENVELOPE_BYTES).to_bytes(32)
+        try:
+            answer = node.call("eth_call", {"to": GAS_PRICE_ORACLE, "data": f"0x{data.hex()}"}, "latest")
+        except Rejected:
+            answer = "0x"
+        self._may_charge_for_data = answer != "0x"
+        return int(answer[2:] or "0", 16)
+
+    async def send_all_gas(self, to: str) -> int:
+        """Send the whole balance, less the most that this can cost. It is the last, so it is not queued."""
+        await self.catch_up()
+        sender = self._key.address
+
+        def sign(node: Node) -> tuple[int, bytes]:
+            gas = node.number("eth_estimateGas", {"from": sender, "to": to, "value": "0x1"}) * 5 // 4
+            fees = self._fees(node, self._rpc.head(node), Fees(0, 0))
+            value_wei = self._balance(node) - gas * fees.max_fee_wei - 2 * self._data_fee_wei(node, 0)
+            nonce = node.number("eth_getTransactionCount", sender, "latest")
+            row = {"nonce": nonce, "recipient": to, "data": b"", "gas": gas}
+            return value_wei, self._signed(row, fees, max(value_wei, 0))
+
+        async with self._lock:
+            if not await self._rpc.run(self._balance):
+                return 0
+            value_wei, signed = await self._rpc.run(sign)
+            if value_wei <= 0:
+                return 0
+            with trio.move_on_after(limits.CHAIN_S):
+                await self._rpc.run(partial(_broadcast, signed, "transfer of gas"))
+                while not (receipt := await self._rpc.run(partial(_receipt, _hash(signed)))):
+                    await trio.sleep(SLOWEST_POLL_S)
+                if int(receipt["status"], 16):
+                    return value_wei
+        raise Unsuccessful(f"The gas did not arrive at {checksummed(to)}.")
 
     def succeeded(self, recipient: str, data: bytes) -> str | None:
         """Return the hash of our transaction that made this call, if one has succeeded."""
@@ -161,13 +206,14 @@ class Outbox:
         max_fee_wei = min(max(2 * head.base_fee_wei + tip_wei, least.max_fee_wei), self._cap_wei)
         return Fees(max_fee_wei, min(tip_wei, max_fee_wei))
 
-    def _signed(self, row: Any, fees: Fees) -> bytes:
+    def _signed(self, row: Any, fees: Fees, value_wei: int = 0) -> bytes:
         """Sign a transaction. Signatures are deterministic, so the same row always gives the same bytes."""
         fields = {
             "chainId": self._chain_id,
             "nonce": row["nonce"],
             "to": checksummed(row["recipient"]),
             "data": row["data"],
+            "value": value_wei,
             "gas": row["gas"],
             "maxFeePerGas": fees.max_fee_wei,
             "maxPriorityFeePerGas": fees.tip_wei,
@@ -179,6 +225,7 @@ class Outbox:
         sender = self._key.address
         next_nonce = self._next_nonce()
         reserved_wei = sum(row["gas"] * int(row["max_fee_wei"]) for row in self._pending())
+        pending_bytes = sum(len(row["data"]) + ENVELOPE_BYTES for row in self._pending())
 
         def prepare(node: Node) -> tuple[dict[str, Any], Fees, bytes]:
             # Estimating also tries the call, so one that would revert costs nothing.
@@ -187,7 +234,9 @@ class Outbox:
             nonce = max(next_nonce, node.number("eth_getTransactionCount", sender, "latest"))
             fees = self._fees(node, self._rpc.head(node), Fees(0, 0))
             balance = self._balance(node)
-            needed = gas * fees.max_fee_wei + reserved_wei
+            needed = (
+                gas * fees.max_fee_wei + self._data_fee_wei(node, len(data) + pending_bytes) + reserved_wei
+            )
             if balance < needed:
                 raise LacksGas(
                     f"The {purpose} needs up to {format_eth(needed)} for gas, and {checksummed(sender)} "
@@ -271,14 +320,7 @@ class Outbox:
             void = is_left_out and row["nonce"] == self._pending()[0]["nonce"]
             row = await self._replace(row, head, void=void)
 
-        def broadcast(node: Node) -> None:
-            try:
-                node.call("eth_sendRawTransaction", "0x" + self._signed(row, _fees_of(row)).hex())
-            except (NodeRefused, Rejected) as refusal:
-                if not any(word in str(refusal).lower() for word in _DUPLICATE_WORDS):
-                    raise NodeRefused(f"will not take a {row['purpose']}: {refusal}") from None
-
-        await self._rpc.run(broadcast)
+        await self._rpc.run(lambda node: _broadcast(self._signed(row, _fees_of(row)), row["purpose"], node))
 
     async def _replace(self, row: Any, head: Head, *, void: bool) -> Any:
         """Store a replacement for a stuck transaction, with higher fees if we can afford them.
@@ -294,7 +336,8 @@ class Outbox:
             fees = self._fees(node, head, Fees(*(wei * 5 // 4 + 1 for wei in old_fees)))
             # Nodes accept a replacement only if both of its fees are a tenth higher.
             high_enough = all(10 * after >= 11 * before for after, before in zip(fees, old_fees, strict=True))
-            if not high_enough or row["gas"] * fees.max_fee_wei > self._balance(node):
+            cost_wei = row["gas"] * fees.max_fee_wei + self._data_fee_wei(node, len(new["data"]))
+            if not high_enough or cost_wei > self._balance(node):
                 fees = old_fees
             return fees, self._signed(new, fees)
 
@@ -331,9 +374,21 @@ class Outbox:
         self._waiting.pop(nonce, None)
 
 
+def _broadcast(signed: bytes, purpose: str, node: Node) -> None:
+    try:
+        node.call("eth_sendRawTransaction", "0x" + signed.hex())
+    except (NodeRefused, Rejected) as refusal:
+        if not any(word in str(refusal).lower() for word in _DUPLICATE_WORDS):
+            raise NodeRefused(f"will not take a {purpose}: {refusal}") from None
+
+
+def _receipt(transaction: str, node: Node) -> Any:
+    return node.call("eth_getTransactionReceipt", transaction)
+
+
 def _find_result(row: Any, node: Node) -> Result | None:
     for candidate in row["hashes"].split():
-        if receipt := node.call("eth_getTransactionReceipt", candidate):
+        if receipt := _receipt(candidate, node):
             gas = int(receipt["gasUsed"], 16)
             cost_wei = gas * int(receipt["effectiveGasPrice"], 16) + int(receipt.get("l1Fee") or "0", 16)
             # A transaction to ourselves is a void replacement, so the call itself was never made.

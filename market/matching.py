@@ -2,11 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from meshpeer.protocol import capabilities
 from meshpeer.protocol.money import USDC, format_usdc
-from meshpeer.protocol.records import GpuKind, Machine, Need, Offer, Record, Terms
+from meshpeer.protocol.records import WEBGPU, GpuKind, Machine, Need, Offer, Record, Terms
 from meshpeer.protocol.runtime_kinds import runtime_kind
 from meshpeer.protocol.text import counted, format_bytes
 
@@ -27,6 +28,7 @@ class Miss:
 class Demand:
     need: Need
     max_price: int | None = None  # Hosts are not told this, because they would bid up to it.
+    timeout_ms: int | None = None  # a host that would end the lease sooner is turned down
 
 
 def gpu_miss(need: Need, gpu: GpuKind) -> Miss | None:
@@ -73,6 +75,17 @@ def runtime_miss(need: Need, *, container: bool, encloses: bool, internet: bool)
     return None
 
 
+def capability_miss(need: Need, listed: Collection[str]) -> Miss | None:
+    lacking = [name for name in capabilities.needed_for(need) if name not in listed]
+    return Miss(7, capabilities.LACKING[lacking[0]]) if lacking else None
+
+
+def size_miss(need: Need, min_gpus: int) -> Miss | None:
+    if need.count < min_gpus and need.family != WEBGPU:
+        return Miss(4, f"renting no fewer than {min_gpus} GPUs")
+    return None
+
+
 def offer_miss(demand: Demand, offer: Offer, terms: Terms | None) -> Miss | None:
     if miss := gpu_miss(demand.need, offer.gpu):
         return miss
@@ -107,7 +120,13 @@ def match(demand: Demand, record: Record) -> list[Offer] | Miss:
         encloses=record.encloses,
         internet=record.internet,
     )
-    return unfit or machine_miss(demand.need, record.machine) or fitting
+    unfit = unfit or capability_miss(demand.need, record.capabilities)
+    return (
+        unfit
+        or size_miss(demand.need, record.min_gpus)
+        or machine_miss(demand.need, record.machine)
+        or fitting
+    )
 
 
 def explain(reasons: Iterable[str], lowest_price: int | None = None) -> str:

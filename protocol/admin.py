@@ -11,7 +11,9 @@ from meshpeer.protocol.leases import GpuReading, LeaseId
 from meshpeer.protocol.messages import Message
 
 TAG_BYTES = 12
-Answer = Literal["bid", "won", "busy", "no_fit", "not_allowed", "rationed", "draining", "cannot_claim"]
+Answer = Literal[
+    "bid", "won", "busy", "no_fit", "not_allowed", "rationed", "draining", "cannot_claim", "fault"
+]
 
 
 def operator_key(identity: Identity) -> str:

@@ -101,6 +101,13 @@ class Bid(Model):
     # If the host has the job's image or its environment, how long it took to get each.
     saves_pull_ms: Count = 0
     saves_build_ms: Count = 0
+    longest_ms: Count | None = None  # the host stops the job once it has billed this much
+    left_ms: Count | None = None  # the host stops the job this long after the bid, for a downtime
+
+    @property
+    def lasts_ms(self) -> int | None:
+        """The longest that the job could run, if there is a limit."""
+        return min((ms for ms in (self.longest_ms, self.left_ms) if ms is not None), default=None)
 
     @property
     def runtime_kind(self) -> RuntimeKind:

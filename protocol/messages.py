@@ -294,6 +294,7 @@ class Output(Message, tag="Output"):
 
 class ReceiptMessage(Message, tag="ReceiptMessage"):
     receipt: Signed
+    ends_in_ms: Count | None = None  # if the host plans to stop the job
 
 
 class Heartbeat(Message, tag="Heartbeat"):

@@ -77,6 +77,13 @@ class Machine(Model):
     arch: Name | None = None  # of its CPU, as images name it
 
 
+class Downtime(Model):
+    """A time in which a host runs no job."""
+
+    starts_ms: Count
+    ends_ms: Count | None  # None if the host will not come back
+
+
 class Record(Model):
     """A host's advertisement. It leaves out free capacity, which changes faster than gossip spreads."""
 
@@ -91,6 +98,9 @@ class Record(Model):
     relay: bool = False
     encloses: bool = False  # whether a job can have a network of its own
     image_user: bool = False  # whether a job is its image's own user, on a writable root
+    capabilities: Annotated[tuple[Name, ...], Field(max_length=64)] = ()  # see capabilities.py
+    min_gpus: GpuCount = 1  # for one lease
+    downtime: Downtime | None = None
     # One tag for each operator, from `admin.operator_tag`.
     operators: Annotated[tuple[Annotated[bytes, Field(max_length=32)], ...], Field(max_length=8)] = ()
 

@@ -117,6 +117,7 @@ class AsyncMesh(_Wrapper[Mesh]):
     create_token = _awaited(Mesh.create_token)
     limit_token = _awaited(Mesh.limit_token)
     revoke_token = _awaited(Mesh.revoke_token)
+    recovery_progress = _awaited(Mesh.recovery_progress)
     recover_channels = _awaited(Mesh.recover_channels)
 
     def __init__(self, home: str | os.PathLike[str] | None = None, *, token: str | None = None) -> None:

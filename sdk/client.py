@@ -45,13 +45,17 @@ class Client:
     """Calls a node's API. Threads may share one client.
 
     If no node is listening and `start` was given, the client calls `start` and connects again.
+    It calls `check` before each new connection.
     """
 
     remote: Remote | None = None
 
-    def __init__(self, path: Path, start: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, path: Path, start: Callable[[], None] | None = None, check: Callable[[], None] | None = None
+    ) -> None:
         self._path = path
         self._start = start
+        self._check = check
         self._idle: list[HTTPConnection] = []
         self._headers = {"Content-Type": "application/json"}
 
@@ -82,6 +86,8 @@ class Client:
         """Return an idle connection or a new one. Start the node if that is needed."""
         if connection := self._pop_idle():
             return connection
+        if self._check:
+            self._check()
         try:
             return self._connect()
         except NotRunning:

@@ -5,9 +5,11 @@ import os
 import stat
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from meshpeer.protocol.errors import MeshError
+from meshpeer.protocol.version import VERSION
 
 SOCKET_PATH_BYTES = 100  # the kernel's limit is 104 on macOS, and 108 on Linux
 WAIT_FOR_PROBES_S = 2  # a probe holds a lock for an instant, unless its process is suspended
@@ -75,19 +77,25 @@ class Home:
         if not _take_lock(fd):
             os.close(fd)
             return None
-        os.pwrite(fd, f"{os.getpid():<10}".encode(), 0)
+        os.pwrite(fd, f"{os.getpid():<10}{VERSION:<20}".encode(), 0)
         return fd
+
+    def _read_lock(self, role: str) -> str:
+        """Return the pid and the version that the lock's owner wrote, or nothing if it has no owner."""
+        with suppress(FileNotFoundError), open(self.path / f"{role}.lock") as file:
+            if not _try_flock(file.fileno(), fcntl.LOCK_SH):
+                return file.read()
+        return ""
 
     def holder(self, role: str) -> int | None:
         """Return the pid of the process that has the role's lock, or None if there is none."""
-        try:
-            with open(self.path / f"{role}.lock") as file:
-                if not _try_flock(file.fileno(), fcntl.LOCK_SH):
-                    pid = int(file.read(10) or 0)  # a new owner may not have written it yet
-                    return pid or None
-        except FileNotFoundError:
-            pass
-        return None
+        return int(self._read_lock(role)[:10] or 0) or None  # a new owner may not have written it yet
+
+    def other_version(self, role: str) -> str | None:
+        """Return the version of the process that has the role's lock, if it is not ours."""
+        text = self._read_lock(role)
+        version = text[10:].strip() or "0.4.0 or older"
+        return version if text and version != VERSION else None
 
     def wait_for_exit(self, role: str) -> None:
         with open(self.path / f"{role}.lock") as file:

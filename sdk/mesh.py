@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self, Unpack
 from urllib.parse import quote, urlencode
 
 from meshpeer.protocol.errors import InputError, MeshError
+from meshpeer.protocol.version import VERSION, version_numbers
 from meshpeer.sdk.client import AgentLost, Client, NotRunning
 from meshpeer.sdk.home import Home
 from meshpeer.sdk.jobs import Job, Json, Result, absolute, failure, units
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 Command = Sequence[str] | None  # None means the command in the job file.
 Attached = AbstractContextManager[tuple[Job, Iterator[Output | Event]]]
 
+# Starts a program that is no child of ours. A fork with no exec can crash macOS's system libraries.
+DETACH = "import os, sys; os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ)"
 CAPTURED_BYTES = 16 * 2**20  # `run` keeps a log up to this size. A longer one is read again on demand.
 
 
@@ -40,7 +43,7 @@ class Mesh:
         connect`. With `local`, any token is ignored.
         """
         self.home = Home(home)
-        self._client = Client(self.home.socket("agent"), self._start_agent)
+        self._client = Client(self.home.socket("agent"), self._start_agent, self._replace_other_version)
         self._non_starting_client = Client(self.home.socket("agent"))
         token = token or os.environ.get("MESHPEER_AGENT")
         if not local and (token or self.home.remote_file.exists()):
@@ -244,6 +247,10 @@ class Mesh:
         """Find the wallet's deposits on the chain after a disk was lost, and start to withdraw them."""
         return list(self._client.call("POST", "/v1/channels/recover", {"days": days}))
 
+    def recovery_progress(self) -> float:
+        """Return how many days back a running `recover_channels` has searched."""
+        return float(self._client.call("GET", "/v1/channels/recover")["searched_days"])
+
     def agent(self, *, start: bool = True) -> Json | None:
         """Return the agent's status, or None if it is not running and `start` is false."""
         client = self._client if start else self._non_starting_client
@@ -335,6 +342,22 @@ class Mesh:
     def _list(self, path: str, **query: object) -> list[Json]:
         return list(self._client.call("GET", f"{path}?{urlencode(query, errors='replace')}"))
 
+    def _replace_other_version(self) -> None:
+        """Stop an older agent that has no job, so that ours starts. We could misread another's answers."""
+        other = self.home.other_version("agent")
+        status = other and self.agent(start=False)
+        if not (other and status):
+            return
+        mismatch = f"The running agent is {other}, and this program is {VERSION}."
+        if version_numbers(other) > version_numbers(VERSION):
+            raise MeshError(f"{mismatch} Upgrade meshpeer here.")
+        if status["live_jobs"]:
+            raise MeshError(
+                f"{mismatch} It is replaced once its jobs have ended. To replace it now, run `meshctl agent "
+                "stop`: its jobs then go on, unless the changelog says that the protocol changed."
+            )
+        self.stop_agent()
+
     def _start_agent(self) -> None:
         import subprocess
 
@@ -348,7 +371,15 @@ class Mesh:
             try:
                 with open(write_fd, "wb") as writer:
                     subprocess.run(
-                        [sys.executable, "-m", "meshpeer.cli.agent", self.home.path],
+                        [
+                            sys.executable,
+                            "-ISc",
+                            DETACH,
+                            sys.executable,
+                            "-m",
+                            "meshpeer.cli.agent",
+                            self.home.path,
+                        ],
                         stdin=subprocess.DEVNULL,
                         stdout=writer,
                         stderr=writer,

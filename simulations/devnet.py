@@ -19,7 +19,8 @@ import psutil
 from meshpeer.ledger.lazy_imports import eth_account
 from meshpeer.peer.config.field_types import evm_address
 from meshpeer.peer.config.keys import write_private
-from meshpeer.peer.config.settings import NetworkSettings, ProviderSettings, check, load, save
+from meshpeer.peer.config.settings import NetworkSettings, ProviderSettings
+from meshpeer.peer.config.settings_file import check, load, save
 from meshpeer.peer.node.adapters import find_gpus, keys_of, wallet_keys
 from meshpeer.peer.processes import is_running
 from meshpeer.protocol.admin import operator_key

@@ -2,7 +2,7 @@
 
 from random import Random
 
-from meshpeer.peer.config.settings import check
+from meshpeer.peer.config.settings_file import check
 from meshpeer.simulations.scenario import Scenario
 
 _HIGHEST_FAULT_RATES: dict[str, float] = {

@@ -8,7 +8,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from meshpeer.gpu.spec import parse_spec
 from meshpeer.peer.config.field_types import Duration, Usdc
-from meshpeer.peer.config.settings import Settings, load
+from meshpeer.peer.config.settings import Settings
+from meshpeer.peer.config.settings_file import load
 from meshpeer.peer.node.adapters import find_gpus
 from meshpeer.protocol.errors import InputError
 from meshpeer.protocol.text import did_you_mean

@@ -1,11 +1,16 @@
 """meshctl channels."""
 
+import threading
+from contextlib import suppress
+
 import click
 
-from meshpeer.cli.render import json_option, local_time, report, table, usdc
+from meshpeer.cli.render import json_option, local_time, note, report, table, usdc
 from meshpeer.protocol.text import counted, printable, short_id
 from meshpeer.sdk import Mesh, MeshError
 from meshpeer.sdk.jobs import Json
+
+PROGRESS_EVERY_S = 5
 
 
 def _withdrawal_text(channel: Json) -> str:
@@ -101,12 +106,28 @@ def close(channel: str | None, everything: bool, as_json: bool) -> None:
 def recover(days: int, as_json: bool) -> None:
     """Find the wallet's deposits on the chain, and withdraw them.
 
-    Use this after you have lost the disk that held the agent's data.
+    Use this after you have lost the disk that held the agent's data. If the search is cut off, run it
+    again, and it goes on from where it was.
 
     \b
       meshctl channels recover --days 180
     """
     with Mesh() as mesh:
-        _show_closings(
-            mesh.recover_channels(days), as_json, f"No lost channel was opened in {counted(days, 'day')}."
-        )
+        mesh.agent()
+        done = threading.Event()
+        threading.Thread(target=_show_search, args=(mesh, days, done), daemon=True).start()
+        try:
+            closings = mesh.recover_channels(days)
+        finally:
+            done.set()
+    _show_closings(closings, as_json, f"No lost channel was opened in {counted(days, 'day')}.")
+
+
+def _show_search(mesh: Mesh, days: int, done: threading.Event) -> None:
+    shown = None
+    while not done.wait(PROGRESS_EVERY_S):
+        with suppress(MeshError):  # the search itself reports it
+            searched = f"searched {mesh.recovery_progress():.1f} of {counted(days, 'day')}"
+            if searched != shown:
+                note(searched)
+                shown = searched

@@ -49,7 +49,8 @@ def describe_network(
     """
     from meshpeer.peer.config.chains import KNOWN, check_chain, describe_chain
     from meshpeer.peer.config.invitation import read_invitation
-    from meshpeer.peer.config.settings import NetworkSettings, check
+    from meshpeer.peer.config.settings import NetworkSettings
+    from meshpeer.peer.config.settings_file import check
 
     members = tuple(member for listed in members for member in listed.replace(",", " ").split())
     if name.startswith("/"):
@@ -82,6 +83,10 @@ def describe_network(
             f"The invitation's network {expected}, and that node is on chain {chain_settings.chain_id}."
         )
     network = check(NetworkSettings, fields | {"chain": chain_settings})
+    if chain_settings.is_play and not token:
+        from meshpeer.simulations.dev_chain import DevChain
+
+        DevChain(chain_settings.rpc_url).install()  # a new development chain has no contracts yet
     check_chain(chain_settings)
     if (
         invitation
@@ -125,7 +130,8 @@ def join(network: str, as_json: bool, **network_flags: Any) -> None:
       meshctl join my-lab --peer /ip4/192.0.2.7/tcp/4801/p2p/12D3KooW...
       meshctl join base --peer /ip4/192.0.2.7/tcp/4801/p2p/12D3KooW... --rpc URL
     """
-    from meshpeer.peer.config.settings import NetworkSettings, load
+    from meshpeer.peer.config.settings import NetworkSettings
+    from meshpeer.peer.config.settings_file import load
     from meshpeer.peer.discovery.pull_handler import OTHER_NETWORK
     from meshpeer.peer.node.adapters import wallet_keys
     from meshpeer.simulations.devnet import enrol, switch_network

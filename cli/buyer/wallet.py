@@ -73,7 +73,8 @@ def wallet(context: click.Context, as_json: bool) -> None:
 
 def _network_for_new_wallet(mesh: Mesh) -> "NetworkSettings":
     """Return the current network's settings. Raise MeshError if it cannot take a new wallet now."""
-    from meshpeer.peer.config.settings import NetworkSettings, load
+    from meshpeer.peer.config.settings import NetworkSettings
+    from meshpeer.peer.config.settings_file import load
     from meshpeer.peer.node.adapters import keystore_of
 
     if not mesh.home.network_file.exists():

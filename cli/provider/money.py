@@ -7,11 +7,12 @@ from urllib.parse import parse_qsl
 import click
 
 from meshpeer.cli.books import book_options, check_formats, show_statement
+from meshpeer.cli.provider.connection import provider_client
 from meshpeer.cli.provider.setup import provider_settings
 from meshpeer.cli.render import facts, json_option, report, usdc
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.text import format_duration
-from meshpeer.sdk.client import Client, NotRunning
+from meshpeer.sdk.client import NotRunning
 from meshpeer.sdk.home import Home
 from meshpeer.sdk.jobs import Json
 from meshpeer.sdk.options import question
@@ -24,7 +25,7 @@ def _earnings(query: str = "", *, claim: bool = False) -> Json:
     """
     home = Home()
     try:
-        client = Client(home.socket("provider"))
+        client = provider_client()
         if claim:
             return dict(client.call("POST", "/v1/claim"))
         return dict(client.call("GET", f"/v1/earnings?{query}"))
@@ -52,7 +53,9 @@ def _earnings_text(earned: Json) -> str:
     return facts(
         *((key, usdc(earned[key])) for key in ("earned", "claimed", "unclaimed")),
         ("leases", f"{earned['leases']}, for {format_duration(earned['billed_ms'])}"),
-        ("paid out to", earned["payout_address"]),
+        ("payout address", earned["payout_address"]),
+        ("not paid out", usdc(earned["awaiting_payout"]) if earned["awaiting_payout"] else None),
+        ("problem", earned["payout_problem"]),
     )
 
 

@@ -1,11 +1,11 @@
 """The commands that run a provider, show its status and control it."""
 
-from contextlib import suppress
-
 import click
 
 from meshpeer.cli.daemon import run_node, start_logging
+from meshpeer.cli.provider.connection import ask_provider, not_running_text, provider_client
 from meshpeer.cli.provider.setup import provider_settings
+from meshpeer.cli.provider.upkeep import downtime_text
 from meshpeer.cli.render import counts_text, facts, gpu_name, json_option, report, table, usdc
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.money import format_eth, parse_usdc
@@ -91,13 +91,16 @@ def _overview_text(status: Json) -> str:
     gas = None
     if status["gas_wei"] is not None:
         gas = f"{format_eth(status['gas_wei'])} at {status['gas_address']}"
+    downtime = status["downtime"]
     return facts(
         ("network", f"{status['network']} (closed)" if status["closed"] else status["network"]),
+        ("version", status["version"]),
         *(("address", addr) for addr in status["addrs"]),
         ("reached", _reachability_text(status)),
         ("connections", counts_text(status["connections"])),
         ("relaying", _relay_text(status["relaying"])),
         ("runtime", status["runtime"] if status["gpus"] else None),
+        ("maintenance", downtime and downtime_text(downtime)),
         ("driver", status["driver"]),
         ("gas", gas),
         ("providers known", status["providers_known"]),
@@ -131,11 +134,23 @@ def status(as_json: bool) -> int:
     The command also lists any problem that keeps jobs away. It exits with 1 if the provider is not running.
     """
     try:
-        report(as_json, Client(Home().socket("provider")).call("GET", "/v1/status"), _status_text)
+        report(as_json, provider_client().call("GET", "/v1/status"), _status_text)
     except NotRunning:
-        report(as_json, {"running": False}, lambda _: "The provider is not running. Start it: meshpeer run")
+        report(as_json, {"running": False, "home": str(Home().path)}, lambda _: not_running_text())
         return 1
     return 0
+
+
+def _unattended_containers(home: Home, *, kill: bool) -> int:
+    from meshpeer.peer.node.adapters import keys_of
+    from meshpeer.peer.runtimes.docker.engine import Engine
+    from meshpeer.peer.runtimes.docker.unattended import count_containers
+
+    settings = provider_settings(home)
+    if settings.runtime != "docker":
+        return 0
+    owner = keys_of(home.path, settings.network, "provider").identity.id
+    return count_containers(Engine(settings.docker.url), owner, kill=kill)
 
 
 @click.command()
@@ -151,24 +166,24 @@ def drain(wait: bool, now: bool, undo: bool, as_json: bool) -> None:
     The host stays drained after a restart, until you run `meshpeer drain --undo`.
     """
     home = Home()
-    provider_settings(home)  # This raises an error if the home has no valid config.
+    if not home.holder("provider"):  # a mistake in the config must not keep a running host from draining
+        provider_settings(home)
     if undo:
         home.drain_flag.unlink(missing_ok=True)
     else:
         home.drain_flag.touch()
-    leases = 0
-    with suppress(NotRunning):
+    try:  # this works on a provider of any version, since an upgrade may need it
         path = f"/v1/drain?draining={not undo}&wait={wait and not undo}&evict={now and not undo}"
         leases = len(Client(home.socket("provider")).call("POST", path)["leases"])
+    except NotRunning:
+        leases = _unattended_containers(home, kill=now and not undo)
+        if leases and wait:
+            raise MeshError(
+                f"The provider is not running, and has left {counted(leases, 'container')}. "
+                "Start it to let them finish, or end them with `meshpeer drain --now`."
+            ) from None
     text = "Taking jobs again." if undo else f"Draining, with {counted(leases, 'lease')} left."
     report(as_json, {"draining": not undo, "leases": leases}, lambda _: text)
-
-
-def ask_provider(method: str, path: str, body: object = None) -> Json:
-    try:
-        return dict(Client(Home().socket("provider")).call(method, path, body))
-    except NotRunning:
-        raise MeshError("The provider is not running. Start it: meshpeer run") from None
 
 
 def dashboard_url(port: int | None) -> str:

@@ -8,10 +8,10 @@ import click
 
 from meshpeer.cli.buyer.networks import describe_network, network_options
 from meshpeer.cli.daemon import run_node
+from meshpeer.cli.provider.connection import provider_client
 from meshpeer.cli.render import gpu_name, json_option, report, table
 from meshpeer.protocol.errors import InputError, MeshError
 from meshpeer.protocol.text import counted, format_ops, printable
-from meshpeer.sdk.client import Client
 from meshpeer.sdk.home import Home
 from meshpeer.sdk.jobs import Json
 
@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 
 def provider_settings(home: Home) -> "ProviderSettings":
-    from meshpeer.peer.config.settings import ProviderSettings, load
+    from meshpeer.peer.config.settings import ProviderSettings
+    from meshpeer.peer.config.settings_file import load
 
     if not home.provider_file.exists():
         raise MeshError(f"There is no {home.provider_file}. Make one with `meshpeer init`.")
@@ -131,7 +132,8 @@ def init(
       meshpeer init base --rpc URL --price 2.50 --payout 0x...
     """
     from meshpeer.ledger.eip712 import checksummed
-    from meshpeer.peer.config.settings import ProviderSettings, check, read, save
+    from meshpeer.peer.config.settings import ProviderSettings
+    from meshpeer.peer.config.settings_file import check, read, save
     from meshpeer.peer.node.adapters import find_gpus, keys_of
     from meshpeer.simulations.dev_chain import DevChain
 
@@ -222,16 +224,19 @@ def doctor(as_json: bool) -> int:
     The command exits with 1 if a check fails.
     """
     from meshpeer.peer.discovery.probes import Summary
-    from meshpeer.peer.node.doctor import Doctor, Finding
+    from meshpeer.peer.node.doctor import Doctor, Finding, LiveProvider
 
     home = Home()
     settings = provider_settings(home)
-    client = Client(home.socket("provider"))
+    client = provider_client()
     is_running = home.lock("provider") is None
     findings: list[Finding] = []
 
-    def probe_provider() -> Summary:
-        return Summary(**client.call("GET", "/v1/probe"))
+    provider = LiveProvider(
+        probe=lambda: Summary(**client.call("GET", "/v1/probe")),
+        trial_job=lambda: client.call("POST", "/v1/trial-job")["result"],
+        runs_image_user=lambda: client.call("GET", "/v1/status")["image_user"],
+    )
 
     def add_finding(finding: Finding) -> None:
         findings.append(finding)
@@ -240,7 +245,7 @@ def doctor(as_json: bool) -> int:
             print(f"{mark:8} {finding.check:13} {printable(finding.detail)}", flush=True)
 
     logging.disable()  # Each warning is also reported as a finding.
-    run_node(lambda: Doctor(home.path, settings, probe_provider if is_running else None).examine(add_finding))
+    run_node(lambda: Doctor(home.path, settings, provider if is_running else None).examine(add_finding))
     if as_json:
         report(True, [finding._asdict() for finding in findings], str)
     return 1 if any(finding.ok is False for finding in findings) else 0

@@ -2,7 +2,7 @@
 
 import click
 
-from meshpeer.cli.provider.running import ask_provider
+from meshpeer.cli.provider.connection import ask_provider
 from meshpeer.cli.render import facts, json_option, report, table, usdc
 from meshpeer.sdk.jobs import Json
 

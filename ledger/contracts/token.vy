@@ -1,5 +1,6 @@
 # pragma version 0.4.3
-# Play money: an ERC-20 with EIP-3009's authorizations. Anyone can mint it.
+# Play money: an ERC-20 with EIP-3009's authorizations. Anyone can mint it, pause it or block an address.
+# It refuses what USDC refuses, in the same words, and takes no signature from an address that has code.
 
 import typed_data
 
@@ -29,6 +30,8 @@ TRANSFER_TYPE: constant(bytes32) = keccak256(
     "TransferWithAuthorization(address from,address to,uint256 value,uint256 validAfter,uint256 validBefore,bytes32 nonce)"
 )
 
+paused: public(bool)
+isBlacklisted: public(HashMap[address, bool])
 totalSupply: public(uint256)
 balanceOf: public(HashMap[address, uint256])
 allowance: public(HashMap[address, HashMap[address, uint256]])
@@ -41,7 +44,9 @@ def _domain() -> bytes32:
 
 
 def _move(owner: address, to: address, amount: uint256):
-    assert self.balanceOf[owner] >= amount, "balance too low"
+    assert not self.paused, "Pausable: paused"
+    assert not (self.isBlacklisted[owner] or self.isBlacklisted[to]), "Blacklistable: account is blacklisted"
+    assert self.balanceOf[owner] >= amount, "ERC20: transfer amount exceeds balance"
     self.balanceOf[owner] -= amount
     self.balanceOf[to] += amount
     log Transfer(sender=owner, receiver=to, value=amount)
@@ -57,10 +62,12 @@ def _move_as_signed(
     nonce: bytes32,
     signature: Bytes[65],
 ):
-    assert validAfter < block.timestamp and block.timestamp < validBefore, "authorization out of date"
-    assert not self.authorizationState[owner][nonce], "authorization used"
+    assert validAfter < block.timestamp, "FiatTokenV2: authorization is not yet valid"
+    assert block.timestamp < validBefore, "FiatTokenV2: authorization is expired"
+    assert not self.authorizationState[owner][nonce], "FiatTokenV2: authorization is used or canceled"
     fields: bytes32 = keccak256(abi_encode(kind, owner, to, amount, validAfter, validBefore, nonce))
-    assert typed_data.signed_by(owner, typed_data.digest(self._domain(), fields), signature), "bad signature"
+    is_signed: bool = typed_data.signed_by(owner, typed_data.digest(self._domain(), fields), signature)
+    assert is_signed and not owner.is_contract, "FiatTokenV2: invalid signature"
     self.authorizationState[owner][nonce] = True
     log AuthorizationUsed(authorizer=owner, nonce=nonce)
     self._move(owner, to, amount)
@@ -70,6 +77,16 @@ def _move_as_signed(
 @view
 def DOMAIN_SEPARATOR() -> bytes32:
     return self._domain()
+
+
+@external
+def setPaused(paused: bool):
+    self.paused = paused
+
+
+@external
+def setBlacklisted(account: address, listed: bool):
+    self.isBlacklisted[account] = listed
 
 
 @external

@@ -121,6 +121,7 @@ class Attempts:
             await self.secrets.wait_for(live)
             require_money(self.ledger, live)
             with live.cancellation.interruptible():
+                await trio.sleep_until(tries.not_before)
                 terms, link = await self.awarder.find_host(live, attempt, tries.excluded)
         _announce_award(live, terms)
         return terms, link
@@ -170,7 +171,7 @@ class Attempts:
         await self.driver.release_files(lease)
         excused = await self.retries.assign_blame(lease, error, ending, tries)
         try:
-            self.retries.requeue_or_stop(lease, error, tries, excused=excused)
+            self.retries.requeue_or_stop(lease, error, ending, tries, excused=excused)
         finally:
             await self.driver.release(lease, str(error))
             if isinstance(error, LinkLost | ServiceLevelMissed):

@@ -9,6 +9,7 @@ from meshpeer.peer.buyer.payments.billing_clock import BillingClock
 from meshpeer.peer.buyer.payments.spend_limits import SpendLimits
 from meshpeer.peer.buyer.steps.build import BuildProgress
 from meshpeer.peer.buyer.steps.checkpoints import CheckpointFetcher
+from meshpeer.peer.buyer.steps.planned_end import PlannedEnd
 from meshpeer.peer.buyer.steps.presence import Presence
 from meshpeer.peer.job_log import OutputHashes
 from meshpeer.peer.messaging.link import Link
@@ -48,6 +49,7 @@ class BuyerLease:
         self.download_progress = 0, 0  # the outputs' size, and the MiB that have arrived
 
         self.heard_at = trio.current_time()
+        self.planned_end = PlannedEnd(paid.terms.bid)
         self.was_cut = False
         self.was_absent = False  # we were, so a job that went unpaid or was dropped is our own fault
         self.host_is_restarting = False

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+import trio
+
 from meshpeer.ledger.store import LeaseRow, Ledger
 from meshpeer.market.job_state import is_out_of_retries, uses_retry
 from meshpeer.market.reputation import Fault
@@ -19,6 +21,9 @@ from meshpeer.protocol.leases import Ending
 from meshpeer.protocol.text import counted, short_id
 
 START_FAILURES = 32
+# A host that failed a job gets it again only if no other is free. If it fails again, the job waits.
+FIRST_BACK_OFF_S = 5
+LONGEST_BACK_OFF_S = 120
 EXCUSED = 100  # with one host and no chain, nothing ever shows that a failure is the host's
 AT_ONCE_MS = 5 * 60_000  # loading a large model and its data can take this long
 
@@ -31,6 +36,8 @@ class Tries:
     start_failures: int = 0
     counted_start_failures: int = 0  # those that used a retry
     excused: int = 0
+    repeats: int = 0  # failures of a host that had failed the job before
+    not_before: float = 0
 
     def count_start_failure(self, failure: str) -> None:
         self.start_failures += 1
@@ -72,6 +79,8 @@ class Retries:
         if tries.excused < EXCUSED and await self._is_our_fault(lease, error, ending):
             tries.excused += 1
             return True
+        if lease.planned_end.explains(ending, lease.billed_ms):
+            return False
         # A link that was cut may be why the job went unpaid, and either side may have cut it.
         in_doubt = isinstance(error, Unrestored) or (lease.was_cut and _went_unpaid(ending))
         if not in_doubt:
@@ -92,7 +101,9 @@ class Retries:
         was_dropped = ending is None and isinstance(error, Refused)
         return lease.was_absent and (_went_unpaid(ending) or was_dropped)
 
-    def requeue_or_stop(self, lease: BuyerLease, error: PeerError, tries: Tries, *, excused: bool) -> None:
+    def requeue_or_stop(
+        self, lease: BuyerLease, error: PeerError, ending: Ending | None, tries: Tries, *, excused: bool
+    ) -> None:
         """Queue the job for another host. Raises Stopped or Interrupted if it is not to have one."""
         live, job = lease.live, lease.live.job
         attempts = self.ledger.leases_of(job.id)
@@ -100,8 +111,14 @@ class Retries:
         failure = f"host {host} failed: {error}"
         if excused:
             failure = f"host {host} was lost while this agent was away: {error}"
-            if attempts[-1].started_ms is not None:
-                job.excused += 1
+        elif lease.planned_end.explains(ending, lease.billed_ms):
+            failure = f"host {host} ended the lease as planned: {error}"
+            # A job that saved nothing would start from the same place for ever.
+            excused = lease.checkpoints.has_new_save or live.hooks.traits.runs_trials or bool(job.spec.port)
+            if not excused and lease.planned_end.is_at_longest(lease.billed_ms):
+                live.ruled_out.reasons[lease.terms.provider] = "ending each lease before the job has saved"
+        if excused and attempts[-1].started_ms is not None:
+            job.excused += 1
         if job.cancelling:
             raise Interrupted("cancelled") from None
         if live.hooks.traits.has_peer_nodes:  # all of them start again, or none
@@ -147,4 +164,7 @@ def _use_retry(job: Job, attempts: list[LeaseRow], failure: str, tries: Tries) -
             raise Stopped("hosts", message) from None
     else:
         tries.count_start_failure(failure)
+    if host in tries.excluded:
+        tries.not_before = trio.current_time() + min(FIRST_BACK_OFF_S * 3**tries.repeats, LONGEST_BACK_OFF_S)
+        tries.repeats += 1
     tries.excluded.add(host)

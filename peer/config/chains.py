@@ -10,7 +10,8 @@ from meshpeer.ledger.evm import vet
 from meshpeer.ledger.rpc import Node, Rpc, WrongChain
 from meshpeer.peer.config.chain_ids import DEVELOPMENT_CHAINS
 from meshpeer.peer.config.field_types import evm_address, rpc_url
-from meshpeer.peer.config.settings import ChainSettings, check
+from meshpeer.peer.config.settings import ChainSettings
+from meshpeer.peer.config.settings_file import check
 from meshpeer.protocol.errors import InputError
 from meshpeer.protocol.text import did_you_mean
 

@@ -8,8 +8,10 @@ from meshpeer.protocol import limits
 from meshpeer.protocol.money import USDC
 
 
-@dataclass(frozen=True)
+@dataclass
 class Policy:
+    """All parts of a provider share one, so a reload changes it in place."""
+
     pricing: PriceList
     payout: str | None = None
     allow: frozenset[str] = frozenset()
@@ -24,4 +26,6 @@ class Policy:
     claim_above: int = 5 * USDC
     idle_refund_ms: int = 24 * 3_600_000
     sublet: SubletTerms | None = None
+    min_gpus: int = 1
+    longest_lease_ms: int | None = None
     start_ms: int | None = None  # the default depends on the runtime

@@ -1,13 +1,9 @@
 """The TOML files that say which network to be on, and what a provider sells."""
 
 import re
-import tomllib
-from decimal import Decimal
 from ipaddress import IPv4Address, IPv4Network, ip_address, ip_network
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
+from typing import Annotated, ClassVar, Literal, Self
 
-import tomli_w
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -16,11 +12,11 @@ from pydantic import (
     Field,
     model_validator,
 )
-from pydantic import ValidationError as Invalid
 
 from meshpeer.gpu.spec import parse_spec
 from meshpeer.ledger.evm import Access
 from meshpeer.ledger.vouchers import CHANNELS, COLLECTOR
+from meshpeer.market.downtime import SHORTEST_LEASE_MS
 from meshpeer.market.matching import MAX_LEAST_DEPOSIT, MAX_WITHDRAW_DELAY_S
 from meshpeer.market.pricing import PriceList
 from meshpeer.market.subletting import SubletTerms
@@ -41,14 +37,11 @@ from meshpeer.peer.config.field_types import (
     own_address,
     shaped,
 )
-from meshpeer.peer.config.keys import write_private
 from meshpeer.peer.config.policy import Policy
 from meshpeer.peer.config.preferences import Preferences
-from meshpeer.peer.config.validation import describe
 from meshpeer.protocol import limits
 from meshpeer.protocol.addresses import PORT
 from meshpeer.protocol.codec import digest
-from meshpeer.protocol.errors import InputError
 from meshpeer.protocol.images import check_image
 from meshpeer.protocol.records import Contact
 from meshpeer.protocol.signed import Mesh, Token
@@ -163,6 +156,7 @@ class ContainerSettings(Settings):
     deny_images: tuple[str, ...] = ()
     private_registries: tuple[str, ...] = ()
     internet: bool = True
+    bandwidth: Annotated[ByteRate, Field(ge=125_000, le=4 * 10**9)] | None = None  # for a lease, each way
     deny_networks: tuple[Annotated[str, AfterValidator(lambda text: str(IPv4Network(text, False)))], ...] = ()
     dns: tuple[Annotated[str, AfterValidator(lambda text: str(IPv4Address(text)))], ...] = (
         "1.1.1.1",
@@ -173,6 +167,9 @@ class ContainerSettings(Settings):
 class DockerSettings(ContainerSettings):
     url: str | None = None  # by default $DOCKER_HOST, or the usual socket
     local_images: tuple[str, ...] = ()  # images on this engine that anyone may run, with no pull
+    # These two are by registry, and serve only for images that anyone may pull.
+    mirrors: dict[str, Annotated[str, shaped(r"[a-z0-9.-]+(:\d+)?", "mirror.example.org:5000")]] = {}
+    login_files: dict[str, str] = {}  # each holds USER:PASSWORD
     max_image: Size = 50 * 10**9
     image_cache: Size = 200 * 10**9
     ram: Size | None = None  # for all leases together
@@ -308,6 +305,8 @@ class ProviderSettings(Settings):
     claim_above: Annotated[Usdc, Field(gt=0)] = Policy.claim_above
     withdraw_delay: Duration = Policy.withdraw_delay_s * 1000
     start_within: Annotated[Duration, Field(le=limits.LATEST_START_MS)] | None = None
+    min_gpus: Annotated[int, Field(ge=1, le=limits.GPUS)] = 1
+    longest_lease: Duration | None = None
     runtime: Literal["docker", "process", "kubernetes"] = "docker"
     allow: tuple[BuyerId, ...] = ()
     deny: tuple[BuyerId, ...] = ()
@@ -354,6 +353,8 @@ class ProviderSettings(Settings):
             raise ValueError(
                 "withdraw_delay must be from 15m, the contract's least, to 7d, the most that buyers take"
             )
+        if self.longest_lease and self.longest_lease < SHORTEST_LEASE_MS:
+            raise ValueError("longest_lease must be 1m or more")
         if self.x402 and not self.charges:
             raise ValueError("the x402 endpoint sells jobs, so it needs a chain and a price")
         if (self.runtime == "kubernetes") != bool(self.kubernetes):
@@ -403,42 +404,7 @@ class ProviderSettings(Settings):
             least_deposit=self.least_deposit,
             claim_above=self.claim_above,
             sublet=self.sublet.terms if self.sublet else None,
+            min_gpus=self.min_gpus,
+            longest_lease_ms=self.longest_lease,
             start_ms=self.start_within,
         )
-
-
-S = TypeVar("S", bound=Settings)
-
-
-def _keys(model: type[BaseModel]) -> list[str]:
-    """List the keys of a model and of all of its sections."""
-    parts = (
-        kind
-        for field in model.model_fields.values()
-        for kind in (field.annotation, *get_args(field.annotation))
-    )
-    inner = (kind for kind in parts if isinstance(kind, type) and issubclass(kind, Settings))
-    return [*model.model_fields, *(key for kind in inner for key in _keys(kind))]
-
-
-def check(model: type[S], fields: dict[str, Any], origin: object = None) -> S:
-    try:
-        return model.model_validate(fields)
-    except Invalid as invalid:
-        problem = describe(invalid.errors(), _keys(model), list(ProviderSettings.model_fields))
-        raise InputError(f"In {origin}, {problem}" if origin else problem) from None
-
-
-def load(model: type[S], path: Path) -> S:
-    return check(model, read(path), path)
-
-
-def read(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.read_text("utf-8-sig"), parse_float=Decimal)
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
-
-
-def save(settings: Settings, path: Path) -> None:
-    write_private(path, tomli_w.dumps(settings.model_dump(exclude_none=True, exclude_unset=True)).encode())

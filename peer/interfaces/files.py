@@ -1,12 +1,28 @@
 """Logs, folders and stores of contents."""
 
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from meshpeer.peer.folders.layout import Delivery
 from meshpeer.peer.folders.selection import Listing, Place, Stats
+from meshpeer.protocol import limits
 from meshpeer.protocol.manifest import Entry, Manifest
+
+
+class Space(NamedTuple):
+    free_bytes: int
+    total_bytes: int
+
+    @property
+    def shortfall_bytes(self) -> int:
+        """What the caches must give up, to leave 10 GiB free or a tenth of the disk if that is less."""
+        return max(min(self.total_bytes // 10, 10 * limits.GIB) - self.free_bytes, 0)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether there is too little room to start a job."""
+        return self.free_bytes < limits.GIB
 
 
 class LogFile(Protocol):
@@ -125,5 +141,20 @@ class Files(Protocol):
 
     def move(self, folder: Path, to: Path) -> None: ...
 
-    async def prune(self, store: Path, unused_s: float, quota_bytes: int = 2**62) -> None:
-        """Drop what was unused for that long, and then the least recently used down to the quota."""
+    async def prune(
+        self,
+        store: Path,
+        unused_s: float,
+        quota_bytes: int = 2**62,
+        is_in_use: Callable[[str], bool] | None = None,
+    ) -> None:
+        """Drop what was unused for that long, and then the least recently used down to the quota.
+
+        Nothing is dropped from a folder of `store` whose name `is_in_use`.
+        """
+
+    def space(self, folder: Path) -> Space:
+        """Measure the disk that holds the folder."""
+
+    async def size_of(self, folder: Path) -> int:
+        """Return the disk space that the folder takes, as far as we can read it."""

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Protocol
 import trio
 
 from meshpeer.gpu.backend import Gpu
+from meshpeer.protocol.capabilities import ENVIRONMENTS, NODES
 from meshpeer.protocol.environments import Recipe
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.manifest import Manifest
@@ -51,6 +52,21 @@ class ImageConfig(NamedTuple):
     workdir: str
 
 
+class Fault(NamedTuple):
+    """Why a host can run no job."""
+
+    summary: str  # for buyers
+    advice: str  # for the operator
+
+
+class Usage(NamedTuple):
+    """What a job has used. A field is None if its runtime cannot tell."""
+
+    sent_bytes: int | None = None
+    received_bytes: int | None = None
+    disk_bytes: int | None = None
+
+
 class Exit(NamedTuple):
     code: int
     cause: Literal["exited", "out_of_memory", "disk_full", "host_stopped"] = "exited"
@@ -92,6 +108,10 @@ class Running(Protocol):
     def is_building(self) -> bool:
         """Whether the job's own command has still to start."""
         return False
+
+    @property
+    def usage(self) -> Usage:
+        return Usage()
 
     async def connect(self, port: int) -> trio.abc.HalfCloseableStream:
         """Connect to a port on the job's own loopback. Raises Refused if nothing listens there."""
@@ -154,10 +174,25 @@ class Runtime(Protocol):
     network_isolation: NetworkIsolation | None
     runs_image_user: bool = False  # whether a job is its image's own user, on a writable root
     environments: EnvironmentStore | None = None  # None if it builds none
+    data_folders: Sequence[Path] = ()  # where it keeps images, which may be on another disk than ours
 
     @property
     def kind(self) -> RuntimeKind:
         return runtime_kind(self.name)
+
+    @property
+    def capabilities(self) -> tuple[str, ...]:
+        has = {ENVIRONMENTS: bool(self.environments), NODES: self.network_isolation in ("private", "shared")}
+        return tuple(name for name, is_there in has.items() if is_there)
+
+    @property
+    def network_problem(self) -> str | None:
+        """Why jobs get no network, though the settings give them one."""
+        return None
+
+    async def check(self) -> Fault | None:
+        """Repair what a job would need and is missing. Returns why no job could run, if none could."""
+        return None
 
     def describe(self, machine: Machine) -> Machine:
         """Return the machine as the host's record should show it."""
@@ -201,8 +236,15 @@ class Runtime(Protocol):
         """Find the GPUs and the job of each of these leases that still has one. Remove our other jobs."""
         return {}
 
-    async def tidy(self) -> None:
-        """Bring its cache within the quota."""
+    async def cached_image_bytes(self) -> int:
+        return 0
+
+    async def tidy(self, *, everything: bool = False) -> None:
+        """Bring its cache within its quota and its disk. With `everything`, remove all that no job uses."""
+        return
+
+    async def retire(self) -> None:
+        """Remove all that it has added to the machine, other than files in the provider's folder."""
         return
 
 

@@ -1,5 +1,6 @@
 """This machine's IP addresses, each with its subnet."""
 
+import re
 import socket
 from ipaddress import IPv4Interface, IPv6Interface, ip_address, ip_interface
 
@@ -10,9 +11,15 @@ from meshpeer.protocol.addresses import plain_ip
 Interface = IPv4Interface | IPv6Interface
 
 
-def own_interfaces() -> list[Interface]:
+# The bridges of Docker, of our own jobs, and of other engines. No peer is behind them.
+_FOR_CONTAINERS = re.compile(r"docker\w*|br-[0-9a-f]{12}|mp[0-9a-f]{10}|podman\d+|cni-?(podman)?\d+")
+
+
+def own_interfaces(*, with_bridges: bool = False) -> list[Interface]:
     found = []
-    for addresses in psutil.net_if_addrs().values():
+    for name, addresses in psutil.net_if_addrs().items():
+        if _FOR_CONTAINERS.fullmatch(name) and not with_bridges:
+            continue
         for each in addresses:
             if each.family in (socket.AF_INET, socket.AF_INET6):
                 ip = plain_ip(each.address)

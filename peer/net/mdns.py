@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import islice
 
 import trio
@@ -39,7 +39,7 @@ class Mdns:
 
         while True:
             endpoints = current_endpoints()
-            zeroconf = await trio.to_thread.run_sync(
+            running = await trio.to_thread.run_sync(
                 self._start, endpoints, trio.lowlevel.current_trio_token()
             )
             try:
@@ -47,10 +47,11 @@ class Mdns:
                     await trio.sleep(LOOK_AGAIN_S)
             finally:
                 with trio.CancelScope(shield=True):
-                    if zeroconf:
-                        await trio.to_thread.run_sync(zeroconf.close)
+                    await trio.to_thread.run_sync(running.close)
 
-    def _start(self, endpoints: list[Endpoint], token: trio.lowlevel.TrioToken) -> Zeroconf | None:
+    def _start(self, endpoints: list[Endpoint], token: trio.lowlevel.TrioToken) -> ExitStack:
+        """Closing the result stops the browser first, since its thread would fail in a closed Zeroconf."""
+
         def on_service_change(
             zeroconf: Zeroconf, service_type: str, name: str, state_change: ServiceStateChange
         ) -> None:
@@ -63,13 +64,14 @@ class Mdns:
                 )
 
         hosts = list(dict.fromkeys(each.host for each in endpoints))
+        running = ExitStack()
         if not hosts:
-            return None
+            return running
         has_ipv6 = any(":" in host for host in hosts)
-        zeroconf = None
         try:
             zeroconf = Zeroconf(hosts, ip_version=IPVersion.All if has_ipv6 else IPVersion.V4Only)
-            ServiceBrowser(zeroconf, self._service, handlers=[on_service_change])
+            running.callback(zeroconf.close)
+            running.callback(ServiceBrowser(zeroconf, self._service, handlers=[on_service_change]).cancel)
             if port := endpoints[0].port:
                 on_port = [each.host for each in endpoints if each.port == port]
                 name = f"{self._own}.{self._service}"
@@ -79,7 +81,7 @@ class Mdns:
                 zeroconf.register_service(info, cooperating_responders=True)
         except Exception as error:  # the node works without mDNS
             log.warning("mDNS is not working: %s", error)
-        return zeroconf
+        return running
 
     def _update_neighbour(self, peer: str, hosts: list[str], port: int | None) -> None:
         neighbours = self._gater.neighbours

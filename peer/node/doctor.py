@@ -2,9 +2,8 @@
 
 import os
 import statistics
-import tempfile
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,16 +17,15 @@ from meshpeer.gpu.proof.workers import backend_for
 from meshpeer.ledger.database import Database
 from meshpeer.ledger.store import Ledger
 from meshpeer.peer.admin.network_status import examine
+from meshpeer.peer.admin.trial_job import run_trial_job
 from meshpeer.peer.config.chains import check_chain
 from meshpeer.peer.config.settings import ProviderSettings
 from meshpeer.peer.discovery.probes import Probes, Summary, summarise
 from meshpeer.peer.discovery.service import LAN_S, Discovery
-from meshpeer.peer.interfaces.runtime import JOB_FOLDERS, Task
 from meshpeer.peer.messaging.link import Links
 from meshpeer.peer.node import adapters
 from meshpeer.peer.node.provider_main import open_gpus, open_runtime
 from meshpeer.peer.runtimes.docker.engine import Engine
-from meshpeer.peer.runtimes.docker.runtime import DockerRuntime
 from meshpeer.peer.runtimes.docker.user_namespace import find_user_namespace
 from meshpeer.peer.runtimes.gpu_benchmarks import by_kind
 from meshpeer.peer.web.http.server import Public
@@ -45,12 +43,18 @@ class Finding(NamedTuple):
     detail: str
 
 
+class LiveProvider(NamedTuple):
+    probe: Callable[[], Summary]
+    trial_job: Callable[[], str | None]
+    runs_image_user: Callable[[], bool]
+
+
 class Untried(MeshError):
     pass
 
 
 class Doctor:
-    def __init__(self, home: Path, settings: ProviderSettings, running: Callable[[], Summary] | None) -> None:
+    def __init__(self, home: Path, settings: ProviderSettings, running: LiveProvider | None) -> None:
         """`running` asks a live provider, which holds the port and may lease its GPUs at any time."""
         self._home = home
         self._settings = settings
@@ -103,38 +107,16 @@ class Doctor:
 
     async def _runtime(self) -> str:
         settings = self._settings
+        if self._running:
+            if result := self._running.trial_job():
+                return result
+            raise Untried("The provider is well, and has no free GPU for a job.")
         gpus = self._gpus[:1]
         if not gpus:
             raise Untried("It needs a GPU to pass to a job.")
         folder = adapters.state_folder(self._home, settings.network, "provider")
         async with open_runtime(settings, self._owner, folder, gpus) as runtime:
-            with tempfile.TemporaryDirectory(dir=folder) as scratch, ExitStack() as stack:
-                for name in JOB_FOLDERS:
-                    Path(scratch, name).mkdir()
-                lease = os.urandom(16).hex()
-                runtime.hold(lease, gpus, Path(scratch))
-                stack.callback(runtime.release, lease)
-                needs_image = runtime.kind.needs_image
-                output = bytearray()
-                command = ["nvidia-smi", "-L"] if gpus[0].vendor == "nvidia" else ["true"]
-                try:
-                    image = await runtime.pull(None, None, lambda *_: None, lease) if needs_image else None
-                except MeshError as error:
-                    setting = f"`{settings.runtime}.default_image` ({settings.containers.default_image})"
-                    raise MeshError(f"{setting} cannot be used: {error}.") from None
-                try:
-                    job = await runtime.start(Task(lease, command, {}, gpus, Path(scratch), image))
-                except MeshError as error:
-                    raise MeshError(f"{error}. NVIDIA GPUs need the NVIDIA Container Toolkit.") from None
-                if (await job.wait(lambda stream, data: output.extend(data))).code:
-                    text = output.decode(errors="replace").strip()
-                    raise MeshError(f"A job's `{' '.join(command)}` failed: {text:.200}")
-            problem = runtime.firewall.problem if isinstance(runtime, DockerRuntime) else None
-            if problem:
-                raise MeshError(
-                    f"Jobs get no network: {problem}. Fix that, or set `docker.internet = false`."
-                )
-        return f"a job ran in a {runtime.name}"
+            return await run_trial_job(runtime, settings, os.urandom(16).hex(), gpus, folder)
 
     async def _images(self) -> str:
         if self._settings.kubernetes:
@@ -142,6 +124,8 @@ class Doctor:
 
             if not self._settings.kubernetes.user_namespace:
                 raise Untried(RESTRICTED_ADVICE)
+            return "a job is its image's own user, in a user namespace"
+        if self._running and self._running.runs_image_user():  # it may have privileges that we lack
             return "a job is its image's own user, in a user namespace"
         found = find_user_namespace(Engine(self._settings.docker.url).info())
         if isinstance(found, str):  # the host works all the same, so this is advice
@@ -158,6 +142,8 @@ class Doctor:
             )
             assert channels
             gas = channels.chain_watcher.gas = await channels.chain.gas()
+            if block := await channels.chain.token_block(channels.terms.receiver):
+                raise MeshError(f"{block}, so no earnings can be paid out.")
         if channels.chain_watcher.low_gas:
             raise MeshError(channels.chain_watcher.low_gas)
         await trio.to_thread.run_sync(check_chain, settings.network.chain)  # the fallbacks too
@@ -166,7 +152,7 @@ class Doctor:
     async def _probe(self) -> Summary:
         if self._probes is None:
             self._probes = summarise([])
-            self._probes = self._running() if self._running else await self._probe_alone()
+            self._probes = self._running.probe() if self._running else await self._probe_alone()
         if not self._probes.asked:
             problem = self._probes.problem
             raise Untried(f"No peer answered, so this was not tried: {problem}." if problem else NO_PEER)

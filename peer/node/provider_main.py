@@ -3,6 +3,7 @@
 import gc
 import logging
 import random
+import signal
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
 from dataclasses import replace
@@ -16,6 +17,7 @@ from meshpeer.gpu.backend import Gpu, Gpus, SimulatedGpus
 from meshpeer.gpu.proof.prover_group import Workers
 from meshpeer.gpu.proof.workers import open_workers
 from meshpeer.ledger.chain import ChainDown
+from meshpeer.peer.admin.live_config import LiveConfig, policy_of
 from meshpeer.peer.concurrency import race
 from meshpeer.peer.config.chains import check_chain
 from meshpeer.peer.config.policy import Policy
@@ -29,9 +31,9 @@ from meshpeer.peer.runtimes.gpu_benchmarks import Benchmarks, by_kind
 from meshpeer.peer.runtimes.netns.namespace import can_make
 from meshpeer.peer.runtimes.process.runtime import ProcessRuntime
 from meshpeer.protocol.errors import MeshError
-from meshpeer.protocol.identity import Identity
 
 if TYPE_CHECKING:
+    from meshpeer.peer.runtimes.docker.runtime import DockerRuntime
     from meshpeer.peer.runtimes.kubernetes.runtime import KubernetesRuntime
 
 log = logging.getLogger(__name__)
@@ -84,15 +86,6 @@ async def open_runtime(
             yield docker
 
 
-def _with_proxy_identities(policy: Policy, host: Identity) -> Policy:
-    """Replace each wallet address in `allow` and `deny` with the id under which it buys over HTTP."""
-
-    def ids(listed: frozenset[str]) -> frozenset[str]:
-        return frozenset(host.proxy_identity(name).id if name.startswith("0x") else name for name in listed)
-
-    return replace(policy, allow=ids(policy.allow), deny=ids(policy.deny))
-
-
 async def _check_chain(settings: ProviderSettings) -> None:
     # If the chain is down, jobs are adopted all the same. Each RPC node is checked when it answers.
     with suppress(ChainDown):
@@ -131,6 +124,18 @@ def _warn_of_missing_isolation(settings: ProviderSettings, runtime: Runtime) -> 
         log.warning("it takes no services or multi-host jobs, for lack of %s", lacks)
 
 
+async def _reload_on_hangup(config: LiveConfig) -> None:
+    """SIGHUP also comes when the operator's terminal closes, and the provider then runs on."""
+    with trio.open_signal_receiver(signal.SIGHUP) as signals:
+        async for _ in signals:
+            try:
+                keys = config.reload()
+            except (MeshError, OSError) as error:
+                log.warning("not reloaded: %s", error)
+            else:
+                log.info("reloaded; changed: %s; waiting for a restart: %s", *map(", ".join, keys.values()))
+
+
 def _log_start(settings: ProviderSettings, system: System) -> None:
     activities = []
     if settings.sell:
@@ -146,10 +151,11 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
     """Start a provider, and run it until a signal comes. A second signal cuts its shutdown short."""
     from meshpeer.peer.node import provider_wiring  # a slow import, which the short commands skip
 
+    signal.signal(signal.SIGHUP, lambda *_: None)  # until there is a provider to reload
     network = settings.network
     sells_own_gpus = settings.sell and not settings.kubernetes
     gpus = adapters.find_gpus(settings.simulate) if sells_own_gpus else SimulatedGpus([])
-    policy = _with_proxy_identities(settings.policy, adapters.keys_of(home, network, "provider").identity)
+    policy = policy_of(settings, home, adapters.keys_of(home, network, "provider").identity)
     await _check_chain(settings)
     inventory = await _make_inventory(home, settings, policy, gpus)
     inventory.draining = draining
@@ -169,6 +175,10 @@ async def run_provider(home: Path, settings: ProviderSettings, socket: Path, dra
         host_admin = await provider_wiring.start_provider(home, settings, provider, net, nursery)
         await provider_wiring.serve_optional_ports(settings, provider, host_admin, nursery)
         await provider_wiring.serve_api(home, settings, provider, browsers, host_admin, net, socket, nursery)
+        if settings.runtime == "docker":
+            docker = cast("DockerRuntime", runtime)
+            host_admin.config.on_reload = lambda new: docker.reconfigure(new.docker)
+        nursery.start_soon(_reload_on_hangup, host_admin.config)
         _log_start(settings, system)
         gc.freeze()  # or each full collection would stop the loop to walk our imports
         await adapters.signalled()

@@ -26,6 +26,7 @@ from meshpeer.peer.provider.backends import Backend, Backends
 from meshpeer.peer.provider.inventory import GpuInventory
 from meshpeer.peer.provider.payments.x402_sales import X402Sales
 from meshpeer.peer.provider.provider import Provider
+from meshpeer.peer.provider.status import main_problem
 from meshpeer.peer.runtimes.admission import is_public
 from meshpeer.peer.runtimes.browser.accounts import Accounts
 from meshpeer.peer.runtimes.browser.pool import Pool
@@ -91,6 +92,10 @@ async def start_provider(
     run_command = partial(run_for_gpu, system.folder)
     arbitrage = Arbitrage(system, provider.policy, provider.monitor, prices.fresh, run_command)
     await nursery.start(provider.run)
+    if settings.sell:
+        nursery.start_soon(provider.health.run)
+    nursery.start_soon(provider.caches.watch_disk)
+    nursery.start_soon(provider.history.run, partial(main_problem, provider))
     nursery.start_soon(prices.keep_fresh)
     nursery.start_soon(arbitrage.run, int(1000 * psutil.boot_time()))
     nursery.start_soon(Reach(system, net, provider.discovery, provider.probes).run)

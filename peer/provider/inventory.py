@@ -40,6 +40,8 @@ class GpuInventory:
         self.wanted: dict[GpuKind, tuple[int, float]] = {}  # how many a buyer last lacked, and when
         self.states: dict[str, GpuState] = {}
         self.draining = False
+        self._is_paused = False
+        self._withdrawn_for: set[str] = set()
         self.changed = Notifier()
         self.pricing = pricing
         self._sources: dict[str, Sequence[Gpu]] = {}
@@ -82,6 +84,18 @@ class GpuInventory:
             self._catalogue[kind] = offer.model_copy(update={"price": pricing.price(kind, 0, len(self.own))})
         self.changed.notify_all()
 
+    def pause(self, is_paused: bool) -> None:
+        """While paused, the host's own GPUs stay in its record, and count as busy."""
+        if is_paused != self._is_paused:
+            self._is_paused = is_paused
+            self.changed.notify_all()
+
+    def withdraw(self, cause: str, is_withdrawn: bool) -> None:
+        """Keep the GPUs out of the host's record for as long as any cause holds."""
+        if is_withdrawn != (cause in self._withdrawn_for):
+            self._withdrawn_for ^= {cause}
+            self.changed.notify_all()
+
     def _limit_for(self, kind: GpuKind) -> MaxGpusPerJob:
         return self._max_per_job.get(kind, _ONE_MACHINE)
 
@@ -97,7 +111,9 @@ class GpuInventory:
     @property
     def offers(self) -> tuple[Offer, ...]:
         """The offers in the host's record. They count all healthy GPUs, whether or not they are free."""
-        counts = {} if self.draining else {kind: self._count_offered(kind) for kind in self._catalogue}
+        if self.draining or self._withdrawn_for:
+            return ()
+        counts = {kind: self._count_offered(kind) for kind in self._catalogue}
         offers = [self._catalogue[kind].model_copy(update={"count": n}) for kind, n in counts.items() if n]
         return tuple(offers[: limits.OFFERS])
 
@@ -120,6 +136,8 @@ class GpuInventory:
         self.wanted.update((offer.gpu, (need.count, now)) for offer in self.fitting(need))
 
     def free_for(self, offer: Offer) -> list[Gpu] | None:
+        if self._is_paused and not offer.gpu.is_volunteered:
+            return None
         free = self.free(offer.gpu)
         return free if min(len(free), self._limit_for(offer.gpu).free) >= offer.count else None
 

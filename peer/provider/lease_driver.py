@@ -24,6 +24,7 @@ from meshpeer.peer.provider.environments.job import Builds, EnvironmentJob, Star
 from meshpeer.peer.provider.files.kept_files import KeptFiles
 from meshpeer.peer.provider.files.workspace import Workspace
 from meshpeer.peer.provider.gpu_monitor import GpuMonitor
+from meshpeer.peer.provider.history import History
 from meshpeer.peer.provider.lease import ProviderLease
 from meshpeer.peer.provider.paths import ProviderPaths
 from meshpeer.peer.provider.payments.channels import ProviderChannels
@@ -35,12 +36,18 @@ from meshpeer.peer.provider.workloads.overlay import OverlayNetwork
 from meshpeer.peer.provider.workloads.trials import Trials
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError, MeshError, Refused
+from meshpeer.protocol.leases import Cause, Ending
 from meshpeer.protocol.manifest import Entry, Manifest
 from meshpeer.protocol.text import short_id
 
 log = logging.getLogger(__name__)
 
 FREE_STAGING_MS = 10 * 60_000  # an honest first try of a large image is often short
+LOST: dict[Cause, str] = {
+    "host_stopped": "the provider stopped it",
+    "gpu_failed": "a GPU failed",
+    "unpaid": "its buyer left, or stopped paying",
+}
 
 Stage = Callable[[ProviderLease, list[Gpu]], Awaitable[Task]]  # gets the job ready on its reserved GPUs
 
@@ -67,7 +74,9 @@ class LeaseDriver:
         bidding: Bidding,
         kept: KeptFiles,
         builds: Builds,
+        history: History,
     ) -> None:
+        self._history = history
         self.leases: dict[str, ProviderLease] = {}
         self.changed = Notifier()
         self.credit = CreditControl(channels, self.leases) if channels else None
@@ -107,9 +116,12 @@ class LeaseDriver:
             running = await self._start_job(lease, task)
         except BaseException as error:
             self._bidding.note_unpaid(terms, monotonic_ms() - awarded_ms)
+            self._bidding.health.distrust()
             with trio.CancelScope(shield=True):
                 await self._monitor.release(terms.lease, gpus)
-                await self._release(lease, f"never started: {error}")
+                reason = f"never started: {error}"
+                self._history.note_lost_lease(reason)
+                await self._release(lease, reason)
             raise
         self._run_in_background(lease, running, staged_ms=monotonic_ms() - awarded_ms)
         return lease
@@ -190,6 +202,7 @@ class LeaseDriver:
             until_gone = partial(running.changed.until, lambda: running.gone)
             self.nursery.start_soon(race, carry_packets, until_gone)
         self.changed.notify_all()
+        self._inventory.changed.notify_all()  # so that the schedule plans its end
 
     async def _run(self, lease: ProviderLease, running: RunningLease, staged_ms: int) -> None:
         terms = lease.terms
@@ -200,6 +213,7 @@ class LeaseDriver:
             if lease.state.phase == "running":
                 await running.run_job(note_unpaid)
                 lease.state.advance("end")
+                self._note_ending(running.receipts.issued.ending)
             reason = await running.await_release(note_unpaid)
         except StoreFailure:
             raise
@@ -222,6 +236,11 @@ class LeaseDriver:
         if paid.ending and paid.ending.kept:
             self._kept.add(terms.buyer, terms.lease, lease.workspace.folder)
         await self._release(lease, reason)
+
+    def _note_ending(self, ending: Ending | None) -> None:
+        if ending and ending.cause in LOST:
+            self._bidding.health.distrust()
+            self._history.note_lost_lease(ending.detail or LOST[ending.cause])
 
     async def _weigh_staging(self, running: RunningLease, staged_ms: int) -> None:
         """Count long staging as unpaid time. Otherwise an hour's download could cost 1 ms of rent."""
@@ -280,6 +299,7 @@ class LeaseDriver:
             except MeshError as error:
                 if job:
                     await job.remove()
+                self._history.note_lost_lease(str(error))
                 await self._release(lease, str(error))
             else:
                 self._run_in_background(lease, running)

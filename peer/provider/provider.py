@@ -18,11 +18,14 @@ from meshpeer.peer.interfaces.runtime import Downloads, Task
 from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.messaging.link import Handler, Link, Links, answer_requests
 from meshpeer.peer.provider.backends import Backends
+from meshpeer.peer.provider.caches import Caches
 from meshpeer.peer.provider.environments.cache import EnvironmentCache
 from meshpeer.peer.provider.environments.job import Builds
 from meshpeer.peer.provider.environments.pulled_images import PulledImages
 from meshpeer.peer.provider.files.kept_files import KeptFiles
 from meshpeer.peer.provider.gpu_monitor import GpuMonitor
+from meshpeer.peer.provider.health import Health
+from meshpeer.peer.provider.history import History
 from meshpeer.peer.provider.inventory import GpuInventory
 from meshpeer.peer.provider.lease import ProviderLease, running_among
 from meshpeer.peer.provider.lease_access import LeaseAccess
@@ -30,6 +33,7 @@ from meshpeer.peer.provider.lease_driver import LeaseDriver
 from meshpeer.peer.provider.paths import ProviderPaths
 from meshpeer.peer.provider.payments.channels import ChannelOver, ProviderChannels
 from meshpeer.peer.provider.running_lease import RunningLease
+from meshpeer.peer.provider.schedule import Schedule
 from meshpeer.peer.provider.steps.advertise import Advertiser
 from meshpeer.peer.provider.steps.bid import Bidding
 from meshpeer.peer.provider.steps.prepare import Preparer
@@ -60,9 +64,6 @@ from meshpeer.protocol.messages import (
 from meshpeer.protocol.records import Contact, Machine
 
 log = logging.getLogger(__name__)
-
-KEEP_INPUTS_S = 7 * 86_400
-TIDY_EVERY_S = 60
 
 
 def _require_running(lease: ProviderLease) -> RunningLease:
@@ -97,11 +98,24 @@ class Provider:
         links = Links(system.network)
         self.discovery = Discovery(system, links, first_contacts, selling=True)
         self.probes = Probes(system, links, self.discovery)
-        self._pulled_images = images = PulledImages(system.db, backends.default.runtime)
-        environments = EnvironmentCache(system, paths.environments, policy.environment_cache_bytes)
+        images = PulledImages(system.db, backends.default.runtime)
+        environments = EnvironmentCache(system, paths.environments)
         self._builds = Builds(system.files, environments)
+        self.health = Health(system, backends.default.runtime, inventory)
+        self.schedule = Schedule(system.clock, policy, inventory)
+        self.history = History(system.db, system.clock)
         self.bidding = Bidding(
-            system, policy, ledger, channels, inventory, backends, machine, images, environments
+            system,
+            policy,
+            ledger,
+            channels,
+            inventory,
+            backends,
+            machine,
+            images,
+            environments,
+            self.health,
+            self.schedule,
         )
         self._kept = KeptFiles(system.files, paths.kept)
         self.driver = LeaseDriver(
@@ -115,8 +129,10 @@ class Provider:
             self.bidding,
             self._kept,
             self._builds,
+            self.history,
         )
         self.leases = self.driver.leases
+        self.caches = Caches(system, paths, policy, backends, environments, images, self.leases)
         self._credit = self.driver.credit
         self._preparer = Preparer(system.files, paths, backends, downloads, images)
         self._staging = Staging(
@@ -125,7 +141,14 @@ class Provider:
         self._access = LeaseAccess(system, self._running_lease_of, self._kept)
         payment_terms = channels.terms if channels else None
         self._advertiser = Advertiser(
-            system, policy, payment_terms, inventory, backends.default.runtime, self.discovery, machine
+            system,
+            policy,
+            payment_terms,
+            inventory,
+            backends.default.runtime,
+            self.discovery,
+            machine,
+            self.schedule,
         )
         self._pull_handler = RecordPullHandler(system, self.discovery.directory, self.discovery.joined)
         self._sessions = 0  # in which a buyer follows or collects a job
@@ -140,7 +163,8 @@ class Provider:
                 self.discovery.run,
                 self._advertiser.run,
                 partial(self.monitor.run, self._fail_lease),
-                self._tidy,
+                partial(self.caches.run, self.driver.changed),
+                partial(self.schedule.run, lambda: self.running),
                 self._kept.run,
             ):
                 nursery.start_soon(task)
@@ -171,6 +195,13 @@ class Provider:
         self.driver.evicting = evict
         self.inventory.changed.notify_all()
 
+    def evict(self, lease: ProviderLease) -> None:
+        """Stop one lease. Its job gets time to save, and its buyer moves it."""
+        if lease.running:
+            lease.running.stop("host_stopped", "its operator evicted the job")
+        elif lease.reconnect:
+            lease.reconnect.end(hang_up=True)
+
     async def leave(self) -> None:
         """Freeze the jobs that the next start can adopt; stop the others, and let their buyers collect."""
         self.bidding.leaving = True
@@ -195,27 +226,12 @@ class Provider:
                     await self.channels.settlement.claim()
                 except MeshError as error:
                     log.warning("vouchers are left unclaimed; run `meshpeer claim`: %s", error)
+        self.history.write()
         await self.system.db.flush()
 
     def _fail_lease(self, name: str, fault: str) -> None:
         if lease := self.find_running(name):
             lease.fail(fault)
-
-    async def _tidy(self) -> None:
-        while True:
-            try:
-                if store := self.backends.default.runtime.environments:  # first, since they hold images
-                    await self._builds.cache.tidy(store, self.leases)
-                for backend in self.backends.all:
-                    await backend.runtime.tidy()
-                self._pulled_images.tidy()
-                await self.driver.changed.until(lambda: not self._preparer.receiving)
-                await self.system.files.prune(self.paths.inputs, KEEP_INPUTS_S, self.policy.file_cache_bytes)
-            except MeshError as error:
-                log.warning("cannot clear the caches: %s", error)
-            with trio.move_on_after(86_400):
-                await self.driver.changed.wait()
-            await trio.sleep(TIDY_EVERY_S)
 
     async def _serve(self, stream: Stream) -> None:
         await answer_requests(
@@ -240,6 +256,7 @@ class Provider:
         )
 
     async def _accept_award(self, link: Link, message: AwardMessage) -> None:
+        await self.health.check()
         terms = self.bidding.check_award(link.peer, message)
         if self._credit and terms.channel:
             try:

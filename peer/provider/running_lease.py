@@ -67,6 +67,7 @@ class RunningLease:
         self.gone = False
         self.settled = False  # nothing more is expected to be paid
         self.restarting = False
+        self.planned_end_ms: int | None = None  # on the monotonic clock
         self.meter = Meter(
             terms.limit_ms,
             terms.award.timeout_ms,
@@ -96,6 +97,16 @@ class RunningLease:
     @property
     def is_building(self) -> bool:
         return bool(self.job and self.job.is_building)
+
+    @property
+    def billed_ms(self) -> int:
+        return self.meter.billed_ms(self._now_ms())
+
+    @property
+    def ends_in_ms(self) -> int | None:
+        if self.planned_end_ms is None or self.meter.state == "stopped":
+            return None
+        return max(self.planned_end_ms - monotonic_ms(), 0)
 
     def rewind_log(self) -> bool:
         """Cut the log back to where an adopted job began, since its runtime gives all of its output again.

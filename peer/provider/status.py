@@ -5,10 +5,12 @@ from typing import Any
 
 from meshpeer.gpu.proof.plan import implausible
 from meshpeer.ledger.eip712 import checksummed
+from meshpeer.peer.interfaces.runtime import Usage
 from meshpeer.peer.provider.lease import ProviderLease
 from meshpeer.peer.provider.provider import Provider
 from meshpeer.protocol.money import format_usdc
 from meshpeer.protocol.text import counted
+from meshpeer.protocol.version import VERSION
 
 
 def _describe_lease(lease: ProviderLease) -> dict[str, Any]:
@@ -16,6 +18,7 @@ def _describe_lease(lease: ProviderLease) -> dict[str, Any]:
     return {
         "id": terms.lease,
         "buyer": terms.buyer,
+        "image": lease.workspace.image_name,
         "state": running.meter.state if running else "staging",
         "gpu_count": terms.bid.offer.count,
         "price": terms.bid.offer.price,
@@ -29,13 +32,18 @@ def describe(provider: Provider, first_advice: Iterable[str] = ()) -> dict[str, 
     system, inventory, channels = provider.system, provider.inventory, provider.channels
     runtime, gpus, _ = provider.backends.default
     gas = channels.chain_watcher.gas if channels else None
+    downtime = provider.schedule.downtime
     return {
         "id": system.identity.id,
+        "version": VERSION,
         "network": system.mesh.name,
         "addrs": [f"{addr}/p2p/{system.identity.id}" for addr in system.network.addrs],
         "runtime": runtime.name,
         "internet": runtime.internet,
+        "image_user": runtime.runs_image_user,
         "draining": inventory.draining,
+        "fault": provider.health.fault.summary if provider.health.fault else None,
+        "downtime": downtime.model_dump() if downtime and provider.schedule.left_ms is not None else None,
         "gas_address": checksummed(channels.terms.authorizer) if channels else None,
         "gas_wei": gas.balance_wei if gas else None,
         "driver": gpus.driver,
@@ -62,12 +70,38 @@ def describe(provider: Provider, first_advice: Iterable[str] = ()) -> dict[str, 
     }
 
 
+async def describe_tenants(provider: Provider) -> list[dict[str, Any]]:
+    """Describe each lease with what it uses, which takes a while to measure."""
+    tenants = []
+    for lease in list(provider.leases.values()):
+        usage = lease.running.job.usage if lease.running and lease.running.job else Usage()
+        if usage.disk_bytes is None:
+            usage = usage._replace(disk_bytes=await provider.system.files.size_of(lease.workspace.folder))
+        tenants.append(_describe_lease(lease) | usage._asdict())
+    return tenants
+
+
+def main_problem(provider: Provider) -> str | None:
+    """Say in a few words why the host sells nothing now, if it does not."""
+    if provider.health.fault:
+        return provider.health.fault.summary
+    if provider.schedule.is_closed:
+        return "maintenance"
+    if provider.inventory.draining:
+        return "drained"
+    return provider.channels.chain_watcher.cannot_be_paid if provider.channels else None
+
+
 def _advice(provider: Provider) -> Iterator[str]:
     """What keeps jobs away, the surest cause first."""
     inventory, policy, channels = provider.inventory, provider.policy, provider.channels
     discovery = provider.discovery
     answers = provider.bidding.answers
     runtime = provider.backends.default.runtime
+    if provider.health.fault:
+        yield f"No bid is made. {provider.health.fault.advice}"
+    if provider.schedule.is_closed:
+        yield "This host is down for maintenance. End that now with `meshpeer maintenance --cancel`."
     if inventory.draining:
         yield "This host is draining. Take jobs again with `meshpeer drain --undo`."
     if channels:
@@ -77,6 +111,8 @@ def _advice(provider: Provider) -> Iterator[str]:
     yield from runtime.advice()
     if not inventory.devices:
         return
+    if inventory.offers and all(offer.count < policy.min_gpus for offer in inventory.offers):
+        yield f"No lease is possible, since `min_gpus` is {policy.min_gpus}."
     if not policy.allow and (not runtime.kind.isolates or not any(o.price for o in inventory.offers)):
         yield "Nobody may run a job: free and unconfined jobs need their buyers' ids in `allow`."
     for gpu in inventory.devices:

@@ -29,11 +29,12 @@ TOOLKIT_SWITCHES = {
     )
 }
 NOBODY = 65534
+NO_SUCH_IMAGE = "no such image, or it is private and the login (--registry-login) is not good for it"
 RESTRICTED = (
     "Jobs run as an unprivileged user on a read-only image. "
     "Many images fail that way, so buyers prefer other hosts."
 )
-_NO_SUCH_IMAGE = (
+_MISSING = (
     r"not found|manifest unknown|does not exist|denied|unauthorized|no basic auth|authentication required"
 )
 _OTHER_ARCHITECTURE = r"no matching manifest|no match for platform"
@@ -45,7 +46,10 @@ def forbidden_networks(extra: tuple[str, ...]) -> list[ipaddress.IPv4Network]:
 
     This machine's own subnets are included, since an operator's LAN may have public addresses.
     """
-    named = (ipaddress.ip_network(text, strict=False) for text in (*PRIVATE, *extra, *own_interfaces()))
+    named = (
+        ipaddress.ip_network(text, strict=False)
+        for text in (*PRIVATE, *extra, *own_interfaces(with_bridges=True))
+    )
     return list(
         ipaddress.collapse_addresses(each for each in named if isinstance(each, ipaddress.IPv4Network))
     )
@@ -94,8 +98,8 @@ def pull_failure(message: str) -> MeshError:
         return WrongArchitecture("the image is not built for its CPU")
     if re.search(_DAMAGED, message) and "no space left" not in message:
         return UnsuitableImage(f"it cannot unpack the image: {message:.300}")
-    if re.search(_NO_SUCH_IMAGE, message, re.IGNORECASE):
-        return UnusableSource(
-            "no such image, or it is private and the login (--registry-login) is not good for it"
-        )
+    if "toomanyrequests" in message:
+        return UnsuitableImage("its registry limits its rate of pulls")
+    if re.search(_MISSING, message, re.IGNORECASE):
+        return UnusableSource(NO_SUCH_IMAGE)
     return MeshError(f"the pull failed: {message:.300}")

@@ -1,7 +1,10 @@
-"""Reading an image's configuration from its registry, by the OCI distribution API."""
+"""Asking a registry for an image's digest or its configuration, by the OCI distribution API."""
 
 import base64
 import platform
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import TypeVar
 from urllib.request import parse_http_list, parse_keqv_list
 
@@ -15,10 +18,13 @@ from meshpeer.peer.runtimes.admission import is_public
 from meshpeer.peer.transfer.web_client import WebClient
 from meshpeer.protocol import limits
 from meshpeer.protocol.architectures import architecture
+from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.images import HUB, Image
 
 Document = TypeVar("Document", bound=BaseModel)
+Answer = TypeVar("Answer")
 
+ANSWER_S = 15
 HUB_API = "registry-1.docker.io"
 DOCUMENT_BYTES = 4 * limits.MIB
 MANIFEST_TYPES = (
@@ -27,6 +33,14 @@ MANIFEST_TYPES = (
     "application/vnd.docker.distribution.manifest.list.v2+json",
     "application/vnd.docker.distribution.manifest.v2+json",
 )
+
+
+class RegistryError(MeshError):
+    """`status` is that of the registry's answer, if it gave one."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class _Platform(BaseModel):
@@ -61,9 +75,13 @@ class _Token(BaseModel):
     access_token: str = ""
 
 
-async def _parse(response: httpx.Response, kind: type[Document]) -> Document:
+def _require_success(response: httpx.Response) -> None:
     if response.status_code != 200:
-        raise ValueError(f"the answer was {response.status_code}")
+        raise RegistryError(f"the answer was {response.status_code}", response.status_code)
+
+
+async def _parse(response: httpx.Response, kind: type[Document]) -> Document:
+    _require_success(response)
     body = bytearray()
     async for data in response.aiter_raw():
         body += data
@@ -92,13 +110,26 @@ class _Repository:
             granted = await _parse(response, _Token)
         return {"authorization": f"Bearer {granted.token or granted.access_token}"}
 
-    async def _read(self, path: str, kind: type[Document]) -> Document:
-        url, accept = f"{self._url}/{path}", {"accept": ", ".join(MANIFEST_TYPES)}
-        async with self._client.get(url, lambda _: self._authorization or {}, accept) as response:
+    @asynccontextmanager
+    async def _request(self, method: str, path: str) -> AsyncIterator[httpx.Response]:
+        accept = {"accept": ", ".join(MANIFEST_TYPES)}
+        send = partial(self._client.get, f"{self._url}/{path}", lambda _: self._authorization or {}, accept)
+        async with send(method) as response:
             if response.status_code != 401 or self._authorization is not None:
-                return await _parse(response, kind)
+                yield response
+                return
         self._authorization = await self._authorize(response.headers.get("www-authenticate", ""))
-        return await self._read(path, kind)
+        async with send(method) as response:
+            yield response
+
+    async def _read(self, path: str, kind: type[Document]) -> Document:
+        async with self._request("GET", path) as response:
+            return await _parse(response, kind)
+
+    async def digest(self) -> str:
+        async with self._request("HEAD", f"manifests/{self._image.version}") as response:
+            _require_success(response)
+            return _Descriptor(digest=response.headers["docker-content-digest"]).digest
 
     async def config(self) -> ImageConfig:
         manifest = await self._read(f"manifests/{self._image.version}", _Manifest)
@@ -113,21 +144,39 @@ class _Repository:
         return ImageConfig(found.entrypoint or (), found.command or (), found.workdir or "/")
 
 
-async def read_image_config(image: Image, login: str | None, settings: ContainerSettings) -> ImageConfig:
+async def _ask(
+    image: Image,
+    login: str | None,
+    settings: ContainerSettings,
+    question: Callable[[_Repository], Awaitable[Answer]],
+    *,
+    is_insecure: bool = False,
+) -> Answer:
     """A registry that the operator listed may have a private address, and may speak plain HTTP."""
     is_listed = image.registry in settings.private_registries
-    problem = "it took too long"
-    with trio.move_on_after(limits.REPLY_S):
+    with trio.move_on_after(ANSWER_S):
         async with WebClient(lambda ip: is_listed or is_public(ip, settings)) as client:
-            for scheme in ("https", "http") if is_listed else ("https",):
+            for scheme in ("https", "http") if is_listed or is_insecure else ("https",):
                 try:
-                    return await _Repository(client, scheme, image, login).config()
+                    return await question(_Repository(client, scheme, image, login))
                 except httpx.ConnectError:
-                    problem = "it cannot connect"
+                    continue
                 except (httpx.HTTPError, httpx.InvalidURL, OSError, LookupError):
-                    problem = "the exchange failed"  # the error's own text could quote the login
-                    break
+                    raise RegistryError("the exchange failed") from None  # its text could quote the login
                 except (ValueError, UnusableSource) as error:
-                    problem = str(error).partition("\n")[0]
-                    break
-    raise UnsuitableImage(f"it cannot read the image's ENTRYPOINT from {image.registry}: {problem:.200}")
+                    raise RegistryError(str(error).partition("\n")[0][:200]) from None
+    raise RegistryError("it cannot connect")
+
+
+async def read_image_config(image: Image, login: str | None, settings: ContainerSettings) -> ImageConfig:
+    try:
+        return await _ask(image, login, settings, _Repository.config)
+    except RegistryError as error:
+        raise UnsuitableImage(
+            f"it cannot read the image's ENTRYPOINT from {image.registry}: {error}"
+        ) from None
+
+
+async def find_digest(image: Image, login: str | None, settings: ContainerSettings, is_insecure: bool) -> str:
+    """Ask which image the name means to this login. A HEAD does not count towards Docker Hub's limit."""
+    return await _ask(image, login, settings, _Repository.digest, is_insecure=is_insecure)

@@ -10,11 +10,13 @@ import trio
 
 from meshpeer.peer.folders.layout import Delivery
 from meshpeer.peer.folders.selection import Listing, Place, Stats
+from meshpeer.peer.interfaces.files import Space
 from meshpeer.peer.transfer import revert, sweep_folder
 from meshpeer.peer.transfer import store as blobs
 from meshpeer.peer.transfer.archive import archive_rest
 from meshpeer.peer.transfer.checkout import checkout, salvage
 from meshpeer.peer.transfer.deliver import deliver
+from meshpeer.peer.transfer.disk_use import disk_space, folder_bytes
 from meshpeer.peer.transfer.listing import copy_files, list_place, move_files
 from meshpeer.peer.transfer.prune import expire, prune
 from meshpeer.peer.transfer.scan import Hashes, Scan
@@ -226,5 +228,17 @@ class DiskFiles:
             to.parent.mkdir(exist_ok=True)
             folder.rename(to)
 
-    async def prune(self, store: Path, unused_s: float, quota_bytes: int = 2**62) -> None:
-        await _in_thread(lambda: prune(store, unused_s, quota_bytes), abandon=True)
+    async def prune(
+        self,
+        store: Path,
+        unused_s: float,
+        quota_bytes: int = 2**62,
+        is_in_use: Callable[[str], bool] | None = None,
+    ) -> None:
+        await _in_thread(lambda: prune(store, unused_s, quota_bytes, is_in_use), abandon=True)
+
+    def space(self, folder: Path) -> Space:
+        return disk_space(folder)
+
+    async def size_of(self, folder: Path) -> int:
+        return await folder_bytes(folder)

@@ -1,20 +1,16 @@
 """Keeping caches and kept files within their limits of age and size. Blocking."""
 
 import os
-import shutil
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
 from meshpeer.peer.transfer.checkout import SPARE
+from meshpeer.peer.transfer.disk_use import disk_space
 from meshpeer.peer.transfer.pack import PACK, Pack
 from meshpeer.peer.transfer.revert import remove
-from meshpeer.protocol import limits
 from meshpeer.protocol.errors import FileError
-
-# The disk is low when its free space is below both of these.
-LOW_DISK_SHARE = 0.1
-LOW_DISK_BYTES = 10 * limits.GIB
 
 # A file, or the rows of a pack that were last used at one time. The fields are: False for a spare, the time
 # of last use, the size, the folder and the name. It is a plain tuple, since a cache may hold millions.
@@ -22,12 +18,8 @@ _Item = tuple[bool, float, int, str, str]
 
 
 def expire(root: Path, age_s: float) -> bool:
-    def is_low() -> bool:
-        disk = shutil.disk_usage(root)
-        return disk.free < min(LOW_DISK_SHARE * disk.total, LOW_DISK_BYTES)
-
     for made, folder in sorted((folder.stat().st_mtime, folder) for folder in root.glob("*")):
-        if made > time.time() - age_s and not is_low():
+        if made > time.time() - age_s and not disk_space(root).shortfall_bytes:
             return True
         remove(folder)
     return False
@@ -48,7 +40,9 @@ def _list_items(stores: Path) -> list[_Item]:
     return found
 
 
-def prune(stores: Path, unused_s: float, quota_bytes: int) -> None:
+def prune(
+    stores: Path, unused_s: float, quota_bytes: int, is_in_use: Callable[[str], bool] | None = None
+) -> None:
     """Drop what was unused for `unused_s`, and then more until the rest fits in the quota.
 
     To fit the quota, spares go first, and then what was least recently used.
@@ -63,6 +57,8 @@ def prune(stores: Path, unused_s: float, quota_bytes: int) -> None:
             recent_bytes += size
             if recent_bytes <= quota_bytes:
                 continue
+        if is_in_use and is_in_use(folder.removeprefix(f"{stores}/").partition("/")[0]):
+            continue
         if name == PACK:
             packs.setdefault(folder, used)
             continue

@@ -37,8 +37,8 @@ class WebClient(AsyncExitStack):
             self.push_async_callback(self._transports[host].aclose)
         return self._transports[host]
 
-    async def _send(self, url: httpx.URL, headers: dict[str, str]) -> httpx.Response:
-        """Send one GET. The name is resolved only once, so the address that we check is the one we dial."""
+    async def _send(self, method: str, url: httpx.URL, headers: dict[str, str]) -> httpx.Response:
+        """Send one request. The name is resolved once, so the address that we check is the one we dial."""
         if url.scheme not in ("http", "https") or not url.host:
             raise UnusableSource("it leads to something other than HTTP")
         found = [
@@ -58,7 +58,7 @@ class WebClient(AsyncExitStack):
             "timeout": httpx.Timeout(limits.REPLY_S, connect=10).as_dict(),
         }
         for ip in sorted(allowed, key=lambda ip: ip.version)[:4]:
-            request = httpx.Request("GET", url.copy_with(host=str(ip)), headers=headers, extensions=options)
+            request = httpx.Request(method, url.copy_with(host=str(ip)), headers=headers, extensions=options)
             if url.userinfo:
                 request = next(httpx.BasicAuth(url.username, url.password).auth_flow(request))
             try:
@@ -68,12 +68,14 @@ class WebClient(AsyncExitStack):
         raise failure
 
     @asynccontextmanager
-    async def get(self, url: str, login: Headers, more: dict[str, str]) -> AsyncIterator[httpx.Response]:
+    async def get(
+        self, url: str, login: Headers, more: dict[str, str], method: str = "GET"
+    ) -> AsyncIterator[httpx.Response]:
         """Follow redirects to the last response. Only the first site is sent the login."""
         first = at = httpx.URL(url)
         for _ in range(REDIRECTS):
             same_site = (at.scheme, at.netloc) == (first.scheme, first.netloc)
-            response = await self._send(at, (login(str(at)) if same_site else {}) | more)
+            response = await self._send(method, at, (login(str(at)) if same_site else {}) | more)
             try:
                 if not response.has_redirect_location:
                     yield response

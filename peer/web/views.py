@@ -17,8 +17,9 @@ from meshpeer.peer.interfaces.system import System
 from meshpeer.protocol.leases import Kept
 from meshpeer.protocol.manifest import Manifest
 from meshpeer.protocol.money import rent
-from meshpeer.protocol.records import Benchmark, Offer
+from meshpeer.protocol.records import Benchmark, Downtime, Offer
 from meshpeer.protocol.scripts import format_command
+from meshpeer.protocol.version import VERSION
 
 
 class OfferView(BaseModel):
@@ -63,6 +64,8 @@ class ListingView(OfferView):
     driver: str | None
     cuda: str | None
     region: str | None
+    min_gpus: int
+    downtime: Downtime | None
     verified_ops_per_s: int | None  # the speed that it last upheld in a challenge of yours
 
 
@@ -251,6 +254,7 @@ class FetchView(BaseModel):
 
 class AgentView(BaseModel):
     running: bool = True
+    version: str = VERSION
     id: str
     pid: int
     network: str

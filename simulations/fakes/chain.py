@@ -5,7 +5,18 @@ from functools import partial
 
 import trio
 
-from meshpeer.ledger.chain import ChainDown, ChainView, Claim, Gas, LacksGas, OnChain, Unsuccessful
+from meshpeer.ledger.chain import (
+    PAUSED,
+    ChainDown,
+    ChainView,
+    Claim,
+    Gas,
+    LacksGas,
+    OnChain,
+    Openings,
+    Unsuccessful,
+    blocked_text,
+)
 from meshpeer.ledger.eip712 import checksummed
 from meshpeer.protocol import limits
 from meshpeer.protocol.leases import ChannelConfig, Deposit, Transfer
@@ -41,9 +52,24 @@ class SimChain:
     async def unsettled(self, receiver: str) -> int:
         return (await self._reach()).unsettled[receiver]
 
-    async def opened_by(self, payer: str, since_s: int) -> list[ChannelConfig]:
-        opened = (await self._reach()).opened
-        return [config for config, time_s in opened.items() if config.payer == payer and time_s >= since_s]
+    async def openings(self, before_block: int | None) -> Openings:
+        return Openings(list((await self._reach()).opened), 0, 0)
+
+    async def token_block(self, address: str) -> str | None:
+        contracts = await self._reach()
+        if address in contracts.blacklisted:
+            return blocked_text(address)
+        return PAUSED if contracts.paused else None
+
+    async def refuses_signatures_of(self, config: ChannelConfig, deposit: Deposit) -> bool:
+        return False  # no simulated wallet has code
+
+    async def send_all_gas(self, to: str) -> int:
+        await self.catch_up()
+        wei = self._contracts.wei
+        sent_wei = wei.get(self._sender, PLENTY_WEI)
+        wei[self._sender], wei[to] = 0, wei.get(to, 0) + sent_wei
+        return sent_wei
 
     async def gas(self) -> Gas:
         return Gas(self._sender, (await self._reach()).wei.get(self._sender, PLENTY_WEI), GAS_PRICE_WEI)

@@ -54,6 +54,8 @@ class SimContracts:
         self.block_s = block_s
         self.clock = SimClock("chain")
         self.reachable = True
+        self.paused = False
+        self.blacklisted: set[str] = set()
         self.balances: Counter[str] = Counter()
         self.wei: dict[str, int] = {}  # a key that is not listed has plenty of gas
         self.channels: dict[bytes, OnChain] = {}
@@ -132,10 +134,16 @@ class SimContracts:
         return channel, self.channels.get(channel, OnChain())
 
     def _authorize(self, payer: str, signer: str | None, nonce: bytes, signed: Deposit | Transfer) -> None:
-        _require(signed.valid_after_s < self.time_s < signed.valid_before_s, "authorization out of date")
-        _require((payer, nonce) not in self._used, "authorization used")
-        _require(signer == payer, "bad signature")
-        _require(signed.amount <= self.balances[payer], "balance too low")
+        _require(signed.valid_after_s < self.time_s, "FiatTokenV2: authorization is not yet valid")
+        _require(self.time_s < signed.valid_before_s, "FiatTokenV2: authorization is expired")
+        _require((payer, nonce) not in self._used, "FiatTokenV2: authorization is used or canceled")
+        _require(signer == payer, "FiatTokenV2: invalid signature")
+        self._require_movable(payer)
+        _require(signed.amount <= self.balances[payer], "ERC20: transfer amount exceeds balance")
+
+    def _require_movable(self, address: str) -> None:
+        _require(not self.paused, "Pausable: paused")
+        _require(address not in self.blacklisted, "Blacklistable: account is blacklisted")
 
     def deposit(self, config: ChannelConfig, deposit: Deposit) -> Effect:
         channel, state = self._find(config)
@@ -190,6 +198,8 @@ class SimContracts:
         return effect
 
     def settle(self, receiver: str) -> Effect:
+        self._require_movable(receiver)
+
         def effect() -> str:
             self.balances[receiver] += self.unsettled.pop(receiver, 0)
             return "settle"

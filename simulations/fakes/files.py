@@ -1,12 +1,13 @@
 """A disk of plain files in a dict. It has no links, modes or ignore files."""
 
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from pathlib import Path
 
 import trio
 
 from meshpeer.peer.folders.layout import EARLIER, Delivery
 from meshpeer.peer.folders.selection import Listing, Place, Stat, Stats
+from meshpeer.peer.interfaces.files import Space
 from meshpeer.peer.transfer.deliver import DIFFERS, set_beside
 from meshpeer.peer.transfer.sweep_folder import stale_among
 from meshpeer.protocol import limits
@@ -266,5 +267,17 @@ class SimFiles:
         for name in self.under(folder):
             self.data[to / name] = self.data.pop(folder / name)
 
-    async def prune(self, store: Path, unused_s: float, quota_bytes: int = 2**62) -> None:
+    def space(self, folder: Path) -> Space:
+        return Space(2**42, 2**42)
+
+    async def size_of(self, folder: Path) -> int:
+        return sum(len(data) for path, data in self.data.items() if path.is_relative_to(folder))
+
+    async def prune(
+        self,
+        store: Path,
+        unused_s: float,
+        quota_bytes: int = 2**62,
+        is_in_use: Callable[[str], bool] | None = None,
+    ) -> None:
         """Remove nothing, since simulated files have no age and take no room."""

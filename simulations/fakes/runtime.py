@@ -17,6 +17,7 @@ from meshpeer.peer.concurrency import Notifier
 from meshpeer.peer.interfaces.runtime import (
     ExecSession,
     Exit,
+    Fault,
     NetworkIsolation,
     Running,
     Runtime,
@@ -160,6 +161,7 @@ class SimRuntime(Runtime):
         self.files = files
         self.idle = False  # it only pretends to run jobs
         self.start_s = 0.0
+        self.fault: Fault | None = None
         self.watcher: Callable[[SimJob], None] = lambda job: None  # called as a job starts and ends
 
     def share(self, machine: Machine, gpus: int) -> Machine:
@@ -176,8 +178,8 @@ class SimRuntime(Runtime):
     async def adopt(self, folders: Mapping[str, Path]) -> dict[str, tuple[list[str], Running]]:
         return {}
 
-    async def tidy(self) -> None:
-        """Do nothing, since this runtime keeps no cache."""
+    async def check(self) -> Fault | None:
+        return self.fault
 
     async def start(self, task: Task) -> SimJob:
         await trio.sleep(self.start_s)

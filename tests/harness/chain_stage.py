@@ -1,8 +1,11 @@
 """A payer, a host and a stranger on some chain, with one channel between the first two."""
 
 import os
+from contextlib import asynccontextmanager
+from functools import partial
 
 from meshpeer.ledger.chain import Claim
+from meshpeer.ledger.contracts.interfaces import TOKEN_ABI
 from meshpeer.ledger.database import Database
 from meshpeer.ledger.eip712 import EvmKey
 from meshpeer.ledger.evm import Access, EvmChain
@@ -75,6 +78,26 @@ class Stage:
         window = {"valid_after_s": 0, "valid_before_s": await self.now_s() + 3600}
         blank = Transfer(amount=amount, signature=bytes(65), **fields, **window)
         return blank.model_copy(update={"signature": self.payer.sign(transfer_digest(self.token, blank))})
+
+    @asynccontextmanager
+    async def blocked(self, function):
+        """Pause the token, or block the payout address, as USDC's issuer can."""
+
+        async def set_to(value):
+            if self.dev:
+                arguments = (value,) if function == "setPaused" else (self.cold.address, value)
+                build = partial(TOKEN_ABI.encode_call, function, *arguments)
+                await self.strangers._outbox.send("call", self.token.address, build)
+            elif function == "setPaused":
+                self.contracts.paused = value
+            else:
+                self.contracts.blacklisted = {self.cold.address} if value else set()
+
+        await set_to(True)
+        try:
+            yield
+        finally:
+            await set_to(False)
 
     def jump(self, seconds):
         if self.dev:

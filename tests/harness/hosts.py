@@ -4,11 +4,17 @@ import os
 import signal
 from contextlib import ExitStack, contextmanager
 
+from site_with_docker import IMAGE
 from support import Buyer, alive, eventually
+
+from meshpeer.peer.config.settings import ProviderSettings
+from meshpeer.peer.config.settings_file import load, save
 
 
 class TwoHosts:
     """With a `site`, the jobs run in containers of that `image`."""
+
+    devnet_options = "--peers", "2"
 
     def __init__(self, home, site=None, image=None, gpus="h100"):
         self.gpus = gpus
@@ -20,7 +26,7 @@ class TwoHosts:
         runtime = "docker" if self.site else "process"
         self._stack.callback(lambda: [provider.wait() for provider in self._restarted])
         self._stack.enter_context(
-            self.buyer.devnet("--peers", "2", "--gpus", self.gpus, "--runtime", runtime)
+            self.buyer.devnet(*self.devnet_options, "--gpus", self.gpus, "--runtime", runtime)
         )
         return self
 
@@ -79,3 +85,34 @@ class TwoHosts:
             yield
         finally:
             host.ctl("drain", "--undo")
+
+
+class PullingHosts(TwoHosts):
+    """Docker hosts on one engine, which pull from the site's registry. `host` is the cheapest."""
+
+    def __init__(self, home, site, *devnet_options):
+        super().__init__(home, site, IMAGE, gpus="h100:2")
+        self.devnet_options = devnet_options
+
+    def __enter__(self):
+        super().__enter__()
+        self.host = self.buyer.hosts[0]
+        for host in self.buyer.hosts:
+            self._configure(host, docker={"default_image": IMAGE, "local_images": ()})
+        return self
+
+    def _configure(self, host, docker, **changes):
+        settings = load(ProviderSettings, path := host.home / "meshpeer.toml")
+        save(
+            settings.model_copy(update=changes | {"docker": settings.docker.model_copy(update=docker)}), path
+        )
+        return host.json("reload")
+
+    @contextmanager
+    def configured(self, **changes):
+        before = (path := self.host.home / "meshpeer.toml").read_text()
+        try:
+            yield self._configure(self.host, **changes)
+        finally:
+            path.write_text(before)
+            self.host.ctl("reload")

@@ -11,7 +11,8 @@ import psutil
 import trio
 from support import eventually
 
-from meshpeer.peer.config.settings import NetworkSettings, load
+from meshpeer.peer.config.settings import NetworkSettings
+from meshpeer.peer.config.settings_file import load
 from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.net.stream import FramedStream
 from meshpeer.peer.node.adapters import keys_of

@@ -8,10 +8,12 @@ import io
 import json
 import os
 import subprocess
-from contextlib import suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 
 import bcrypt
 import docker
+import trio
 from images import busybox_layer
 from namespaces import Namespaces
 from support import eventually
@@ -19,6 +21,7 @@ from support import eventually
 from meshpeer.peer.config.settings import DockerSettings
 from meshpeer.peer.node.adapters import find_gpus
 from meshpeer.peer.runtimes.docker.runtime import open_docker
+from meshpeer.peer.runtimes.registry import find_digest
 
 INTERNET, PRIVATE_LAN, PUBLIC_LAN, HOST = "198.51.100.7", "192.168.77.2", "203.0.113.2", "192.168.77.1"
 OPEN, PRIVATE = f"{INTERNET}:5000", f"{INTERNET}:5001"
@@ -29,10 +32,10 @@ IMAGE, LOGIN = f"{OPEN}/tools/busybox:1", "alice:wonderland"
 class Site(Namespaces):
     PROGRAMS = (*Namespaces.PROGRAMS, "dockerd", "docker-registry", "busybox", "iptables")
 
-    def __init__(self, remapped=True):
-        """A `remapped` engine runs its containers in a user namespace."""
+    def __init__(self, remapped=True, engine_disk=None):
+        """A `remapped` engine runs its containers in a user namespace. `engine_disk` is a size for mount."""
         super().__init__()
-        self.remapped = remapped
+        self.remapped, self.engine_disk = remapped, engine_disk
 
     def _remap(self, mounts):
         """Gives the user `daemon` a range of ids, in a copy of /etc that only the engine sees."""
@@ -90,15 +93,51 @@ class Site(Namespaces):
         if self.remapped:
             config |= self._remap(f"--mount=/proc/{host}/ns/mnt")
         (self.folder / "daemon.json").write_text(json.dumps(config))
-        self.spawn(
-            *self.inside,
-            f"--mount=/proc/{host}/ns/mnt",
-            "dockerd",
-            "--config-file",
-            self.folder / "daemon.json",
-        )
-        self.api = eventually(self._connect, 60)
+        if self.engine_disk:
+            self._mount_engine_disk(f"--mount=/proc/{host}/ns/mnt")
+        self.start_engine()
         self.publish(IMAGE)
+
+    def _mount_engine_disk(self, mounts):
+        """Only what is started with `inside` sees it. It is in memory, so that filling it is quick."""
+        (root := self.folder / "data-root").mkdir()
+        self.inside += (mounts, f"--wd={os.getcwd()}")
+        subprocess.run(
+            [*self.inside, "mount", "-t", "tmpfs", "-o", f"size={self.engine_disk}", "x", root], check=True
+        )
+
+    @contextmanager
+    def engine_disk_filled(self):
+        """It leaves about 800 MB: too little for a new job, and enough for those that run."""
+        subprocess.run(
+            [*self.inside, "fallocate", "-l", "700M", self.folder / "data-root/filler"], check=True
+        )
+        try:
+            yield
+        finally:
+            subprocess.run([*self.inside, "rm", self.folder / "data-root/filler"], check=True)
+
+    def start_engine(self):
+        inside = *self.host.inside, f"--mount=/proc/{self.host.pid}/ns/mnt"
+        self._engine = self.spawn(*inside, "dockerd", "--config-file", self.folder / "daemon.json")
+        self.api = eventually(self._connect, 60)
+
+    def stop_engine(self):
+        self._engine.terminate()
+        self._engine.wait()
+
+    def serve_mirror(self, port=5002):
+        """Serve the open registry's images on the host's loopback too. Returns the port."""
+        config = json.loads((self.folder / "registry-0.yml").read_text()) | {
+            "http": {"addr": f"127.0.0.1:{port}"}
+        }
+        (path := self.folder / "mirror.yml").write_text(json.dumps(config))
+        self.spawn(*self.inside, "docker-registry", "serve", path)
+        eventually(lambda: f":{port} " in self.host.run("ss", "-ltn"))
+        return port
+
+    def docker(self, *words):
+        return subprocess.check_output(["docker", "--host", self.url, *words])
 
     def _connect(self):
         with suppress(docker.errors.DockerException):
@@ -116,7 +155,16 @@ class Site(Namespaces):
         assert "error" not in (said := self.api.push(name, auth_config=login)), said
         self.api.remove_image(name)
 
-    def runtime(self, folder, owner=None, **settings):
+    @asynccontextmanager
+    async def runtime(self, folder, owner=None, **settings):
         """From outside the host's namespace, where the firewall cannot be enforced."""
+
+        def find_digest_inside(*arguments):
+            with self.host.entered():
+                return trio.run(find_digest, *arguments)
+
         settings = DockerSettings(**{"url": self.url, "default_image": IMAGE, "internet": False} | settings)
-        return open_docker(settings, owner or os.urandom(4).hex(), folder, find_gpus("h100:8").devices)
+        gpus = find_gpus("h100:8").devices
+        async with open_docker(settings, owner or os.urandom(4).hex(), folder, gpus) as runtime:
+            runtime.images.find_digest = partial(trio.to_thread.run_sync, find_digest_inside)
+            yield runtime

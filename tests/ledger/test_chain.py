@@ -27,7 +27,7 @@ def s(request):
 
 
 async def test_deposit_claim_settle_and_refund(s):
-    chain, began_s = s.chain, await s.now_s()
+    chain = s.chain
     for amount in (300, 200):
         deposit = await s.authorize(amount)
         assert await chain.deposit(s.config, deposit) == await chain.deposit(s.config, deposit)
@@ -40,8 +40,26 @@ async def test_deposit_claim_settle_and_refund(s):
     assert await s.seen() == OnChain(130, 130, refunds=1)
     assert [await chain.balance(key.address) for key in (s.payer, s.cold, s.hot)] == [870, 130, 0]
     assert await chain.unsettled(s.cold.address) == 0
-    assert await chain.opened_by(s.payer.address, began_s - 1) == [s.config]
-    assert await chain.opened_by(s.payer.address, await s.now_s() + 9) == []
+    assert s.config in (await chain.openings(None)).configs
+
+
+@pytest.mark.parametrize("function", ["setPaused", "setBlacklisted"])
+async def test_the_issuers_blocks_are_seen_and_stop_a_payout(s, function):
+    await s.chain.deposit(s.config, await s.authorize(100))
+    await s.chain.claim([s.row(30)])
+    assert await s.chain.token_block(s.cold.address) is None
+    async with s.blocked(function):
+        assert "USDC's issuer has" in await s.chain.token_block(s.cold.address)
+        with pytest.raises(Rejected, match=r"paused|blacklisted"):
+            await s.chain.settle(s.cold.address)
+    await s.chain.settle(s.cold.address)
+
+
+async def test_a_key_gives_up_its_gas(s):
+    had_wei = (await s.chain.gas()).balance_wei
+    sent_wei = await s.chain.send_all_gas(s.cold.address)
+    assert 0.999 * had_wei < sent_wei == (await s.connect(s.cold).gas()).balance_wei <= had_wei
+    assert await s.chain.send_all_gas(s.cold.address) < 0.001 * had_wei
 
 
 async def test_what_the_contract_refuses(s):
@@ -52,11 +70,11 @@ async def test_what_the_contract_refuses(s):
     malleated = good.model_copy(update={"signature": r + (ORDER - low_s).to_bytes(32) + bytes([55 - v])})
     elsewhere = s.config.model_copy(update={"receiver": s.other.address})
     for reason, call, *arguments in [
-        ("authorization used", chain.deposit, s.config, used),
-        ("bad signature", chain.deposit, s.config, await s.authorize(100, s.other)),
-        ("bad signature", chain.deposit, elsewhere, await s.authorize(100)),
-        ("out of date", chain.deposit, s.config, await s.authorize(100, for_s=-60)),
-        ("balance too low", chain.deposit, s.config, await s.authorize(901)),
+        ("authorization is used", chain.deposit, s.config, used),
+        ("invalid signature", chain.deposit, s.config, await s.authorize(100, s.other)),
+        ("invalid signature", chain.deposit, elsewhere, await s.authorize(100)),
+        ("is expired", chain.deposit, s.config, await s.authorize(100, for_s=-60)),
+        ("amount exceeds balance", chain.deposit, s.config, await s.authorize(901)),
         ("exceeds balance", chain.claim, [s.row(50), s.row(101)]),
         ("exceeds ceiling", chain.claim, [s.row(50, total=51)]),
         ("invalid signature", chain.claim, [s.row(50, s.payer)]),
@@ -90,7 +108,7 @@ async def test_an_exact_payment_is_made_once(s):
     assert (
         await s.chain.transfer(transfer) == await s.chain.transfer(transfer) == s.chain.transferred(transfer)
     )
-    with pytest.raises(Rejected, match="authorization used"):
+    with pytest.raises(Rejected, match="authorization is used"):
         await s.strangers.transfer(transfer)
     assert await s.chain.balance(s.cold.address) == 70
 
@@ -101,7 +119,7 @@ async def test_of_two_transfers_with_one_nonce_only_one_is_made(s):
     assert not await s.chain.is_used(second)
     await s.strangers.transfer(first)
     assert await s.chain.is_used(second)
-    with pytest.raises(Rejected, match="authorization used"):
+    with pytest.raises(Rejected, match="authorization is used"):
         await s.chain.transfer(second)
 
 

@@ -63,7 +63,7 @@ async def test_a_malformed_event_is_the_nodes_fault(s, embedded, monkeypatch, ch
         answer = 200, {"result": [created | change]}
         proxy.meddle = lambda request: answer if request["method"] == "eth_getLogs" else None
         with pytest.raises(ChainDown, match="malformed answer"):
-            await s.connect(s.agent, urls=[proxy.url]).opened_by(s.payer.address, 0)
+            await s.connect(s.agent, urls=[proxy.url]).openings(None)
 
 
 LOADED_BY_SETTLEMENT = """

@@ -1,14 +1,26 @@
 """Transactions on a node that mines only when told to, reorganises, and fails."""
 
+from types import SimpleNamespace
+
 import pytest
 import trio
 from chain_stage import Stage
 from rpc_proxy import Proxy
 
-from meshpeer.ledger import outbox, rpc
-from meshpeer.ledger.chain import ChainDown, OnChain, Unsuccessful
+from meshpeer.ledger import log_search, outbox, rpc
+from meshpeer.ledger.accounts import Account
+from meshpeer.ledger.chain import ChainDown, LacksGas, OnChain, Unsuccessful
+from meshpeer.ledger.channel_sync import ChannelSync
 from meshpeer.ledger.database import Database
+from meshpeer.ledger.outbox import GAS_PRICE_ORACLE
+from meshpeer.ledger.store import Ledger
 from meshpeer.ledger.vouchers import CHANNELS
+from meshpeer.peer.buyer.payments import recovery
+from meshpeer.peer.buyer.payments.wallet import Wallet
+from meshpeer.peer.node.adapters import SystemClock
+from meshpeer.peer.provider.payments.chain_watcher import ChainWatcher
+from meshpeer.protocol.errors import MeshError
+from meshpeer.protocol.signed import Mesh
 
 GWEI = 10**9
 
@@ -203,8 +215,81 @@ async def test_lost_channels_are_found_under_a_cap_on_log_ranges(s, proxy):
     for config in configs:
         await s.chain.deposit(config, await s.authorize(10, config=config))
         s.dev.call("anvil_mine", 50)
-    assert await s.connect(s.agent, urls=[proxy.url]).opened_by(s.payer.address, 0) == configs
+    chain, found, block = s.connect(s.agent, urls=[proxy.url]), [], None
+    while block != 0:
+        page = await chain.openings(block)
+        found, block = found + page.configs, page.first_block
+    assert sorted(map(s.id, found)) == sorted(map(s.id, configs))
     assert s.dev.balance(CHANNELS) == 30
+
+
+async def test_a_search_for_lost_channels_outlasts_a_rate_limit_and_goes_on_after_a_cut(
+    s, proxy, monkeypatch
+):
+    monkeypatch.setattr(rpc, "BACK_OFF_S", ())
+    monkeypatch.setattr(recovery, "RETRY_S", 0)
+    monkeypatch.setattr(log_search, "QUERY_BLOCKS", (5, 1))
+    for config in (s.config, newer := s.new_config()):
+        await s.chain.deposit(config, await s.authorize(10, config=config))
+        s.dev.call("anvil_mine", 60)
+    asked, refusals = [], iter(range(30))
+
+    def meddle(request):
+        if request["method"] == "eth_getLogs":
+            asked.append(int(request["params"][0]["toBlock"], 16))
+            if len(asked) > 16 and next(refusals, None) is not None:
+                return 429, {}
+        return None
+
+    proxy.meddle = meddle
+    ledger = Ledger(Database(":memory:"), Mesh(name="devnet", token=s.token))
+    wallet = Wallet(s.token, s.connect(s.agent, urls=[proxy.url]), s.payer.address, s.agent, None)
+    funds = SimpleNamespace(wallet=wallet, channel_sync=ChannelSync(ledger, wallet.chain))
+    with monkeypatch.context() as patch, pytest.raises(MeshError, match="goes on from where it was"):  # noqa: PT012
+        patch.setattr(recovery, "GIVE_UP_S", 0)
+        await recovery.Recovery(funds, ledger).search(days=1)
+    assert list(ledger.accounts) == [s.id(newer)]
+    assert len(await recovery.Recovery(funds, ledger).search(days=1)) == 2
+    assert asked.count(max(asked)) == 1
+
+
+async def test_one_look_at_100_channels_takes_16_calls_on_a_rollup(s, proxy):
+    s.dev.call("anvil_setCode", GAS_PRICE_ORACLE, returning(1))
+    await s.chain.deposit(s.config, await s.authorize(10))
+    chain = s.connect(s.hot, urls=[proxy.url], confirmations=1)
+    sending = chain.deposit(s.config, await s.authorize(10))
+    with trio.move_on_after(0.5):
+        await sending
+    s.dev.call("anvil_mine", 3)
+    ledger = Ledger(Database(":memory:"), Mesh(name="devnet", token=s.token))
+    for config in (s.new_config() for _ in range(100)):
+        ledger.save_account(Account(s.id(config), "buyer", config, final_at_s=2**40))
+    watcher = ChainWatcher(ledger, chain, SystemClock(), 900, s.cold.address)
+    await watcher.look()
+    proxy.seen.clear()
+    await watcher.look()
+    assert (watcher.outage, len(watcher._watched), len(proxy.seen)) == (None, 100, 16)
+
+
+def returning(number):
+    """The code of a contract that answers every call with this number."""
+    return f"0x7f{number:064x}60005260206000f3"
+
+
+async def test_a_rollups_fee_for_data_counts_against_the_gas_balance(s):
+    price_wei = (await s.chain.gas()).price_wei
+    s.dev.call("anvil_setCode", GAS_PRICE_ORACLE, returning(10**21))
+    chain = s.connect(s.hot)
+    assert (await chain.gas()).price_wei == price_wei + 10**16
+    with pytest.raises(LacksGas):
+        await chain.deposit(s.config, await s.authorize(10))
+
+
+async def test_a_wallet_with_code_is_told_from_other_refusals(s):
+    deposit = await s.authorize(10)
+    assert not await s.buyers.refuses_signatures_of(s.config, deposit)
+    s.dev.call("anvil_setCode", s.payer.address, f"0xef0100{s.other.address[2:]}")
+    assert await s.buyers.refuses_signatures_of(s.config, deposit)
 
 
 async def test_a_lagging_node_is_not_believed_after_a_restart(s, proxy):

@@ -3,7 +3,7 @@
 import pytest
 
 from meshpeer.peer.buyer.job.spec import JobSpec
-from meshpeer.peer.config.settings import check
+from meshpeer.peer.config.settings_file import check
 from meshpeer.peer.web.agent.jobs import SweepSubmission
 from meshpeer.protocol.errors import InputError
 from meshpeer.protocol.job_options import JOB_OPTIONS

@@ -243,4 +243,4 @@ class JobSpec(Program, OptionFields):
 
     @property
     def demand(self) -> Demand:
-        return Demand(self.need, 0 if self.budget == 0 else self.max_price)
+        return Demand(self.need, 0 if self.budget == 0 else self.max_price, self.timeout_ms or self.prepay_ms)

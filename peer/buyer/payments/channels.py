@@ -19,7 +19,7 @@ from meshpeer.peer.buyer.payments.wallet import Wallet
 from meshpeer.peer.interfaces.clock import Clock
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import LinkLost, MeshError, PeerFault, Refused
-from meshpeer.protocol.leases import ChannelConfig, Voucher
+from meshpeer.protocol.leases import ChannelConfig, Deposit, Voucher
 from meshpeer.protocol.messages import Close, Confirming, Done, Fund
 from meshpeer.protocol.money import HOUR_MS, format_usdc
 from meshpeer.protocol.records import Terms
@@ -162,12 +162,27 @@ class Funds:
                     account = await self._authorize(terms, lasting_ms)
                 assert account.deposit
                 after = account.balance + account.deposit.amount
-                await self.ask(
-                    account.peer, Fund(lease=terms.lease, deposit=account.deposit, balance_after=after)
-                )
+                try:
+                    await self.ask(
+                        account.peer, Fund(lease=terms.lease, deposit=account.deposit, balance_after=after)
+                    )
+                except Refused:
+                    await self._require_usable_wallet(account.config, account.deposit)
+                    raise
                 await self._wait_for_deposit(channel)
             self._problems.pop(channel, None)
         await self._ledger.flush()
+
+    async def _require_usable_wallet(self, config: ChannelConfig, deposit: Deposit) -> None:
+        """Raise MeshError if no host could have made the deposit, so that this one is not blamed."""
+        chain = self.wallet.chain
+        if block := await chain.token_block(config.payer):
+            raise MeshError(f"No deposit can be made. {block}.")
+        if await chain.refuses_signatures_of(config, deposit):
+            raise MeshError(
+                f"USDC refuses the signatures of {checksummed(config.payer)}, because that wallet has code "
+                "(an EIP-7702 smart account). Switch it back to a plain account, or use another wallet."
+            )
 
     async def _wait_for_deposit(self, channel: bytes) -> None:
         """Wait until we see the deposit. Our node may lag the host's, or we may want more confirmations."""

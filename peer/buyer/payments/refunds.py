@@ -15,9 +15,9 @@ import trio
 from meshpeer.ledger.accounts import Account
 from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.ledger.store import Ledger
-from meshpeer.ledger.vouchers import channel_id
 from meshpeer.peer.buyer.job.events import JobEvents
 from meshpeer.peer.buyer.payments.channels import LOOK_EVERY_S, Funds
+from meshpeer.peer.buyer.payments.recovery import UNKNOWN_HOST, Recovery
 from meshpeer.peer.concurrency import together
 from meshpeer.peer.interfaces.clock import Clock
 from meshpeer.protocol.errors import ChainError, MeshError, PeerError
@@ -31,12 +31,12 @@ WATCH_EVERY_S = 60
 ASK_AGAIN_S = 600
 AFTER_CHAIN_ERROR_S = 30
 REFUND_LAG_S = 20
-UNKNOWN_HOST = ""
 
 
 class Refunds:
     def __init__(self, funds: Funds, ledger: Ledger, clock: Clock, idle_ms: int) -> None:
         self.problems: dict[bytes, str] = {}  # why a channel's closing is held up
+        self.recovery = Recovery(funds, ledger)
         self._funds = funds
         self._channel_sync = funds.channel_sync
         self._chain = funds.wallet.chain
@@ -128,29 +128,6 @@ class Refunds:
             if not account.free or trio.current_time() >= deadline:
                 return account
             await trio.sleep(LOOK_EVERY_S)
-
-    async def recover(self, days: int) -> list[Account]:
-        """Find the wallet's channels that the ledger lacks, as after a lost disk, and start to close them."""
-        wallet = self._funds.wallet
-        await self._channel_sync.refresh_all([])
-        configs = await self._chain.opened_by(wallet.address, self._channel_sync.time_s - days * 86_400)
-        found: dict[bytes, Account] = {}
-        for config in configs:
-            if config.payer_authorizer != wallet.authorizer.address:  # another program opened it
-                continue
-            channel = channel_id(wallet.token.chain_id, config)
-            if channel not in self._accounts:
-                found[channel] = Account(channel, UNKNOWN_HOST, config, state="closing")
-        await self._channel_sync.refresh_all(list(self._accounts.values()))
-        lost = [
-            account
-            for account in await self._channel_sync.refresh_all(list(found.values()))
-            if account.balance
-        ]
-        for account in lost:
-            self._ledger.save_account(account)
-        await self._ledger.flush()
-        return lost
 
     async def run(self) -> None:
         while True:

@@ -6,6 +6,7 @@ import trio
 
 from meshpeer.gpu.proof.plan import implausible, speed_of
 from meshpeer.market.auction import check_bid, expected_cost, image_penalty, reuse_discount
+from meshpeer.market.downtime import ending_penalty
 from meshpeer.market.matching import Demand
 from meshpeer.peer.buyer.host_client import HostClient
 from meshpeer.peer.buyer.host_history import HostHistory
@@ -14,11 +15,12 @@ from meshpeer.peer.buyer.steps.verify import Proofs
 from meshpeer.peer.interfaces.clock import monotonic_ms
 from meshpeer.peer.interfaces.system import System
 from meshpeer.protocol import limits
-from meshpeer.protocol.errors import LinkLost, PeerError
+from meshpeer.protocol.errors import LinkLost, PeerError, Refused
 from meshpeer.protocol.leases import Bid
 from meshpeer.protocol.messages import Ask, BidMessage, Busy
 from meshpeer.protocol.records import Need, Offer
 from meshpeer.protocol.signed import Signed, unseal
+from meshpeer.protocol.text import format_duration
 
 ANSWER_S = 8.0  # for any bid at all
 
@@ -48,6 +50,7 @@ class BidRequester:
         has_built = bid.saves_build_ms and host in self._host_history.builders_of(reusable.environment)
         saves_pull_ms = bid.saves_pull_ms if reusable.image else 0
         cost *= reuse_discount(saves_pull_ms, bid.saves_build_ms if has_built else 0, reusable.run_ms)
+        cost *= ending_penalty(bid.lasts_ms, reusable.timeout_ms)
         listing = self.directory.listings.get(host)
         return cost * image_penalty(need, listing.record) if listing else cost
 
@@ -73,6 +76,9 @@ class BidRequester:
         check_bid(bid, demand, system.identity.id, ask.nonce, monotonic_ms() - asked_ms)
         if bid.offer.gpu.simulated and not system.mesh.is_devnet:
             raise PeerError("simulated GPUs")
+        if bid.lasts_ms is not None and bid.lasts_ms < (demand.timeout_ms or 0):
+            lasts = format_duration(bid.lasts_ms)
+            raise Refused(f"it would end the lease in {lasts}, before your --timeout or --prepay")
         if doubt := self._doubt(host, bid.offer):
             raise PeerError(doubt)
         return SignedBid(reply.bid, bid)

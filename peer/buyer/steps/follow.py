@@ -69,6 +69,9 @@ class Follower:
             elif isinstance(message, Saved):
                 lease.was_active |= lease.checkpoints.on_saved(message)
             elif isinstance(message, ReceiptMessage):
+                if lease.planned_end.hear(message.ends_in_ms) and message.ends_in_ms:
+                    news = f"this host stops the job in {format_duration(message.ends_in_ms)}"
+                    lease.live.events.emit("planned_end", f"{news}, and it then moves to another")
                 await self._answer_receipt(lease, link, message.receipt)
             elif message.frozen:
                 lease.host_is_restarting = message.restarting

@@ -30,14 +30,17 @@ class Key(NamedTuple):
 
 
 class EnvironmentCache:
-    def __init__(self, system: System, root: Path, quota_bytes: int) -> None:
+    def __init__(self, system: System, root: Path) -> None:
         self._system = system
         self._db = system.db
         self._root = root
-        self._quota_bytes = quota_bytes
         self._db.migrate("environments", MIGRATIONS)
         # A power cut may have lost some of their files.
         self._db.write("UPDATE environments SET state = 'unusable' WHERE state = 'built'")
+
+    @property
+    def size_bytes(self) -> int:
+        return int(self._db.one("SELECT total(size_bytes) FROM environments")[0])
 
     def saved_ms(self, buyer: str, tag: bytes) -> int:
         """Return how long the buyer's environment took to build, or 0 if we do not have it."""
@@ -83,15 +86,15 @@ class EnvironmentCache:
     def mark_unusable(self, folder: Path) -> None:
         self._db.write("UPDATE environments SET state = 'unusable' WHERE name = ?", folder.name)
 
-    async def tidy(self, store: EnvironmentStore, leases: Container[str]) -> None:
+    async def tidy(self, store: EnvironmentStore, leases: Container[str], quota_bytes: int) -> None:
         """Remove what is unusable or long unused, and then the least recently used down to the quota."""
-        for name in self._choose_evictions(leases):
+        for name in self._choose_evictions(leases, quota_bytes):
             await store.forget(self._root / name)
             await self._system.files.remove(self._root / name)
             self._db.write("DELETE FROM environments WHERE name = ?", name)
         await self._db.flush()
 
-    def _choose_evictions(self, leases: Container[str]) -> list[str]:
+    def _choose_evictions(self, leases: Container[str], quota_bytes: int) -> list[str]:
         """They are marked at once, so that no job takes one while the others are being removed."""
         in_use = set()
         for lease, name in self._db.all("SELECT lease, name FROM environment_uses"):
@@ -101,7 +104,7 @@ class EnvironmentCache:
                 self._db.write("DELETE FROM environment_uses WHERE lease = ?", lease)
         oldest_ms = self._system.clock.now_ms() - KEEP_UNUSED_MS
         rows = self._db.all("SELECT * FROM environments ORDER BY used_ms DESC")
-        room_bytes = self._quota_bytes - sum(row["size_bytes"] for row in rows if row["name"] in in_use)
+        room_bytes = quota_bytes - sum(row["size_bytes"] for row in rows if row["name"] in in_use)
         evicted = []
         for row in rows:
             if row["name"] in in_use:

@@ -20,6 +20,7 @@ from meshpeer.peer.interfaces.runtime import (
     Runtime,
     Task,
     TunDevice,
+    Usage,
 )
 from meshpeer.peer.provider.environments.cache import EnvironmentCache, Key
 from meshpeer.protocol import limits
@@ -88,6 +89,11 @@ class EnvironmentJob(Running):
     @property
     def is_building(self) -> bool:
         return self._job is None
+
+    @property
+    def usage(self) -> Usage:
+        current = self._job or self._build
+        return current.usage if current else Usage()
 
     async def start_if_built(self) -> None:
         """Start the job now if the host has its environment. Otherwise `wait` builds that first."""

@@ -1,6 +1,8 @@
 """A provider's watch on the chain: are buyers withdrawing, and could it still claim?"""
 
 import logging
+import math
+from collections.abc import Callable
 
 import trio
 
@@ -17,8 +19,11 @@ from meshpeer.protocol.text import format_duration
 
 log = logging.getLogger(__name__)
 
-WATCH_S = 10
-IDLE_WATCH_S = 60
+# Each look takes about 16 calls for 100 channels, and RPC services count them.
+BUSY_WATCH_S = 60
+IDLE_WATCH_S = 600
+LOOKS_IN_WITHDRAW_DELAY = 3  # so that two thirds of the delay are left in which to claim
+RECENT_S = 10
 CHANNELS_A_SECOND = 20
 # Gas, rounded up. A sponsored deposit counts all that it can lead to: itself, a claim, a payout and a refund.
 PAYOUT_GAS = 100_000
@@ -29,11 +34,19 @@ WARN_AT_DEPOSITS = 20
 
 
 class ChainWatcher:
-    def __init__(self, ledger: Ledger, chain: Chain, clock: Clock, withdraw_delay_s: int) -> None:
+    def __init__(
+        self, ledger: Ledger, chain: Chain, clock: Clock, withdraw_delay_s: int, payout: str
+    ) -> None:
         self.channel_sync = ChannelSync(ledger, chain)
         self.gas: Gas | None = None
         self.outage: str | None = None
+        self.token_block: str | None = None
         self.looked = Notifier()
+        self._payout = payout
+        self._withdraw_delay_s = withdraw_delay_s
+        self._looked_at = -math.inf
+        self._is_asked = False
+        self._woken = Notifier()
         self._ledger = ledger
         self._chain = chain
         self._clock = clock
@@ -82,12 +95,21 @@ class ChainWatcher:
         )
 
     @property
+    def cannot_be_paid(self) -> str | None:
+        """Why the host takes no paid lease, in words for a buyer."""
+        if self.token_block:
+            return "its payouts are blocked"
+        return "it lacks the gas or the chain to claim payments" if self.short_of_gas or self.unsafe else None
+
+    @property
     def warnings(self) -> list[str]:
         left = format_duration(
             max(self._able_to_claim_ms + self._longest_outage_ms - self._clock.now_ms(), 0)
         )
         ending = "Paid leases are stopped." if self.unsafe else f"Running leases go on for {left}."
         warnings = [f"{self.outage} {ending}"] if self.outage else []
+        if self.token_block:
+            warnings.append(f"Paid leases are refused, and nothing can be paid out. {self.token_block}.")
         if self.low_gas:
             warnings.append(
                 f"{'Paid leases are refused' if self.short_of_gas else 'Gas is low'}. {self.low_gas}"
@@ -103,6 +125,7 @@ class ChainWatcher:
     async def look(self) -> None:
         try:
             self.gas = await self._chain.gas()
+            self.token_block = await self._chain.token_block(self._payout)
             if watched := self._watched:
                 await self.channel_sync.refresh_all(watched)
             await self._chain.push_pending()
@@ -114,19 +137,44 @@ class ChainWatcher:
             self.outage = None
         except ChainError as error:
             self.outage = str(error)
+        self._looked_at = trio.current_time()
         await self._ledger.flush()
         self.looked.notify_all()
 
-    async def run(self) -> None:
+    def wake(self) -> None:
+        """Say that the host may now be busy, and so must look more often."""
+        self._woken.notify_all()
+
+    async def freshen(self, within_s: float) -> None:
+        """Look now unless we just have, as when the operator asks for the status."""
+        if trio.current_time() - self._looked_at > RECENT_S:
+            self._is_asked = True
+            self.wake()
+            with trio.move_on_after(within_s):
+                await self.looked.wait()
+
+    def _interval_s(self, has_leases: bool) -> float:
+        is_unsettled = any(account.state == "closing" or account.reverted for account in self._watched)
+        if has_leases or is_unsettled or self.outage or self.short_of_gas:
+            return max(BUSY_WATCH_S, len(self._watched) / CHANNELS_A_SECOND)
+        delays_s = [self._withdraw_delay_s, *(account.config.withdraw_delay for account in self.holding)]
+        return min(IDLE_WATCH_S, min(delays_s) / LOOKS_IN_WITHDRAW_DELAY)
+
+    async def _rest(self, has_leases: Callable[[], object]) -> None:
+        self._is_asked = False
+        due_at = math.inf
+        while not self._is_asked and trio.current_time() < due_at:
+            due_at = min(due_at, self._looked_at + self._interval_s(bool(has_leases())))
+            with trio.move_on_at(due_at):
+                await self._woken.wait()
+
+    async def run(self, has_leases: Callable[[], object]) -> None:
         before = None
         while True:
             await self.look()
-            status = bool(self.outage), bool(self.low_gas), self.short_of_gas, self.unsafe
+            status = bool(self.outage), bool(self.low_gas), self.short_of_gas, self.unsafe, self.token_block
             if status != before:
                 before = status
                 for warning in self.warnings:
                     log.warning("%s", warning)
-            for _ in range(IDLE_WATCH_S // WATCH_S):
-                await trio.sleep(max(WATCH_S, len(self._watched) / CHANNELS_A_SECOND))
-                if self.holding or self.outage or self.short_of_gas:
-                    break
+            await self._rest(has_leases)

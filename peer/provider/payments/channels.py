@@ -54,17 +54,21 @@ class ProviderChannels:
         )
         self.token = token
         self.chain = chain
-        self.chain_watcher = ChainWatcher(ledger, chain, clock, policy.withdraw_delay_s)
+        self.chain_watcher = ChainWatcher(ledger, chain, clock, policy.withdraw_delay_s, policy.payout)
         self.settlement = Settlement(ledger, chain, self.chain_watcher, clock, policy)
         self.sponsored_deposit_price = policy.least_deposit // GAS_COSTS_IN_LEAST_DEPOSIT
         self._refresh = self.chain_watcher.channel_sync.refresh
         self._ledger = ledger
         self._clock = clock
-        self._listed = policy.allow
+        self._policy = policy
         self._readings = RateLimiter(READINGS_OF_BUYER, READINGS_OF_STRANGERS)
         self._failed_sponsorings = RateLimiter(READINGS_OF_BUYER, READINGS_OF_STRANGERS)
         self._confirms = RateLimiter(CONFIRMS_OF_BUYER, CONFIRMS_OF_STRANGERS)
         self._deposits = RateLimiter(DEPOSITS_OF_PAYER, DEPOSITS_OF_STRANGERS)
+
+    @property
+    def _listed(self) -> frozenset[str]:
+        return self._policy.allow
 
     def account(self, terms: LeaseTerms) -> Account:
         assert terms.channel
@@ -249,6 +253,7 @@ class ProviderChannels:
         account = self.account(terms)
         if account.sponsored and account.state in ("open", "withdrawing"):
             self._save(replace(account, state="closing"))
+            self.chain_watcher.wake()
             self.chain_watcher.looked.notify_all()
 
     async def close(self, buyer: str, request: Close) -> None:

@@ -35,7 +35,7 @@ class CreditControl:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._stop_when_unsafe)
             nursery.start_soon(self._channels.settlement.run, self._in_use)
-            nursery.start_soon(self._channels.chain_watcher.run)
+            nursery.start_soon(self._channels.chain_watcher.run, self._in_use)
 
     def _working_on(self, channel: bytes | None) -> list[RunningLease]:
         return [x for x in self._running if x.terms.channel == channel and x.meter.state != "stopped"]
@@ -58,6 +58,7 @@ class CreditControl:
         """Refuse a lease whose channel does not cover the credit that we give to all of its leases."""
         if not _is_funded_by_agent(terms):
             return
+        self._channels.chain_watcher.wake()
         paid = [
             ReceiptChain.start(terms),
             *(lease.receipts.paid for lease in self._working_on(terms.channel)),

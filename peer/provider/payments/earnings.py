@@ -4,6 +4,7 @@ from meshpeer.ledger.eip712 import checksummed
 from meshpeer.ledger.store import Ledger
 from meshpeer.peer.payments_report import Question, Statement, answer
 from meshpeer.peer.provider.payments.channels import ProviderChannels
+from meshpeer.peer.provider.payments.settlement import AWAITING_PAYOUT
 
 
 class Earnings(Statement):
@@ -11,6 +12,8 @@ class Earnings(Statement):
     earned: int
     claimed: int
     unclaimed: int
+    awaiting_payout: int  # a part of `claimed`, which has not reached the payout address
+    payout_problem: str | None
     leases: int
     billed_ms: int
     claimed_now: int = 0
@@ -36,6 +39,8 @@ async def report(
         earned=claimed + unclaimed,
         claimed=claimed,
         unclaimed=unclaimed,
+        awaiting_payout=ledger.marked(AWAITING_PAYOUT) or 0,
+        payout_problem=channels.chain_watcher.token_block if channels else None,
         leases=ledger.leases_started(),
         billed_ms=ledger.books.billed_ms,
         claimed_now=claimed_now,

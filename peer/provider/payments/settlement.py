@@ -14,11 +14,13 @@ from meshpeer.peer.concurrency import together
 from meshpeer.peer.config.policy import Policy
 from meshpeer.peer.interfaces.clock import Clock
 from meshpeer.peer.provider.payments.chain_watcher import ChainWatcher
+from meshpeer.protocol import limits
 from meshpeer.protocol.errors import ChainError
 from meshpeer.protocol.money import format_usdc
 
 log = logging.getLogger(__name__)
 
+AWAITING_PAYOUT = "awaiting_payout"  # the ledger's mark for what was claimed, and could not be paid out
 AFTER_FAILURE_S = 60
 SLOWEST_RETRY_S = 1800
 
@@ -52,6 +54,13 @@ class Settlement:
             if closing := self._accounts_where(lambda account: account.state == "closing"):
                 await self._claim(closing)
                 await together([self._pay_out, *(partial(self._refund, a.id, None) for a in closing)])
+
+    async def close_all(self) -> None:
+        """Claim and refund every channel that holds money, and pay all of it out."""
+        for account in await self._channel_sync.refresh_all(self._chain_watcher.holding):
+            self._ledger.save_account(replace(account, state="closing"))
+        await self.close_channels()
+        await self.claim()
 
     async def give_back(self, channel: bytes, amount: int | None) -> tuple[int, str]:
         """Refund a part or all of what is free in a channel. Returns the amount and the transaction."""
@@ -89,11 +98,21 @@ class Settlement:
                 await together([partial(self._send, rows[:half]), partial(self._send, rows[half:])])
 
     async def _pay_out(self) -> None:
-        for receiver in sorted(
-            {account.config.receiver for account in self._accounts_where(lambda a: a.claimed)}
-        ):
-            if await self._chain.unsettled(receiver):
-                await self._chain.settle(receiver)
+        receivers = sorted({account.config.receiver for account in self._accounts_where(lambda a: a.claimed)})
+        unsettled = {receiver: await self._chain.unsettled(receiver) for receiver in receivers}
+        try:
+            for receiver in receivers:
+                if unsettled[receiver]:
+                    await self._chain.settle(receiver)
+                    unsettled[receiver] = 0
+        except Rejected as refusal:
+            block = await self._chain.token_block(receiver)
+            raise Rejected(
+                f"What was claimed cannot be paid out. {f'{block}.' if block else refusal}"
+            ) from None
+        finally:
+            self._ledger.mark(AWAITING_PAYOUT, min(sum(unsettled.values()), limits.AMOUNT))
+        await self._ledger.flush()
         self._payout_due = False
 
     async def _refund(self, channel: bytes, wanted: int | None) -> tuple[int, str]:

@@ -237,10 +237,12 @@ class X402Sales:
         terms = self._terms(order, offer, sold, payment)
         sold = replace(sold, lease=terms.lease)
         self.provider.bidding.admit(terms.buyer, offer.price)
+        self.provider.bidding.check_fixed_time(offer.count, order.ms)
 
         async def stage(lease: ProviderLease, gpus: list[Gpu]) -> Task:
             nonlocal sold
             image = None
+            lease.workspace.image_name = order.image
             if self._runtime.kind.needs_image:
                 with trio.move_on_after(limits.PULL_S) as pulling:
                     image = await self._runtime.pull(order.image, order.login, lambda *_: None, terms.lease)

@@ -11,6 +11,7 @@ from meshpeer.peer.discovery.topics import topics_of
 from meshpeer.peer.interfaces.runtime import Runtime
 from meshpeer.peer.interfaces.system import System
 from meshpeer.peer.provider.inventory import GpuInventory
+from meshpeer.peer.provider.schedule import Schedule
 from meshpeer.protocol import limits
 from meshpeer.protocol.admin import operator_tag
 from meshpeer.protocol.codec import pack
@@ -31,7 +32,9 @@ class Advertiser:
         runtime: Runtime,
         discovery: Discovery,
         machine: Machine,
+        schedule: Schedule,
     ) -> None:
+        self._schedule = schedule
         self._system = system
         self._policy = policy
         self._payment_terms = payment_terms
@@ -65,6 +68,9 @@ class Advertiser:
             internet=self._runtime.internet,
             encloses=bool(self._runtime.network_isolation),
             image_user=self._runtime.runs_image_user,
+            capabilities=self._runtime.capabilities,
+            min_gpus=self._policy.min_gpus,
+            downtime=self._schedule.downtime,
             operators=tuple(operator_tag(key, system.identity.id) for key in self._policy.operators),
             relay=system.network.relaying and not self._withdrawn,
         )
@@ -82,7 +88,8 @@ class Advertiser:
     def _contents(self) -> tuple[object, ...]:
         network = self._system.network
         machine = self._runtime.describe(self._machine)
-        return self._inventory.offers, machine, network.addrs, network.relaying
+        rules = self._policy.min_gpus, self._policy.operators, self._schedule.downtime
+        return self._inventory.offers, machine, network.addrs, network.relaying, rules
 
     async def run(self) -> None:
         """Publish the record regularly, and at each change, even if the DHT has not taken the last one."""

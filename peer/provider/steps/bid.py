@@ -7,7 +7,7 @@ import trio
 
 from meshpeer.ledger.receipts import LeaseTerms
 from meshpeer.ledger.store import Ledger
-from meshpeer.market.matching import machine_miss, runtime_miss
+from meshpeer.market.matching import capability_miss, machine_miss, runtime_miss, size_miss
 from meshpeer.market.rate_limit import Rate, RateLimiter
 from meshpeer.peer.config.policy import Policy
 from meshpeer.peer.interfaces.clock import monotonic_ms
@@ -16,14 +16,17 @@ from meshpeer.peer.messaging.link import Link
 from meshpeer.peer.provider.backends import Backends
 from meshpeer.peer.provider.environments.cache import EnvironmentCache
 from meshpeer.peer.provider.environments.pulled_images import PulledImages
+from meshpeer.peer.provider.health import Health
 from meshpeer.peer.provider.inventory import GpuInventory
 from meshpeer.peer.provider.payments.channels import ProviderChannels
+from meshpeer.peer.provider.schedule import Schedule
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import PeerFault, Refused
 from meshpeer.protocol.leases import Bid
 from meshpeer.protocol.messages import Ask, AwardMessage, BidMessage, Busy
 from meshpeer.protocol.records import Machine
 from meshpeer.protocol.signed import seal
+from meshpeer.protocol.text import format_duration
 
 # Leases that end with nothing paid, or with work unpaid.
 UNPAID_OF_BUYER = Rate(20, 180_000)
@@ -43,7 +46,11 @@ class Bidding:
         machine: Machine,
         images: PulledImages,
         environments: EnvironmentCache,
+        health: Health,
+        schedule: Schedule,
     ) -> None:
+        self.health = health
+        self._schedule = schedule
         self._images = images
         self._environments = environments
         self._machine = machine
@@ -70,18 +77,26 @@ class Bidding:
         policy = self._policy
         if self.leaving or self._inventory.draining:
             raise self._refuse("draining", "it is shutting down")
+        if self._schedule.is_closed:
+            raise self._refuse("draining", "it is down for maintenance")
+        if self.health.fault and self.health.is_lasting:
+            raise self._refuse("fault", self.health.fault.summary)
         # A plain process does not confine a stranger, and nobody means to give GPUs to the whole world.
         closed = policy.allow or not self._backends.for_family(family).runtime.kind.isolates or price == 0
         if buyer in policy.deny or (closed and buyer not in policy.allow):
             raise self._refuse("not_allowed", "you are not on its allow list")
-        if (
-            price
-            and self._channels
-            and (self._channels.chain_watcher.short_of_gas or self._channels.chain_watcher.unsafe)
-        ):
-            raise self._refuse("cannot_claim", "it lacks the gas or the chain to claim payments")
+        if price and self._channels and (problem := self._channels.chain_watcher.cannot_be_paid):
+            raise self._refuse("cannot_claim", problem)
         if buyer not in policy.allow and not self._unpaid.has(buyer, monotonic_ms(), known=self.knows(buyer)):
             raise self._refuse("rationed", "too many of its leases went unpaid lately")
+
+    def check_fixed_time(self, count: int, ms: int) -> None:
+        """Refuse to sell a fixed time that the operator's rules do not allow."""
+        if count < self._policy.min_gpus:
+            raise self._refuse("no_fit", f"it rents no fewer than {self._policy.min_gpus} GPUs")
+        for limit_ms in (self._schedule.left_ms, self._policy.longest_lease_ms):
+            if limit_ms is not None and ms > limit_ms:
+                raise self._refuse("no_fit", f"it can run a job for only {format_duration(limit_ms)}")
 
     def note_unpaid(self, terms: LeaseTerms, held_ms: int) -> None:
         """Count unpaid time against the buyer's rate limit.
@@ -98,6 +113,7 @@ class Bidding:
         inventory, system = self._inventory, self._system
         runtime = self._backends.for_family(ask.need.family).runtime
         available = partial(inventory.bid_for, ask.need)
+        await self.health.check()
         fitting = inventory.fitting(ask.need)
         self.admit(link.peer, min((offer.price for offer in fitting), default=1), ask.need.family)
         max_gpus = runtime.kind.max_gpus
@@ -110,12 +126,10 @@ class Bidding:
             encloses=bool(runtime.network_isolation),
             internet=runtime.internet,
         )
+        miss = miss or capability_miss(ask.need, runtime.capabilities)
+        miss = miss or size_miss(ask.need, self._policy.min_gpus)
         if miss:
             raise self._refuse("no_fit", miss.reason)
-        if ask.need.wired and runtime.network_isolation == "ports":
-            raise self._refuse("no_fit", "running no job of several nodes")
-        if ask.need.environment and not runtime.environments:
-            raise self._refuse("no_fit", "it builds no environments")
         if not (ask.browsing or available()):
             inventory.note_wanted(ask.need, trio.current_time())
         if ask.wait_ms:
@@ -142,6 +156,8 @@ class Bidding:
             machine=share,
             saves_pull_ms=self._images.saved_ms(link.peer, ask.image) if ask.image else 0,
             saves_build_ms=self._environments.saved_ms(link.peer, ask.environment) if ask.environment else 0,
+            longest_ms=self._policy.longest_lease_ms,
+            left_ms=self._schedule.left_ms,
         )
         await link.send(BidMessage(bid=seal(system.mesh, system.identity, bid)))
 

@@ -1,7 +1,7 @@
 """Pulling a job's image and downloading its inputs, both at once, while the buyer uploads its files."""
 
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Awaitable, Callable
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -94,21 +94,15 @@ class Preparer:
         downloads: Downloads | None,
         pulled_images: PulledImages,
     ) -> None:
-        self.receiving = 0  # while files are on their way, the cache must not be pruned
         self._files = files
         self._paths = paths
         self._backends = backends
         self._downloads = downloads
         self._pulled_images = pulled_images
 
-    @contextmanager
-    def filling_cache(self, terms: LeaseTerms) -> Iterator[tuple[Path, int]]:
-        """Keep the caches from being pruned. Yields the buyer's cache, and how much the lease may store."""
-        self.receiving += 1
-        try:
-            yield self._paths.cache(terms), self._backends.disk_bytes(terms)
-        finally:
-            self.receiving -= 1
+    def cache_of(self, terms: LeaseTerms) -> tuple[Path, int]:
+        """Return the buyer's cache, and how much the lease may store."""
+        return self._paths.cache(terms), self._backends.disk_bytes(terms)
 
     async def prepare(
         self, link: Link, lease: ProviderLease, request: Prepare, reconnect: StagingReconnect
@@ -118,16 +112,16 @@ class Preparer:
         if bool(request.pull) != self._backends.runtime_of(terms).kind.needs_image:
             raise PeerFault("an image where it runs none, or none where it needs one")
         fetches = _Fetches(link)
+        lease.workspace.image_name = request.pull.image if request.pull else None
         if request.pull and not reconnect.image:
             fetches.add("image", partial(self._pull, terms, request.pull, reconnect))
         if request.download and not reconnect.downloaded:
             fetches.add("inputs", partial(self._download, terms, request.download, reconnect))
-        with self.filling_cache(terms) as (store, _):
-            async with reconnect.allowing_preload():
-                await fetches.finish()
-            if reconnect.downloaded:  # only now, since a pod has no folders until it has its image
-                unpack = partial(lease.workspace.add_inputs, store, reconnect.downloaded)
-                await race(unpack, partial(_show_life, link))
+        async with reconnect.allowing_preload():
+            await fetches.finish()
+        if reconnect.downloaded:  # only now, since a pod has no folders until it has its image
+            unpack = partial(lease.workspace.add_inputs, self._paths.cache(terms), reconnect.downloaded)
+            await race(unpack, partial(_show_life, link))
         await link.send(Done())
 
     async def _pull(
@@ -142,15 +136,14 @@ class Preparer:
             if request.uses_default_command and not (config.entrypoint or config.command):
                 raise UnusableSource("it has no ENTRYPOINT or CMD, so give a command")
         reconnect.image = image
-        reconnect.image_name = request.image
 
     async def _download(
         self, terms: LeaseTerms, request: Download, reconnect: StagingReconnect, progress: Progress
     ) -> None:
         if not (self._downloads and self._backends.runtime_of(terms).internet):
             raise Refused("it gives jobs no internet")
-        with self.filling_cache(terms) as (store, room):
-            reconnect.downloaded = await self._downloads.fetch(request, store, room, progress)
+        store, room = self.cache_of(terms)
+        reconnect.downloaded = await self._downloads.fetch(request, store, room, progress)
 
     async def preload(self, link: Link, lease: ProviderLease) -> None:
         """Take the job's files into the buyer's cache, for as long as the fetches last.
@@ -160,7 +153,8 @@ class Preparer:
         reconnect = lease.reconnect
         if reconnect is None:
             raise Refused("the job has started")
-        with closing(link), reconnect.preloading(), self.filling_cache(lease.terms) as (store, room):
+        store, room = self.cache_of(lease.terms)
+        with closing(link), reconnect.preloading():
             link.stream.set_priority(True)
             await link.send(Done())
             offer = await link.receive(Folder)

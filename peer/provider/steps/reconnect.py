@@ -21,7 +21,6 @@ class StagingReconnect:
 
     def __init__(self, link: Link) -> None:
         self.image: str | None = None
-        self.image_name: str | None = None  # as the buyer gave it
         self.downloaded: Manifest | None = None
         self.start_by = trio.current_time() + limits.START_BARRIER_S
         self._link = link

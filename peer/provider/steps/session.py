@@ -143,7 +143,7 @@ class LeaseSession:
             receipt, billed = receipts.unpaid[sequence]
             # The last receipt has the hash of the whole log, so it goes after all of the output.
             if not (billed.ending and self._log_offset < self._lease.log.file.size):
-                messages.append(ReceiptMessage(receipt=receipt))
+                messages.append(ReceiptMessage(receipt=receipt, ends_in_ms=self._lease.ends_in_ms))
                 self._receipts_sent = sequence + 1
         return messages
 

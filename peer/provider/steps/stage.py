@@ -167,7 +167,7 @@ class Staging:
         workspace.layout = request.layout
         task = _task_for(lease, request, runtime, gpus, reconnect.image)
         if request.recipe:
-            lease.environment = await self._order(terms, task, request, reconnect.image_name, uploaded)
+            lease.environment = await self._order(terms, task, request, lease.workspace.image_name, uploaded)
         return await _with_image_defaults(task, request, runtime)
 
     async def _order(
@@ -246,11 +246,11 @@ class Staging:
         files = self._system.files
         progress = partial(reconnect.note_size, into)
         reconnect.note_offer(into, offer)
-        with self._preparer.filling_cache(terms) as (store, room):
-            manifest = await receive_folder(
-                link, files, offer, store, durable=False, room_bytes=room, progress=progress
-            )
-            await unpack(store, manifest)
+        store, room = self._preparer.cache_of(terms)
+        manifest = await receive_folder(
+            link, files, offer, store, durable=False, room_bytes=room, progress=progress
+        )
+        await unpack(store, manifest)
         await link.send(Done())
         return manifest
 

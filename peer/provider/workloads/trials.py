@@ -11,7 +11,7 @@ import trio
 
 from meshpeer.peer.concurrency import Notifier, race
 from meshpeer.peer.folders.selection import Stats, size_of
-from meshpeer.peer.interfaces.runtime import ExecSession, Exit, Running, Runtime, Task, TunDevice
+from meshpeer.peer.interfaces.runtime import ExecSession, Exit, Running, Runtime, Task, TunDevice, Usage
 from meshpeer.peer.job_log import OutputHashes
 from meshpeer.peer.provider.files.workspace import Workspace
 from meshpeer.protocol import limits
@@ -63,6 +63,10 @@ class Trials(Running):
     @property
     def unseen_ms(self) -> int:
         return self._unseen_ms + (self._job.unseen_ms if self._job else 0)
+
+    @property
+    def usage(self) -> Usage:
+        return self._job.usage if self._job else Usage()
 
     async def start(self, task: Task) -> Running:
         """Take the task that each trial is a copy of, now that it has its environment."""

@@ -18,9 +18,9 @@ import psutil
 import trio
 
 from meshpeer.peer.concurrency import race
-from meshpeer.peer.interfaces.runtime import ExecSession, Exit, Running, TunDevice
+from meshpeer.peer.interfaces.runtime import ExecSession, Exit, Running, TunDevice, Usage
 from meshpeer.peer.processes import is_running
-from meshpeer.peer.runtimes.docker.engine import Engine, EngineError, is_inside
+from meshpeer.peer.runtimes.docker.engine import CALL_S, Engine, EngineError, is_inside
 from meshpeer.peer.runtimes.docker.exec import DockerExec
 from meshpeer.peer.runtimes.docker.output import Follower, wait_for_copy
 from meshpeer.peer.runtimes.docker.workdir import move_changes
@@ -34,6 +34,7 @@ Signal = Literal["freeze", "thaw", "stop", "kill"]
 
 MEASURE_EVERY_S = 1
 ALONE_POLL_S = 0.05
+SLOW_PING_S = 0.25
 # A container's network namespace exists only once the container has started. So the command of a multi-host
 # job first waits on this named pipe, until its TUN device is set up.
 GATE = ".mesh-gate"
@@ -67,6 +68,8 @@ class Container(Running):
         self._namespace: NetworkNamespace | None = None
         self._namespace_lock = trio.Lock()
         self._removed = False
+        self._details: Any = None  # of the running container, from its first second on
+        self._used_bytes: int | None = None
         self._engine = engine
         self.name = name
         self._folder = folder
@@ -119,6 +122,8 @@ class Container(Running):
             nonlocal details
             api = self._engine.api
             await self._engine.call(lambda: api.wait(self.name, timeout=None))
+            if not (self.ended_unseen or await self._engine_outlived_job()):
+                raise EngineError("Docker was stopped")
             await self._engine.call(lambda: wait_for_copy(self._folder / "stream"))
             details = await self._engine.call(lambda: api.inspect_container(self.name))
 
@@ -128,6 +133,8 @@ class Container(Running):
                 await output.catch_up()
         except (MeshError, OSError) as error:
             await self.remove()
+            if isinstance(error, EngineError):
+                return Exit(137, "host_stopped", "its container engine stopped or failed")
             raise MeshError(str(error)) from None
         try:
             ending = await self._explain(details)
@@ -137,6 +144,31 @@ class Container(Running):
             return ending
         finally:
             self._nursery.start_soon(self.remove)  # only now, since we have just read its writable layer
+
+    async def _engine_outlived_job(self) -> bool:
+        """An engine that stops sends its containers SIGTERM. Their exit codes then say nothing of the job."""
+        began = trio.current_time()
+        if not await self._engine.answers(CALL_S):
+            return False
+        if trio.current_time() - began < SLOW_PING_S:
+            return True
+        # systemd keeps the socket open during a restart. A new engine has no event of the old one's.
+        wanted = {"container": self.name, "event": "die"}
+        now_s = int(time.time())
+        events = partial(self._engine.api.events, since=1, until=now_s + 1, filters=wanted, decode=True)
+        return bool(await self._engine.call(lambda: list(events())))
+
+    @property
+    def usage(self) -> Usage:
+        """Traffic is counted on the container's own interface, since the container began."""
+        if self._details and is_inside(pid := self._details["State"]["Pid"], self._details["Id"]):
+            with suppress(OSError):
+                for line in Path(f"/proc/{pid}/net/dev").read_text().splitlines():
+                    name, _, counters = line.partition(":")
+                    if name.strip() == "eth0":
+                        received, sent = counters.split()[0], counters.split()[8]
+                        return Usage(int(sent), int(received), self._used_bytes)
+        return Usage(disk_bytes=self._used_bytes)
 
     async def _explain(self, details: Any) -> Exit:
         state, memory_bytes = details["State"], details["HostConfig"]["Memory"]
@@ -158,11 +190,18 @@ class Container(Running):
         if self._gate is not None:
             os.close(self._gate)
             self._gate = None
-        with suppress(EngineError), trio.CancelScope(shield=True, relative_deadline=30):
-            await self._engine.call(lambda: self._engine.api.remove_container(self.name, v=True, force=True))
+        with trio.CancelScope(shield=True, relative_deadline=30):
+            if not await self._engine.remove_container(self.name):
+                self._kill_without_engine()
         if self.copier:
             self.copier.kill()  # the engine never ends the stream of a container that did not start
             self.copier.wait()
+
+    def _kill_without_engine(self) -> None:
+        """With `live-restore`, a container would run on while its engine is down."""
+        if self._details and is_inside(pid := self._details["State"]["Pid"], self._details["Id"]):
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
 
     async def _pass_signals(self) -> None:
         api, name = self._engine.api, self.name
@@ -204,7 +243,9 @@ class Container(Running):
         Docker seldom has a quota for either, so we measure them, for at most a tenth of the time.
         """
         await trio.sleep(MEASURE_EVERY_S)
-        details = await self._engine.call(lambda: self._engine.api.inspect_container(self.name))
+        details = self._details = await self._engine.call(
+            lambda: self._engine.api.inspect_container(self.name)
+        )
         while True:
             began = trio.current_time()
             await self._measure_disk(details)
@@ -224,7 +265,9 @@ class Container(Running):
         command = ["du", "-sxB1", *ours, *paths]
         env = {"LC_ALL": "C", "PATH": os.environ.get("PATH", os.defpath)}
         done = await trio.run_process(command, env=env, capture_stdout=True, capture_stderr=True, check=False)
-        used_bytes = sum(int(line.partition(b"\t")[0]) for line in done.stdout.splitlines())
+        used_bytes = self._used_bytes = sum(
+            int(line.partition(b"\t")[0]) for line in done.stdout.splitlines()
+        )
         if used_bytes >= self._disk_bytes:
             self._disk_problem = "disk_full", self._quota
         elif b"Permission denied" in done.stderr:

@@ -33,7 +33,7 @@ def is_inside(pid: int, container: str) -> bool:
 
 
 @contextmanager
-def _engine_errors() -> Iterator[None]:
+def engine_errors() -> Iterator[None]:
     try:
         yield
     except docker.errors.APIError as error:
@@ -44,6 +44,7 @@ def _engine_errors() -> Iterator[None]:
 
 class Engine:
     def __init__(self, url: str | None) -> None:
+        self.leftovers: set[str] = set()  # containers that it could not remove, as it was down
         self._threads = trio.CapacityLimiter(THREADS)
         try:
             options = {"base_url": url} if url else docker.utils.kwargs_from_env()
@@ -60,11 +61,30 @@ class Engine:
             )
         self.socket_path: str = self.api.get_adapter(self.api.base_url).socket_path
 
+    async def answers(self, within_s: float) -> bool:
+        """Ping on a new connection. An engine that is shutting down takes none, and still serves old ones."""
+        with trio.move_on_after(within_s), suppress(OSError, trio.BrokenResourceError):
+            async with await trio.open_unix_socket(self.socket_path) as stream:
+                await stream.send_all(b"GET /_ping HTTP/1.0\r\n\r\n")
+                return b" 200 " in (await stream.receive_some())[:16]
+        return False
+
     def info(self) -> Any:
         """Read the engine's settings. It blocks, so call it only at start-up."""
-        with _engine_errors():
+        with engine_errors():
             return self.api.info()
 
     async def call(self, work: Callable[[], T]) -> T:
-        with _engine_errors():
+        with engine_errors():
             return await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._threads)
+
+    async def remove_container(self, name: str) -> bool:
+        """Returns whether it is gone. If not, it stays in `leftovers` for another try."""
+        self.leftovers.add(name)
+        try:
+            await self.call(lambda: self.api.remove_container(name, v=True, force=True))
+        except EngineError as error:
+            if error.status != 404:
+                return False
+        self.leftovers.discard(name)
+        return True

@@ -1,33 +1,45 @@
 """Pulling images within bounds, and clearing out those that we pulled."""
 
 import json
+import logging
 import platform
 import posixpath
-import shutil
 import threading
 import time
-from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import docker
-from pydantic import BaseModel, Field, TypeAdapter
 
-from meshpeer.peer.config.keys import write_private
 from meshpeer.peer.config.settings import DockerSettings
 from meshpeer.peer.interfaces.runtime import ImageConfig, UnsuitableImage, UnusableSource, WrongArchitecture
-from meshpeer.peer.runtimes.admission import allowed_image, listed, pull_failure, refuse_private
+from meshpeer.peer.runtimes.admission import (
+    NO_SUCH_IMAGE,
+    allowed_image,
+    listed,
+    pull_failure,
+    refuse_private,
+)
 from meshpeer.peer.runtimes.docker.engine import Engine, EngineError
+from meshpeer.peer.runtimes.docker.image_index import ImageIndex, Known
+from meshpeer.peer.runtimes.registry import RegistryError, find_digest
+from meshpeer.peer.transfer.disk_use import disk_space
+from meshpeer.peer.transfer.folder_sync import Progress
 from meshpeer.peer.transfer.store import SPARE_DISK_BYTES
 from meshpeer.protocol import limits
 from meshpeer.protocol.architectures import architecture
-from meshpeer.protocol.errors import FileError, MeshError
+from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.images import HUB, Image, parse_image
 from meshpeer.protocol.text import format_bytes
 
+log = logging.getLogger(__name__)
+
 IN_USE_S = limits.FUNDING_S + 60  # the longest time between a pull and the start of its container
 VOLUMES = 16
+LEAST_FREE_BYTES = 4 * SPARE_DISK_BYTES
+UNPACKED_TIMES = 4  # the room that a pull may need, as a multiple of what it downloads
 # These registries report a digest only for an image that the repository really holds.
 HONEST_REGISTRIES = (HUB, "ghcr.io", "nvcr.io", "quay.io", "gcr.io", "public.ecr.aws")
 
@@ -43,45 +55,97 @@ def declared_volumes(image_config: Any) -> list[str]:
     return sorted(paths)
 
 
-class Known(BaseModel):
-    ours: bool  # only what we pulled is ever evicted
-    # The repositories under whose names it may be run. None means any, for an image pulled with no login.
-    repositories: list[str] | None
-    used: float = Field(default_factory=time.time)
+class _NoRoom(UnsuitableImage):
+    def __init__(self, wanted_bytes: int) -> None:
+        super().__init__("its disk has no room for the image")
+        self.wanted_bytes = wanted_bytes
 
 
-_INDEX = TypeAdapter(dict[str, Known])
+def _auth(registry: str, login: str | None) -> dict[str, str]:
+    """Always pass credentials, even empty ones. Otherwise the SDK would send the operator's own logins."""
+    user, _, password = (login or "").partition(":")
+    return {"username": user, "password": password, "serveraddress": registry} if login else {}
 
 
 class Images:
-    def __init__(self, engine: Engine, settings: DockerSettings, index: Path) -> None:
+    def __init__(self, engine: Engine, engine_info: Any, settings: DockerSettings, index: Path) -> None:
+        self.settings = settings
+        self.find_digest = find_digest
         self._engine = engine
-        self._settings = settings
-        self._index = index
-        self._known = _INDEX.validate_json(index.read_bytes()) if index.exists() else {}
+        self._folder = Path(engine_info["DockerRootDir"])
+        registries = engine_info["RegistryConfig"]["IndexConfigs"]
+        self._insecure = {name for name, config in registries.items() if not config["Secure"]}
+        self._known = ImageIndex(index)
 
-    async def pull(
-        self, reference: str | None, login: str | None, progress: Callable[[int, int], None]
-    ) -> str:
-        settings = self._settings
-        api = self._engine.api
+    async def _ask_digest(self, image: Image, login: str | None) -> str:
+        """Raises UnusableSource if this login may not have the image, and another MeshError for an outage."""
+        try:
+            return await self.find_digest(image, login, self.settings, image.registry in self._insecure)
+        except RegistryError as error:
+            if error.status in (401, 403, 404):
+                raise UnusableSource(NO_SUCH_IMAGE) from None
+            if error.status == 429:
+                raise UnsuitableImage(f"{image.registry} limits its rate of pulls") from None
+        # The engine may have a proxy or a certificate that we lack.
+        return str((await self._describe(image, login))["Descriptor"]["digest"])
+
+    async def _describe(self, image: Image, login: str | None) -> Any:
+        """Have the engine read the image's manifest, which Docker Hub counts as a pull."""
+        auth = _auth(image.registry, login)
+        try:
+            return await self._engine.call(lambda: self._engine.api.inspect_distribution(str(image), auth))
+        except EngineError as error:
+            raise pull_failure(str(error)) from None
+
+    async def _cached(self, image_id: str | None) -> Any:
+        with suppress(EngineError):  # as after `docker image prune`
+            return image_id and await self._inspect(image_id)
+
+    async def _obtain(self, image: Image, login: str | None, progress: Progress) -> Any:
+        """Ask the registry each time, with this buyer's login. While it is out, its last answer holds."""
+        try:
+            pinned = image._replace(version=await self._ask_digest(image, login))
+        except UnusableSource:
+            self._known.forget(image, login)
+            raise
+        except MeshError:
+            if found := await self._cached(self._known.last_answer(image, login)):
+                return found
+            raise
+        found = await self._cached(self._known.pulled_as(pinned)) or await self._pull(pinned, login, progress)
+        self._known.remember(image, login, found["Id"])
+        return found
+
+    def _operators_login(self, registry: str) -> str | None:
+        path = self.settings.login_files.get(registry)
+        try:
+            return Path(path).read_text().strip() if path else None
+        except OSError as error:
+            log.warning("cannot read %s: %s", path, error.strerror)
+            return None
+
+    async def _pull(self, pinned: Image, login: str | None, progress: Progress) -> Any:
+        """The registry has just given this digest to `login`. So with no login, the image is public."""
+        mirror = None if login else self.settings.mirrors.get(pinned.registry)
+        if mirror:
+            try:
+                return await self._fetch(
+                    pinned, pinned._replace(registry=mirror), None, progress, is_public=True
+                )
+            except MeshError as error:
+                log.warning("the mirror %s gave no %s: %s", mirror, pinned, error)
+        pulling_login = login or self._operators_login(pinned.registry)
+        return await self._fetch(pinned, pinned, pulling_login, progress, is_public=not login)
+
+    async def pull(self, reference: str | None, login: str | None, progress: Progress) -> str:
+        settings = self.settings
         image = allowed_image(reference, settings)
         if listed(image, settings.local_images):
             with suppress(EngineError):
                 return self._require_runnable(await self._inspect(str(image)))
         if reference:
             await refuse_private(image.registry, settings)
-        user, _, password = (login or "").partition(":")
-        # Always pass credentials, even empty ones. Otherwise the SDK would send the operator's logins.
-        auth = {"username": user, "password": password, "serveraddress": image.registry} if login else {}
-        try:
-            # Ask the registry each time, with this buyer's login. A pull by digest would use the cache.
-            described = await self._engine.call(lambda: api.inspect_distribution(str(image), auth))
-            self._require_architecture([each["architecture"] for each in described["Platforms"] or ()])
-            pinned = image._replace(version=described["Descriptor"]["digest"])
-            found = await self._fetch(pinned, auth, progress)
-        except EngineError as error:
-            raise pull_failure(str(error)) from None
+        found = await self._obtain(image, login, progress)
         known = self._known[found["Id"]]
         # A stranger's registry can claim the digest of an image that is already here.
         vouched = not reference or image.registry in HONEST_REGISTRIES
@@ -102,7 +166,7 @@ class Images:
         if len(volumes) > VOLUMES:
             raise UnsuitableImage(f"the image declares over {VOLUMES} volumes")
         # Docker fills each volume before we can measure it, and through links each could get the whole image.
-        if (len(volumes) - 1) * found["Size"] > self._settings.max_image:
+        if (len(volumes) - 1) * found["Size"] > self.settings.max_image:
             raise UnsuitableImage("the image is too large for the number of volumes that it declares")
         return str(found["Id"])
 
@@ -124,42 +188,53 @@ class Images:
             workdir=config.get("WorkingDir") or "/",
         )
 
-    async def _fetch(self, image: Image, auth: dict[str, str], progress: Callable[[int, int], None]) -> Any:
-        with suppress(EngineError):
-            found = await self._inspect(str(image))
-            if found["Id"] in self._known:
-                return found
-        abandoned = threading.Event()
+    async def _fetch(
+        self, pinned: Image, source: Image, login: str | None, progress: Progress, *, is_public: bool
+    ) -> Any:
+        described = await self._describe(source, login)
+        self._require_architecture([each["architecture"] for each in described["Platforms"] or ()])
         try:
             before = {each["Id"]: each for each in await self._engine.call(self._engine.api.images)}
+            try:
+                await self._download_now(source, login, progress)
+            except _NoRoom as error:
+                await self._evict_idle(self.settings.image_cache, error.wanted_bytes, IN_USE_S)
+                await self._download_now(source, login, progress)
+            found = await self._inspect(str(source))
+        except EngineError as error:
+            raise pull_failure(str(error)) from None
+        if found["Id"] in before:
+            known = _operators_image(before[found["Id"]])
+        else:
+            known = Known(ours=True, repositories=None if is_public else [pinned.repository])
+        digests = self._known.setdefault(found["Id"], known).digests
+        digests[:] = dict.fromkeys([*digests, str(pinned)])
+        self._known.save()
+        return found
+
+    async def _download_now(self, image: Image, login: str | None, progress: Progress) -> None:
+        abandoned = threading.Event()
+        auth = _auth(image.registry, login)
+        try:
             await self._engine.call(lambda: self._download(image, auth, progress, abandoned))
-            found = await self._inspect(str(image))
         finally:
             abandoned.set()
-        image_id = found["Id"]
-        if image_id in before:
-            known = _operators_image(before[image_id])
-        else:
-            known = Known(ours=True, repositories=[image.repository] if auth else None)
-        self._known.setdefault(image_id, known)
-        self._save()
-        return found
 
     async def _inspect(self, name: str) -> Any:
         return await self._engine.call(lambda: self._engine.api.inspect_image(name))
 
     def _too_large(self) -> MeshError:
-        return UnsuitableImage(f"the image is over its limit of {format_bytes(self._settings.max_image)}")
+        return UnsuitableImage(f"the image is over its limit of {format_bytes(self.settings.max_image)}")
 
     def _download(
         self,
         image: Image,
         auth: dict[str, str],
-        progress: Callable[[int, int], None],
+        progress: Progress,
         abandoned: threading.Event,
     ) -> None:
         api = self._engine.api
-        layers = {}  # the bytes done and the total bytes of each layer
+        layers: dict[str, tuple[int, int]] = {}  # the bytes done and the total bytes of each layer
         # The SDK's `pull` hides the response, and only closing that makes the engine stop.
         response = api.post(
             api._url("/images/create"),
@@ -173,6 +248,9 @@ class Images:
             for event in map(json.loads, response.iter_lines(None)):
                 status = event.get("status", "")
                 detail = event.get("progressDetail") or {}
+                wanted_bytes = UNPACKED_TIMES * sum(total for _, total in layers.values()) + LEAST_FREE_BYTES
+                if "no space left" in event.get("error", ""):
+                    raise _NoRoom(wanted_bytes)
                 if "error" in event:
                     raise EngineError(event["error"])
                 if status == "Downloading":
@@ -180,16 +258,12 @@ class Images:
                     layers[event["id"]] = current, max(detail.get("total", 0), current)
                     done, total = map(sum, zip(*layers.values(), strict=True))
                     progress(min(done, total - 1), total)
-                    if total > self._settings.max_image:
+                    if total > self.settings.max_image:
                         raise self._too_large()
-                if abandoned.is_set() or shutil.disk_usage(self._index.parent).free < 4 * SPARE_DISK_BYTES:
-                    raise MeshError("its disk has no room for the image")
-
-    def _save(self) -> None:
-        try:
-            write_private(self._index, _INDEX.dump_json(self._known))
-        except OSError as error:
-            raise FileError(f"Cannot write {self._index.name}: {error.strerror}.") from None
+                if abandoned.is_set():
+                    return
+                if disk_space(self._folder).free_bytes < LEAST_FREE_BYTES:
+                    raise _NoRoom(wanted_bytes)
 
     async def _evict(self, image_id: str) -> None:
         api = self._engine.api
@@ -199,22 +273,37 @@ class Images:
                 await self._engine.call(lambda: api.remove_image(image_id, force=True))
                 self._known.pop(image_id, None)
 
-    async def tidy(self) -> None:
-        """Evict the least recently used images that exceed the cache's size.
+    async def _sizes(self) -> dict[str, int]:
+        """A shared layer is counted once for each image, so the quota errs on the safe side."""
+        listing = await self._engine.call(partial(self._engine.api.images, all=True))
+        return {image["Id"]: image["Size"] for image in listing}
 
-        A shared layer is counted once for each image, so the quota errs on the safe side.
-        """
-        sizes = {image["Id"]: image["Size"] for image in await self._engine.call(self._engine.api.images)}
-        kept = 0
-        for image_id, known in sorted(self._known.items(), key=lambda pair: -pair[1].used):
-            if known.ours:
-                kept += sizes.get(image_id, 0)
-            idle = time.time() - known.used > IN_USE_S
-            if idle and image_id not in sizes:
+    async def cached_bytes(self) -> int:
+        sizes = await self._sizes()
+        return sum(sizes.get(image_id, 0) for image_id, known in self._known.items() if known.ours)
+
+    async def _evict_idle(self, quota_bytes: int, wanted_free_bytes: int, idle_s: float) -> None:
+        """Evict the least recently used images, until they fit the quota and the disk has that much free."""
+        sizes = await self._sizes()
+        held_bytes = await self.cached_bytes()
+        for image_id, known in sorted(self._known.items(), key=lambda pair: pair[1].used):
+            if time.time() - known.used <= idle_s:
+                break
+            if image_id not in sizes:
                 self._known.pop(image_id, None)
-            elif idle and kept > self._settings.image_cache:
+            elif held_bytes > quota_bytes or disk_space(self._folder).free_bytes < wanted_free_bytes:
                 await self._evict(image_id)
-        self._save()
+                if image_id not in self._known:
+                    held_bytes -= sizes[image_id]
+        self._known.save()
+
+    async def tidy(self, *, everything: bool) -> None:
+        space = disk_space(self._folder)
+        wanted_free_bytes = space.free_bytes + space.shortfall_bytes if space.shortfall_bytes else 0
+        if everything:
+            await self._evict_idle(0, 0, 0)
+        else:
+            await self._evict_idle(self.settings.image_cache, wanted_free_bytes, IN_USE_S)
 
 
 def _operators_image(listing: Any) -> Known:

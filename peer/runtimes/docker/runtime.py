@@ -1,9 +1,10 @@
 """The container that a stranger's job gets: its share of the machine, and nothing else."""
 
+import logging
 import os
 import shutil
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from docker.types import DeviceRequest, LogConfig, Ulimit
 from meshpeer.gpu.backend import Gpu, visibility
 from meshpeer.peer.concurrency import together
 from meshpeer.peer.config.settings import DockerSettings
-from meshpeer.peer.interfaces.runtime import ImageConfig, NetworkIsolation, Running, Runtime, Task
+from meshpeer.peer.interfaces.runtime import Fault, ImageConfig, NetworkIsolation, Running, Runtime, Task
 from meshpeer.peer.runtimes.admission import TOOLKIT_SWITCHES
 from meshpeer.peer.runtimes.docker.confinement import WORK, Confinement, as_image_user, as_unprivileged_user
 from meshpeer.peer.runtimes.docker.container import GATED, Container
@@ -26,15 +27,19 @@ from meshpeer.peer.runtimes.docker.firewall import Firewall
 from meshpeer.peer.runtimes.docker.image_user import ImageUser, read_image_user
 from meshpeer.peer.runtimes.docker.images import Images, declared_volumes
 from meshpeer.peer.runtimes.docker.output import start_copying
+from meshpeer.peer.runtimes.docker.unattended import OWNER, watched
 from meshpeer.peer.runtimes.docker.user_namespace import UserNamespace, find_user_namespace, is_remapped
 from meshpeer.peer.runtimes.netns.namespace import can_join
 from meshpeer.protocol.codec import digest
 from meshpeer.protocol.records import Machine
 from meshpeer.protocol.runtime_kinds import RuntimeName
 
-OWNER, LEASE, GPUS, DISK = (f"meshpeer.{name}" for name in ("provider", "lease", "gpus", "disk"))
+log = logging.getLogger(__name__)
+
+LEASE, GPUS, DISK = (f"meshpeer.{name}" for name in ("lease", "gpus", "disk"))
 PROCESSES_OF_GPU = 4096
 ENFORCE_EVERY_S = 30
+PING_S = 5
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"  # Docker's own
 DEFAULT_VARIABLES = {"LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1"}  # unless the image sets them
 
@@ -47,10 +52,10 @@ class DockerRuntime(Runtime):
         self, settings: DockerSettings, owner: str, folder: Path, gpus: Sequence[Gpu], nursery: trio.Nursery
     ) -> None:
         self.engine = Engine(settings.url)
-        self.firewall = Firewall(
-            self.engine, f"mp{digest(owner.encode()).hex()[:10]}", settings.deny_networks
-        )
-        self.images = Images(self.engine, settings, folder / "images.json")
+        self.firewall = Firewall(self.engine, f"mp{digest(owner.encode()).hex()[:10]}", settings)
+        engine_info = self.engine.info()
+        self.data_folders = [Path(engine_info["DockerRootDir"])]
+        self.images = Images(self.engine, engine_info, settings, folder / "images.json")
         self.internet = False
         self.network_isolation: NetworkIsolation | None = "private" if can_join() else None
         self._settings = settings
@@ -62,7 +67,6 @@ class DockerRuntime(Runtime):
         self._ram_bytes = settings.ram or psutil.virtual_memory().total * 9 // 10
         self._disk_bytes = settings.disk or shutil.disk_usage(folder).free * 7 // 10
         self._can_lock_memory = True
-        engine_info = self.engine.info()
         self._engine_remaps = is_remapped(engine_info)
         self._user_namespace = find_user_namespace(engine_info)
         self.runs_image_user = isinstance(self._user_namespace, UserNamespace)
@@ -73,6 +77,26 @@ class DockerRuntime(Runtime):
 
     def advice(self) -> list[str]:
         return [self._user_namespace] if isinstance(self._user_namespace, str) else []
+
+    @property
+    def network_problem(self) -> str | None:
+        return self.firewall.problem
+
+    def reconfigure(self, settings: DockerSettings) -> None:
+        """Take new rules for images and for jobs' networks. They apply from the next job."""
+        self._settings = self.images.settings = self.firewall.settings = settings
+
+    async def check(self) -> Fault | None:
+        if not await self.engine.answers(PING_S):
+            advice = f"Docker does not answer at {self.engine.socket_path}. Start it."
+            return Fault("its container engine is down", advice)
+        for name in list(self.engine.leftovers):
+            await self.engine.remove_container(name)
+        if self.internet and (self.firewall.problem or not self.firewall.has_bridge):
+            await self.firewall.build()
+            if problem := self.firewall.problem:
+                return Fault("its network for jobs is down", f"Jobs' network cannot be set up: {problem}.")
+        return None
 
     def share(self, machine: Machine, gpus: int) -> Machine:
         ram_bytes = self._ram_bytes * gpus // self._gpus
@@ -106,10 +130,29 @@ class DockerRuntime(Runtime):
     async def image_config(self, image: str, lease: str) -> ImageConfig:
         return await self.images.config(image)
 
-    async def tidy(self) -> None:
-        await self.images.tidy()
+    async def cached_image_bytes(self) -> int:
+        return await self.images.cached_bytes()
+
+    async def tidy(self, *, everything: bool = False) -> None:
+        await self.images.tidy(everything=everything)
+
+    async def retire(self) -> None:
+        self.internet = False
+        await self.firewall.remove()
 
     async def start(self, task: Task) -> Running:
+        try:
+            return await self._start(task)
+        except EngineError as error:
+            if "rlimit" in str(error) and self._can_lock_memory:
+                self._can_lock_memory = False  # an engine without CAP_SYS_RESOURCE cannot raise that limit
+            elif self.internet:
+                await self.firewall.build()  # a prune may just have taken the network, or the new container
+            else:
+                raise
+        return await self._start(task)
+
+    async def _start(self, task: Task) -> Running:
         job = Container(
             self.engine, _name(task.lease), task.folder, self.disk_bytes(len(task.gpus)), self._nursery
         )
@@ -122,14 +165,9 @@ class DockerRuntime(Runtime):
             await self.engine.call(lambda: self.engine.api.start(_name(task.lease)))
             if task.address:
                 await job.open_gate(task.address)
-        except BaseException as error:
+        except BaseException:
             await job.remove()
-            # An engine without CAP_SYS_RESOURCE cannot raise the memlock limit. Try again with its default.
-            limit_refused = isinstance(error, EngineError) and "rlimit" in str(error)
-            if not (limit_refused and self._can_lock_memory):
-                raise
-            self._can_lock_memory = False
-            return await self.start(task)
+            raise
         return job
 
     def _confinement(self, task: Task, image_config: Any) -> Confinement:
@@ -234,8 +272,8 @@ class DockerRuntime(Runtime):
     async def keep_enforcing(self) -> None:
         while self.internet:
             await trio.sleep(ENFORCE_EVERY_S)
-            with suppress(EngineError):  # `start` meets the same error, so no further job starts
-                await self.firewall.enforce()
+            if self.internet:  # unless the host has retired meanwhile
+                await self.firewall.build()
 
 
 def _name(lease: str) -> str:
@@ -263,9 +301,12 @@ async def open_docker(
         if settings.internet:
             await runtime.firewall.build()
             runtime.internet = runtime.firewall.problem is None
+            if not runtime.internet:
+                log.warning("jobs get no network: %s", runtime.firewall.problem)
         nursery.start_soon(runtime.keep_enforcing)
         try:
-            yield runtime
+            async with watched(runtime.engine, owner, folder / f"{runtime.firewall.network}.lock"):
+                yield runtime
         finally:
             with trio.CancelScope(shield=True, relative_deadline=10):
                 await runtime.firewall.remove()

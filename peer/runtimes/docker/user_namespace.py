@@ -40,5 +40,5 @@ def find_user_namespace(engine_info: Any) -> UserNamespace | str:
     if engine_info["Driver"] != "overlay2":  # whose writable layer is a folder that we can measure
         return f'{RESTRICTED} Set `"storage-driver": "overlay2"` in /etc/docker/daemon.json.'
     if missing := _missing_capabilities():
-        return f"{RESTRICTED} Run meshpeer as root, or add {' '.join(missing)} to its AmbientCapabilities."
+        return f"{RESTRICTED} It lacks {', '.join(missing)}, which `sudo meshpeer install-service` gives it."
     return UserNamespace(int(ids[1]), int(ids[2]))

@@ -2,18 +2,15 @@
 
 from pathlib import Path
 
-import trio
-
 from meshpeer.peer.interfaces.runtime import Environment, EnvironmentStore, Task
+from meshpeer.peer.transfer.disk_use import folder_bytes
 
 
 class FolderEnvironments(EnvironmentStore):
     """A runtime adds `base`, and whatever it keeps beside the folder."""
 
     async def keep(self, build: Task, environment: Environment) -> int:
-        command = ["du", "-sk", str(environment.folder)]
-        done = await trio.run_process(command, capture_stdout=True, capture_stderr=True, check=False)
-        return 1024 * int(done.stdout.partition(b"\t")[0] or 0)
+        return await folder_bytes(environment.folder)
 
     async def make_ready(self, task: Task, environment: Environment) -> bool:
         return environment.folder.is_dir()

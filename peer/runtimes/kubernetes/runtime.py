@@ -257,8 +257,8 @@ class KubernetesRuntime(Runtime):
                 self.release(lease)
         return adopted
 
-    async def tidy(self) -> None:
-        """Do nothing, since each kubelet clears out its own images."""
+    async def retire(self) -> None:
+        """Do nothing, since uninstalling the chart removes the namespace with our policy in it."""
 
 
 @asynccontextmanager

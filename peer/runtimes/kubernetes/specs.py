@@ -184,6 +184,11 @@ def pod(
             "imagePullSecrets": [{"name": name}],
         },
     }
+    if settings.bandwidth:
+        for direction in ("ingress", "egress"):
+            built["metadata"]["annotations"][f"kubernetes.io/{direction}-bandwidth"] = str(
+                8 * settings.bandwidth
+            )
     if settings.user_namespace:
         _in_user_namespace(built["spec"])
     return built

@@ -48,6 +48,8 @@ class Offers:
                 driver=record.machine.driver,
                 cuda=record.machine.cuda,
                 region=record.machine.region,
+                min_gpus=record.min_gpus,
+                downtime=record.downtime,
                 verified_ops_per_s=speeds.get(key_of(peer, offer.gpu)[1]) if speeds else None,
             )
             for offer in record.offers

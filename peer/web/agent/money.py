@@ -150,7 +150,12 @@ def money_routes(api: FastAPI, agent: Agent, unlock: Unlock) -> None:
     @api.post("/v1/channels/recover", tags=["money"])
     async def recover(days: Annotated[int, Body(embed=True, ge=1, le=36_500)]) -> list[ClosingView]:
         """Close the wallet's channels that were opened in the last `days` and are not in the ledger."""
-        return await close_each(await refunds().recover(days))
+        return await close_each(await refunds().recovery.search(days))
+
+    @api.get("/v1/channels/recover", tags=["money"])
+    async def recovery_progress() -> dict[str, float]:
+        """Say how many days back the search for lost channels has come."""
+        return {"searched_days": refunds().recovery.searched_days}
 
     @api.get("/v1/books", tags=["money"])
     async def books(question: Annotated[Question, Query()]) -> Statement:

@@ -11,7 +11,8 @@ from meshpeer.market.matching import gpu_miss
 from meshpeer.market.outside import OutsidePrice, is_like
 from meshpeer.peer.buyer.agent import Agent
 from meshpeer.peer.cloud.price_feeds import OutsidePrices
-from meshpeer.peer.config.settings import BuyerSettings, OutsideSettings, load
+from meshpeer.peer.config.settings import BuyerSettings, OutsideSettings
+from meshpeer.peer.config.settings_file import load
 from meshpeer.protocol.records import Need
 
 WAIT_S = 15

@@ -23,8 +23,11 @@ from meshpeer.peer.web.http.http_tracker import LOCAL
 from meshpeer.peer.web.http.listeners import PROVIDER_PORT, LoopbackListener
 from meshpeer.peer.web.http.metrics import host_metrics, scrape
 from meshpeer.peer.web.http.openapi import ask_for_a_token
+from meshpeer.peer.web.provider.upkeep import upkeep_routes
 from meshpeer.peer.web.views import Me
 from meshpeer.protocol.admin import AdminRequest, Report
+
+FRESHEN_S = 1
 
 
 class LocalHost:
@@ -50,7 +53,13 @@ def provider_api(
     api = new_api("meshpeer provider", [])
     ask_for_a_token(api)
     host_routes(api, LocalHost(provider.system.identity.id, host_admin))
+    upkeep_routes(api, provider, host_admin.config)
     LoopbackListener(api, AuthMiddleware(api), nursery, home / "provider.port", PROVIDER_PORT)
+
+    async def freshen() -> None:
+        """The chain is seldom read while the host is idle, and an operator wants to see it as it is now."""
+        if provider.channels:
+            await provider.channels.chain_watcher.freshen(FRESHEN_S)
 
     @api.get("/v1/me")
     async def me() -> Me:
@@ -58,6 +67,7 @@ def provider_api(
 
     @api.get("/v1/status")
     async def status() -> dict[str, Any]:
+        await freshen()
         own = provider.system.identity.id
         directory = provider.discovery.directory
         return {

@@ -9,7 +9,8 @@ from site_with_docker import HOST, IMAGE, INTERNET, LOGIN, OPEN, PRIVATE, PRIVAT
 from support import Buyer, alive, eventually, node_client
 from x402_buyer import new_account
 
-from meshpeer.peer.config.settings import DockerSettings, ProviderSettings, load, save
+from meshpeer.peer.config.settings import DockerSettings, ProviderSettings
+from meshpeer.peer.config.settings_file import load, save
 
 PAYER = new_account()
 

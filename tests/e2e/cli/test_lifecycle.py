@@ -107,7 +107,7 @@ def test_trade_outlives_the_first_contact_and_the_agent(buyer):
         assert [c["state"] for c in buyer.json("channels", "close", "--all")] == ["withdrawing", "closed"]
 
         host = buyer.hosts[0]
-        assert host.json("status", code=1) == {"running": False}
+        assert host.json("status", code=1) == {"running": False, "home": str(host.home)}
         assert host.json("claim")["claimed_now"] == lost["cost"]  # from its disk, with no daemon and no buyer
         with host.spawn("run") as restarted:
             try:

@@ -16,7 +16,8 @@ from support import Host, alive, chain_node, eventually
 from meshpeer.ledger.contracts import compiled
 from meshpeer.ledger.contracts.build import HERE, compile_files
 from meshpeer.peer.config.chains import KNOWN
-from meshpeer.peer.config.settings import NetworkSettings, load
+from meshpeer.peer.config.settings import NetworkSettings
+from meshpeer.peer.config.settings_file import load
 from meshpeer.sdk import Mesh
 from meshpeer.simulations.dev_chain import TOKEN, DevChain
 
@@ -129,7 +130,9 @@ def test_a_lost_host_and_then_a_lost_disk(buyer, tmp_path):
         shutil.rmtree(buyer.home / "networks")
         assert buyer.json("wallet", "import", backup, input=PASSPHRASE)["address"] == made["address"]
         assert [channel["state"] for channel in buyer.json("channels", "recover")] == ["withdrawing"] * 2
-        eventually(lambda: chain.balance(net["peers"][1]["payout_address"]) == costs[1], 30)
+        payout = net["peers"][1]["payout_address"]
+        # That host is idle, and looks at the chain when it is asked for its status.
+        eventually(lambda: buyer.hosts[1].json("status") and chain.balance(payout) == costs[1], 30)
         chain.call("evm_increaseTime", 86_400)
         chain.call("evm_mine")
         eventually(lambda: chain.balance(made["address"]) == 10**9 - sum(costs), 30)

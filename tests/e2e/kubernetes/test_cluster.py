@@ -97,7 +97,7 @@ def test_a_paid_job_is_challenged_and_has_files_secrets_and_byte_exact_logs(flee
     assert done.stdout == data == (tmp_path / "out/data").read_bytes()
     for said in ("hush 0,1\n", "2 simulated GPUs passed", "not downloaded: l"):
         assert said in done.stderr
-    assert fleet.json("ps")[0]["cost"] == json.loads(fleet.host("earnings"))["unclaimed"] > 0
+    assert sum(job["cost"] for job in fleet.json("ps")) == json.loads(fleet.host("earnings"))["unclaimed"] > 0
 
 
 def test_a_pod_is_confined_and_can_be_visited(fleet, cluster, tmp_path):
@@ -166,9 +166,9 @@ def test_a_lost_pod_is_the_hosts_failure_and_the_job_resumes(fleet, cluster, how
 
 def inside(word):
     """Among the processes that these tests started."""
-    (found,) = (
-        p for p in psutil.Process().children(recursive=True) if p.status() != "zombie" and word(p.cmdline())
-    )
+    described = psutil.process_iter(["status", "cmdline"])
+    ours = {each.pid for each in psutil.Process().children(recursive=True)}
+    (found,) = (each for each in described if each.pid in ours and word(each.info["cmdline"] or []))
     return found
 
 

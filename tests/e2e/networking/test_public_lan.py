@@ -12,7 +12,8 @@ from support import chain_node, eventually
 
 from meshpeer.ledger.database import Database
 from meshpeer.peer.config.chains import PLAY_TOKEN
-from meshpeer.peer.config.settings import NetworkSettings, ProviderSettings, load
+from meshpeer.peer.config.settings import NetworkSettings, ProviderSettings
+from meshpeer.peer.config.settings_file import load
 from meshpeer.peer.discovery.directory import Directory
 from meshpeer.peer.messaging.link import Links
 from meshpeer.peer.net.connection_gater import Rules

@@ -12,11 +12,13 @@ from support import Host
 from watched import GPUS, Watched
 
 from meshpeer.gpu.backend import Gpu
-from meshpeer.peer.interfaces.runtime import Task, UnusableSource
+from meshpeer.peer.interfaces.files import Space
+from meshpeer.peer.interfaces.runtime import Task, UnsuitableImage, UnusableSource
 from meshpeer.peer.runtimes.docker import firewall, images
 from meshpeer.peer.runtimes.docker.container import Container
 from meshpeer.peer.runtimes.docker.cpus import cpus_of_gpus
 from meshpeer.peer.runtimes.docker.image_user import resolve_user
+from meshpeer.peer.runtimes.registry import RegistryError
 from meshpeer.protocol.errors import InputError, MeshError
 from meshpeer.protocol.images import parse_image
 
@@ -282,6 +284,60 @@ async def test_a_moved_tag_is_followed_and_old_images_go_when_over_quota(site, t
     assert {image["Id"] for image in site.api.images()} == before | set(pulled[1:])
     assert shown
     assert all(done < total for done, total in shown)
+
+
+def manifests_fetched(site, name):
+    return (site.folder / "log").read_text().count(f'"GET /v2/{name}/manifests/')
+
+
+async def test_a_cached_image_costs_no_pull_and_outlasts_a_rate_limit_for_its_own_login_alone(site, tmp_path):
+    site.publish(public := f"{OPEN}/tools/cached:1")
+    site.publish(private := f"{PRIVATE}/alice/cached:1")
+
+    async def limited(*arguments):
+        raise RegistryError("the answer was 429", 429)
+
+    async with site.runtime(tmp_path) as runtime:
+        ids = [await runtime.pull(public, None, ignore), await runtime.pull(private, LOGIN, ignore)]
+        fetched = manifests_fetched(site, "tools/cached")
+        assert await runtime.pull(public, None, ignore) == ids[0]
+        assert manifests_fetched(site, "tools/cached") == fetched > 0
+    async with site.runtime(tmp_path) as runtime:
+        runtime.images.find_digest = limited
+        assert [await runtime.pull(public, None, ignore), await runtime.pull(private, LOGIN, ignore)] == ids
+        for login in (None, "bob:guess"):
+            with pytest.raises(UnsuitableImage, match="limits its rate"):
+                await runtime.pull(private, login, ignore)
+
+
+async def test_a_mirror_and_the_operators_login_serve_only_public_images(site, tmp_path):
+    for name in ("tools/mirrored:1", "tools/unmirrored:1"):
+        site.publish(f"{OPEN}/{name}")
+    site.publish(private := f"{PRIVATE}/operators/own:1")
+    (login_file := tmp_path / "login").write_text(f"{LOGIN}\n")
+    mirror = f"localhost:{site.serve_mirror()}"
+    async with site.runtime(
+        tmp_path, mirrors={OPEN: mirror}, login_files={PRIVATE: str(login_file)}
+    ) as runtime:
+        mirrored = await runtime.pull(f"{OPEN}/tools/mirrored:1", None, ignore)
+        assert site.api.inspect_image(mirrored)["RepoDigests"][0].startswith(mirror)
+        with pytest.raises(UnusableSource, match="or it is private"):
+            await runtime.pull(private, None, ignore)
+        runtime.reconfigure(runtime.images.settings.model_copy(update={"mirrors": {OPEN: "localhost:1"}}))
+        assert await runtime.pull(f"{OPEN}/tools/unmirrored:1", None, ignore) != mirrored
+
+
+async def test_a_pull_that_finds_no_room_evicts_idle_images(site, tmp_path, monkeypatch):
+    monkeypatch.setattr(images, "IN_USE_S", 0)
+    for number in (1, 2):
+        site.publish(f"{OPEN}/tools/crowded:{number}", ballast=5_000_000)
+    async with site.runtime(tmp_path) as runtime:
+        old = await runtime.pull(f"{OPEN}/tools/crowded:1", None, ignore)
+        monkeypatch.setattr(
+            images, "disk_space", lambda _: Space(0 if runtime.has_image(old) else 2**40, 2**41)
+        )
+        await runtime.pull(f"{OPEN}/tools/crowded:2", None, ignore)
+    assert old not in site.api.images(quiet=True)
 
 
 async def test_where_the_firewall_cannot_be_enforced_jobs_get_no_network(site, nursery, tmp_path):

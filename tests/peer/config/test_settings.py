@@ -3,15 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshpeer.peer.config.keys import load_keys
-from meshpeer.peer.config.settings import (
-    BuyerSettings,
-    ProviderSettings,
-    RelaySettings,
-    check,
-    load,
-    read,
-    save,
-)
+from meshpeer.peer.config.settings import BuyerSettings, ProviderSettings, RelaySettings
+from meshpeer.peer.config.settings_file import check, load, read, save
 from meshpeer.protocol import limits
 from meshpeer.protocol.errors import InputError, MeshError
 from meshpeer.protocol.signed import Mesh

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from meshpeer.peer.config.chains import KNOWN
 from meshpeer.peer.config.invitation import invite, read_invitation
-from meshpeer.peer.config.settings import NetworkSettings, check
+from meshpeer.peer.config.settings import NetworkSettings
+from meshpeer.peer.config.settings_file import check
 from meshpeer.peer.net import connection_gater
 from meshpeer.protocol.addresses import PORT, parse_endpoint, plain_ip, source_of
 from meshpeer.protocol.errors import InputError

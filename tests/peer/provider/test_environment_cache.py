@@ -20,7 +20,7 @@ class Host:
         self.restart()
 
     def restart(self):
-        self.cache = EnvironmentCache(self.system, self.root, quota_bytes=250)
+        self.cache = EnvironmentCache(self.system, self.root)
 
     async def build(self, name):
         self.now_ms += 1
@@ -29,7 +29,7 @@ class Host:
         return folder
 
     async def left_after_tidy(self, *leases):
-        await self.cache.tidy(PythonLayers("", self.root), leases)
+        await self.cache.tidy(PythonLayers("", self.root), leases, 250)
         return set(self.root.iterdir())
 
 

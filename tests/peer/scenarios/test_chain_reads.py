@@ -100,7 +100,7 @@ async def test_closes_that_the_host_cannot_pay_gas_for_are_rationed(sim):
     buyer, host = await market(sim)
     await run(buyer, "sleep 1")
     channels, ledger = host.role.channels, host.role.ledger
-    channels._listed = frozenset()
+    channels._policy.allow = frozenset()
     (account,) = ledger.accounts.values()
     ledger.save_account(replace(account, sponsored=0))  # as when the buyer made the deposit itself
     sim.contracts.wei[host.authorizer.address] = 0
@@ -117,7 +117,7 @@ async def test_refunds_over_http_that_fail_are_rationed(sim, cause):
     buyer, host = await market(sim)
     channels, key = host.role.channels, buyer.wallet
     host.runtime.name, x402_sales = "container", X402Sales(host.role, channels)
-    vars(host.role.policy)["allow"] = channels._listed = frozenset()
+    host.role.policy.allow = frozenset()
     config = ChannelConfig(
         payer=key.address,
         payer_authorizer=key.address,

@@ -91,12 +91,12 @@ async def test_a_host_that_only_says_it_refunded_is_withdrawn_from(sim):
 
 
 @scene
-async def test_a_withdrawal_under_a_running_job_is_answered_at_once(sim):
+async def test_a_withdrawal_under_a_running_job_is_answered_within_a_minute(sim):
     buyer, host = await market(sim, **DELAY)
     job = submit(buyer, "sleep 1000", retries=0)
     await trio.sleep(60)
     await buyer.chain.begin_withdrawal(only(buyer).config, only(buyer).balance)
-    await trio.sleep(15)
+    await trio.sleep(65)
     assert host.runtime.jobs[0].ended
     assert sim.contracts.channels[only(buyer).id].claimed > 55_000
     assert "began to withdraw" in (await wait(buyer, job)).reason
@@ -141,7 +141,7 @@ async def test_a_host_that_could_not_claim_stops_lending_in_half_the_delay(sim, 
     assert "lacks the gas or the chain" in (await run(buyer, "echo hi")).reason
     host.chain.reachable, sim.contracts.wei = True, {}
     vars(host.chain).pop("push_pending", None)
-    await trio.sleep(15)
+    await trio.sleep(65)
     assert (await run(buyer, "echo hi")).state == "succeeded"
     await settle(sim, buyer)
 
@@ -151,11 +151,11 @@ async def test_a_host_warns_of_low_gas_and_keeps_the_last_of_it_for_claims(sim):
     buyer, host = await market(sim)
     cost, chain_watcher = (await run(buyer, "sleep 7")).cost, host.role.channels.chain_watcher
     sim.contracts.wei[host.authorizer.address] = MARGIN * 5_000_000 * GAS_PRICE_WEI
-    await trio.sleep(15)
+    await trio.sleep(610)
     assert chain_watcher.warnings[0].startswith("Gas is low. The hot key has 0.00015 ETH for gas. Send about")
     cost += (await run(buyer, "sleep 1")).cost
     sim.contracts.wei[host.authorizer.address] = MARGIN * 300_000 * GAS_PRICE_WEI
-    await trio.sleep(30)
+    await trio.sleep(630)
     assert "lacks the gas" in (await run(buyer, "sleep 1")).reason
     assert balance(sim, host) == cost
 
@@ -317,7 +317,7 @@ async def test_a_buyer_that_lost_its_disk_recovers_its_deposits_from_the_chain(s
     await buyer.crash()
     buyer.db = SimDatabase()
     await buyer.start()
-    assert len(await buyer.role.refunds.recover(days=1)) == 1
+    assert len(await buyer.role.refunds.recovery.search(days=1)) == 1
     await trio.sleep(100)  # the host sees the withdrawal, claims its due and refunds
     assert (balance(sim, buyer), balance(sim, host), only(buyer).state) == (10**9 - cost - 5, cost, "closed")
     assert buyer.role.ledger.books.compare(only(buyer)) == (cost, [])

@@ -91,7 +91,7 @@ async def test_the_transfer_to_a_replaced_address_cannot_be_made_afterwards(sim)
     host.accounts.open("ana", NEW)
     await host.payouts.pay(1)
     host.blocked.clear()
-    with pytest.raises(Rejected, match="authorization used"):
+    with pytest.raises(Rejected, match="authorization is used"):
         await SimChain(sim.contracts, "stranger").transfer(host.shown[0])
 
 

@@ -102,11 +102,12 @@ async def test_a_host_that_saw_a_channel_empty_still_claims_when_its_buyer_withd
     await buyer.crash()
     undo(sim, before, for_s=30)
     await trio.sleep(20)
+    await host.role.channels.chain_watcher.freshen(1)
     assert only(host.role.ledger).balance == 0
     await trio.sleep(20)
     account = only(buyer.role.ledger)
     await buyer.chain.begin_withdrawal(account.config, account.balance)
-    await trio.sleep(100)
+    await trio.sleep(320)
     assert (balance(sim, host), balance(sim, buyer)) == (cost, MONEY - cost)
 
 

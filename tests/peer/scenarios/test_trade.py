@@ -230,7 +230,7 @@ async def test_a_provider_claims_unasked_past_its_cap_and_when_a_buyer_withdraws
     assert sim.contracts.balances[host.wallet.address] == 0
     (account,) = buyer.role.ledger.accounts.values()
     await buyer.chain.begin_withdrawal(account.config, account.balance)
-    await trio.sleep(20)
+    await trio.sleep(620)
     assert sim.contracts.balances[host.wallet.address] == first.cost
     await run(buyer, "sleep 5200")
     assert sim.contracts.balances[host.wallet.address] >= 5_000_000

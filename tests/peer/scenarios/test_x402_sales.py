@@ -26,7 +26,7 @@ class Client:
         self.buyer, self.host = await market(sim, **policy)
         self.sim, self.key, self.channels = sim, self.buyer.wallet, self.host.role.channels
         self.host.runtime.name, self.x402_sales = "container", X402Sales(self.host.role, self.channels)
-        vars(self.host.role.policy)["allow"] = self.channels._listed = frozenset()
+        self.host.role.policy.allow = frozenset()
         return self
 
     def config(self, authorizer=None, salt=0):
@@ -108,7 +108,7 @@ async def test_dust_buys_no_refunds_no_gas_reserve_and_few_readings(sim):
     client = await Client().open(sim, idle_refund_ms=30_000)
     await client.buy(client.voucher(1000, 5000))
     for _ in range(5):
-        await trio.sleep(60)
+        await trio.sleep(610)
         client.put_in(client.config(), 1)
         with suppress(Declined):
             await client.buy(client.voucher(999_999))
@@ -134,7 +134,7 @@ async def test_money_that_was_taken_for_a_job_that_never_started_still_buys_it(s
         await host.db.flush()  # as the real queue does before it sends
         await host.crash()
         await host.start()
-        vars(host.role.policy)["allow"] = frozenset()
+        host.role.policy.allow = frozenset()
         client.x402_sales = X402Sales(host.role, host.role.channels)
         host.nursery.start_soon(client.x402_sales.run)
         await trio.sleep(5)

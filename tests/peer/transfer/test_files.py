@@ -13,6 +13,7 @@ from support import eventually
 
 from meshpeer.peer.folders.layout import Delivery
 from meshpeer.peer.folders.selection import Place, changed_since, size_of
+from meshpeer.peer.interfaces.files import Space
 from meshpeer.peer.transfer.disk import DiskFiles
 from meshpeer.protocol.codec import pack
 from meshpeer.protocol.errors import Cut, FileError, PeerFault
@@ -432,8 +433,7 @@ async def test_hashing_stops_with_its_task(tmp_path):
 async def test_kept_folders_go_by_age_and_when_the_disk_is_low(tmp_path, monkeypatch):
     put(files := DiskFiles(), tmp_path, {"old/a": b"", "new/a": b""})
     os.utime(tmp_path / "old", (0, 0))
-    monkeypatch.setattr("meshpeer.peer.transfer.prune.LOW_DISK_BYTES", 0)
+    monkeypatch.setattr("meshpeer.peer.transfer.prune.disk_space", lambda _: Space(20, 100))
     assert (await files.expire(tmp_path, 3600), os.listdir(tmp_path)) == (True, ["new"])
-    monkeypatch.setattr("meshpeer.peer.transfer.prune.LOW_DISK_BYTES", 2**60)
-    monkeypatch.setattr("meshpeer.peer.transfer.prune.LOW_DISK_SHARE", 2)
+    monkeypatch.setattr("meshpeer.peer.transfer.prune.disk_space", lambda _: Space(5, 100))
     assert (await files.expire(tmp_path, 3600), os.listdir(tmp_path)) == (False, [])
