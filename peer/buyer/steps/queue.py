@@ -144,6 +144,8 @@ class AuctionQueue:
             is_local = self._system.mesh.is_devnet and not self._system.network.lan
             advice = " Start one with `meshctl devnet up`." if is_local else ""
             return f"No peer of this network can be reached: {problem}.{advice}"
+        if not directory.selling() and any(map(directory.is_current, directory.listings)):
+            return "No host offers a GPU now. Those that are known are drained, in maintenance or faulty."
         return auction.explanation()
 
     def _set_reason(self, queue: Queue, reason: str) -> None:

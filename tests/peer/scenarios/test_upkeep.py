@@ -92,6 +92,14 @@ async def test_buyers_avoid_a_host_that_ends_before_their_job_would(sim):
     assert "before your --timeout" in (await run(buyer, "echo hi", timeout_ms=180 * MINUTE_MS)).reason
 
 
+@scene
+async def test_a_buyer_is_told_when_the_only_host_is_in_maintenance(sim):
+    buyer, host = await market(sim)
+    announce(host, MINUTE_MS, 30 * MINUTE_MS)
+    await trio.sleep(5)
+    assert "in maintenance" in (await run(buyer, "echo hi")).reason
+
+
 @pytest.mark.parametrize(("script", "state"), [("train 70 saving", "succeeded"), ("train 70", "failed")])
 @scene
 async def test_a_job_goes_back_to_a_host_with_a_longest_lease_only_if_it_has_saved(sim, script, state):
