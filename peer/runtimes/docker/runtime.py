@@ -305,7 +305,8 @@ async def open_docker(
                 log.warning("jobs get no network: %s", runtime.firewall.problem)
         nursery.start_soon(runtime.keep_enforcing)
         try:
-            async with watched(runtime.engine, owner, folder / f"{runtime.firewall.network}.lock"):
+            lock_path = folder / f"{runtime.firewall.network}.lock"
+            async with watched(runtime.engine, owner, lock_path, nursery):
                 yield runtime
         finally:
             with trio.CancelScope(shield=True, relative_deadline=10):

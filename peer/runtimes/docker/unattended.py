@@ -1,6 +1,7 @@
 """A provider's containers, while that provider is not running."""
 
 import fcntl
+import os
 import subprocess
 import sys
 from collections.abc import AsyncIterator
@@ -14,13 +15,23 @@ from meshpeer.peer.runtimes.docker.engine import Engine, engine_errors
 
 OWNER = "meshpeer.provider"  # the label that names a container's provider
 WATCHDOG = Path(__file__).with_name("watchdog.py")
+TOUCH_EVERY_S = 5
+
+
+async def _keep_touching(lock_path: Path) -> None:
+    while True:
+        await trio.sleep(TOUCH_EVERY_S)
+        with suppress(OSError):
+            os.utime(lock_path)
 
 
 @asynccontextmanager
-async def watched(engine: Engine, owner: str, lock_path: Path) -> AsyncIterator[None]:
+async def watched(engine: Engine, owner: str, lock_path: Path, nursery: trio.Nursery) -> AsyncIterator[None]:
     """Start the watchdog, which takes over the owner's containers when this block or this process ends."""
     with lock_path.open("w") as lock:
         await trio.to_thread.run_sync(fcntl.flock, lock, fcntl.LOCK_EX)
+        print(os.getpid(), file=lock, flush=True)
+        nursery.start_soon(_keep_touching, lock_path)
         command = [
             sys.executable,
             "-IS",

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import threading
 import time
 from datetime import datetime
 
@@ -12,6 +13,8 @@ from site_with_docker import INTERNET, OPEN, Site
 from support import alive, eventually
 
 from meshpeer.cli.provider.upkeep import parse_moment_ms
+from meshpeer.peer.runtimes.docker import watchdog
+from meshpeer.peer.runtimes.docker.unattended import OWNER
 from meshpeer.protocol.errors import InputError
 
 
@@ -126,6 +129,26 @@ def test_no_container_computes_for_long_without_its_provider(market):
     market.buyer.ctl("cancel", job)
     host.ctl("drain", "--undo")
     market.start(host)
+
+
+def test_a_hung_provider_is_killed_and_a_live_one_is_not(market, monkeypatch):
+    host = market.host
+    market.buyer.first_line(job := market.detach("--retries", "0", script="echo up; sleep 99"))
+    (container,) = market.site.api.containers()
+    label = f"{OWNER}={container['Labels'][OWNER]}"
+    (lock,) = host.home.rglob("mp*.lock")
+    pid = host.json("status")["pid"]
+    monkeypatch.setattr(watchdog, "HUNG_AFTER_S", 8)  # a second watchdog, less patient than the provider's
+    engine = market.site.api._custom_adapter.socket_path
+    threading.Thread(target=watchdog.main, args=(str(lock), engine, label), daemon=True).start()
+    time.sleep(10)
+    assert alive(pid)
+    os.kill(pid, signal.SIGSTOP)
+    eventually(lambda: not alive(pid), 30)
+    market.buyer.ctl("cancel", job)
+    market.start(host)
+    host.ctl("drain", "--now", "--wait")
+    host.ctl("drain", "--undo")
 
 
 def test_a_retired_host_leaves_no_money_image_network_or_rule_behind(market):
