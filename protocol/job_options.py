@@ -120,7 +120,11 @@ JOB_OPTIONS = (
         works_on_cloud=True,
     ),
     JobOption(
-        "inputs", "inputs", "[PATH=]URL", "The host downloads it: https://, s3:// or hf://.", singular="input"
+        "inputs",
+        "inputs",
+        "[PATH=]URL",
+        "The host downloads it: https://, s3://, gs:// or hf://.",
+        singular="input",
     ),
     JobOption(
         "out",

@@ -142,7 +142,7 @@ class Pull(Model):
 
 
 class Input(Model):
-    url: Annotated[str, Field(pattern=r"^(https?|s3|hf)://", max_length=8192)]
+    url: Annotated[str, Field(pattern=r"^(https?|s3|gs|hf)://", max_length=8192)]
     path: Annotated[bytes, AfterValidator(check_path)]  # in the working directory
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlencode
 
 from meshpeer.protocol.errors import InputError
+from meshpeer.protocol.hub_address import parse_hub_address
 from meshpeer.protocol.job_options import BY_NAME, JobOption
 from meshpeer.protocol.text import did_you_mean, parse_bytes, parse_days, parse_duration_ms
 from meshpeer.sdk.jobs import absolute, arguments, units
@@ -97,6 +98,17 @@ def _fields(options: Mapping[str, Any]) -> dict[str, Any]:
     return fields
 
 
+def _input_name(url: str) -> str:
+    named = re.sub(r"[?#].*", "", url)
+    if url.startswith("hf://"):
+        try:
+            address = parse_hub_address(url.removeprefix("hf://"))
+        except InputError as error:
+            raise InputError(f"The input {url!r:.80} cannot be read: {error}.") from None
+        named = address.path or address.repo
+    return unquote(named.rstrip("/").rpartition("/")[2])
+
+
 def _inputs(given: Any) -> dict[str, str]:
     """By default each is named as its URL ends."""
     if isinstance(given, Mapping):
@@ -107,10 +119,7 @@ def _inputs(given: Any) -> dict[str, str]:
             raise InputError(
                 f"The input {text!r:.80} is not a URL. Write URL, or PATH=URL. For local files, use --dir."
             )
-        last = re.sub(r"[?#].*", "", parts[2]).rstrip("/").rpartition("/")[2]
-        path = os.path.normpath(
-            parts[1] or unquote(last.partition("@")[0] if parts[2].startswith("hf:") else last)
-        )
+        path = os.path.normpath(parts[1] or _input_name(parts[2]))
         if inputs.setdefault(path, parts[2]) != parts[2]:
             raise InputError(f"Two inputs would be named {path!r}. Name one yourself, as in PATH=URL.")
     return inputs

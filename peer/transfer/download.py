@@ -14,10 +14,11 @@ import trio
 from meshpeer.peer.concurrency import together
 from meshpeer.peer.interfaces.runtime import UnusableSource
 from meshpeer.peer.transfer.folder_sync import Progress
-from meshpeer.peer.transfer.sources import Headers, Source, list_files
+from meshpeer.peer.transfer.sources import Headers, Source, WrongRegion, list_files
 from meshpeer.peer.transfer.store import SPARE_DISK_BYTES, holds
 from meshpeer.peer.transfer.store_writer import StreamedBlob
 from meshpeer.peer.transfer.web_client import WebClient
+from meshpeer.peer.transfer.web_retries import Backoff, TransientError, asked_wait_s
 from meshpeer.protocol import limits
 from meshpeer.protocol.addresses import Ip
 from meshpeer.protocol.codec import digest
@@ -27,18 +28,14 @@ from meshpeer.protocol.messages import Download, Input
 from meshpeer.protocol.text import format_bytes
 
 AT_ONCE = 8
-TRIES = 4
 PAGE_BYTES = 8 * limits.MIB
 LISTED_BYTES = 256 * limits.MIB
 _ADVICE = {
     401: " (it needs a login)",
     403: " (it needs a login, or the link has expired)",
     404: " (not found)",
+    429: " (too many requests)",
 }
-
-
-class TransientError(MeshError):
-    """Another try, or another host, may do better."""
 
 
 class WebDownloads:
@@ -63,14 +60,17 @@ class Fetch:
     async def run(self, request: Download) -> Manifest:
         for each in request.inputs:
             async with _about(each.url):
+                wanted_before = len(self._wanted)
                 await list_files(each.url, request.env, self._read, partial(self._want, each))
+                if len(self._wanted) == wanted_before:
+                    raise UnusableSource("there are no files there")
         waiting = iter(self._wanted)
         entries: list[Entry] = []
 
         async def work() -> None:
             for url, path, source in waiting:
                 async with _about(url):
-                    size, content = await self._file(source)
+                    size, content = await self._file_in_any_region(source)
                 entries.append(Entry(path=path, kind="file", size=size, digest=content))
 
         await together([work] * AT_ONCE, first_fails=True)
@@ -103,19 +103,33 @@ class Fetch:
     @asynccontextmanager
     async def _open(self, url: str, login: Headers, more: dict[str, str]) -> AsyncIterator[httpx.Response]:
         async with self._client.get(url, login, more) as response:
-            status = response.status_code
-            if status not in (200, 206, 304):
-                failure = TransientError if status >= 500 or status in (408, 429) else UnusableSource
-                raise failure(f"the server answered {status}{_ADVICE.get(status, '')}")
+            if response.status_code not in (200, 206, 304):
+                raise _failure(response)
             yield response
 
     async def _read(self, url: str, login: Headers) -> tuple[bytes, str | None]:
+        backoff = Backoff()
+        while True:
+            try:
+                return await self._read_once(url, login)
+            except (httpx.TransportError, TransientError) as error:
+                await backoff.wait_after(error)
+
+    async def _read_once(self, url: str, login: Headers) -> tuple[bytes, str | None]:
         body = bytearray()
         async with self._open(url, login, {}) as response:
             async for data in response.aiter_raw():
                 body += data
                 self._note_listed(len(data) if len(body) <= PAGE_BYTES else LISTED_BYTES)
             return bytes(body), response.links.get("next", {}).get("url")
+
+    async def _file_in_any_region(self, source: Source) -> tuple[int, bytes]:
+        try:
+            return await self._file(source)
+        except WrongRegion as moved:
+            if source.in_region is None:
+                raise
+            return await self._file(source.in_region(moved.region))
 
     async def _file(self, source: Source) -> tuple[int, bytes]:
         # A presigned link differs each time that it is made, and still names the same object.
@@ -146,7 +160,8 @@ class Fetch:
         If the server still has the version `held`, nothing is written.
         """
         mark = None  # the ETag or Last-Modified of the last response
-        failures = 0
+        backoff = Backoff()
+        is_size_counted = source.size is not None
         while True:
             more = {}
             before = blob.size
@@ -165,8 +180,9 @@ class Fetch:
                         blob.restart()
                     elif not response.headers.get("content-range", "").startswith(f"bytes {blob.size}-"):
                         raise UnusableSource("the server sent another part than was asked for")
-                    if source.size is None and not failures:
+                    if not is_size_counted:
                         self._total += int(response.headers.get("content-length", 0))
+                        is_size_counted = True
                     await self._take(response, blob)
                     whole = response.headers.get("content-range", "").rpartition("/")[2]
                     if response.status_code == 206 and whole != str(blob.size):
@@ -174,11 +190,10 @@ class Fetch:
                     if source.size not in (None, blob.size):
                         raise TransientError("it is not of the size that was listed")
                     return source.version or (mark if mark != held else None)
-            except (httpx.TransportError, TransientError):
-                failures = 1 if blob.size > before and "range" in more else failures + 1
-                if failures == TRIES:
-                    raise
-                await trio.sleep(0.2 * failures**2)
+            except (httpx.TransportError, TransientError) as error:
+                if blob.size > before and "range" in more:  # it has made progress
+                    backoff = Backoff()
+                await backoff.wait_after(error)
 
     async def _take(self, response: httpx.Response, blob: StreamedBlob) -> None:
         async for data in response.aiter_raw(limits.CHUNK_BYTES):
@@ -189,6 +204,17 @@ class Fetch:
                 raise FileError("The disk has no room for the inputs.")
             await trio.to_thread.run_sync(blob.write, data)
             self._progress(self._done, max(self._total, self._done + 1))
+
+
+def _failure(response: httpx.Response) -> Exception:
+    status = response.status_code
+    region = response.headers.get("x-amz-bucket-region", "")
+    if status in (301, 400) and re.fullmatch(r"[a-z0-9-]{1,40}", region):
+        return WrongRegion(region)
+    message = f"the server answered {status}{_ADVICE.get(status, '')}"
+    if status >= 500 or status in (408, 429):
+        return TransientError(message, asked_wait_s(response.headers))
+    return UnusableSource(message)
 
 
 @asynccontextmanager

@@ -48,8 +48,8 @@ def _in_working_directory(path: str) -> str:
 
 
 def _input_url(url: str) -> str:
-    if not re.fullmatch(r"(https?|s3|hf)://[^\0-\x1f/][^\0-\x1f]{0,8000}", url):
-        raise ValueError("must start with https://, http://, s3:// or hf://")
+    if not re.fullmatch(r"(https?|s3|gs|hf)://[^\0-\x1f/][^\0-\x1f]{0,8000}", url):
+        raise ValueError("must start with https://, http://, s3://, gs:// or hf://")
     return url
 
 

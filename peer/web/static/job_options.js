@@ -7,7 +7,7 @@ export const JOB_OPTIONS = [
   {"field": "requirements", "kind": "work_path", "label": "Requirements file", "help": "Install this requirements.txt, pyproject.toml or uv.lock, which is in --dir."},
   {"field": "setup", "kind": "script", "label": "Setup script", "help": "Run this first. A host keeps what it installs for your later jobs."},
   {"field": "dir", "kind": "upload_folder", "label": "Dir", "help": "Upload this as the working directory, without its ignored files."},
-  {"field": "inputs", "kind": "inputs", "label": "Inputs", "help": "The host downloads it: https://, s3:// or hf://."},
+  {"field": "inputs", "kind": "inputs", "label": "Inputs", "help": "The host downloads it: https://, s3://, gs:// or hf://."},
   {"field": "out", "kind": "download_folder", "label": "Out", "help": "Receives the outputs: $MESH_OUTPUT, or else what the job wrote."},
   {"field": "outputs", "kind": "patterns", "label": "Output patterns", "help": "Paths in the working directory that are outputs."},
   {"field": "env", "kind": "variables", "label": "Variables", "help": "Set a variable."},

@@ -2,9 +2,11 @@
 
 import json
 import os
+import time
 from datetime import datetime
+from email.utils import formatdate
 from hashlib import sha256
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs, quote, urlsplit
 
 import pytest
 from web_server import web_server
@@ -12,9 +14,10 @@ from web_server import web_server
 from meshpeer.peer.interfaces.runtime import UnusableSource
 from meshpeer.peer.transfer.download import WebDownloads
 from meshpeer.peer.transfer.sources import sign_s3
-from meshpeer.protocol.errors import Refused
+from meshpeer.protocol.errors import InputError, MeshError, Refused
 from meshpeer.protocol.messages import Download, Input
 from meshpeer.sdk import JobFailed, Mesh
+from meshpeer.sdk.options import _inputs
 
 
 async def fetch(store, url, env=None, room=10**9, may_reach=lambda ip: True):
@@ -111,6 +114,7 @@ async def test_a_hub_token_does_not_follow_a_redirect_to_another_site(tmp_path):
     with web_server({"/blob": b"w"}) as cdn, web_server({}) as hub:
         hub.pages |= {
             "/api/datasets/o/m/tree/v1": json.dumps(files).encode(),
+            "/api/datasets/o/m/tree/v1/d": json.dumps(files[1:2]).encode(),
             "/datasets/o/m/resolve/v1/d/config.json": b"{}",
             "/datasets/o/m/resolve/v1/weights": (302, {"Location": f"{cdn.url}/blob"}, b""),
         }
@@ -121,8 +125,111 @@ async def test_a_hub_token_does_not_follow_a_redirect_to_another_site(tmp_path):
         }
         assert ({login for *_, login in hub.asked}, cdn.asked) == ({"Bearer t"}, [("/blob", 200, None)])
         assert await fetch(tmp_path, "hf://datasets/o/m@v1/weights", env) == {"in": b"w"}
+        assert await fetch(tmp_path, "hf://datasets/o/m@v1/d/", env) == {"in/config.json": b"{}"}
         with pytest.raises(UnusableSource, match="no files there"):
             await fetch(tmp_path, "hf://datasets/o/m@v1/wei", env)
+
+
+def hub_pages(names, revision="main"):
+    """The pages of a repository in which each file holds its own name."""
+    tree = f"/api/models/o/m/tree/{revision}"
+    pages = {f"/o/m/resolve/{revision}/{name}": name.encode() for name in names}
+    for folder in {"", *map(os.path.dirname, names)}:
+        under = [name for name in names if name.startswith(folder)]
+        entries = [{"type": "file", "path": name, "size": len(name), "oid": name} for name in under]
+        pages[f"{tree}/{quote(folder, '')}".rstrip("/")] = json.dumps(entries).encode()
+    return pages
+
+
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [
+        ("*.json", ["config.json", "data/en/meta.json"]),
+        ("*.{safetensors, bin}", ["model.bin", "model.safetensors"]),
+        ("{config.json,data}", ["config.json", "data/en/meta.json", "data/en/train-0"]),
+        ("data/en/train-*", ["train-0"]),
+    ],
+)
+async def test_a_pattern_chooses_files_of_a_pull_request(tmp_path, path, expected):
+    names = ["config.json", "model.bin", "model.safetensors", "data/en/meta.json", "data/en/train-0"]
+    with web_server(hub_pages(names, "refs%2Fpr%2F3")) as hub:
+        got = await fetch(tmp_path, f"hf://o/m@refs/pr/3/{path}", {"HF_ENDPOINT": hub.url})
+    assert (sorted(got), len(hub.asked)) == ([f"in/{name}" for name in expected], 1 + len(expected))
+
+
+async def test_one_file_lists_only_its_own_folder(tmp_path):
+    with web_server(hub_pages(["a/b/c", "other"])) as hub:
+        assert await fetch(tmp_path, "hf://o/m/a/b/c", {"HF_ENDPOINT": hub.url}) == {"in": b"a/b/c"}
+    listings = [path for path, *_ in hub.asked if "/api/" in path]
+    assert listings == ["/api/models/o/m/tree/main/a%2Fb?recursive=false"]
+
+
+async def test_a_listing_and_a_file_wait_as_long_as_the_hub_asks(tmp_path):
+    def limited(body, headers):
+        first_asked = []
+
+        def page(request):
+            first_asked.append(time.monotonic())
+            return body if time.monotonic() - first_asked[0] >= 1 else (429, headers, b"")
+
+        return page
+
+    pages = hub_pages(["a"])
+    limits = [{"RateLimit": '"resolvers";r=0;t=1'}, {"Retry-After": "1"}]
+    with web_server({path: limited(body, limits.pop()) for path, body in pages.items()}) as hub:
+        assert await fetch(tmp_path, "hf://o/m", {"HF_ENDPOINT": hub.url}) == {"in/a": b"a"}
+        assert [status for _, status, _ in hub.asked] == [429, 200, 429, 200]
+        hub.pages["/day"] = 429, {"Retry-After": formatdate(time.time() + 7201, usegmt=True)}, b""
+        with pytest.raises(MeshError, match="asks for a wait of 120 minutes"):
+            await fetch(tmp_path, f"{hub.url}/day")
+
+
+BUCKET_LISTING = b"<ListBucketResult><Contents><Key>set/a</Key><Size>1</Size></Contents></ListBucketResult>"
+
+
+@pytest.mark.parametrize(("url", "name"), [("s3://b/set/", "in/a"), ("s3://b/set/a", "in")])
+async def test_a_bucket_in_another_region_is_asked_again_there(tmp_path, url, name):
+    moved = 301, {"x-amz-bucket-region": "eu-west-3"}, b""
+
+    def in_paris(body):
+        return lambda request: body if "/eu-west-3/s3/" in request.headers["Authorization"] else moved
+
+    with web_server({"/b/": in_paris(BUCKET_LISTING), "/b/set/a": in_paris(b"1")}) as s3:
+        env = {"AWS_ENDPOINT_URL": s3.url, "AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "key"}
+        assert await fetch(tmp_path, url, env) == {name: b"1"}
+        s3.pages = dict.fromkeys(s3.pages, moved)
+        with pytest.raises(UnusableSource, match="its region is eu-west-3"):
+            await fetch(tmp_path, url, env)
+
+
+def test_a_job_reads_a_google_bucket_with_its_token(mesh, monkeypatch):
+    monkeypatch.setenv("CLOUDSDK_AUTH_ACCESS_TOKEN", "token")
+    with web_server({"/b/": BUCKET_LISTING, "/b/set/a": b"1"}) as google:
+        result = mesh.run(
+            ["cat", "set/a", "a"],
+            inputs=["gs://b/set/", "gs://b/set/a"],
+            env={"STORAGE_EMULATOR_HOST": google.url},
+            secrets=["CLOUDSDK_AUTH_ACCESS_TOKEN"],
+        )
+    assert (result.stdout, {login for *_, login in google.asked}) == ("11", {"Bearer token"})
+
+
+@pytest.mark.parametrize(
+    ("url", "name"),
+    [
+        ("hf://o/m@refs/pr/3", "m"),
+        ("hf://datasets/o/m@refs/convert/parquet/default/", "default"),
+        ("hf://o/m/*.{json,txt}", "m"),
+        ("hf://o/m/data/train-*", "data"),
+    ],
+)
+def test_an_input_is_named_after_its_folder_and_not_its_revision_or_pattern(url, name):
+    assert _inputs(url) == {name: url}
+
+
+def test_a_pattern_that_multiplies_is_refused_at_once():
+    with pytest.raises(InputError, match="over 500 characters"):
+        _inputs("hf://o/m/" + "{a,b}" * 40)
 
 
 async def test_a_listing_cannot_fill_the_hosts_memory(tmp_path):
