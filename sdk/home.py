@@ -11,6 +11,7 @@ from pathlib import Path
 from meshpeer.protocol.errors import MeshError
 from meshpeer.protocol.version import VERSION
 
+DAEMONS = ("agent", "provider")
 SOCKET_PATH_BYTES = 100  # the kernel's limit is 104 on macOS, and 108 on Linux
 WAIT_FOR_PROBES_S = 2  # a probe holds a lock for an instant, unless its process is suspended
 
@@ -77,7 +78,8 @@ class Home:
         if not _take_lock(fd):
             os.close(fd)
             return None
-        os.pwrite(fd, f"{os.getpid():<10}{VERSION:<20}".encode(), 0)
+        version = f"{VERSION:<20}" if role in DAEMONS else ""  # a forwarder keeps its URL in that place
+        os.pwrite(fd, f"{os.getpid():<10}{version}".encode(), 0)
         return fd
 
     def _read_lock(self, role: str) -> str:

@@ -17,6 +17,8 @@ from meshpeer.peer.runtimes.docker import watchdog
 from meshpeer.peer.runtimes.docker.unattended import OWNER
 from meshpeer.protocol.errors import InputError
 
+RECORD_KNOWN_S = 90  # a buyer that misses the gossip has the record after its next pull
+
 
 @pytest.fixture(scope="module")
 def market(tmp_path_factory):
@@ -107,9 +109,9 @@ def test_a_reload_changes_the_rules_and_keeps_a_price_that_was_set_live(market):
 def test_maintenance_is_announced_lasts_through_a_restart_and_can_be_cancelled(market):
     host = market.host
     announced = host.json("maintenance", "--at", "1h", "--for", "30m")
+    eventually(lambda: b"goes down in 5" in market.buyer.ctl("offers").stdout, RECORD_KNOWN_S, 0.5)
     market.restart_provider(host)
     assert host.json("status")["downtime"] == announced
-    eventually(lambda: b"goes down in 5" in market.buyer.ctl("offers").stdout)
     refused = market.ctl("run", "--timeout", "2h", script="true", code=125)
     assert "before your --timeout" in refused.stderr
     assert host.json("maintenance", "--cancel") is None
@@ -153,7 +155,7 @@ def test_a_hung_provider_is_killed_and_a_live_one_is_not(market, monkeypatch):
 
 def test_a_retired_host_leaves_no_money_image_network_or_rule_behind(market):
     buyer, host, site = market.buyer, market.host, market.site
-    eventually(lambda: buyer.json("offers"))
+    eventually(lambda: buyer.json("offers"), RECORD_KNOWN_S, 0.5)
     market.run(script="true")
     done = host.json("retire", "--yes")
     assert (done["refunded"] > 0, done["gas_wei"] > 99 * 10**18) == (True, True)

@@ -30,7 +30,7 @@ def running(host, top="", sections=""):
     """The devnet's provider, started again with more settings."""
     config = host.home / "meshpeer.toml"
     config.write_text(f"{top}\n{config.read_text()}\n{sections}")
-    if alive(pid := int((host.home / "provider.lock").read_text())):
+    if alive(pid := int((host.home / "provider.lock").read_text()[:10])):
         os.kill(pid, signal.SIGTERM)
         eventually(lambda: not alive(pid))
     with (host.home / "log").open("a") as log, host.spawn("run", stderr=log) as process:
