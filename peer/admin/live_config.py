@@ -128,7 +128,7 @@ class LiveConfig:
         docker = old.docker.model_copy(update={key: getattr(new.docker, key) for key in RELOADED_FOR_DOCKER})
         merged = old.model_copy(update={key: getattr(new, key) for key in RELOADED} | {"docker": docker})
         policy = policy_of(merged, self._home, self._provider.system.identity)
-        _read_json(self._price_file, LivePrice)
+        _read_json(self._price_file, LivePrice)  # so that a damaged file is refused before any change
         self._provider.schedule.announce(read_downtime(self._home))
         for field in fields(Policy):
             setattr(self._provider.policy, field.name, getattr(policy, field.name))

@@ -12,7 +12,7 @@ from meshpeer.peer.provider.inventory import GpuInventory
 from meshpeer.peer.provider.running_lease import RunningLease
 from meshpeer.protocol.records import Downtime
 
-LOOK_AGAIN_S = 60  # the calendar may be set meanwhile
+LOOK_AGAIN_S = 60  # the system clock may be changed meanwhile
 FOR_MAINTENANCE = "it stopped for the maintenance that it had announced"
 AT_LONGEST_LEASE = "the lease reached the longest time that it allows"
 

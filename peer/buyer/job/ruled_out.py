@@ -1,4 +1,4 @@
-"""The hosts that cannot run a job, as for its image, and so are never asked for a bid again."""
+"""The hosts that cannot run a job, for example because of its image. They are not asked to bid again."""
 
 from collections.abc import Collection
 
